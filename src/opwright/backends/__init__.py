@@ -1,0 +1,1 @@
+"""Backends turn kernels into launches on one kind of device."""

@@ -1,0 +1,1 @@
+"""The CPU backend: schedules, LLVM emission and the JIT."""

@@ -1,0 +1,241 @@
+"""Each primitive of the scalar IR as LLVM vector instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from llvmlite import ir
+
+from opwright import dtypes
+from opwright.backends.cpu import vectors
+from opwright.backends.cpu.target import Target
+from opwright.backends.cpu.vectors import I32, I64, POINTER, Builder, Register, call, suffix
+from opwright.dtypes import FLOAT16, FLOAT32, INT32, DType
+from opwright.maths.scalar import Value, eager_args, walk
+
+# LLVM builder methods for floating, signed, and unsigned or bool operands.
+_BINARY = {
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "sdiv", "udiv"),
+    "and": ("", "and_", "and_"),
+    "or": ("", "or_", "or_"),
+    "xor": ("", "xor", "xor"),
+    "shl": ("", "shl", "shl"),
+    "shr": ("", "ashr", "lshr"),
+}
+_COMPARE = ("fcmp_ordered", "icmp_signed", "icmp_unsigned")
+_RELATIONS = {"lt": "<", "le": "<=", "eq": "=="}
+_INTRINSICS = {name: name for name in ("fma", "sqrt", "floor", "rint", "copysign")} | {"abs": "fabs"}
+_AVX512_NAMES = {"ldexp": "scalef", "exponent": "getexp", "mantissa": "getmant"}
+_CURRENT_ROUNDING = 4
+_MANTISSA_FROM_ONE_TO_TWO_UNSIGNED = 4
+_REGISTER_TABLE_BYTES = 128
+
+
+def is_native(target: Target, value: Value) -> bool:
+    """Whether the target has an instruction for an optional primitive."""
+    if value.op == "convert":
+        return target.name != "generic" and {value.dtype, value.args[0].dtype} == {FLOAT16, FLOAT32}
+    return target.name == "avx512"
+
+
+def _column(dtype: DType) -> int:
+    return 0 if dtype.is_float else 1 if dtype.kind == "signed" else 2
+
+
+class Emitter:
+    """Emits expanded scalar IR on demand, each value once for as long as its scope lasts.
+
+    A value has one lane or `lanes`. `leaf` emits whatever is not a primitive, such as a load.
+    """
+
+    def __init__(self, builder: Builder, target: Target, leaf: Callable[[Value], Register]) -> None:
+        self.builder = builder
+        self.target = target
+        self.known: dict[Value, Register] = {}
+        self._leaf = leaf
+        self._tables: dict[tuple[tuple[float, ...], DType], Register] = {}
+
+    def __call__(self, root: Value, lanes: int = 1) -> Register:
+        """`root`, spread to `lanes` if it is uniform."""
+        if root.op == "constant":
+            return vectors.uniform(root.number, root.dtype, lanes)
+        for value in walk((root,), self.known, eager_args):
+            if value.op != "constant" and value not in self.known:
+                self.known[value] = self._emit(value)
+        result = self.known[root]
+        return result if lanes == 1 else vectors.spread(self.builder, result, lanes)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Forget afterwards what was emitted inside, as a branch or a loop body must."""
+        outer = self.known
+        self.known = dict(outer)
+        yield
+        self.known = outer
+
+    def _lanes(self, values: Sequence[Value]) -> int:
+        return max([1, *[self(value).type.count for value in values if value.op != "constant"]])
+
+    def _emit(self, value: Value) -> Register:
+        builder, op = self.builder, value.op
+        if op == "rarely":
+            return self._rarely(value)
+        if op == "item":
+            return self.known[value.args[0]][value.attr]
+        if op not in _PRIMITIVES:
+            return self._leaf(value)
+        lanes = self._lanes(value.args)
+        args = [self(arg, lanes) for arg in value.args]
+        result = vectors.vector_type(value.dtype, lanes)
+        if op in _BINARY:
+            return getattr(builder, _BINARY[op][_column(value.dtype)])(*args)
+        if op in _RELATIONS:
+            return getattr(builder, _COMPARE[_column(value.args[0].dtype)])(_RELATIONS[op], *args)
+        if op in _INTRINSICS:
+            return call(builder, f"llvm.{_INTRINSICS[op]}.{suffix(result)}", result, *args)
+        if op in _AVX512_NAMES:
+            return self._avx512(op, value.dtype, args)
+        if op == "convert":
+            return self._convert(args[0], value.args[0].dtype, value.dtype)
+        if op == "lookup":
+            return self._lookup(value.attr, value.dtype, args[0], value.args[0].dtype)
+        if op == "bitcast":
+            return builder.bitcast(args[0], result)
+        return builder.select(*args) if op == "select" else builder.fneg(*args)
+
+    def _rarely(self, value: Value) -> list[Register]:
+        builder = self.builder
+        condition, *usual = eager_args(value)
+        rare = value.args[1 + len(usual) :]
+        mask = self(condition)
+        before = builder.block
+        taken, after = builder.append_basic_block("rare"), builder.append_basic_block("usual")
+        any_taken = vectors.any_lane(builder, mask)
+
+        builder.position_at_end(taken)
+        with self.scope():
+            lanes = self._lanes(value.args)
+            blended = [
+                builder.select(self(condition, lanes), self(first, lanes), self(second, lanes))
+                for first, second in zip(rare, usual, strict=True)
+            ]
+        rare_end = builder.block
+        builder.branch(after)
+
+        # Only now is the width known to which the usual side must be spread.
+        builder.position_at_end(before)
+        plain = [self(side, lanes) for side in usual]
+        builder.cbranch(any_taken, taken, after).set_weights([1, 1000])
+
+        builder.position_at_end(after)
+        merged = [builder.phi(side.type) for side in plain]
+        for phi, first, second in zip(merged, plain, blended, strict=True):
+            phi.add_incoming(first, before)
+            phi.add_incoming(second, rare_end)
+        return merged
+
+    def _convert(self, vector: Register, source: DType, dtype: DType) -> Register:
+        builder = self.builder
+        result = vectors.vector_type(dtype, vector.type.count)
+        halves = ir.VectorType(ir.HalfType(), vector.type.count)
+        if source is FLOAT16:
+            return builder.fpext(builder.bitcast(vector, halves), result)
+        if dtype is FLOAT16:
+            return builder.bitcast(builder.fptrunc(vector, halves), result)
+        if source.is_float and dtype.is_float:
+            return (builder.fpext if dtype.bits > source.bits else builder.fptrunc)(vector, result)
+        if source.is_float:
+            whole = (builder.fptosi if dtype.kind == "signed" else builder.fptoui)(vector, result)
+            return vectors.freeze(builder, whole)  # out of range is poison, which could reach a branch
+        if dtype.is_float:
+            return (builder.sitofp if source.kind == "signed" else builder.uitofp)(vector, result)
+        if result.element.width == vector.type.element.width:
+            return vector
+        if result.element.width < vector.type.element.width:
+            return builder.trunc(vector, result)
+        return (builder.sext if source.kind == "signed" else builder.zext)(vector, result)
+
+    def _avx512(self, op: str, dtype: DType, args: Sequence[Register]) -> Register:
+        lanes = 64 // dtype.itemsize
+        name = f"llvm.x86.avx512.mask.{_AVX512_NAMES[op]}.{'ps' if dtype is FLOAT32 else 'pd'}.512"
+        mode = [I32(_MANTISSA_FROM_ONE_TO_TWO_UNSIGNED)] if op == "mantissa" else []
+
+        def piece(*operands: Register) -> Register:
+            unmasked = (operands[0], ir.IntType(lanes)(-1), I32(_CURRENT_ROUNDING))
+            return call(self.builder, name, operands[0].type, *operands, *mode, *unmasked)
+
+        return vectors.piecewise(self.builder, piece, lanes, *args)
+
+    def _lookup(self, table: tuple[float, ...], dtype: DType, index: Register, index_type: DType) -> Register:
+        builder, lanes = self.builder, index.type.count
+        in_registers = dtype.bits >= 32 and len(table) * dtype.itemsize <= _REGISTER_TABLE_BYTES
+        if in_registers and lanes > 1 and self.target.name == "avx512":
+            index = self._convert(index, index_type, dtypes.signed(dtype.bits))
+            return vectors.piecewise(
+                builder, lambda i: self._permute(table, dtype, i), 512 // dtype.bits, index
+            )
+        index = self._convert(index, index_type, INT32)
+        if in_registers and lanes > 1 and self.target.name == "avx2" and dtype is FLOAT32:
+            return vectors.piecewise(builder, lambda i: self._permute_and_blend(table, i), 8, index)
+        index = builder.and_(index, vectors.uniform(len(table) - 1, INT32, lanes))
+        element = vectors.element_type(dtype)
+        result = vectors.poison(vectors.vector_type(dtype, lanes))
+        for position in range(lanes):
+            offset = builder.zext(vectors.lane(builder, index, position), I64)
+            address = builder.gep(self._table(table, dtype), [offset], source_etype=element)
+            result = builder.insert_element(result, builder.load(address, typ=element), I32(position))
+        return result
+
+    def _table(self, table: tuple[float, ...], dtype: DType) -> Register:
+        if (table, dtype) not in self._tables:
+            entries = vectors.sequence(table, dtype)
+            module = self.builder.module
+            stored = ir.GlobalVariable(module, entries.type, module.get_unique_name("table"))
+            stored.initializer, stored.global_constant, stored.linkage, stored.align = (
+                entries,
+                True,
+                "private",
+                64,
+            )
+            self._tables[table, dtype] = vectors.Spelled(POINTER, stored.get_reference())
+        return self._tables[table, dtype]
+
+    def _permute(self, table: tuple[float, ...], dtype: DType, index: Register) -> Register:
+        """One AVX-512 permute, which reads only the index bits that it needs."""
+        lanes = index.type.count
+        result = vectors.vector_type(dtype, lanes)
+        if len(table) <= lanes:
+            kind = ("s" if dtype.bits == 32 else "d") + ("f" if dtype.is_float else "i")
+            entries = vectors.sequence(table * (lanes // len(table)), dtype)
+            return call(self.builder, f"llvm.x86.avx512.permvar.{kind}.512", result, entries, index)
+        kind = {32: ("d", "ps"), 64: ("q", "pd")}[dtype.bits][dtype.is_float]
+        low, high = vectors.sequence(table[:lanes], dtype), vectors.sequence(table[lanes:], dtype)
+        return call(self.builder, f"llvm.x86.avx512.vpermi2var.{kind}.512", result, low, index, high)
+
+    def _permute_and_blend(self, table: tuple[float, ...], index: Register) -> Register:
+        builder = self.builder
+        if len(table) <= 8:
+            entries = vectors.sequence(table * (8 // len(table)), FLOAT32)
+            return call(builder, "llvm.x86.avx2.permps", entries.type, entries, index)
+        half = len(table) // 2
+        bit_as_sign = builder.shl(index, vectors.uniform(32 - half.bit_length(), INT32, 8))
+        upper = builder.icmp_signed("<", bit_as_sign, vectors.uniform(0, INT32, 8))
+        low, high = self._permute_and_blend(table[:half], index), self._permute_and_blend(table[half:], index)
+        return builder.select(upper, high, low)
+
+
+_PRIMITIVES = {
+    *_BINARY,
+    *_RELATIONS,
+    *_INTRINSICS,
+    *_AVX512_NAMES,
+    "convert",
+    "lookup",
+    "bitcast",
+    "select",
+    "neg",
+}

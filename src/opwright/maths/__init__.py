@@ -1,0 +1,1 @@
+"""Elementary functions, written once in the scalar IR of `scalar.py`."""

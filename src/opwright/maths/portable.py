@@ -1,0 +1,123 @@
+"""Primitives that not every device has, in terms of those that every device has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from opwright.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT16, UINT32, DType
+from opwright.maths import scalar
+from opwright.maths.scalar import Rewriter, Value, select
+
+
+def _power_of_two(n: Value) -> Value:
+    """2**n for a floating integer n within the range of normal exponents."""
+    dtype = n.dtype
+    biased = n + (2.0**dtype.fraction_bits + dtype.bias)  # lands in the low bits of the significand
+    return (biased.bits << dtype.fraction_bits).view(dtype)
+
+
+def ldexp(x: Value, n: Value) -> Value:
+    """Two multiplications, of which only the second may round.
+
+    That needs |floor(n)| <= 2 * bias - 2 and x * 2**floor(n / 2) exact. A NaN x gives NaN for any n.
+    """
+    half = scalar.floor(n * 0.5)
+    return x * _power_of_two(half) * _power_of_two(scalar.floor(n) - half)
+
+
+def _normalised(x: Value) -> tuple[Value, Value]:
+    """The bits of |x| scaled out of the subnormal range, and whether it was scaled."""
+    dtype = x.dtype
+    tiny = abs(x) < 2.0 ** (1 - dtype.bias)
+    return select(tiny, abs(x) * 2.0**dtype.fraction_bits, abs(x)).unsigned_bits, tiny
+
+
+def exponent(x: Value) -> Value:
+    dtype = x.dtype
+    bits, scaled = _normalised(x)
+    shift = x.like(2.0**dtype.fraction_bits)
+    biased = ((bits >> dtype.fraction_bits) | shift.unsigned_bits).view(dtype)
+    return biased - select(scaled, shift + (dtype.bias + dtype.fraction_bits), shift + dtype.bias)
+
+
+def mantissa(x: Value) -> Value:
+    bits, _ = _normalised(x)
+    return ((bits & ((1 << x.dtype.fraction_bits) - 1)) | x.like(1).unsigned_bits).view(x.dtype)
+
+
+def _widen_bfloat16(x: Value) -> Value:
+    return (x.unsigned_bits.to(UINT32) << 16).view(FLOAT32)
+
+
+def _round_to_bfloat16(x: Value) -> Value:
+    bits = x.unsigned_bits
+    nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return select(x.eq(x), nearest_even, 0x7FC0).to(UINT16).view(BFLOAT16)
+
+
+def _widen_float16(x: Value) -> Value:
+    bits = x.unsigned_bits.to(UINT32)
+    magnitude = (bits & 0x7FFF) << 13
+    rebiased = magnitude.view(FLOAT32) * 2.0**112  # exact, for subnormals too
+    unsigned = select(magnitude >= 0x7C00 << 13, magnitude | 0x7F800000, rebiased.unsigned_bits)
+    return (unsigned | ((bits & 0x8000) << 16)).view(FLOAT32)
+
+
+def _round_to_float16(x: Value) -> Value:
+    size = abs(x)
+    bits = size.unsigned_bits
+    normal = (bits - (112 << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13
+    subnormal = (size + 0.5).unsigned_bits - 0x3F000000  # the last place of 0.5 is float16's smallest step
+    finite = select(size < 2.0**-14, subnormal, normal)
+    unsigned = select(size < 65520, finite, select(x.eq(x), bits.like(0x7C00), 0x7E00))
+    return (unsigned | ((x.unsigned_bits >> 16) & 0x8000)).to(UINT16).view(FLOAT16)
+
+
+def _round_to_odd(x: Value) -> Value:
+    """float64 to float32, keeping inexactness in the last bit, so that a second rounding is still right."""
+    near = x.to(FLOAT32)
+    back = near.to(FLOAT64)
+    towards_zero = select(abs(back) > abs(x), near.unsigned_bits - 1, near.unsigned_bits)
+    return select(back.eq(x), towards_zero, towards_zero | 1).view(FLOAT32)
+
+
+def _to_float64_with_odd_tail(x: Value) -> Value:
+    """An integer as a float64 that rounds to a half type as the integer itself would."""
+    if x.dtype.bits < 64:
+        return x.to(FLOAT64)
+    sticky = select((x & 0x7FF).ne(0), (x & ~0x7FF) | 0x800, x)
+    return select(abs(x.to(FLOAT64)) < 2.0**53, x, sticky).to(FLOAT64)
+
+
+def convert_half(x: Value, dtype: DType) -> Value:
+    """A conversion from or to a half type, by way of float32."""
+    if x.dtype.is_half:
+        if dtype is not FLOAT32:
+            return x.to(FLOAT32).to(dtype)
+        return _widen_float16(x) if x.dtype is FLOAT16 else _widen_bfloat16(x)
+    if x.dtype is FLOAT32:
+        return _round_to_float16(x) if dtype is FLOAT16 else _round_to_bfloat16(x)
+    if x.dtype is FLOAT64:
+        return _round_to_odd(x).to(dtype)
+    # Integers that float32 would round are beyond float16's range anyway.
+    exact = x.dtype.bits <= 16 or dtype is FLOAT16
+    return (x.to(FLOAT32) if exact else _to_float64_with_odd_tail(x)).to(dtype)
+
+
+_EXPANSIONS: dict[str, Callable[..., Value]] = {"ldexp": ldexp, "exponent": exponent, "mantissa": mantissa}
+
+
+def expander(is_native: Callable[[Value], bool]) -> Rewriter:
+    """A rewriter that inlines calls and leaves only the optional primitives that `is_native` accepts."""
+
+    def rule(value: Value) -> Value | None:
+        if value.op == "call":
+            inlined: Value = value.attr.body(*value.args)
+            return inlined
+        if value.op in _EXPANSIONS and not is_native(value):
+            return _EXPANSIONS[value.op](*value.args)
+        if value.op == "convert" and (value.dtype.is_half or value.args[0].dtype.is_half):
+            return None if is_native(value) else convert_half(value.args[0], value.dtype)
+        return None
+
+    return Rewriter(rule)

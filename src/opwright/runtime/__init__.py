@@ -1,0 +1,1 @@
+"""Plans, the generated executor, the kernel cache and the buffer pool."""
