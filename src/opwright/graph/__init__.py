@@ -1,0 +1,1 @@
+"""The array graph: nodes, tracing, shape and type rules, differentiation, simplification."""

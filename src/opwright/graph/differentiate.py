@@ -1,0 +1,247 @@
+"""Forward and reverse differentiation. Each rule is written for one direction and transposed for the other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from opwright.dtypes import BOOL
+from opwright.graph import shapes
+from opwright.graph.elementwise import Elementwise, cast
+from opwright.graph.node import OPS, Node, Pick, Shape, walk
+
+Tangents: TypeAlias = Sequence["Node | None"]  # None is zero
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The derivative of a composite op, used in place of the derivative of its body."""
+
+    jvp: Callable[[Node, Tangents], Node | None] | None = None  # (result, the operands' tangents)
+    vjp: Callable[[Node, Node], Tangents] | None = None  # (result, its cotangent)
+    only_moves: bool = False  # whether `vjp` only copies elements, and so can carry a mask too
+
+
+def derived(result: Node, operands: Sequence[Node], rule: Rule) -> Node:
+    return Node("derived", result.shape, result.dtype, (result, *operands), rule)
+
+
+def with_tangent(result: Node, x: Node, tangent: Callable[[Node, Node], Node]) -> Node:
+    """`result` as a function of x alone, with the derivative `tangent(t, result)`."""
+    return derived(result, [x], Rule(lambda node, ts: None if ts[0] is None else tangent(ts[0], node)))
+
+
+def stop_gradient(x: Node) -> Node:
+    node = derived(x, (), Rule())
+    node.number = x.number
+    return node
+
+
+def alias(x: Node) -> Node:
+    """The same values as a node of their own, so that a derivative can be taken with respect to it alone."""
+    node = Node("reshape", x.shape, x.dtype, (x,))
+    node.number = x.number
+    return node
+
+
+def _operands(node: Node) -> Sequence[Node]:
+    if not node.dtype.is_float:
+        return ()
+    return node.args[1:] if node.op == "derived" else node.args
+
+
+def _between(inputs: Sequence[Node], outputs: Sequence[Node]) -> tuple[list[Node], set[Node]]:
+    """The nodes by which `outputs` depend on `inputs`, in order; and as a set, together with `inputs`."""
+    active, order = set(inputs), []
+    for node in walk(outputs, _operands, min((x.serial for x in inputs), default=0)):
+        if node not in active and not active.isdisjoint(_operands(node)):
+            active.add(node)
+            order.append(node)
+    return order, active
+
+
+def _add(a: Node | None, b: Node) -> Node:
+    return b if a is None else a + b
+
+
+def _like(tangent: Node, node: Node) -> Node:
+    return shapes.broadcast_to(cast(tangent, node.dtype), node.shape)
+
+
+def _or_zeros(tangent: Node | None, node: Node) -> Node:
+    return shapes.zeros_like(node) if tangent is None else tangent
+
+
+def push_forward(inputs: Sequence[Node], tangents: Sequence[Node], outputs: Sequence[Node]) -> Tangents:
+    known = dict(zip(inputs, tangents, strict=True))
+    for node in _between(inputs, outputs)[0]:
+        given = [known.get(operand) for operand in _operands(node)]
+        tangent = _tangent(node, given) if any(t is not None for t in given) else None
+        if tangent is not None:
+            known[node] = _like(tangent, node)
+    return [known.get(output) for output in outputs]
+
+
+def _tangent(node: Node, tangents: Tangents) -> Node | None:
+    if node.op == "map":
+        total = None
+        for partial, t in zip(node.attr.partials, tangents, strict=False):
+            if partial and t is not None:
+                total = _add(total, partial(t, node, *node.args))
+        return total
+    if node.op == "derived":
+        return node.attr.jvp(node, tangents) if node.attr.jvp else _transposed_vjp(node, tangents)
+    linear = 2 if node.op == "scatter" else 1
+    moved = map(_or_zeros, tangents[:linear], node.args)
+    return node.with_args((*moved, *node.args[linear:]))
+
+
+def _transposed_vjp(node: Node, tangents: Tangents) -> Node | None:
+    probe = shapes.zeros_like(node)  # the rule is linear in it, so its value never matters
+    pairs = zip(node.attr.vjp(node, probe), tangents, strict=True)
+    seeds = [(share, Cotangent(t)) for share, t in pairs if share is not None and t is not None]
+    found = _pull(seeds, [probe])[0]
+    return found.value if found else None
+
+
+class Cotangent(NamedTuple):
+    """Where `mask` is false, no selected side of a `where` leads here, and `value` is exactly 0."""
+
+    value: Node
+    mask: Node | None = None  # broadcasts to the shape of `value`
+
+
+def pull_back(outputs: Sequence[Node], cotangents: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
+    seeds = [(y, Cotangent(_like(t, y))) for y, t in zip(outputs, cotangents, strict=True) if y.dtype.is_float]
+    found = _pull(seeds, inputs)
+    return [ct.value if ct else shapes.zeros_like(x) for x, ct in zip(inputs, found, strict=True)]
+
+
+class _Totals(dict[Node, Cotangent]):
+    def add(self, node: Node, share: Cotangent) -> None:
+        if earlier := self.get(node):
+            mask = None if earlier.mask is None or share.mask is None else earlier.mask | share.mask
+            share = Cotangent(earlier.value + share.value, mask)
+        self[node] = share
+
+
+def _pull(seeds: Sequence[tuple[Node, Cotangent]], inputs: Sequence[Node]) -> list[Cotangent | None]:
+    order, active = _between(inputs, [node for node, _ in seeds])
+    totals = _Totals()
+    for node, seed in seeds:
+        totals.add(node, seed)
+    for node in reversed(order):
+        if ct := totals.pop(node, None):
+            _TRANSPOSES[node.op](node, ct, active, totals)
+    return [totals.get(x) for x in inputs]
+
+
+def _moved(ct: Cotangent, move: Callable[[Node], Node]) -> Cotangent:
+    mask = None if ct.mask is None else move(shapes.broadcast_to(ct.mask, ct.value.shape))
+    return Cotangent(move(ct.value), mask)
+
+
+def _gathered(x: Node, axes: Sequence[int]) -> Node:
+    """Undo a broadcast along `axes`, of a cotangent or of its mask."""
+    total: Node = OPS["any" if x.dtype is BOOL else "sum"](x, tuple(axes), keepdims=True) if axes else x
+    return total
+
+
+def _unbroadcast(x: Node, shape: Shape) -> Node:
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    return shapes.reshape(_gathered(x, [i for i, n in enumerate(x.shape) if n != padded[i]]), shape)
+
+
+def _through_map(node: Node, ct: Cotangent, active: set[Node], totals: _Totals) -> None:
+    record: Elementwise = node.attr
+    for position, (partial, arg) in enumerate(zip(record.partials, node.args, strict=False)):
+        if partial is None or arg not in active:
+            continue
+        value, mask = partial(ct.value, node, *node.args), ct.mask
+        if mask is not None and not record.keeps_zeros:
+            value = OPS["where"](mask, value, 0)
+        if record.selects:
+            chosen = node.args[0] if position == 1 else ~node.args[0]
+            mask = chosen if mask is None else mask & chosen
+        share = Cotangent(shapes.broadcast_to(cast(value, arg.dtype), node.shape), mask)
+        if arg.shape != node.shape:
+            share = _moved(share, lambda x: _unbroadcast(x, arg.shape))  # noqa: B023  # called at once
+        totals.add(arg, share)
+
+
+def _through_reshape(node: Node, ct: Cotangent, active: set[Node], totals: _Totals) -> None:
+    totals.add(node.args[0], _moved(ct, lambda x: shapes.reshape(x, node.args[0].shape)))
+
+
+def _inverse(picks: Sequence[Pick], source: Shape, shape: Shape) -> list[Pick] | None:
+    """The picks that undo a view, if it reads every element once."""
+    inverse = [Pick()] * len(shape)
+    for axis, (pick, extent) in enumerate(zip(picks, source, strict=True)):
+        if pick.indirect or extent != (1 if pick.axis is None else shape[pick.axis]):
+            return None
+        if pick.axis is not None and extent > 1:
+            if inverse[pick.axis].axis is not None:
+                return None
+            inverse[pick.axis] = pick._replace(axis=axis)  # the step is 1 or -1
+    return inverse
+
+
+def _through_view(node: Node, ct: Cotangent, active: set[Node], totals: _Totals) -> None:
+    source, *indices = node.args
+    picks: Sequence[Pick] = node.attr
+    if not indices:
+        used = {pick.axis for pick in picks}
+        repeated = [axis for axis, n in enumerate(node.shape) if axis not in used and n != 1]
+        ct = _moved(ct, lambda x: _gathered(x, repeated))
+    if (inverse := _inverse(picks, source.shape, ct.value.shape)) is not None:
+        totals.add(source, _moved(ct, lambda x: shapes.view(x, inverse, source.shape)))
+        return
+    # Adding into the total so far keeps a loop over the rows of one array linear in its length.
+    earlier = totals.get(source)
+    base = earlier or Cotangent(shapes.zeros_like(source), shapes.constant(False, BOOL))
+    value = shapes.scatter(base.value, ct.value, picks, "sum" if earlier or indices else "place", indices)
+    mask = None
+    if ct.mask is not None and base.mask is not None:
+        masks = shapes.broadcast_to(base.mask, source.shape), shapes.broadcast_to(ct.mask, ct.value.shape)
+        mask = shapes.scatter(*masks, picks, "max", indices)
+    totals[source] = Cotangent(value, mask)
+
+
+def _through_scatter(node: Node, ct: Cotangent, active: set[Node], totals: _Totals) -> None:
+    base, updates, *indices = node.args
+    if base in active:
+        totals.add(base, ct)
+    if updates in active:
+        totals.add(updates, _moved(ct, lambda x: shapes.view(x, node.attr[0], updates.shape, indices)))
+
+
+def _through_rule(node: Node, ct: Cotangent, active: set[Node], totals: _Totals) -> None:
+    rule: Rule = node.attr
+    operands = node.args[1:]
+    if rule.vjp:
+        masks: Tangents = [None] * len(operands)
+        if ct.mask is not None and rule.only_moves:
+            masks = rule.vjp(node, shapes.broadcast_to(ct.mask, node.shape))
+        for operand, share, mask in zip(operands, rule.vjp(node, ct.value), masks, strict=True):
+            if share is not None and operand in active:
+                totals.add(operand, Cotangent(_like(share, operand), mask))
+        return
+    assert rule.jvp is not None
+    probes = [shapes.zeros_like(operand) if operand in active else None for operand in operands]
+    tangent = rule.jvp(node, probes)
+    if tangent is not None:
+        wanted = [(operand, probe) for operand, probe in zip(operands, probes, strict=True) if probe is not None]
+        shares = _pull([(_like(tangent, node), ct)], [probe for _, probe in wanted])
+        for (operand, _), found in zip(wanted, shares, strict=True):
+            if found:
+                totals.add(operand, found)
+
+
+_TRANSPOSES = {
+    "map": _through_map,
+    "reshape": _through_reshape,
+    "view": _through_view,
+    "scatter": _through_scatter,
+    "derived": _through_rule,
+}

@@ -1,0 +1,90 @@
+"""The record of a reduction: how a tile of elements becomes a state, and how two states merge."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from opwright.dtypes import DType
+from opwright.graph import shapes
+from opwright.graph.node import Node
+from opwright.maths.scalar import Rewriter, Value, constant, walk
+
+State: TypeAlias = Sequence[Value]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Monoid:
+    """An associative way to combine tuples of values."""
+
+    identity: Callable[[DType], Sequence[float]]  # given the first term's type
+    combine: Callable[[State, State], State]
+
+    def start(self, terms: State) -> State:
+        numbers = self.identity(terms[0].dtype)
+        return [constant(number, term.dtype) for number, term in zip(numbers, terms, strict=True)]
+
+    def fold(self, *terms: Value) -> State:
+        """The combination of `terms` over the elements of a tile, in an order that the schedule chooses."""
+        folded = Value("fold", terms[0].dtype, terms, self)
+        return [Value("item", term.dtype, (folded,), position) for position, term in enumerate(terms)]
+
+
+def monoid(identity: Callable[[DType], float], combine: Callable[[Value, Value], Value]) -> Monoid:
+    """A monoid on single values."""
+    return Monoid(lambda dtype: (identity(dtype),), lambda a, b: (combine(a[0], b[0]),))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reducer:
+    """A term of a fold may use earlier folds, which costs one more pass over the tile."""
+
+    name: str
+    tile: Callable[..., State]  # from an element of each operand, by way of `Monoid.fold`
+    merge: Callable[[State, State], State]
+    steps: int  # the most terms that one accumulator may take within a tile
+    cost: int = 1  # roughly the instructions for each element
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __call__(self, axes: Sequence[int], *operands: Node) -> list[Node]:
+        """The state over `axes`, which hold at least one element."""
+        shape = shapes.broadcast_shapes(self.name, [operand.shape for operand in operands])
+        args = tuple(shapes.broadcast_to(operand, shape) for operand in operands)
+        kept = shapes.reduced_shape(shape, axes)
+        node = Node("reduce", kept, args[0].dtype, args, (self, tuple(sorted(axes))))
+        types = self.state_types(tuple(arg.dtype.working for arg in args))
+        return [Node("state", kept, dtype, (node,), position) for position, dtype in enumerate(types)]
+
+    @functools.cache  # noqa: B019  # reducers live as long as the program
+    def state_types(self, operands: tuple[DType, ...]) -> list[DType]:
+        return [item.dtype for item in self.tile(*[Value("operand", dtype) for dtype in operands])]
+
+    def unrolled(self, elements: Sequence[State]) -> State:
+        """The state of a few elements, written out in their order."""
+        operands = [Value("operand", value.dtype, (), i) for i, value in enumerate(elements[0])]
+        state = self.tile(*operands)
+        totals: dict[Value, State] = {}
+        copies: list[dict[Value, Value]] = [dict(zip(operands, element, strict=True)) for element in elements]
+        for value in walk(state, operands):
+            if value.op == "fold":
+                terms = [[copy[arg] for arg in value.args] for copy in copies]
+                totals[value] = functools.reduce(value.attr.combine, terms)
+                continue
+            for copy in copies:
+                if value.op == "item" and value.args[0] in totals:
+                    copy[value] = totals[value.args[0]][value.attr]
+                else:
+                    args = tuple([copy[arg] for arg in value.args])
+                    copy[value] = Value(value.op, value.dtype, args, value.attr)
+        share = Rewriter()
+        return [share(copies[0][item]) for item in state]
+
+
+@functools.cache
+def merging(reducer: Reducer) -> Reducer:
+    """The reducer whose elements are states of `reducer`."""
+    return Reducer(f"merge_{reducer}", lambda *state: state, reducer.merge, 1, 2 * reducer.cost)

@@ -1,0 +1,79 @@
+"""Prepares a differentiated graph for fusion, without changing any value."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+
+from opwright.graph import shapes
+from opwright.graph.node import Node, Pick, walk
+
+
+def _computed_from(node: Node) -> Sequence[Node]:
+    return node.args[:1] if node.op == "derived" else node.args if node.size else ()
+
+
+def _label(node: Node) -> Hashable:
+    """What tells a node from others with the same arguments. Text keeps -0.0 apart from 0.0."""
+    return node.op, node.shape, node.dtype, repr(node.attr) if node.op == "constant" else node.attr
+
+
+def _composed(inner: Pick, outer: Sequence[Pick]) -> Pick:
+    if inner.axis is None:
+        return inner
+    pick = outer[inner.axis]
+    return Pick(inner.offset + inner.step * pick.offset, pick.axis, inner.step * pick.step)
+
+
+def _simpler_view(node: Node) -> Node:
+    source, *indices = node.args
+    if not source.size:
+        return shapes.zeros_like(node)  # no index can be in range
+    if indices:
+        return node
+    if source.op == "constant":
+        return shapes.constant(source.attr, node.dtype, node.shape)
+    picks: Sequence[Pick] = node.attr
+    if source.op == "view" and len(source.args) == 1:
+        source, picks = source.args[0], [_composed(pick, picks) for pick in source.attr]
+    picks = [Pick(p.offset) if p.axis is None or node.shape[p.axis] == 1 else p for p in picks]
+    unmoved = [Pick() if extent == 1 else Pick(0, axis) for axis, extent in enumerate(node.shape)]
+    return source if source.shape == node.shape and picks == unmoved else shapes.view(source, picks, node.shape)
+
+
+def _simpler(node: Node) -> Node:
+    if node.op == "reshape":
+        source = node.args[0]
+        node = shapes.reshape(source.args[0] if source.op == "reshape" else source, node.shape)
+    if node.op == "view":
+        return _simpler_view(node)
+    if node.op == "scatter" and not node.args[1].size:
+        return node.args[0]
+    return node
+
+
+def simplify(outputs: Sequence[Node], replaced: Mapping[Node, Node] = {}) -> list[Node]:
+    """Drop derivative rules, merge views, and share equal nodes. `replaced` puts nodes in place of others."""
+    result = dict(replaced)
+    shared: dict[Hashable, Node] = {}
+    for node in walk(outputs, lambda node: () if node in replaced else _computed_from(node)):
+        if node in result:
+            continue
+        if node.op == "derived":
+            result[node] = result[node.args[0]]
+            continue
+        if not node.size:
+            simple = shapes.zeros_like(node)
+        elif node.args:
+            simple = _simpler(node.with_args(tuple([result[arg] for arg in node.args])))
+        else:
+            simple = node
+        result[node] = shared.setdefault((_label(simple), simple.args), simple)
+    return [result[output] for output in outputs]
+
+
+def fingerprint(outputs: Sequence[Node]) -> Hashable:
+    """Equal for simplified graphs that compute the same from their inputs."""
+    order = walk(outputs)
+    position = {node: i for i, node in enumerate(order)}
+    nodes = tuple([(_label(node), *[position[arg] for arg in node.args]) for node in order])
+    return nodes, tuple([position[output] for output in outputs])

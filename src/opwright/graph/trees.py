@@ -1,0 +1,76 @@
+"""Tuples, lists and dictionaries of arrays, as a flat list and a hashable structure."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+
+class Branch(NamedTuple):
+    kind: type
+    keys: tuple[Any, ...]  # of a dictionary
+    children: tuple[Structure, ...]
+
+    def make(self, *items: Any) -> Any:
+        if issubclass(self.kind, dict):
+            return self.kind(zip(self.keys, items, strict=True))
+        return self.kind(*items) if hasattr(self.kind, "_fields") else self.kind(items)
+
+
+Structure: TypeAlias = Branch | None  # None is a leaf
+
+
+def _holds_only_numbers(tree: Any) -> bool:
+    if type(tree) is list:
+        return all(map(_holds_only_numbers, tree))
+    return type(tree) in (bool, int, float)
+
+
+def flatten(tree: Any, lists_are_arrays: bool = False) -> tuple[list[Any], Structure]:
+    """With `lists_are_arrays`, a list of nothing but numbers is a leaf, to be read as NumPy reads it."""
+    leaves: list[Any] = []
+
+    def visit(item: Any) -> Structure:
+        if isinstance(item, dict):
+            kind = dict if hasattr(item, "default_factory") else type(item)
+            return Branch(kind, tuple(item), tuple(map(visit, item.values())))
+        if isinstance(item, tuple | list) and not (
+            lists_are_arrays and type(item) is list and _holds_only_numbers(item)
+        ):
+            return Branch(type(item), (), tuple(map(visit, item)))
+        leaves.append(item)
+        return None
+
+    return leaves, visit(tree)
+
+
+def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    return structure.make(*[_build(child, leaves) for child in structure.children])
+
+
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    return _build(structure, iter(leaves))
+
+
+def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    leaves, structure = flatten(tree)
+    return unflatten(structure, map(function, leaves))
+
+
+def leaves_like(structure: Structure, tree: Any, what: str) -> list[Any]:
+    """The items of `tree` that stand where `structure` has leaves."""
+    if structure is None:
+        return [tree]
+    if issubclass(structure.kind, dict):
+        fits = isinstance(tree, dict) and set(tree) == set(structure.keys)
+        items = [tree[key] for key in structure.keys] if fits else []
+    else:
+        fits = isinstance(tree, tuple | list) and len(tree) == len(structure.children)
+        items = tree
+    if not fits:
+        expected = f"a {structure.kind.__name__} of {structure.keys or len(structure.children)}"
+        raise TypeError(f"{what} must be {expected} here, but it is {type(tree).__name__}; give the same structure")
+    pairs = zip(structure.children, items, strict=True)
+    return [leaf for child, item in pairs for leaf in leaves_like(child, item, what)]

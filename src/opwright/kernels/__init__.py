@@ -1,0 +1,1 @@
+"""Fusion, and the loop nests that every backend compiles."""
