@@ -1,0 +1,151 @@
+"""Groups nests into kernels, whose nests take turns on each tile while it is in cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from opwright.graph.sizes import SMALL
+from opwright.kernels.nest import Buffer, Nest
+
+# For each of a kernel's shared axes, the dimension of a buffer that it runs over in every access.
+Dimensions: TypeAlias = dict[int, int]
+
+
+@dataclass(eq=False)
+class Kernel:
+    """Nests with some axes in common, which may be cut into tiles. A tile reads only what it wrote itself."""
+
+    nests: list[Nest]
+    shared: dict[int, int]  # the extent of each shared axis, by its number in the first nest to have it
+    axes: dict[Nest, dict[int, int]]  # each nest's own number for each shared axis
+    parts: list[Kernel] = field(default_factory=list)  # the smallest kernels into which it can be split
+    dimensions: dict[Buffer, Dimensions] = field(default_factory=dict)
+    written: set[Buffer] = field(default_factory=set)
+
+    def note(self, nest: Nest) -> None:
+        for access in (*nest.reads, *nest.writes):
+            if access.buffer:
+                plain = {access.plain_axis(d, nest.extents): d for d in range(len(access.index))}
+                found = {shared: plain[axis] for shared, axis in self.axes[nest].items() if axis in plain}
+                self.agree(access.buffer, found)
+        self.written.update(nest.written)
+
+    def agree(self, buffer: Buffer, found: Dimensions) -> None:
+        known = self.dimensions.setdefault(buffer, found)
+        self.dimensions[buffer] = {axis: d for axis, d in known.items() if found.get(axis) == d}
+
+
+def _smallest_kernel(nest: Nest, producers: dict[Buffer, Nest], position: dict[Nest, int]) -> Kernel:
+    """A nest together with those that recompute what it reads."""
+    members, pending = {nest}, [nest]
+    while pending:
+        found = {producers[b] for b in pending.pop().buffers if b.recomputed} - members
+        members |= found
+        pending += found
+    nests = sorted(members, key=position.__getitem__)
+    kernel = Kernel(nests, dict(enumerate(nest.extents)), {nest: {i: i for i in range(len(nest.extents))}})
+    kernel.note(nest)
+    for producer in nests[-2::-1]:
+        write = producer.writes[0]
+        read = [kernel.dimensions[buffer] for buffer in producer.written if buffer in kernel.dimensions]
+        axes = {
+            shared: write.plain_axis(read[0][shared], producer.extents)
+            for shared in kernel.shared
+            if all(shared in found and found[shared] == read[0][shared] for found in read)
+        }
+        kernel.axes[producer] = {shared: axis for shared, axis in axes.items() if axis is not None}
+        kernel.shared = {shared: kernel.shared[shared] for shared in kernel.axes[producer]}
+        kernel.note(producer)
+    return kernel
+
+
+def _spans_a_nest(buffer: Buffer, part: Kernel) -> bool:
+    """Whether sharing `buffer` saves a pass over as much data as one of the part's nests has."""
+    return buffer.recomputed or any(
+        access.buffer is buffer and nest.large_axes <= access.axes
+        for nest in part.nests
+        for access in (*nest.reads, *nest.writes)
+    )
+
+
+def _matching_axes(kernel: Kernel, part: Kernel) -> dict[int, int]:
+    """The part's axis for each axis that would still be shared after joining."""
+    common = [buffer for buffer in part.dimensions if buffer in kernel.dimensions]
+    matches: dict[int, int] = {}
+    for buffer in sorted((b for b in common if _spans_a_nest(b, part)), key=lambda b: b not in kernel.written):
+        theirs = {d: axis for axis, d in part.dimensions[buffer].items() if axis in part.shared}
+        for axis, dimension in kernel.dimensions[buffer].items():
+            if axis in kernel.shared and dimension in theirs and theirs[dimension] not in matches.values():
+                matches.setdefault(axis, theirs[dimension])
+    for buffer in common:
+        if buffer in kernel.written or buffer in part.written:
+            ours, theirs = kernel.dimensions[buffer], part.dimensions[buffer]
+            matches = {a: b for a, b in matches.items() if a in ours and ours[a] == theirs.get(b)}
+    return matches
+
+
+def _join(kernel: Kernel, part: Kernel, matches: dict[int, int]) -> None:
+    kernel.shared = {axis: kernel.shared[axis] for axis in matches}
+    for nest in part.nests:
+        if nest not in kernel.axes:
+            kernel.nests.append(nest)
+            kernel.axes[nest] = {ours: part.axes[nest][theirs] for ours, theirs in matches.items()}
+    for buffer, found in part.dimensions.items():
+        kernel.agree(buffer, {ours: found[theirs] for ours, theirs in matches.items() if theirs in found})
+    kernel.written |= part.written
+    kernel.parts.append(part)
+
+
+def _by_depth(parts: Iterable[Kernel], checks_first: bool) -> list[Kernel]:
+    """Shallow parts first, so that what siblings need is ready before the first of them is placed."""
+    depths: dict[Kernel, int] = {}
+    ready: dict[Buffer, int] = {}
+    last_check = 0
+    parts = list(parts)
+    for part in parts:
+        depth = 1 + max([ready.get(buffer, 0) for buffer in part.dimensions], default=0)
+        depths[part] = depth
+        ready.update({buffer: depth for buffer in part.written if not buffer.recomputed})
+        if part.nests[-1].effect.kind == "require":
+            last_check = max(last_check, depth)
+    if checks_first:
+        for part in parts:
+            if any(buffer.role == "out" for buffer in part.dimensions):
+                depths[part] += last_check
+    return sorted(parts, key=depths.__getitem__)
+
+
+def group(nests: Sequence[Nest]) -> list[Kernel]:
+    """Kernels in an order in which they can run. `out` is written only after every check has passed."""
+    producers = {buffer: nest for nest in nests for buffer in nest.written if buffer.recomputed}
+    position = {nest: i for i, nest in enumerate(nests)}
+    stored = [nest for nest in nests if not any(buffer.recomputed for buffer in nest.written)]
+    parts = [_smallest_kernel(nest, producers, position) for nest in stored]
+    kernels: list[Kernel] = []
+    written_by: dict[Buffer, int] = {}
+    touched_by: dict[Buffer, int] = {}
+    after_checks = 0
+    for part in _by_depth(parts, any(nest.effect.kind == "require" for nest in nests)):
+        last = part.nests[-1]
+        earliest = max([written_by.get(buffer, 0) for buffer in part.dimensions], default=0)
+        if any(buffer.role == "out" for buffer in part.written):
+            earliest = max(earliest, after_checks)
+        candidates = {touched_by[buffer] for buffer in part.dimensions if buffer in touched_by}
+        for place in sorted(place for place in candidates if place >= earliest):
+            # Threads share a scatter out by destination, which no other nest can follow.
+            if "scatter" not in (last.effect.kind, kernels[place].nests[-1].effect.kind):
+                matches = _matching_axes(kernels[place], part)
+                if any(kernels[place].shared[axis] > SMALL for axis in matches):
+                    _join(kernels[place], part, matches)
+                    break
+        else:
+            place = len(kernels)
+            kernels.append(Kernel([], dict(part.shared), {}))
+            _join(kernels[place], part, {axis: axis for axis in part.shared})
+        written_by.update({buffer: place for buffer in part.written if not buffer.recomputed})
+        touched_by.update(dict.fromkeys(part.dimensions, place))
+        if last.effect.kind == "require":
+            after_checks = max(after_checks, place + 1)
+    return kernels

@@ -1,0 +1,56 @@
+"""The order of each nest's axes in memory, and from it the layout of each new buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from opwright.graph.sizes import SMALL
+from opwright.kernels.nest import Access, Buffer, Nest
+
+
+def _laid_out(accesses: Sequence[Access]) -> list[Access]:
+    return [access for access in accesses if access.buffer and access.buffer.strides is not None]
+
+
+def _memory_order(nest: Nest) -> tuple[int, ...]:
+    """Sort the axes by stride. The access that moves along the most large axes, and along both, decides."""
+    rank, large = len(nest.extents), nest.large_axes
+    if rank < 2:
+        return tuple(range(rank))
+    strides = [access.address(rank).strides for access in _laid_out([*nest.reads, *nest.writes])]
+    strides.sort(key=lambda steps: -sum(steps[axis] != 0 for axis in large))
+    order: list[int] = []
+    for axis in range(rank):
+        place = len(order)
+        for earlier in range(len(order) - 1, -1, -1):
+            steps = next((steps for steps in strides if steps[axis] and steps[order[earlier]]), None)
+            if steps is not None:
+                if abs(steps[axis]) <= abs(steps[order[earlier]]):
+                    break
+                place = earlier
+        order.insert(place, axis)
+    return tuple(order)
+
+
+def _dimension_order(nest: Nest, write: Access, buffer: Buffer) -> list[int]:
+    order = list(range(len(buffer.shape)))
+    moving = [dimension for dimension in order if write.index[dimension].terms]
+    ranked = sorted(moving, key=lambda d: max(nest.order.index(axis) for axis, _ in write.index[d].terms))
+    for place, dimension in zip(moving, ranked, strict=True):
+        order[place] = dimension
+    if buffer.role == "temporary":
+        # A short innermost dimension would make every reader shuffle.
+        order.sort(key=lambda dimension: buffer.shape[dimension] > SMALL)
+    return order
+
+
+def lay_out(nests: Sequence[Nest]) -> None:
+    """A result keeps the memory order of what it is computed from."""
+    scattered = {buffer for nest in nests if nest.effect.kind == "scatter" for buffer in nest.written}
+    for nest in nests:
+        nest.order = _memory_order(nest)
+        for write in nest.writes:
+            buffer = write.buffer
+            if buffer and buffer.strides is None:
+                rows_whole = buffer in scattered  # an index should find its row in one piece
+                buffer.lay_out(range(len(buffer.shape)) if rows_whole else _dimension_order(nest, write, buffer))

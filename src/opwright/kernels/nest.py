@@ -1,0 +1,136 @@
+"""The kernel IR: buffers, and loop nests that read and write them.
+
+A nest's values are scalar IR with three more leaves, none of which holds a size:
+
+| op       | args            | attr                                          |
+|----------|-----------------|-----------------------------------------------|
+| load     | indirect indices| which of the nest's reads                     |
+| position |                 | which of the nest's reads; it has no buffer   |
+| number   |                 | which of the nest's numbers                   |
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from opwright.dtypes import DType
+from opwright.graph.node import Shape
+from opwright.graph.reducer import Reducer
+from opwright.graph.sizes import SMALL
+from opwright.maths.scalar import Value
+
+
+@dataclass(eq=False)
+class Buffer:
+    """An array in memory."""
+
+    shape: Shape
+    dtype: DType
+    strides: tuple[int, ...] | None = None  # in bytes; None until a layout is chosen
+    role: Literal["input", "out", "result", "temporary"] = "temporary"
+    position: int = 0  # among the inputs or the results
+    swapped: bool = False  # whether its bytes are in the other order
+    recomputed: bool = False  # too large to store, so each kernel that reads it makes its own tiles
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def lay_out(self, order: Sequence[int]) -> None:
+        """Pack the dimensions with the first of `order` outermost."""
+        strides, stride = [0] * len(order), self.dtype.itemsize
+        for dimension in reversed(order):
+            strides[dimension] = stride
+            stride *= max(self.shape[dimension], 1)
+        self.strides = tuple(strides)
+
+
+class Index(NamedTuple):
+    """offset + the sum of coefficient * axis. While lowering, an int64 `Value` can stand for an axis."""
+
+    offset: int = 0
+    terms: tuple[tuple[int, int], ...] = ()  # (axis, coefficient)
+
+
+class Access(NamedTuple):
+    """Which element of a buffer belongs to each point of a nest."""
+
+    buffer: Buffer | None  # without one, the only index is itself the value
+    index: tuple[Index, ...]
+    indirect: tuple[tuple[int, int], ...] = ()  # (dimension, coefficient) of each index known only at run time
+
+    def plain_axis(self, dimension: int, extents: Sequence[int]) -> int | None:
+        """The axis that runs once over the whole of a dimension, if that is all there is to its index."""
+        offset, terms = self.index[dimension]
+        if offset or len(terms) != 1 or any(dimension == other for other, _ in self.indirect):
+            return None
+        axis, coefficient = terms[0]
+        whole = self.buffer is not None and self.buffer.shape[dimension] == extents[axis]
+        return axis if coefficient == 1 and whole else None
+
+    def address(self, rank: int) -> Address:
+        scales = (1,) if self.buffer is None else self.buffer.strides
+        assert scales is not None
+        offset, strides = 0, [0] * rank
+        for index, scale in zip(self.index, scales, strict=True):
+            offset += index.offset * scale
+            for axis, coefficient in index.terms:
+                strides[axis] += coefficient * scale
+        indirect = tuple([coefficient * scales[dimension] for dimension, coefficient in self.indirect])
+        return Address(self.buffer, offset, tuple(strides), indirect)
+
+    @property
+    def axes(self) -> set[int]:
+        return {axis for index in self.index for axis, _ in index.terms}
+
+
+class Address(NamedTuple):
+    """An access in bytes."""
+
+    buffer: Buffer | None
+    offset: int
+    strides: tuple[int, ...]
+    indirect: tuple[int, ...]
+
+
+class Effect(NamedTuple):
+    """What a nest does with its values.
+
+    store: writes each value. reduce: the values are the reducer's operands, and each item of its state is
+    written. scatter: combines the first value into the element that the others index, unless one of them is
+    -1. require: fails if its value is true anywhere.
+    """
+
+    kind: Literal["store", "reduce", "scatter", "require"]
+    reducer: Reducer | None = None
+    combine: str = ""
+
+
+@dataclass(eq=False)
+class Nest:
+    """Loops over a box, which may run in any order and be cut into tiles."""
+
+    extents: tuple[int, ...]
+    reduced: frozenset[int]  # the axes along which points meet in one element of a write
+    effect: Effect
+    values: tuple[Value, ...]
+    reads: list[Access]
+    writes: list[Access]
+    numbers: list[int] = field(default_factory=list)  # the bits of each
+    cost: int = 0  # roughly the instructions for each point
+    order: tuple[int, ...] = ()  # the axes as memory has them, outermost first; set with the layout
+
+    @property
+    def large_axes(self) -> set[int]:
+        return {axis for axis, extent in enumerate(self.extents) if extent > SMALL}
+
+    @property
+    def written(self) -> list[Buffer]:
+        return [access.buffer for access in self.writes if access.buffer]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [access.buffer for access in (*self.reads, *self.writes) if access.buffer]
