@@ -261,7 +261,8 @@ def lower(
         for node in order
         if node.op == "scatter" and node.args[0] in roots and uses[node.args[0]] == 1
     }
-    too_large = sizes.enlarged(order, {*wanted, *taken_over})
+    reduced = [node.args[0] for node in wanted if node.op == "state"]
+    too_large = sizes.enlarged(order, {*wanted, *reduced, *taken_over})
     offered: dict[tuple[Node, int], Buffer] = {}
     for node, buffer in results:
         root, item = (node.args[0], node.attr) if node.op == "state" else (node, 0)

@@ -1,0 +1,46 @@
+"""Copies an operand that a nest reads many times, so that its lanes are neighbours in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from opwright.kernels.nest import Access, Buffer, Effect, Index, Nest
+from opwright.maths.scalar import Value
+
+
+def _likely_vector_axis(nest: Nest) -> int | None:
+    """The innermost large axis of the access with the most large axes. A write wins a tie."""
+    large = nest.large_axes
+    widest = max([*nest.writes, *nest.reads], key=lambda access: len(access.axes & large), default=None)
+    strides = widest.address(len(nest.extents)).strides if widest else ()
+    return min([axis for axis in large if strides and strides[axis]], key=lambda a: abs(strides[a]), default=None)
+
+
+def _copy(source: Buffer, innermost: int) -> Nest:
+    packed = Buffer(source.shape, source.dtype)
+    order = [*[d for d in range(len(source.shape)) if d != innermost], innermost]
+    packed.lay_out(order)
+    index = tuple(Index(0, ((d, 1),)) for d in range(len(source.shape)))
+    value = Value("load", source.dtype, (), 0)
+    reads, writes = [Access(source, index)], [Access(packed, index)]
+    return Nest(source.shape, frozenset(), Effect("store"), (value,), reads, writes, order=tuple(order))
+
+
+def repacked(nests: Sequence[Nest]) -> list[Nest]:
+    copies: dict[tuple[Buffer, int], Nest] = {}
+    result = []
+    for nest in nests:
+        large = nest.large_axes
+        vector = _likely_vector_axis(nest) if len(large) > 1 else None
+        for position, read in enumerate(nest.reads if vector is not None else ()):
+            buffer = read.buffer
+            if buffer is None or buffer.recomputed or buffer in nest.written or read.indirect or large <= read.axes:
+                continue
+            for dimension, stride in enumerate(buffer.strides or ()):
+                if read.plain_axis(dimension, nest.extents) == vector and abs(stride) > buffer.dtype.itemsize:
+                    if (buffer, dimension) not in copies:
+                        copies[buffer, dimension] = _copy(buffer, dimension)
+                        result.append(copies[buffer, dimension])
+                    nest.reads[position] = read._replace(buffer=copies[buffer, dimension].written[0])
+        result.append(nest)
+    return result

@@ -1,0 +1,128 @@
+"""Cuts a kernel into tiles that fit the cache, and into blocks for the threads.
+
+Neither depends on the number of threads or on an address, so the bits of a reduction do not either.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opwright.backends.cpu.schedule import Scheduled
+from opwright.graph.sizes import SMALL
+
+_NS_PER_INSTRUCTION = 0.25  # of a vector instruction
+_NS_PER_BYTE = 0.012  # through the second-level cache
+_NS_PER_LANE = 0.4  # of an access whose lanes are moved one at a time
+_TILE_NS = 3000  # a nest's share of a tile; starting it takes about 20 ns
+_TILE_BYTES = 128 << 10  # leaves room in the second-level cache
+_MOST_TILE_BYTES = 4 << 20  # beyond this nothing is still in cache for the next nest
+_LEAST_ALONG_LANES = 256  # elements; a multiple of every vector width
+_LEAST_ALONG_LINE = 16  # elements of an axis along which some access runs through a cache line
+_BLOCKS = 64  # enough to balance the threads of a large machine
+_FEW_BLOCKS = 8
+_LEAST_PER_PARTIAL_STATE = 256  # elements, so that merging the states costs little
+_MOST_PARTIAL_BYTES = 32 << 20
+PARALLEL_NS = 4000  # handing work to a waiting thread takes about a tenth of this
+
+
+class Cut(NamedTuple):
+    """A shared axis as chunks of tiles. A block is one chunk of each axis, and runs its tiles in order."""
+
+    axis: int
+    extent: int
+    tile: int
+    tiles_per_chunk: int = 1
+
+    @property
+    def chunks(self) -> int:
+        return -(-self.extent // (self.tile * self.tiles_per_chunk))
+
+
+class Tiling(NamedTuple):
+    cuts: list[Cut]  # outermost first
+    nanoseconds: float
+    is_poor: bool  # whether the kernel's parts would do better apart
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(cut.chunks for cut in self.cuts)
+
+
+def nanoseconds(scheduled: Scheduled) -> float:
+    """A rough time for the whole nest on one thread."""
+    program, loops = scheduled
+    each = (loops.nest.cost + 1) * len(program.copies) * _NS_PER_INSTRUCTION / program.lanes
+    for stream in program.streams:
+        if stream.dtype and (stream.step is None or stream.indirect):
+            each += _NS_PER_LANE if stream.step != 1 else 4 * _NS_PER_BYTE * stream.dtype.itemsize
+        elif stream.dtype and stream.step:
+            each += _NS_PER_BYTE * stream.dtype.itemsize * abs(stream.step)
+    return each * math.prod(loops.extents[:-1]) * max(loops.extents[-1], program.lanes)
+
+
+def _least_tile(axis: int, nests: Sequence[Scheduled]) -> int:
+    least = 1
+    for program, loops in nests:
+        own, reducer = loops.shared.index(axis), program.effect.reducer
+        if own == len(loops.extents) - 1:
+            return _LEAST_ALONG_LANES
+        addresses = zip(program.streams, (*loops.reads, *loops.writes), strict=True)
+        if any(s.dtype and s.step is None and 0 < abs(a.strides[own]) <= s.dtype.itemsize for s, a in addresses):
+            least = max(least, _LEAST_ALONG_LINE)
+        if reducer and loops.reduced[own] and own == len(loops.extents) - 2:
+            least = max(least, min(reducer.steps, 16))
+    return least
+
+
+def _chunked(cuts: list[Cut], nests: Sequence[Scheduled]) -> list[Cut]:
+    """Each chunk of a reduced axis has its own partial states, so there are only as many as the threads need."""
+    states: dict[int, int] = {}
+    serial = set()
+    for program, loops in nests:
+        for axis, reduced in zip(loops.shared, loops.reduced, strict=True):
+            if axis is not None and reduced:
+                states[axis] = states.get(axis, 0) + sum(buffer.nbytes for buffer in loops.nest.written)
+                if program.effect.kind == "scatter":
+                    serial.add(axis)
+    blocks = math.prod(cut.chunks for cut in cuts if cut.axis not in states)
+    partials = 1
+    result = []
+    for cut in cuts:
+        if cut.axis in states:
+            room = _MOST_PARTIAL_BYTES // (states[cut.axis] * partials)
+            wanted = min(-(-_BLOCKS // blocks), cut.extent // _LEAST_PER_PARTIAL_STATE, room)
+            chunks = 1 if cut.axis in serial else max(wanted, 1)
+            cut = cut._replace(tiles_per_chunk=-(-cut.chunks // chunks))
+            blocks, partials = blocks * cut.chunks, partials * cut.chunks
+        result.append(cut)
+    return result
+
+
+def tile(nests: Sequence[Scheduled]) -> Tiling:
+    total = sum(map(nanoseconds, nests))
+    last = max(nests, key=nanoseconds).loops
+    extents = {
+        axis: extent
+        for axis, extent in zip(last.shared, last.extents, strict=True)
+        if axis is not None and all(axis in loops.shared for _, loops in nests)
+    }
+    # Only buffers that are touched twice have to stay in cache.
+    touched = [buffer for _, loops in nests for buffer in set(loops.nest.buffers)]
+    seen = set(touched)
+    reused_bytes = sum(buffer.nbytes for buffer in seen) if len(seen) < len(touched) else 0
+    shrink = max(total / (_TILE_NS * len(nests)), reused_bytes / _TILE_BYTES)
+    cuts = []
+    for axis, extent in extents.items():
+        least = _least_tile(axis, nests)
+        tiles = math.ceil(shrink) if shrink >= 1.5 else 1
+        size = min(extent, least * max(1, -(-extent // (tiles * least))))
+        if size < extent:
+            cuts.append(Cut(axis, extent, size))
+            shrink *= size / extent
+            reused_bytes = reused_bytes * size // extent if extent > SMALL else reused_bytes
+    cuts = _chunked(cuts, nests)
+    starved = math.prod(cut.chunks for cut in cuts) < min(_FEW_BLOCKS, total / (4 * _TILE_NS * len(nests)))
+    recomputes = any(buffer.recomputed for buffer in seen)
+    return Tiling(cuts, total, starved or (reused_bytes > _MOST_TILE_BYTES and not recomputes))
