@@ -38,7 +38,7 @@ def _dimension_order(nest: Nest, write: Access, buffer: Buffer) -> list[int]:
     ranked = sorted(moving, key=lambda d: max(nest.order.index(axis) for axis, _ in write.index[d].terms))
     for place, dimension in zip(moving, ranked, strict=True):
         order[place] = dimension
-    if buffer.role == "temporary":
+    if all(written.role == "temporary" for written in nest.written):
         # A short innermost dimension would make every reader shuffle.
         order.sort(key=lambda dimension: buffer.shape[dimension] > SMALL)
     return order

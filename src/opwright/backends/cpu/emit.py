@@ -21,7 +21,6 @@ from opwright.maths import portable
 from opwright.maths.combine import COMBINE
 from opwright.maths.scalar import Value, eager_args, walk
 
-ENTRY = "nest"
 FAILED = 1
 
 # Smaller results are likely to be in cache for their reader; larger ones would only push the input out.
@@ -367,10 +366,10 @@ _SCHEDULES: dict[str, Callable[[_Loops], None]] = {
 }
 
 
-def module_for(program: Program, target: Target) -> Any:
-    """A module whose function `ENTRY` takes the address of the arguments, and returns 0 or `FAILED`."""
+def module_for(program: Program, target: Target, name: str) -> Any:
+    """A module whose one function takes the address of the arguments, and returns 0 or `FAILED`."""
     module = ir.Module()
-    code = Code(module, ENTRY, 1)
+    code = Code(module, name, 1)
     _SCHEDULES[program.effect.kind](_Loops(program, code, target))
     code.give(0)
     return module

@@ -19,10 +19,10 @@ from opwright.backends.cpu.target import Target, host_target
 _library_names = (f"library{serial}" for serial in itertools.count())
 
 # Held across a fork, so that a child never inherits LLVM in the middle of another thread's compile.
-_lock = threading.RLock()
+lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit
     )  # type: ignore[attr-defined]
 
 
@@ -65,12 +65,12 @@ def _optimised(module: Any, target: Target) -> Any:
 
 
 def object_code(module: Any, target: Target) -> bytes:
-    with _lock, _optimised(module, target) as parsed:
+    with lock, _optimised(module, target) as parsed:
         return bytes(machine(target).emit_object(parsed))
 
 
 def assembly(module: Any, target: Target) -> str:
-    with _lock, _optimised(module, target) as parsed:
+    with lock, _optimised(module, target) as parsed:
         return str(machine(target).emit_assembly(parsed))
 
 
@@ -86,5 +86,5 @@ def load(key: str, build: Callable[[], Any], exports: Sequence[str], imports: Ma
         library.import_symbol(name, address)
     for name in exports:
         library.export_symbol(name)
-    with _lock:
+    with lock:
         return library.link(_engine(), next(_library_names))

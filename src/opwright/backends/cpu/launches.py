@@ -1,0 +1,265 @@
+"""Turns nests into launches: compiled functions, and their arguments as sums that the executor evaluates."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from opwright.backends.cpu import jit, tiling
+from opwright.backends.cpu.repack import repacked
+from opwright.backends.cpu.schedule import Program, Scheduled, schedule
+from opwright.backends.cpu.target import host_target
+from opwright.backends.cpu.tiling import Cut, Tiling
+from opwright.graph.reducer import Reducer, merging
+from opwright.graph.sizes import SMALL
+from opwright.kernels.group import Kernel, group
+from opwright.kernels.layout import lay_out
+from opwright.kernels.loops import Loops, merged_loops
+from opwright.kernels.nest import Address, Buffer, Effect, Nest
+from opwright.maths.scalar import Value
+
+ENTRY = "nest"
+_OWNERS = -1  # the axis of a scatter's destinations
+_LOADED_NESTS = 4096  # beyond these, code stays loaded only while a plan uses it
+_SHARED_SCATTER_BYTES = 1 << 20  # single elements in a smaller buffer are updated faster than they are skipped
+
+
+class TileVariable(NamedTuple):
+    """Something about the current tile along one cut: its "start", "size", "chunk", or "step" within the chunk."""
+
+    cut: int
+    name: str
+
+
+# A buffer's address, a `TileVariable`, "arena" or "scratch" (the thread's own), or "length" in a flat plan
+Variable: TypeAlias = Hashable
+
+
+class Sum(NamedTuple):
+    constant: int
+    terms: Sequence[tuple[Variable, int]] = ()
+
+
+class Call(NamedTuple):
+    scheduled: Scheduled
+    library: Any  # keeps the code loaded
+    arguments: list[Sum]
+
+
+class Launch(NamedTuple):
+    tiling: Tiling
+    calls: list[Call]
+
+
+@dataclass
+class Launches:
+    steps: list[Launch] = field(default_factory=list)
+    arena_bytes: int = 0
+    scratch_bytes: int = 0  # for each thread
+
+
+class _Keyed(str):
+    """A program's text, which is what identifies it, carrying the program along."""
+
+    program: Program
+
+
+@functools.lru_cache(maxsize=_LOADED_NESTS)
+def _load(key: _Keyed) -> Any:
+    def build() -> Any:
+        from opwright.backends.cpu import emit  # not needed while the cache on disk is warm
+
+        return emit.module_for(key.program, host_target(), ENTRY)
+
+    return jit.load(key, build, [ENTRY])
+
+
+def compiled(program: Program) -> Any:
+    key = _Keyed(program.text)
+    key.program = program
+    return _load(key)
+
+
+class _Space:
+    """Hands out offsets, and takes them back for buffers of the same size."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.offsets: dict[Buffer, int] = {}
+        self._free: dict[int, list[int]] = {}
+
+    def place(self, uses: Sequence[Iterable[Buffer]], sizes: dict[Buffer, int]) -> None:
+        """`uses` lists the buffers that each step touches."""
+        last = {buffer: step for step, buffers in enumerate(uses) for buffer in buffers}
+        for step, buffers in enumerate(uses):
+            touched = [buffer for buffer in dict.fromkeys(buffers) if buffer in sizes]
+            for buffer in touched:
+                if buffer not in self.offsets and (free := self._free.get(sizes[buffer])):
+                    self.offsets[buffer] = free.pop()
+                elif buffer not in self.offsets:
+                    self.offsets[buffer] = self.size
+                    self.size += (sizes[buffer] + 63 | 127) - 63  # an odd number of lines, to spread over cache sets
+            for buffer in touched:
+                if last[buffer] == step:
+                    self._free.setdefault(sizes[buffer], []).append(self.offsets[buffer])
+
+
+@dataclass
+class _Stage:
+    """A kernel with its schedules and tiles chosen."""
+
+    nests: list[Scheduled]
+    tiling: Tiling
+    partials: dict[Buffer, Buffer] = field(default_factory=dict)  # where each chunk keeps its copy of a state
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        addresses = [address for _, loops in self.nests for address in (*loops.reads, *loops.writes)]
+        return [self.partials.get(address.buffer, address.buffer) for address in addresses if address.buffer]
+
+
+def _merge(reducer: Reducer, partials: Sequence[Buffer], states: Sequence[Buffer]) -> Scheduled:
+    extents = partials[0].shape
+    values = tuple([Value("load", state.dtype, (), i) for i, state in enumerate(states)])
+    nest = Nest(extents, frozenset([0]), Effect("reduce", merging(reducer)), values, [], [], cost=reducer.cost)
+    reads = [Address(p, 0, (extents[1] * p.dtype.itemsize, p.dtype.itemsize), ()) for p in partials]
+    writes = [Address(state, 0, (0, state.dtype.itemsize), ()) for state in states]
+    return schedule(Loops(nest, list(extents), [True, False], [None, 0], reads, writes), host_target(), vector=1)
+
+
+def _with_owners(scheduled: Scheduled, tiles: Tiling, threads: int) -> Tiling:
+    """Share out a scatter's destinations. Each still gets its updates in order, so no bit depends on this."""
+    program, loops = scheduled
+    write, buffer = loops.nest.writes[0], loops.nest.written[0]
+    extent = buffer.shape[write.indirect[0][0]]
+    whole_rows = program.streams[-1].step == 1 and loops.extents[-1] >= program.lanes
+    worthwhile = whole_rows or buffer.nbytes > _SHARED_SCATTER_BYTES or loops.nest.cost > 40
+    owners = -(-threads // tiles.blocks) if worthwhile and tiles.nanoseconds > 4 * tiling.PARALLEL_NS else 1
+    return tiles._replace(cuts=[Cut(_OWNERS, extent, -(-extent // owners)), *tiles.cuts])
+
+
+def _stages(kernel: Kernel, threads: int) -> list[_Stage]:
+    nests = [schedule(loops, host_target()) for loops in merged_loops(kernel)]
+    tiles = tiling.tile(nests)
+    if tiles.is_poor and len(kernel.parts) > 1:
+        return [stage for part in kernel.parts for stage in _stages(part, threads)]
+    if nests[-1].program.effect.kind == "scatter":
+        tiles = _with_owners(nests[-1], tiles, threads)
+    stages = [_Stage(nests, tiles)]
+    for program, loops in nests:
+        reducer, states = program.effect.reducer, loops.nest.written
+        reduced = [(axis, n) for axis, n, meets in zip(loops.shared, loops.extents, loops.reduced, strict=True) if meets]
+        if reducer is None or states[0].recomputed and not any(a is not None for a, _ in reduced):
+            continue
+        copies = functools.reduce(int.__mul__, [c.chunks for c in tiles.cuts if c.axis in dict(reduced)], 1)
+        if copies == 1 and max(extent for _, extent in reduced) <= SMALL:
+            continue
+        partials = [Buffer((copies, state.nbytes // state.dtype.itemsize), state.dtype) for state in states]
+        merge = _merge(reducer, partials, states)
+        compiled(merge.program)  # even if this size does not need it, so that no other size compiles
+        if copies > 1:
+            stages[0].partials.update(zip(states, partials, strict=True))
+            stages.append(_Stage([merge], tiling.tile([merge])))
+    return stages
+
+
+class _Binder:
+    """Makes the arguments of one stage's nests."""
+
+    def __init__(self, stage: _Stage, local: set[Buffer], arena: _Space, flat_length: int | None) -> None:
+        self.stage, self.arena, self.flat_length = stage, arena, flat_length
+        self.cuts = stage.tiling.cuts
+        # A local buffer holds one tile: (the bytes in the whole of a cut dimension, the bytes in a tile of it)
+        self.folds: dict[Buffer, list[tuple[int, int]]] = {}
+        for _, loops in stage.nests:
+            for write in loops.writes:
+                if write.buffer and write.buffer in local:
+                    cuts = [(write.strides[loops.shared.index(cut.axis)], cut) for cut in self.cuts if self._folds(cut)]
+                    folds = [(stride * cut.extent, stride * cut.tile) for stride, cut in cuts]
+                    self.folds[write.buffer] = sorted(folds, reverse=True)
+        self.scratch = _Space()
+        sizes = {buffer: self._folded(buffer, buffer.nbytes) for buffer in self.folds}
+        self.scratch.place([loops.nest.buffers for _, loops in stage.nests], sizes)
+
+    @staticmethod
+    def _folds(cut: Cut) -> bool:
+        """A short dimension is kept whole, since its extent may be compiled into a stride."""
+        return cut.extent > SMALL and cut.axis != _OWNERS
+
+    def _folded(self, buffer: Buffer | None, distance: int) -> int:
+        for whole, tile in self.folds.get(buffer, ()) if buffer else ():
+            distance -= (distance + whole // 2) // whole * (whole - tile)
+        return distance
+
+    def _pointer(self, address: Address, loops: Loops, is_write: bool) -> Sum:
+        buffer = address.buffer
+        offset = self._folded(buffer, address.offset)
+        terms: list[tuple[Variable, int]] = []
+        partial = self.stage.partials.get(buffer) if buffer and is_write else None
+        distance = buffer.nbytes if buffer else 0
+        for position, cut in enumerate(self.cuts):
+            if cut.axis == _OWNERS or (buffer in self.folds and self._folds(cut)):
+                continue
+            axis = loops.shared.index(cut.axis)
+            terms.append((TileVariable(position, "start"), self._folded(buffer, address.strides[axis])))
+            if partial and loops.reduced[axis]:
+                terms.append((TileVariable(position, "chunk"), distance))
+                distance *= cut.chunks
+        if buffer in self.folds:
+            return Sum(offset + self.scratch.offsets[buffer], [*terms, ("scratch", 1)])
+        if buffer and (partial or buffer.role == "temporary"):
+            return Sum(offset + self.arena.offsets[partial or buffer], [*terms, ("arena", 1)])
+        return Sum(offset, [*terms, (buffer, 1)] if buffer else terms)
+
+    def _streamed_bytes(self, loops: Loops) -> Sum:
+        """A result that the nest does not also read may bypass the cache."""
+        written = loops.nest.written
+        if len(written) != 1 or written[0].role == "temporary" or any(r.buffer is written[0] for r in loops.reads):
+            return Sum(0)
+        return Sum(0, [("length", written[0].dtype.itemsize)]) if self.flat_length else Sum(written[0].nbytes)
+
+    def arguments(self, loops: Loops) -> list[Sum]:
+        """In the order that `Program` describes."""
+        cut_at = {cut.axis: position for position, cut in enumerate(self.cuts)}
+
+        def of_tile(axis: int | None, name: str, otherwise: int) -> Sum:
+            return Sum(0, [(TileVariable(cut_at[axis], name), 1)]) if axis in cut_at else Sum(otherwise)
+
+        sums = [of_tile(axis, "size", extent) for axis, extent in zip(loops.shared, loops.extents, strict=True)]
+        steps = [of_tile(axis, "step", 0).terms for axis in itertools.compress(loops.shared, loops.reduced)]
+        sums += [Sum(0, [*itertools.chain(*steps)]), self._streamed_bytes(loops)]
+        sums += [of_tile(_OWNERS, "start", 0), of_tile(_OWNERS, "size", 0), *map(Sum, loops.nest.numbers)]
+        for position, address in enumerate((*loops.reads, *loops.writes)):
+            sums.append(self._pointer(address, loops, position >= len(loops.reads)))
+            strides = (*filter(None, address.strides), *address.indirect)
+            sums += [Sum(self._folded(address.buffer, stride)) for stride in strides]
+        return sums
+
+
+def _local_buffers(stage: _Stage, stages_using: Counter[Buffer]) -> set[Buffer]:
+    """The temporaries that no other stage needs, and of which a tile reads only its own part."""
+    read = {address.buffer for _, loops in stage.nests for address in loops.reads}
+    written = [b for program, loops in stage.nests if program.effect.kind != "scatter" for b in loops.nest.written]
+    return {b for b in written if b.recomputed or (b.role == "temporary" and stages_using[b] == 1 and b in read)}
+
+
+def launches(nests: Sequence[Nest], threads: int, flat_length: int | None = None) -> Launches:
+    """With `flat_length`, the one axis has that extent only as an example, and takes another from each call."""
+    lay_out(nests)
+    stages = [stage for kernel in group(repacked(nests)) for stage in _stages(kernel, threads)]
+    stages_using = Counter(buffer for stage in stages for buffer in set(stage.buffers))
+    local = [_local_buffers(stage, stages_using) for stage in stages]
+    uses = [[b for b in stage.buffers if b not in mine] for stage, mine in zip(stages, local, strict=True)]
+    arena = _Space()
+    arena.place(uses, {b: b.nbytes for buffers in uses for b in buffers if b.role == "temporary"})
+    result = Launches(arena_bytes=arena.size)
+    for stage, mine in zip(stages, local, strict=True):
+        binder = _Binder(stage, mine, arena, flat_length)
+        calls = [Call(nest, compiled(nest.program), binder.arguments(nest.loops)) for nest in stage.nests]
+        result.steps.append(Launch(stage.tiling, calls))
+        result.scratch_bytes = max(result.scratch_bytes, binder.scratch.size)
+    return result

@@ -1,0 +1,166 @@
+"""Generates the function that Python calls: it finds the plan, allocates the results and runs the launches."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from opwright.backends.cpu.code import Cell, Code, Word
+from opwright.backends.cpu.vectors import I32
+from opwright.runtime import keys, objects
+from opwright.runtime.objects import has_type, is_none, release, retained
+from opwright.runtime.words import Argument, Array, Header, Plan, Result, Slot, State, Status
+
+_POOLED_BYTES = 32 << 10  # malloc keeps smaller blocks mapped by itself
+
+
+def _new_array(code: Code) -> None:
+    """new_array(description, model, length): a reference, or 0."""
+    description, model, length = code.args
+    rank, shape = Cell(code, description[Array.RANK]), Cell(code, description + 8 * Array.SIZE)
+    strides, size = Cell(code, shape.value + rank.value * 8), Cell(code, description[Array.BYTES])
+    with code.when(rank.value < 0):
+        like = objects.Array(model)
+        rank.value, shape.value, strides.value, size.value = like.rank, like.shape, 0, size.value * length
+    previous = Cell(code, 0)
+    with code.when(size.value >= _POOLED_BYTES):
+        previous.value = code.call("PyDataMem_SetHandler", code.symbol("pool_handler")[0])
+        code.give_if(previous.value.eq(0), 0)
+    kind, descriptor = code.symbol("PyArray_Type"), retained(code, description[Array.DESCRIPTOR])
+    array = code.call("PyArray_NewFromDescr", kind, descriptor, rank.value, shape.value, strides.value, 0, 0, 0)
+    with code.when(previous.value):
+        release(code, code.call("PyDataMem_SetHandler", previous.value))
+        release(code, previous.value)
+    with code.when(array.ne(0) & description[Array.READ_ONLY]):
+        fields = objects.Array(array)
+        fields.flags_at.store((fields.flags & ~objects.WRITEABLE).narrow(I32))
+    code.give(array)
+
+
+def _assemble(code: Code) -> None:
+    """assemble(steps, arguments, arrays): the call's result, or 0. The first word counts the steps."""
+    steps, arguments, arrays = code.args
+    stack, height = code.stack(steps[0] * 8), Cell(code, 0)
+    with code.filled_range(steps + 8, steps + 8 + steps[0] * 16, 16) as step:
+        kind, word, made = step[0], step[1], Cell(code, 0)
+        with code.when(kind <= Result.OBJECT):
+            listed = code.select(kind.eq(Result.ARRAY), arrays, arguments) + word * 8
+            made.value = retained(code, code.select(kind.eq(Result.OBJECT), step + 8, listed)[0])
+        with code.when(kind.eq(Result.TUPLE)):
+            made.value = code.call("PyTuple_New", word)
+            with code.when(made.value):
+                height.value -= word
+                code.call("memcpy", objects.tuple_items(made.value), stack + height.value * 8, word * 8)
+        with code.when(kind.eq(Result.CALL)):
+            height.value -= 1
+            made.value = code.call("PyObject_Call", word, stack[height.value], 0)
+            release(code, stack[height.value])
+        with code.when(made.value.eq(0)):
+            with code.range(0, height.value) as position:
+                release(code, stack[position])
+            code.give(0)
+        stack[height.value] = made.value
+        height.value += 1
+    code.give(stack[0])
+
+
+def _address(code: Code, thing: Word, spare: Word) -> Word:
+    """Where an operand's elements are. A Python integer or bool is copied to `spare`."""
+    address = Cell(code, objects.float_data(thing))
+    with code.either(has_type(thing, "PyArray_Type"), likely=True) as (is_array, otherwise):
+        with is_array:
+            address.value = objects.Array(thing).data
+        with otherwise, code.when(has_type(thing, "PyLong_Type") | has_type(thing, "PyBool_Type")):
+            spare[0], address.value = keys.small_integer(code, thing)[0], spare
+    return address.value
+
+
+def _execute(code: Code) -> None:
+    """execute(plan, arguments, count, flat model): the call's result, or 0."""
+    holder, arguments, count, model = code.args
+    plan = objects.bytes_data(objects.tuple_items(holder)[Plan.WORDS])
+    operands, wanted = count - Argument.SIZE, plan[Header.ARRAYS]
+    slots = code.stack((Slot.SIZE + operands * 2 + wanted * 2) * 8)
+    arrays = slots + (Slot.SIZE + operands + wanted) * 8
+    numbers = arrays + wanted * 8
+    slots[Slot.LENGTH] = model.ne(0)
+    with code.when(model), code.range(0, objects.Array(model).rank) as axis:
+        slots[Slot.LENGTH] *= objects.Array(model).shape[axis]
+    with code.when(is_none(arguments[Argument.OUT]).eq(0)):
+        slots[Slot.OUT] = objects.Array(arguments[Argument.OUT]).data
+    with code.range(0, operands) as position:
+        slots[Slot.SIZE + position] = _address(code, arguments[Argument.SIZE + position], numbers + position * 8)
+
+    made, description, result = Cell(code, 0), Cell(code, plan + plan[Header.ARRAYS_AT] * 8), Cell(code, 0)
+    with code.loop() as leave_if:
+        leave_if(made.value.eq(wanted))
+        array = arrays[made.value] = code.call("new_array", description.value, model, slots[Slot.LENGTH])
+        leave_if(array.eq(0))
+        slots[Slot.SIZE + operands + made.value] = objects.Array(array).data
+        description.value += (code.max(description.value[Array.RANK], 0) * 2 + Array.SIZE) * 8
+        made.value += 1
+    with code.when(made.value.eq(wanted)):
+        status = code.call("run_plan", plan, slots)
+        with code.when(status.eq(Status.DONE)):
+            result.value = code.call("assemble", plan + plan[Header.RESULT_AT] * 8, arguments, arrays)
+        with code.when(status.eq(Status.FAILED_CHECK)):
+            result.value = _call(code, objects.tuple_items(holder)[Plan.ON_FAILURE], arguments, count)
+    with code.range(0, made.value) as position:
+        release(code, arrays[position])
+    code.give(result.value)
+
+
+def _call(code: Code, function: Word, arguments: Word, count: Word) -> Word:
+    return code.call("PyObject_Vectorcall", function, arguments, count, 0)
+
+
+def _dispatch(code: Code) -> None:
+    """dispatch(state, arguments, count): a METH_FASTCALL function."""
+    state, arguments, count = code.args
+    items = objects.list_items(state)
+    model = Cell(code, 0)
+    with code.when(items[State.IS_ELEMENTWISE].eq(code.symbol("_Py_TrueStruct"))):
+        model.value = code.call("flat_model", arguments, count)
+    key = code.stack(code.call("key_words", arguments, count) * 8)
+    end = code.call("describe", arguments, count, model.value, key)
+    plan, latest = Cell(code, 0), objects.tuple_items(items[State.LATEST])[Plan.KEY]
+    with code.when(objects.length(latest).eq(end - key), likely=True):  # noqa: SIM117
+        with code.when(code.call("memcmp", objects.bytes_data(latest), key, end - key, result=I32).eq(0)):
+            plan.value = items[State.LATEST]
+    with code.when(plan.value.eq(0), likely=False):
+        spelled = Cell(code, 0)
+        with code.either(end) as (described, undescribed):
+            with described:
+                spelled.value = code.call("PyBytes_FromStringAndSize", key, end - key)
+                code.give_if(spelled.value.eq(0), 0)
+                plan.value = code.call("PyDict_GetItem", items[State.PLANS], spelled.value)
+            with undescribed:
+                spelled.value = retained(code, code.symbol("_Py_NoneStruct"))
+        with code.when(plan.value.eq(0)):
+            extended = code.stack((count + 1) * 8)
+            extended[0] = spelled.value
+            code.call("memcpy", extended + 8, arguments, count * 8)
+            result = _call(code, items[State.ON_MISS], extended, count + 1)
+            release(code, spelled.value)
+            code.give(result)
+        release(code, spelled.value)
+    retained(code, plan.value)  # another thread may evict it while the GIL is released
+    with code.when(plan.value.ne(items[State.LATEST]), likely=False):
+        code.call("PyList_SetItem", state, State.LATEST, retained(code, plan.value), result=I32)
+    result = code.call("execute", plan.value, arguments, count, model.value)
+    release(code, plan.value)
+    code.give(result)
+
+
+def _run(code: Code) -> None:
+    """run(None, arguments, count): a METH_FASTCALL function whose first argument is the plan to run."""
+    _, arguments, count = code.args
+    model = code.call("flat_model", arguments + 8, count - 1)
+    code.give(code.call("execute", arguments[0], arguments + 8, count - 1, model))
+
+
+def define(module: Any) -> None:
+    _new_array(Code(module, "new_array", 3))
+    _assemble(Code(module, "assemble", 3))
+    _execute(Code(module, "execute", 4))
+    _dispatch(Code(module, "dispatch", 3))
+    _run(Code(module, "run", 3))

@@ -1,0 +1,93 @@
+"""Writes launches, new arrays and the form of a result as the words of a plan."""
+
+from __future__ import annotations
+
+import array
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opwright.backends.cpu import launches, tiling
+from opwright.backends.cpu.launches import Launches, TileVariable, Variable
+from opwright.graph.recording import Apply, Operand, Output
+from opwright.kernels.nest import Buffer
+from opwright.runtime.words import TILE_VARIABLES, Argument, Header, Launch, Result, Slot
+
+_NAMED = {"arena": Slot.ARENA, "length": Slot.LENGTH, "scratch": ~0}
+
+
+def _variable(variable: Variable, cuts: int, operands: int) -> int:
+    if isinstance(variable, TileVariable):
+        return ~(1 + (cuts - 1 - variable.cut) * len(TILE_VARIABLES) + TILE_VARIABLES.index(variable.name))
+    if isinstance(variable, Buffer):
+        return Slot.OUT if variable.role == "out" else Slot.SIZE + variable.position + operands * (variable.role == "result")
+    return _NAMED[str(variable)]
+
+
+def _launch(launch: launches.Launch, operands: int, flat_length: int | None) -> list[int]:
+    cuts, total, _ = launch.tiling
+    tiles = math.prod(cut.extent / cut.tile for cut in cuts)
+    block_time = total / tiles * math.prod(cut.tiles_per_chunk for cut in cuts)
+    words = [0] * Launch.SIZE
+    words[Launch.CUTS], words[Launch.CALLS] = len(cuts), len(launch.calls)
+    words[Launch.MOST_ARGUMENTS] = max(len(call.arguments) for call in launch.calls)
+    words[Launch.PARALLEL_BLOCKS] = max(2, math.ceil(tiling.PARALLEL_NS / block_time) + bool(flat_length))
+    words[Launch.TILE_NANOSECONDS] = int(min(total / tiles, 1e9)) + 1
+    for cut in reversed(cuts):
+        words += (-1 if cut.extent == flat_length else cut.extent, cut.tile, cut.tiles_per_chunk)
+    for _, library, arguments in launch.calls:
+        terms = [
+            (position, _variable(variable, len(cuts), operands), coefficient)
+            for position, argument in enumerate(arguments)
+            for variable, coefficient in argument.terms
+            if coefficient
+        ]
+        words += (library[launches.ENTRY], len(arguments), len(terms))
+        words += [argument.constant for argument in arguments]
+        words += [word for term in terms for word in term]
+    words[Launch.WORDS] = len(words)
+    return words
+
+
+def _result_steps(form: Any, positions: Mapping[Output, int]) -> list[int]:
+    if isinstance(form, Output):
+        return [Result.ARRAY, positions[form]] if form in positions else [Result.ARGUMENT, Argument.OUT]
+    if isinstance(form, Operand):
+        return [Result.ARGUMENT, Argument.SIZE + form.position]
+    if not isinstance(form, Apply):
+        return [Result.OBJECT, id(form)]
+    steps = [word for item in form.items for word in _result_steps(item, positions)]
+    return [*steps, Result.TUPLE, len(form.items), *((Result.CALL, id(form.function)) if form.function else ())]
+
+
+def encode(
+    work: Launches,
+    operands: int,
+    arrays: Mapping[Output, Buffer],
+    form: Any,
+    threads: int,
+    flat_length: int | None,
+) -> bytes:
+    """The words refer to objects in `form` and to code in `work`, which must be kept alive with them."""
+    words = [0] * Header.SIZE
+    busiest = threads if flat_length else min(threads, max([step.tiling.blocks for step in work.steps], default=1))
+    words[Header.ARENA_BYTES] = min(work.arena_bytes + busiest * work.scratch_bytes, 1 << 62)
+    words[Header.SCRATCH_AT], words[Header.SCRATCH_BYTES] = work.arena_bytes, work.scratch_bytes
+    words[Header.THREADS], words[Header.LAUNCHES], words[Header.ARRAYS] = threads, len(work.steps), len(arrays)
+    time = sum(step.tiling.nanoseconds for step in work.steps)
+    if flat_length:
+        words[Header.PICOSECONDS_EACH] = math.ceil(1000 * time / flat_length)
+    else:
+        words[Header.NANOSECONDS] = int(min(time, 1 << 60))
+    for step in work.steps:
+        words += _launch(step, operands, flat_length)
+    words[Header.ARRAYS_AT] = len(words)
+    for output, buffer in arrays.items():
+        layout: Sequence[int] = (*buffer.shape, *(buffer.strides or (0,) * len(buffer.shape)))
+        if flat_length and buffer.shape:
+            words += (id(buffer.dtype.numpy), -1, buffer.dtype.itemsize, output.read_only)
+        else:
+            words += (id(buffer.dtype.numpy), len(buffer.shape), buffer.nbytes, output.read_only, *layout)
+    words[Header.RESULT_AT] = len(words)
+    steps = _result_steps(form, {output: position for position, output in enumerate(arrays)})
+    return array.array("q", [*words, len(steps) // 2, *steps]).tobytes()

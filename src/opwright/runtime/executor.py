@@ -1,0 +1,181 @@
+"""Generates the code that runs a plan's launches, block by block and tile by tile."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import Any
+
+from opwright.backends.cpu import vectors
+from opwright.backends.cpu.code import Cell, Code, Word
+from opwright.backends.cpu.target import host_target
+from opwright.backends.cpu.vectors import I32, VOID
+from opwright.runtime.words import TILE_VARIABLES, Call, Cut, Header, Launch, Slot, Status
+
+_RELEASE_GIL_NS = 10_000  # shorter work ends before another thread could start
+_POLL_NS = 20_000_000  # of estimated work between looks for Ctrl-C; estimates can be ten times too low
+_STACK_ARENA_BYTES = 8192
+_MXCSR_MODES, _MXCSR_DEFAULT = 0xFFC0, 0x1F80
+
+_START, _SIZE, _CHUNK, _STEP = range(len(TILE_VARIABLES))
+
+
+class _Job(IntEnum):
+    LAUNCH = 0
+    SLOTS = 1
+    PLAN = 2
+    STATUS = 3
+    THREAD_STATE = 16  # these two are the caller's alone, so they have their own cache line
+    UNTIL_POLL = 17
+    SIZE = 24
+
+
+def _cut(launch: Word, position: Word) -> Word:
+    return launch + (position * Cut.SIZE + Launch.SIZE) * 8
+
+
+def _extent(code: Code, cut: Word, slots: Word) -> Word:
+    return code.select(cut[Cut.EXTENT] < 0, slots[Slot.LENGTH], cut[Cut.EXTENT])
+
+
+def _chunks(code: Code, cut: Word, slots: Word) -> Word:
+    return (_extent(code, cut, slots) - 1) // (cut[Cut.TILE] * cut[Cut.TILES_PER_CHUNK]) + 1
+
+
+def _poll_signals(code: Code) -> None:
+    """poll_signals(job, nanoseconds since the last call)"""
+    job, elapsed = code.args
+    job[_Job.UNTIL_POLL] -= elapsed
+    with code.when((job[_Job.UNTIL_POLL] < 0) & job[_Job.THREAD_STATE].ne(0) & job[_Job.STATUS].eq(Status.DONE)):
+        job[_Job.UNTIL_POLL] = _POLL_NS
+        code.call("PyEval_RestoreThread", job[_Job.THREAD_STATE], result=VOID)
+        with code.when(code.call("PyErr_CheckSignals", result=I32)):
+            (job + 8 * _Job.STATUS).atomic("max", Status.RAISED)
+        code.call("PyEval_SaveThread")
+    code.give(0)
+
+
+def _run_calls(code: Code, job: Word, variables: Word, arguments: Word) -> None:
+    launch = job[_Job.LAUNCH]
+    cursor = Cell(code, _cut(launch, launch[Launch.CUTS]))
+    with code.filled_range(0, launch[Launch.CALLS]):
+        call = cursor.value
+        constants = call + 8 * Call.SIZE
+        code.call("memcpy", arguments, constants, call[Call.ARGUMENTS] * 8)
+        terms = constants + call[Call.ARGUMENTS] * 8
+        cursor.value = terms + call[Call.TERMS] * 24
+        with code.range(terms, cursor.value, 24) as term:
+            source = code.select(term[1] < 0, variables + (term[1] ^ -1) * 8, job[_Job.SLOTS] + term[1] * 8)
+            arguments[term[0]] += source[0] * term[2]
+        with code.when(code.call(call[Call.FUNCTION], arguments)):
+            (job + 8 * _Job.STATUS).atomic("max", Status.FAILED_CHECK)
+
+
+def _run_block(code: Code) -> None:
+    """run_block(job, block, thread): the job's status."""
+    job, block, thread = code.args
+    launch, slots, plan = job[_Job.LAUNCH], job[_Job.SLOTS], job[_Job.PLAN]
+    cuts = launch[Launch.CUTS]
+    variables = code.stack((cuts * len(TILE_VARIABLES) + 1) * 8)
+    arguments = code.stack(launch[Launch.MOST_ARGUMENTS] * 8)
+    variables[0] = slots[Slot.ARENA] + plan[Header.SCRATCH_AT] + thread * plan[Header.SCRATCH_BYTES]
+
+    @contextmanager
+    def each_cut() -> Iterator[tuple[Word, Word]]:
+        with code.range(0, cuts) as position:
+            yield _cut(launch, position), variables + (position * len(TILE_VARIABLES) + 1) * 8
+
+    rest = Cell(code, block)
+    with each_cut() as (cut, tile):
+        tile[_CHUNK] = tile[_STEP] = 0
+        with code.when(rest.value):
+            chunks = _chunks(code, cut, slots)
+            tile[_CHUNK], rest.value = rest.value % chunks, rest.value // chunks
+    with code.loop() as leave_if:
+        with each_cut() as (cut, tile):
+            tile[_START] = (tile[_CHUNK] * cut[Cut.TILES_PER_CHUNK] + tile[_STEP]) * cut[Cut.TILE]
+            tile[_SIZE] = code.min(cut[Cut.TILE], _extent(code, cut, slots) - tile[_START])
+        _run_calls(code, job, variables, arguments)
+        with code.when(thread.eq(0)):
+            code.call("poll_signals", job, launch[Launch.TILE_NANOSECONDS])
+        carry = Cell(code, 1)
+        with each_cut() as (cut, tile):
+            step = tile[_STEP] + carry.value
+            ended = tile[_START] + tile[_SIZE] >= _extent(code, cut, slots)
+            carry.value &= ended | (step >= cut[Cut.TILES_PER_CHUNK])
+            tile[_STEP] = code.select(carry.value, 0, step)
+        status = (job + 8 * _Job.STATUS).atomic_load()
+        leave_if(carry.value | status)
+    code.give(status)
+
+
+def _run_launches(code: Code, job: Word, plan: Word, slots: Word) -> None:
+    cursor, left = Cell(code, plan + 8 * Header.SIZE), Cell(code, plan[Header.LAUNCHES])
+    with code.loop() as leave_if:
+        leave_if(left.value.eq(0) | job[_Job.STATUS])
+        launch = job[_Job.LAUNCH] = cursor.value
+        blocks = Cell(code, 1)
+        with code.range(0, launch[Launch.CUTS]) as position:
+            blocks.value *= _chunks(code, _cut(launch, position), slots)
+        done = Cell(code, 0)
+        with code.when((blocks.value >= launch[Launch.PARALLEL_BLOCKS]) & (plan[Header.THREADS] > 1)):
+            done.value = code.call("share", job, blocks.value, code.min(blocks.value, plan[Header.THREADS]))
+        block = Cell(code, code.select(done.value, blocks.value, 0))
+        with code.loop() as stop_if:
+            stop_if(block.value >= blocks.value)
+            stop_if(code.call("run_block", job, block.value, 0))
+            block.value += 1
+        cursor.value, left.value = launch + launch[Launch.WORDS] * 8, left.value - 1
+
+
+@contextmanager
+def _default_float_mode(code: Code) -> Iterator[None]:
+    """Another library may have turned on flush-to-zero. Workers inherit the mode that is set here."""
+    if not host_target().is_x86:
+        fpcr = code.call("llvm.aarch64.get.fpcr")
+        with code.when(fpcr):
+            code.call("llvm.aarch64.set.fpcr", 0, result=VOID)
+        yield
+        with code.when(fpcr):
+            code.call("llvm.aarch64.set.fpcr", fpcr, result=VOID)
+        return
+    theirs, ours = code.stack(8), code.stack(8)
+    vectors.call(code.builder, "llvm.x86.sse.stmxcsr", VOID, theirs.pointer)
+    differs = (code.word(theirs.load(I32)) & _MXCSR_MODES).ne(_MXCSR_DEFAULT)
+    with code.when(differs, likely=False):
+        ours[0] = _MXCSR_DEFAULT
+        vectors.call(code.builder, "llvm.x86.sse.ldmxcsr", VOID, ours.pointer)
+    yield
+    with code.when(differs, likely=False):
+        vectors.call(code.builder, "llvm.x86.sse.ldmxcsr", VOID, theirs.pointer)
+
+
+def _run_plan(code: Code) -> None:
+    """run_plan(plan, slots): a `Status`. The caller holds the GIL."""
+    plan, slots = code.args
+    job, pooled = code.stack(8 * _Job.SIZE), plan[Header.ARENA_BYTES] > _STACK_ARENA_BYTES
+    slots[Slot.ARENA] = code.stack(_STACK_ARENA_BYTES)
+    with code.when(pooled):
+        slots[Slot.ARENA] = code.call("pool_allocate", 0, plan[Header.ARENA_BYTES])
+        with code.when(slots[Slot.ARENA].eq(0)):
+            code.call("PyErr_NoMemory")
+            code.give(Status.RAISED)
+    job[_Job.SLOTS], job[_Job.PLAN], job[_Job.UNTIL_POLL] = slots, plan, _POLL_NS
+    job[_Job.STATUS] = job[_Job.THREAD_STATE] = 0
+    time = plan[Header.NANOSECONDS] + (slots[Slot.LENGTH] * plan[Header.PICOSECONDS_EACH] >> 10)
+    with code.when(time > _RELEASE_GIL_NS):
+        job[_Job.THREAD_STATE] = code.call("PyEval_SaveThread")
+    with _default_float_mode(code):
+        _run_launches(code, job, plan, slots)
+    with code.when(job[_Job.THREAD_STATE]):
+        code.call("PyEval_RestoreThread", job[_Job.THREAD_STATE], result=VOID)
+    with code.when(pooled):
+        code.call("pool_release", 0, slots[Slot.ARENA], 0)
+    code.give(job[_Job.STATUS])
+
+
+def define(module: Any) -> None:
+    _poll_signals(Code(module, "poll_signals", 2))
+    _run_block(Code(module, "run_block", 3))
+    _run_plan(Code(module, "run_plan", 2))

@@ -1,0 +1,121 @@
+"""The layout of a plan in memory, as 64-bit words. The encoder and the generated code both go by this."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+
+class Header(IntEnum):
+    """The launches follow it."""
+
+    ARENA_BYTES = 0  # the threads' scratch included
+    SCRATCH_AT = 1  # in the arena
+    SCRATCH_BYTES = 2
+    THREADS = 3
+    NANOSECONDS = 4  # a rough time on one thread
+    PICOSECONDS_EACH = 5  # more time, for each element of a flat plan
+    LAUNCHES = 6
+    ARRAYS = 7
+    ARRAYS_AT = 8  # in words from the header
+    RESULT_AT = 9
+    SIZE = 10
+
+
+class Launch(IntEnum):
+    """The cuts follow it, innermost first, and then the calls."""
+
+    WORDS = 0
+    CUTS = 1
+    CALLS = 2
+    MOST_ARGUMENTS = 3
+    PARALLEL_BLOCKS = 4  # the fewest that are worth sharing out
+    TILE_NANOSECONDS = 5
+    SIZE = 6
+
+
+class Cut(IntEnum):
+    EXTENT = 0  # -1 is the length of a flat plan
+    TILE = 1
+    TILES_PER_CHUNK = 2
+    SIZE = 3
+
+
+class Call(IntEnum):
+    """A constant for each argument follows it, and then each term as (argument, variable, coefficient).
+
+    A variable is a `Slot`, or the complement of a position among the thread's variables. Those are the
+    address of its scratch, and then `TILE_VARIABLES` for each cut.
+    """
+
+    FUNCTION = 0
+    ARGUMENTS = 1
+    TERMS = 2
+    SIZE = 3
+
+
+TILE_VARIABLES = ("start", "size", "chunk", "step")
+
+
+class Slot(IntEnum):
+    """The addresses of the operands follow these, and then those of the new arrays."""
+
+    ARENA = 0
+    LENGTH = 1
+    OUT = 2
+    SIZE = 3
+
+
+class Array(IntEnum):
+    """A new array. Its shape and its strides follow."""
+
+    DESCRIPTOR = 0
+    RANK = 1  # -1 is the shape of the operands of a flat plan
+    BYTES = 2  # in a flat plan, of one element
+    READ_ONLY = 3
+    SIZE = 4
+
+
+class Result(IntEnum):
+    """How the call's result is put together: each step is one of these and a word, and pushes one object."""
+
+    ARRAY = 0  # which new array
+    ARGUMENT = 1  # which argument of the call
+    OBJECT = 2  # its address
+    TUPLE = 3  # how many objects to pop
+    CALL = 4  # the address of what to call with the tuple that is popped
+
+
+class Argument(IntEnum):
+    """The arguments of a call. The operands follow."""
+
+    STATIC = 0
+    OUT = 1
+    ACCUMULATE = 2
+    SIZE = 3
+
+
+class Status(IntEnum):
+    DONE = 0
+    FAILED_CHECK = 1
+    RAISED = 2  # a Python exception is set
+
+
+class Plan(IntEnum):
+    """The items of the tuple that holds a plan."""
+
+    WORDS = 0
+    KEY = 1
+    ON_FAILURE = 2  # called with the call's arguments, to raise the error
+    KEPT_ALIVE = 3
+
+
+class State(IntEnum):
+    """The items of the list that an entry's generated function is bound to."""
+
+    PLANS = 0  # a dictionary by key
+    ON_MISS = 1  # called with the key, or None, and the call's arguments
+    LATEST = 2  # a plan
+    IS_ELEMENTWISE = 3
+
+
+KEY_IS_FLAT = 1  # the first word of a key
