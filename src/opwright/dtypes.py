@@ -103,3 +103,16 @@ def signed(bits: int) -> DType:
 
 def unsigned(bits: int) -> DType:
     return BY_NAME[f"uint{bits}"]
+
+
+def parse(op: str, given: Any) -> DType:
+    """A type as NumPy, PyTorch or Paddle spells it."""
+    name = str(given).rpartition(".")[2].lower()
+    if name not in BY_NAME:
+        try:
+            name = np.dtype(given).name
+        except TypeError:
+            name = repr(given)
+    if name not in BY_NAME:
+        raise TypeError(f"{op}: the type {name} is not supported; use one of {', '.join(BY_NAME)}")
+    return BY_NAME[name]

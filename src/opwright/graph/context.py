@@ -20,11 +20,13 @@ class Check(NamedTuple):
     error: Callable[[tuple[int, ...], Any], Exception]  # given the position, and the element of `values`
 
 
-@dataclass
+@dataclass(eq=False)
 class Trace:
     habit: Habit
     capture: Callable[[Any], Node]  # turns an array that was not an argument into one more input
+    captured: list[Any] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
+    read_a_number: bool = False
 
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)

@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opwright.backends.cpu import launches, tiling
-from opwright.backends.cpu.launches import Launches, TileVariable, Variable
+from opwright.backends.cpu.launches import Launches, Sum, TileVariable, Variable
 from opwright.graph.recording import Apply, Operand, Output
+from opwright.kernels.job import Job
 from opwright.kernels.nest import Buffer
 from opwright.runtime.words import TILE_VARIABLES, Argument, Header, Launch, Result, Slot
 
@@ -24,7 +25,16 @@ def _variable(variable: Variable, cuts: int, operands: int) -> int:
     return _NAMED[str(variable)]
 
 
-def _launch(launch: launches.Launch, operands: int, flat_length: int | None) -> list[int]:
+def _resolved(argument: Sum, operands: int, captured: Sequence[int]) -> Sum:
+    """A captured array's address is a constant."""
+    for position, (variable, _) in enumerate(argument.terms if captured else ()):
+        if isinstance(variable, Buffer) and variable.role == "input" and variable.position >= operands:
+            others = [*argument.terms[:position], *argument.terms[position + 1 :]]
+            return Sum(argument.constant + captured[variable.position - operands], others)
+    return argument
+
+
+def _launch(launch: launches.Launch, operands: int, captured: Sequence[int], flat_length: int | None) -> list[int]:
     cuts, total, _ = launch.tiling
     tiles = math.prod(cut.extent / cut.tile for cut in cuts)
     block_time = total / tiles * math.prod(cut.tiles_per_chunk for cut in cuts)
@@ -35,7 +45,8 @@ def _launch(launch: launches.Launch, operands: int, flat_length: int | None) -> 
     words[Launch.TILE_NANOSECONDS] = int(min(total / tiles, 1e9)) + 1
     for cut in reversed(cuts):
         words += (-1 if cut.extent == flat_length else cut.extent, cut.tile, cut.tiles_per_chunk)
-    for _, library, arguments in launch.calls:
+    for _, library, sums in launch.calls:
+        arguments = [_resolved(argument, operands, captured) for argument in sums]
         terms = [
             (position, _variable(variable, len(cuts), operands), coefficient)
             for position, argument in enumerate(arguments)
@@ -62,14 +73,14 @@ def _result_steps(form: Any, positions: Mapping[Output, int]) -> list[int]:
 
 def encode(
     work: Launches,
-    operands: int,
-    arrays: Mapping[Output, Buffer],
+    job: Job,
+    captured: Sequence[int],
     form: Any,
     threads: int,
     flat_length: int | None,
 ) -> bytes:
     """The words refer to objects in `form` and to code in `work`, which must be kept alive with them."""
-    words = [0] * Header.SIZE
+    words, arrays = [0] * Header.SIZE, job.arrays
     busiest = threads if flat_length else min(threads, max([step.tiling.blocks for step in work.steps], default=1))
     words[Header.ARENA_BYTES] = min(work.arena_bytes + busiest * work.scratch_bytes, 1 << 62)
     words[Header.SCRATCH_AT], words[Header.SCRATCH_BYTES] = work.arena_bytes, work.scratch_bytes
@@ -80,10 +91,10 @@ def encode(
     else:
         words[Header.NANOSECONDS] = int(min(time, 1 << 60))
     for step in work.steps:
-        words += _launch(step, operands, flat_length)
+        words += _launch(step, job.inputs - len(captured), captured, flat_length)
     words[Header.ARRAYS_AT] = len(words)
     for output, buffer in arrays.items():
-        layout: Sequence[int] = (*buffer.shape, *(buffer.strides or (0,) * len(buffer.shape)))
+        layout: Sequence[int] = (*buffer.shape, *(buffer.strides or ()))
         if flat_length and buffer.shape:
             words += (id(buffer.dtype.numpy), -1, buffer.dtype.itemsize, output.read_only)
         else:

@@ -12,8 +12,8 @@ from opwright.backends.cpu.code import Cell, Code, Word
 from opwright.backends.cpu.target import host_target
 from opwright.backends.cpu.vectors import I32, VOID
 from opwright.runtime.pool import zeroed_words
+from opwright.runtime.threads import MOST as MOST_THREADS
 
-MOST_THREADS = 256
 _SPINS = 4000  # about 100 µs: longer than the Python between two calls, and short enough to be polite
 
 # The gate counts the workers inside in its low bits, and the jobs so far in its high bits.

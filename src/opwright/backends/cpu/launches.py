@@ -17,7 +17,6 @@ from opwright.backends.cpu.tiling import Cut, Tiling
 from opwright.graph.reducer import Reducer, merging
 from opwright.graph.sizes import SMALL
 from opwright.kernels.group import Kernel, group
-from opwright.kernels.layout import lay_out
 from opwright.kernels.loops import Loops, merged_loops
 from opwright.kernels.nest import Address, Buffer, Effect, Nest
 from opwright.maths.scalar import Value
@@ -249,7 +248,6 @@ def _local_buffers(stage: _Stage, stages_using: Counter[Buffer]) -> set[Buffer]:
 
 def launches(nests: Sequence[Nest], threads: int, flat_length: int | None = None) -> Launches:
     """With `flat_length`, the one axis has that extent only as an example, and takes another from each call."""
-    lay_out(nests)
     stages = [stage for kernel in group(repacked(nests)) for stage in _stages(kernel, threads)]
     stages_using = Counter(buffer for stage in stages for buffer in set(stage.buffers))
     local = [_local_buffers(stage, stages_using) for stage in stages]

@@ -1,0 +1,202 @@
+"""The way into an op. Generated code serves calls like an earlier one; everything else arrives here."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import numpy as np
+
+from opwright import hosts
+from opwright.dtypes import DType
+from opwright.graph import context, traced, trees
+from opwright.graph.elementwise import as_node, cast
+from opwright.graph.node import OPS, Operators
+from opwright.graph.recording import Apply, Recording, assembled
+from opwright.graph.traced import Traced
+from opwright.hosts.host import Plan
+from opwright.request import NUMBERS, Request, is_run_time_number
+from opwright.runtime.native import runtime
+from opwright.runtime.plan import CpuPlan
+from opwright.runtime.words import KEY_IS_FLAT, State
+
+_MOST_PLANS = 256  # for each op, and for functions that are traced on every call
+_MOST_STATICS = 4096
+_FLAT_EXAMPLE = (1 << 24) + 1
+_NO_PLAN = (b"", b"")
+
+_entries: weakref.WeakSet[Entry] = weakref.WeakSet()
+_by_fingerprint: dict[Hashable, Plan] = {}
+_statics: dict[Hashable, Any] = {}
+
+# While this is set, a call adds its plan to the list and runs nothing.
+explaining: ContextVar[list[Plan] | None] = ContextVar("explaining", default=None)
+
+_Key = TypeVar("_Key")
+_Kept = TypeVar("_Kept")
+
+
+def _remember(cache: dict[_Key, _Kept], key: _Key, value: _Kept, most: int = _MOST_PLANS) -> _Kept:
+    cache[key] = value
+    for oldest in list(cache)[:-most] if len(cache) > most else ():
+        cache.pop(oldest, None)
+    return value
+
+
+def is_immutable(thing: Any) -> bool:
+    if isinstance(thing, tuple | frozenset):
+        return all(map(is_immutable, thing))
+    simple = (*NUMBERS, complex, str, bytes, range, type, DType, np.dtype, np.number, np.bool_)
+    return thing is None or thing is ... or isinstance(thing, simple) or type(thing).__name__ == "dtype"
+
+
+def _spelling(static: Any) -> Hashable:
+    """Equal only for attributes that behave alike, which 1, 1.0 and True do not. None if one is mutable."""
+    if isinstance(static, tuple | list):
+        items = tuple(map(_spelling, static))
+        return None if None in items else (type(static), items)
+    return (type(static), static, repr(static)) if is_immutable(static) else None
+
+
+def _copied(static: Any) -> Any:
+    return type(static)(map(_copied, static)) if type(static) in (tuple, list) else static
+
+
+def _same_objects(a: Any, b: Any) -> bool:
+    """Whether generated code describes two equal attributes alike."""
+    if type(a) in (tuple, list):
+        return all(map(_same_objects, a, b))
+    return a is b or type(a) in NUMBERS
+
+
+def forget_plans() -> None:
+    _by_fingerprint.clear()
+    for entry in list(_entries):
+        entry.forget()
+
+
+class Entry:
+    """`call(static, out, accumulate, *operands)` runs `function(*nodes, *static)` on the operands.
+
+    An elementwise function is compiled whole, may work in place, and has one plan for all packed shapes.
+    """
+
+    def __init__(self, name: str, function: Callable[..., Any], elementwise: bool = False) -> None:
+        self.name, self.function, self.is_elementwise = name, function, elementwise
+        self.call: Callable[..., Any] = self._first_call
+        self._state: list[Any] = [{}, self.miss, _NO_PLAN, elementwise]
+        self._described: dict[Hashable, Plan] = {}  # for the calls that generated code cannot describe
+        _entries.add(self)
+
+    def _first_call(self, *arguments: Any) -> Any:
+        self.call = runtime().bind("dispatch", self._state)
+        return self.call(*arguments)
+
+    def forget(self) -> None:
+        self._state[State.PLANS].clear()
+        self._state[State.LATEST] = _NO_PLAN
+        self._described.clear()
+
+    def is_repeatable(self) -> bool:
+        """Whether tracing again would give the same graph."""
+        return True
+
+    def miss(self, key: bytes | None, static: Any, out: Any, accumulate: Any, *operands: Any) -> Any:
+        if accumulate and out is None:
+            raise ValueError(f"{self.name}: accumulate=True adds to out; pass out as well")
+        if context.is_tracing() or isinstance(out, Traced) or any(isinstance(o, Traced) for o in operands):
+            leaves = trees.flatten((static, out, operands))[0]
+            if any(isinstance(leaf, Operators) for leaf in leaves):
+                return self._traced(static, out, bool(accumulate), operands, leaves)
+        host = hosts.host_of(self.name, (out, *operands))
+        plain_out = None if out is None else host.adopt_out(self.name, out)
+        plain = [o if o is None or type(o) in NUMBERS else host.adopt(self.name, o) for o in operands]
+        spelling = _spelling(static) if self.is_repeatable() else None
+        known = spelling and (_statics.get(spelling) or _remember(_statics, spelling, _copied(static), _MOST_STATICS))
+        changed = plain_out is not out or any(a is not b for a, b in zip(plain, operands, strict=True))
+        changed = changed or type(accumulate) is not bool or (spelling and not _same_objects(static, known))
+        if changed and spelling and explaining.get() is None:
+            result = self.call(known, plain_out, bool(accumulate), *plain)
+        else:
+            result = self._run(key, spelling, static, Request(self.name, host, plain_out, bool(accumulate), plain))
+        return result if out is None else out
+
+    def _traced(self, static: Any, out: Any, accumulate: bool, operands: Sequence[Any], leaves: Sequence[Any]) -> Any:
+        result = self.function(*[None if o is None else traced.unboxed(o) for o in operands], *static)
+        if isinstance(out, Traced):
+            return out.assign(self.name, result, accumulate)
+        if out is not None:
+            traced.refuse("Writing a traced result into a concrete array", "return the result instead")
+        return traced.boxed(result) if any(isinstance(leaf, Traced) for leaf in leaves) else result
+
+    def _run(self, key: bytes | None, spelling: Hashable, static: Any, request: Request) -> Any:
+        out, operands = request.out, list(request.operands)
+        if overwritten := request.overwritten(self.is_elementwise):
+            for position in overwritten:
+                operands[position] = copy(operands[position])
+            return self.call(static, out, request.accumulate, *operands)
+        # An integer too large to be passed at run time is part of the graph.
+        baked = {i: o for i, o in enumerate(operands) if type(o) is int and not is_run_time_number(o)}
+        classes = [(type(o), o < 0, max(o, ~o).bit_length()) if type(o) is int else type(o) for o in operands]
+        description = spelling and not baked and (spelling, request.signature, *classes)
+        plan = self._described.get(description)
+        if plan is None:
+            if key and key[0] == KEY_IS_FLAT and description and explaining.get() is None:
+                request.flatten(_FLAT_EXAMPLE)
+            recording = request.record(
+                lambda *nodes: self.function(*[as_node(baked[i]) if i in baked else n for i, n in enumerate(nodes)], *static)
+            )
+            if not description or recording.read_a_number:
+                return self._run_once(request, recording)
+            plan = request.plan(recording, recording.form, True, self.is_elementwise)
+            if key and isinstance(plan, CpuPlan):
+                # The key holds the addresses of the attributes, so they must live as long as it does.
+                _remember(self._state[State.PLANS], key, (*plan.holder(key), _statics.get(spelling, static)))
+            else:
+                _remember(self._described, description, plan)
+        if (plans := explaining.get()) is not None:
+            return plans.append(plan)
+        return plan(static, out, request.accumulate, *operands)
+
+    def _run_once(self, request: Request, recording: Recording) -> Any:
+        """The function was traced for this call alone, but an equal graph may have been planned before."""
+        if request.overwritten(self.is_elementwise):  # by now the captured arrays are known too
+            operands = [copy(o) if i in request.overwritten(False) else o for i, o in enumerate(request.operands)]
+            request = Request(self.name, request.host, request.out, request.accumulate, operands)
+        key = recording.fingerprint, request.signature, self.is_elementwise
+        plan = _by_fingerprint.get(key)
+        if plan is None:
+            plan = request.plan(recording, Apply(None, recording.outputs), False, self.is_elementwise)
+            _remember(_by_fingerprint, key, plan)
+        if (plans := explaining.get()) is not None:
+            return plans.append(plan)
+        arrays = plan((), request.out, request.accumulate, *request.operands)
+        return assembled(recording.form, dict(zip(recording.outputs, arrays, strict=True)), request.operands)
+
+
+def entry(function: Callable[..., Any]) -> Entry:
+    """Decorates the body of a built-in op, which takes the operands as nodes and then the attributes."""
+    return Entry(function.__name__.lstrip("_"), function)
+
+
+_copy = Entry("copy", lambda x: cast(x, x.dtype), elementwise=True)
+
+
+def copy(array: Any) -> Any:
+    return _copy.call((), None, False, array)
+
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def builtin(arrays: int = 1) -> Callable[[_Function], _Function]:
+    """Decorates a public op whose first `arrays` parameters are operands."""
+
+    def register(function: _Function) -> _Function:
+        OPS[function.__name__] = function
+        function.array_parameters = arrays  # type: ignore[attr-defined]
+        return function
+
+    return register

@@ -1,0 +1,134 @@
+"""Runs a function on nodes, and keeps what it made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opwright import dtypes
+from opwright.graph import context, shapes, trees
+from opwright.graph.context import Check
+from opwright.graph.elementwise import cast
+from opwright.graph.node import Node
+from opwright.graph.promotion import Habit
+from opwright.graph.simplify import fingerprint, simplify
+
+OUT = -1  # the position of `out` among the inputs
+_KINDS = ("bool", "unsigned", "signed", "float")  # a result may go into an `out` of its own kind or a later one
+
+
+@dataclass(eq=False)
+class Output:
+    """An array to be computed. The same one may stand in several places of a result."""
+
+    node: Node
+    read_only: bool = False
+
+
+@dataclass
+class Operand:
+    """An operand of the call, handed back as it is."""
+
+    position: int
+
+
+@dataclass
+class Apply:
+    """`function(*items)`, or the tuple of the items."""
+
+    function: Callable[..., Any] | None
+    items: Sequence[Any]
+
+
+def form_of(result: Any) -> Any:
+    """A result as a tree of `Apply`, whose leaves are `Output`, `Operand` and objects that stand for themselves."""
+    leaves, structure = trees.flatten(result)
+    pending = (Output(leaf) if isinstance(leaf, Node) else leaf for leaf in leaves)
+
+    def build(branch: trees.Structure) -> Any:
+        if branch is None:
+            return next(pending)
+        return Apply(None if branch.kind is tuple else branch.make, [build(child) for child in branch.children])
+
+    return build(structure)
+
+
+def _outputs(form: Any) -> Iterator[Output]:
+    if isinstance(form, Output):
+        yield form
+    for item in form.items if isinstance(form, Apply) else ():
+        yield from _outputs(item)
+
+
+def assembled(form: Any, arrays: Mapping[Output, Any], operands: Sequence[Any]) -> Any:
+    if isinstance(form, Output):
+        return arrays[form]
+    if isinstance(form, Apply):
+        items = [assembled(item, arrays, operands) for item in form.items]
+        return form.function(*items) if form.function else tuple(items)
+    return operands[form.position] if isinstance(form, Operand) else form
+
+
+@dataclass
+class Recording:
+    """The graph is simplified. Captured arrays are the inputs after the operands."""
+
+    form: Any
+    outputs: list[Output]
+    checks: list[Check]
+    captured: list[Any]
+    read_a_number: bool  # whether the graph holds only for the value that a Python number had
+
+    @property
+    def fingerprint(self) -> Hashable:
+        nodes = [*[output.node for output in self.outputs], *[check.bad for check in self.checks]]
+        return fingerprint(nodes), tuple([output.read_only for output in self.outputs])
+
+
+def written_to(op: str, result: Any, out: Node, accumulate: bool) -> Node:
+    """What `out` holds after a call."""
+    if not isinstance(result, Node):
+        raise TypeError(f"{op}: out= needs an op with exactly one result")
+    if result.shape != out.shape and (result.op != "map" or not _broadcasts(result, out)):
+        raise ValueError(f"{op}: the result has shape {result.shape}, but out has shape {out.shape}")
+    total = out + result if accumulate else shapes.broadcast_to(result, out.shape)
+    if _KINDS.index(total.dtype.kind) > _KINDS.index(out.dtype.kind):
+        raise TypeError(f"{op}: the result is {total.dtype}, which out of type {out.dtype} cannot hold; use astype")
+    return cast(total, out.dtype)
+
+
+def _broadcasts(result: Node, out: Node) -> bool:
+    pairs = zip(result.shape[::-1], out.shape[::-1], strict=False)
+    return result.ndim <= out.ndim and all(n in (1, extent) for n, extent in pairs)
+
+
+def record(
+    function: Callable[[], Any], operands: int, habit: Habit, adopt: Callable[[Any, int], tuple[Any, Node]]
+) -> Recording:
+    """`adopt` is given an array that is no operand and its position, and returns it as an input and its node."""
+    nodes: dict[int, tuple[Any, Node]] = {}  # by identity, with the object to keep that valid
+
+    def capture(thing: Any) -> Node:
+        if isinstance(thing, np.generic) and thing.dtype.name in dtypes.BY_NAME:
+            dtype = dtypes.BY_NAME[thing.dtype.name]
+            return shapes.constant(float(thing) if dtype.is_float else int(thing), dtype)  # type: ignore[arg-type, call-overload]
+        if id(thing) not in nodes:
+            array, node = adopt(thing, operands + len(trace.captured))
+            trace.captured.append(array)
+            nodes[id(thing)] = thing, node
+        return nodes[id(thing)][1]
+
+    trace = context.Trace(habit, capture)
+    with context.tracing(trace):
+        form = form_of(function())
+    outputs = list(dict.fromkeys(_outputs(form)))
+    checked = [node for check in trace.checks for node in (check.bad, check.values)]
+    simple = simplify([*[output.node for output in outputs], *checked])
+    for output, node in zip(outputs, simple, strict=False):
+        output.node = node
+    pairs = zip(trace.checks, simple[len(outputs) :: 2], simple[len(outputs) + 1 :: 2], strict=True)
+    checks = {bad: Check(bad, values, check.error) for check, bad, values in reversed(list(pairs))}
+    return Recording(form, outputs, list(checks.values())[::-1], trace.captured, trace.read_a_number)

@@ -1,0 +1,54 @@
+"""NumPy arrays, and whatever NumPy reads as one."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opwright import dtypes
+from opwright.graph import promotion
+from opwright.kernels.job import Job
+from opwright.kernels.nest import Buffer
+from opwright.runtime.plan import CpuPlan
+
+
+class NumPyHost:
+    name = "cpu (NumPy)"
+    habit = promotion.NUMPY
+
+    def adopt(self, op: str, thing: Any) -> Any:
+        if type(thing) is np.ndarray:
+            return thing
+        masks = sys.modules.get("numpy.ma")  # slow to import; if it is not loaded, nothing is masked
+        items = thing if isinstance(thing, list | tuple) else [thing]
+        if masks and any(isinstance(item, masks.MaskedArray) for item in items):
+            raise TypeError(f"{op}: a masked array would lose its mask; pass x.filled(value) or x.compressed()")
+        return np.asarray(thing)
+
+    def adopt_out(self, op: str, out: Any) -> Any:
+        if not isinstance(out, np.ndarray):
+            raise TypeError(f"{op}: out must be a NumPy array here, but it is {type(out).__name__}")
+        if not out.flags.writeable:
+            raise ValueError(f"{op}: out is read-only; pass a writeable array")
+        return self.adopt(op, out)
+
+    def describe(self, op: str, array: Any) -> Buffer:
+        dtype = dtypes.BY_NAME.get(array.dtype.name) or dtypes.parse(op, array.dtype)
+        return Buffer(array.shape, dtype, array.strides, "input", swapped=not array.dtype.isnative)
+
+    def address(self, array: Any) -> tuple[object, int]:
+        return None, array.ctypes.data
+
+    def plan(
+        self, job: Job, form: Any, on_failure: Callable[..., Any], captured: Sequence[Any], flat_length: int | None
+    ) -> CpuPlan:
+        return CpuPlan(job, form, on_failure, captured, flat_length)
+
+    def to_numpy(self, array: Any) -> Any:
+        return array
+
+
+NUMPY = NumPyHost()

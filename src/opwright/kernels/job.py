@@ -1,0 +1,31 @@
+"""What a backend is given: the nests of a recorded call, and the buffers that they refer to."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opwright.graph.recording import Output, Recording
+from opwright.kernels.layout import lay_out
+from opwright.kernels.lower import lower
+from opwright.kernels.nest import Buffer, Nest
+
+
+class Job(NamedTuple):
+    nests: list[Nest]
+    inputs: int  # the operands and the captured arrays
+    arrays: dict[Output, Buffer]  # to be allocated; empty if the call has `out`
+
+
+def job_for(recording: Recording, inputs: Sequence[Buffer], out: Buffer | None, whole: bool = False) -> Job:
+    arrays = {
+        output: Buffer(output.node.shape, output.node.dtype, None, "result", position)
+        for position, output in enumerate(() if out else recording.outputs)
+    }
+    results = [(output.node, out or arrays[output]) for output in recording.outputs]
+    nests = lower([*inputs, *([out] if out else [])], results, [check.bad for check in recording.checks], whole)
+    lay_out(nests)
+    for buffer in arrays.values():
+        if buffer.strides is None:  # it is empty, so no nest writes it
+            buffer.lay_out(range(len(buffer.shape)))
+    return Job(nests, len(inputs), arrays)

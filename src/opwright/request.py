@@ -1,0 +1,138 @@
+"""One call on concrete arrays, from its operands to a plan."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import numpy as np
+
+from opwright.dtypes import INT64
+from opwright.graph.context import Check
+from opwright.graph.elementwise import number_type
+from opwright.graph.node import Node
+from opwright.graph.recording import OUT, Apply, Output, Recording, record, written_to
+from opwright.hosts.host import Host, Plan
+from opwright.kernels.job import job_for
+from opwright.kernels.nest import Buffer
+
+NUMBERS = (bool, int, float)
+
+
+def is_run_time_number(thing: Any) -> bool:
+    return type(thing) in NUMBERS and (type(thing) is not int or INT64.smallest <= thing <= INT64.largest)
+
+
+def _extremes(buffer: Buffer, first: int) -> tuple[int, int]:
+    reaches = [stride * (extent - 1) for stride, extent in zip(buffer.strides or (), buffer.shape, strict=True)]
+    return first + sum(min(r, 0) for r in reaches), first + sum(max(r, 0) for r in reaches) + buffer.dtype.itemsize
+
+
+def _overlaps_itself(buffer: Buffer) -> bool:
+    """Whether it may: each stride of an array that does not clears all the smaller ones."""
+    reach = buffer.dtype.itemsize
+    for stride, extent in sorted(zip(map(abs, buffer.strides or ()), buffer.shape, strict=True)):
+        if extent > 1 and stride < reach:
+            return buffer.nbytes > 0 and (stride == 0 or _repeats_an_address(buffer))
+        reach += stride * (extent - 1)
+    return False
+
+
+def _repeats_an_address(buffer: Buffer) -> bool:
+    offsets = [np.arange(extent) * stride for extent, stride in zip(buffer.shape, buffer.strides or (), strict=True)]
+    everywhere = np.sort(functools.reduce(np.add.outer, offsets), axis=None)
+    return bool((np.diff(everywhere) < buffer.dtype.itemsize).any())
+
+
+class Request:
+    """The operands are plain arrays of the host, Python numbers or None."""
+
+    def __init__(self, op: str, host: Host, out: Any, accumulate: bool, operands: Sequence[Any]) -> None:
+        self.op, self.host, self.out, self.accumulate, self.operands = op, host, out, accumulate, list(operands)
+        self.inputs = [self._describe(operand, position) for position, operand in enumerate(operands)]
+        self.target = None if out is None else replace(host.describe(op, out), role="out")
+        self.flat_length: int | None = None
+        if self.target and _overlaps_itself(self.target):
+            raise ValueError(f"{op}: several elements of out share their memory; pass an array that has its own")
+
+    def _describe(self, operand: Any, position: int) -> Buffer:
+        if operand is None or type(operand) in NUMBERS:
+            return Buffer((), number_type(operand), (), "input", position)
+        return replace(self.host.describe(self.op, operand), position=position)
+
+    def overwritten(self, in_place_is_safe: bool) -> list[int]:
+        """The operands that writing to `out` could change before they are read."""
+        if self.target is None or not self.target.nbytes:
+            return []
+        memory, first = self.host.address(self.out)
+        low, high = _extremes(self.target, first)
+        found = []
+        for operand, buffer in zip(self.operands, self.inputs, strict=True):
+            if operand is None or type(operand) in NUMBERS or not buffer.nbytes:
+                continue
+            other, start = self.host.address(operand)
+            begin, end = _extremes(buffer, start)
+            layouts = [(b.shape, b.strides, b.dtype.itemsize) for b in (buffer, self.target)]
+            in_place = in_place_is_safe and start == first and layouts[0] == layouts[1]
+            if other == memory and begin < high and low < end and not in_place:
+                found.append(buffer.position)
+        return found
+
+    def flatten(self, length: int) -> None:
+        """Plan for arrays of any one shape that are packed by rows, by way of an example."""
+        self.flat_length = length
+        for buffer in (*self.inputs, self.target):
+            if buffer and buffer.shape:
+                buffer.shape, buffer.strides = (length,), (buffer.dtype.itemsize,)
+
+    @property
+    def signature(self) -> Hashable:
+        layouts = [b and (b.shape, b.strides, b.dtype, b.swapped) for b in (*self.inputs, self.target)]
+        return self.host, self.accumulate, *layouts
+
+    def _node(self, operand: Any, buffer: Buffer) -> Node | None:
+        node = Node("input", buffer.shape, buffer.dtype, (), buffer.position)
+        if type(operand) in NUMBERS:
+            node.number = operand
+        return None if operand is None else node
+
+    def record(self, function: Callable[..., Any]) -> Recording:
+        """Arrays that the function captures become further operands."""
+        nodes = list(map(self._node, self.operands, self.inputs))
+
+        def run() -> Any:
+            result = function(*nodes)
+            if self.target is None:
+                return result
+            out = Node("input", self.target.shape, self.target.dtype, (), OUT)
+            return written_to(self.op, result, out, self.accumulate)
+
+        def adopt(thing: Any, position: int) -> tuple[Any, Any]:
+            self.operands.append(self.host.adopt(self.op, thing))
+            self.inputs.append(self._describe(self.operands[-1], position))
+            return self.operands[-1], self._node(self.operands[-1], self.inputs[-1])
+
+        return record(run, len(nodes), self.host.habit, adopt)
+
+    def plan(self, recording: Recording, form: Any, keeps_captured: bool, whole: bool = False) -> Plan:
+        captured = recording.captured if keeps_captured else []
+        on_failure = functools.partial(_raise_first, self.host, recording.checks, self.inputs, captured)
+        job = job_for(recording, self.inputs, self.target, whole)
+        return self.host.plan(job, form, on_failure, captured, self.flat_length)
+
+
+def _raise_first(
+    host: Host, checks: Sequence[Check], inputs: Sequence[Buffer], captured: Sequence[Any], *arguments: Any
+) -> NoReturn:
+    """A kernel reports only that a check failed, so compute each check's arrays to say where."""
+    for check in checks:
+        outputs = [Output(check.bad), Output(check.values)]
+        job = job_for(Recording(None, outputs, [], [], False), inputs, None)
+        arrays = host.plan(job, Apply(None, outputs), _raise_first, captured, None)((), None, False, *arguments[3:])
+        bad, values = map(host.to_numpy, arrays)
+        if bad.any():
+            position = tuple(map(int, np.unravel_index(bad.argmax(), bad.shape)))
+            raise check.error(position, np.broadcast_to(values, bad.shape)[position].item())
+    raise IndexError("an index was out of range, and another thread has changed it since")
