@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import numpy as np
@@ -30,9 +29,6 @@ _NO_PLAN = (b"", b"")
 _entries: weakref.WeakSet[Entry] = weakref.WeakSet()
 _by_fingerprint: dict[Hashable, Plan] = {}
 _statics: dict[Hashable, Any] = {}
-
-# While this is set, a call adds its plan to the list and runs nothing.
-explaining: ContextVar[list[Plan] | None] = ContextVar("explaining", default=None)
 
 _Key = TypeVar("_Key")
 _Kept = TypeVar("_Kept")
@@ -117,7 +113,7 @@ class Entry:
         known = spelling and (_statics.get(spelling) or _remember(_statics, spelling, _copied(static), _MOST_STATICS))
         changed = plain_out is not out or any(a is not b for a, b in zip(plain, operands, strict=True))
         changed = changed or type(accumulate) is not bool or (spelling and not _same_objects(static, known))
-        if changed and spelling and explaining.get() is None:
+        if changed and spelling:
             result = self.call(known, plain_out, bool(accumulate), *plain)
         else:
             result = self._run(key, spelling, static, Request(self.name, host, plain_out, bool(accumulate), plain))
@@ -143,11 +139,13 @@ class Entry:
         description = spelling and not baked and (spelling, request.signature, *classes)
         plan = self._described.get(description)
         if plan is None:
-            if key and key[0] == KEY_IS_FLAT and description and explaining.get() is None:
+            if key and key[0] == KEY_IS_FLAT and description:
                 request.flatten(_FLAT_EXAMPLE)
             recording = request.record(
                 lambda *nodes: self.function(*[as_node(baked[i]) if i in baked else n for i, n in enumerate(nodes)], *static)
             )
+            if request.flat_length and recording.checks:  # an error must give the position in the real shape
+                return self._run(None, spelling, static, Request(self.name, request.host, out, request.accumulate, operands))
             if not description or recording.read_a_number:
                 return self._run_once(request, recording)
             plan = request.plan(recording, recording.form, True, self.is_elementwise)
@@ -156,8 +154,6 @@ class Entry:
                 _remember(self._state[State.PLANS], key, (*plan.holder(key), _statics.get(spelling, static)))
             else:
                 _remember(self._described, description, plan)
-        if (plans := explaining.get()) is not None:
-            return plans.append(plan)
         return plan(static, out, request.accumulate, *operands)
 
     def _run_once(self, request: Request, recording: Recording) -> Any:
@@ -170,8 +166,6 @@ class Entry:
         if plan is None:
             plan = request.plan(recording, Apply(None, recording.outputs), False, self.is_elementwise)
             _remember(_by_fingerprint, key, plan)
-        if (plans := explaining.get()) is not None:
-            return plans.append(plan)
         arrays = plan((), request.out, request.accumulate, *request.operands)
         return assembled(recording.form, dict(zip(recording.outputs, arrays, strict=True)), request.operands)
 

@@ -9,7 +9,7 @@ import mpmath
 import numpy as np
 from scipy.optimize import linprog
 
-from opwright.dtypes import DType
+from opwright.dtypes import FLOAT32, DType
 from opwright.maths.scalar import rounded
 
 mpmath.mp.prec = 200
@@ -72,3 +72,21 @@ def minimax(
     error = float(max(abs(residual))) * 2.0 ** (dtype.fraction_bits + 1)
     print(f"  {dtype}, {terms} terms on ({float(low):.4g}, {float(high):.4g}): error {error:.3g}")
     return tuple(map(float, coefficients))
+
+
+def by_type(single: Any, double: Any) -> Callable[[DType], Any]:
+    return lambda dtype: single if dtype is FLOAT32 else double
+
+
+def odd_tail(
+    function: Function, reach: Callable[[DType], Real], terms: Callable[[DType], int]
+) -> Callable[[DType], tuple[float, ...]]:
+    """The fit of (function(x) - x) / x**3 in terms of x**2, for the relative error in the function."""
+
+    def tail(z: Real) -> Real:
+        return (function(mpmath.sqrt(z)) / mpmath.sqrt(z) - 1) / z
+
+    def weight(z: Real) -> Real:
+        return z * mpmath.sqrt(z) / function(mpmath.sqrt(z))
+
+    return lambda dtype: minimax(tail, 0, reach(dtype) ** 2, terms(dtype), dtype, weight)

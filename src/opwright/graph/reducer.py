@@ -21,6 +21,7 @@ class Monoid:
 
     identity: Callable[[DType], Sequence[float]]  # given the first term's type
     combine: Callable[[State, State], State]
+    settle: Callable[[State], State] = lambda total: total  # done to each accumulator before they are combined
 
     def start(self, terms: State) -> State:
         numbers = self.identity(terms[0].dtype)

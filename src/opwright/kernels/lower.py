@@ -240,11 +240,15 @@ class _Lowering:
         self._add(bad.shape, Effect("require"), lambda at: ([at.value(bad, at.point).to(BOOL)], []))
 
 
-def _can_hold(buffer: Buffer, node: Node) -> bool:
+def _can_hold(buffer: Buffer, node: Node, uses: Counter[Node]) -> bool:
     """Whether a result's buffer can be the root's own, so that nothing is copied."""
     if buffer.role == "out" and node.op == "reduce":
         return False  # partial states are merged as packed arrays
-    return not buffer.dtype.is_half
+    if not buffer.dtype.is_half:
+        return True
+    while node.op == "scatter" and node.attr[1] == "place" and uses[node] == 1:  # nothing reads what is rounded
+        node = node.args[0]
+    return node.op in ("blank", "constant")
 
 
 def lower(
@@ -266,7 +270,7 @@ def lower(
     offered: dict[tuple[Node, int], Buffer] = {}
     for node, buffer in results:
         root, item = (node.args[0], node.attr) if node.op == "state" else (node, 0)
-        if root in roots and buffer.dtype is node.dtype and _can_hold(buffer, root):
+        if root in roots and buffer.dtype is node.dtype and _can_hold(buffer, root, uses):
             offered.setdefault((root, item), buffer)
 
     buffers = {node: [inputs[node.attr]] for node in order if node.op == "input"}

@@ -13,3 +13,9 @@ def horner(x: Value, coefficients: Sequence[float]) -> Value:
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient)
     return total
+
+
+def odd(x: Value, coefficients: Sequence[float]) -> Value:
+    """x + c[0] x**3 + c[1] x**5 + ..."""
+    square = x * x
+    return fma(x * square, horner(square, coefficients), x)

@@ -251,6 +251,7 @@ class _Reduction:
         return self.loops.apply(fold.attr.combine, [term.dtype for term in fold.args], a, b)
 
     def _narrowed(self, fold: Value, totals: Sequence[Register], width: int) -> Sequence[Register]:
+        totals = self.loops.apply(fold.attr.settle, [term.dtype for term in fold.args], totals)
         while (half := totals[0].type.count // 2) >= width:
             low, high = ([vectors.part(self.loops.builder, t, start, half) for t in totals] for start in (0, half))
             totals = self._combined(fold, low, high)

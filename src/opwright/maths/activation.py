@@ -1,0 +1,92 @@
+"""Activations, and the normal distribution behind erf and gelu."""
+
+from __future__ import annotations
+
+import math
+
+from opwright.maths import exp
+from opwright.maths.coefficients.exponential import ERF, NORMAL_TAIL
+from opwright.maths.exact import two_product
+from opwright.maths.log import log1p_of_fraction
+from opwright.maths.polynomial import horner
+from opwright.maths.scalar import Value, copysign, fma, greater, ldexp, lesser, select
+
+_TAIL_CENTRE = 4
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = GELU_LINEAR * 0.044715
+
+
+def sigmoid(x: Value) -> Value:
+    small = exp.exp_nonpositive(-abs(x))
+    return select(x < 0, small, 1) / (1 + small)
+
+
+def sigmoid_slope(x: Value) -> Value:
+    small = exp.exp_nonpositive(-abs(x))
+    return small / fma(small, small + 2, 1)
+
+
+def _times_sigmoid(x: Value, gate: Value) -> Value:
+    """x * sigmoid(gate), for equal signs. It is scaled last, since the product outlasts a subnormal sigmoid."""
+    floor = -exp.reach(x.dtype)
+    small = exp.power(greater(floor, -abs(gate)))
+    share = select(gate < 0, greater(floor, x) * small.unscaled, x) / (1 + small.value)
+    return select(gate < 0, ldexp(share, small.n), share)
+
+
+def silu(x: Value) -> Value:
+    return _times_sigmoid(x, x)
+
+
+def gelu_tanh(x: Value) -> Value:
+    """1 + tanh(u) is 2 sigmoid(2u), which does not cancel."""
+    return _times_sigmoid(x, x * fma(x * x, GELU_CUBIC, GELU_LINEAR))
+
+
+def softplus(x: Value) -> Value:
+    return greater(0, x) + log1p_of_fraction(exp.exp_nonpositive(-abs(x)))
+
+
+def _bell(x: Value, rate: float) -> exp.Power:
+    """e**(-rate x**2), for a power of two as the rate. The square's rounding error would grow with x."""
+    size = lesser(math.sqrt(exp.reach(x.dtype) / rate), abs(x))
+    return exp.power(*two_product(size, size * -rate))
+
+
+def erf_slope(x: Value) -> Value:
+    bell = _bell(x, 1)
+    return ldexp(bell.unscaled * (2 / math.sqrt(math.pi)), bell.n)
+
+
+def normal_density(x: Value) -> Value:
+    bell = _bell(x, 0.5)
+    return ldexp(bell.unscaled * (1 / math.sqrt(2 * math.pi)), bell.n)
+
+
+def _normal_tail(x: Value, factor: Value | None = None) -> Value:
+    """factor * P(X > |x|), for |x| >= 1."""
+    bell, inverse = _bell(x, 0.5), 1 / (abs(x) + _TAIL_CENTRE)
+    ratio = inverse * horner(fma(inverse, -2 * _TAIL_CENTRE, 1), NORMAL_TAIL[x.dtype])
+    return ldexp(bell.unscaled * (ratio if factor is None else ratio * factor), bell.n)
+
+
+def erf(x: Value) -> Value:
+    size = abs(x)
+    central = fma(size, horner(x * x, ERF[x.dtype]), size)
+    return copysign(select(size < math.sqrt(0.5), central, fma(_normal_tail(size * math.sqrt(2)), -2, 1)), x)
+
+
+def _central_probability(x: Value) -> Value:
+    """P(X < x) for |x| <= 1."""
+    scaled = x * math.sqrt(0.125)
+    return fma(scaled, horner(0.5 * x * x, ERF[x.dtype]), scaled) + 0.5
+
+
+def normal_probability(x: Value) -> Value:
+    tail = _normal_tail(x)
+    return select(abs(x) < 1, _central_probability(x), select(x < 0, tail, 1 - tail))
+
+
+def gelu(x: Value) -> Value:
+    tail = _normal_tail(x, exp.clamped(x, exp.reach(x.dtype)))
+    return select(abs(x) < 1, x * _central_probability(x), select(x < 0, tail, x - tail))

@@ -1,0 +1,97 @@
+"""Logarithms: x = 2**e * m, and r = m / c - 1 is exact, because a table's 1 / c has only five bits."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from opwright.maths import scalar
+from opwright.maths.coefficients.exponential import LN2_ON_GRID, LOG, LOG2_E, LOG_AFTER_CUBE, LOG_TABLE, THIRD
+from opwright.maths.combine import maximum
+from opwright.maths.exact import fast_two_sum, two_product, two_sum
+from opwright.maths.exp import exp_nonpositive
+from opwright.maths.polynomial import horner
+from opwright.maths.scalar import Value, fma, ldexp, lookup, rarely, select
+
+
+class _Reduced(NamedTuple):
+    """log(x) = high + low + log(1 + r). `high` is 0 on both sides of 1, so nothing cancels there."""
+
+    high: Value
+    low: Value
+    r: Value
+    exponent: Value
+    reciprocal: Value
+
+
+def _reduced(x: Value, doublings: Value | None = None) -> _Reduced:
+    dtype = x.dtype
+    m, e = scalar.mantissa(x), scalar.exponent(x)
+    index = m.unsigned_bits >> (dtype.fraction_bits - len(LOG_TABLE[dtype][0]).bit_length() + 1)
+    reciprocal, high, low = (lookup(column, index, dtype) for column in LOG_TABLE[dtype])
+    total = e if doublings is None else e + doublings
+    high, low = fma(total, LN2_ON_GRID[dtype][0], high), fma(total, LN2_ON_GRID[dtype][1], low)
+    return _Reduced(high, low, fma(m, reciprocal, -1), e, reciprocal)
+
+
+def log_pair(x: Value, x_low: Value | None = None, doublings: Value | None = None) -> tuple[Value, Value]:
+    """log((x + x_low) * 2**doublings) as a sum, for finite positive x."""
+    high, low, r, exponent, reciprocal = _reduced(x, doublings)
+    high, error = fast_two_sum(high, r)
+    low = fma(r * r, horner(r, LOG[x.dtype]), low + error)
+    if x_low is None:
+        return high, low
+    share = ldexp(x_low * reciprocal, -exponent)  # x_low / x is this over 1 + r
+    return high, share + fma(share, fma(r, r, -r), low)
+
+
+def precise_log(x: Value) -> tuple[Value, Value]:
+    """As `log_pair`, with a dozen more bits, for a result that will be multiplied and exponentiated."""
+    high, low, r, _, _ = _reduced(x)
+    third, third_low = THIRD[x.dtype]
+    term, term_low = fast_two_sum(x.like(third), fma(r, horner(r, LOG_AFTER_CUBE[x.dtype]), third_low))
+    for coefficient in (-0.5, 1.0):
+        product, product_low = two_product(term, r)
+        carried = fma(term_low, r, product_low)
+        term, error = fast_two_sum(x.like(coefficient), product)
+        term_low = error + carried
+    product, product_low = two_product(term, r)
+    high, error = fast_two_sum(high, product)
+    return fast_two_sum(high, error + (low + fma(term_low, r, product_low)))
+
+
+def _at_edges(x: Value, result: Value) -> Value:
+    edge = select(x.eq(0), -math.inf, select(x > 0, x, math.nan))
+    return rarely(~((x > 0) & (x < math.inf)), edge, result)
+
+
+def log(x: Value) -> Value:
+    high, low = log_pair(x)
+    return _at_edges(x, high + low)
+
+
+def log2(x: Value) -> Value:
+    high, low = log_pair(x)
+    factor, factor_low = LOG2_E[x.dtype]
+    return _at_edges(x, fma(high, factor, fma(low, factor, high * factor_low)))
+
+
+def log1p(x: Value) -> Value:
+    total, error = two_sum(x, x.like(1))
+    high, low = log_pair(total, error)
+    return _at_edges(total, select(abs(x) < 2.0 ** -(x.dtype.fraction_bits + 1), x, high + low))
+
+
+def log1p_of_fraction(x: Value) -> Value:
+    """For x in [0, 1] or NaN."""
+    high, low = log_pair(*fast_two_sum(x.like(1), x))
+    return high + low
+
+
+def logaddexp(a: Value, b: Value) -> Value:
+    gap = select(a.eq(b), 0, abs(a - b))  # equal infinities too
+    return maximum(a, b) + log1p_of_fraction(exp_nonpositive(-gap))
+
+
+def xlogy(x: Value, y: Value) -> Value:
+    return select(x.eq(0) & y.eq(y), 0, x * log(y))

@@ -1,0 +1,62 @@
+"""Powers and roots."""
+
+from __future__ import annotations
+
+import math
+
+from opwright.maths import exp, scalar
+from opwright.maths.exact import needs_low_parts, two_product
+from opwright.maths.log import precise_log
+from opwright.maths.scalar import Value, copysign, fma, rarely, select
+
+_USUAL_EXPONENT_BITS = 6  # any larger power of an integer beyond 1 overflows
+
+
+def rsqrt(x: Value) -> Value:
+    estimate = 1 / scalar.sqrt(x)
+    if not needs_low_parts(x):
+        return estimate
+    root, root_low = two_product(x, estimate)
+    error = fma(-root_low, estimate, fma(-root, estimate, 1))
+    return select(error.eq(error), fma(0.5 * estimate, error, estimate), estimate)
+
+
+def _special_power(x: Value, y: Value, of_size: Value) -> Value:
+    """C99's rules, given the power of |x| wherever x and y are finite and x is not 0."""
+    size, is_whole = abs(x), scalar.floor(y).eq(y)
+    is_odd = is_whole & scalar.floor(y * 0.5).ne(y * 0.5)
+    extreme = size.eq(0) | size.eq(math.inf) | abs(y).eq(math.inf)
+    result = select(extreme, select((size > 1) ^ (y < 0), x.like(math.inf), 0), of_size)
+    result = select(size.eq(1), 1, result)
+    result = select(is_odd, copysign(result, x), result)
+    undefined = x.ne(x) | y.ne(y) | ((x < 0) & (size < math.inf) & ~is_whole)
+    return select(y.eq(0) | x.eq(1), 1, select(undefined, math.nan, result))
+
+
+def _real_power(x: Value, y: Value) -> Value:
+    logarithm, logarithm_low = precise_log(abs(x))
+    product, product_low = two_product(logarithm, y)
+    limit = exp.reach(x.dtype)
+    low = select(abs(product) < limit, fma(logarithm_low, y, product_low), 0)
+    result = exp.power(exp.clamped(product, limit), low).value
+    usual = (x > 0) & (x < math.inf) & (abs(y) < math.inf)
+    return rarely(~usual, _special_power(x, y, result), result)
+
+
+def _integer_power(x: Value, y: Value) -> Value:
+    """By squaring; it wraps. The op refuses negative exponents."""
+    result = usual = x.like(1)
+    for bit in range(y.dtype.bits):
+        result = select((y & (1 << bit)).ne(0), result * x, result)
+        x = x * x
+        usual = result if bit < _USUAL_EXPONENT_BITS else usual
+    return rarely((y >> _USUAL_EXPONENT_BITS).ne(0), result, usual)
+
+
+def power(x: Value, y: Value) -> Value:
+    return _real_power(x, y) if x.dtype.is_float else _integer_power(x, y)
+
+
+def half_power(x: Value) -> Value:
+    """pow(x, 0.5), which unlike the root is positive at -0 and at -inf."""
+    return select(x.eq(-math.inf), math.inf, scalar.sqrt(x) + 0)

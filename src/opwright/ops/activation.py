@@ -1,0 +1,91 @@
+"""Activation functions."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from opwright.dtypes import ALL
+from opwright.entry import Entry, builtin
+from opwright.graph.elementwise import Elementwise, floating, same
+from opwright.graph.node import OPS, Node
+from opwright.maths import activation
+from opwright.maths.activation import GELU_CUBIC, GELU_LINEAR
+from opwright.maths.scalar import Value, select
+from opwright.ops.arithmetic import clip, gate
+from opwright.ops.define import ELEMENTWISE, Array, Listing, helper, unary
+
+_FLAT = 1000  # beyond this every slope here is exactly 0 or 1; an infinite x would turn it into NaN
+
+
+def _finite(x: Node) -> Node:
+    limited: Node = clip(x, -_FLAT, _FLAT)
+    return limited
+
+
+@unary(same(ALL), lambda t, result, x: gate(result > 0, t), takes_result=True, keeps_zeros=True)
+def relu(x: Value) -> Value:
+    """x where it is above 0 or NaN, otherwise 0."""
+    return select(x <= 0, 0, x)
+
+
+sigmoid_slope = helper(activation.sigmoid_slope, lambda t, slope, x: t * (slope * OPS["tanh"](-0.5 * x)), cost=22)
+
+
+@unary(floating, lambda t, _, x: t * sigmoid_slope(x), cost=22)
+def sigmoid(x: Value) -> Value:
+    """1 / (1 + exp(-x))."""
+    return activation.sigmoid(x)
+
+
+@unary(floating, lambda t, _, x: t * (sigmoid(x) + _finite(x) * sigmoid_slope(x)), cost=26)
+def silu(x: Value) -> Value:
+    """x * sigmoid(x)."""
+    return activation.silu(x)
+
+
+@unary(floating, lambda t, _, x: t * sigmoid(x), cost=44)
+def softplus(x: Value) -> Value:
+    """log(1 + exp(x))."""
+    return activation.softplus(x)
+
+
+_erf_slope = helper(activation.erf_slope, lambda t, slope, x: t * (-2 * _finite(x) * slope), cost=18)
+_density = helper(activation.normal_density, lambda t, density, x: t * (-_finite(x) * density), cost=18)
+_probability = helper(activation.normal_probability, lambda t, _, x: t * _density(x), cost=46)
+
+
+@unary(floating, lambda t, _, x: t * _erf_slope(x), cost=44)
+def erf(x: Value) -> Value:
+    """The error function."""
+    return activation.erf(x)
+
+
+def _through_tanh_form(t: Node, result: Node, x: Node) -> Node:
+    x = _finite(x)
+    inner, inner_slope = x * (GELU_LINEAR + GELU_CUBIC * (x * x)), GELU_LINEAR + 3 * GELU_CUBIC * (x * x)
+    tangent: Node = t * (sigmoid(inner) + x * inner_slope * sigmoid_slope(inner))
+    return tangent
+
+
+_GELUS: dict[str, Elementwise] = {
+    "none": helper(activation.gelu, lambda t, _, x: t * (_probability(x) + _finite(x) * _density(x)), cost=48),
+    "tanh": helper(activation.gelu_tanh, _through_tanh_form, cost=30),
+}
+ELEMENTWISE["gelu"] = Listing(_GELUS["none"], 1, False)
+
+
+def _gelu(x: Node, approximate: str) -> Node:
+    if not isinstance(approximate, str) or approximate not in _GELUS:
+        raise ValueError(f"gelu: approximate is {approximate!r}; it must be 'none' or 'tanh'")
+    return _GELUS[approximate](x)
+
+
+_gelu_entry = Entry("gelu", _gelu, elementwise=True)
+
+
+@builtin(1)
+def gelu(
+    x: Array, approximate: Literal["none", "tanh"] = "none", *, out: Array | None = None, accumulate: bool = False
+) -> Array:
+    """x times the probability that a standard normal variable is below x, or the usual tanh form of that."""
+    return _gelu_entry.call((approximate,), out, accumulate, x)

@@ -1,0 +1,141 @@
+"""Exponentials, logarithms, roots and powers."""
+
+from __future__ import annotations
+
+import math
+
+from opwright.entry import Entry, builtin
+from opwright.graph import context
+from opwright.graph.context import Check
+from opwright.graph.elementwise import Elementwise, as_node, cast, floating
+from opwright.graph.node import Node
+from opwright.maths import exp as exponentials
+from opwright.maths import log as logarithms
+from opwright.maths import power, scalar
+from opwright.maths.scalar import Value
+from opwright.ops.activation import sigmoid
+from opwright.ops.arithmetic import counting, gate, minimum, square, where
+from opwright.ops.define import ELEMENTWISE, Array, Listing, binary, helper, unary
+from opwright.ops.logic import equal, isinf
+
+_LN2 = math.log(2)
+
+
+@unary(floating, lambda t, result, x: t * result, cost=14, takes_result=True)
+def exp(x: Value) -> Value:
+    """e to the power x."""
+    return exponentials.exp(x)
+
+
+_exp2_slope = helper(exponentials.exp2_slope, None, lambda t, slope, *_: t * (slope * _LN2), cost=2)
+
+
+@unary(floating, lambda t, result, x: t * _exp2_slope(result, x), cost=13, takes_result=True)
+def exp2(x: Value) -> Value:
+    """2 to the power x, exact on integers."""
+    return exponentials.exp2(x)
+
+
+@unary(floating, lambda t, _, x: t * exp(x), cost=22)
+def expm1(x: Value) -> Value:
+    """exp(x) - 1, accurate near 0."""
+    return exponentials.expm1(x)
+
+
+@unary(floating, lambda t, _, x: t / x, cost=22)
+def log(x: Value) -> Value:
+    """The natural logarithm."""
+    return logarithms.log(x)
+
+
+@unary(floating, lambda t, _, x: t / x * (1 / _LN2), cost=24)
+def log2(x: Value) -> Value:
+    """The logarithm to base 2, exact on powers of two."""
+    return logarithms.log2(x)
+
+
+@unary(floating, lambda t, _, x: t / (1 + x), cost=34)
+def log1p(x: Value) -> Value:
+    """log(1 + x), accurate near 0."""
+    return logarithms.log1p(x)
+
+
+def _weight(t: Node, mine: Node, other: Node) -> Node:
+    """As logsumexp has it: equal infinities share the gradient, unless they are negative."""
+    return t * sigmoid(where(isinf(mine) & equal(mine, other), minimum(mine, 0), mine - other))
+
+
+@binary(floating, lambda t, _, x, y: _weight(t, x, y), lambda t, _, x, y: _weight(t, y, x), cost=48)
+def logaddexp(x: Value, y: Value) -> Value:
+    """log(exp(x) + exp(y)), without overflow."""
+    return logarithms.logaddexp(x, y)
+
+
+@binary(
+    floating,
+    lambda t, _, x, y: gate(~(equal(x, 0) & (y <= 0)), t * log(y)),
+    lambda t, _, x, y: t * (x / where(equal(x, 0) & equal(y, 0), 1, y)),
+    cost=26,
+)
+def xlogy(x: Value, y: Value) -> Value:
+    """x * log(y), and 0 where x is 0 unless y is NaN."""
+    return logarithms.xlogy(x, y)
+
+
+@unary(floating, lambda t, result, x: t / (2 * result), cost=10)
+def sqrt(x: Value) -> Value:
+    """The square root, correctly rounded."""
+    return scalar.sqrt(x)
+
+
+@unary(floating, lambda t, result, x: t * (-0.5 * result / x), cost=16)
+def rsqrt(x: Value) -> Value:
+    """1 / sqrt(x)."""
+    return power.rsqrt(x)
+
+
+def _by_base(t: Node, result: Node, x: Node, y: Node) -> Node:
+    slope: Node = y * _power(x, where(equal(y, 0) & equal(x, 0), 1, y - 1))
+    return t * slope
+
+
+def _by_exponent(t: Node, result: Node, x: Node, y: Node) -> Node:
+    slope: Node = result * log(where(equal(x, 0) & (y >= 0), 1, x))
+    return t * slope
+
+
+_power = Elementwise("pow", power.power, counting, 60, (_by_base, _by_exponent))
+_half_power = helper(power.half_power, lambda t, result, x: t / (2 * result), cost=12)
+_SPECIAL_POWERS = {2: square, 0.5: _half_power, -1: lambda x: 1 / x}
+ELEMENTWISE["pow"] = Listing(_power, 2, False)
+
+
+def _negative_exponent(position: tuple[int, ...], value: int) -> Exception:
+    return ValueError(f"pow: an integer cannot be raised to the power {value}; make the base floating with astype")
+
+
+def _pow(x: Node, y: Node) -> Node:
+    result = _power(x, y)
+    if not result.dtype.is_float and y.dtype.kind == "signed":
+        if y.number is None or y.op == "map":
+            context.current().checks.append(Check(y < 0, y, _negative_exponent))
+        elif y.number < 0:
+            raise _negative_exponent((), int(y.number))
+    return result
+
+
+def _special_pow(x: Node, y: float) -> Node:
+    base = cast(x, _pow(x, as_node(y)).dtype)
+    result: Node = _SPECIAL_POWERS[y](base)  # type: ignore[operator]
+    return result
+
+
+_general, _special = Entry("pow", _pow, elementwise=True), Entry("pow", _special_pow, elementwise=True)
+
+
+@builtin(2)
+def pow(x: Array, y: Array, *, out: Array | None = None, accumulate: bool = False) -> Array:
+    """x to the power y. The Python numbers 2, 0.5 and -1 are as fast as a product, a root and a quotient."""
+    if type(y) in (int, float) and y in _SPECIAL_POWERS:
+        return _special.call((y,), out, accumulate, x)
+    return _general.call((), out, accumulate, x, y)

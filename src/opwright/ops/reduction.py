@@ -1,0 +1,243 @@
+"""Sums, extremes, moments and norms."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from opwright import dtypes
+from opwright.dtypes import BOOL, INT64, DType
+from opwright.entry import Entry, builtin
+from opwright.graph import context, shapes
+from opwright.graph.differentiate import Rule, derived, with_tangent
+from opwright.graph.elementwise import cast, rounded
+from opwright.graph.node import Node
+from opwright.graph.reducer import Reducer
+from opwright.graph.sizes import SMALL
+from opwright.maths import scalar
+from opwright.maths.scalar import Value
+from opwright.ops import reducers
+from opwright.ops.arithmetic import gate, square, where
+from opwright.ops.define import Array, helper, like
+from opwright.ops.logic import equal, isnan
+
+Axes: TypeAlias = tuple[int, ...]
+AxisArgument: TypeAlias = int | Sequence[int] | None
+Body: TypeAlias = Callable[..., Node]  # (x, axes) -> the result, with the reduced axes kept
+
+REDUCTIONS: dict[str, Callable[[DType], DType]] = {}  # the result's type for each
+
+
+class Reduction(Protocol):
+    def __call__(
+        self,
+        x: Array,
+        axis: AxisArgument = None,
+        *,
+        keepdims: bool = False,
+        dtype: Any = None,
+        out: Array | None = None,
+        accumulate: bool = False,
+    ) -> Array: ...
+
+
+def count(x: Node, axes: Axes) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def filled(x: Node, axes: Axes, number: float) -> Node:
+    """The result of a reduction over nothing."""
+    return shapes.constant(number, x.dtype, shapes.reduced_shape(x.shape, axes))
+
+
+def reduce(op: str, body: Body, x: Node, axis: Any, keepdims: Any, dtype: Any) -> Node:
+    """Check the arguments, and run `body` in the more precise of the input's and the result's type."""
+    axes = shapes.checked_axes(op, axis, x.ndim)
+    natural = REDUCTIONS[op](x.dtype)
+    wanted = natural if dtype is None else dtypes.parse(op, dtype)
+    if wanted is not natural and not wanted.is_float and REDUCTIONS[op](INT64) is not INT64:
+        raise TypeError(f"{op}: dtype is {wanted}, but the result is floating; use a floating type")
+    inside = wanted
+    if wanted.is_float and x.dtype.is_float:
+        inside = builtins.max(wanted.working, x.dtype.working, key=lambda each: each.itemsize)
+    result = body(cast(x, inside.working, op), axes)
+    result = cast(result, wanted) if dtype is None else rounded(result, wanted)
+    return result if keepdims else shapes.without_axes(result, axes)
+
+
+def reduction(result_type: Callable[[DType], DType]) -> Callable[[Body], Reduction]:
+    def define(body: Body) -> Reduction:
+        name = body.__name__
+        REDUCTIONS[name] = result_type
+        entry = Entry(name, lambda *arguments: reduce(name, body, *arguments))
+
+        def op(
+            x: Array,
+            axis: AxisArgument = None,
+            *,
+            keepdims: bool = False,
+            dtype: Any = None,
+            out: Array | None = None,
+            accumulate: bool = False,
+        ) -> Array:
+            return entry.call((axis, keepdims, dtype), out, accumulate, x)
+
+        public: Reduction = builtin(1)(like(op, body))
+        return public
+
+    return define
+
+
+def total_type(dtype: DType) -> DType:
+    return context.habit().total(dtype)
+
+
+def quotient_type(dtype: DType) -> DType:
+    return context.habit().quotient(dtype)
+
+
+def total(x: Node, axes: Axes) -> Node:
+    """The sum, with the axes kept."""
+    if not count(x, axes):
+        return filled(x, axes, 0)
+    reducer = reducers.LONG_SUM if x.dtype.is_float and count(x, axes) > SMALL else reducers.SUM
+    rule = Rule(
+        lambda _, tangents: None if tangents[0] is None else total(tangents[0], axes),
+        lambda _, cotangent: [shapes.broadcast_to(cotangent, x.shape)],
+        only_moves=True,
+    )
+    return derived(reducer(axes, x)[0], [x], rule)
+
+
+@reduction(total_type)
+def sum(x: Node, axes: Axes) -> Node:
+    """The sum, at least as accurate as pairwise summation along every axis."""
+    return total(x, axes)
+
+
+@reduction(quotient_type)
+def mean(x: Node, axes: Axes) -> Node:
+    """The arithmetic mean."""
+    average: Node = total(x, axes) / count(x, axes)
+    return average
+
+
+def _variance(x: Node, axis: Any, keepdims: Any, dtype: Any, ddof: float) -> Node:
+    def body(x: Node, axes: Axes) -> Node:
+        deviations = x - total(x, axes) / count(x, axes)
+        variance: Node = total(square(deviations), axes) / builtins.max(count(x, axes) - ddof, 0)
+        return variance
+
+    return reduce("var", body, x, axis, keepdims, dtype)
+
+
+REDUCTIONS["var"] = quotient_type
+_var = Entry("var", _variance)
+
+
+@builtin(1)
+def var(
+    x: Array,
+    axis: AxisArgument = None,
+    *,
+    keepdims: bool = False,
+    ddof: float = 0,
+    dtype: Any = None,
+    out: Array | None = None,
+    accumulate: bool = False,
+) -> Array:
+    """The sum of squared deviations from the mean, over the count less `ddof`."""
+    return _var.call((axis, keepdims, dtype, ddof), out, accumulate, x)
+
+
+def _require_elements(op: str, x: Node, axes: Axes) -> None:
+    if not count(x, axes):
+        raise ValueError(f"{op}: there are no elements along the axes {axes} of the shape {x.shape}")
+
+
+def attains(x: Node, extreme: Node) -> Node:
+    """Where x has the value that a maximum or a minimum took."""
+    found: Node = equal(x, extreme) | isnan(x)
+    return found
+
+
+def _extreme(reducer: Reducer, x: Node, axes: Axes) -> Node:
+    def tangent(t: Node, result: Node) -> Node:
+        ties = attains(x, result)
+        mean: Node = total(gate(ties, t), axes) / total(cast(ties, x.dtype), axes)
+        return mean
+
+    _require_elements(reducer.name, x, axes)
+    return with_tangent(reducer(axes, x)[0], x, tangent)
+
+
+@reduction(lambda dtype: dtype)
+def max(x: Node, axes: Axes) -> Node:
+    """The greatest element, or NaN if there is one. Ties share the gradient evenly."""
+    return _extreme(reducers.MAX, x, axes)
+
+
+@reduction(lambda dtype: dtype)
+def min(x: Node, axes: Axes) -> Node:
+    """The least element, or NaN if there is one. Ties share the gradient evenly."""
+    return _extreme(reducers.MIN, x, axes)
+
+
+@reduction(lambda dtype: BOOL)
+def any(x: Node, axes: Axes) -> Node:
+    """Whether any element is not 0."""
+    return total(x, axes)
+
+
+@reduction(lambda dtype: BOOL)
+def all(x: Node, axes: Axes) -> Node:
+    """Whether no element is 0."""
+    return ~total(~x, axes)
+
+
+def _position(reducer: Reducer, x: Node, axis: Any, keepdims: Any) -> Node:
+    axes = tuple(sorted(shapes.checked_axes(reducer.name, axis, x.ndim)))
+    _require_elements(reducer.name, x, axes)
+    shape = tuple(n if i in axes else 1 for i, n in enumerate(x.shape))
+    position = reducer(axes, x, shapes.reshape(shapes.iota((count(x, axes),), 0), shape))[1]
+    return position if keepdims else shapes.without_axes(position, axes)
+
+
+_argmax = Entry("argmax", lambda *arguments: _position(reducers.ARGMAX, *arguments))
+_argmin = Entry("argmin", lambda *arguments: _position(reducers.ARGMIN, *arguments))
+
+
+@builtin(1)
+def argmax(
+    x: Array, axis: AxisArgument = None, *, keepdims: bool = False, out: Array | None = None, accumulate: bool = False
+) -> Array:
+    """The position of the first NaN or else of the first greatest element, counted by rows over the axes."""
+    return _argmax.call((axis, keepdims), out, accumulate, x)
+
+
+@builtin(1)
+def argmin(
+    x: Array, axis: AxisArgument = None, *, keepdims: bool = False, out: Array | None = None, accumulate: bool = False
+) -> Array:
+    """The position of the first NaN or else of the first least element, counted by rows over the axes."""
+    return _argmin.call((axis, keepdims), out, accumulate, x)
+
+
+def _scaled_root(binade: Value, squares: Value) -> Value:
+    return scalar.ldexp(scalar.sqrt(squares), binade)
+
+
+_root = helper(_scaled_root, cost=11)
+
+
+@reduction(quotient_type)
+def norm(x: Node, axes: Axes) -> Node:
+    """The Euclidean norm, with no overflow or underflow on the way. Its gradient at 0 is 0."""
+    if not count(x, axes):
+        return filled(x, axes, 0)
+    binade, squares, _ = reducers.SQUARES(axes, x)
+    return with_tangent(
+        _root(binade, squares), x, lambda t, size: total(t * (x / where(equal(size, 0), math.inf, size)), axes)
+    )

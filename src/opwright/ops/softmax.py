@@ -1,0 +1,164 @@
+"""logsumexp, softmax and log_softmax."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from opwright.entry import Entry, builtin
+from opwright.graph import context, shapes
+from opwright.graph.context import Check
+from opwright.graph.differentiate import Rule, derived, with_tangent
+from opwright.graph.elementwise import cast
+from opwright.graph.node import Node
+from opwright.maths import exp, log
+from opwright.maths.scalar import Value, greater, select
+from opwright.ops import reducers
+from opwright.ops.arithmetic import gate, where
+from opwright.ops.define import Array, helper
+from opwright.ops.exponential import exp as exponential
+from opwright.ops.exponential import log as logarithm
+from opwright.ops.exponential import log1p
+from opwright.ops.logic import equal
+from opwright.ops.reduction import REDUCTIONS, Axes, AxisArgument, count, filled, quotient_type, reduce, total
+
+
+def _below_peak(x: Value, peak: Value) -> Value:
+    """x - peak, which is 0 for each +inf that shares the peak, and -inf throughout a row of -inf."""
+    peak = greater(float(-x.dtype.largest), peak)
+    return select(x.eq(peak), 0, x - peak)
+
+
+def _exp_below_peak(x: Value, peak: Value) -> Value:
+    return exp.exp_nonpositive(_below_peak(x, peak))
+
+
+def _log_of_sum(high: Value, low: Value) -> Value:
+    """The sum is at least 1, or NaN."""
+    head, tail = log.log_pair(high, low)
+    return head + tail
+
+
+_shifted, _weight = helper(_below_peak, cost=3), helper(_exp_below_peak, cost=15)
+_log_total = helper(_log_of_sum, cost=26)
+
+
+def _normalised(weights: Node, sums: Node, x: Node, axes: Axes) -> Node:
+    """The softmax of x."""
+    result = weights * where(equal(sums, 0), 0, 1 / sums)
+    return with_tangent(result, x, lambda t, y: y * (t - total(y * t, axes)))
+
+
+def _softmax_of_state(x: Node, axes: Axes, state: Sequence[Node]) -> Node:
+    return _normalised(_weight(x, state[0]), state[1], x, axes)
+
+
+def _logsumexp(x: Node, axes: Axes) -> Node:
+    if not count(x, axes):
+        return filled(x, axes, -math.inf)
+    state = peak, high, low = reducers.LOGSUMEXP(axes, x)
+    result = peak + _log_total(high, low)
+    return with_tangent(result, x, lambda t, _: total(_softmax_of_state(x, axes, state) * t, axes))
+
+
+def _negative_weight(position: tuple[int, ...], value: float) -> Exception:
+    return ValueError(f"logsumexp: b{list(position)} is {value}, but weights must not be negative")
+
+
+def _weighted(x: Node, b: Node, axes: Axes) -> Node:
+    """An element of weight 0 is left out, even if it is infinite or NaN."""
+    if not count(x, axes):
+        return filled(x, axes, -math.inf)
+    counted = where(equal(b, 0), -math.inf, x)
+    peak = reducers.PEAK(axes, counted)[0]
+    terms, ties = b * _weight(counted, peak), equal(counted, peak)
+    head, rest = total(gate(ties, terms), axes), total(gate(~ties, terms), axes)
+    # The larger sum goes under the logarithm, so that the ratio cannot overflow.
+    larger, smaller = where(head < rest, rest, head), where(head < rest, head, rest)
+    result = peak + (logarithm(larger) + log1p(smaller / where(equal(larger, 0), 1, larger)))
+
+    def tangent(result: Node, tangents: Sequence[Node | None]) -> Node | None:
+        def by_weight(value: Node) -> Node:
+            """exp(x - result), and its own derivative."""
+            return derived(value, [x, result], Rule(lambda y, ts: y * (_or_zero(ts[0]) - _or_zero(ts[1]))))
+
+        scale = where(equal(larger, 0), 0, 1 / (head + rest))
+        shares = None
+        if tangents[0] is not None:
+            shares = tangents[0] * (b * by_weight(_weight(counted, peak) * scale))
+        if tangents[1] is not None:
+            slope = by_weight(where(equal(b, 0), exponential(x - result), _weight(counted, peak) * scale))
+            shares = tangents[1] * slope if shares is None else shares + tangents[1] * slope
+        return None if shares is None else total(shares, axes)
+
+    return derived(result, [x, b], Rule(tangent))
+
+
+def _or_zero(tangent: Node | None) -> Any:
+    return 0 if tangent is None else tangent
+
+
+def _any_logsumexp(x: Node, b: Node | None, axis: Any, keepdims: Any, dtype: Any) -> Node:
+    if b is None:
+        return reduce("logsumexp", _logsumexp, x, axis, keepdims, dtype)
+    context.current().checks.append(Check(b < 0, b, _negative_weight))
+    shape = shapes.broadcast_shapes("logsumexp", [x.shape, b.shape])
+
+    def body(x: Node, axes: Axes) -> Node:
+        return _weighted(x, shapes.broadcast_to(cast(b, x.dtype), shape), axes)
+
+    both = shapes.broadcast_to(cast(x, context.habit().common([x, b])), shape)
+    return reduce("logsumexp", body, both, axis, keepdims, dtype)
+
+
+def _softmax(x: Node, axes: Axes) -> Node:
+    if not x.size:
+        return x
+    weights = _weight(x, reducers.PEAK(axes, x)[0])
+    return _normalised(weights, total(weights, axes), x, axes)
+
+
+def _log_softmax(x: Node, axes: Axes) -> Node:
+    if not x.size:
+        return x
+    state = peak, high, low = reducers.LOGSUMEXP(axes, x)
+    result = _shifted(x, peak) - _log_total(high, low)
+    return with_tangent(result, x, lambda t, _: t - total(_softmax_of_state(x, axes, state) * t, axes))
+
+
+REDUCTIONS.update(logsumexp=quotient_type, softmax=quotient_type, log_softmax=quotient_type)
+_logsumexp_entry = Entry("logsumexp", _any_logsumexp)
+_softmax_entry = Entry("softmax", lambda x, axis, dtype: reduce("softmax", _softmax, x, axis, True, dtype))
+_log_entry = Entry("log_softmax", lambda x, axis, dtype: reduce("log_softmax", _log_softmax, x, axis, True, dtype))
+
+
+@builtin(1)
+def logsumexp(
+    x: Array,
+    axis: AxisArgument = None,
+    *,
+    keepdims: bool = False,
+    b: Array | None = None,
+    dtype: Any = None,
+    out: Array | None = None,
+    accumulate: bool = False,
+) -> Array:
+    """log(sum(b * exp(x))), without overflow and without losing small terms. Weights must not be negative."""
+    return _logsumexp_entry.call((axis, keepdims, dtype), out, accumulate, x, b)
+
+
+@builtin(1)
+def softmax(
+    x: Array, axis: AxisArgument = -1, *, dtype: Any = None, out: Array | None = None, accumulate: bool = False
+) -> Array:
+    """exp(x) over its sum. A row of -inf gives zeros, and entries of +inf share the weight."""
+    return _softmax_entry.call((axis, dtype), out, accumulate, x)
+
+
+@builtin(1)
+def log_softmax(
+    x: Array, axis: AxisArgument = -1, *, dtype: Any = None, out: Array | None = None, accumulate: bool = False
+) -> Array:
+    """x - logsumexp(x), without cancellation."""
+    return _log_entry.call((axis, dtype), out, accumulate, x)

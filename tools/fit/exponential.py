@@ -1,0 +1,90 @@
+"""Tables and polynomials for exponentials, logarithms, hyperbolic functions and the normal distribution."""
+
+import mpmath as mp
+
+from opwright.dtypes import FLOAT32
+from tools.fit.minimax import by_type, minimax, odd_tail, split
+
+_EXP_TABLE = by_type(8, 16)  # one register of AVX2 for float32, two of AVX-512 for float64
+_LOG_TABLE = 16
+_LOG_GRID = by_type(2**16, 2**42)  # leaves room for any exponent times log(2) to be exact
+_LOG_RANGE = (-0.052, 0.0625)
+_TAIL_CENTRE = 4
+
+
+def _powers(dtype):
+    count = _EXP_TABLE(dtype)
+    exact = [mp.mpf(2) ** (mp.mpf(j) / count) for j in range(count)]
+    heads = [split(power, dtype, 1)[0] for power in exact]
+    return tuple(heads), tuple(split(p / head - 1, dtype, 1)[0] for p, head in zip(exact, heads, strict=True))
+
+
+def _growth(dtype, rate):
+    """(e**(rate r) - 1) / r, for the error in e**(rate r)."""
+    reach = 1.001 * mp.log(2) / (2 * _EXP_TABLE(dtype) * rate)
+    return minimax(lambda r: mp.expm1(rate * r) / r, -reach, reach, by_type(4, 6)(dtype), dtype, abs)
+
+
+def _expm1(dtype):
+    """(e**r - 1 - r) / r**2, for the relative error in e**r - 1."""
+    reach = 1.001 * mp.log(2) / (2 * _EXP_TABLE(dtype))
+    return minimax(lambda r: (mp.expm1(r) - r) / r**2, -reach, reach, by_type(3, 6)(dtype), dtype, abs)
+
+
+def _on_grid(number, dtype):
+    head = mp.nint(number * _LOG_GRID(dtype)) / _LOG_GRID(dtype)
+    return float(head), split(number - head, dtype, 1)[0]
+
+
+def _log_table(dtype):
+    """For each sixteenth of [1, 2): a reciprocal of five bits, and minus its logarithm in two parts."""
+    centres = [1 + (j + 0.5) / _LOG_TABLE for j in range(_LOG_TABLE)]
+    reciprocals = [1.0, *[round(32 / centre) / 32 for centre in centres[1:-1]], 0.5]
+    for j, reciprocal in enumerate(reciprocals):
+        low, high = ((1 + edge / _LOG_TABLE) * reciprocal - 1 for edge in (j, j + 1))
+        assert _LOG_RANGE[0] <= low and high <= _LOG_RANGE[1], (j, low, high)
+    return tuple(reciprocals), *zip(*[_on_grid(-mp.log(r), dtype) for r in reciprocals], strict=True)
+
+
+def _log_tail(known, terms):
+    """What is left of log(1 + r) after `known` terms of its series, over the next power of r."""
+
+    def tail(r):
+        return (mp.log1p(r) + sum((-r) ** k / k for k in range(1, known + 1))) / r ** (known + 1)
+
+    return lambda dtype: minimax(tail, *_LOG_RANGE, terms(dtype), dtype, lambda r: abs(r) ** known)
+
+
+def _normal_tail(dtype):
+    """P(X > a) e**(a*a/2) (a + c) in terms of (a - c) / (a + c)."""
+
+    def scaled(q):
+        a = _TAIL_CENTRE * (1 + q) / (1 - q)
+        return mp.ncdf(-a) * mp.exp(a * a / 2) * (a + _TAIL_CENTRE)
+
+    low, high = ((a - _TAIL_CENTRE) / mp.mpf(a + _TAIL_CENTRE) for a in (0.99, 15 if dtype is FLOAT32 else 40))
+    return minimax(scaled, low, high, by_type(9, 21)(dtype), dtype)
+
+
+def _erf(dtype):
+    """erf(x) / x - 1 in terms of x**2, up to 1/2."""
+    return minimax(lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1, 0, 0.501, by_type(6, 11)(dtype), dtype, lambda z: 1)
+
+
+FITS = {
+    "LN2": lambda dtype: split(mp.log(2), dtype),
+    "LOG2_E": lambda dtype: split(1 / mp.log(2), dtype),
+    "THIRD": lambda dtype: split(mp.mpf(1) / 3, dtype),
+    "POWERS_OF_TWO": _powers,
+    "EXP": lambda dtype: _growth(dtype, 1),
+    "EXP2": lambda dtype: _growth(dtype, mp.log(2)),
+    "EXPM1": _expm1,
+    "LN2_ON_GRID": lambda dtype: _on_grid(mp.log(2), dtype),
+    "LOG_TABLE": _log_table,
+    "LOG": _log_tail(1, by_type(4, 10)),
+    "LOG_AFTER_CUBE": _log_tail(3, by_type(4, 10)),
+    "SINH": odd_tail(mp.sinh, by_type(1, 0.5), by_type(4, 6)),
+    "TANH": odd_tail(mp.tanh, by_type(0.625, 0.25), by_type(5, 8)),
+    "NORMAL_TAIL": _normal_tail,
+    "ERF": _erf,
+}
