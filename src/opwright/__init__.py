@@ -1,0 +1,36 @@
+"""Tensor operators written once in Python, and run as fused forward and gradient kernels."""
+
+from opwright.ops.activation import erf, gelu, relu, sigmoid, silu, softplus
+from opwright.ops.arithmetic import abs, add, astype, clip, conj, divide, floor, floor_divide, imag, maximum, minimum, multiply, negative, positive, real, remainder, sign, square, subtract, where
+from opwright.ops.contraction import dot, einsum, matmul
+from opwright.ops.creation import concatenate, full, full_like, ones_like, pad, stack, zeros_like
+from opwright.ops.exponential import exp, exp2, expm1, log, log1p, log2, logaddexp, pow, rsqrt, sqrt, xlogy
+from opwright.ops.indexing import gather_nd, scatter_nd, scatter_nd_add, scatter_reduce, slice, strided_slice, take, take_along_axis
+from opwright.ops.logic import bitwise_and, bitwise_invert, bitwise_or, bitwise_xor, equal, greater, greater_equal, isfinite, isinf, isnan, less, less_equal, logical_and, logical_not, logical_or, logical_xor, not_equal
+from opwright.ops.product import prod
+from opwright.ops.reduction import all, any, argmax, argmin, max, mean, min, norm, sum, var
+from opwright.ops.softmax import log_softmax, logsumexp, softmax
+from opwright.ops.trigonometric import acos, acosh, asin, asinh, atan, atan2, atanh, cos, cosh, sin, sinh, tan, tanh
+from opwright.control import empty_cache, get_num_threads, set_num_threads
+from opwright.registry import kernel, support
+from opwright.transforms.explain import explain
+from opwright.transforms.gradients import grad, jvp, stop_gradient, value_and_grad
+from opwright.transforms.op import op
+from opwright.transforms.pullback import vjp
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "abs", "acos", "acosh", "add", "all", "any", "argmax", "argmin", "asin", "asinh", "astype", "atan",
+    "atan2", "atanh", "bitwise_and", "bitwise_invert", "bitwise_or", "bitwise_xor", "clip", "concatenate",
+    "conj", "cos", "cosh", "divide", "dot", "einsum", "empty_cache", "equal", "erf", "exp", "exp2", "explain",
+    "expm1", "floor", "floor_divide", "full", "full_like", "gather_nd", "gelu", "get_num_threads", "grad",
+    "greater", "greater_equal", "imag", "isfinite", "isinf", "isnan", "jvp", "kernel", "less", "less_equal",
+    "log", "log1p", "log2", "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or",
+    "logical_xor", "logsumexp", "matmul", "max", "maximum", "mean", "min", "minimum", "multiply", "negative",
+    "norm", "not_equal", "ones_like", "op", "pad", "positive", "pow", "prod", "real", "relu", "remainder",
+    "rsqrt", "scatter_nd", "scatter_nd_add", "scatter_reduce", "set_num_threads", "sigmoid", "sign", "silu",
+    "sin", "sinh", "slice", "softmax", "softplus", "sqrt", "square", "stack", "stop_gradient",
+    "strided_slice", "subtract", "sum", "support", "take", "take_along_axis", "tan", "tanh", "value_and_grad",
+    "var", "vjp", "where", "xlogy", "zeros_like",
+]  # fmt: skip

@@ -79,23 +79,27 @@ class Entry:
     An elementwise function is compiled whole, may work in place, and has one plan for all packed shapes.
     """
 
-    def __init__(self, name: str, function: Callable[..., Any], elementwise: bool = False) -> None:
+    def __init__(self, name: str, function: Callable[..., Any], elementwise: bool = False, shares_plans: bool = False) -> None:
         self.name, self.function, self.is_elementwise = name, function, elementwise
+        self._is_first_call = shares_plans  # such an entry is often used once, so its own plan is not yet worthwhile
         self.call: Callable[..., Any] = self._first_call
         self._state: list[Any] = [{}, self.miss, _NO_PLAN, elementwise]
         self._described: dict[Hashable, Plan] = {}  # for the calls that generated code cannot describe
         _entries.add(self)
 
-    def _first_call(self, *arguments: Any) -> Any:
+    def bound(self) -> Callable[..., Any]:
         self.call = runtime().bind("dispatch", self._state)
-        return self.call(*arguments)
+        return self.call
+
+    def _first_call(self, *arguments: Any) -> Any:
+        return self.bound()(*arguments)
 
     def forget(self) -> None:
         self._state[State.PLANS].clear()
         self._state[State.LATEST] = _NO_PLAN
         self._described.clear()
 
-    def is_repeatable(self) -> bool:
+    def is_repeatable(self, static: Any) -> bool:
         """Whether tracing again would give the same graph."""
         return True
 
@@ -105,27 +109,29 @@ class Entry:
         if context.is_tracing() or isinstance(out, Traced) or any(isinstance(o, Traced) for o in operands):
             leaves = trees.flatten((static, out, operands))[0]
             if any(isinstance(leaf, Operators) for leaf in leaves):
-                return self._traced(static, out, bool(accumulate), operands, leaves)
+                boxes = any(isinstance(leaf, Traced) for leaf in leaves)
+                return self.traced(static, out, bool(accumulate), operands, boxes)
         host = hosts.host_of(self.name, (out, *operands))
         plain_out = None if out is None else host.adopt_out(self.name, out)
         plain = [o if o is None or type(o) in NUMBERS else host.adopt(self.name, o) for o in operands]
-        spelling = _spelling(static) if self.is_repeatable() else None
+        spelling = _spelling(static) if self.is_repeatable(static) else None
         known = spelling and (_statics.get(spelling) or _remember(_statics, spelling, _copied(static), _MOST_STATICS))
+        # Generated code tells attributes apart by identity, so call again with the ones that it has seen.
         changed = plain_out is not out or any(a is not b for a, b in zip(plain, operands, strict=True))
-        changed = changed or type(accumulate) is not bool or (spelling and not _same_objects(static, known))
+        changed = changed or type(accumulate) is not bool or (key and spelling and not _same_objects(static, known))
         if changed and spelling:
             result = self.call(known, plain_out, bool(accumulate), *plain)
         else:
             result = self._run(key, spelling, static, Request(self.name, host, plain_out, bool(accumulate), plain))
         return result if out is None else out
 
-    def _traced(self, static: Any, out: Any, accumulate: bool, operands: Sequence[Any], leaves: Sequence[Any]) -> Any:
+    def traced(self, static: Any, out: Any, accumulate: bool, operands: Sequence[Any], boxes: bool) -> Any:
         result = self.function(*[None if o is None else traced.unboxed(o) for o in operands], *static)
         if isinstance(out, Traced):
             return out.assign(self.name, result, accumulate)
         if out is not None:
             traced.refuse("Writing a traced result into a concrete array", "return the result instead")
-        return traced.boxed(result) if any(isinstance(leaf, Traced) for leaf in leaves) else result
+        return traced.boxed(result) if boxes else result
 
     def _run(self, key: bytes | None, spelling: Hashable, static: Any, request: Request) -> Any:
         out, operands = request.out, list(request.operands)
@@ -146,7 +152,8 @@ class Entry:
             )
             if request.flat_length and recording.checks:  # an error must give the position in the real shape
                 return self._run(None, spelling, static, Request(self.name, request.host, out, request.accumulate, operands))
-            if not description or recording.read_a_number:
+            is_first_call, self._is_first_call = self._is_first_call, False
+            if not description or recording.read_a_number or is_first_call:
                 return self._run_once(request, recording)
             plan = request.plan(recording, recording.form, True, self.is_elementwise)
             if key and isinstance(plan, CpuPlan):

@@ -88,6 +88,14 @@ class Recording:
         return fingerprint(nodes), tuple([output.read_only for output in self.outputs])
 
 
+def require_kind(op: str, name: str, values: Node, target_name: str, target: Node) -> None:
+    kind = "unsigned" if type(values.number) is int else values.dtype.kind  # a number's value is checked instead
+    if _KINDS.index(kind) > _KINDS.index(target.dtype.kind):
+        raise TypeError(
+            f"{op}: {target_name} is {target.dtype} and cannot hold {name} of type {values.dtype}; convert with astype"
+        )
+
+
 def written_to(op: str, result: Any, out: Node, accumulate: bool) -> Node:
     """What `out` holds after a call."""
     if not isinstance(result, Node):
@@ -95,8 +103,7 @@ def written_to(op: str, result: Any, out: Node, accumulate: bool) -> Node:
     if result.shape != out.shape and (result.op != "map" or not _broadcasts(result, out)):
         raise ValueError(f"{op}: the result has shape {result.shape}, but out has shape {out.shape}")
     total = out + result if accumulate else shapes.broadcast_to(result, out.shape)
-    if _KINDS.index(total.dtype.kind) > _KINDS.index(out.dtype.kind):
-        raise TypeError(f"{op}: the result is {total.dtype}, which out of type {out.dtype} cannot hold; use astype")
+    require_kind(op, "the result", total, "out", out)
     return cast(total, out.dtype)
 
 

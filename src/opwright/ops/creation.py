@@ -1,0 +1,184 @@
+"""Fills, and ops that put arrays side by side."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opwright import dtypes
+from opwright.dtypes import BOOL, DType
+from opwright.entry import Entry, builtin, entry
+from opwright.graph import context, shapes, traced
+from opwright.graph.elementwise import RangeError, cast, rounded
+from opwright.graph.node import Node, Pick, Shape
+from opwright.maths.scalar import Value
+from opwright.ops.define import Array, helper
+
+
+def _fill_value(op: str, value: Any, dtype: DType) -> Any:
+    """A number as a Python number of the type's own kind, refused if the type cannot hold it."""
+    if isinstance(value, np.generic | np.ndarray) and not value.shape:
+        value = value.item()
+    if not isinstance(value, numbers.Real):
+        return value
+    if dtype is BOOL:
+        return bool(value)
+    is_finite = isinstance(value, int) or math.isfinite(value)
+    if dtype.is_float:
+        overflows = dtype.largest + (1 << (dtype.bias - dtype.fraction_bits - 1))  # the least that rounds to inf
+        if not is_finite or -overflows < value < overflows:  # type: ignore[operator]
+            return value if isinstance(value, int) and abs(value) < 1 << 63 else float(value)
+    elif is_finite and dtype.smallest <= math.trunc(value) <= dtype.largest:
+        return math.trunc(value)
+    limits = f"{-dtype.largest:.5g} to {dtype.largest:.5g}" if dtype.is_float else f"{dtype.smallest} to {dtype.largest}"
+    raise RangeError(f"{op}: {dtype} cannot hold the value {value} (valid: {limits}); choose another dtype")
+
+
+@entry
+def _full(value: Node, shape: Any, dtype: DType) -> Node:
+    return shapes.broadcast_to(rounded(value, dtype, "full"), shapes.checked_shape("full", shape), "full")
+
+
+def _dtype_of(op: str, thing: Any, dtype: Any) -> DType:
+    if dtype is None:
+        dtype = thing.dtype if hasattr(thing, "dtype") else np.asarray(thing).dtype
+    return dtypes.parse(op, dtype)
+
+
+@builtin(0)
+def full(
+    shape: int | Sequence[int], value: Array, dtype: Any = None, *, out: Array | None = None, accumulate: bool = False
+) -> Array:
+    """An array with one value everywhere. A value that the type cannot hold is an error."""
+    chosen = _dtype_of("full", value, dtype)
+    value = _fill_value("full", value, chosen)
+    if context.is_tracing() and out is None:  # so that no array is made
+        return traced.Traced(_full.function(traced.unboxed(value), shape, chosen))
+    return _full.call((shape, chosen), out, accumulate, value)
+
+
+def _second(model: Value, value: Value) -> Value:
+    return value
+
+
+# The model is an operand, though it is never read, so that the result takes its memory order.
+_shaped_like = helper(_second, None, lambda t, *_: t, cost=0, types=lambda op, n: ([n[0].dtype, n[1].dtype], n[1].dtype))
+
+
+def _fill_like(x: Node, value: Node, dtype: DType) -> Node:
+    return _shaped_like(x, shapes.broadcast_to(rounded(value, dtype, "full_like"), x.shape, "full_like"))
+
+
+_full_like = Entry("full_like", _fill_like)
+
+
+@builtin(1)
+def full_like(x: Array, value: Array, dtype: Any = None, *, out: Array | None = None, accumulate: bool = False) -> Array:
+    """`full` with the shape, the device and by default the type of x."""
+    chosen = _dtype_of("full_like", x, dtype)
+    return _full_like.call((chosen,), out, accumulate, x, _fill_value("full_like", value, chosen))
+
+
+_filled_like = Entry("full_like", lambda x, n, dtype: _fill_like(x, traced.unboxed(n), _dtype_of("full_like", x, dtype)), True)
+
+
+@builtin(1)
+def zeros_like(x: Array, dtype: Any = None, *, out: Array | None = None, accumulate: bool = False) -> Array:
+    """`full_like` with 0."""
+    return _filled_like.call((0, dtype), out, accumulate, x)
+
+
+@builtin(1)
+def ones_like(x: Array, dtype: Any = None, *, out: Array | None = None, accumulate: bool = False) -> Array:
+    """`full_like` with 1."""
+    return _filled_like.call((1, dtype), out, accumulate, x)
+
+
+def _tiled(shape: Shape, dtype: DType, pieces: Sequence[tuple[Sequence[int], Node]]) -> Node:
+    """An array that the pieces cover exactly, each from its own corner."""
+    result = Node("blank", shape, dtype)
+    for corner, piece in pieces:
+        result = shapes.scatter(result, piece, [Pick(start, axis) for axis, start in enumerate(corner)], "place")
+    return result
+
+
+def _joined(op: str, pieces: Sequence[Node], axis: Any) -> Node:
+    if axis is None:
+        pieces, axis = [shapes.reshape(piece, (piece.size,)) for piece in pieces], 0
+    at, dtype = shapes.checked_axis(op, axis, pieces[0].ndim), context.habit().common(pieces)
+    placed, start, others = [], 0, shapes.reduced_shape(pieces[0].shape, [at])
+    for position, piece in enumerate(pieces):
+        if shapes.reduced_shape(piece.shape, [at]) != others or piece.ndim != len(others):
+            raise ValueError(
+                f"{op}: array {position} has shape {piece.shape} and array 0 has {pieces[0].shape}, "
+                f"but they may differ only along axis {at}"
+            )
+        placed.append(([start if i == at else 0 for i in range(piece.ndim)], cast(piece, dtype, op)))
+        start += piece.shape[at]
+    return _tiled(shapes.checked_shape(op, (*others[:at], start, *others[at + 1 :])), dtype, placed)
+
+
+def _arrays(op: str, arguments: Sequence[Any]) -> list[Node]:
+    if len(arguments) < 2 or any(argument is None for argument in arguments[:-1]):
+        raise ValueError(f"{op}: it needs one array or more, and nothing else")
+    return list(arguments[:-1])
+
+
+@entry
+def _concatenate(*arguments: Any) -> Node:
+    return _joined("concatenate", _arrays("concatenate", arguments), arguments[-1])
+
+
+@builtin(1)
+def concatenate(
+    arrays: Sequence[Array], axis: int | None = 0, *, out: Array | None = None, accumulate: bool = False
+) -> Array:
+    """The arrays end to end along an axis."""
+    return _concatenate.call((axis,), out, accumulate, *arrays)
+
+
+@entry
+def _stack(*arguments: Any) -> Node:
+    pieces = _arrays("stack", arguments)
+    shape, at = pieces[0].shape, shapes.checked_axis("stack", arguments[-1], pieces[0].ndim + 1)
+    if different := [piece.shape for piece in pieces if piece.shape != shape]:
+        raise ValueError(f"stack: the arrays must have one shape, but there are {shape} and {different[0]}")
+    return _joined("stack", [shapes.reshape(piece, (*shape[:at], 1, *shape[at:])) for piece in pieces], at)
+
+
+@builtin(1)
+def stack(arrays: Sequence[Array], axis: int = 0, *, out: Array | None = None, accumulate: bool = False) -> Array:
+    """The arrays side by side along a new axis."""
+    return _stack.call((axis,), out, accumulate, *arrays)
+
+
+@entry
+def _pad(x: Node, value: Node, pad_width: Any) -> Node:
+    given = np.asarray(pad_width)
+    if given.size and given.dtype.kind not in "iu":
+        raise TypeError(f"pad: pad_width must hold integers, but it is {pad_width!r}")
+    if given.shape not in [(), (1,), (2,), (1, 1), (1, 2), (x.ndim, 1), (x.ndim, 2), (0,) * (not x.ndim)] or (given < 0).any():
+        raise ValueError(f"pad: pad_width is {pad_width!r}; give a (before, after) pair, or one for each of {x.ndim} axes, from 0 up")
+    widths = np.broadcast_to(given, (x.ndim, 2)).tolist() if x.ndim else []
+    if value.shape:
+        raise ValueError(f"pad: value must be one number, but it has shape {value.shape}")
+    shape = shapes.checked_shape("pad", [before + n + after for n, (before, after) in zip(x.shape, widths, strict=True)])
+    corner, fill = [before for before, _ in widths], rounded(value, x.dtype, "pad")
+    pieces = [(corner, cast(x, x.dtype))]
+    for axis, (before, after) in enumerate(widths):
+        for start, extent in ((0, before), (before + x.shape[axis], after)):
+            border = shapes.broadcast_to(fill, (*x.shape[:axis], extent, *shape[axis + 1 :]))
+            pieces.append(([*corner[:axis], start, *[0] * (x.ndim - axis - 1)], border))
+    return _tiled(shape, x.dtype, pieces)
+
+
+@builtin(1)
+def pad(x: Array, pad_width: Any, value: Array = 0, *, out: Array | None = None, accumulate: bool = False) -> Array:
+    """x with a border of one value. `pad_width` is as in NumPy: (before, after) for each axis, or for all."""
+    if type(value) is not int or value:
+        value = _fill_value("pad", value, _dtype_of("pad", x, None))
+    return _pad.call((pad_width,), out, accumulate, x, value)

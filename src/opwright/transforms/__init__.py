@@ -1,0 +1,1 @@
+"""Users' ops, and the functions that differentiate and explain them."""

@@ -1,0 +1,23 @@
+"""Shows what a call would run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from opwright import hosts
+from opwright.request import NUMBERS, Request
+from opwright.transforms.function import bound_positionally, call_on_nodes, unpacked
+from opwright.transforms.gradients import name_of
+
+
+def explain(f: Callable[..., Any], *args: Any, code: bool = False, **attributes: Any) -> str:
+    """The backend, the kernels, what was fused and the bytes allocated for f(*args), which is compiled but not run."""
+    name = name_of(f)
+    arguments, named = bound_positionally(f, args, attributes)
+    operands, layout = unpacked(arguments, getattr(f, "array_parameters", None))
+    host = hosts.host_of(name, operands)
+    plain = [o if o is None or type(o) in NUMBERS else host.adopt(name, o) for o in operands]
+    request = Request(name, host, None, False, plain)
+    recording = request.record(lambda *nodes: call_on_nodes(f, nodes, layout, tuple(named.items())))
+    return f"{name}\n{request.plan(recording, recording.form, True).explain(code)}"

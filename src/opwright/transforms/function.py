@@ -1,0 +1,113 @@
+"""Calls a Python function of traced values as an op."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opwright.entry import Entry
+from opwright.graph import context, traced, trees
+from opwright.graph.node import Node, Operators
+from opwright.graph.traced import Traced
+from opwright.request import NUMBERS
+from opwright.transforms.captures import Captures
+
+Attributes = tuple[tuple[str, Any], ...]
+
+
+class Layout(NamedTuple):
+    """How operands go back into positional arguments. `fixed` has the leaves that are not operands."""
+
+    structure: trees.Structure
+    fixed: tuple[tuple[int, Any], ...]
+
+
+def is_operand(leaf: Any) -> bool:
+    if leaf is None or type(leaf) in NUMBERS or isinstance(leaf, list | np.generic | Operators):
+        return True
+    return hasattr(leaf, "shape") and not isinstance(leaf, type | np.dtype)
+
+
+def unpacked(args: Sequence[Any], arrays: int | None) -> tuple[list[Any], Layout | None]:
+    """Arguments after the first `arrays`, such as a built-in op's axes, are never operands."""
+    arrays = len(args) if arrays is None else arrays
+    leaves, structure = trees.flatten(tuple(args[:arrays]), lists_are_arrays=True)
+    assert structure is not None
+    structure = structure._replace(children=(*structure.children, *[None] * len(args[arrays:])))
+    fixed = [(i, leaf) for i, leaf in enumerate(leaves) if not is_operand(leaf)]
+    fixed += enumerate(args[arrays:], len(leaves))
+    is_flat = not fixed and not any(structure.children)
+    return list(filter(is_operand, leaves)), None if is_flat else Layout(structure, tuple(fixed))
+
+
+def packed(operands: Sequence[Any], layout: Layout | None) -> tuple[Any, ...]:
+    leaves = list(operands)
+    for position, leaf in layout.fixed if layout else ():
+        leaves.insert(position, leaf)
+    return tuple(trees.unflatten(layout.structure, leaves) if layout else leaves)
+
+
+def result_nodes(result: Any) -> Any:
+    """A function's result with its arrays as nodes. Other leaves stay as they are."""
+    return trees.mapped(lambda leaf: traced.strong(leaf) if leaf is not None and is_operand(leaf) and type(leaf) not in NUMBERS else leaf, result)
+
+
+def call_on_nodes(function: Callable[..., Any], nodes: Sequence[Node | None], layout: Layout | None, attributes: Attributes) -> Any:
+    arguments = [None if node is None else Traced(node, None, is_argument=True) for node in nodes]
+    return result_nodes(function(*packed(arguments, layout), **dict(attributes)))
+
+
+def bound_positionally(function: Any, args: Sequence[Any], attributes: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    """A positional parameter is a run-time value even if it is passed by name."""
+    if attributes and not hasattr(function, "array_parameters"):
+        with contextlib.suppress(TypeError, ValueError):  # the call itself will say what is wrong
+            bound = inspect.signature(function).bind(*args, **attributes)
+            return bound.args, bound.kwargs
+    return args, attributes
+
+
+# What is done with a function: (the function, operand nodes, their layout, the attributes) -> a tree of nodes
+Transform = Callable[[Callable[..., Any], Sequence[Node | None], Layout | None, Attributes], Any]
+
+
+class FunctionEntry(Entry):
+    """`call((attributes, None), out, accumulate, *args)` applies a transform to a function.
+
+    With `remembers`, the function is traced once for each kind of arguments, while what it captures allows.
+    """
+
+    def __init__(self, name: str, source: Callable[..., Any], transform: Transform, remembers: bool) -> None:
+        super().__init__(name, lambda *arguments: transform(source, arguments[:-2], arguments[-1], arguments[-2]))
+        self.source, self.remembers = source, remembers
+        self.arrays: int | None = getattr(source, "array_parameters", None)
+        self.captures = Captures()
+        self._has_looked = False
+        if not remembers:
+            self.call = lambda *arguments: self.miss(None, *arguments)
+
+    def look_again(self) -> None:
+        self.forget()
+        self.captures, self._has_looked = Captures(self.source), True
+
+    def is_repeatable(self, static: Any) -> bool:
+        if self.remembers and not self._has_looked:
+            self.look_again()
+        return self.remembers and self.captures.is_fixed and Captures(static).is_fixed
+
+    def miss(self, key: bytes | None, static: Any, out: Any, accumulate: Any, *args: Any) -> Any:
+        attributes, layout = static
+        if layout is not None:
+            return super().miss(key, static, out, accumulate, *args)
+        arguments, named = bound_positionally(self.source, args, dict(attributes))
+        operands, layout = unpacked(arguments, self.arrays)
+        static = tuple(named.items()), layout
+        if context.is_tracing() and not isinstance(out, np.ndarray):
+            # The function may close over traced values, so it is part of the trace even if no operand is.
+            return self.traced(static, out, bool(accumulate), operands, True)
+        if layout is None and len(named) == len(attributes):
+            return super().miss(key, static, out, accumulate, *operands)
+        return super().miss(None, static, out, accumulate, *operands)

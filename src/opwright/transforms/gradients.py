@@ -1,0 +1,155 @@
+"""grad, value_and_grad and jvp."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from opwright.entry import Entry, builtin
+from opwright.graph import differentiate, shapes, traced, trees
+from opwright.graph.elementwise import as_node, cast
+from opwright.graph.node import Node
+from opwright.request import NUMBERS
+from opwright.transforms.function import Attributes, FunctionEntry, Layout, Transform, packed, result_nodes
+from opwright.transforms.op import callable_for
+
+
+def name_of(function: Any) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def transformed(op: str, function: Callable[..., Any], key: Hashable, transform: Transform) -> Any:
+    """An op keeps what is derived from it, and so its traces. A plain function is traced on every call."""
+    if not callable(function):
+        raise TypeError(f"{op}: the first argument must be a function, but it is {type(function).__name__}")
+    is_op = hasattr(function, "opwright_sources") or hasattr(function, "array_parameters")
+    known = vars(function).setdefault("derivatives", {}) if is_op else {}
+    if key not in known:
+        remembers = is_op and getattr(function, "remembers", True)
+        entry = FunctionEntry(f"{op}({name_of(function)})", function, transform, remembers)
+        known[key] = callable_for(entry, function)
+        known[key].remembers, known[key].entry = remembers, entry
+    return known[key]
+
+
+def run_on(function: Callable[..., Any], args: Sequence[Any], attributes: Attributes) -> Any:
+    """Call a function on trees of nodes."""
+    return result_nodes(function(*traced.boxed(tuple(args), is_argument=True), **dict(attributes)))
+
+
+def is_floating(leaf: Any) -> bool:
+    return isinstance(leaf, Node) and leaf.dtype.is_float
+
+
+def _variable(op: str, position: int, leaf: Any) -> Node:
+    if not is_floating(leaf):
+        found = leaf.dtype if isinstance(leaf, Node) else type(leaf).__name__
+        raise TypeError(f"{op}: argument {position} is {found}, but only floating arguments have gradients; use astype")
+    return differentiate.alias(leaf)
+
+
+def _scalar(op: str, result: Any, has_aux: bool) -> Node:
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError(f"{op}: with has_aux=True the function must return (value, aux)")
+    value = result[0] if has_aux else result
+    value = as_node(value) if type(value) in NUMBERS else value
+    if not is_floating(value) or value.shape:
+        found = f"{value.dtype} of shape {value.shape}" if isinstance(value, Node) else type(value).__name__
+        raise TypeError(f"{op}: the function must return a floating scalar, but it returned {found}; sum it, or use ow.vjp")
+    scalar: Node = value
+    return scalar
+
+
+def _with_gradient(
+    op: str,
+    argnums: int | tuple[int, ...],
+    has_aux: bool,
+    function: Callable[..., Any],
+    nodes: Sequence[Node | None],
+    layout: Layout | None,
+    attributes: Attributes,
+) -> Any:
+    args = list(packed(nodes, layout))
+    wanted = argnums if isinstance(argnums, tuple) else (argnums,)
+    if not all(-len(args) <= position < len(args) for position in wanted):
+        raise TypeError(f"{op}: argnums is {argnums}, but the call has {len(args)} positional arguments")
+    for position in {position % len(args) for position in wanted}:
+        args[position] = trees.mapped(functools.partial(_variable, op, position), args[position])
+    result = run_on(function, args, attributes)
+    value = _scalar(op, result, has_aux)
+    variables, structure = trees.flatten(tuple(args[i] for i in wanted) if isinstance(argnums, tuple) else args[argnums])
+    gradients = differentiate.pull_back([value], [shapes.constant(1, value.dtype)], variables)
+    gradient = trees.unflatten(structure, gradients)
+    if op == "grad":
+        return (gradient, result[1]) if has_aux else gradient
+    return ((value, result[1]) if has_aux else value), gradient
+
+
+def _differentiated(op: str, function: Callable[..., Any], argnums: Any, has_aux: bool) -> Callable[..., Any]:
+    if type(argnums) is not int:
+        positions = shapes.integers(op, "argnums", argnums)
+        argnums = positions if isinstance(argnums, tuple | list | range) else positions[0]
+    key = op, argnums, bool(has_aux)
+    derivative: Callable[..., Any] = transformed(op, function, key, functools.partial(_with_gradient, *key))
+    return derivative
+
+
+def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """The function that gives the gradient of a scalar function. With `has_aux`, (gradient, aux)."""
+    return _differentiated("grad", f, argnums, has_aux)
+
+
+def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """The function that gives (value, gradient) in one go. With `has_aux`, ((value, aux), gradient)."""
+    return _differentiated("value_and_grad", f, argnums, has_aux)
+
+
+def matching(op: str, what: str, given: Node | None, model: Node) -> Node:
+    """A tangent or a cotangent in the shape and type of its array. None is zero, and a number is spread."""
+    if given is None:
+        return shapes.zeros_like(model)
+    if given.shape != model.shape and given.number is None:
+        raise ValueError(f"{op}: the {what} has shape {given.shape}, but it must have its array's shape {model.shape}")
+    return shapes.broadcast_to(cast(given, model.dtype, op), model.shape)
+
+
+def _pushed(function: Callable[..., Any], nodes: Sequence[Node | None], layout: Layout | None, attributes: Attributes) -> Any:
+    *primals, tangents = packed(nodes, layout)
+    leaves, structure = trees.flatten(tuple(primals))
+    inputs, given = [], []
+    for position, tangent in enumerate(trees.leaves_like(structure, tangents, "jvp: tangents")):
+        if is_floating(leaves[position]) and tangent is not None:
+            leaves[position] = differentiate.alias(leaves[position])
+            inputs.append(leaves[position])
+            given.append(matching("jvp", "tangent", tangent, inputs[-1]))
+    result = run_on(function, trees.unflatten(structure, leaves), attributes)
+    outputs, results = trees.flatten(result)
+    floating = list(filter(is_floating, outputs))
+    found = dict(zip(floating, differentiate.push_forward(inputs, given, floating), strict=True))
+    slopes = [matching("jvp", "tangent", found[y], y) if is_floating(y) else None for y in outputs]
+    return result, trees.unflatten(results, slopes)
+
+
+def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], **attributes: Any) -> tuple[Any, Any]:
+    """f(*primals), and its derivative in the direction of the tangents. A tangent of None is zero."""
+    if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list) or len(primals) != len(tangents):
+        raise TypeError("jvp: primals and tangents must be tuples of one length, as in ow.jvp(f, (x,), (dx,))")
+    arrays = getattr(f, "array_parameters", len(primals))
+    if arrays < len(primals):  # a built-in op's further arguments are attributes
+        return jvp(lambda *args: f(*args, *primals[arrays:], **attributes), primals[:arrays], tangents[:arrays])
+    pushed = transformed("jvp", f, "jvp", _pushed)
+    pushed.entry.arrays = None
+    result: tuple[Any, Any] = pushed(*primals, tuple(tangents), **attributes)
+    return result
+
+
+_stop_gradient = Entry("stop_gradient", differentiate.stop_gradient, elementwise=True)
+
+
+@builtin(1)
+def stop_gradient(x: Any) -> Any:
+    """x as a constant: no gradient passes through it."""
+    if isinstance(x, tuple | dict):
+        return trees.mapped(stop_gradient, x)
+    return _stop_gradient.call((), None, False, x)

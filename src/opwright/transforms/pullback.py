@@ -1,0 +1,120 @@
+"""vjp: one plan for the result and what must be saved, and one for the gradients."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opwright.entry import Entry
+from opwright.graph import context, differentiate, sizes, traced, trees
+from opwright.graph.node import Node, walk
+from opwright.graph.recording import Apply, Operand, Output, form_of
+from opwright.graph.simplify import simplify
+from opwright.transforms.function import Attributes, Layout, packed, unpacked
+from opwright.transforms.gradients import is_floating, matching, run_on, transformed
+
+
+def _variables(args: Sequence[Any]) -> tuple[list[Any], trees.Structure]:
+    leaves, structure = trees.flatten(tuple(args))
+    return [differentiate.alias(leaf) if is_floating(leaf) else leaf for leaf in leaves], structure
+
+
+def _gradients(leaves: Sequence[Any], structure: trees.Structure, gradients: Sequence[Node]) -> Any:
+    """None stands for each argument that holds nothing floating."""
+    found = iter(gradients)
+    per_argument = trees.unflatten(structure, [next(found) if is_floating(leaf) else None for leaf in leaves])
+    return tuple(tree if any(leaf is not None for leaf in trees.flatten(tree)[0]) else None for tree in per_argument)
+
+
+def _cotangent_leaves(results: trees.Structure, floating: Sequence[bool], cotangent: Any) -> list[Any]:
+    leaves = trees.leaves_like(results, cotangent, "pullback: the cotangent")
+    return [leaf for leaf, wanted in zip(leaves, floating, strict=True) if wanted]
+
+
+def _saved(outputs: Sequence[Node], gradients: Sequence[Node], probes: Sequence[Node]) -> list[Node]:
+    """What the backward pass reads: inputs, results, and what is costly and small. It recomputes the rest."""
+    order = walk(outputs)
+    large = sizes.enlarged(order, outputs)
+    kept = {node for node in outputs if node.args and not node.dtype.is_half}  # a half result has been rounded
+    for node in order:
+        long = node.op == "state" and not sizes.is_short(node.args[0]) and node not in large
+        if long or (node.op == "scatter" and node.attr[1] != "place" and not node.dtype.is_half):
+            kept.add(node)
+    reached = walk(gradients, lambda node: () if node in kept else node.args)
+    return [node for node in reached if node in kept or (node.op == "input" and node not in probes)]
+
+
+def _pullback(backward: Entry, results: trees.Structure, floating: Sequence[bool], *saved: Any) -> Callable[..., Any]:
+    def pullback(cotangent: Any) -> Any:
+        return backward.call((), None, False, *saved, *_cotangent_leaves(results, floating, cotangent))
+
+    return pullback
+
+
+def _split(function: Callable[..., Any], nodes: Sequence[Node | None], layout: Layout | None, attributes: Attributes) -> Any:
+    leaves, structure = _variables(packed(nodes, layout))
+    outputs, results = trees.flatten(run_on(function, trees.unflatten(structure, leaves), attributes))
+    floating = list(filter(is_floating, outputs))
+    probes = [Node("input", y.shape, y.dtype, (), ("cotangent", i)) for i, y in enumerate(floating)]
+    gradients = differentiate.pull_back(floating, probes, list(filter(is_floating, leaves)))
+    arrays = [leaf for leaf in outputs if isinstance(leaf, Node)]
+    simple = simplify([*arrays, *gradients])
+    arrays, gradients = simple[: len(arrays)], simple[len(arrays) :]
+    saved = _saved(arrays, gradients, probes)
+
+    def pulled(*given: Node) -> Any:
+        cotangents = [matching("pullback", "cotangent", *pair) for pair in zip(given[len(saved) :], probes, strict=True)]
+        replaced = dict(zip([*saved, *probes], [*given[: len(saved)], *cotangents], strict=True))
+        return _gradients(leaves, structure, simplify(gradients, replaced))
+
+    trace = context.current()
+    returned = [Output(node, read_only=node in saved and node.op != "input") for node in arrays]
+    shared = {output.node: output for output in returned if output.read_only}
+
+    def keep(node: Node) -> Any:
+        if node.op != "input":
+            return shared.get(node) or Output(node)
+        return Operand(node.attr) if node.attr < len(nodes) else trace.captured[node.attr - len(nodes)]
+
+    remaining = iter(returned)
+    result = form_of(trees.unflatten(results, [next(remaining) if isinstance(y, Node) else y for y in outputs]))
+    # A backward pass that is traced anew with each call finds its plan by its graph.
+    backward = Entry("pullback", pulled, shares_plans=True)
+    if results is None and floating:  # the usual case needs no Python between the pullback and generated code
+        return Apply(None, [result, Apply(functools.partial, [backward.bound(), (), None, False, *map(keep, saved)])])
+    make = functools.partial(_pullback, backward, results, [is_floating(y) for y in outputs])
+    return Apply(None, [result, Apply(make, list(map(keep, saved)))])
+
+
+def _within_trace(f: Callable[..., Any], args: Sequence[Any], attributes: Attributes) -> tuple[Any, Callable[..., Any]]:
+    operands, layout = unpacked(args, getattr(f, "array_parameters", None))
+    leaves, structure = _variables(packed([None if o is None else traced.unboxed(o) for o in operands], layout))
+    result = run_on(f, trees.unflatten(structure, leaves), attributes)
+    outputs, results = trees.flatten(result)
+    floating = list(filter(is_floating, outputs))
+
+    def pullback(cotangent: Any) -> Any:
+        given = _cotangent_leaves(results, [is_floating(y) for y in outputs], cotangent)
+        nodes = [None if leaf is None else traced.unboxed(leaf) for leaf in given]
+        cotangents = [matching("pullback", "cotangent", *pair) for pair in zip(nodes, floating, strict=True)]
+        gradients = differentiate.pull_back(floating, cotangents, list(filter(is_floating, leaves)))
+        return traced.boxed(_gradients(leaves, structure, gradients))
+
+    return traced.boxed(result), pullback
+
+
+def vjp(f: Callable[..., Any], *args: Any, **attributes: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+    """f(*args), and a pullback from its cotangent to the arguments' gradients, None for those not floating.
+
+    The pullback refers to the arguments as a view does. A result that it needs is read-only.
+    """
+    result: tuple[Any, Any]
+    if context.is_tracing():
+        return _within_trace(f, args, tuple(attributes.items()))
+    try:
+        forward = f.derivatives["vjp"]  # type: ignore[attr-defined]
+    except (AttributeError, KeyError):
+        forward = transformed("vjp", f, "vjp", _split)
+    result = forward(*args, **attributes)
+    return result
