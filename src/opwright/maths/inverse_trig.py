@@ -21,11 +21,10 @@ def _arc(x: Value, quarters: Value, factor: Value) -> Value:
     s, square = select(is_central, size, root), select(is_central, x * x, half_gap)
     base, base_low = quarters * HALF_PI[x.dtype][0], quarters * HALF_PI[x.dtype][1]
     head, error = exact_fma(factor, s, base)
-    series = horner(square, ASIN[x.dtype])
-    if not needs_low_parts(x):
-        return head + fma(factor * s * square, series, base_low)
-    tail = fma(s * square, series, select(is_central, 0, sqrt_error(root, half_gap)))
-    return head + fma(factor, tail, base_low + error)
+    low = base_low + error
+    if needs_low_parts(x):
+        low = fma(factor, select(is_central, 0, sqrt_error(root, half_gap)), low)
+    return head + fma(factor * s * square, horner(square, ASIN[x.dtype]), low)
 
 
 def asin(x: Value) -> Value:

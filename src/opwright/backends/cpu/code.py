@@ -204,8 +204,7 @@ class Code:
         if isinstance(function, str):
             returned = vectors.call(self.builder, function, result, *registers)
         else:
-            callee = function.pointer
-            callee.function_type = ir.FunctionType(result, [I64] * len(args))
+            callee = self.builder.inttoptr(function.register, ir.FunctionType(result, [I64] * len(args)).as_pointer())
             returned = self.builder.call(callee, registers)
         if result is VOID:
             return self.word(0)
