@@ -1,0 +1,1 @@
+"""`opwright bench`: our ops beside the same work in other libraries."""
