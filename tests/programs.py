@@ -46,7 +46,25 @@ def _step(random, values):
     x = values[recent]
     axis = int(random.integers(max(x.ndim, 1)))
     axes = tuple(int(a) for a in np.flatnonzero(random.random(x.ndim) < 0.3)) or (axis,)
-    kind = _choice(random, "unary binary binary binary outer reduce reduce centre softmax view reshape take scatter join".split())
+    kind = _choice(
+        random,
+        [
+            "unary",
+            "binary",
+            "binary",
+            "binary",
+            "outer",
+            "reduce",
+            "reduce",
+            "centre",
+            "softmax",
+            "view",
+            "reshape",
+            "take",
+            "scatter",
+            "join",
+        ],
+    )
     if kind == "unary" or not x.ndim:
         unary = _choice(random, UNARY)
         return lambda v: unary(v[recent])
@@ -83,7 +101,11 @@ def random_program(seed, length=9):
     """A function with a tuple of results, and float64 arguments for it."""
     random = np.random.default_rng(seed)
     shape = random_shape(random, random.integers(1, 4), 20_000)
-    shapes = [shape, tuple(n if random.random() < 0.6 else 1 for n in shape), (*random_shape(random, 1, 300), *shape[1:])]
+    shapes = [
+        shape,
+        tuple(n if random.random() < 0.6 else 1 for n in shape),
+        (*random_shape(random, 1, 300), *shape[1:]),
+    ]
     arguments = [held_somehow(random.standard_normal(each), random) for each in shapes]
     values, steps = list(arguments), []
     while len(steps) < length:

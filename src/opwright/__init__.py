@@ -1,17 +1,65 @@
 """Tensor operators written once in Python, and run as fused forward and gradient kernels."""
 
+from opwright.control import empty_cache, get_num_threads, set_num_threads
 from opwright.ops.activation import erf, gelu, relu, sigmoid, silu, softplus
-from opwright.ops.arithmetic import abs, add, astype, clip, conj, divide, floor, floor_divide, imag, maximum, minimum, multiply, negative, positive, real, remainder, sign, square, subtract, where
+from opwright.ops.arithmetic import (
+    abs,
+    add,
+    astype,
+    clip,
+    conj,
+    divide,
+    floor,
+    floor_divide,
+    imag,
+    maximum,
+    minimum,
+    multiply,
+    negative,
+    positive,
+    real,
+    remainder,
+    sign,
+    square,
+    subtract,
+    where,
+)
 from opwright.ops.contraction import dot, einsum, matmul
 from opwright.ops.creation import concatenate, full, full_like, ones_like, pad, stack, zeros_like
 from opwright.ops.exponential import exp, exp2, expm1, log, log1p, log2, logaddexp, pow, rsqrt, sqrt, xlogy
-from opwright.ops.indexing import gather_nd, scatter_nd, scatter_nd_add, scatter_reduce, slice, strided_slice, take, take_along_axis
-from opwright.ops.logic import bitwise_and, bitwise_invert, bitwise_or, bitwise_xor, equal, greater, greater_equal, isfinite, isinf, isnan, less, less_equal, logical_and, logical_not, logical_or, logical_xor, not_equal
+from opwright.ops.indexing import (
+    gather_nd,
+    scatter_nd,
+    scatter_nd_add,
+    scatter_reduce,
+    slice,
+    strided_slice,
+    take,
+    take_along_axis,
+)
+from opwright.ops.logic import (
+    bitwise_and,
+    bitwise_invert,
+    bitwise_or,
+    bitwise_xor,
+    equal,
+    greater,
+    greater_equal,
+    isfinite,
+    isinf,
+    isnan,
+    less,
+    less_equal,
+    logical_and,
+    logical_not,
+    logical_or,
+    logical_xor,
+    not_equal,
+)
 from opwright.ops.product import prod
 from opwright.ops.reduction import all, any, argmax, argmin, max, mean, min, norm, sum, var
 from opwright.ops.softmax import log_softmax, logsumexp, softmax
 from opwright.ops.trigonometric import acos, acosh, asin, asinh, atan, atan2, atanh, cos, cosh, sin, sinh, tan, tanh
-from opwright.control import empty_cache, get_num_threads, set_num_threads
 from opwright.registry import kernel, support
 from opwright.transforms.explain import explain
 from opwright.transforms.gradients import grad, jvp, stop_gradient, value_and_grad

@@ -36,9 +36,7 @@ def _version() -> bytes:
 
 def _is_private(status: os.stat_result) -> bool:
     """Whether only this user can write there. Windows has access lists instead, inherited from the profile."""
-    return os.name == "nt" or (
-        status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    )
+    return os.name == "nt" or (status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
 
 
 def _checksum(name: str, payload: bytes) -> bytes:

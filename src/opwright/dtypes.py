@@ -31,7 +31,8 @@ class DType:
         if self.name == "bfloat16":
             import ml_dtypes  # slow to import, and most programs never need it
 
-            return np.dtype(ml_dtypes.bfloat16)
+            found: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return found
         return np.dtype(self.name)
 
     @property

@@ -48,7 +48,7 @@ def is_immutable(thing: Any) -> bool:
     return thing is None or thing is ... or isinstance(thing, simple) or type(thing).__name__ == "dtype"
 
 
-def _spelling(static: Any) -> Hashable:
+def _spelling(static: Any) -> Any:
     """Equal only for attributes that behave alike, which 1, 1.0 and True do not. None if one is mutable."""
     if isinstance(static, tuple | list):
         items = tuple(map(_spelling, static))
@@ -79,7 +79,9 @@ class Entry:
     An elementwise function is compiled whole, may work in place, and has one plan for all packed shapes.
     """
 
-    def __init__(self, name: str, function: Callable[..., Any], elementwise: bool = False, shares_plans: bool = False) -> None:
+    def __init__(
+        self, name: str, function: Callable[..., Any], elementwise: bool = False, shares_plans: bool = False
+    ) -> None:
         self.name, self.function, self.is_elementwise = name, function, elementwise
         self._is_first_call = shares_plans  # such an entry is often used once, so its own plan is not yet worthwhile
         self.call: Callable[..., Any] = self._first_call
@@ -118,7 +120,7 @@ class Entry:
         known = spelling and (_statics.get(spelling) or _remember(_statics, spelling, _copied(static), _MOST_STATICS))
         # Generated code tells attributes apart by identity, so call again with the ones that it has seen.
         changed = plain_out is not out or any(a is not b for a, b in zip(plain, operands, strict=True))
-        changed = changed or type(accumulate) is not bool or (key and spelling and not _same_objects(static, known))
+        changed = changed or type(accumulate) is not bool or bool(key and spelling and not _same_objects(static, known))
         if changed and spelling:
             result = self.call(known, plain_out, bool(accumulate), *plain)
         else:
@@ -133,7 +135,7 @@ class Entry:
             traced.refuse("Writing a traced result into a concrete array", "return the result instead")
         return traced.boxed(result) if boxes else result
 
-    def _run(self, key: bytes | None, spelling: Hashable, static: Any, request: Request) -> Any:
+    def _run(self, key: bytes | None, spelling: Any, static: Any, request: Request) -> Any:
         out, operands = request.out, list(request.operands)
         if overwritten := request.overwritten(self.is_elementwise):
             for position in overwritten:
@@ -148,10 +150,14 @@ class Entry:
             if key and key[0] == KEY_IS_FLAT and description:
                 request.flatten(_FLAT_EXAMPLE)
             recording = request.record(
-                lambda *nodes: self.function(*[as_node(baked[i]) if i in baked else n for i, n in enumerate(nodes)], *static)
+                lambda *nodes: self.function(
+                    *[as_node(baked[i]) if i in baked else n for i, n in enumerate(nodes)], *static
+                )
             )
             if request.flat_length and recording.checks:  # an error must give the position in the real shape
-                return self._run(None, spelling, static, Request(self.name, request.host, out, request.accumulate, operands))
+                return self._run(
+                    None, spelling, static, Request(self.name, request.host, out, request.accumulate, operands)
+                )
             is_first_call, self._is_first_call = self._is_first_call, False
             if not description or recording.read_a_number or is_first_call:
                 return self._run_once(request, recording)

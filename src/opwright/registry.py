@@ -58,12 +58,14 @@ def _second_gradient(name: str) -> Callable[..., Any]:
     return op(double_gradient)
 
 
-def _pulled_back(name: str, arrays: Sequence[Any], dout: Any, attributes: Sequence[Any], options: dict[str, Any]) -> Any:
+def _pulled_back(
+    name: str, arrays: Sequence[Any], dout: Any, attributes: Sequence[Any], options: dict[str, Any]
+) -> Any:
     needs = options.pop("needs", None)
     result, pullback = vjp(lambda *given: OPS[name](*given, *attributes, **options), *arrays)
     _require_floating(f"{name}_grad", result.node)
     gradients = pullback(dout.reshape(result.shape) if dout.size == result.size and dout.ndim != result.ndim else dout)
-    gradients = [g for i, g in enumerate(gradients) if i not in _INDEX_POSITIONS.get(name, ())]
+    gradients = tuple(g for i, g in enumerate(gradients) if i not in _INDEX_POSITIONS.get(name, ()))
     if needs is not None and len(needs) != len(gradients):
         raise ValueError(f"{name}_grad: needs must have {len(gradients)} items, but it is {needs!r}")
     wanted = tuple(g if needs is None or needs[i] else None for i, g in enumerate(gradients))
@@ -95,7 +97,22 @@ def _general_gradient(name: str) -> Callable[..., Any]:
     return fused(gradient, count + takes_result + (name != "scatter_nd_add"))
 
 
-_WITHOUT_GRADIENT = {"argmax", "argmin", "any", "all", "nonzero", "argwhere", "full", "full_like", "zeros_like", "ones_like", "concatenate", "stack", "einsum", "stop_gradient"}
+_WITHOUT_GRADIENT = {
+    "argmax",
+    "argmin",
+    "any",
+    "all",
+    "nonzero",
+    "argwhere",
+    "full",
+    "full_like",
+    "zeros_like",
+    "ones_like",
+    "concatenate",
+    "stack",
+    "einsum",
+    "stop_gradient",
+}
 
 
 def _has_gradient(name: str) -> bool:

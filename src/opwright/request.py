@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -88,7 +88,7 @@ class Request:
                 buffer.shape, buffer.strides = (length,), (buffer.dtype.itemsize,)
 
     @property
-    def signature(self) -> Hashable:
+    def signature(self) -> tuple[Any, ...]:
         layouts = [b and (b.shape, b.strides, b.dtype, b.swapped) for b in (*self.inputs, self.target)]
         return self.host, self.accumulate, *layouts
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -33,4 +34,4 @@ def about(random: Random, size: int) -> int:
 
 
 def between(random: Random, low: int, high: int) -> int:
-    return round(low * (high / low) ** random.random())
+    return round(low * math.pow(high / low, random.random()))

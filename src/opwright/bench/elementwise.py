@@ -36,7 +36,9 @@ def _case(group: str, op: str, dtype: str, size: int, seed: int, gradient: bool 
 
 
 def cases(random: Random) -> Iterator[Case]:
-    def group(name: str, types: tuple[str, ...], sizes: list[tuple[int, int]], gradient: bool = False) -> Iterator[Case]:
+    def group(
+        name: str, types: tuple[str, ...], sizes: list[tuple[int, int]], gradient: bool = False
+    ) -> Iterator[Case]:
         for op in _RANGES:
             for dtype in types:
                 for low, high in sizes:

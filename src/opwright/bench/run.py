@@ -49,7 +49,9 @@ def run(pattern: str, seed: int, names: Sequence[str] | None, report: Path | Non
     everything = [case for family in _FAMILIES for case in family.cases(np.random.default_rng(seed))]
     cases = [case for case in everything if re.search(pattern, f"{case.group}: {case.name}")]
     if not cases:
-        raise ValueError(f"bench: no case matches {pattern!r}; they are named like {everything[0].group}: {everything[0].name}")
+        raise ValueError(
+            f"bench: no case matches {pattern!r}; they are named like {everything[0].group}: {everything[0].name}"
+        )
     others = [peers.PEERS[name]() for name in names or peers.installed()]
     versions = {peer.name: metadata.version({"paddle": "paddlepaddle"}.get(peer.name, peer.name)) for peer in others}
     setting = {"seed": seed, "threads": ow.get_num_threads(), "cpu": host_target().cpu, "code": host_target().name}

@@ -89,9 +89,7 @@ class Node(Operators):
 
     __slots__ = ("args", "attr", "dtype", "number", "op", "serial", "shape")
 
-    def __init__(
-        self, op: str, shape: Shape, dtype: DType, args: tuple[Node, ...] = (), attr: Any = None
-    ) -> None:
+    def __init__(self, op: str, shape: Shape, dtype: DType, args: tuple[Node, ...] = (), attr: Any = None) -> None:
         self.op = op
         self.shape = shape
         self.dtype = dtype
@@ -123,9 +121,7 @@ class Node(Operators):
         return OPS[name](*operands)
 
 
-def walk(
-    roots: Iterable[Node], args_of: Callable[[Node], Sequence[Node]] | None = None, since: int = 0
-) -> list[Node]:
+def walk(roots: Iterable[Node], args_of: Callable[[Node], Sequence[Node]] | None = None, since: int = 0) -> list[Node]:
     """The nodes under `roots` whose serial is at least `since`, in the order in which they were made."""
     seen = {root for root in roots if root.serial >= since}
     stack = list(seen)

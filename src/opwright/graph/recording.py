@@ -121,7 +121,7 @@ def record(
     def capture(thing: Any) -> Node:
         if isinstance(thing, np.generic) and thing.dtype.name in dtypes.BY_NAME:
             dtype = dtypes.BY_NAME[thing.dtype.name]
-            return shapes.constant(float(thing) if dtype.is_float else int(thing), dtype)  # type: ignore[arg-type, call-overload]
+            return shapes.constant(float(thing) if dtype.is_float else int(thing), dtype)
         if id(thing) not in nodes:
             array, node = adopt(thing, operands + len(trace.captured))
             trace.captured.append(array)

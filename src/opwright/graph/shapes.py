@@ -86,9 +86,7 @@ def view(x: Node, picks: Iterable[Pick], shape: Shape, indices: Sequence[Node] =
     return Node("view", shape, x.dtype, (x, *indices), tuple(picks))
 
 
-def scatter(
-    base: Node, updates: Node, picks: Iterable[Pick], combine: str, indices: Sequence[Node] = ()
-) -> Node:
+def scatter(base: Node, updates: Node, picks: Iterable[Pick], combine: str, indices: Sequence[Node] = ()) -> Node:
     """The transpose of `view`. `combine` is sum, max, min, or place: a sum with elements known to be 0."""
     return Node("scatter", base.shape, base.dtype, (base, updates, *indices), (tuple(picks), combine))
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 
 class Branch(NamedTuple):
-    kind: type
+    kind: Any  # a type
     keys: tuple[Any, ...]  # of a dictionary
     children: tuple[Structure, ...]
 

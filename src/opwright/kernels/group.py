@@ -27,7 +27,7 @@ class Kernel:
     def note(self, nest: Nest) -> None:
         for access in (*nest.reads, *nest.writes):
             if access.buffer:
-                plain = {access.plain_axis(d, nest.extents): d for d in range(len(access.index))}
+                plain = {access.plain_axis(d, nest.extents): d for d in range(len(access.indices))}
                 found = {shared: plain[axis] for shared, axis in self.axes[nest].items() if axis in plain}
                 self.agree(access.buffer, found)
         self.written.update(nest.written)

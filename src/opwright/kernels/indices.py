@@ -48,9 +48,7 @@ class SplitAxis(Exception):
         self.axis, self.inner = axis, inner
 
 
-def divided(
-    index: Linear, divisor: int, extents: Sequence[int], at_run_time: Callable[[Linear, int], Point]
-) -> Point:
+def divided(index: Linear, divisor: int, extents: Sequence[int], at_run_time: Callable[[Linear, int], Point]) -> Point:
     """The quotient and the remainder of an index, kept linear wherever splitting an axis allows."""
     whole = tuple([(atom, factor // divisor) for atom, factor in index.terms if factor % divisor == 0])
     rest = tuple([(atom, factor) for atom, factor in index.terms if factor % divisor])

@@ -34,8 +34,8 @@ def _memory_order(nest: Nest) -> tuple[int, ...]:
 
 def _dimension_order(nest: Nest, write: Access, buffer: Buffer) -> list[int]:
     order = list(range(len(buffer.shape)))
-    moving = [dimension for dimension in order if write.index[dimension].terms]
-    ranked = sorted(moving, key=lambda d: max(nest.order.index(axis) for axis, _ in write.index[d].terms))
+    moving = [dimension for dimension in order if write.indices[dimension].terms]
+    ranked = sorted(moving, key=lambda d: max(nest.order.index(axis) for axis, _ in write.indices[d].terms))
     for place, dimension in zip(moving, ranked, strict=True):
         order[place] = dimension
     if all(written.role == "temporary" for written in nest.written):

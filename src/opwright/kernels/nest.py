@@ -59,12 +59,12 @@ class Access(NamedTuple):
     """Which element of a buffer belongs to each point of a nest."""
 
     buffer: Buffer | None  # without one, the only index is itself the value
-    index: tuple[Index, ...]
+    indices: tuple[Index, ...]
     indirect: tuple[tuple[int, int], ...] = ()  # (dimension, coefficient) of each index known only at run time
 
     def plain_axis(self, dimension: int, extents: Sequence[int]) -> int | None:
         """The axis that runs once over the whole of a dimension, if that is all there is to its index."""
-        offset, terms = self.index[dimension]
+        offset, terms = self.indices[dimension]
         if offset or len(terms) != 1 or any(dimension == other for other, _ in self.indirect):
             return None
         axis, coefficient = terms[0]
@@ -75,7 +75,7 @@ class Access(NamedTuple):
         scales = (1,) if self.buffer is None else self.buffer.strides
         assert scales is not None
         offset, strides = 0, [0] * rank
-        for index, scale in zip(self.index, scales, strict=True):
+        for index, scale in zip(self.indices, scales, strict=True):
             offset += index.offset * scale
             for axis, coefficient in index.terms:
                 strides[axis] += coefficient * scale
@@ -84,7 +84,7 @@ class Access(NamedTuple):
 
     @property
     def axes(self) -> set[int]:
-        return {axis for index in self.index for axis, _ in index.terms}
+        return {axis for index in self.indices for axis, _ in index.terms}
 
 
 class Address(NamedTuple):

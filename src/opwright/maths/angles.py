@@ -36,7 +36,8 @@ def _large(size: Value) -> Angle:
     columns = _COLUMNS[dtype]
     table = [lookup(TWO_OVER_PI_DIGITS[dtype], first.to(INT32) + k, INT32) for k in range(count + columns)]
 
-    carry, fraction = bits.like(0), []
+    carry = bits.like(0)
+    fraction: list[Value] = []
     for column in range(columns, -1, -1):
         total = carry + (1 << (_DIGIT_BITS - 1)) if column == 1 else carry  # rounds to the nearest quarter
         for i, digit in enumerate(digits):

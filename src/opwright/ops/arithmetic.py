@@ -12,7 +12,7 @@ from opwright.dtypes import ALL, BOOL, INT8, NUMERIC, DType
 from opwright.entry import Entry, builtin
 from opwright.graph import context, shapes
 from opwright.graph.elementwise import Elementwise, fits, rounded, same
-from opwright.graph.node import Node
+from opwright.graph.node import OPS, Node
 from opwright.maths import combine, division, scalar
 from opwright.maths.scalar import Value, select
 from opwright.ops.define import ELEMENTWISE, Array, Listing, binary, unary
@@ -90,7 +90,7 @@ def positive(x: Value) -> Value:
     return x
 
 
-@unary(same(ALL), lambda t, _, x: t * sign(x))
+@unary(same(ALL), lambda t, _, x: t * OPS["sign"](x))
 def abs(x: Value) -> Value:
     """|x|. Its gradient at 0 is 0."""
     return x if x.dtype.kind in ("bool", "unsigned") else builtins.abs(x)
@@ -176,11 +176,11 @@ def _clip(x: Node, low: Node | None, high: Node | None) -> Node:
     return _clipped(x, bound(low, least), bound(high, most))
 
 
-_selected = Elementwise(
+_selected: Elementwise = Elementwise(
     "where",
     select,
     _selecting,
-    partials=(None, lambda t, _, c, x, y: where(c, t, 0), lambda t, _, c, x, y: where(c, 0, t)),
+    partials=(None, lambda t, _, c, x, y: _selected(c, t, 0), lambda t, _, c, x, y: _selected(c, 0, t)),
     keeps_zeros=True,
     selects=True,
 )

@@ -31,7 +31,9 @@ def _contracted(op: str, operands: Sequence[tuple[Node, Labels]], kept: Labels) 
     result = None
     for position, (node, labels) in enumerate(operands):
         picks = [Pick(0, None if n == 1 else order.index(label)) for label, n in zip(labels, node.shape, strict=True)]
-        aligned = shapes.view(cast(node, dtype), picks, tuple(extents[label] if label in labels else 1 for label in order))
+        aligned = shapes.view(
+            cast(node, dtype), picks, tuple(extents[label] if label in labels else 1 for label in order)
+        )
         result = aligned if result is None else result * aligned
         later = {*kept, *[label for _, labels in operands[position + 1 :] for label in labels]}
         if done := tuple(i for i, label in enumerate(order) if label not in later and result.shape[i] != 1):

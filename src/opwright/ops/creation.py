@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,18 +22,20 @@ def _fill_value(op: str, value: Any, dtype: DType) -> Any:
     """A number as a Python number of the type's own kind, refused if the type cannot hold it."""
     if isinstance(value, np.generic | np.ndarray) and not value.shape:
         value = value.item()
-    if not isinstance(value, numbers.Real):
+    if not isinstance(value, int | float):
         return value
     if dtype is BOOL:
         return bool(value)
     is_finite = isinstance(value, int) or math.isfinite(value)
     if dtype.is_float:
         overflows = dtype.largest + (1 << (dtype.bias - dtype.fraction_bits - 1))  # the least that rounds to inf
-        if not is_finite or -overflows < value < overflows:  # type: ignore[operator]
+        if not is_finite or -overflows < value < overflows:
             return value if isinstance(value, int) and abs(value) < 1 << 63 else float(value)
     elif is_finite and dtype.smallest <= math.trunc(value) <= dtype.largest:
         return math.trunc(value)
-    limits = f"{-dtype.largest:.5g} to {dtype.largest:.5g}" if dtype.is_float else f"{dtype.smallest} to {dtype.largest}"
+    limits = (
+        f"{-dtype.largest:.5g} to {dtype.largest:.5g}" if dtype.is_float else f"{dtype.smallest} to {dtype.largest}"
+    )
     raise RangeError(f"{op}: {dtype} cannot hold the value {value} (valid: {limits}); choose another dtype")
 
 
@@ -66,7 +67,9 @@ def _second(model: Value, value: Value) -> Value:
 
 
 # The model is an operand, though it is never read, so that the result takes its memory order.
-_shaped_like = helper(_second, None, lambda t, *_: t, cost=0, types=lambda op, n: ([n[0].dtype, n[1].dtype], n[1].dtype))
+_shaped_like = helper(
+    _second, None, lambda t, *_: t, cost=0, types=lambda op, n: ([n[0].dtype, n[1].dtype], n[1].dtype)
+)
 
 
 def _fill_like(x: Node, value: Node, dtype: DType) -> Node:
@@ -77,13 +80,17 @@ _full_like = Entry("full_like", _fill_like)
 
 
 @builtin(1)
-def full_like(x: Array, value: Array, dtype: Any = None, *, out: Array | None = None, accumulate: bool = False) -> Array:
+def full_like(
+    x: Array, value: Array, dtype: Any = None, *, out: Array | None = None, accumulate: bool = False
+) -> Array:
     """`full` with the shape, the device and by default the type of x."""
     chosen = _dtype_of("full_like", x, dtype)
     return _full_like.call((chosen,), out, accumulate, x, _fill_value("full_like", value, chosen))
 
 
-_filled_like = Entry("full_like", lambda x, n, dtype: _fill_like(x, traced.unboxed(n), _dtype_of("full_like", x, dtype)), True)
+_filled_like = Entry(
+    "full_like", lambda x, n, dtype: _fill_like(x, traced.unboxed(n), _dtype_of("full_like", x, dtype)), True
+)
 
 
 @builtin(1)
@@ -161,12 +168,19 @@ def _pad(x: Node, value: Node, pad_width: Any) -> Node:
     given = np.asarray(pad_width)
     if given.size and given.dtype.kind not in "iu":
         raise TypeError(f"pad: pad_width must hold integers, but it is {pad_width!r}")
-    if given.shape not in [(), (1,), (2,), (1, 1), (1, 2), (x.ndim, 1), (x.ndim, 2), (0,) * (not x.ndim)] or (given < 0).any():
-        raise ValueError(f"pad: pad_width is {pad_width!r}; give a (before, after) pair, or one for each of {x.ndim} axes, from 0 up")
+    if (
+        given.shape not in [(), (1,), (2,), (1, 1), (1, 2), (x.ndim, 1), (x.ndim, 2), (0,) * (not x.ndim)]
+        or (given < 0).any()
+    ):
+        raise ValueError(
+            f"pad: pad_width is {pad_width!r}; give a (before, after) pair, or one for each of {x.ndim} axes, from 0 up"
+        )
     widths = np.broadcast_to(given, (x.ndim, 2)).tolist() if x.ndim else []
     if value.shape:
         raise ValueError(f"pad: value must be one number, but it has shape {value.shape}")
-    shape = shapes.checked_shape("pad", [before + n + after for n, (before, after) in zip(x.shape, widths, strict=True)])
+    shape = shapes.checked_shape(
+        "pad", [before + n + after for n, (before, after) in zip(x.shape, widths, strict=True)]
+    )
     corner, fill = [before for before, _ in widths], rounded(value, x.dtype, "pad")
     pieces = [(corner, cast(x, x.dtype))]
     for axis, (before, after) in enumerate(widths):

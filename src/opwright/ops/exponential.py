@@ -62,7 +62,8 @@ def log1p(x: Value) -> Value:
 
 def _weight(t: Node, mine: Node, other: Node) -> Node:
     """As logsumexp has it: equal infinities share the gradient, unless they are negative."""
-    return t * sigmoid(where(isinf(mine) & equal(mine, other), minimum(mine, 0), mine - other))
+    share: Node = t * sigmoid(where(isinf(mine) & equal(mine, other), minimum(mine, 0), mine - other))
+    return share
 
 
 @binary(floating, lambda t, _, x, y: _weight(t, x, y), lambda t, _, x, y: _weight(t, y, x), cost=48)
@@ -95,13 +96,13 @@ def rsqrt(x: Value) -> Value:
 
 
 def _by_base(t: Node, result: Node, x: Node, y: Node) -> Node:
-    slope: Node = y * _power(x, where(equal(y, 0) & equal(x, 0), 1, y - 1))
-    return t * slope
+    share: Node = t * (y * _power(x, where(equal(y, 0) & equal(x, 0), 1, y - 1)))
+    return share
 
 
 def _by_exponent(t: Node, result: Node, x: Node, y: Node) -> Node:
-    slope: Node = result * log(where(equal(x, 0) & (y >= 0), 1, x))
-    return t * slope
+    share: Node = t * (result * log(where(equal(x, 0) & (y >= 0), 1, x)))
+    return share
 
 
 _power = Elementwise("pow", power.power, counting, 60, (_by_base, _by_exponent))

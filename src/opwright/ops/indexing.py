@@ -76,7 +76,10 @@ def _scattered(op: str, x: Node, updates: Node, route: Route, combine: str) -> N
     def tangent(extreme: Node, tangents: Tangents) -> Node:
         """Ties share the gradient evenly."""
         wins = attains(x, extreme), attains(updates, shapes.view(extreme, picks, shape, found))
-        shares = [shapes.zeros_like(p) if t is None else gate(w, t) for w, t, p in zip(wins, tangents, (x, updates), strict=True)]
+        shares = [
+            shapes.zeros_like(p) if t is None else gate(w, t)
+            for w, t, p in zip(wins, tangents, (x, updates), strict=True)
+        ]
         ties = shapes.scatter(cast(wins[0], x.dtype), cast(wins[1], x.dtype), picks, "sum", found)
         mean: Node = shapes.scatter(shares[0], shares[1], picks, "sum", found) / ties
         return mean
@@ -136,7 +139,9 @@ def _scatter_reduce(x: Node, indices: Node, updates: Node, axis: Any, reduce: An
         raise ValueError(f"scatter_reduce: reduce is {reduce!r}; it must be 'sum', 'max' or 'min'")
     if indices.ndim != 1:
         raise ValueError(f"scatter_reduce: indices must have one axis, but they have shape {indices.shape}")
-    return _scattered("scatter_reduce", x, updates, _route_along("scatter_reduce", x.shape, indices, axis, mode), reduce)
+    return _scattered(
+        "scatter_reduce", x, updates, _route_along("scatter_reduce", x.shape, indices, axis, mode), reduce
+    )
 
 
 @builtin(3)
@@ -185,7 +190,9 @@ def _take_along_axis(x: Node, indices: Node, axis: Any, mode: Any) -> Node:
     x, axis = _flat_if_none(x, axis)
     at = shapes.checked_axis(op, axis, x.ndim)
     if indices.ndim != x.ndim:
-        raise ValueError(f"{op}: x has shape {x.shape}, so indices need {x.ndim} axes, but they have shape {indices.shape}")
+        raise ValueError(
+            f"{op}: x has shape {x.shape}, so indices need {x.ndim} axes, but they have shape {indices.shape}"
+        )
     shape = shapes.broadcast_shapes(op, [shapes.reduced_shape(x.shape, [at]), indices.shape])
     picks = [_INDIRECT if i == at else Pick(0, None if n == 1 else i) for i, n in enumerate(x.shape)]
     return shapes.view(x, picks, shape, [positions(op, indices, x.shape[at], at, mode, element_of("indices"))])
@@ -207,7 +214,8 @@ def take_along_axis(
 
 def _slices(op: str, ndim: int, *lists: Any) -> tuple[builtins.slice, ...]:
     axes, starts, ends, strides = (
-        shapes.integers(op, name, given) for name, given in zip(("axes", "starts", "ends", "strides"), lists, strict=True)
+        shapes.integers(op, name, given)
+        for name, given in zip(("axes", "starts", "ends", "strides"), lists, strict=True)
     )
     if not len(axes) == len(starts) == len(ends) == len(strides):
         lengths = ", ".join(str(len(given)) for given in (axes, starts, ends, strides)[: 3 if op == "slice" else 4])
@@ -229,7 +237,8 @@ _copied_slice = Entry("slice", _sliced)
 
 def _slice(op: str, x: Array, out: Array | None, accumulate: bool, *lists: Any) -> Array:
     if out is None and not accumulate and isinstance(x, np.ndarray | Traced):
-        return x[(*_slices(op, x.ndim, *lists), ...)]
+        key: Any = (*_slices(op, x.ndim, *lists), ...)
+        return x[key]
     return _copied_slice.call((op, *lists), out, accumulate, x)
 
 

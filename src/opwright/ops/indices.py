@@ -41,7 +41,10 @@ def _giving(result: DType) -> Callable[[str, Sequence[Node]], tuple[Sequence[DTy
     return lambda op, nodes: ([nodes[0].dtype, INT64], result)
 
 
-_MODES = {"raise": helper(_position, cost=3, types=_giving(INT64)), "skip": helper(_position_or_skip, cost=2, types=_giving(INT64))}
+_MODES = {
+    "raise": helper(_position, cost=3, types=_giving(INT64)),
+    "skip": helper(_position_or_skip, cost=2, types=_giving(INT64)),
+}
 _is_bad = helper(_is_bad_index, cost=3, types=_giving(BOOL))
 
 

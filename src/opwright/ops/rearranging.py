@@ -102,15 +102,19 @@ OPS["split"] = _split
 
 def _items(x: Node, key: Any) -> list[Any]:
     """One item for each axis of x, with None for new axes, and an ellipsis left only where it covers nothing."""
-    items = []
+    items: list[Any] = []
     for item in key if isinstance(key, tuple) else (key,):
         if item is None or item is ... or isinstance(item, slice):
             items.append(item)
             continue
         index = traced.unboxed(item)
         if index.dtype is BOOL:
-            traced.refuse("x[mask], whose shape depends on the data,", "use ow.where(mask, x, 0), or ow.nonzero outside")
-        items.append(int(index.attr) if index.op == "constant" and not index.shape and index.dtype.is_integer else index)
+            traced.refuse(
+                "x[mask], whose shape depends on the data,", "use ow.where(mask, x, 0), or ow.nonzero outside"
+            )
+        items.append(
+            int(index.attr) if index.op == "constant" and not index.shape and index.dtype.is_integer else index
+        )
     missing = x.ndim - sum(item is not None and item is not ... for item in items)
     ellipses = [position for position, item in enumerate(items) if item is ...]
     if missing < 0 or len(ellipses) > 1:

@@ -46,9 +46,7 @@ def _renormalised(pair: State) -> State:
 
 SUM = _plain("sum", _SUM, 256)  # for integers, and for a few terms
 # Runs of 16, as in NumPy's pairwise sum; then pairwise across lanes, and without loss across tiles.
-LONG_SUM = Reducer(
-    "long_sum", lambda x: (*_SUM.fold(x), x.like(0)), lambda a, b: _renormalised(_compensated(a, b)), 16
-)
+LONG_SUM = Reducer("long_sum", lambda x: (*_SUM.fold(x), x.like(0)), lambda a, b: _renormalised(_compensated(a, b)), 16)
 PRODUCT = _plain("prod", _PRODUCT, 256)
 PEAK = _plain("peak", _GREATEST, 64)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from opwright.graph.elementwise import floating
+from opwright.graph.elementwise import Elementwise, floating
+from opwright.graph.node import OPS
 from opwright.maths import hyperbolic, inverse_trig, trig
 from opwright.maths.scalar import Value, fma
 from opwright.ops.activation import sigmoid_slope
@@ -18,7 +19,7 @@ _gap = helper(_one_minus_square, lambda t, _, x: t * (-2 * x))
 _atan_slope = helper(inverse_trig.atan_slope, lambda t, slope, x: t * (-2 * (x * slope) * slope), cost=12)
 _asinh_slope = helper(hyperbolic.asinh_slope, lambda t, slope, x: t * (-(x * slope) * slope * slope), cost=18)
 _acosh_slope = helper(hyperbolic.acosh_slope, lambda t, slope, x: t * (-(x * slope) * slope * slope), cost=18)
-_atan2_slope = helper(
+_atan2_slope: Elementwise = helper(
     inverse_trig.atan2_slope,
     lambda t, slope, a, b: t * ((_atan2_slope(b, a) - slope) * (_atan2_slope(b, a) + slope)),
     lambda t, slope, a, b: t * (-2 * slope * _atan2_slope(b, a)),
@@ -26,7 +27,7 @@ _atan2_slope = helper(
 )
 
 
-@unary(floating, lambda t, _, x: t * cos(x), cost=22)
+@unary(floating, lambda t, _, x: t * OPS["cos"](x), cost=22)
 def sin(x: Value) -> Value:
     """The sine of an angle in radians, however large."""
     return trig.sin(x)
@@ -68,7 +69,7 @@ def atan2(x: Value, y: Value) -> Value:
     return inverse_trig.atan2(x, y)
 
 
-@unary(floating, lambda t, _, x: t * cosh(x), cost=32)
+@unary(floating, lambda t, _, x: t * OPS["cosh"](x), cost=32)
 def sinh(x: Value) -> Value:
     """The hyperbolic sine."""
     return hyperbolic.sinh(x)

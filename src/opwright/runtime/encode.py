@@ -21,7 +21,11 @@ def _variable(variable: Variable, cuts: int, operands: int) -> int:
     if isinstance(variable, TileVariable):
         return ~(1 + (cuts - 1 - variable.cut) * len(TILE_VARIABLES) + TILE_VARIABLES.index(variable.name))
     if isinstance(variable, Buffer):
-        return Slot.OUT if variable.role == "out" else Slot.SIZE + variable.position + operands * (variable.role == "result")
+        return (
+            Slot.OUT
+            if variable.role == "out"
+            else Slot.SIZE + variable.position + operands * (variable.role == "result")
+        )
     return _NAMED[str(variable)]
 
 

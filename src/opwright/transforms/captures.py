@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import dis
 import enum
 import functools
@@ -119,7 +120,8 @@ class Captures:
             self.is_fixed &= not any(map(_is_impure, code.co_names))
             loads = {(step.opname, step.argval) for step in dis.get_instructions(code) if step.opcode in dis.hasname}
             for opname, name in loads:
-                if opname in ("LOAD_GLOBAL", "LOAD_NAME") and (name in function.__globals__ or name not in function.__builtins__):  # type: ignore[attr-defined]
+                is_builtin = name not in function.__globals__ and hasattr(builtins, name)
+                if opname in ("LOAD_GLOBAL", "LOAD_NAME") and not is_builtin:
                     self._watch(function.__globals__, name)
                 elif opname == "IMPORT_NAME":
                     self._visit(sys.modules.get(name.partition(".")[0], []))

@@ -53,15 +53,24 @@ def packed(operands: Sequence[Any], layout: Layout | None) -> tuple[Any, ...]:
 
 def result_nodes(result: Any) -> Any:
     """A function's result with its arrays as nodes. Other leaves stay as they are."""
-    return trees.mapped(lambda leaf: traced.strong(leaf) if leaf is not None and is_operand(leaf) and type(leaf) not in NUMBERS else leaf, result)
+    return trees.mapped(
+        lambda leaf: (
+            traced.strong(leaf) if leaf is not None and is_operand(leaf) and type(leaf) not in NUMBERS else leaf
+        ),
+        result,
+    )
 
 
-def call_on_nodes(function: Callable[..., Any], nodes: Sequence[Node | None], layout: Layout | None, attributes: Attributes) -> Any:
+def call_on_nodes(
+    function: Callable[..., Any], nodes: Sequence[Node | None], layout: Layout | None, attributes: Attributes
+) -> Any:
     arguments = [None if node is None else Traced(node, None, is_argument=True) for node in nodes]
     return result_nodes(function(*packed(arguments, layout), **dict(attributes)))
 
 
-def bound_positionally(function: Any, args: Sequence[Any], attributes: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+def bound_positionally(
+    function: Any, args: Sequence[Any], attributes: dict[str, Any]
+) -> tuple[Sequence[Any], dict[str, Any]]:
     """A positional parameter is a run-time value even if it is passed by name."""
     if attributes and not hasattr(function, "array_parameters"):
         with contextlib.suppress(TypeError, ValueError):  # the call itself will say what is wrong

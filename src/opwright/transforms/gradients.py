@@ -56,7 +56,9 @@ def _scalar(op: str, result: Any, has_aux: bool) -> Node:
     value = as_node(value) if type(value) in NUMBERS else value
     if not is_floating(value) or value.shape:
         found = f"{value.dtype} of shape {value.shape}" if isinstance(value, Node) else type(value).__name__
-        raise TypeError(f"{op}: the function must return a floating scalar, but it returned {found}; sum it, or use ow.vjp")
+        raise TypeError(
+            f"{op}: the function must return a floating scalar, but it returned {found}; sum it, or use ow.vjp"
+        )
     scalar: Node = value
     return scalar
 
@@ -78,7 +80,9 @@ def _with_gradient(
         args[position] = trees.mapped(functools.partial(_variable, op, position), args[position])
     result = run_on(function, args, attributes)
     value = _scalar(op, result, has_aux)
-    variables, structure = trees.flatten(tuple(args[i] for i in wanted) if isinstance(argnums, tuple) else args[argnums])
+    variables, structure = trees.flatten(
+        tuple(args[i] for i in wanted) if isinstance(argnums, tuple) else args[argnums]
+    )
     gradients = differentiate.pull_back([value], [shapes.constant(1, value.dtype)], variables)
     gradient = trees.unflatten(structure, gradients)
     if op == "grad":
@@ -100,7 +104,9 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool 
     return _differentiated("grad", f, argnums, has_aux)
 
 
-def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
+def value_and_grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
     """The function that gives (value, gradient) in one go. With `has_aux`, ((value, aux), gradient)."""
     return _differentiated("value_and_grad", f, argnums, has_aux)
 
@@ -114,7 +120,9 @@ def matching(op: str, what: str, given: Node | None, model: Node) -> Node:
     return shapes.broadcast_to(cast(given, model.dtype, op), model.shape)
 
 
-def _pushed(function: Callable[..., Any], nodes: Sequence[Node | None], layout: Layout | None, attributes: Attributes) -> Any:
+def _pushed(
+    function: Callable[..., Any], nodes: Sequence[Node | None], layout: Layout | None, attributes: Attributes
+) -> Any:
     *primals, tangents = packed(nodes, layout)
     leaves, structure = trees.flatten(tuple(primals))
     inputs, given = [], []

@@ -47,10 +47,12 @@ def callable_for(entry: FunctionEntry, model: Callable[..., Any], takes_out: boo
                 break
         if not attributes:
             return entry.call(unattributed, None, False, *args)
-        out, accumulate = (attributes.pop("out", None), attributes.pop("accumulate", False)) if takes_out else (None, False)
+        out, accumulate = (
+            (attributes.pop("out", None), attributes.pop("accumulate", False)) if takes_out else (None, False)
+        )
         return entry.call((tuple(attributes.items()), None), out, accumulate, *args)
 
-    function = like(call, model) if inspect.isfunction(model) else call
+    function: Any = like(call, model) if inspect.isfunction(model) else call
     functools.update_wrapper(function, model, updated=())
     function.opwright_sources, function.derivatives = (entry.source,), {}
     return function
@@ -113,7 +115,9 @@ def fused(function: Callable[..., Any], arrays: int | None) -> Op:
     rules: dict[str, Callable[..., Any]] = {}
     signature = inspect.signature(function)
 
-    def transform(source: Callable[..., Any], nodes: Sequence[Node | None], layout: Layout | None, attributes: Attributes) -> Any:
+    def transform(
+        source: Callable[..., Any], nodes: Sequence[Node | None], layout: Layout | None, attributes: Attributes
+    ) -> Any:
         result = call_on_nodes(source, nodes, layout, attributes)
         if not rules:
             return result

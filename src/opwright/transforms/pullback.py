@@ -52,7 +52,9 @@ def _pullback(backward: Entry, results: trees.Structure, floating: Sequence[bool
     return pullback
 
 
-def _split(function: Callable[..., Any], nodes: Sequence[Node | None], layout: Layout | None, attributes: Attributes) -> Any:
+def _split(
+    function: Callable[..., Any], nodes: Sequence[Node | None], layout: Layout | None, attributes: Attributes
+) -> Any:
     leaves, structure = _variables(packed(nodes, layout))
     outputs, results = trees.flatten(run_on(function, trees.unflatten(structure, leaves), attributes))
     floating = list(filter(is_floating, outputs))
@@ -64,7 +66,9 @@ def _split(function: Callable[..., Any], nodes: Sequence[Node | None], layout: L
     saved = _saved(arrays, gradients, probes)
 
     def pulled(*given: Node) -> Any:
-        cotangents = [matching("pullback", "cotangent", *pair) for pair in zip(given[len(saved) :], probes, strict=True)]
+        cotangents = [
+            matching("pullback", "cotangent", *pair) for pair in zip(given[len(saved) :], probes, strict=True)
+        ]
         replaced = dict(zip([*saved, *probes], [*given[: len(saved)], *cotangents], strict=True))
         return _gradients(leaves, structure, simplify(gradients, replaced))
 
@@ -109,12 +113,10 @@ def vjp(f: Callable[..., Any], *args: Any, **attributes: Any) -> tuple[Any, Call
 
     The pullback refers to the arguments as a view does. A result that it needs is read-only.
     """
-    result: tuple[Any, Any]
     if context.is_tracing():
         return _within_trace(f, args, tuple(attributes.items()))
     try:
         forward = f.derivatives["vjp"]  # type: ignore[attr-defined]
     except (AttributeError, KeyError):
         forward = transformed("vjp", f, "vjp", _split)
-    result = forward(*args, **attributes)
-    return result
+    return forward(*args, **attributes)  # type: ignore[no-any-return]

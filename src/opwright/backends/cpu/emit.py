@@ -8,7 +8,6 @@ from typing import Any
 
 from llvmlite import ir
 
-from opwright import dtypes
 from opwright.backends.cpu import primitives, vectors
 from opwright.backends.cpu.code import Code, Number, Variable, Word
 from opwright.backends.cpu.memory import Memory, Span
@@ -87,7 +86,9 @@ class _Loops:
         width = max([1, *[self.emit(index).type.count for index in indices]])
         total = vectors.uniform(0, INT64, width)
         for index, stride in zip(indices, self.indirect_strides[stream], strict=True):
-            total = self.builder.add(total, self.builder.mul(self.emit(index, width), self.memory.spread(stride, width)))
+            total = self.builder.add(
+                total, self.builder.mul(self.emit(index, width), self.memory.spread(stride, width))
+            )
         return total
 
     def lane_addresses(self, stream: int, offset: int, jump: Register) -> Register:
@@ -148,9 +149,7 @@ class _Loops:
         with self.code.filled_range(0, self.extents[axis]) as position, self.moved(axis, position):
             self.outer_loops(count, body, [*positions, position])
 
-    def vector_loop(
-        self, count: Word, body: Callable[[Word], None], narrow: Callable[[], None] = lambda: None
-    ) -> None:
+    def vector_loop(self, count: Word, body: Callable[[Word], None], narrow: Callable[[], None] = lambda: None) -> None:
         """Run `body` on `count` elements: wide steps, then `narrow`, then masked steps of one register."""
         code, lanes, axis = self.code, self.program.lanes, self.rank - 1
         done: Number = 0
@@ -301,7 +300,9 @@ class _Scatter:
         self.indices = loops.values[0][1:]
         self.dtype = loops.values[0][0].dtype
         self.streams = sorted({copy.writes[0].stream for copy in loops.program.copies})
-        self.index_axes = bit_mask([any(loops.masks[i] >> axis & 1 for i in self.indices) for axis in range(loops.rank)])
+        self.index_axes = bit_mask(
+            [any(loops.masks[i] >> axis & 1 for i in self.indices) for axis in range(loops.rank)]
+        )
 
     def _combined(self, old: Register, update: Register) -> Register:
         combine = COMBINE[self.loops.program.effect.combine]

@@ -21,9 +21,7 @@ _library_names = (f"library{serial}" for serial in itertools.count())
 # Held across a fork, so that a child never inherits LLVM in the middle of another thread's compile.
 lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit
-    )  # type: ignore[attr-defined]
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 @functools.cache

@@ -151,8 +151,10 @@ def _stages(kernel: Kernel, threads: int) -> list[_Stage]:
     stages = [_Stage(nests, tiles)]
     for program, loops in nests:
         reducer, states = program.effect.reducer, loops.nest.written
-        reduced = [(axis, n) for axis, n, meets in zip(loops.shared, loops.extents, loops.reduced, strict=True) if meets]
-        if reducer is None or states[0].recomputed and not any(a is not None for a, _ in reduced):
+        reduced = [
+            (axis, n) for axis, n, meets in zip(loops.shared, loops.extents, loops.reduced, strict=True) if meets
+        ]
+        if reducer is None or (states[0].recomputed and not any(a is not None for a, _ in reduced)):
             continue
         copies = functools.reduce(int.__mul__, [c.chunks for c in tiles.cuts if c.axis in dict(reduced)], 1)
         if copies == 1 and max(extent for _, extent in reduced) <= SMALL:

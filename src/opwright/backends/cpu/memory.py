@@ -111,7 +111,9 @@ class Memory:
         return call(self.builder, name, idle.type, where, I32(1), mask, idle)
 
     def _masked_write(self, name: str, where: Register, raw: Register, mask: Register) -> None:
-        call(self.builder, f"llvm.masked.{name}.{suffix(raw.type)}.{suffix(where.type)}", VOID, raw, where, I32(1), mask)
+        call(
+            self.builder, f"llvm.masked.{name}.{suffix(raw.type)}.{suffix(where.type)}", VOID, raw, where, I32(1), mask
+        )
 
     def _pointers(self, addresses: Register) -> Register:
         return self.builder.inttoptr(addresses, ir.VectorType(POINTER, addresses.type.count))
@@ -134,7 +136,9 @@ class Memory:
             record, residue = divmod(offset, step)
             count = (used - 1) * step + min(max(reach, offset) - record * step + 1, step)
             first = address + record * step * dtype.itemsize
-            pieces = [self._run(first + i * width * dtype.itemsize, dtype, width, count - i * width) for i in range(step)]
+            pieces = [
+                self._run(first + i * width * dtype.itemsize, dtype, width, count - i * width) for i in range(step)
+            ]
             return self._decoded(_unzipped(self.code, pieces, residue), stream)
         address = address + offset * dtype.itemsize
         if step is None and span.used is not None:
@@ -179,7 +183,9 @@ class Memory:
         """Store a vector at each offset. Aligned ones bypass the cache if `misfit` is 0 rather than 1."""
         size, width, step = _stored_type(stream).itemsize, span.width if stream.step != 0 else 1, stream.step
         used: Number = width if span.used is None or step == 0 else span.used
-        raws = {at: self._encoded(vectors.spread(self.builder, column, width), stream) for at, column in columns.items()}
+        raws = {
+            at: self._encoded(vectors.spread(self.builder, column, width), stream) for at, column in columns.items()
+        }
         if step and sorted(raws) == list(range(step)):
             for i, piece in enumerate(_zipped(self.code, [raws[offset] for offset in range(step)])):
                 self._put_run(address + i * width * size, piece, used * step - i * width, misfit)

@@ -175,9 +175,7 @@ class Emitter:
         in_registers = dtype.bits >= 32 and len(table) * dtype.itemsize <= _REGISTER_TABLE_BYTES
         if in_registers and lanes > 1 and self.target.name == "avx512":
             index = self._convert(index, index_type, dtypes.signed(dtype.bits))
-            return vectors.piecewise(
-                builder, lambda i: self._permute(table, dtype, i), 512 // dtype.bits, index
-            )
+            return vectors.piecewise(builder, lambda i: self._permute(table, dtype, i), 512 // dtype.bits, index)
         index = self._convert(index, index_type, INT32)
         if in_registers and lanes > 1 and self.target.name == "avx2" and dtype is FLOAT32:
             return vectors.piecewise(builder, lambda i: self._permute_and_blend(table, i), 8, index)

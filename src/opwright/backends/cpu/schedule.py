@@ -157,7 +157,9 @@ class _Scheduler:
         extent, copies = loops.extents[axis], math.prod(loops.extents[a] for a in self.unrolled_axes(axis))
         reduces = self.nest.effect.kind == "reduce"
         cost: float = self.nest.cost
-        for i, (address, slow) in enumerate(zip((*loops.reads, *loops.writes), self.is_lane_by_lane(axis), strict=True)):
+        for i, (address, slow) in enumerate(
+            zip((*loops.reads, *loops.writes), self.is_lane_by_lane(axis), strict=True)
+        ):
             is_write = i >= len(loops.reads)
             step = _step(address, axis) or 0
             together = copies * sum(other.buffer is address.buffer for other in loops.reads) if not is_write else copies
@@ -245,4 +247,6 @@ def schedule(loops: Loops, target: Target, vector: int | None = None) -> Schedul
         nest.effect, tuple(reduced), tuple(streams), copies, len(nest.numbers), scheduler.lanes(vector), registers
     )
     extents, shared = [loops.extents[axis] for axis in order], [loops.shared[axis] for axis in order]
-    return Scheduled(program, replace(loops, extents=extents, reduced=reduced, shared=shared, reads=reads, writes=writes))
+    return Scheduled(
+        program, replace(loops, extents=extents, reduced=reduced, shared=shared, reads=reads, writes=writes)
+    )

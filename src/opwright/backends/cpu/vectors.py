@@ -73,9 +73,7 @@ class _Shuffle(ir.Instruction):  # type: ignore[misc]
     """llvmlite's own shuffle builds and checks an object for each lane, which dominates small compiles."""
 
     def __init__(self, block: Any, first: Register, second: Register, picks: Sequence[int]) -> None:
-        super().__init__(
-            block, ir.VectorType(first.type.element, len(picks)), "shufflevector", [first, second]
-        )
+        super().__init__(block, ir.VectorType(first.type.element, len(picks)), "shufflevector", [first, second])
         self.picks = picks
 
     def descr(self, text: list[str]) -> None:
@@ -120,14 +118,11 @@ def join(builder: Builder, parts: Sequence[Register]) -> Register:
     return parts[0]
 
 
-def piecewise(
-    builder: Builder, operation: Callable[..., Register], lanes: int, *vectors: Register
-) -> Register:
+def piecewise(builder: Builder, operation: Callable[..., Register], lanes: int, *vectors: Register) -> Register:
     """Apply an operation that takes exactly `lanes` lanes to vectors of any width."""
     count = vectors[0].type.count
     pieces = [
-        operation(*[part(builder, vector, start, lanes) for vector in vectors])
-        for start in range(0, count, lanes)
+        operation(*[part(builder, vector, start, lanes) for vector in vectors]) for start in range(0, count, lanes)
     ]
     return part(builder, join(builder, pieces), 0, count)
 
