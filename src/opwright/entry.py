@@ -20,6 +20,7 @@ from opwright.request import NUMBERS, Request, is_run_time_number
 from opwright.runtime.native import runtime
 from opwright.runtime.plan import CpuPlan
 from opwright.runtime.words import KEY_IS_FLAT, State
+from opwright.stages import has_stages
 
 _MOST_PLANS = 256  # for each op, and for functions that are traced on every call
 _MOST_STATICS = 4096
@@ -154,7 +155,8 @@ class Entry:
                     *[as_node(baked[i]) if i in baked else n for i, n in enumerate(nodes)], *static
                 )
             )
-            if request.flat_length and recording.checks:  # an error must give the position in the real shape
+            # An error must give the position in the real shape, and an external function must see that shape.
+            if request.flat_length and (recording.checks or has_stages(recording)):
                 return self._run(
                     None, spelling, static, Request(self.name, request.host, out, request.accumulate, operands)
                 )

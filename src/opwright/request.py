@@ -5,18 +5,18 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from opwright.dtypes import INT64
-from opwright.graph.context import Check
 from opwright.graph.elementwise import number_type
+from opwright.graph.external import destination
 from opwright.graph.node import Node
-from opwright.graph.recording import OUT, Apply, Output, Recording, record, written_to
-from opwright.hosts.host import Host, Plan
-from opwright.kernels.job import job_for
+from opwright.graph.recording import OUT, Recording, record, written_to
+from opwright.hosts.host import Host, Plan, Work
 from opwright.kernels.nest import Buffer
+from opwright.stages import plan_for
 
 NUMBERS = (bool, int, float)
 
@@ -114,25 +114,15 @@ class Request:
             self.inputs.append(self._describe(self.operands[-1], position))
             return self.operands[-1], self._node(self.operands[-1], self.inputs[-1])
 
-        return record(run, len(nodes), self.host.habit, adopt)
+        token = destination.set(self.host.destination)
+        try:
+            return record(run, len(nodes), self.host.habit, adopt)
+        finally:
+            destination.reset(token)
 
     def plan(self, recording: Recording, form: Any, keeps_captured: bool, whole: bool = False) -> Plan:
-        captured = recording.captured if keeps_captured else []
-        on_failure = functools.partial(_raise_first, self.host, recording.checks, self.inputs, captured)
-        job = job_for(recording, self.inputs, self.target, whole)
-        return self.host.plan(job, form, on_failure, captured, self.flat_length)
-
-
-def _raise_first(
-    host: Host, checks: Sequence[Check], inputs: Sequence[Buffer], captured: Sequence[Any], *arguments: Any
-) -> NoReturn:
-    """A kernel reports only that a check failed, so compute each check's arrays to say where."""
-    for check in checks:
-        outputs = [Output(check.bad), Output(check.values)]
-        job = job_for(Recording(None, outputs, [], [], False), inputs, None)
-        arrays = host.plan(job, Apply(None, outputs), _raise_first, captured, None)((), None, False, *arguments[3:])
-        bad, values = map(host.to_numpy, arrays)
-        if bad.any():
-            position = tuple(map(int, np.unravel_index(bad.argmax(), bad.shape)))
-            raise check.error(position, np.broadcast_to(values, bad.shape)[position].item())
-    raise IndexError("an index was out of range, and another thread has changed it since")
+        numbers = frozenset(i for i, operand in enumerate(self.operands) if type(operand) in NUMBERS)
+        graph = replace(recording, form=None, captured=[])  # a plan must not keep this call's arrays alive
+        work = Work(self.op, self.host, graph, form, self.inputs, numbers, self.target)
+        work.captured, work.whole, work.flat_length = recording.captured * keeps_captured, whole, self.flat_length
+        return plan_for(work)

@@ -1,12 +1,18 @@
-"""What the rest of the package needs from an array library on a device."""
+"""What the rest of the package needs from an array library on a device, and what it hands over."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn, Protocol
 
+import numpy as np
+
+from opwright.graph.external import Destination
 from opwright.graph.promotion import Habit
-from opwright.kernels.job import Job
+from opwright.graph.recording import Apply, Output, Recording
+from opwright.kernels.job import Job, job_for
 from opwright.kernels.nest import Buffer
 
 
@@ -19,6 +25,7 @@ class Plan(Protocol):
 class Host(Protocol):
     name: str
     habit: Habit
+    destination: Destination
 
     def adopt(self, op: str, thing: Any) -> Any:
         """`thing` as a plain array of this host; the very same object if it is one."""
@@ -31,9 +38,38 @@ class Host(Protocol):
     def address(self, array: Any) -> tuple[object, int]:
         """The memory that an array is in, and where in it the first element is."""
 
-    def plan(
-        self, job: Job, form: Any, on_failure: Callable[..., Any], captured: Sequence[Any], flat_length: int | None
-    ) -> Plan:
-        """`captured` arrays are the job's last inputs; the plan keeps them, and calls do not pass them."""
+    def plan(self, work: Work) -> Plan: ...
 
     def to_numpy(self, array: Any) -> Any: ...
+
+
+@dataclass(eq=False)
+class Work:
+    """A recorded call, to be planned."""
+
+    op: str
+    host: Host
+    recording: Recording
+    form: Any
+    inputs: Sequence[Buffer]
+    numbers: frozenset[int] = frozenset()  # the inputs that arrive as Python numbers
+    out: Buffer | None = None
+    captured: Sequence[Any] = ()  # the last inputs; the plan keeps them, and calls do not pass them
+    whole: bool = False  # whether it must be one nest, as work in place must
+    flat_length: int | None = None
+
+    @functools.cached_property
+    def job(self) -> Job:
+        return job_for(self.recording, self.inputs, self.out, self.whole)
+
+    def raise_first(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> NoReturn:
+        """A kernel reports only that a check failed, so compute each check's arrays to say where."""
+        for check in self.recording.checks:
+            outputs = [Output(check.bad), Output(check.values)]
+            recording = Recording(None, outputs, [], [], False)
+            work = replace(self, recording=recording, form=Apply(None, outputs), out=None, whole=False)
+            bad, values = map(self.host.to_numpy, self.host.plan(work)((), None, False, *operands))
+            if bad.any():
+                position = tuple(map(int, np.unravel_index(bad.argmax(), bad.shape)))
+                raise check.error(position, np.broadcast_to(values, bad.shape)[position].item())
+        raise IndexError("an index was out of range, and another thread has changed it since")

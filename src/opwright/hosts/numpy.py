@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from opwright import dtypes
 from opwright.graph import promotion
-from opwright.kernels.job import Job
+from opwright.graph.external import Destination
+from opwright.hosts.host import Plan, Work
 from opwright.kernels.nest import Buffer
 from opwright.runtime.plan import CpuPlan
 
@@ -18,6 +18,7 @@ from opwright.runtime.plan import CpuPlan
 class NumPyHost:
     name = "cpu (NumPy)"
     habit = promotion.NUMPY
+    destination = Destination("cpu", has_matmul=True)
 
     def adopt(self, op: str, thing: Any) -> Any:
         if type(thing) is np.ndarray:
@@ -42,10 +43,8 @@ class NumPyHost:
     def address(self, array: Any) -> tuple[object, int]:
         return None, array.ctypes.data
 
-    def plan(
-        self, job: Job, form: Any, on_failure: Callable[..., Any], captured: Sequence[Any], flat_length: int | None
-    ) -> CpuPlan:
-        return CpuPlan(job, form, on_failure, captured, flat_length)
+    def plan(self, work: Work) -> Plan:
+        return CpuPlan(work.job, work.form, work.raise_first, work.captured, work.flat_length)
 
     def to_numpy(self, array: Any) -> Any:
         return array

@@ -1,0 +1,149 @@
+"""Runs a graph with external nodes as ordinary plans, with Python between them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from opwright.graph import sizes
+from opwright.graph.context import Check
+from opwright.graph.node import Node, walk
+from opwright.graph.recording import OUT, Apply, Output, Recording, assembled
+from opwright.graph.simplify import simplify
+from opwright.hosts.host import Plan, Work
+from opwright.kernels.nest import Buffer
+
+
+class _Stage(NamedTuple):
+    """Arrays are numbered: first the operands, and then what each stage gives."""
+
+    run: Callable[..., Sequence[Any]]
+    takes: list[int]
+    explain: Callable[[bool], str]
+
+
+def _checked(checks: Sequence[Check]) -> list[Node]:
+    return [node for check in checks for node in (check.bad, check.values)]
+
+
+def _graph(recording: Recording) -> list[Node]:
+    return walk([*[output.node for output in recording.outputs], *_checked(recording.checks)])
+
+
+def has_stages(recording: Recording) -> bool:
+    return any(node.op == "external" for node in _graph(recording))
+
+
+def plan_for(work: Work) -> Plan:
+    return _StagedPlan(work) if has_stages(work.recording) else work.host.plan(work)
+
+
+def _costly(order: Sequence[Node]) -> set[Node]:
+    """What a later stage should read rather than compute again."""
+    large = sizes.enlarged(order, {node for node in order if node.op == "external"})
+    states = {node for node in order if node.op == "state" and not sizes.is_short(node.args[0]) and node not in large}
+    return states | {node for node in order if node.op == "scatter" and node.args[2:] and not node.dtype.is_half}
+
+
+def _packed(work: Work, node: Node, array: Any) -> Any:
+    """What an external function returned, with the layout that later stages were planned for."""
+    array = work.host.adopt(work.op, array)
+    found, wanted = work.host.describe(work.op, array), _row_major(node)
+    if (found.shape, found.dtype) != (node.shape, node.dtype):
+        raise TypeError(
+            f"{work.op}: a kernel returned {found.dtype} of shape {found.shape}, "
+            f"but it must return {node.dtype} of shape {node.shape}"
+        )
+    triples = zip(node.shape, found.strides or (), wanted.strides or (), strict=False)
+    if not found.swapped and (not node.size or all(n == 1 or a == b for n, a, b in triples)):
+        return array
+    recording = Recording(None, [Output(Node("input", node.shape, node.dtype, (), 0))], [], [], False)
+    copying = Work(work.op, work.host, recording, recording.outputs[0], [found])
+    next(iter(copying.job.arrays.values())).strides = wanted.strides
+    return work.host.plan(copying)((), None, False, array)
+
+
+def _row_major(node: Node) -> Buffer:
+    buffer = Buffer(node.shape, node.dtype)
+    buffer.lay_out(range(node.ndim))
+    return buffer
+
+
+class _StagedPlan:
+    def __init__(self, work: Work) -> None:
+        self._work, order = work, _graph(work.recording)
+        self._buffers = list(work.inputs)
+        self._slots = {node: node.attr for node in order if node.op == "input" and node.attr != OUT}
+        self._stages: list[_Stage] = []
+        costly = _costly(order)
+        for node in order:
+            if node.op == "external":
+                self._add_external(node, costly)
+        self._results: dict[Output, int] = {}  # those that a stage has already made
+        for output in () if work.out else work.recording.outputs:
+            slot = self._slots.get(output.node, 0)
+            if slot >= len(work.inputs) and not output.read_only and slot not in self._results.values():
+                self._results[output] = slot
+        self._rest = [output for output in work.recording.outputs if output not in self._results]
+        final, self._final_takes = self._part(self._rest, work.recording.checks, work.out)
+        self._final = work.host.plan(final)
+        self._last_use = {slot: position for position, stage in enumerate(self._stages) for slot in stage.takes}
+        for slot in (*range(len(work.inputs)), *self._final_takes, *self._results.values()):
+            self._last_use[slot] = len(self._stages)
+
+    def _unstored(self, roots: Sequence[Node]) -> list[Node]:
+        return walk(roots, lambda node: () if node in self._slots else node.args)
+
+    def _part(
+        self, outputs: Sequence[Output], checks: Sequence[Check] = (), out: Buffer | None = None
+    ) -> tuple[Work, list[int]]:
+        """The work that computes `outputs` from what is stored so far, and which arrays it takes."""
+        work, wanted = self._work, [*[output.node for output in outputs], *_checked(checks)]
+        taken = [node for node in self._unstored(wanted) if node in self._slots]
+        slots = [self._slots[node] for node in taken]
+        inputs = {node: Node("input", node.shape, node.dtype, (), i) for i, node in enumerate(taken)}
+        nodes = iter(simplify(wanted, inputs))
+        moved = [replace(output, node=next(nodes)) for output in outputs]
+        recording = Recording(None, moved, [Check(next(nodes), next(nodes), c.error) for c in checks], [], False)
+        buffers = [replace(self._buffers[slot], role="input", position=i) for i, slot in enumerate(slots)]
+        numbers = frozenset(i for i, slot in enumerate(slots) if slot in work.numbers)
+        return Work(work.op, work.host, recording, Apply(None, moved), buffers, numbers, out), slots
+
+    def _add_external(self, node: Node, costly: set[Node]) -> None:
+        slots = {arg: self._slots.get(arg) for arg in node.args}
+        missing = [arg for arg, slot in slots.items() if slot is None or slot in self._work.numbers]
+        if missing:
+            extra = [found for found in self._unstored(missing) if found in costly and found not in self._slots]
+            gives = list(dict.fromkeys([*missing, *extra]))
+            part, takes = self._part([Output(given) for given in gives])
+            plan = part.host.plan(part)
+            self._stages.append(_Stage(functools.partial(plan, (), None, False), takes, plan.explain))
+            for given, buffer in zip(gives, part.job.arrays.values(), strict=True):
+                slots[given] = len(self._buffers)
+                self._buffers.append(buffer)
+                if not given.dtype.is_half:  # or it was rounded, which other readers must not see
+                    self._slots[given] = len(self._buffers) - 1
+
+        def run(*arrays: Any) -> list[Any]:
+            return [_packed(self._work, node, node.attr(*arrays))]
+
+        line = f"call {getattr(node.attr, '__name__', node.attr)}: {node.dtype}{list(node.shape)}"
+        self._stages.append(_Stage(run, [slots[arg] or 0 for arg in node.args], lambda code: line))
+        self._slots[node] = len(self._buffers)
+        self._buffers.append(_row_major(node))
+
+    def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
+        arrays = [*operands, *self._work.captured]
+        for position, (run, takes, _) in enumerate(self._stages):
+            arrays += run(*[arrays[slot] for slot in takes])
+            for slot in takes:
+                if self._last_use[slot] == position:
+                    arrays[slot] = None
+        rest = self._final((), out, accumulate, *[arrays[slot] for slot in self._final_takes])
+        results = {output: arrays[slot] for output, slot in self._results.items()}
+        return assembled(self._work.form, results | dict(zip(self._rest, rest, strict=True)), operands)
+
+    def explain(self, code: bool) -> str:
+        return "\n".join([*[stage.explain(code) for stage in self._stages], self._final.explain(code)])

@@ -1,0 +1,45 @@
+"""Graphs with nodes that Python computes between plans."""
+
+import numpy as np
+import pytest
+
+import opwright as ow
+from opwright.graph.external import external
+from opwright.graph.traced import Traced
+
+
+def outside(function, x, shape=None):
+    return Traced(external(function, [x.node], shape or x.shape, x.node.dtype))
+
+
+X = np.random.default_rng(0).standard_normal((40, 30))
+
+
+@pytest.mark.parametrize("function", [np.sort, lambda x: np.asfortranarray(np.sort(x))])
+def test_values_flow_through_external_nodes(function):
+    def program(x, scale, between):
+        total = (x * x).sum(0)
+        first = between(function, x * scale + total)
+        return first, between(function, first - x) / total, first
+
+    fused = ow.op(lambda x, scale: program(x, scale, outside))
+    for scale in (2.0, 3.0):
+        results = fused(X, scale)
+        for result, expected in zip(results, program(X, scale, lambda f, x: f(x)), strict=True):
+            np.testing.assert_allclose(result, expected, rtol=1e-12)
+        assert not np.shares_memory(results[0], results[2])
+
+
+def test_out_and_checks_come_last():
+    fused = ow.op(lambda x, index: outside(np.sort, x)[index])
+    out = np.ones((2, 30))
+    fused(X, np.array([3, -1]), out=out, accumulate=True)
+    np.testing.assert_array_equal(out, np.sort(X)[[3, -1]] + 1)
+    with pytest.raises(IndexError, match="is 40"):
+        fused(X, np.array([3, 40]), out=out)
+    np.testing.assert_array_equal(out, np.sort(X)[[3, -1]] + 1)
+
+
+def test_a_result_of_the_wrong_shape_is_refused():
+    with pytest.raises(TypeError, match=r"must return float64 of shape \(40, 30\)"):
+        ow.op(lambda x: outside(lambda x: x[:1], x) + 1)(X)
