@@ -21,6 +21,7 @@ class Rule:
     jvp: Callable[[Node, Tangents], Node | None] | None = None  # (result, the operands' tangents)
     vjp: Callable[[Node, Node], Tangents] | None = None  # (result, its cotangent)
     only_moves: bool = False  # whether `vjp` only copies elements, and so can carry a mask too
+    masked_vjp: Callable[[Cotangent], Sequence[Cotangent]] | None = None  # for a cotangent that has a mask
 
 
 def derived(result: Node, operands: Sequence[Node], rule: Rule) -> Node:
@@ -45,7 +46,7 @@ def alias(x: Node) -> Node:
     return node
 
 
-def _operands(node: Node) -> Sequence[Node]:
+def differentiable_args(node: Node) -> Sequence[Node]:
     if not node.dtype.is_float:
         return ()
     return node.args[1:] if node.op == "derived" else node.args
@@ -54,8 +55,8 @@ def _operands(node: Node) -> Sequence[Node]:
 def _between(inputs: Sequence[Node], outputs: Sequence[Node]) -> tuple[list[Node], set[Node]]:
     """The nodes by which `outputs` depend on `inputs`, in order; and as a set, together with `inputs`."""
     active, order = set(inputs), []
-    for node in walk(outputs, _operands, min((x.serial for x in inputs), default=0)):
-        if node not in active and not active.isdisjoint(_operands(node)):
+    for node in walk(outputs, differentiable_args, min((x.serial for x in inputs), default=0)):
+        if node not in active and not active.isdisjoint(differentiable_args(node)):
             active.add(node)
             order.append(node)
     return order, active
@@ -76,7 +77,7 @@ def _or_zeros(tangent: Node | None, node: Node) -> Node:
 def push_forward(inputs: Sequence[Node], tangents: Sequence[Node], outputs: Sequence[Node]) -> Tangents:
     known = dict(zip(inputs, tangents, strict=True))
     for node in _between(inputs, outputs)[0]:
-        given = [known.get(operand) for operand in _operands(node)]
+        given = [known.get(operand) for operand in differentiable_args(node)]
         tangent = _tangent(node, given) if any(t is not None for t in given) else None
         if tangent is not None:
             known[node] = _like(tangent, node)
@@ -148,7 +149,7 @@ def _gathered(x: Node, axes: Sequence[int]) -> Node:
     return total
 
 
-def _unbroadcast(x: Node, shape: Shape) -> Node:
+def unbroadcast(x: Node, shape: Shape) -> Node:
     padded = (1,) * (x.ndim - len(shape)) + shape
     return shapes.reshape(_gathered(x, [i for i, n in enumerate(x.shape) if n != padded[i]]), shape)
 
@@ -166,7 +167,7 @@ def _through_map(node: Node, ct: Cotangent, active: set[Node], totals: _Totals) 
             mask = chosen if mask is None else mask & chosen
         share = Cotangent(shapes.broadcast_to(cast(value, arg.dtype), node.shape), mask)
         if arg.shape != node.shape:
-            share = _moved(share, lambda x: _unbroadcast(x, arg.shape))  # noqa: B023  # called at once
+            share = _moved(share, lambda x: unbroadcast(x, arg.shape))  # noqa: B023  # called at once
         totals.add(arg, share)
 
 
@@ -219,6 +220,11 @@ def _through_scatter(node: Node, ct: Cotangent, active: set[Node], totals: _Tota
 def _through_rule(node: Node, ct: Cotangent, active: set[Node], totals: _Totals) -> None:
     rule: Rule = node.attr
     operands = node.args[1:]
+    if rule.masked_vjp and ct.mask is not None:
+        for operand, masked in zip(operands, rule.masked_vjp(ct), strict=True):
+            if operand in active:
+                totals.add(operand, masked)
+        return
     if rule.vjp:
         masks: Tangents = [None] * len(operands)
         if ct.mask is not None and rule.only_moves:

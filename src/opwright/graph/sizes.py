@@ -52,7 +52,7 @@ def _spans(node: Node, known: dict[Node, set[frozenset[int]]]) -> Iterable[froze
     elif node.op == "reshape":
         if _large_axes(node.args[0].shape) in known[node.args[0]]:
             yield _large_axes(node.shape)
-    elif node.op in ("input", "iota", "scatter"):
+    elif node.op in ("input", "iota", "scatter", "external"):
         yield _large_axes(node.shape)
     else:
         for arg in node.args:

@@ -7,13 +7,14 @@ import math
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from opwright.graph import context, spellings, trees
 from opwright.graph.elementwise import as_node, cast
 from opwright.graph.node import OPS, Node, Operators, Shape
+from opwright.graph.promotion import TORCH
 from opwright.graph.recording import written_to
 
 _LIBRARIES = {"opwright", "numpy", "scipy", "torch"}
@@ -40,6 +41,20 @@ def _in_place(name: str) -> Callable[[Traced, Any], Traced]:
         return result if self.node.number is not None or not self.shape else self.assign(name, result.node)
 
     return update
+
+
+class _TorchSize(int):
+    """The number of elements, which can also be called as PyTorch's method of that name is."""
+
+    extents: Shape
+
+    def __new__(cls, shape: Shape) -> Self:
+        size = super().__new__(cls, math.prod(shape))
+        size.extents = shape
+        return size
+
+    def __call__(self, dim: int | None = None) -> Any:
+        return self.extents if dim is None else self.extents[dim]
 
 
 class Traced(Operators):
@@ -78,7 +93,7 @@ class Traced(Operators):
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        return _TorchSize(self.shape) if context.habit() is TORCH else math.prod(self.shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -144,12 +159,19 @@ class Traced(Operators):
         match = next((name for name in names if name in OPS), None)
         if match:
             refuse(f"scipy's {match}", f"use ow.{match}")
-        refuse("Converting a traced value to a NumPy array", "use it as it is, or ow.stack to join several")
+        refuse(
+            "Converting a traced value to a NumPy array",
+            "use it as it is, ow.stack to join several, or ow.take to index a concrete array with it",
+        )
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         if "out" in options:
             (options["out"],) = options["out"]
+            if not isinstance(options["out"], Traced):
+                refuse("Writing a traced value into a concrete array", "write `a = a + b` instead of `a += b`")
+        if method == "at":
+            refuse(f"np.{name}, which writes to its argument,", "use ow.scatter_nd_add or ow.scatter_reduce")
         return _spelled("np.", name)(*inputs, **options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
@@ -182,7 +204,7 @@ def unboxed(thing: Any) -> Node:
     if isinstance(thing, list | tuple) and any(isinstance(leaf, Operators) for leaf in trees.flatten(thing)[0]):
         stacked: Node = OPS["stack"]([unboxed(item) for item in thing])
         return stacked
-    return as_node(thing)
+    return as_node(int(thing) if isinstance(thing, _TorchSize) else thing)
 
 
 def strong(thing: Any) -> Node:

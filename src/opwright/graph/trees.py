@@ -20,6 +20,13 @@ class Branch(NamedTuple):
 Structure: TypeAlias = Branch | None  # None is a leaf
 
 
+def is_plain(structure: Structure) -> bool:
+    """Whether equal structures are alike in every way, which those with the keys 1 and True are not."""
+    if structure is None:
+        return True
+    return all(type(key) is str for key in structure.keys) and all(map(is_plain, structure.children))
+
+
 def _holds_only_numbers(tree: Any) -> bool:
     if type(tree) is list:
         return all(map(_holds_only_numbers, tree))

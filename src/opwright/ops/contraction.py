@@ -1,7 +1,9 @@
-"""Matrix products and einsum, as products and sums that fuse with what surrounds them."""
+"""Matrix products and einsum: products and sums that fuse, or the host's matrix product where that is faster."""
 
 from __future__ import annotations
 
+import math
+import operator
 import string
 from collections import Counter
 from collections.abc import Sequence
@@ -9,12 +11,86 @@ from typing import Any
 
 from opwright.entry import builtin, entry
 from opwright.graph import context, shapes
+from opwright.graph.differentiate import Cotangent, Rule, Tangents, derived, unbroadcast
 from opwright.graph.elementwise import cast
-from opwright.graph.node import Node, Pick
+from opwright.graph.external import destination, external
+from opwright.graph.node import OPS, Node, Pick, walk
+from opwright.graph.sizes import SMALL
 from opwright.ops.define import Array
 from opwright.ops.reduction import total
 
 Labels = Sequence[int | str]
+
+# The host's product stores its operands and its result. Beyond both limits, they are fused and never stored.
+_MOST_STORED = 1 << 22  # elements
+_MOST_GROWTH = 8  # times the largest array that they are computed from
+
+
+def _swapped(x: Node) -> Node:
+    return shapes.transpose(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+
+
+def host_product(a: Node, b: Node) -> Node:
+    """a @ b for stacks of matrices of one rank and one floating type that is not a half type."""
+    shape = (*shapes.broadcast_shapes("matmul", [a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1])
+
+    def tangent(_: Node, tangents: Tangents) -> Node:
+        ta, tb = tangents
+        left, right = None if ta is None else host_product(ta, b), None if tb is None else host_product(a, tb)
+        both: Node = left if right is None else right if left is None else left + right  # type: ignore[assignment]
+        return both
+
+    def shares(ct: Node, a: Node, b: Node) -> list[Node]:
+        return [host_product(ct, _swapped(b)), host_product(_swapped(a), ct)]
+
+    def backward(_: Node, ct: Node) -> list[Node]:
+        return [unbroadcast(share, x.shape) for share, x in zip(shares(ct, a, b), (a, b), strict=True)]
+
+    def masked(ct: Cotangent) -> list[Cotangent]:
+        """A row or a column that a `where` left out altogether adds exactly 0."""
+        assert ct.mask is not None
+        mask, where = shapes.reshape(ct.mask, (1,) * (len(shape) - ct.mask.ndim) + ct.mask.shape), OPS["where"]
+        rows, columns = (OPS["any"](mask, axis, keepdims=True) for axis in (-1, -2))
+        found = zip(shares(ct.value, where(rows, a, 0), where(columns, b, 0)), (rows, columns), (a, b), strict=True)
+        return [
+            Cotangent(
+                unbroadcast(where(used, share, 0), x.shape),
+                unbroadcast(shapes.broadcast_to(used, share.shape), x.shape),
+            )
+            for share, used, x in found
+        ]
+
+    return derived(external(operator.matmul, [a, b], shape, a.dtype), [a, b], Rule(tangent, backward, False, masked))
+
+
+def _stays_linear(a: Node, b: Node, result_size: int) -> bool:
+    largest = max(a.size, b.size, result_size)
+    if largest <= _MOST_STORED:
+        return True
+    return largest <= _MOST_GROWTH * max([node.size for node in walk([a, b]) if node.op == "input"], default=0)
+
+
+def _by_host(a: Node, b: Node, summed: Sequence[int]) -> Node | None:
+    """The sum of a * b over some axes, which stay, if it is a product of matrices with three long sides."""
+    kinds: dict[tuple[bool, bool], list[int]] = {(True, True): [], (True, False): [], (False, True): []}
+    for axis, (m, n) in enumerate(zip(a.shape, b.shape, strict=True)):
+        if axis in summed and m != n:
+            return None
+        if axis not in summed:
+            kinds[(m != 1, n != 1) if m != n else (True, True)].append(axis)
+    stack, rows, columns = kinds.values()
+    m, k, n = (math.prod(x.shape[i] for i in axes) for x, axes in ((a, rows), (a, summed), (b, columns)))
+    shape = shapes.reduced_shape(shapes.broadcast_shapes("matmul", [a.shape, b.shape]), summed)
+    if min(m, k, n) <= SMALL or not math.prod(shape) or not a.dtype.is_float or not destination.get().has_matmul:
+        return None
+    if not _stays_linear(a, b, math.prod(shape)):
+        return None
+    leading, inside = tuple(shape[i] for i in stack if shape[i] != 1), a.dtype.working
+    left = shapes.reshape(shapes.transpose(cast(a, inside), [*stack, *rows, *summed, *columns]), (*leading, m, k))
+    right = shapes.reshape(shapes.transpose(cast(b, inside), [*stack, *summed, *columns, *rows]), (*leading, k, n))
+    order = [*stack, *rows, *columns, *summed]
+    product = shapes.reshape(host_product(left, right), tuple(shape[i] for i in order))
+    return shapes.transpose(product, [order.index(i) for i in range(a.ndim)])
 
 
 def _contracted(op: str, operands: Sequence[tuple[Node, Labels]], kept: Labels) -> Node:
@@ -34,10 +110,12 @@ def _contracted(op: str, operands: Sequence[tuple[Node, Labels]], kept: Labels) 
         aligned = shapes.view(
             cast(node, dtype), picks, tuple(extents[label] if label in labels else 1 for label in order)
         )
-        result = aligned if result is None else result * aligned
+        product = aligned if result is None else result * aligned
         later = {*kept, *[label for _, labels in operands[position + 1 :] for label in labels]}
-        if done := tuple(i for i, label in enumerate(order) if label not in later and result.shape[i] != 1):
-            result = cast(total(result, done), dtype)
+        if done := tuple(i for i, label in enumerate(order) if label not in later and product.shape[i] != 1):
+            hosted = None if result is None else _by_host(result, aligned, done)
+            product = cast(total(product, done) if hosted is None else hosted, dtype)
+        result = product
     assert result is not None
     return shapes.reshape(result, result.shape[: len(kept)])
 

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import builtins
 import dis
 import enum
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from opwright.entry import is_immutable
+from opwright.transforms.record import record_of
 
-MISSING = object()
+
+class _Missing:
+    """Stands for an unbound name. Unlike an instance, a class keeps its identity when it is pickled."""
+
 
 # Libraries whose functions depend on their arguments alone, apart from those with the names below
 _PURE_PACKAGES = {
@@ -40,23 +43,24 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
             yield from _codes(constant)
 
 
-def contents(cell: CellType) -> Any:
+def _contents(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
-        return MISSING
+        return _Missing
 
 
 class Captures:
     """`is_fixed` says whether all is immutable. If so, a trace holds for as long as `is_unchanged()`."""
 
     def __init__(self, *things: Any) -> None:
-        self.names: list[tuple[dict[str, Any], str, Any]] = []
-        self.cells: list[tuple[CellType, Any]] = []
+        self._names: list[tuple[Mapping[str, Any], str, Any]] = []
+        self._cells: list[tuple[CellType, Any]] = []
+        self._functions: list[tuple[FunctionType, CodeType, Any]] = []  # notebooks reload code in place
         self.is_fixed = True
         self._seen: dict[int, Any] = {}
         self._attributes: set[str] = set()  # any of these may be read from any namespace that was reached
-        self._namespaces: list[dict[str, Any]] = []
+        self._namespaces: list[Mapping[str, Any]] = []
         for thing in things:
             self._visit(thing)
         done: set[tuple[int, str]] = set()
@@ -69,31 +73,43 @@ class Captures:
             for space, name in pending:
                 done.add((id(space), name))
                 self._watch(space, name)
+        self.can_change = bool(self._names or self._cells or self._functions)
 
     def is_unchanged(self) -> bool:
-        for space, name, value in self.names:
-            if space.get(name, MISSING) is not value:
+        for space, name, value in self._names:
+            if space.get(name, _Missing) is not value:
                 return False
-        return all(contents(cell) is value for cell, value in self.cells)
+        for function, code, defaults in self._functions:
+            if function.__code__ is not code or function.__defaults__ is not defaults:
+                return False
+        for cell, value in self._cells:  # noqa: SIM110  # a generator would cost more than a small kernel
+            if _contents(cell) is not value:
+                return False
+        return True
 
-    def _watch(self, space: dict[str, Any], name: str) -> None:
-        value = space.get(name, MISSING)
-        self.names.append((space, name, value))
+    def _watch(self, space: Mapping[str, Any], name: str) -> None:
+        value = space.get(name, _Missing)
+        self._names.append((space, name, value))
         self._visit(value)
 
     def _visit(self, thing: Any) -> None:
-        if thing is MISSING or id(thing) in self._seen:
+        if thing is _Missing or id(thing) in self._seen:
             return
         self._seen[id(thing)] = thing
         name = getattr(thing, "__name__", "") if callable(thing) or isinstance(thing, ModuleType) else ""
-        home = name if isinstance(thing, ModuleType) else getattr(thing, "__module__", None) or ""
+        home = name if isinstance(thing, ModuleType) else _home(thing)
         is_library = callable(thing) or isinstance(thing, ModuleType)
         is_library = is_library and home.partition(".")[0] in _PURE_PACKAGES
-        if isinstance(thing, FunctionType) and "opwright_sources" in vars(thing):
-            self._watch(vars(thing), "opwright_sources")
+        if isinstance(thing, FunctionType) and (record := record_of(thing)):
+            if record.sources:
+                self._watch(vars(record), "sources")
         elif isinstance(thing, tuple | frozenset):
             for item in thing:
                 self._visit(item)
+            self._visit(type(thing))
+            self.is_fixed &= not hasattr(thing, "__dict__")
+        elif isinstance(thing, type) and thing.__bases__ == (tuple,) and not is_library:
+            self.is_fixed &= all(map(_is_generated, vars(thing).values()))  # a named tuple without methods
         elif isinstance(thing, functools.partial):
             self._visit((thing.func, thing.args, tuple(thing.keywords.values())))
         elif isinstance(thing, BuiltinFunctionType) and not isinstance(thing.__self__, ModuleType | type | None):
@@ -111,22 +127,38 @@ class Captures:
 
     def _visit_function(self, function: FunctionType) -> None:
         self._namespaces.append(vars(function))
-        self._visit((function.__defaults__, tuple((function.__kwdefaults__ or {}).values())))
+        self._functions.append((function, function.__code__, function.__defaults__))
+        self._visit(function.__defaults__)
+        for name in function.__kwdefaults__ or ():
+            self._watch(function.__kwdefaults__ or {}, name)
         for cell in function.__closure__ or ():
-            self.cells.append((cell, contents(cell)))
-            self._visit(contents(cell))
+            self._cells.append((cell, _contents(cell)))
+            self._visit(_contents(cell))
         for code in _codes(function.__code__):
             self._attributes.update(code.co_names)
             self.is_fixed &= not any(map(_is_impure, code.co_names))
             loads = {(step.opname, step.argval) for step in dis.get_instructions(code) if step.opcode in dis.hasname}
             for opname, name in loads:
-                is_builtin = name not in function.__globals__ and hasattr(builtins, name)
-                if opname in ("LOAD_GLOBAL", "LOAD_NAME") and not is_builtin:
+                if opname in ("LOAD_GLOBAL", "LOAD_NAME"):  # a built-in name too, which a global may come to hide
                     self._watch(function.__globals__, name)
                 elif opname == "IMPORT_NAME":
                     self._visit(sys.modules.get(name.partition(".")[0], []))
 
 
+def _home(thing: Any) -> str:
+    """The module that defines it, whatever `functools.wraps` has made it claim."""
+    found = thing.__globals__.get("__name__") if isinstance(thing, FunctionType) else getattr(thing, "__module__", "")
+    return found if isinstance(found, str) else ""
+
+
+def _is_generated(member: Any) -> bool:
+    function = getattr(member, "__func__", member)
+    if isinstance(function, FunctionType):
+        return _home(function).startswith(("collections", "namedtuple_"))
+    return not isinstance(member, property) and not callable(member)
+
+
 def _is_plain_function(thing: Any) -> bool:
     """A library's own function, rather than an object with state or a wrapper around the user's code."""
-    return type(thing) is type(np.sum) or (isinstance(thing, FunctionType) and "<locals>" not in thing.__qualname__)
+    is_function = isinstance(thing, FunctionType)
+    return type(thing) is type(np.sum) or (is_function and "<locals>" not in thing.__code__.co_qualname)

@@ -9,13 +9,14 @@ from opwright import hosts
 from opwright.request import NUMBERS, Request
 from opwright.transforms.function import bound_positionally, call_on_nodes, unpacked
 from opwright.transforms.gradients import name_of
+from opwright.transforms.record import array_parameters
 
 
 def explain(f: Callable[..., Any], *args: Any, code: bool = False, **attributes: Any) -> str:
     """The backend, the kernels, what was fused and the bytes allocated for f(*args), which is compiled but not run."""
     name = name_of(f)
     arguments, named = bound_positionally(f, args, attributes)
-    operands, layout = unpacked(arguments, getattr(f, "array_parameters", None))
+    operands, layout = unpacked(arguments, array_parameters(f))
     host = hosts.host_of(name, operands)
     plain = [o if o is None or type(o) in NUMBERS else host.adopt(name, o) for o in operands]
     request = Request(name, host, None, False, plain)

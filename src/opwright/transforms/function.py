@@ -15,8 +15,11 @@ from opwright.graph.node import Node, Operators
 from opwright.graph.traced import Traced
 from opwright.request import NUMBERS
 from opwright.transforms.captures import Captures
+from opwright.transforms.record import array_parameters
 
 Attributes = tuple[tuple[str, Any], ...]
+
+_MOST_LAYOUTS = 64
 
 
 class Layout(NamedTuple):
@@ -72,7 +75,7 @@ def bound_positionally(
     function: Any, args: Sequence[Any], attributes: dict[str, Any]
 ) -> tuple[Sequence[Any], dict[str, Any]]:
     """A positional parameter is a run-time value even if it is passed by name."""
-    if attributes and not hasattr(function, "array_parameters"):
+    if attributes and array_parameters(function) is None:
         with contextlib.suppress(TypeError, ValueError):  # the call itself will say what is wrong
             bound = inspect.signature(function).bind(*args, **attributes)
             return bound.args, bound.kwargs
@@ -89,23 +92,40 @@ class FunctionEntry(Entry):
     With `remembers`, the function is traced once for each kind of arguments, while what it captures allows.
     """
 
-    def __init__(self, name: str, source: Callable[..., Any], transform: Transform, remembers: bool) -> None:
+    def __init__(
+        self, name: str, source: Callable[..., Any], transform: Transform, remembers: bool, arrays: int | None
+    ) -> None:
         super().__init__(name, lambda *arguments: transform(source, arguments[:-2], arguments[-1], arguments[-2]))
-        self.source, self.remembers = source, remembers
-        self.arrays: int | None = getattr(source, "array_parameters", None)
-        self.captures = Captures()
-        self._has_looked = False
+        self.source, self.transform, self.remembers, self.arrays = source, transform, remembers, arrays
+        self._captures: Captures | None = None
+        self._layouts: dict[Layout, Layout] = {}
+        self.can_go_stale = False
         if not remembers:
             self.call = lambda *arguments: self.miss(None, *arguments)
 
-    def look_again(self) -> None:
-        self.forget()
-        self.captures, self._has_looked = Captures(self.source), True
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle copies an op that cannot be imported, but plans belong to their process."""
+        return FunctionEntry, (self.name, self.source, self.transform, self.remembers, self.arrays)
+
+    def refresh(self) -> Captures:
+        """Forget the traces if something that they depend on has changed."""
+        captures = self._captures
+        if captures is None or not captures.is_unchanged():
+            captures = Captures(self.source)
+            self.forget()
+            self._captures, self.can_go_stale = captures, captures.can_change
+        return captures
 
     def is_repeatable(self, static: Any) -> bool:
-        if self.remembers and not self._has_looked:
-            self.look_again()
-        return self.remembers and self.captures.is_fixed and Captures(static).is_fixed
+        return self.remembers and (self._captures or self.refresh()).is_fixed and Captures(static).is_fixed
+
+    def _known(self, layout: Layout | None) -> Layout | None:
+        """The first equal layout, since generated code tells them apart by identity."""
+        if layout is None or layout.fixed or not trees.is_plain(layout.structure):
+            return None
+        if len(self._layouts) >= _MOST_LAYOUTS and layout not in self._layouts:
+            self._layouts.clear()
+        return self._layouts.setdefault(layout, layout)
 
     def miss(self, key: bytes | None, static: Any, out: Any, accumulate: Any, *args: Any) -> Any:
         attributes, layout = static
@@ -114,9 +134,11 @@ class FunctionEntry(Entry):
         arguments, named = bound_positionally(self.source, args, dict(attributes))
         operands, layout = unpacked(arguments, self.arrays)
         static = tuple(named.items()), layout
-        if context.is_tracing() and not isinstance(out, np.ndarray):
+        if context.is_tracing() and not isinstance(out, np.ndarray) and not self.is_repeatable(static):
             # The function may close over traced values, so it is part of the trace even if no operand is.
             return self.traced(static, out, bool(accumulate), operands, True)
         if layout is None and len(named) == len(attributes):
             return super().miss(key, static, out, accumulate, *operands)
+        if self.remembers and (layout is None or (known := self._known(layout))):
+            return self.call((static[0], layout and known), out, accumulate, *operands)
         return super().miss(None, static, out, accumulate, *operands)

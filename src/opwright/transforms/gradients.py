@@ -13,23 +13,29 @@ from opwright.graph.node import Node
 from opwright.request import NUMBERS
 from opwright.transforms.function import Attributes, FunctionEntry, Layout, Transform, packed, result_nodes
 from opwright.transforms.op import callable_for
+from opwright.transforms.record import array_parameters, record_of
 
 
 def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
+def _taking_anything(function: Callable[..., Any], /, *args: Any, **attributes: Any) -> Any:
+    """Hides a function's parameters from a call that passes more than it takes."""
+    return function(*args, **attributes)
+
+
 def transformed(op: str, function: Callable[..., Any], key: Hashable, transform: Transform) -> Any:
     """An op keeps what is derived from it, and so its traces. A plain function is traced on every call."""
     if not callable(function):
         raise TypeError(f"{op}: the first argument must be a function, but it is {type(function).__name__}")
-    is_op = hasattr(function, "opwright_sources") or hasattr(function, "array_parameters")
-    known = vars(function).setdefault("derivatives", {}) if is_op else {}
+    record = record_of(function)
+    known = record.derivatives if record else {}
     if key not in known:
-        remembers = is_op and getattr(function, "remembers", True)
-        entry = FunctionEntry(f"{op}({name_of(function)})", function, transform, remembers)
+        source = functools.partial(_taking_anything, function) if key == "jvp" else function
+        remembers = bool(record and record.remembers)
+        entry = FunctionEntry(f"{op}({name_of(function)})", source, transform, remembers, array_parameters(source))
         known[key] = callable_for(entry, function)
-        known[key].remembers, known[key].entry = remembers, entry
     return known[key]
 
 
@@ -123,8 +129,9 @@ def matching(op: str, what: str, given: Node | None, model: Node) -> Node:
 def _pushed(
     function: Callable[..., Any], nodes: Sequence[Node | None], layout: Layout | None, attributes: Attributes
 ) -> Any:
-    *primals, tangents = packed(nodes, layout)
-    leaves, structure = trees.flatten(tuple(primals))
+    both = packed(nodes, layout)
+    leaves, structure = trees.flatten(both[: len(both) // 2])
+    tangents = both[len(both) // 2 :]
     inputs, given = [], []
     for position, tangent in enumerate(trees.leaves_like(structure, tangents, "jvp: tangents")):
         if is_floating(leaves[position]) and tangent is not None:
@@ -143,12 +150,10 @@ def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], 
     """f(*primals), and its derivative in the direction of the tangents. A tangent of None is zero."""
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list) or len(primals) != len(tangents):
         raise TypeError("jvp: primals and tangents must be tuples of one length, as in ow.jvp(f, (x,), (dx,))")
-    arrays = getattr(f, "array_parameters", len(primals))
-    if arrays < len(primals):  # a built-in op's further arguments are attributes
+    arrays = array_parameters(f)
+    if arrays is not None and arrays < len(primals):  # a built-in op's further arguments are attributes
         return jvp(lambda *args: f(*args, *primals[arrays:], **attributes), primals[:arrays], tangents[:arrays])
-    pushed = transformed("jvp", f, "jvp", _pushed)
-    pushed.entry.arrays = None
-    result: tuple[Any, Any] = pushed(*primals, tuple(tangents), **attributes)
+    result: tuple[Any, Any] = transformed("jvp", f, "jvp", _pushed)(*primals, *tangents, **attributes)
     return result
 
 
@@ -158,6 +163,6 @@ _stop_gradient = Entry("stop_gradient", differentiate.stop_gradient, elementwise
 @builtin(1)
 def stop_gradient(x: Any) -> Any:
     """x as a constant: no gradient passes through it."""
-    if isinstance(x, tuple | dict):
-        return trees.mapped(stop_gradient, x)
-    return _stop_gradient.call((), None, False, x)
+    leaves, structure = trees.flatten(x, lists_are_arrays=True)
+    stopped = [leaf if leaf is None else _stop_gradient.call((), None, False, leaf) for leaf in leaves]
+    return trees.unflatten(structure, stopped)

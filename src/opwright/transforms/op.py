@@ -5,20 +5,15 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
+from opwright.dtypes import FLOAT32
 from opwright.graph import shapes, traced, trees
-from opwright.graph.differentiate import Rule, Tangents, derived
-from opwright.graph.node import Node
+from opwright.graph.differentiate import Rule, Tangents, alias, derived, differentiable_args
+from opwright.graph.node import Node, walk
 from opwright.ops.define import like
-from opwright.transforms.captures import MISSING, contents
-from opwright.transforms.function import (
-    Attributes,
-    FunctionEntry,
-    Layout,
-    call_on_nodes,
-    packed,
-)
+from opwright.transforms.function import Attributes, FunctionEntry, Layout, call_on_nodes, packed
+from opwright.transforms.record import Record, array_parameters
 
 
 class Op(Protocol):
@@ -31,20 +26,19 @@ class Op(Protocol):
         """Differentiate by `rule(primals, result, cotangent, **attributes)`, which returns one for each primal."""
 
 
-def callable_for(entry: FunctionEntry, model: Callable[..., Any], takes_out: bool = True) -> Any:
-    """A plain function that calls `entry`, unless something that its traces depend on has changed."""
-    unattributed = ((), None)
+def _has_own_out(function: Callable[..., Any]) -> bool:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    is_builtin = array_parameters(inspect.unwrap(function)) is not None
+    return bool(code and not is_builtin and "out" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+
+
+def callable_for(entry: FunctionEntry, model: Callable[..., Any]) -> Any:
+    """A plain function that calls `entry`, which first forgets its traces if what they depend on has changed."""
+    unattributed, takes_out = ((), None), not _has_own_out(model)
 
     def call(*args: Any, **attributes: Any) -> Any:
-        captures = entry.captures
-        for space, name, value in captures.names:  # `is_unchanged`, without the cost of calling it
-            if space.get(name, MISSING) is not value:
-                entry.look_again()
-                break
-        for cell, value in captures.cells:
-            if contents(cell) is not value:
-                entry.look_again()
-                break
+        if entry.can_go_stale:
+            entry.refresh()
         if not attributes:
             return entry.call(unattributed, None, False, *args)
         out, accumulate = (
@@ -54,7 +48,7 @@ def callable_for(entry: FunctionEntry, model: Callable[..., Any], takes_out: boo
 
     function: Any = like(call, model) if inspect.isfunction(model) else call
     functools.update_wrapper(function, model, updated=())
-    function.opwright_sources, function.derivatives = (entry.source,), {}
+    Record(function, (entry.source,), entry.remembers)
     return function
 
 
@@ -67,13 +61,37 @@ def _nodes_like(op: str, structure: trees.Structure, given: Any, models: Sequenc
     return found
 
 
+def _beyond_rules(op: str, outputs: Sequence[Any], operands: Sequence[Node], since: int) -> Node:
+    """A function of the traced values that an op closes over, whose derivative is an error."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise TypeError(
+            f"{op}: it has its own derivative rule, which cannot give the derivative with respect to a value "
+            "that it closes over; pass that value as an argument, or wrap it in ow.stop_gradient"
+        )
+
+    def sources(node: Node) -> Sequence[Node]:
+        return () if node in operands else differentiable_args(node)
+
+    inside = walk([leaf for leaf in outputs if isinstance(leaf, Node)], sources, since)
+    reached = [*[leaf for leaf in outputs if isinstance(leaf, Node)], *[a for node in inside for a in sources(node)]]
+    closed_over = [node for node in dict.fromkeys(reached) if node.serial < since]
+    return derived(shapes.constant(0, FLOAT32), closed_over, Rule(refuse, refuse))
+
+
 def _with_rules(
-    op: str, rules: dict[str, Callable[..., Any]], result: Any, args: tuple[Any, ...], attributes: dict[str, Any]
+    op: str,
+    rules: dict[str, Callable[..., Any]],
+    result: Any,
+    args: tuple[Any, ...],
+    attributes: dict[str, Any],
+    since: int,
 ) -> Any:
     """Each array of the result takes its derivative from the rules, as if the others had no cotangent."""
     primals, arguments = trees.flatten(args)
     operands = [leaf for leaf in primals if isinstance(leaf, Node)]
     outputs, results = trees.flatten(result)
+    beyond = _beyond_rules(op, outputs, operands, since)
 
     def boxes(structure: trees.Structure, leaves: Sequence[Any]) -> Any:
         return traced.boxed(trees.unflatten(structure, leaves), is_argument=True)
@@ -82,6 +100,8 @@ def _with_rules(
         return shapes.zeros_like(leaf) if isinstance(leaf, Node) and leaf.dtype.is_float else None
 
     def forward(position: int, _: Node, tangents: Tangents) -> Node | None:
+        if tangents[-1] is not None:
+            beyond.attr.jvp()
         given = iter(tangents)
         filled = [(t if isinstance(p, Node) and (t := next(given)) is not None else zero(p)) for p in primals]
         found = rules["jvp"](boxes(arguments, primals), boxes(arguments, filled), boxes(results, ruled), **attributes)
@@ -92,13 +112,14 @@ def _with_rules(
         found = rules["vjp"](boxes(arguments, primals), boxes(results, ruled), boxes(results, filled), **attributes)
         found = (found,) if len(args) == 1 and not isinstance(found, tuple) else found
         shares = _nodes_like(op, arguments, found, primals, "the result of the vjp rule")
-        return [share for share, primal in zip(shares, primals, strict=True) if isinstance(primal, Node)]
+        pairs = zip(shares, primals, strict=True)
+        return [*[share for share, primal in pairs if isinstance(primal, Node)], shapes.zeros_like(beyond)]
 
     def rule(position: int) -> Rule:
         jvp, vjp = functools.partial(forward, position), functools.partial(backward, position)
         return Rule(jvp if "jvp" in rules else None, vjp if "vjp" in rules else None)
 
-    ruled = [derived(leaf, operands, rule(i)) if isinstance(leaf, Node) else leaf for i, leaf in enumerate(outputs)]
+    ruled = [derived(y, [*operands, beyond], rule(i)) if isinstance(y, Node) else y for i, y in enumerate(outputs)]
     return trees.unflatten(results, ruled)
 
 
@@ -113,29 +134,31 @@ def fused(function: Callable[..., Any], arrays: int | None) -> Op:
         raise TypeError(f"op: it decorates a function, but got {type(function).__name__}")
     name = getattr(function, "__name__", type(function).__name__)
     rules: dict[str, Callable[..., Any]] = {}
-    signature = inspect.signature(function)
 
     def transform(
         source: Callable[..., Any], nodes: Sequence[Node | None], layout: Layout | None, attributes: Attributes
     ) -> Any:
-        result = call_on_nodes(source, nodes, layout, attributes)
         if not rules:
-            return result
-        bound = signature.bind(*packed(nodes, layout), **dict(attributes))
+            return call_on_nodes(source, nodes, layout, attributes)
+        since = shapes.constant(0, FLOAT32).serial
+        nodes = [None if node is None else alias(node) for node in nodes]  # apart from the same values in a closure
+        result = call_on_nodes(source, nodes, layout, attributes)
+        bound = inspect.signature(source).bind(*packed(nodes, layout), **dict(attributes))
         bound.apply_defaults()
-        return _with_rules(name, rules, result, bound.args, bound.kwargs)
+        return _with_rules(name, rules, result, bound.args, bound.kwargs, since)
 
     def setter(direction: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         def define(rule: Callable[..., Any]) -> Callable[..., Any]:
+            if not callable(rule):
+                raise TypeError(f"{name}.{direction}: it decorates a function, but got {type(rule).__name__}")
             rules[direction] = rule
-            public.opwright_sources = (function, *rules.values())  # whatever has traced this op watches it
+            public.opwright.sources = (function, *rules.values())  # whatever has traced this op watches it
             return rule
 
         return define
 
-    entry = FunctionEntry(name, function, transform, remembers=True)
-    entry.arrays = arrays
-    public = callable_for(entry, function, takes_out="out" not in signature.parameters)
+    arrays = array_parameters(function) if arrays is None else arrays
+    public = callable_for(FunctionEntry(name, function, transform, True, arrays), function)
     public.jvp, public.vjp = setter("jvp"), setter("vjp")
     defined: Op = public
     return defined

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from opwright.entry import Entry
 from opwright.graph import context, differentiate, sizes, traced, trees
+from opwright.graph.differentiate import Rule, derived
 from opwright.graph.node import Node, walk
 from opwright.graph.recording import Apply, Operand, Output, form_of
 from opwright.graph.simplify import simplify
+from opwright.ops.contraction import host_product
+from opwright.ops.reducers import LONG_SUM, SUM
+from opwright.ops.reduction import total
 from opwright.transforms.function import Attributes, Layout, packed, unpacked
 from opwright.transforms.gradients import is_floating, matching, run_on, transformed
+from opwright.transforms.record import array_parameters
 
 
 def _variables(args: Sequence[Any]) -> tuple[list[Any], trees.Structure]:
@@ -39,10 +45,32 @@ def _saved(outputs: Sequence[Node], gradients: Sequence[Node], probes: Sequence[
     kept = {node for node in outputs if node.args and not node.dtype.is_half}  # a half result has been rounded
     for node in order:
         long = node.op == "state" and not sizes.is_short(node.args[0]) and node not in large
-        if long or (node.op == "scatter" and node.attr[1] != "place" and not node.dtype.is_half):
+        scattered = node.op == "scatter" and node.attr[1] != "place" and not node.dtype.is_half
+        if long or scattered or node.op == "external":
             kept.add(node)
     reached = walk(gradients, lambda node: () if node in kept else node.args)
     return [node for node in reached if node in kept or (node.op == "input" and node not in probes)]
+
+
+def _no_derivative(*_: Any) -> NoReturn:
+    raise TypeError("pullback: this one cannot be differentiated; call ow.vjp inside the function that is")
+
+
+def _differentiable(gradients: Sequence[Node], given: Sequence[Node]) -> list[Node]:
+    """Gives the linear steps of a backward pass the rules that simplification has dropped."""
+    ruled = {node: node for node in given}
+    for node in walk(gradients, lambda node: () if node in ruled else node.args):
+        if node in ruled:
+            continue
+        copy = ruled[node] = node.with_args(tuple([ruled[arg] for arg in node.args]))
+        if node.op == "state" and node.dtype.is_float and not node.attr and copy.args[0].attr[0] in (SUM, LONG_SUM):
+            ruled[node] = total(copy.args[0].args[0], copy.args[0].attr[1])
+        elif node.op == "external" and node.attr is operator.matmul:
+            ruled[node] = host_product(*copy.args)
+        elif node.op in ("state", "external") or (node.op == "scatter" and node.attr[1] in ("max", "min")):
+            operands = copy.args[0].args if node.op == "state" else copy.args
+            ruled[node] = derived(copy, operands, Rule(_no_derivative, _no_derivative))
+    return [ruled[gradient] for gradient in gradients]
 
 
 def _pullback(backward: Entry, results: trees.Structure, floating: Sequence[bool], *saved: Any) -> Callable[..., Any]:
@@ -70,7 +98,7 @@ def _split(
             matching("pullback", "cotangent", *pair) for pair in zip(given[len(saved) :], probes, strict=True)
         ]
         replaced = dict(zip([*saved, *probes], [*given[: len(saved)], *cotangents], strict=True))
-        return _gradients(leaves, structure, simplify(gradients, replaced))
+        return _gradients(leaves, structure, _differentiable(simplify(gradients, replaced), given))
 
     trace = context.current()
     returned = [Output(node, read_only=node in saved and node.op != "input") for node in arrays]
@@ -92,7 +120,7 @@ def _split(
 
 
 def _within_trace(f: Callable[..., Any], args: Sequence[Any], attributes: Attributes) -> tuple[Any, Callable[..., Any]]:
-    operands, layout = unpacked(args, getattr(f, "array_parameters", None))
+    operands, layout = unpacked(args, array_parameters(f))
     leaves, structure = _variables(packed([None if o is None else traced.unboxed(o) for o in operands], layout))
     result = run_on(f, trees.unflatten(structure, leaves), attributes)
     outputs, results = trees.flatten(result)
@@ -115,8 +143,9 @@ def vjp(f: Callable[..., Any], *args: Any, **attributes: Any) -> tuple[Any, Call
     """
     if context.is_tracing():
         return _within_trace(f, args, tuple(attributes.items()))
-    try:
-        forward = f.derivatives["vjp"]  # type: ignore[attr-defined]
+    try:  # `transformed`, without the cost of calling it
+        record = f.opwright  # type: ignore[attr-defined]
+        forward = record.derivatives["vjp" if record.function is f else None]
     except (AttributeError, KeyError):
         forward = transformed("vjp", f, "vjp", _split)
     return forward(*args, **attributes)  # type: ignore[no-any-return]

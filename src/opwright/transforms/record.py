@@ -1,0 +1,31 @@
+"""What an op carries with it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+
+class Record:
+    """It names its function, because `functools.wraps` and bound methods pass an op's attributes on to others."""
+
+    def __init__(self, function: Callable[..., Any], sources: tuple[Any, ...], remembers: bool = True) -> None:
+        self.function = function
+        self.sources = sources  # the user's function, and its rules
+        self.remembers = remembers  # whether it may keep traces
+        self.derivatives: dict[Hashable, Any] = {}
+        function.opwright = self  # type: ignore[attr-defined]
+
+
+def array_parameters(function: Any) -> int | None:
+    """How many parameters of a built-in op are arrays; None for any other function."""
+    count: int | None = getattr(function, "array_parameters", None)
+    return None if hasattr(function, "__wrapped__") else count
+
+
+def record_of(function: Any) -> Record | None:
+    """None unless this is an op, built in or not, or a derivative."""
+    record = getattr(function, "opwright", None)
+    if isinstance(record, Record) and record.function is function:
+        return record
+    return None if array_parameters(function) is None else Record(function, ())

@@ -1,0 +1,146 @@
+"""A traced value behaves as the array that NumPy or PyTorch code expects."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import opwright as ow
+
+RANDOM = np.random.default_rng(0)
+X, Y = RANDOM.uniform(0.1, 0.9, (2, 4, 3, 5))
+ROWS = np.array([2, 0, -1])
+
+
+def leaves(result):
+    return [leaf for item in result for leaf in leaves(item)] if isinstance(result, tuple | list) else [result]
+
+
+def assert_same(found, expected):
+    for ours, theirs in zip(leaves(found), leaves(expected), strict=True):
+        assert_allclose(
+            np.asarray(ours),
+            np.asarray(theirs),
+            rtol=1e-6 if "32" in str(ours.dtype) else 1e-12,
+            atol=1e-14,
+            strict=True,
+        )
+
+
+NUMPY = """
+x.shape[0] * len(x) * x.ndim * x / x.size
+(x // y + x % y - 2**x + abs(-x) * (1 / y)) * ((x > y) & ~(x == y) | (x <= 0.2))
+x.reshape(-1, 5).T, x.reshape((2, -1)), x.ravel(), x.flatten()
+x.transpose(2, 0, 1), x.transpose((1, 0, 2)), x.mT, np.moveaxis(x, 0, -1), x.swapaxes(0, 1), x[0].transpose(0, 1)
+np.expand_dims(x, (0, 2)).squeeze(0), x[:1].squeeze(), np.broadcast_to(x[0], (2, 3, 5)), np.flip(x, 1)
+np.split(x, 2), np.split(x, [1, 4], axis=2), list(x[0])
+x.astype(np.float32), (x * 9).astype(int), np.astype(x, bool), x.astype("float32", copy=False)
+x.sum(0), x.mean((0, 2), keepdims=True), x.max(-1), x.min(), x.prod(1), x.argmax(1), (x > 0.5).any(0)
+x.var(0), x.std(axis=1, ddof=1), np.std(x), np.var(x, 2, keepdims=True)
+np.sum(x, axis=1), np.amax(x, 0), np.add.reduce(x), np.logaddexp.reduce(x, axis=1), np.all(x > 0.2, axis=0)
+np.linalg.norm(x, axis=1), np.linalg.norm(x[0]), np.linalg.norm(x, 1, 2), np.linalg.vector_norm(x, axis=0)
+np.exp(x) + np.log10(x) * np.arctan2(x, y) - np.power(x, y) + np.hypot(x, y) + np.ceil(x) + np.trunc(-3 * x)
+scipy.special.expit(x) + scipy.special.erf(x) + scipy.special.xlogy(x, y) + scipy.special.log_expit(x)
+np.where(x > y, x, 0) + np.clip(x, 0.3, None) + x.clip(max=0.5) + np.maximum(x, y) + np.zeros_like(x)
+np.concatenate([x, y], 1), np.stack((x, y), -1), np.hstack([x, y]), np.vstack([x[0, 0], y[0]])
+np.pad(x, 1), np.pad(x[0], ((0, 1), (2, 0)), constant_values=7), np.column_stack([x[0, :, 0], y[0]])
+np.diff(x), np.diff(x, 2, 0), np.roll(x, 2, 2), np.roll(x, -1), np.roll(x, (1, 2), (0, 1))
+np.tile(x[0], (2, 1, 3)), np.tile(x, 2), np.repeat(x, 2, 1), x[0].repeat(3)
+x @ y.mT, x[0] @ y[0, 0], x[0, :, 0] @ y, x[0, 0] @ y[0, 0], Y[0].T @ x, x.dot(y[0].T), np.dot(x, y.mT)
+np.outer(x[0], y[1]), np.inner(x, y), np.vdot(x, y), np.tensordot(x, y, ([0, 2], [0, 2])), np.tensordot(x, y[0])
+np.take(x, ROWS, 1), np.take_along_axis(x, x.argmax(1, keepdims=True), 1)
+""".strip().splitlines()
+
+
+@pytest.mark.parametrize("code", NUMPY)
+def test_numpy_spellings(code):
+    function = eval(f"lambda x, y: ({code})")
+    assert_same(ow.op(function)(X, Y), function(X, Y))
+
+
+TORCH = """
+torch.exp(x) + x.pow(2) - torch.rsqrt(y) * x.sigmoid() + x.neg().abs().log1p() + torch.special.erf(x)
+x.sum(dim=1, keepdim=True), torch.mean(x, dim=(0, 2)), x.amax(dim=0), torch.logsumexp(x, dim=-1), x.logsumexp(1)
+x.max(dim=1), x.min(dim=0, keepdim=True).values, torch.max(x, 2), torch.max(x, y), torch.min(x), x.argmax(dim=1)
+torch.var(x, dim=1), torch.std(x, dim=0, correction=0), x.var(dim=1, unbiased=True), x.norm(dim=1), x.norm(p=1)
+torch.norm(x, dim=1), torch.linalg.norm(x, dim=1), torch.linalg.vector_norm(x, dim=(0, 1))
+x.to(torch.float32), x.float(), (x * 9).long(), x.float().type_as(y), x.to(x.device), x.float().to(y)
+x.unsqueeze(1).expand(-1, 2, -1, -1), x.view(-1, 5).t(), x.permute(2, 0, 1), x.transpose(0, 1), x.flatten(1)
+torch.cat([x, y], dim=1), torch.stack([x, y], dim=2), torch.split(x, 3), x.chunk(2, dim=2), x.unbind(1)
+F.softmax(x, dim=1), x.log_softmax(dim=-1), F.relu(x - y) + F.silu(x) + F.gelu(x, approximate="tanh")
+F.softplus(x, beta=2), F.logsigmoid(x), F.leaky_relu(x - y), F.linear(x, y[0], y[0, :, 0]), F.pad(x, (1, 2))
+torch.where(x > y, x, 0.0) + x.clamp(min=0.3) + x.masked_fill(x > y, -1.0) + x.where(x > 0.5, y).detach()
+x.gather(1, x.argmax(dim=1, keepdim=True)), torch.einsum("bij,bkj->bik", x, y), torch.bmm(x, y.mT)
+torch.roll(x, 1, 0), torch.squeeze(x[:1], 1), x.repeat_interleave(2, dim=0), torch.zeros_like(x)
+""".strip().splitlines()
+
+
+@pytest.mark.parametrize("code", TORCH)
+def test_torch_spellings(code):
+    torch = pytest.importorskip("torch")
+    function = eval(f"lambda x, y: ({code})", {"torch": torch, "F": torch.nn.functional})
+    assert_same(ow.op(function)(X, Y), function(torch.from_numpy(X), torch.from_numpy(Y)))
+
+
+def _random_key(random):
+    block = [(), (2,), (2, 1), (3,)][random.integers(4)]
+    items = [
+        None, ..., -1, 1, slice(None), slice(1, None), slice(None, None, -2), slice(5, 1), np.int64(0),
+        [0, -1, 2][: (*block, 1)[0]], random.integers(-3, 3, block), random.integers(-3, 3, block[-1:], np.int32),
+    ]  # fmt: skip
+    return tuple(items[i] for i in random.integers(len(items), size=random.integers(1, 5)))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_indexing_and_its_gradient(seed):
+    key = _random_key(np.random.default_rng(seed))
+    try:
+        expected = X[key]
+    except IndexError:
+        with pytest.raises(IndexError):
+            ow.op(lambda x: x[key])(X)
+        return
+    found, pullback = ow.vjp(lambda x: x[key], X)
+    assert_same(found, expected)
+    gradient = np.zeros_like(X)
+    np.add.at(gradient, key, expected)
+    assert_same(pullback(expected)[0], gradient)
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes"),
+    [
+        ("ij,jk", [(3, 4), (4, 5)]),
+        ("ii->i", [(20, 20)]),
+        ("ii", [(20, 20)]),
+        ("...i,...i->...", [(2, 1, 30), (3, 30)]),
+        ("i,j,k->kji", [(2,), (3,), (20,)]),
+        ("ij,jk,kl->li", [(20, 21), (21, 22), (22, 23)]),
+        ("bqhd,bkhd->bhqk", [(2, 17, 3, 18), (2, 19, 3, 18)]),
+        ("abc,cbd->da", [(20, 4, 5), (5, 4, 21)]),
+        ("bij,jk->bik", [(5, 6, 20), (20, 21)]),
+        ("ij,jk->ik", [(20, 0), (0, 21)]),
+    ],
+)
+def test_einsum_and_its_gradient(subscripts, shapes):
+    arrays = [RANDOM.uniform(0.5, 1, shape) for shape in shapes]
+    found, pullback = ow.vjp(lambda *given: np.einsum(subscripts, *given), *arrays)
+    expected = np.einsum(subscripts, *arrays)
+    assert_same(found, expected)
+    cotangent = RANDOM.uniform(0.5, 1, expected.shape)
+    for position, gradient in enumerate(pullback(cotangent)):
+        direction = RANDOM.uniform(0.5, 1, shapes[position])
+        moved = np.einsum(subscripts, *arrays[:position], direction, *arrays[position + 1 :])
+        assert np.vdot(gradient, direction) == pytest.approx(np.vdot(moved, cotangent), rel=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int32])
+def test_large_products_keep_their_type(dtype):
+    a, b = RANDOM.integers(-3, 4, (2, 30, 30)).astype(dtype)
+    assert_same(ow.matmul(a, b), a @ b)
+    assert ("call matmul" in ow.explain(ow.matmul, a, b)) == (dtype is not np.int32)
+
+
+@pytest.mark.parametrize("subscripts", ["ij,jk->iz", "ij,jk->ii", "ij", "ijk,jk", "ij,ik->jk", "i1,1k"])
+def test_bad_einsum(subscripts):
+    with pytest.raises(ValueError, match="einsum"):
+        ow.einsum(subscripts, np.ones((2, 3)), np.ones((3, 4)))

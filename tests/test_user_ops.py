@@ -1,0 +1,361 @@
+"""@ow.op: arguments, staleness, errors, caches and pickling."""
+
+import collections
+import functools
+import gc
+import inspect
+import math
+import pickle
+import subprocess
+import sys
+import types
+import weakref
+from typing import NamedTuple
+
+import cloudpickle
+import ml_dtypes
+import numpy as np
+import pytest
+import scipy.special
+from numpy.testing import assert_allclose, assert_array_equal
+
+import opwright as ow
+from opwright.backends.cpu import launches
+
+X = np.linspace(0.5, 2, 20)
+SCALE = 2.0
+
+
+@ow.op
+def soft_min_distance(x, y, eps, *, axis=1):
+    """The docstring."""
+    cost = ((x[:, None, :] - y[None, :, :]) ** 2).sum(-1)
+    return -eps * ow.logsumexp(-cost / eps, axis=axis)
+
+
+def clouds(n, m):
+    random = np.random.default_rng(n)
+    return random.standard_normal((n, 3)), random.standard_normal((m, 3))
+
+
+@pytest.fixture
+def compiled():
+    """How many kernels have been compiled or read from the disk."""
+    return lambda: launches._load.cache_info().misses
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_pairwise_op_is_one_kernel(axis):
+    x, y = clouds(150, 170)
+    expected = -0.3 * scipy.special.logsumexp(-((x[:, None] - y) ** 2).sum(-1) / 0.3, axis=axis)
+    assert_allclose(soft_min_distance(x, y, 0.3, axis=axis), expected, rtol=1e-12, atol=1e-14)
+    assert_allclose(soft_min_distance(x, eps=0.3, axis=axis, y=y), expected, rtol=1e-12, atol=1e-14)
+    text = ow.explain(soft_min_distance, x, y, 0.3, axis=axis)
+    assert text.count("reduce logsumexp over") == 1
+    assert "square" in text and "backend: cpu" in text and "bytes allocated" in text
+
+
+def test_explain_shows_code_and_runs_nothing():
+    text = ow.explain(ow.take, X, np.array([99]), 0, code=True)
+    assert "ret" in text and "= load" in text
+    assert "ret" not in ow.explain(ow.exp, X).split()
+    assert "kernels: 1" in ow.explain(ow.grad(lambda x: ow.sin(x).sum()), X)
+
+
+def test_a_users_op_has_the_kernels_of_the_built_in_one():
+    x = np.ones((40, 50), np.float32)
+    theirs = ow.explain(ow.logsumexp, x, 1, code=True).partition("\n")[2]
+    assert ow.explain(ow.op(lambda x: ow.logsumexp(x, 1)), x, code=True).partition("\n")[2] == theirs
+
+
+def test_new_sizes_and_numbers_compile_nothing(compiled):
+    both = ow.value_and_grad(ow.op(lambda x, y, eps: soft_min_distance(x, y, eps).mean()), (0, 1, 2))
+    both(*clouds(100, 120), 0.5)
+    before = compiled()
+    for n, m, eps in [(17, 19, 0.1), (33, 2000, 7.25), (1500, 40, 1.0), (700, 701, 3.0)]:
+        both(*clouds(n, m), eps)
+    assert compiled() == before
+
+
+def test_an_op_is_traced_once(monkeypatch):
+    traces = []
+    monkeypatch.setitem(ow.graph.node.OPS, "multiply", lambda a, b: traces.append(1) or ow.multiply(a, b))
+    scaled = ow.op(lambda tree, factor: tree["x"] * factor)
+    for factor in (0.3, 0.7, 1.9):
+        assert_array_equal(scaled({"x": X}, factor), X * factor)
+    assert len(traces) == 1
+
+
+class Pair(NamedTuple):
+    first: object
+    second: object
+
+
+def test_trees_of_arguments_and_results():
+    @ow.op
+    def f(tree, pair, nothing=None):
+        return {"sum": tree["a"] + tree["b"][0] * tree["b"][1], "pair": Pair(pair.second, [pair.first * 2, None])}
+
+    for shift in range(3):
+        result = f(collections.OrderedDict(b=[X, 3.0], a=X + shift), Pair(X, X.astype(np.float32)))
+        assert_allclose(result["sum"], 4 * X + shift)
+        assert type(result["pair"]) is Pair and result["pair"].first.dtype == np.float32
+        assert_array_equal(result["pair"].second[0], 2 * X)
+        assert result["pair"].second[1] is None
+    assert_allclose(f({"a": 1.0, "b": ([1.0, 2.0], X[:2])}, Pair(1, 2))["sum"], 1 + X[:2] * [1, 2])
+
+
+def test_results_are_new_arrays():
+    first, second = ow.op(lambda x: (x, x))(X)
+    assert not np.shares_memory(first, X) and not np.shares_memory(first, second)
+
+
+def test_attributes_of_every_kind():
+    @ow.op
+    def f(x, *, how, factor=1):
+        return how(x) * factor if callable(how) else {"double": x * 2, "half": x / 2}[how] * factor
+
+    assert_allclose(f(X, how="double"), 2 * X)
+    assert_allclose(f(X, how="half", factor=3), 1.5 * X)
+    assert_allclose(f(X, how=ow.exp), np.exp(X))
+    whole = np.arange(3)
+    assert [f(whole, how="double", factor=n).dtype.kind for n in (1, 1.0, 1)] == ["i", "f", "i"]
+    factor = np.ones(20)
+    f(X, how="double", factor=factor)
+    factor *= 5
+    assert_allclose(f(X, how="double", factor=factor), 10 * X)
+
+
+def test_integers_can_set_shapes_and_loops():
+    @ow.op
+    def f(x, n):
+        for _ in range(n):
+            x = x * 2
+        return x[:n]
+
+    for n in (2, 3, 2):
+        assert_array_equal(f(X, n), X[:n] * 2**n)
+
+
+def test_out_and_a_parameter_called_out():
+    out = np.ones(20)
+    assert ow.op(lambda x: x[::-1] * 2)(out, out=out, accumulate=True) is out
+    assert_array_equal(out, 3)
+    product = ow.op(lambda x, out: (x * out).sum())
+    assert product(X, out=out) == pytest.approx(3 * X.sum())
+    assert_array_equal(ow.grad(product)(X, out=out), out)
+
+
+def test_half_types_round_only_in_results_and_astype():
+    x = np.full(20, 256, ml_dtypes.bfloat16)
+    assert_array_equal(ow.op(lambda x: x + 1 - x)(x), 1)
+    assert_array_equal(ow.op(lambda x: (x + 1).astype(x.dtype) - x)(x), 0)
+
+
+def _helper(x):
+    return x * SCALE
+
+
+@pytest.mark.parametrize("transform", [ow.op, lambda f: ow.op(ow.op(f)), lambda f: ow.grad(ow.op(f))])
+def test_a_changed_global_is_seen_through_helpers(transform, monkeypatch):
+    f = transform(lambda x: _helper(x).sum())
+    before = f(X)
+    monkeypatch.setitem(globals(), "SCALE", 6.0)
+    assert_allclose(f(X), 3 * before)
+    monkeypatch.setattr(_helper, "__code__", (lambda x: x * 4).__code__)
+    assert_allclose(f(X), 2 * before)
+
+
+def _changing_things():
+    """Each is a function of x, and what triples its result."""
+    number, array, listed, mapping = 1.0, np.ones(20), [1.0], {"factor": 1.0}
+    namespace, module, nested = types.SimpleNamespace(factor=1.0), types.ModuleType("settings"), (np.ones(1),)
+    module.factor = 1.0
+
+    def rebind():
+        nonlocal number
+        number = 3.0
+
+    class Settings:
+        factor = 1.0
+
+        @ow.op
+        def method(self, x):
+            return x * self.factor
+
+    class Holder(NamedTuple):
+        def factor(self):
+            return number
+
+    def defaulted(x, *, factor=1.0):
+        return x * factor
+
+    @functools.wraps(np.sum)
+    def disguised(x):
+        return x * number
+
+    get, settings, holder = mapping.get, Settings(), Holder()
+    return {
+        "closure": (ow.op(lambda x: x * number), rebind),
+        "array": (ow.op(lambda x: x * (array + 0)), lambda: array.fill(3)),
+        "array in a tuple": (ow.op(lambda x: x * float(nested[0][0])), lambda: nested[0].fill(3)),
+        "list": (ow.op(lambda x: x * listed[0]), lambda: listed.insert(0, 3.0)),
+        "bound method": (ow.op(lambda x: x * get("factor")), lambda: mapping.update(factor=3.0)),
+        "object": (ow.op(lambda x: x * namespace.factor), lambda: setattr(namespace, "factor", 3.0)),
+        "module": (ow.op(lambda x: x * module.factor), lambda: setattr(module, "factor", 3.0)),
+        "class": (ow.op(lambda x: x * Settings.factor), lambda: setattr(Settings, "factor", 3.0)),
+        "self": (settings.method, lambda: setattr(settings, "factor", 3.0)),
+        "named tuple": (functools.partial(ow.op(lambda h, x: x * h.factor()), holder), rebind),
+        "default": (ow.op(defaulted), lambda: defaulted.__kwdefaults__.update(factor=3.0)),
+        "partial": (ow.op(functools.partial(np.multiply, array)), lambda: array.fill(3)),
+        "wraps": (ow.op(lambda x: disguised(x)), rebind),
+        "comprehension": (ow.op(lambda x: sum([x * number for _ in range(1)])), rebind),
+    }
+
+
+@pytest.mark.parametrize("name", _changing_things())
+def test_results_are_never_stale(name):
+    f, triple = _changing_things()[name]
+    for _ in range(3):
+        assert_array_equal(f(X), X)
+    triple()
+    assert_array_equal(f(X), 3 * X)
+
+
+def test_a_global_that_comes_to_hide_a_builtin(monkeypatch):
+    f = ow.op(lambda x: abs(x))
+    assert_array_equal(f(-X), X)
+    monkeypatch.setitem(globals(), "abs", ow.square)
+    assert_array_equal(f(-X), X * X)
+
+
+def test_random_numbers_are_drawn_anew():
+    noisy = ow.op(lambda x: x + np.random.default_rng().normal(size=20))
+    assert (noisy(X) != noisy(X)).all()
+
+
+@pytest.mark.parametrize("inner", [ow.op(lambda x: x * x), ow.square])
+def test_a_decorator_around_an_op_has_its_own_derivative(inner):
+    @functools.wraps(inner)
+    def outer(x):
+        return 5 * inner(x)
+
+    assert ow.grad(inner)(3.0) == ow.vjp(inner, 3.0)[1](1.0)[0] == 6
+    assert ow.grad(outer)(3.0) == ow.vjp(outer, 3.0)[1](1.0)[0] == 30
+
+
+def test_an_op_of_concrete_arrays_stays_concrete_in_a_trace():
+    total = ow.op(lambda x: x.sum())
+    assert ow.grad(lambda x: x * float(total(X)))(1.0) == pytest.approx(X.sum())
+
+
+def _write_to_argument(x):
+    x += 1
+
+
+def _write_to_element(x):
+    (x * 2)[0] = 1
+
+
+def _add_to_concrete(x):
+    total = np.zeros(20)
+    total += x
+
+
+def _stale_view(x):
+    y = x * 2
+    view = y[1:]
+    y += 1
+    return view * 2
+
+
+@pytest.mark.parametrize(
+    ("function", "advice"),
+    [
+        (lambda x: x if x.sum() > 0 else -x, "ow.where"),
+        (lambda x: x[x > 1], "ow.where"),
+        (lambda x: np.asarray(x), "use it as it is"),
+        (lambda x: X[x.astype(int)], "ow.take"),
+        (lambda x: scipy.special.logsumexp(x), "ow.logsumexp"),
+        (lambda x: scipy.special.softmax(x), "ow.softmax"),
+        (lambda x: math.log(x[0]), "ow.log"),
+        (lambda x: x[0].item(), "outside"),
+        (lambda x: np.sort(x), "np.sort"),
+        (lambda x: np.add.at(x * 2, [0], 1), "ow.scatter_nd_add"),
+        (lambda x: np.exp(x, out=x), "a = a + b"),
+        (_write_to_argument, "a = a + b"),
+        (_write_to_element, "ow.where"),
+        (_add_to_concrete, "a = a + b"),
+        (_stale_view, "a = a + b"),
+    ],
+)
+def test_what_cannot_be_traced_names_the_line_and_the_remedy(function, advice):
+    with pytest.raises(TypeError, match="cannot be traced") as caught:
+        ow.op(function)(X)
+    last_line = inspect.getsourcelines(function)[1] + len(inspect.getsourcelines(function)[0]) - 1
+    assert advice in str(caught.value)
+    assert f"{__file__}:{last_line}:" in str(caught.value)
+
+
+def test_a_traced_value_that_escapes_is_refused():
+    kept = []
+    ow.op(lambda x: kept.append(x) or x)(X)
+    with pytest.raises(TypeError, match="after its function had returned"):
+        kept[0] + 1
+    with pytest.raises(TypeError, match="another call"):
+        ow.op(lambda x: x + kept[0])(X)
+
+
+def test_a_temporary_can_be_updated_in_place():
+    def f(x):
+        y = x * 2
+        same = y
+        y += 1
+        y *= x
+        np.exp(-y, out=y)
+        return same
+
+    assert_allclose(ow.op(f)(X), f(X), rtol=1e-14)
+
+
+def test_ops_look_like_their_functions_and_pickle():
+    assert soft_min_distance.__doc__ == "The docstring."
+    assert str(inspect.signature(soft_min_distance)) == "(x, y, eps, *, axis=1)"
+    assert pickle.loads(pickle.dumps(soft_min_distance)) is soft_min_distance
+
+
+def test_cloudpickle_carries_ops_with_their_rules_to_another_process():
+    factor = 3.0
+    f = ow.op(lambda x: (x * factor).sum())
+    f.vjp(lambda primals, result, cotangent: cotangent * 7)
+    functions = f, ow.grad(f)
+    assert [function(2.0) for function in functions] == [6, 7]
+    script = "import pickle, sys; print(*[f(2.0) for f in pickle.load(sys.stdin.buffer)])"
+    done = subprocess.run([sys.executable, "-c", script], input=cloudpickle.dumps(functions), capture_output=True)
+    assert done.stdout.split() == [b"6.0", b"7.0"], done.stderr.decode()
+
+
+def test_caches_are_bounded():
+    f = ow.op(lambda x, *, n: x + n)
+
+    def objects_after(numbers):
+        for n in numbers:
+            f(X, n=n + 0.25)
+            ow.grad(lambda x: (x * x * (n + 0.25)).sum())(X)  # noqa: B023
+        gc.collect()
+        return sum(type(thing).__name__ in ("CpuPlan", "Node", "Nest") for thing in gc.get_objects())
+
+    assert objects_after(range(300)) >= objects_after(range(300, 400))
+
+
+def test_nothing_keeps_arguments_captured_arrays_or_ops_alive():
+    def use():
+        x, captured = X.copy(), X.copy()
+        f = ow.op(lambda x: (x * captured).sum())
+        for _ in range(3):
+            f(x), ow.grad(f)(x), ow.vjp(f, x)[1](1.0)
+        return [weakref.ref(thing) for thing in (x, captured, f)]
+
+    references = use()
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 3
