@@ -26,4 +26,4 @@ def set_num_threads(count: int) -> None:
 def empty_cache() -> None:
     """Give back the memory that is kept for later results, and forget all plans."""
     forget_plans()
-    runtime().trim_pool(0)
+    runtime().empty_pool()

@@ -64,7 +64,8 @@ def unary(
         entry = Entry(record.name, record, elementwise=True)
 
         def op(x: Array, *, out: Array | None = None, accumulate: bool = False) -> Array:
-            return entry.call((), out, accumulate, x)
+            call = entry.call  # CPython looks for a method in vain, and slowly, if this is called in one step
+            return call((), out, accumulate, x)
 
         public: Unary = builtin(1)(like(op, body))
         return public
@@ -87,7 +88,8 @@ def binary(
         entry = Entry(record.name, lambda x, y: record(*prepare(x, y)), elementwise=True)
 
         def op(x: Array, y: Array, *, out: Array | None = None, accumulate: bool = False) -> Array:
-            return entry.call((), out, accumulate, x, y)
+            call = entry.call
+            return call((), out, accumulate, x, y)
 
         public: Binary = builtin(2)(like(op, body))
         return public

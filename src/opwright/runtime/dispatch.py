@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from opwright.backends.cpu.code import Cell, Code, Word
-from opwright.backends.cpu.vectors import I32
+from opwright.backends.cpu.vectors import I32, VOID
 from opwright.runtime import keys, objects
 from opwright.runtime.objects import has_type, is_none, release, retained
 from opwright.runtime.words import Argument, Array, Header, Plan, Result, Slot, State, Status
 
-_POOLED_BYTES = 32 << 10  # malloc keeps smaller blocks mapped by itself
+_POOLED_BYTES = 1024  # NumPy has its own pool for smaller blocks
+_NUMPY_TRACE_DOMAIN = 389047  # `numpy.lib.tracemalloc_domain`
 
 
 def _new_array(code: Code) -> None:
@@ -21,18 +22,21 @@ def _new_array(code: Code) -> None:
     with code.when(rank.value < 0):
         like = objects.Array(model)
         rank.value, shape.value, strides.value, size.value = like.rank, like.shape, 0, size.value * length
-    previous = Cell(code, 0)
+    data = Cell(code, 0)
     with code.when(size.value >= _POOLED_BYTES):
-        previous.value = code.call("PyDataMem_SetHandler", code.symbol("pool_handler")[0])
-        code.give_if(previous.value.eq(0), 0)
+        data.value = code.call("pool_allocate", 0, size.value)  # if this fails, so does NumPy, with its own message
     kind, descriptor = code.symbol("PyArray_Type"), retained(code, description[Array.DESCRIPTOR])
-    array = code.call("PyArray_NewFromDescr", kind, descriptor, rank.value, shape.value, strides.value, 0, 0, 0)
-    with code.when(previous.value):
-        release(code, code.call("PyDataMem_SetHandler", previous.value))
-        release(code, previous.value)
-    with code.when(array.ne(0) & description[Array.READ_ONLY]):
-        fields = objects.Array(array)
-        fields.flags_at.store((fields.flags & ~objects.WRITEABLE).narrow(I32))
+    layout = rank.value, shape.value, strides.value
+    array = code.call("PyArray_NewFromDescr", kind, descriptor, *layout, data.value, 0, 0)
+    with code.when(array.eq(0), likely=False):
+        code.call("pool_release", 0, data.value, 0)
+        code.give(0)
+    fields = objects.Array(array)
+    with code.when(data.value):
+        fields.allocator_at[0] = retained(code, code.symbol("pool_handler")[0])
+        code.call("PyTraceMalloc_Track", _NUMPY_TRACE_DOMAIN, data.value, size.value, result=VOID)
+    flags = fields.flags & ~objects.WRITEABLE | description[Array.READ_ONLY].eq(0) * objects.WRITEABLE
+    fields.flags_at.store((flags | objects.OWNS_DATA).narrow(I32))
     code.give(array)
 
 
@@ -101,7 +105,9 @@ def _execute(code: Code) -> None:
     with code.when(made.value.eq(wanted)):
         status = code.call("run_plan", plan, slots)
         with code.when(status.eq(Status.DONE)):
-            result.value = code.call("assemble", plan + plan[Header.RESULT_AT] * 8, arguments, arrays)
+            steps = plan + plan[Header.RESULT_AT] * 8
+            code.give_if(wanted.eq(1) & steps[0].eq(1) & steps[1].eq(Result.ARRAY), arrays[0])
+            result.value = code.call("assemble", steps, arguments, arrays)
         with code.when(status.eq(Status.FAILED_CHECK)):
             result.value = _call(code, objects.tuple_items(holder)[Plan.ON_FAILURE], arguments, count)
     with code.range(0, made.value) as position:
@@ -120,12 +126,15 @@ def _dispatch(code: Code) -> None:
     model = Cell(code, 0)
     with code.when(items[State.IS_ELEMENTWISE].eq(code.symbol("_Py_TrueStruct"))):
         model.value = code.call("flat_model", arguments, count)
-    key = code.stack(code.call("key_words", arguments, count) * 8)
+    key = keys.room_for_key(code, arguments, count)
     end = code.call("describe", arguments, count, model.value, key)
     plan, latest = Cell(code, 0), objects.tuple_items(items[State.LATEST])[Plan.KEY]
-    with code.when(objects.length(latest).eq(end - key), likely=True):  # noqa: SIM117
-        with code.when(code.call("memcmp", objects.bytes_data(latest), key, end - key, result=I32).eq(0)):
-            plan.value = items[State.LATEST]
+    with code.when(objects.length(latest).eq(end - key) & end.ne(0), likely=True):
+        # Word by word: memcmp's wide loads would stall on the narrow stores that have just made the key.
+        differs = Cell(code, 0)
+        with code.filled_range(0, end - key, 8) as offset:
+            differs.value |= (key + offset)[0] ^ (objects.bytes_data(latest) + offset)[0]
+        plan.value = code.select(differs.value, 0, items[State.LATEST])
     with code.when(plan.value.eq(0), likely=False):
         spelled = Cell(code, 0)
         with code.either(end) as (described, undescribed):

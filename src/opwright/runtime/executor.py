@@ -7,15 +7,19 @@ from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any
 
+from llvmlite import ir
+
 from opwright.backends.cpu import vectors
 from opwright.backends.cpu.code import Cell, Code, Word
 from opwright.backends.cpu.target import host_target
-from opwright.backends.cpu.vectors import I32, VOID
+from opwright.backends.cpu.vectors import I32, I64, VOID
+from opwright.runtime import workers
 from opwright.runtime.words import TILE_VARIABLES, Call, Cut, Header, Launch, Slot, Status
 
 _RELEASE_GIL_NS = 10_000  # shorter work ends before another thread could start
 _POLL_NS = 20_000_000  # of estimated work between looks for Ctrl-C; estimates can be ten times too low
 _STACK_ARENA_BYTES = 8192
+_COPIED_WORDS = 4  # at a time; the end of a plan has at least three words after the last call
 _MXCSR_MODES, _MXCSR_DEFAULT = 0xFFC0, 0x1F80
 
 _START, _SIZE, _CHUNK, _STEP = range(len(TILE_VARIABLES))
@@ -40,7 +44,10 @@ def _extent(code: Code, cut: Word, slots: Word) -> Word:
 
 
 def _chunks(code: Code, cut: Word, slots: Word) -> Word:
-    return (_extent(code, cut, slots) - 1) // (cut[Cut.TILE] * cut[Cut.TILES_PER_CHUNK]) + 1
+    extent, chunk, chunks = _extent(code, cut, slots), cut[Cut.TILE] * cut[Cut.TILES_PER_CHUNK], Cell(code, 1)
+    with code.when(extent > chunk):
+        chunks.value = (extent - 1) // chunk + 1
+    return chunks.value
 
 
 def _poll_signals(code: Code) -> None:
@@ -49,6 +56,8 @@ def _poll_signals(code: Code) -> None:
     job[_Job.UNTIL_POLL] -= elapsed
     with code.when((job[_Job.UNTIL_POLL] < 0) & job[_Job.THREAD_STATE].ne(0) & job[_Job.STATUS].eq(Status.DONE)):
         job[_Job.UNTIL_POLL] = _POLL_NS
+        # Only the main thread handles signals. Another could be ended here, at exit, while workers use its stack.
+        code.give_if(workers.is_main_thread(code).eq(0), 0)
         code.call("PyEval_RestoreThread", job[_Job.THREAD_STATE], result=VOID)
         with code.when(code.call("PyErr_CheckSignals", result=I32)):
             (job + 8 * _Job.STATUS).atomic("max", Status.RAISED)
@@ -62,7 +71,8 @@ def _run_calls(code: Code, job: Word, variables: Word, arguments: Word) -> None:
     with code.filled_range(0, launch[Launch.CALLS]):
         call = cursor.value
         constants = call + 8 * Call.SIZE
-        code.call("memcpy", arguments, constants, call[Call.ARGUMENTS] * 8)
+        with code.filled_range(0, call[Call.ARGUMENTS] * 8, 8 * _COPIED_WORDS) as offset:
+            (arguments + offset).store((constants + offset).load(ir.VectorType(I64, _COPIED_WORDS)))
         terms = constants + call[Call.ARGUMENTS] * 8
         cursor.value = terms + call[Call.TERMS] * 24
         with code.range(terms, cursor.value, 24) as term:
@@ -78,7 +88,7 @@ def _run_block(code: Code) -> None:
     launch, slots, plan = job[_Job.LAUNCH], job[_Job.SLOTS], job[_Job.PLAN]
     cuts = launch[Launch.CUTS]
     variables = code.stack((cuts * len(TILE_VARIABLES) + 1) * 8)
-    arguments = code.stack(launch[Launch.MOST_ARGUMENTS] * 8)
+    arguments = code.stack((launch[Launch.MOST_ARGUMENTS] + _COPIED_WORDS) * 8)
     variables[0] = slots[Slot.ARENA] + plan[Header.SCRATCH_AT] + thread * plan[Header.SCRATCH_BYTES]
 
     @contextmanager
@@ -97,7 +107,7 @@ def _run_block(code: Code) -> None:
             tile[_START] = (tile[_CHUNK] * cut[Cut.TILES_PER_CHUNK] + tile[_STEP]) * cut[Cut.TILE]
             tile[_SIZE] = code.min(cut[Cut.TILE], _extent(code, cut, slots) - tile[_START])
         _run_calls(code, job, variables, arguments)
-        with code.when(thread.eq(0)):
+        with code.when(thread.eq(0)), code.when(job[_Job.THREAD_STATE]):
             code.call("poll_signals", job, launch[Launch.TILE_NANOSECONDS])
         carry = Cell(code, 1)
         with each_cut() as (cut, tile):
@@ -110,7 +120,7 @@ def _run_block(code: Code) -> None:
     code.give(status)
 
 
-def _run_launches(code: Code, job: Word, plan: Word, slots: Word) -> None:
+def _run_launches(code: Code, job: Word, plan: Word, slots: Word, time: Word) -> None:
     cursor, left = Cell(code, plan + 8 * Header.SIZE), Cell(code, plan[Header.LAUNCHES])
     with code.loop() as leave_if:
         leave_if(left.value.eq(0) | job[_Job.STATUS])
@@ -120,7 +130,8 @@ def _run_launches(code: Code, job: Word, plan: Word, slots: Word) -> None:
             blocks.value *= _chunks(code, _cut(launch, position), slots)
         done = Cell(code, 0)
         with code.when((blocks.value >= launch[Launch.PARALLEL_BLOCKS]) & (plan[Header.THREADS] > 1)):
-            done.value = code.call("share", job, blocks.value, code.min(blocks.value, plan[Header.THREADS]))
+            threads = code.min(blocks.value, plan[Header.THREADS])
+            done.value = code.call("share", job, blocks.value, threads, time)
         block = Cell(code, code.select(done.value, blocks.value, 0))
         with code.loop() as stop_if:
             stop_if(block.value >= blocks.value)
@@ -167,7 +178,7 @@ def _run_plan(code: Code) -> None:
     with code.when(time > _RELEASE_GIL_NS):
         job[_Job.THREAD_STATE] = code.call("PyEval_SaveThread")
     with _default_float_mode(code):
-        _run_launches(code, job, plan, slots)
+        _run_launches(code, job, plan, slots, time)
     with code.when(job[_Job.THREAD_STATE]):
         code.call("PyEval_RestoreThread", job[_Job.THREAD_STATE], result=VOID)
     with code.when(pooled):

@@ -12,6 +12,8 @@ from opwright.runtime.objects import Array, has_type, is_none
 from opwright.runtime.words import KEY_IS_FLAT, Argument
 
 STATIC_WORDS = 512
+_MOST_AXES = 64  # NumPy's limit
+_FEW_ARGUMENTS = 8  # for these, allowing the most axes is quicker than counting them
 _NONE, _BOOL, _FLOAT, _INT, _TUPLE, _LIST = range(1, 7)  # no address or type description is this small
 _APART, _SAME_START, _OVERLAPPING = range(3)
 
@@ -93,13 +95,14 @@ def _flat_model(code: Code) -> None:
     code.give(model.value)
 
 
-def _key_words(code: Code) -> None:
-    """key_words(arguments, count): the most that `describe` writes."""
-    arguments, count = code.args
-    total = Cell(code, STATIC_WORDS + 2 + count * 2)
-    with code.filled_range(Argument.OUT, count) as position, code.when(has_type(arguments[position], "PyArray_Type")):
-        total.value += Array(arguments[position]).rank * 2
-    code.give(total.value)
+def room_for_key(code: Code, arguments: Word, count: Word) -> Word:
+    """Stack for the most that `describe` writes."""
+    total = Cell(code, STATIC_WORDS + 2 + count * (2 + 2 * _MOST_AXES))
+    with code.when(count > _FEW_ARGUMENTS, likely=False), code.filled_range(Argument.OUT, count) as position:
+        total.value -= 2 * _MOST_AXES
+        with code.when(has_type(arguments[position], "PyArray_Type")):
+            total.value += Array(arguments[position]).rank * 2
+    return code.stack(total.value * 8)
 
 
 def _describe_number(code: Code, thing: Word, key: _Key) -> None:
@@ -140,13 +143,14 @@ def _describe(code: Code) -> None:
             with otherwise:
                 _describe_number(code, thing, key)
     key.add(0)
-    cursor = key.cursor.value
-    code.give(code.call("describe_static", arguments[Argument.STATIC], cursor, cursor + 8 * (STATIC_WORDS - 1)))
+    cursor, static = key.cursor.value, arguments[Argument.STATIC]
+    with code.when(has_type(static, "PyTuple_Type"), likely=True):
+        code.give_if(objects.length(static).eq(0), cursor)
+    code.give(code.call("describe_static", static, cursor, cursor + 8 * (STATIC_WORDS - 1)))
 
 
 def define(module: Any) -> None:
     _describe_static(Code(module, "describe_static", 3))
     _overlap(Code(module, "overlap", 2))
     _flat_model(Code(module, "flat_model", 2))
-    _key_words(Code(module, "key_words", 2))
     _describe(Code(module, "describe", 4))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +13,9 @@ import numpy as np
 from opwright.backends.cpu import jit
 
 _METH_FASTCALL = 0x80
-_NUMPY_API = {"PyArray_Type": 2, "PyArray_NewFromDescr": 94, "PyDataMem_SetHandler": 304}  # slots in its table
+_NUMPY_API = {"PyArray_Type": 2, "PyArray_NewFromDescr": 94}  # slots in its table
 _ALLOCATOR = ("pool_allocate", "pool_allocate_zeros", "pool_resize", "pool_release")
-_EXPORTS = ("dispatch", "run", "run_plan", "pool_trim", "forget_workers", *_ALLOCATOR)
+_EXPORTS = ("dispatch", "run", "run_plan", "pool_empty", "start_afresh", *_ALLOCATOR)
 
 
 class _MethodDef(ctypes.Structure):
@@ -68,8 +69,11 @@ class Runtime:
         self._new_function = _python_api("PyCFunction_NewEx", thing, pointer, thing, pointer)
         self._methods = {name: _MethodDef(name.encode(), library[name], _METH_FASTCALL) for name in _EXPORTS[:2]}
         self.run = self.bind("run", None)
-        self.trim_pool = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(library["pool_trim"])
-        os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(library["forget_workers"]))
+        self.empty_pool = ctypes.PYFUNCTYPE(None)(library["pool_empty"])
+        start_afresh = ctypes.PYFUNCTYPE(None, ctypes.c_ulong)(library["start_afresh"])
+        start_afresh(threading.main_thread().ident)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=lambda: start_afresh(threading.get_ident()))
         jit.keep_forever(self)
 
     def bind(self, name: str, state: object) -> Callable[..., Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from opwright.backends.cpu.code import Code, Word
 from opwright.backends.cpu.vectors import I32, VOID
 
-C_CONTIGUOUS, WRITEABLE = 0x1, 0x400
+C_CONTIGUOUS, OWNS_DATA, WRITEABLE = 0x1, 0x4, 0x400
 
 
 def has_type(thing: Word, type_symbol: str) -> Word:
@@ -56,6 +56,7 @@ class Array:
         self.rank = thing.code.word((thing + 24).load(I32))
         self.flags_at = thing + 64
         self.flags = thing.code.word(self.flags_at.load(I32))
+        self.allocator_at = thing + 88
         descriptor = thing[7]
         self.type_and_byte_order = descriptor[3]
         self.itemsize = descriptor[5]

@@ -1,4 +1,4 @@
-"""Generates the pool of large buffers, whose pages are already mapped when they are used again.
+"""Generates the pool of aligned buffers, whose pages are already mapped when they are used again.
 
 The GIL guards it. NumPy knows it as an allocator, so an array from the pool owns its data like any other.
 """
@@ -14,14 +14,17 @@ from opwright.backends.cpu.code import Cell, Code, Word
 from opwright.backends.cpu.vectors import I32, I64, VOID
 
 MOST_BYTES = 520 << 20
-_MOST_BUFFERS = 64
+# Small buffers have a shelf of their own, so that a burst of them does not push out the large ones.
+_LARGE_BYTES = 32 << 10
+_MOST_LARGE, _MOST_SMALL = 64, 16
+_LINE = 64
 _HUGE_PAGE_BYTES = 4 << 20  # where NumPy also starts to ask for huge pages
 _PAGE = 4096
 # Other large arrays start near the beginning of a page. A store just ahead of a load, modulo the page size,
 # stalls the load on x86.
 _OFFSET_IN_PAGE = 2048
 
-_COUNT, _TOTAL, _IDLE = 0, 1, 2  # words of the pool; the idle buffers are listed oldest first
+_COUNT, _TOTAL, _IDLE = 0, 1, 2  # words of a shelf; the idle buffers are listed oldest first
 _ALLOCATION, _CAPACITY = -2, -1  # words before a buffer
 
 
@@ -30,38 +33,48 @@ def zeroed_words(module: Any, name: str, count: int) -> None:
     variable.initializer, variable.align = ir.Constant(variable.value_type, None), 128
 
 
-def _take(code: Code, pool: Word, position: Word | int) -> Word:
-    buffer = pool[_IDLE + position]
-    pool[_COUNT] -= 1
-    pool[_TOTAL] -= buffer[_CAPACITY]
-    with code.range(position, pool[_COUNT]) as later:
-        pool[_IDLE + later] = pool[_IDLE + later + 1]
+def _shelf(code: Code, size: Word) -> Word:
+    return code.select(size < _LARGE_BYTES, code.symbol("small_shelf"), code.symbol("large_shelf"))
+
+
+def _take(code: Code, shelf: Word, position: Word | int) -> Word:
+    buffer = shelf[_IDLE + position]
+    shelf[_COUNT] -= 1
+    shelf[_TOTAL] -= buffer[_CAPACITY]
+    with code.range(position, shelf[_COUNT]) as later:
+        shelf[_IDLE + later] = shelf[_IDLE + later + 1]
     return buffer
 
 
-def _trim(code: Code) -> None:
-    """pool_trim(bytes): free the oldest buffers until the rest fit."""
-    pool = code.symbol("pool")
+def _free_oldest(code: Code, shelf: Word, most_bytes: Word | int, most_buffers: Word | int) -> None:
     with code.loop() as leave_if:
-        leave_if((pool[_TOTAL] <= code.args[0]) & (pool[_COUNT] < _MOST_BUFFERS))
-        code.call("free", _take(code, pool, 0)[_ALLOCATION], result=VOID)
+        leave_if((shelf[_TOTAL] <= most_bytes) & (shelf[_COUNT] < most_buffers))
+        code.call("free", _take(code, shelf, 0)[_ALLOCATION], result=VOID)
+
+
+def _empty(code: Code) -> None:
+    """pool_empty()"""
+    for name in ("small_shelf", "large_shelf"):
+        _free_oldest(code, code.symbol(name), 0, 1)
     code.give(0)
 
 
 def _allocate(code: Code) -> None:
     """pool_allocate(context, bytes): an address aligned to 64, or 0."""
-    pool, size = code.symbol("pool"), code.max(code.args[1], 1)
-    with code.range(0, pool[_COUNT]) as age:
-        position = pool[_COUNT] - 1 - age
-        spare = pool[_IDLE + position][_CAPACITY] - size
+    size = code.max(code.args[1], 1)
+    shelf = _shelf(code, size)
+    with code.range(0, shelf[_COUNT]) as age:
+        position = shelf[_COUNT] - 1 - age
+        spare = shelf[_IDLE + position][_CAPACITY] - size
         with code.when(spare.below((size >> 2) + 1)):
-            code.give(_take(code, pool, position))
-    allocation = Cell(code, code.call("malloc", size + _PAGE + 16))
+            code.give(_take(code, shelf, position))
+    period = code.select(size < _LARGE_BYTES, _LINE, _PAGE)
+    allocation = Cell(code, code.call("malloc", size + period + 16))
     with code.when(allocation.value.eq(0)):
-        code.call("pool_trim", 0)
-        allocation.value = code.call("malloc", size + _PAGE + 16)
+        code.call("pool_empty")
+        allocation.value = code.call("malloc", size + period + 16)
         code.give_if(allocation.value.eq(0), 0)
-    buffer = ((allocation.value + 16 - _OFFSET_IN_PAGE + _PAGE - 1) & -_PAGE) + _OFFSET_IN_PAGE
+    buffer = ((allocation.value + 16 - _OFFSET_IN_PAGE + period - 1) & period * -1) + _OFFSET_IN_PAGE
     buffer[_ALLOCATION], buffer[_CAPACITY] = allocation.value, size
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with code.when(size >= _HUGE_PAGE_BYTES):
@@ -71,14 +84,16 @@ def _allocate(code: Code) -> None:
 
 def _release(code: Code) -> None:
     """pool_release(context, address, bytes)"""
-    pool, buffer = code.symbol("pool"), code.args[1]
+    buffer = code.args[1]
     code.give_if(buffer.eq(0), 0)
     with code.when(buffer[_CAPACITY] > MOST_BYTES):
         code.give(code.call("free", buffer[_ALLOCATION], result=VOID))
-    pool[_IDLE + pool[_COUNT]] = buffer
-    pool[_COUNT] += 1
-    pool[_TOTAL] += buffer[_CAPACITY]
-    code.give(code.call("pool_trim", MOST_BYTES))
+    shelf = _shelf(code, buffer[_CAPACITY])
+    shelf[_IDLE + shelf[_COUNT]] = buffer
+    shelf[_COUNT] += 1
+    shelf[_TOTAL] += buffer[_CAPACITY]
+    _free_oldest(code, shelf, MOST_BYTES, code.select(buffer[_CAPACITY] < _LARGE_BYTES, _MOST_SMALL, _MOST_LARGE))
+    code.give(0)
 
 
 def _allocate_zeros(code: Code) -> None:
@@ -100,8 +115,9 @@ def _resize(code: Code) -> None:
 
 
 def define(module: Any) -> None:
-    zeroed_words(module, "pool", _IDLE + _MOST_BUFFERS)
-    _trim(Code(module, "pool_trim", 1))
+    zeroed_words(module, "small_shelf", _IDLE + _MOST_SMALL)
+    zeroed_words(module, "large_shelf", _IDLE + _MOST_LARGE)
+    _empty(Code(module, "pool_empty", 0))
     _allocate(Code(module, "pool_allocate", 2))
     _release(Code(module, "pool_release", 3))
     _allocate_zeros(Code(module, "pool_allocate_zeros", 3))

@@ -5,6 +5,8 @@ The caller works too, and waits only for workers that have joined in, never for 
 
 from __future__ import annotations
 
+import sys
+import time
 from enum import IntEnum
 from typing import Any
 
@@ -15,6 +17,11 @@ from opwright.runtime.pool import zeroed_words
 from opwright.runtime.threads import MOST as MOST_THREADS
 
 _SPINS = 4000  # about 100 µs: longer than the Python between two calls, and short enough to be polite
+_SPINS_PER_YIELD = 128
+_SPIN_NS = 100_000
+_WORTH_WAKING_NS = 40_000  # waking a thread costs the caller several microseconds, and it arrives some tens later
+_CPU_SET_BYTES = 128
+_PLACES_THREADS = sys.platform == "linux"
 
 # The gate counts the workers inside in its low bits, and the jobs so far in its high bits.
 _OPEN, _NEXT_JOB = 1 << 16, 1 << 17
@@ -25,8 +32,11 @@ class _Crew(IntEnum):
     GATE = 0
     JOB = 1
     THREADS = 2
+    CALLER_CPU = 3
     BUSY = _LINE
     STARTED = _LINE + 1
+    MAIN_THREAD = _LINE + 2
+    LAST_SKIPPED = _LINE + 3  # when a job last did without a sleeping worker
     SIZE = 2 * _LINE  # a `_Member` for each thread follows, the caller's first
 
 
@@ -35,6 +45,8 @@ class _Member(IntEnum):
     END_BLOCK = 1
     ASLEEP = 2
     LOCK = 3
+    THREAD = 4
+    AVOIDED_CPU = 5
 
 
 def _field(base: Word, position: int) -> Word:
@@ -45,9 +57,28 @@ def _member(code: Code, thread: Word) -> Word:
     return _field(code.symbol("crew"), _Crew.SIZE) + thread * (8 * _LINE)
 
 
-def _pause(code: Code) -> None:
+def _spin(code: Code, spins: Cell) -> None:
+    """Wait a moment. Now and then offer the CPU to others, such as another library's workers."""
     if host_target().is_x86:
         code.call("llvm.x86.sse2.pause", result=VOID)
+    spins.value += 1
+    with code.when((spins.value % _SPINS_PER_YIELD).eq(0)):
+        code.call("sched_yield", result=I32)
+
+
+def _cpu(code: Code) -> Word:
+    """The number of this thread's CPU, counted from 1; 0 if it is not known."""
+    return code.call("sched_getcpu", result=I32) + 1 if _PLACES_THREADS else code.word(0)
+
+
+def _now(code: Code) -> Word:
+    moment = code.stack(16)
+    code.call("clock_gettime", time.CLOCK_MONOTONIC, moment, result=I32)
+    return moment[0] * 10**9 + moment[1]
+
+
+def is_main_thread(code: Code) -> Word:
+    return code.call("PyThread_get_thread_ident").eq(code.symbol("crew")[_Crew.MAIN_THREAD])
 
 
 def _work(code: Code) -> None:
@@ -80,10 +111,10 @@ def _worker(code: Code) -> None:
             finished.value = state & -_NEXT_JOB
             with code.when(state & _OPEN), code.when(thread < crew[_Crew.THREADS]):
                 code.call("work", crew[_Crew.JOB], thread, crew[_Crew.THREADS])
-                spins.value = 0
+                # A worker that spun on the caller's CPU would only hold it up.
+                spins.value = (_cpu(code).eq(crew[_Crew.CALLER_CPU]) & crew[_Crew.CALLER_CPU].ne(0)) * _SPINS
             gate.atomic("sub", 1)
-        _pause(code)
-        spins.value += 1
+        _spin(code, spins)
         with code.when(spins.value > _SPINS):
             spins.value = 0
             asleep.atomic("xchg", 1)
@@ -97,7 +128,7 @@ def _worker(code: Code) -> None:
 
 def _start_workers(code: Code, threads: Word) -> None:
     """If the system refuses a thread, the others take its blocks."""
-    crew = code.symbol("crew")
+    crew, entry = code.symbol("crew"), code.symbol("worker")
     with code.loop() as leave_if:
         thread = crew[_Crew.STARTED] + 1
         leave_if(thread >= threads)
@@ -105,16 +136,49 @@ def _start_workers(code: Code, threads: Word) -> None:
         leave_if(lock.eq(0))
         code.call("PyThread_acquire_lock", lock, 1, result=I32)
         _member(code, thread)[_Member.LOCK] = lock
-        refused = code.call("PyThread_start_new_thread", code.symbol("worker"), thread).eq(-1)
+        started = _member(code, thread)[_Member.THREAD] = code.call("PyThread_start_new_thread", entry, thread)
+        refused = started.eq(-1)
         with code.when(refused):
             code.call("PyThread_free_lock", lock, result=VOID)
         leave_if(refused)
         crew[_Crew.STARTED] = thread
 
 
+def _wake(code: Code) -> None:
+    """wake(member, the caller's CPU)
+
+    Linux often wakes a thread on its waker's CPU, above all in a virtual machine, and leaves it there for
+    milliseconds. So a worker may use any of the caller's CPUs but the one that the caller is on.
+    """
+    member, cpu = code.args
+    if _PLACES_THREADS:
+        with code.when(cpu.ne(member[_Member.AVOIDED_CPU]) & (cpu - 1).below(8 * _CPU_SET_BYTES)):
+            member[_Member.AVOIDED_CPU], allowed = cpu, code.stack(_CPU_SET_BYTES)
+            with code.when(code.call("sched_getaffinity", 0, _CPU_SET_BYTES, allowed, result=I32).eq(0)):
+                allowed[(cpu - 1) >> 6] &= (code.word(1) << ((cpu - 1) & 63)) ^ -1
+                # An empty set is refused, and changes nothing.
+                code.call("pthread_setaffinity_np", member[_Member.THREAD], _CPU_SET_BYTES, allowed, result=I32)
+    code.give(code.call("PyThread_release_lock", member[_Member.LOCK], result=VOID))
+
+
+def _wake_sleepers(code: Code, threads: Word, nanoseconds: Word) -> None:
+    """A short job wakes them only if it closely follows another, as more are then likely to come."""
+    crew, worthwhile = code.symbol("crew"), Cell(code, nanoseconds > _WORTH_WAKING_NS)
+    with code.loop() as leave_if, code.filled_range(1, threads) as thread:
+        asleep = _field(_member(code, thread), _Member.ASLEEP)
+        with code.when(asleep.atomic_load()):
+            with code.when(worthwhile.value.eq(0)):
+                now = _now(code)
+                worthwhile.value, crew[_Crew.LAST_SKIPPED] = now - crew[_Crew.LAST_SKIPPED] < _SPIN_NS, now
+            leave_if(worthwhile.value.eq(0))
+            with code.when(asleep.atomic("xchg", 0)):
+                code.call("wake", _member(code, thread), crew[_Crew.CALLER_CPU])
+        leave_if(thread.eq(threads - 1))
+
+
 def _share(code: Code) -> None:
-    """share(job, blocks, threads): 1 when the job is done, or 0 if the workers are with another caller."""
-    job, blocks, threads = code.args
+    """share(job, blocks, threads, nanoseconds): 1 when the job is done, or 0 if another caller has the workers."""
+    job, blocks, threads, nanoseconds = code.args
     crew = code.symbol("crew")
     gate = _field(crew, _Crew.GATE)
     code.give_if(_field(crew, _Crew.BUSY).atomic("xchg", 1), 0)
@@ -122,34 +186,31 @@ def _share(code: Code) -> None:
     with code.filled_range(0, threads) as thread:
         _member(code, thread)[_Member.NEXT_BLOCK] = blocks * thread // threads
         _member(code, thread)[_Member.END_BLOCK] = blocks * (thread + 1) // threads
-    crew[_Crew.JOB], crew[_Crew.THREADS] = job, threads
+    crew[_Crew.JOB], crew[_Crew.THREADS], crew[_Crew.CALLER_CPU] = job, threads, _cpu(code)
     gate.atomic("add", _NEXT_JOB + _OPEN)
-    with code.filled_range(1, threads) as thread:
-        asleep = _field(_member(code, thread), _Member.ASLEEP)
-        with code.when(asleep.atomic_load()), code.when(asleep.atomic("xchg", 0)):
-            code.call("PyThread_release_lock", _member(code, thread)[_Member.LOCK], result=VOID)
+    _wake_sleepers(code, threads, nanoseconds)
     code.call("work", job, 0, threads)
     gate.atomic("sub", _OPEN)
     spins = Cell(code, 0)
     with code.loop() as leave_if:
         leave_if((gate.atomic_load() & (_OPEN - 1)).eq(0))
-        _pause(code)
-        spins.value += 1
-        with code.when(spins.value > _SPINS):  # the worker may be waiting for this very core
-            code.call("sched_yield", result=I32)
-            code.call("poll_signals", job, 500)
+        _spin(code, spins)
+        code.call("poll_signals", job, _SPIN_NS // _SPINS)
     _field(crew, _Crew.BUSY).atomic("xchg", 0)
     code.give(1)
 
 
-def _forget(code: Code) -> None:
-    """forget_workers(): a forked child has none."""
-    code.give(code.call("memset", code.symbol("crew"), 0, 8 * (_Crew.SIZE + MOST_THREADS * _LINE)))
+def _start_afresh(code: Code) -> None:
+    """start_afresh(main thread): a new process has no workers, even if it is a fork of one that had."""
+    code.call("memset", code.symbol("crew"), 0, 8 * (_Crew.SIZE + MOST_THREADS * _LINE))
+    code.symbol("crew")[_Crew.MAIN_THREAD] = code.args[0]
+    code.give(0)
 
 
 def define(module: Any) -> None:
     zeroed_words(module, "crew", _Crew.SIZE + MOST_THREADS * _LINE)
     _work(Code(module, "work", 3))
     _worker(Code(module, "worker", 1))
-    _share(Code(module, "share", 3))
-    _forget(Code(module, "forget_workers", 0))
+    _wake(Code(module, "wake", 2))
+    _share(Code(module, "share", 4))
+    _start_afresh(Code(module, "start_afresh", 1))
