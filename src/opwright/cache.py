@@ -18,7 +18,8 @@ import platformdirs
 MAX_BYTES = 256 << 20
 _SUFFIX = ".owk"
 _CHECKSUM_BYTES = 32
-_TRIM_ODDS = 32  # listing the folder costs as much as a small compile, so one write in this many does it
+# Listing the folder costs as much as a small compile, so it is done about once for each such share of the cap written.
+_TRIM_SHARE = 1 / 256
 
 
 def directory() -> Path:
@@ -28,10 +29,8 @@ def directory() -> Path:
 @functools.cache
 def _version() -> bytes:
     """A digest of the package's source, so that no other version's entries are ever looked at."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.digest()
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    return hashlib.sha256(b"".join(sources) or os.urandom(32)).digest()  # a frozen program has no source
 
 
 def _is_private(status: os.stat_result) -> bool:
@@ -39,15 +38,28 @@ def _is_private(status: os.stat_result) -> bool:
     return os.name == "nt" or (status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
 
 
+@functools.cache
+def _warn_once(folder: Path) -> None:
+    import logging  # slow to import
+
+    logging.getLogger("opwright").warning(
+        "opwright: compiled kernels are not cached, because other users can write to %s; "
+        "run chmod go-w on it, or set OPWRIGHT_CACHE_DIR to a folder of your own",
+        folder,
+    )
+
+
 def _checksum(name: str, payload: bytes) -> bytes:
     return hashlib.sha256(name.encode() + payload).digest()
 
 
 def _read(path: Path) -> bytes | None:
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        if _is_private(path.parent.stat()) and _is_private(os.fstat(file.fileno())):
+    with contextlib.suppress(OSError):
+        if not _is_private(path.parent.stat()):
+            return None
+        with path.open("rb") as file:
             checksum, payload = file.read(_CHECKSUM_BYTES), file.read()
-            if checksum == _checksum(path.name, payload):
+            if _is_private(os.fstat(file.fileno())) and checksum == _checksum(path.name, payload):
                 return payload
     return None
 
@@ -57,6 +69,7 @@ def _write(path: Path, payload: bytes) -> None:
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not _is_private(path.parent.stat()):
+            _warn_once(path.parent)
             return
         try:
             with open(partial, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
@@ -64,7 +77,8 @@ def _write(path: Path, payload: bytes) -> None:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-        if int(path.name[:4], 16) % _TRIM_ODDS == 0:
+        # By chance, with the entry's name as the die, so that processes which each write little also take turns.
+        if int(path.name[:8], 16) / 16**8 < len(payload) / (MAX_BYTES * _TRIM_SHARE):
             trim(MAX_BYTES)
 
 
