@@ -95,9 +95,9 @@ def test_many_threads_call_and_compile_at_once(tmp_path):
 @on_linux
 def test_a_forked_child_works_whatever_other_threads_were_doing(tmp_path):
     def child():
+        import faulthandler
         import itertools
         import os
-        import signal
         import threading
         import time
 
@@ -106,9 +106,9 @@ def test_a_forked_child_works_whatever_other_threads_were_doing(tmp_path):
 
         def fork_and_check(dtype):
             if (pid := os.fork()) == 0:
-                signal.alarm(60)
+                faulthandler.dump_traceback_later(8, exit=True)
                 same = np.array_equal(ow.exp(x), expected) and ow.negative(np.ones(3, dtype))[0] == -1
-                os._exit(not same or len(os.listdir("/proc/self/task")) != 3)
+                os._exit(not same or len(os.listdir("/proc/self/task")) != 3 + 1)  # with the watchdog
             assert os.waitpid(pid, 0)[1] == 0
 
         def call():

@@ -11,6 +11,13 @@ import numpy as np
 Kind = Literal["bool", "unsigned", "signed", "float"]
 
 
+@functools.cache
+def _numpy_type(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401  # it tells NumPy the name; it is slow to import, and most programs never need it
+    return np.dtype(name)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:
     """An element type. There is one instance of each, so compare with `is`."""
@@ -26,14 +33,9 @@ class DType:
     def __reduce__(self) -> str:
         return self.name.upper()
 
-    @functools.cached_property
+    @property
     def numpy(self) -> np.dtype[Any]:
-        if self.name == "bfloat16":
-            import ml_dtypes  # slow to import, and most programs never need it
-
-            found: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-            return found
-        return np.dtype(self.name)
+        return _numpy_type(self.name)
 
     @property
     def bits(self) -> int:

@@ -6,7 +6,6 @@ import ctypes
 import functools
 import itertools
 import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,10 +17,11 @@ from opwright.backends.cpu.target import Target, host_target
 
 _library_names = (f"library{serial}" for serial in itertools.count())
 
-# Held across a fork, so that a child never inherits LLVM in the middle of another thread's compile.
-lock = threading.RLock()
+# It is held across a fork, so that a child never inherits LLVM in the middle of another thread's compile. It has to
+# be llvmlite's own reentrant lock, which finalisers and other libraries take too; there is no public name for it.
+lock = llvm.ffi.lib._lock._lock
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)
 
 
 @functools.cache
@@ -78,7 +78,12 @@ def load(key: str, build: Callable[[], Any], exports: Sequence[str], imports: Ma
     The result maps exported names to addresses, which are valid while it is alive.
     """
     target = host_target()
-    code = cache.cached(f"{llvmlite.__version__} {target} {key}", lambda: object_code(build(), target))
+
+    def compile_module() -> bytes:
+        with lock:  # `build` imports modules, whose locks a forked child could not get either
+            return object_code(build(), target)
+
+    code = cache.cached(f"{llvmlite.__version__} {target} {key}", compile_module)
     library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for name, address in imports.items():
         library.import_symbol(name, address)
