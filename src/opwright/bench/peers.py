@@ -18,7 +18,7 @@ Function = Callable[..., Any]
 class Peer:
     """NumPy, and the base of the others. `library` is what a case's function for this peer is given first."""
 
-    name = module = "numpy"
+    name = module = distribution = "numpy"
 
     def __init__(self) -> None:
         self.library: Any = importlib.import_module(self.module)
@@ -35,11 +35,11 @@ class Peer:
 
 
 class SciPy(Peer):
-    name, module = "scipy", "scipy.special"
+    name, module, distribution = "scipy", "scipy.special", "scipy"
 
 
 class Ours(Peer):
-    name = module = "opwright"
+    name = module = distribution = "opwright"
 
     def with_gradient(self, function: Function, wanted: Sequence[int]) -> Function:
         vjp = ow.vjp
@@ -48,16 +48,23 @@ class Ours(Peer):
             result, pullback = vjp(function, *args[:-1])
             return result, pullback(args[-1])
 
-        return both
+        def in_one_call(*args: Any) -> Any:
+            """As jax.jit is given it: the two passes fuse, and only the wanted gradients are computed."""
+            result, pullback = ow.vjp(function, *args[:-1])
+            gradients = pullback(args[-1])
+            return result, *[gradients[position] for position in positions]
+
+        positions = tuple(wanted)
+        return ow.op(in_one_call) if hasattr(function, "__wrapped__") else both
 
 
 class Torch(Peer):
-    name = module = "torch"
+    name = module = distribution = "torch"
 
     def array(self, values: Any) -> Any:
         if values.dtype.name == "bfloat16":
             return self.library.from_numpy(values.view(np.int16)).view(self.library.bfloat16).clone()
-        return self.library.from_numpy(values).clone()
+        return self.library.from_numpy(np.asarray(values)).clone()
 
     def with_gradient(self, function: Function, wanted: Sequence[int]) -> Function:
         grad = self.library.autograd.grad
@@ -70,8 +77,18 @@ class Torch(Peer):
         return both
 
 
+class CompiledTorch(Torch):
+    """It takes part only in the cases that are spelled for it, which call torch.compile themselves."""
+
+    name = "torch.compile"
+
+
+class Numba(Peer):
+    name = module = distribution = "numba"
+
+
 class Jax(Peer):
-    name, module = "jax", "jax"
+    name = module = distribution = "jax"
 
     def __init__(self) -> None:
         super().__init__()
@@ -98,7 +115,7 @@ class Jax(Peer):
 
 
 class Paddle(Peer):
-    name = module = "paddle"
+    name, module, distribution = "paddle", "paddle", "paddlepaddle"
 
     def array(self, values: Any) -> Any:
         if values.dtype.name == "bfloat16":
@@ -116,7 +133,7 @@ class Paddle(Peer):
         return both
 
 
-PEERS = {peer.name: peer for peer in (Peer, SciPy, Torch, Jax, Paddle)}
+PEERS = {peer.name: peer for peer in (Peer, SciPy, Torch, CompiledTorch, Jax, Paddle, Numba)}
 
 
 def installed() -> list[str]:

@@ -16,10 +16,13 @@ from rich.table import Table
 
 import opwright as ow
 from opwright.backends.cpu.target import host_target
-from opwright.bench import elementwise, peers
+from opwright.bench import elementwise, fused, peers
 from opwright.bench.timing import COPY, OUT, Result, measure
 
-_FAMILIES = (elementwise,)
+_FAMILIES = (
+    elementwise,
+    fused,
+)
 
 
 def _time(seconds: float | None) -> str:
@@ -53,7 +56,7 @@ def run(pattern: str, seed: int, names: Sequence[str] | None, report: Path | Non
             f"bench: no case matches {pattern!r}; they are named like {everything[0].group}: {everything[0].name}"
         )
     others = [peers.PEERS[name]() for name in names or peers.installed()]
-    versions = {peer.name: metadata.version({"paddle": "paddlepaddle"}.get(peer.name, peer.name)) for peer in others}
+    versions = {peer.name: metadata.version(peer.distribution) for peer in others}
     setting = {"seed": seed, "threads": ow.get_num_threads(), "cpu": host_target().cpu, "code": host_target().name}
     console = Console(width=max(Console().width, 120))
     console.print(", ".join(f"{name} {value}" for name, value in (setting | versions).items()), highlight=False)
