@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opwright import hosts
+from opwright.autograd import RecordedPlan
 from opwright.dtypes import DType
 from opwright.graph import context, traced, trees
 from opwright.graph.elementwise import as_node, cast
@@ -57,6 +58,13 @@ def _spelling(static: Any) -> Any:
     return (type(static), static, repr(static)) if is_immutable(static) else None
 
 
+def _quick(static: Any, operands: Sequence[Any]) -> Hashable:
+    """A key for a call on another library's arrays, or None."""
+    signatures = hosts.signatures(operands)
+    spelling = signatures and _spelling(static)
+    return (spelling, *signatures) if signatures and spelling else None
+
+
 def _copied(static: Any) -> Any:
     return type(static)(map(_copied, static)) if type(static) in (tuple, list) else static
 
@@ -86,7 +94,7 @@ class Entry:
         self.name, self.function, self.is_elementwise = name, function, elementwise
         self._is_first_call = shares_plans  # such an entry is often used once, so its own plan is not yet worthwhile
         self.call: Callable[..., Any] = self._first_call
-        self._state: list[Any] = [{}, self.miss, _NO_PLAN, elementwise]
+        self._state: list[Any] = [{}, self._missed, _NO_PLAN, elementwise]
         self._described: dict[Hashable, Plan] = {}  # for the calls that generated code cannot describe
         _entries.add(self)
 
@@ -105,6 +113,11 @@ class Entry:
     def is_repeatable(self, static: Any) -> bool:
         """Whether tracing again would give the same graph."""
         return True
+
+    def _missed(self, key: bytes | None, static: Any, out: Any, accumulate: Any, *operands: Any) -> Any:
+        if key is None and out is None and not accumulate and (plan := self._described.get(_quick(static, operands))):
+            return plan(static, None, False, *operands)
+        return self.miss(key, static, out, accumulate, *operands)
 
     def miss(self, key: bytes | None, static: Any, out: Any, accumulate: Any, *operands: Any) -> Any:
         if accumulate and out is None:
@@ -145,7 +158,7 @@ class Entry:
         # An integer too large to be passed at run time is part of the graph.
         baked = {i: o for i, o in enumerate(operands) if type(o) is int and not is_run_time_number(o)}
         classes = [(type(o), o < 0, max(o, ~o).bit_length()) if type(o) is int else type(o) for o in operands]
-        description = spelling and not baked and (spelling, request.signature, *classes)
+        description = spelling and not baked and (spelling, request.signature, request.needs_gradient, *classes)
         plan = self._described.get(description)
         if plan is None:
             if key and key[0] == KEY_IS_FLAT and description:
@@ -163,12 +176,17 @@ class Entry:
             is_first_call, self._is_first_call = self._is_first_call, False
             if not description or recording.read_a_number or is_first_call:
                 return self._run_once(request, recording)
-            plan = request.plan(recording, recording.form, True, self.is_elementwise)
+            if request.needs_gradient:
+                plan = RecordedPlan(request, recording, self._shared_plan(request, recording), _backward)
+            else:
+                plan = request.plan(recording, recording.form, True, self.is_elementwise)
             if key and isinstance(plan, CpuPlan):
                 # The key holds the addresses of the attributes, so they must live as long as it does.
                 _remember(self._state[State.PLANS], key, (*plan.holder(key), _statics.get(spelling, static)))
             else:
                 _remember(self._described, description, plan)
+        if key is None and out is None and (quick := _quick(static, operands)):
+            _remember(self._described, quick, plan)
         return plan(static, out, request.accumulate, *operands)
 
     def _run_once(self, request: Request, recording: Recording) -> Any:
@@ -176,13 +194,26 @@ class Entry:
         if request.overwritten(self.is_elementwise):  # by now the captured arrays are known too
             operands = [copy(o) if i in request.overwritten(False) else o for i, o in enumerate(request.operands)]
             request = Request(self.name, request.host, request.out, request.accumulate, operands)
-        key = recording.fingerprint, request.signature, self.is_elementwise
+        plan = self._shared_plan(request, recording)
+        if request.needs_gradient:
+            operands = request.operands[: len(request.operands) - len(recording.captured)]
+            return RecordedPlan(request, recording, plan, _backward)((), None, False, *operands)
+        arrays = plan((), request.out, request.accumulate, *request.operands)
+        return assembled(recording.form, dict(zip(recording.outputs, arrays, strict=True)), request.operands)
+
+    def _shared_plan(self, request: Request, recording: Recording) -> Plan:
+        """It takes the captured arrays as operands, and gives a tuple."""
+        numbers = [type(operand) in NUMBERS for operand in request.operands]
+        key = recording.fingerprint, request.signature, self.is_elementwise, *numbers
         plan = _by_fingerprint.get(key)
         if plan is None:
             plan = request.plan(recording, Apply(None, recording.outputs), False, self.is_elementwise)
             _remember(_by_fingerprint, key, plan)
-        arrays = plan((), request.out, request.accumulate, *request.operands)
-        return assembled(recording.form, dict(zip(recording.outputs, arrays, strict=True)), request.operands)
+        return plan
+
+
+def _backward(name: str, function: Callable[..., Any]) -> Entry:
+    return Entry(name, function, shares_plans=True)
 
 
 def entry(function: Callable[..., Any]) -> Entry:

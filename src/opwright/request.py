@@ -16,6 +16,7 @@ from opwright.graph.node import Node
 from opwright.graph.recording import OUT, Recording, record, written_to
 from opwright.hosts.host import Host, Plan, Work
 from opwright.kernels.nest import Buffer
+from opwright.kernels.space import extremes
 from opwright.stages import plan_for
 
 NUMBERS = (bool, int, float)
@@ -23,11 +24,6 @@ NUMBERS = (bool, int, float)
 
 def is_run_time_number(thing: Any) -> bool:
     return type(thing) in NUMBERS and (type(thing) is not int or INT64.smallest <= thing <= INT64.largest)
-
-
-def _extremes(buffer: Buffer, first: int) -> tuple[int, int]:
-    reaches = [stride * (extent - 1) for stride, extent in zip(buffer.strides or (), buffer.shape, strict=True)]
-    return first + sum(min(r, 0) for r in reaches), first + sum(max(r, 0) for r in reaches) + buffer.dtype.itemsize
 
 
 def _overlaps_itself(buffer: Buffer) -> bool:
@@ -54,6 +50,7 @@ class Request:
         self.inputs = [self._describe(operand, position) for position, operand in enumerate(operands)]
         self.target = None if out is None else replace(host.describe(op, out), role="out")
         self.flat_length: int | None = None
+        self.result: Any = None  # of the function that was recorded, with its derivative rules
         if self.target and _overlaps_itself(self.target):
             raise ValueError(f"{op}: several elements of out share their memory; pass an array that has its own")
 
@@ -67,13 +64,13 @@ class Request:
         if self.target is None or not self.target.nbytes:
             return []
         memory, first = self.host.address(self.out)
-        low, high = _extremes(self.target, first)
+        low, high = extremes(self.target, first)
         found = []
         for operand, buffer in zip(self.operands, self.inputs, strict=True):
             if operand is None or type(operand) in NUMBERS or not buffer.nbytes:
                 continue
             other, start = self.host.address(operand)
-            begin, end = _extremes(buffer, start)
+            begin, end = extremes(buffer, start)
             layouts = [(b.shape, b.strides, b.dtype.itemsize) for b in (buffer, self.target)]
             in_place = in_place_is_safe and start == first and layouts[0] == layouts[1]
             if other == memory and begin < high and low < end and not in_place:
@@ -92,6 +89,10 @@ class Request:
         layouts = [b and (b.shape, b.strides, b.dtype, b.swapped) for b in (*self.inputs, self.target)]
         return self.host, self.accumulate, *layouts
 
+    @property
+    def needs_gradient(self) -> bool:
+        return any(map(self.host.needs_gradient, (self.out, *self.operands)))
+
     def _node(self, operand: Any, buffer: Buffer) -> Node | None:
         node = Node("input", buffer.shape, buffer.dtype, (), buffer.position)
         if type(operand) in NUMBERS:
@@ -103,7 +104,7 @@ class Request:
         nodes = list(map(self._node, self.operands, self.inputs))
 
         def run() -> Any:
-            result = function(*nodes)
+            result = self.result = function(*nodes)
             if self.target is None:
                 return result
             out = Node("input", self.target.shape, self.target.dtype, (), OUT)

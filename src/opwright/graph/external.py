@@ -15,6 +15,7 @@ class Destination(NamedTuple):
 
     backend: str
     has_matmul: bool  # whether the arrays there support `@`
+    library: str = "numpy"  # whose methods the traced values imitate
 
 
 destination: ContextVar[Destination] = ContextVar("destination")

@@ -42,6 +42,9 @@ class Host(Protocol):
 
     def to_numpy(self, array: Any) -> Any: ...
 
+    def needs_gradient(self, thing: Any) -> bool:
+        """Whether the library's autograd must see a call with this operand."""
+
 
 @dataclass(eq=False)
 class Work:

@@ -49,5 +49,12 @@ class NumPyHost:
     def to_numpy(self, array: Any) -> Any:
         return array
 
+    def needs_gradient(self, thing: Any) -> bool:
+        return False
+
 
 NUMPY = NumPyHost()
+
+
+def host_of(thing: Any) -> NumPyHost | None:
+    return NUMPY if isinstance(thing, np.ndarray) and thing.ndim else None

@@ -1,0 +1,54 @@
+"""Calls that a host library's autograd records.
+
+The backward pass differentiates the graph that the forward pass traced, so it never runs the user's function again.
+It is a call like any other, and so is recorded in turn when a higher derivative is wanted.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opwright.graph import differentiate, trees
+from opwright.graph.node import Node, walk
+from opwright.graph.recording import Apply, Recording, assembled
+from opwright.hosts.foreign import ForeignHost
+from opwright.hosts.host import Plan
+from opwright.request import Request
+
+
+def _gradients(op: str, result: Any, *arguments: Any) -> tuple[Node | None, ...]:
+    """The arguments are the operands, a cotangent for each array of the result, and which operands need one."""
+    *given, needs = arguments
+    if isinstance(result, Apply):
+        raise TypeError(f"{op}: autograd cannot go back through ow.vjp; call the op itself, or use ow.grad")
+    outputs = [leaf for leaf in trees.flatten(result)[0] if isinstance(leaf, Node)]
+    seeds = [(y, ct) for y, ct in zip(outputs, given[len(needs) :], strict=True) if ct is not None]
+    # Each trace has its own node for an operand, and a graph of gradients has those of several.
+    inputs = [node for node in walk(outputs) if node.op == "input" and needs[node.attr]]
+    shares = differentiate.pull_back([y for y, _ in seeds], [ct for _, ct in seeds], inputs)
+    totals: dict[int, Node] = {}
+    for node, share in zip(inputs, shares, strict=True):
+        totals[node.attr] = totals[node.attr] + share if node.attr in totals else share
+    return tuple(map(totals.get, range(len(needs))))
+
+
+class RecordedPlan:
+    """`plan` takes the captured arrays too, and gives a tuple. `entry_for(name, function)` makes an entry."""
+
+    def __init__(self, request: Request, recording: Recording, plan: Plan, entry_for: Callable[..., Any]) -> None:
+        if request.out is not None:
+            raise ValueError(f"{request.op}: autograd cannot record a write to out; drop out=, or turn gradients off")
+        assert isinstance(request.host, ForeignHost)
+        self._host, self._recording, self.explain = request.host, recording, plan.explain
+        self._forward = functools.partial(plan, (), None, False)
+        self._entry = entry_for(f"{request.op}_backward", functools.partial(_gradients, request.op, request.result))
+
+    def _backward(self, needs: Sequence[bool], operands: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+        return self._entry.call((tuple(needs),), None, False, *operands, *cotangents)
+
+    def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
+        recording = self._recording
+        arrays = self._host.recorded(self._forward, self._backward, (*operands, *recording.captured))
+        return assembled(recording.form, dict(zip(recording.outputs, arrays, strict=True)), operands)

@@ -1,0 +1,104 @@
+"""Turns nests into kernel launches, and gives their temporaries places in one arena."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from opwright.backends.gpu import teams
+from opwright.backends.gpu.compact import compact
+from opwright.backends.gpu.dialect import Dialect
+from opwright.backends.gpu.inline import inlined
+from opwright.backends.gpu.scatter import Scatter
+from opwright.backends.gpu.sort import sort
+from opwright.backends.gpu.source import FULL, Launch
+from opwright.backends.gpu.teams import Rows
+from opwright.dtypes import INT64
+from opwright.kernels.group import Kernel, group
+from opwright.kernels.loops import Loops, merged_loops
+from opwright.kernels.nest import Buffer, Nest
+from opwright.kernels.partials import merging_loops
+from opwright.kernels.printer import spell_nest
+from opwright.kernels.space import Space
+
+_MOST_BUFFERS = 48  # OpenCL promises only 1,024 bytes of parameters
+_LEAST_THREADS = FULL // 16  # with fewer, splitting the rows gains more than reading them twice loses
+
+
+class Launches(NamedTuple):
+    steps: list[Launch]
+    arena: Space
+    status: Buffer  # a word in the arena, which a failing check sets
+    total: Buffer  # another, for the number of points that a compact nest keeps
+
+
+def _in_step(nests: Sequence[Loops]) -> list[Rows] | None:
+    """The rows through which one team can take all the nests, if there are enough of them."""
+    meeting = {axis for loops in nests for axis, reduced in zip(loops.shared, loops.reduced, strict=True) if reduced}
+    outer = [axis for axis in nests[0].shared if axis is not None and axis not in meeting]
+    found = [Rows(loops, [loops.shared.index(axis) for axis in outer]) for loops in nests]
+    reductions = [rows for rows in found if rows.loops.nest.effect.kind == "reduce"]
+    if not reductions or not all(rows.loops.reduced[axis] for rows in reductions for axis in rows.inner):
+        return None
+    if any(rows.loops.nest.effect.kind not in ("store", "reduce", "require") for rows in found):
+        return None
+    size, longest = teams.teams_for(found).size, max(rows.length for rows in found)
+    return found if found[0].count * size >= _LEAST_THREADS or longest <= 64 * size else None
+
+
+class _Planner:
+    def __init__(self, dialect: Dialect, numbers: Container[Buffer]) -> None:
+        self.dialect, self.numbers, self.status = dialect, numbers, Buffer((), INT64)
+        self.total = Buffer((), INT64)
+        self._names: dict[Buffer, int] = {}
+
+    def _teams(self, nests: Sequence[Rows], chosen: teams.Teams) -> Launch:
+        summary = "\n".join(f"  {spell_nest(rows.loops.nest, self._names)}" for rows in nests)
+        return teams.launch(self.dialect, nests, chosen, self.numbers, self.status, summary)
+
+    def kernel(self, kernel: Kernel) -> Iterator[Launch]:
+        nests = merged_loops(kernel)
+        if len(nests) == 1:
+            yield from self._alone(nests[0])
+        elif len(kernel.dimensions) <= _MOST_BUFFERS and (rows := _in_step(nests)):
+            yield self._teams(rows, teams.teams_for(rows))
+        else:
+            for part in kernel.parts:
+                yield from self.kernel(part)
+
+    def _alone(self, loops: Loops) -> Iterator[Launch]:
+        if loops.nest.effect.kind == "scatter":
+            yield from self._scatter(loops)
+            return
+        if loops.nest.effect.kind == "compact":
+            yield from compact(self.dialect, loops, self.numbers, self.total, spell_nest(loops.nest, self._names))
+            return
+        rows, reducer, states = teams.rows_of(loops), loops.nest.effect.reducer, loops.nest.written
+        chosen = teams.teams_for([rows])
+        if reducer is None or chosen.parts == 1:
+            yield self._teams([rows], chosen)
+            return
+        partials = [Buffer((chosen.parts, state.nbytes // state.dtype.itemsize), state.dtype) for state in states]
+        writes = [write._replace(buffer=partial) for write, partial in zip(loops.writes, partials, strict=True)]
+        yield self._teams([rows._replace(loops=replace(loops, writes=writes))], chosen)
+        yield from self._alone(merging_loops(reducer, partials, states))
+
+    def _scatter(self, loops: Loops) -> Iterator[Launch]:
+        scatter = Scatter(self.dialect, loops, self.numbers)
+        for launch in self._alone(scatter.listing()):
+            yield launch._replace(summary="list the destinations")
+        passes, entries = sort(self.dialect, scatter.entries, scatter.item_bits, scatter.entry_bits)
+        yield from passes
+        yield from scatter.launches(entries, f"runs of sorted destinations\n  {spell_nest(loops.nest, self._names)}")
+
+
+def launches(dialect: Dialect, nests: Sequence[Nest], number_positions: Container[int]) -> Launches:
+    numbers = {b for nest in nests for b in nest.buffers if b.role == "input" and b.position in number_positions}
+    planner, arena = _Planner(dialect, numbers), Space()
+    nests = [replace(n, order=tuple(sorted(n.order))) if n.effect.kind == "compact" else n for n in nests]
+    steps = [launch for kernel in group(inlined(nests)) for launch in planner.kernel(kernel)]
+    flag = [planner.status] if any(planner.status in step.buffers for step in steps) else []
+    uses = [flag, *[step.buffers for step in steps], flag]
+    arena.place(uses, {b: b.nbytes for buffers in uses for b in buffers if b.role == "temporary"})
+    return Launches(steps, arena, planner.status, planner.total)

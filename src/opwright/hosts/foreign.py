@@ -1,0 +1,132 @@
+"""What every host other than NumPy has in common, and the fallback to the CPU."""
+
+from __future__ import annotations
+
+import functools
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from opwright import hosts
+from opwright.graph.external import Destination
+from opwright.graph.promotion import Habit
+from opwright.graph.recording import Apply, assembled
+from opwright.hosts.host import Plan, Work
+from opwright.hosts.numpy import NUMPY
+from opwright.kernels.nest import Buffer
+
+# (which operands need a gradient, the operands, the results' cotangents or None) -> a gradient or None for each operand
+Backward = Callable[[Sequence[bool], Sequence[Any], Sequence[Any]], Sequence[Any]]
+
+
+class FallbackWarning(UserWarning):
+    """A device lacks a kernel, so the work ran on the CPU."""
+
+
+class ForeignHost:
+    name: str
+    habit: Habit
+    destination: Destination
+
+    def owns(self, thing: Any) -> bool:
+        module = hosts.module_of(thing.__class__)
+        return bool(module) and module.host_of(thing) is self
+
+    def adopt(self, op: str, thing: Any) -> Any:
+        """A captured NumPy array is copied to the device, as a list is."""
+        if self.owns(thing):
+            return thing
+        if (other := hosts.host_of(op, [thing])) is not NUMPY:
+            raise hosts.mixed(op, [self, other])
+        array = NUMPY.adopt(op, thing)
+        return self.from_numpy(array.astype(NUMPY.describe(op, array).dtype.numpy, "C"))
+
+    def adopt_out(self, op: str, out: Any) -> Any:
+        if not self.owns(out):
+            raise TypeError(f"{op}: out must be an array on {self.name} here, but it is {type(out).__name__}")
+        return self.adopt(op, out)
+
+    def describe(self, op: str, array: Any) -> Buffer:
+        raise NotImplementedError
+
+    def address(self, array: Any) -> tuple[object, int]:
+        raise NotImplementedError
+
+    def plan(self, work: Work) -> Plan:
+        raise NotImplementedError
+
+    def to_numpy(self, array: Any) -> Any:
+        raise NotImplementedError
+
+    def from_numpy(self, array: Any) -> Any:
+        """A new array from one that is packed by rows."""
+        raise NotImplementedError
+
+    def assign(self, out: Any, values: Any) -> None:
+        """From an array of this host with the same shape and type."""
+        out[...] = values
+
+    def synchronize(self) -> None:
+        """Wait for the device."""
+
+    def wrote(self, arrays: Sequence[Any], queue: Any) -> None:
+        """Tell the library that a kernel writes to these."""
+
+    def needs_gradient(self, thing: Any) -> bool:
+        return False
+
+    def recorded(self, forward: Callable[..., Any], backward: Backward, operands: Sequence[Any]) -> Any:
+        """`forward(*operands)`, a tuple of arrays, as one step of the library's autograd."""
+        raise NotImplementedError
+
+
+def result_of(work: Work, arrays: Sequence[Any], operands: Sequence[Any]) -> Any:
+    return assembled(work.form, dict(zip(work.recording.outputs, arrays, strict=True)), operands)
+
+
+def row_major(buffer: Buffer) -> Buffer:
+    packed = replace(buffer, swapped=False)
+    packed.lay_out(range(len(buffer.shape)))
+    return packed
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(f"{message}, so it runs on the CPU (OPWRIGHT_FALLBACK=error forbids this)", FallbackWarning, 2)
+
+
+def announce_fallback(message: str, supported: str) -> None:
+    policy = os.environ.get("OPWRIGHT_FALLBACK") or "warn"
+    if policy not in ("warn", "error"):
+        raise ValueError(f"OPWRIGHT_FALLBACK is {policy!r}; set it to 'warn' or 'error', or leave it unset")
+    if policy == "error":
+        raise TypeError(f"{message}, and OPWRIGHT_FALLBACK is 'error'; it supports {supported}")
+    _warn_once(message)
+
+
+class FallbackPlan:
+    """Copies the operands to the CPU, and the results back. `lack` is what the device has no kernel for."""
+
+    def __init__(self, work: Work, host: ForeignHost, lack: str, supported: str) -> None:
+        self._work, self._host, self._supported = work, host, supported
+        self._message = f"{work.op}: {host.name} has no kernel for {lack}"
+        moved = replace(work, host=NUMPY, form=Apply(None, work.recording.outputs), captured=())
+        moved.inputs, moved.out = [*map(row_major, work.inputs)], work.out and row_major(work.out)
+        self._plan = NUMPY.plan(moved)
+
+    def _downloaded(self, thing: Any) -> Any:
+        return self._host.to_numpy(thing).copy("C") if self._host.owns(thing) else thing
+
+    def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
+        announce_fallback(self._message, self._supported)
+        given = map(self._downloaded, (*operands, *self._work.captured))
+        results = self._plan((), self._downloaded(out), accumulate, *given)
+        arrays = [self._host.from_numpy(array.copy("C")) for array in results]
+        if out is not None:
+            self._host.assign(out, arrays[0])
+        return result_of(self._work, arrays if out is None else [out], operands)
+
+    def explain(self, code: bool) -> str:
+        return f"{self._message}, so it falls back to the CPU\n{self._plan.explain(code)}"

@@ -1,0 +1,130 @@
+"""Plans for a GPU, whose arrays and queues come from a library."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from opwright import dtypes
+from opwright.backends.gpu.device import Device, Place
+from opwright.backends.gpu.launches import launches
+from opwright.dtypes import FLOAT32, FLOAT64, UINT8, DType
+from opwright.graph.node import Node
+from opwright.graph.recording import Output, Recording
+from opwright.hosts.foreign import FallbackPlan, ForeignHost, result_of
+from opwright.hosts.host import Plan, Work
+from opwright.kernels.nest import Buffer
+from opwright.maths.scalar import rounded
+
+
+class GpuHost(ForeignHost):
+    device: Device
+
+    def empty(self, buffer: Buffer, queue: Any) -> Any:
+        raise NotImplementedError
+
+    def queue(self, arrays: Sequence[Any]) -> Any:
+        """The caller's queue, in which what was asked of `arrays` so far comes first."""
+        raise NotImplementedError
+
+    def aligned(self, op: str, buffer: Buffer, address: int) -> Buffer:
+        """A misaligned access would end all work on the device."""
+        steps = [stride for stride, extent in zip(buffer.strides or (), buffer.shape, strict=True) if extent > 1]
+        if buffer.swapped or any(distance % buffer.dtype.itemsize for distance in (address, *steps)):
+            raise ValueError(f"{op}: a GPU cannot read unaligned or byte-swapped {buffer.dtype}; copy the array first")
+        return buffer
+
+    def plan(self, work: Work) -> Plan:
+        plan = GpuPlan(work, self)
+        if FLOAT64 not in self.device.capabilities.dtypes and plan.uses_float64:
+            return FallbackPlan(work, self, "float64", ", ".join(map(str, self.device.capabilities.dtypes)))
+        return plan.compiled()
+
+    def assign(self, out: Any, values: Any) -> None:
+        """As bits, which every device can move."""
+        source, target = (self.describe("copy", array) for array in (values, out))
+        bits = dtypes.unsigned(source.dtype.bits)
+        output = Output(Node("input", source.shape, bits, (), 0))
+        work = Work("copy", self, Recording(None, [output], [], [], False), output, [replace(source, dtype=bits)])
+        work.out = replace(target, dtype=bits, role="out")
+        self.plan(work)((), out, False, values)
+
+
+def _bits(number: Any, dtype: DType) -> int:
+    if not dtype.is_float:
+        return int(number)
+    packed = struct.pack("<f4x", rounded(number, dtype)) if dtype is FLOAT32 else struct.pack("<d", number)
+    return int.from_bytes(packed, "little", signed=True)
+
+
+class GpuPlan:
+    """A call's places are those of its inputs, `out`, the arena and the results, in that order."""
+
+    def __init__(self, work: Work, host: GpuHost) -> None:
+        self._work, self._host, self._device = work, host, host.device
+        self._steps, self._space, self._status, self._total = launches(
+            host.device.dialect, work.job.nests, work.numbers
+        )
+        self._results = list(work.job.arrays.values())
+        self._arena = Buffer((self._space.size,), UINT8, (1,))
+        self._checks = self._status in self._space.offsets
+        # The host has to wait before `out` is written, or before results whose length was counted are made.
+        last_check = max([i + 1 for i, step in enumerate(self._steps) if self._status in step.buffers], default=0)
+        self._counts = self._total in self._space.offsets
+        self._pause = last_check if work.out else len(self._steps) - self._counts
+        self.uses_float64 = any("typedef double" in step.text for step in self._steps)
+
+    def compiled(self) -> GpuPlan:
+        with self._device.entered():
+            self._launches = [
+                (self._device.launcher(step), [*map(self._located, step.buffers)], step.numbers) for step in self._steps
+            ]
+        return self
+
+    def _located(self, buffer: Buffer) -> tuple[int, int]:
+        """Which of a call's places, and how far from it."""
+        slots = {"input": buffer.position, "out": self._work.job.inputs, "temporary": self._work.job.inputs + 1}
+        return slots.get(buffer.role, self._work.job.inputs + 2 + buffer.position), self._space.offsets.get(buffer, 0)
+
+    def _word(self, places: Sequence[Any], buffer: Buffer) -> Place:
+        slot, offset = self._located(buffer)
+        return places[slot][0], places[slot][1] + offset
+
+    def _launch(self, part: slice, queue: Any, places: Sequence[Any], given: Sequence[Any]) -> None:
+        for run, located, numbers in self._launches[part]:
+            buffers = [(places[slot][0], places[slot][1] + offset) for slot, offset in located]
+            run(queue, buffers, [_bits(given[buffer.position], dtype) for buffer, dtype in numbers])
+
+    def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
+        host, device, given = self._host, self._device, (*operands, *self._work.captured, out)
+        is_array = [thing is not None and type(thing) not in (bool, int, float) for thing in given]
+        queue = host.queue([thing for thing, counts in zip(given, is_array, strict=True) if counts])
+        places = [counts and host.address(thing) for thing, counts in zip(given, is_array, strict=True)]
+        arena = host.empty(self._arena, queue) if self._space.size else None
+        places.append(arena is not None and host.address(arena))
+        results = [] if self._counts else [host.empty(buffer, queue) for buffer in self._results]
+        places += map(host.address, results)
+        with device.entered():
+            if self._checks:
+                device.clear_word(queue, self._word(places, self._status))
+            self._launch(slice(self._pause), queue, places, given)
+            if self._checks and device.read_word(queue, self._word(places, self._status)):
+                self._work.raise_first(static, out, accumulate, *operands)
+            if self._counts:
+                count = device.read_word(queue, self._word(places, self._total))
+                results = [host.empty(replace(b, shape=(count, *b.shape[1:])), queue) for b in self._results]
+                places += map(host.address, results)
+            self._launch(slice(self._pause, None), queue, places, given)
+        results = results if out is None else [out]
+        host.wrote(results, queue)
+        return results[0] if type(self._work.form) is Output else result_of(self._work, results, operands)
+
+    def explain(self, code: bool) -> str:
+        results = sum(buffer.nbytes for buffer in self._results)
+        lines = [f"backend: {self._device.name}", f"kernels: {len(self._steps)}"]
+        lines.append(f"bytes allocated: {results} for results, {self._space.size} for temporaries")
+        for number, step in enumerate(self._steps):
+            lines += [f"kernel {number}: {step.groups} groups; {step.summary}", *[step.text] * code]
+        return "\n".join(lines)

@@ -1,0 +1,155 @@
+"""PyTorch tensors, and their autograd."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch._C._functorch import is_functorch_wrapped_tensor
+from torch.autograd import forward_ad
+
+from opwright import dtypes
+from opwright.graph import promotion
+from opwright.graph.external import Destination
+from opwright.hosts.foreign import Backward, ForeignHost
+from opwright.hosts.gpu import GpuHost
+from opwright.hosts.viewed import ViewedHost
+from opwright.kernels.nest import Buffer
+
+_TYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
+_OURS = {theirs: dtype for dtype, theirs in _TYPES.items()}
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def _keep(context: Any, inputs: Sequence[Any], outputs: Any) -> None:
+    _, context.backward_of, *operands = inputs
+    context.others = [None if isinstance(operand, torch.Tensor) else operand for operand in operands]
+    context.save_for_backward(*[operand if isinstance(operand, torch.Tensor) else None for operand in operands])
+    context.set_materialize_grads(False)
+
+
+class _Recorded(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, *inputs: Any) -> Any:
+        _keep(context, inputs, None)
+        return inputs[0](*inputs[2:])
+
+    @staticmethod
+    def backward(context: Any, *cotangents: Any) -> Any:
+        operands = [o if t is None else t for t, o in zip(context.saved_tensors, context.others, strict=True)]
+        return None, None, *context.backward_of(context.needs_input_grad[2:], operands, cotangents)
+
+
+class _Transformable(_Recorded):
+    """The form that torch.func needs, which is several times slower to call."""
+
+    setup_context = staticmethod(_keep)
+
+    @staticmethod
+    def forward(*inputs: Any) -> Any:
+        return inputs[0](*inputs[2:])
+
+
+class _Torch(ForeignHost):
+    habit = promotion.TORCH
+
+    def __init__(self, device: torch.device, backend: str) -> None:
+        self.place, self.name = device, f"{device} (PyTorch)"
+        self.destination = Destination(backend, has_matmul=True, library="torch")
+
+    def adopt(self, op: str, thing: Any) -> Any:
+        if not self.owns(thing):
+            return super().adopt(op, thing)
+        if thing.layout is not torch.strided or thing.is_nested or thing._python_dispatch:
+            raise TypeError(f"{op}: this {type(thing).__name__} has no plain memory; pass a dense, ordinary tensor")
+        return thing.resolve_neg() if thing.is_neg() else thing
+
+    def adopt_out(self, op: str, out: Any) -> Any:
+        if super().adopt_out(op, out) is not out:
+            raise ValueError(f"{op}: out is a lazily negated view; pass out.resolve_neg()")
+        if out.is_inference() and not torch.is_inference_mode_enabled():
+            raise ValueError(f"{op}: out was made in inference mode and cannot be written outside it; clone it")
+        return out
+
+    def describe(self, op: str, array: Any) -> Buffer:
+        dtype = _OURS.get(array.dtype) or dtypes.parse(op, array.dtype)
+        return Buffer(tuple(array.shape), dtype, tuple([step * dtype.itemsize for step in array.stride()]), "input")
+
+    def address(self, array: Any) -> tuple[object, int]:
+        return None, array.data_ptr()
+
+    def to_numpy(self, array: Any) -> Any:
+        if array.dtype is torch.bfloat16:
+            return array.view(torch.int16).numpy(force=True).view(dtypes.BFLOAT16.numpy)
+        return array.numpy(force=True)
+
+    def from_numpy(self, array: Any) -> Any:
+        if array.dtype.kind == "V":
+            return torch.from_numpy(array.view("int16")).view(torch.bfloat16).to(self.place)
+        return torch.from_numpy(array).to(self.place)
+
+    def wrote(self, arrays: Sequence[Any], queue: Any) -> None:
+        torch.autograd.graph.increment_version(arrays)
+
+    def synchronize(self) -> None:
+        torch.get_device_module(self.place).synchronize(self.place)
+
+    def needs_gradient(self, thing: Any) -> bool:
+        return isinstance(thing, torch.Tensor) and _is_watched(thing)
+
+    def recorded(self, forward: Callable[..., Any], backward: Backward, operands: Sequence[Any]) -> Any:
+        function = _Transformable if torch._C._are_functorch_transforms_active() else _Recorded
+        return function.apply(forward, backward, *operands)
+
+
+def _is_watched(tensor: Any) -> bool:
+    """A transform that we do not support also goes through autograd, which then says so."""
+    wanted = tensor.requires_grad and torch.is_grad_enabled()
+    return bool(wanted or forward_ad._current_level >= 0 or is_functorch_wrapped_tensor(tensor))
+
+
+class CpuTorch(_Torch, ViewedHost):
+    pass
+
+
+class CudaTorch(_Torch, GpuHost):
+    def __init__(self, device: torch.device) -> None:
+        from opwright.backends.gpu import cuda
+
+        super().__init__(device, "cuda")
+        self.device = cuda.device(device.index)
+
+    def describe(self, op: str, array: Any) -> Buffer:
+        buffer = super().describe(op, array)
+        return buffer if is_functorch_wrapped_tensor(array) else self.aligned(op, buffer, array.data_ptr())
+
+    def empty(self, buffer: Buffer, queue: Any) -> Any:
+        strides = [stride // buffer.dtype.itemsize for stride in buffer.strides or ()]
+        return torch.empty_strided(buffer.shape, strides, dtype=_TYPES[buffer.dtype], device=self.place)
+
+    def queue(self, arrays: Sequence[Any]) -> Any:
+        return torch._C._cuda_getCurrentRawStream(self.place.index)  # the public way builds an object for each call
+
+
+@functools.cache
+def host_at(device: torch.device) -> ForeignHost:
+    if device.type == "meta":
+        raise TypeError("a tensor on the meta device has no values; move it to a real device")
+    if device.type == "cuda" and torch.version.cuda and importlib.util.find_spec("cuda"):
+        return CudaTorch(device)
+    if device.type != "cpu":
+        raise TypeError(f"tensors on {device} are not supported; move them to the CPU or to CUDA")
+    return CpuTorch(device, "cpu")
+
+
+def host_of(thing: Any) -> ForeignHost | None:
+    return host_at(thing.device) if isinstance(thing, torch.Tensor) else None
+
+
+def signature(tensor: Any) -> Hashable:
+    if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
+        return None
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, _is_watched(tensor)
