@@ -1,7 +1,9 @@
 """Tensor operators written once in Python, and run as fused forward and gradient kernels."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from opwright.control import empty_cache, get_num_threads, set_num_threads
-from opwright.devices import devices, synchronize, to_device, to_numpy
 from opwright.ops.activation import erf, gelu, relu, sigmoid, silu, softplus
 from opwright.ops.arithmetic import (
     abs,
@@ -61,13 +63,24 @@ from opwright.ops.product import prod
 from opwright.ops.reduction import all, any, argmax, argmin, max, mean, min, norm, sum, var
 from opwright.ops.softmax import log_softmax, logsumexp, softmax
 from opwright.ops.trigonometric import acos, acosh, asin, asinh, atan, atan2, atanh, cos, cosh, sin, sinh, tan, tanh
+from opwright.placement import devices, synchronize, to_device, to_numpy
 from opwright.registry import kernel, support
 from opwright.transforms.explain import explain
 from opwright.transforms.gradients import grad, jvp, stop_gradient, value_and_grad
 from opwright.transforms.op import op
 from opwright.transforms.pullback import vjp
 
+if TYPE_CHECKING:
+    from opwright import testing as testing
+
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> object:
+    if name != "testing":
+        raise AttributeError(f"module 'opwright' has no attribute {name!r}")
+    return importlib.import_module("opwright.testing")  # on first use, to keep the import quick
+
 
 __all__ = [
     "abs",

@@ -28,9 +28,20 @@ def _cache(arguments: argparse.Namespace) -> None:
 
 
 def _bench(arguments: argparse.Namespace) -> None:
+    if arguments.device == "cuda":
+        from opwright.bench import cuda
+
+        return cuda.run(arguments.pattern, arguments.seed)
     from opwright.bench.run import run
 
     run(arguments.pattern, arguments.seed, arguments.peers, arguments.json)
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    from rich.progress import track
+
+    passed = ow.testing.check_backend(arguments.device, arguments.pattern, lambda cases: track(cases, transient=True))
+    print(f"all {len(passed)} cases passed on {arguments.device}")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -39,6 +50,11 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("ops", help="list the kernels and their types").set_defaults(run=_ops)
 
+    check = commands.add_parser("check", help="check a device against the CPU")
+    check.add_argument("device", help="such as opencl or cuda:1")
+    check.add_argument("pattern", nargs="?", default="", help="a regular expression that picks cases")
+    check.set_defaults(run=_check)
+
     stored = commands.add_parser("cache", help="show the compiled kernels on disk")
     stored.add_argument("--clear", action="store_true", help="delete them first")
     stored.set_defaults(run=_cache)
@@ -46,6 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     bench = commands.add_parser("bench", help="time our ops beside other libraries")
     bench.add_argument("pattern", nargs="?", default="", help="a regular expression that picks cases")
     bench.add_argument("--seed", type=int, default=0, help="sizes and values come from it")
+    bench.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="on CUDA the peer is PyTorch")
     peers = ["numpy", "scipy", "torch", "jax", "paddle"]
     bench.add_argument("--peers", nargs="+", choices=peers, help="default: all that are installed")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write every time to this file")
@@ -57,5 +74,5 @@ def main(words: Sequence[str] | None = None) -> None:
     arguments = _parser().parse_args(words)
     try:
         arguments.run(arguments)
-    except (ValueError, OSError, ImportError, re.error) as error:
+    except (AssertionError, ValueError, OSError, ImportError, re.error) as error:
         sys.exit(f"opwright: {error}")

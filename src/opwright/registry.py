@@ -162,7 +162,7 @@ class Row(NamedTuple):
 
 
 @functools.cache
-def _types(name: str) -> Sequence[dtypes.DType]:
+def supported_types(name: str) -> Sequence[dtypes.DType]:
     """Found by tracing, so that the table cannot disagree with the op."""
     if name not in OPS:
         return dtypes.FLOATING
@@ -182,4 +182,4 @@ def _types(name: str) -> Sequence[dtypes.DType]:
 
 def support() -> list[Row]:
     """A row of (op, backend, layout, dtype) for each kernel."""
-    return [Row(name, "cpu", "any", dtype.name) for name in sorted(_makers()) for dtype in _types(name)]
+    return [Row(name, "cpu", "any", dtype.name) for name in sorted(_makers()) for dtype in supported_types(name)]

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from opwright import hosts
+from opwright.backends.capabilities import Capabilities
 from opwright.graph.external import Destination
 from opwright.graph.promotion import Habit
 from opwright.graph.recording import Apply, assembled
@@ -29,6 +30,7 @@ class ForeignHost:
     name: str
     habit: Habit
     destination: Destination
+    capabilities = Capabilities()
 
     def owns(self, thing: Any) -> bool:
         module = hosts.module_of(thing.__class__)

@@ -38,8 +38,8 @@ class GpuHost(ForeignHost):
 
     def plan(self, work: Work) -> Plan:
         plan = GpuPlan(work, self)
-        if FLOAT64 not in self.device.capabilities.dtypes and plan.uses_float64:
-            return FallbackPlan(work, self, "float64", ", ".join(map(str, self.device.capabilities.dtypes)))
+        if FLOAT64 not in self.capabilities.dtypes and plan.uses_float64:
+            return FallbackPlan(work, self, "float64", ", ".join(map(str, self.capabilities.dtypes)))
         return plan.compiled()
 
     def assign(self, out: Any, values: Any) -> None:

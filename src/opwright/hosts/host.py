@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
+from opwright.backends.capabilities import Capabilities
 from opwright.graph.external import Destination
 from opwright.graph.promotion import Habit
 from opwright.graph.recording import Apply, Output, Recording
@@ -26,6 +27,7 @@ class Host(Protocol):
     name: str
     habit: Habit
     destination: Destination
+    capabilities: Capabilities
 
     def adopt(self, op: str, thing: Any) -> Any:
         """`thing` as a plain array of this host; the very same object if it is one."""

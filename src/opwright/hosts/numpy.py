@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opwright import dtypes
+from opwright.backends.capabilities import Capabilities
 from opwright.graph import promotion
 from opwright.graph.external import Destination
 from opwright.hosts.host import Plan, Work
@@ -18,6 +19,7 @@ from opwright.runtime.plan import CpuPlan
 class NumPyHost:
     name = "cpu (NumPy)"
     habit = promotion.NUMPY
+    capabilities = Capabilities()
     destination = Destination("cpu", has_matmul=True)
 
     def adopt(self, op: str, thing: Any) -> Any:

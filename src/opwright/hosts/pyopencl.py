@@ -26,7 +26,7 @@ class PyOpenCLHost(GpuHost):
     def __init__(self, context: Any, device: Any) -> None:
         self.device = opencl.OpenCLDevice(context, device)
         self.name, self._queue = f"{self.device.name} (PyOpenCL)", cl.CommandQueue(context, device)
-        self._latest = self._queue
+        self._latest, self.capabilities = self._queue, self.device.capabilities
 
     def describe(self, op: str, array: Any) -> Buffer:
         return self.aligned(op, NUMPY.describe(op, array), array.offset)

@@ -11,7 +11,6 @@ from typing import Any
 from cuda.bindings import driver, nvrtc
 
 from opwright import cache
-from opwright.backends.capabilities import Capabilities
 from opwright.backends.gpu.device import Launcher, Place
 from opwright.backends.gpu.dialect import CUDA
 from opwright.backends.gpu.source import ENTRY, Launch
@@ -56,7 +55,6 @@ class CudaDevice:
     """It works in the device's primary context, as PyTorch and CuPy do. A queue is a stream's handle."""
 
     dialect = CUDA
-    capabilities = Capabilities()
 
     def __init__(self, index: int) -> None:
         _checked(driver.cuInit(0))

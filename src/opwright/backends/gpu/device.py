@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeAlias
 
-from opwright.backends.capabilities import Capabilities
 from opwright.backends.gpu.dialect import Dialect
 from opwright.backends.gpu.source import Launch
 
@@ -19,7 +18,6 @@ class Device(Protocol):
 
     name: str
     dialect: Dialect
-    capabilities: Capabilities
 
     def launcher(self, launch: Launch) -> Launcher: ...
 

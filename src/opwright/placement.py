@@ -35,6 +35,8 @@ def devices() -> list[str]:
 
 def host_for(op: str, device: Any, library: str = "numpy") -> Any:
     """The host of a device such as "cuda" or "opencl:1", for arrays that come from `library`."""
+    if device is NUMPY or isinstance(device, ForeignHost):
+        return device
     kind, colon, number = str(device).partition(":")
     is_cpu = kind == "cpu" and number in ("", "0")
     if not is_cpu and not ((number.isdecimal() or not colon) and int(number or 0) < _count(kind)):
