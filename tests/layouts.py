@@ -1,7 +1,14 @@
 """The same values in the many ways that users hold them."""
 
+import ctypes
+import mmap
+
+import ml_dtypes
 import numpy as np
 
+FLOATS = [np.dtype(name) for name in ("float32", "float64", "float16", ml_dtypes.bfloat16)]
+INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
+TYPES = [*FLOATS, *INTEGERS, np.dtype(bool)]
 LAYOUTS = ["packed", "transposed", "reversed", "stepped", "windowed", "unaligned", "swapped", "interleaved"]
 
 
@@ -49,3 +56,49 @@ def random_values(random, shape, dtype):
     if kind in "iu":
         return np.asarray(random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True))
     return np.asarray(random.standard_normal(shape)).astype(dtype)
+
+
+def random_axes(random, rank):
+    """As a user might spell them: None, one axis or a tuple in any order, counted from either end."""
+    axes = [int(axis) - rank * int(random.integers(2)) for axis in random.permutation(rank) if random.random() < 0.5]
+    if len(axes) == 1:
+        return axes[0]
+    return tuple(axes) if axes or random.random() < 0.2 else None
+
+
+def fenced(values, side):
+    """A packed copy of `values` with an inaccessible page right "before" or "after" it."""
+    page = mmap.PAGESIZE
+    inner = -(-max(values.nbytes, 1) // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
+    for start in (0, page + inner):
+        address = ctypes.c_void_p(memory.ctypes.data + start)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+    first = page if side == "before" else page + inner - values.nbytes
+    array = memory[first : first + values.nbytes].view(values.dtype).reshape(values.shape)
+    array[...] = values
+    return array
+
+
+def assert_same(found, expected):
+    """The same type, shape and values, with the same signs of zero."""
+    found, expected = np.asarray(found), np.asarray(expected)
+    assert (found.dtype, found.shape) == (expected.dtype.newbyteorder("="), expected.shape)
+    if found.dtype.kind not in "biu":
+        found, expected = found.astype(np.float64), expected.astype(np.float64)
+        np.testing.assert_array_equal(np.signbit(found[found == 0]), np.signbit(expected[found == 0]))
+    np.testing.assert_array_equal(found, expected)
+
+
+def assert_close(found, exact, dtype, ulps=4, scale=None):
+    """Within `ulps` of the type's epsilon times `scale`, by default the exact value. A half type rounds once."""
+    exact, dtype = np.asarray(exact), np.dtype(dtype)
+    assert (found.dtype, found.shape) == (dtype, exact.shape)
+    info, working = ml_dtypes.finfo(dtype), np.finfo(np.float64 if dtype.itemsize == 8 else np.float32)
+    with np.errstate(all="ignore"):
+        allowed = ulps * float(working.eps) * abs(exact if scale is None else scale) + float(info.smallest_subnormal)
+        allowed += (dtype.itemsize == 2) * 0.5 * float(info.eps) * abs(exact)
+        wide, nearest = found.astype(np.float64), exact.astype(np.float64).astype(dtype).astype(np.float64)
+        right = (wide == nearest) | (np.isnan(wide) & np.isnan(nearest))
+        right |= np.isfinite(exact) & (abs(wide - exact) <= allowed)
+    assert right.all(), f"{wide[~right][:4]} instead of {exact[~right][:4]} at {np.argwhere(~right)[:4].tolist()}"

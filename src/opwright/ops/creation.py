@@ -165,7 +165,10 @@ def stack(arrays: Sequence[Array], axis: int = 0, *, out: Array | None = None, a
 
 @entry
 def _pad(x: Node, value: Node, pad_width: Any) -> Node:
-    given = np.asarray(pad_width)
+    try:
+        given = np.asarray(pad_width)
+    except ValueError:
+        raise ValueError(f"pad: pad_width is {pad_width!r}; give each axis as many widths as the others") from None
     if given.size and given.dtype.kind not in "iu":
         raise TypeError(f"pad: pad_width must hold integers, but it is {pad_width!r}")
     if (

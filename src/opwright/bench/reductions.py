@@ -1,0 +1,102 @@
+"""Cases for logsumexp, the softmaxes, sum and prod, over every kind of shape."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opwright.bench.case import Case, Random, about, between, drawn
+
+Spellings = dict[str, Callable[[Any], Callable[..., Any]]]
+
+
+class _Work(NamedTuple):
+    shape: tuple[int, ...]
+    axis: int | tuple[int, ...] | None
+    transposed: bool = False
+
+
+def sizes(random: Random) -> list[int]:
+    """From tiny, through the caches, to memory."""
+    tiny, small, cached = between(random, 50, 500), between(random, 5000, 50_000), between(random, 300_000, 1_500_000)
+    return [tiny, small, cached, about(random, 16_000_000)]
+
+
+def _works(random: Random) -> Iterator[_Work]:
+    def split(size: int, rank: int) -> tuple[int, ...]:
+        inner = [max(2, round(size ** (1 / rank) * 2 ** random.uniform(-1, 1))) for _ in range(rank - 1)]
+        return (max(2, size // int(np.prod(inner))), *inner)
+
+    for n in sizes(random):
+        short, narrow, few = between(random, 2, 16), between(random, 2, 16), between(random, 2, 6)
+        yield from (_Work(split(n, 2), 1), _Work(split(n, 2), 0), _Work(split(n, 3), 1), _Work(split(n, 3), (0, 2)))
+        yield from (_Work(split(n, 2), None), _Work((n // short, short), 1), _Work((n // narrow, narrow), 0))
+        yield from (_Work((few, n // few), 1), _Work(split(n, 2), 1, True))
+
+
+def _spellings(op: str, work: _Work) -> Spellings:
+    axis = work.axis
+    every = tuple(range(len(work.shape))) if axis is None else axis
+
+    def along(find: Callable[[Any], Any], axis: Any = axis) -> Callable[[Any], Callable[..., Any]]:
+        def spelled(library: Any) -> Callable[..., Any]:
+            function = find(library)
+            return lambda x: function(x, axis)
+
+        return spelled
+
+    def named(library: Any) -> Any:
+        return getattr(library, op)
+
+    spellings = {"opwright": along(named), "torch": along(named, every), "paddle": along(named)}
+    if op in ("sum", "prod"):
+        spellings["numpy"] = along(lambda numpy: (numpy.add if op == "sum" else numpy.multiply).reduce)
+        spellings["jax"] = along(lambda jax: named(jax.numpy))
+    else:
+        spellings["scipy"], spellings["jax"] = along(named), along(lambda jax: named(jax.nn))
+    if "softmax" in op:
+        spellings["paddle"] = along(lambda paddle: named(paddle.nn.functional))
+    if op not in ("sum", "logsumexp") and axis is None:  # these take one axis only
+        spellings["torch"] = lambda torch: torch.prod if op == "prod" else lambda x: named(torch)(x.view(-1), 0)
+        if op != "prod":
+            spellings["paddle"] = lambda paddle: lambda x: named(paddle.nn.functional)(x.flatten())
+    elif op not in ("sum", "logsumexp") and isinstance(axis, tuple):
+        spellings["torch"] = lambda torch: lambda x: x.prod(2).prod(0)
+        if op != "prod":
+            del spellings["torch"], spellings["paddle"]
+    if op == "log_softmax" and np.prod(work.shape) > 2_000_000:  # one call takes Paddle from seconds to minutes
+        spellings.pop("paddle", None)
+    return spellings
+
+
+def _case(group: str, op: str, work: _Work, dtype: str, seed: int, gradient: bool) -> Case:
+    def arguments() -> list[Any]:
+        shape = work.shape[::-1] if work.transposed else work.shape
+        low, high = (0.999, 1.001) if op == "prod" else (-4, 6)
+        x = drawn(np.random.default_rng(seed), shape, dtype, low, high)
+        if op == "prod":  # few enough roundings for the result to be checked
+            x[abs(x - 1) > 100 / x.size] = 1
+        return [x.T if work.transposed else x]
+
+    name = f"{op} {dtype} {' x '.join(map(str, work.shape))}{' transposed' * work.transposed}, axis {work.axis}"
+    spellings = _spellings(op, work)
+    if gradient:  # a plain function would be traced on every call
+        plain = spellings["opwright"]
+        spellings["opwright"] = lambda ow: ow.op(plain(ow))
+    return Case(group, name, arguments, spellings, [0] * gradient)
+
+
+def cases(random: Random) -> Iterator[Case]:
+    def group(name: str, ops: list[str], gradient: bool = False) -> Iterator[Case]:
+        for work, op in zip(_works(random), itertools.cycle(ops)):
+            dtype = "float64" if random.random() < 0.25 else "float32"
+            yield _case(name, op, work, dtype, int(random.integers(1 << 30)), gradient)
+
+    yield from group("logsumexp", ["logsumexp"])
+    yield from group("logsumexp and its gradient", ["logsumexp"], True)
+    yield from group("softmax and log_softmax", ["softmax", "log_softmax"])
+    yield from group("sum and prod", ["sum"])
+    yield from group("sum and prod", ["prod"])

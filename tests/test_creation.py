@@ -1,0 +1,87 @@
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+from layouts import FLOATS, INTEGERS, TYPES, assert_same, held_somehow, random_shape, random_values
+
+import opwright as ow
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_integer_fills_are_exact_or_refused(dtype):
+    x, info = np.zeros((2, 19), dtype), np.iinfo(dtype)
+    for value in (info.min, info.max, 1.9, True, np.int8(3)):
+        assert_same(ow.full_like(x, value), np.full_like(x, value))
+        assert_same(ow.full(3, value, dtype), np.full(3, value, dtype))
+    for value in (info.min - 1, info.max + 1, math.nan, math.inf, -1e30, np.float32("nan"), np.array(2.0**64)):
+        for call in (lambda v: ow.full_like(x, v), lambda v: ow.full(3, v, dtype), lambda v: ow.pad(x, 1, v)):
+            with pytest.raises(ValueError, match=f"{dtype} cannot hold"):
+                call(value)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_floating_fills_round_once_or_are_refused(dtype):
+    x, largest = np.zeros(37, dtype), float(ml_dtypes.finfo(dtype).max)
+    for value in (largest, -largest, math.inf, math.nan, -0.0, 0.1, 7, 1e-50):
+        assert_same(ow.full_like(x, value), np.full(37, value).astype(dtype))
+    for value in (2 * int(largest), -(10**400), *[largest * 1.01] * (dtype.itemsize < 8)):
+        with pytest.raises(ValueError, match=f"{dtype} cannot hold"):
+            ow.full_like(x, value)
+
+
+def test_a_repeated_fill_checks_each_value():
+    x = np.zeros(3, np.float16)
+    for value in (1.0, 2.0, 1, 3):
+        assert ow.full_like(x, value).tolist() == [value] * 3
+    for value in (70_000.0, 70_000):
+        with pytest.raises(ValueError, match="cannot hold"):
+            ow.full_like(x, value)
+
+
+def test_types_shapes_and_memory_order_of_fills():
+    for value in (True, 3, 2.5, np.float32(2), 2**63, [1, 2, 3]):
+        assert_same(ow.full((2, 3), value), np.full((2, 3), value))
+    for shape in ((), 0, (2, 0), np.int64(4), [1, 2]):
+        assert_same(ow.full(shape, 1.5), np.full(shape, 1.5))
+    x = np.zeros((20, 30), np.float32).T
+    assert ow.full_like(x, 2).strides == ow.zeros_like(x).strides == x.strides
+    assert_same(ow.ones_like(x, bool), np.ones(x.shape, bool))
+    assert_same(ow.zeros_like([1, 2]), [0, 0])
+    assert_same(ow.full_like(x, 2, out=np.ones_like(x), accumulate=True), x + 3)
+    for shape, error in ((-1, ValueError), (2.0, TypeError), ((2**40, 2**40), ValueError)):
+        with pytest.raises(error, match="full"):
+            ow.full(shape, 0)
+
+
+@pytest.mark.parametrize("seed", range(13))
+def test_concatenate_stack_and_pad_agree_with_numpy(seed):
+    random, dtype = np.random.default_rng(seed), TYPES[seed]
+    shape = random_shape(random, random.integers(1, 4), 3000)
+    axis = int(random.integers(-len(shape), len(shape)))
+    x = random_values(random, shape, dtype)
+    pieces = [np.take(x, random.integers(shape[axis], size=n), axis) for n in random.choice([0, 1, 3, 40], 3)]
+    assert_same(ow.concatenate([held_somehow(p, random) for p in pieces], axis), np.concatenate(pieces, axis))
+    assert_same(ow.stack([x, x[::-1]], axis), np.stack([x, x[::-1]], axis))
+    widths = random.choice([0, 1, 2, 20], (len(shape), 2)).tolist()
+    assert_same(ow.pad(held_somehow(x, random), widths, 1), np.pad(x, widths, constant_values=1))
+
+
+def test_joining_promotes_and_checks():
+    a, b = np.arange(6, dtype=np.int8).reshape(2, 3), np.ones((2, 3), np.float32)
+    assert_same(ow.concatenate([a, b], None), np.concatenate([a, b], None))
+    assert_same(ow.stack([1, 2.5]), [1, 2.5])
+    assert_same(ow.pad(a[:0], (1, 2)), np.pad(a[:0], (1, 2)))
+    y = np.arange(40.0)
+    assert_same(ow.concatenate([y[25:], y[:25]], out=y), np.roll(np.arange(40.0), 15))
+    for call in (
+        lambda: ow.concatenate([]),
+        lambda: ow.concatenate([a, b.T]),
+        lambda: ow.concatenate([a, b[0]]),
+        lambda: ow.stack([a, a[:1]]),
+        lambda: ow.pad(a, -1),
+        lambda: ow.pad(a, [(1, 1)] * 3),
+        lambda: ow.pad(a, [(1, 1), (1,)]),
+    ):
+        with pytest.raises(ValueError, match=r"^(concatenate|stack|pad): "):
+            call()

@@ -1,0 +1,87 @@
+"""What every schedule promises: bits that depend on no thread count or address, and no access out of bounds."""
+
+import numpy as np
+import pytest
+from layouts import assert_same, fenced, held
+
+import opwright as ow
+
+
+@pytest.fixture
+def restored_threads():
+    before = ow.get_num_threads()
+    yield
+    ow.set_num_threads(before)
+
+
+def _everything(arrays):
+    flat, wide, tall, cube, index = arrays
+    yield from (ow.sum(flat), ow.logsumexp(flat), ow.prod(1 + flat / 1000), ow.softmax(flat), ow.var(flat))
+    for x in (wide, tall, cube):
+        for axis in (0, -1):
+            yield from (ow.sum(x, axis), ow.logsumexp(x, axis))
+    yield from (ow.sum(cube, (0, 2)), ow.log_softmax(cube, 1), ow.grad(ow.logsumexp)(cube))
+    for updates in (flat, tall, cube, cube.reshape(-1, 50)):
+        for slots in (5, 400_000 * len(updates) // updates.size):
+            yield ow.scatter_nd(index[: len(updates), None] % slots, updates, (slots, *updates.shape[1:]))
+
+
+def test_bits_depend_on_neither_threads_nor_addresses(restored_threads):
+    random = np.random.default_rng(0)
+    arrays = [random.standard_normal(s, np.float32) for s in (900_001, (3, 300_001), (300_001, 3), (90, 100, 110))]
+    arrays.append(random.integers(1 << 30, size=900_001))
+    results = []
+    for threads, layout in ((1, "packed"), (2, "unaligned"), (7, "packed")):
+        ow.set_num_threads(threads)
+        results.append([result.tobytes() for result in _everything([held(array, layout) for array in arrays])])
+    assert [position for position, bits in enumerate(zip(*results, strict=True)) if len(set(bits)) > 1] == []
+
+
+LENGTHS = [*range(17, 150), 255, 256, 257, 1023, 1025, 4097]
+
+
+@pytest.mark.parametrize("side", ["before", "after"])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "uint8"])
+def test_no_tail_reaches_past_an_array(dtype, side):
+    random = np.random.default_rng(0)
+    for length in LENGTHS:
+        x = fenced(random.integers(4, size=length).astype(dtype), side)
+        assert ow.sum(x) == np.sum(x, dtype=float).astype(ow.sum(x).dtype)
+        assert ow.max(x[::-1]) == x.max()
+        assert ow.max(x[(length + 1) % 2 :: 2]) == x[(length + 1) % 2 :: 2].max()
+        index = fenced(random.permutation(length).astype(np.int32), side)
+        out = fenced(np.zeros_like(x), side)
+        assert_same(ow.take(x, index, out=out), x[index])
+        assert_same(ow.scatter_nd(index[:, None], x, (length,), out=out)[index], x)
+        if dtype != "uint8":
+            assert ow.softmax(x, out=out).sum(dtype=float) == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize("side", ["before", "after"])
+@pytest.mark.parametrize("row", [2, 3, 7, 16, 17, 40])
+def test_no_row_reaches_past_an_array(row, side):
+    random = np.random.default_rng(0)
+    for length in [1, *range(17, 67)]:
+        x = fenced(random.integers(4, size=(length, row)).astype(np.float32), side)
+        for axis in (0, 1):
+            assert_same(ow.sum(x, axis, out=fenced(x.max(axis), side)), x.sum(axis))
+        assert_same(ow.sum(x[:, 1:], 1), x[:, 1:].sum(1))
+        out, index = fenced(np.zeros_like(x), side), fenced(random.permutation(length), side)
+        np.testing.assert_allclose(ow.softmax(x, out=out).sum(1), 1, rtol=1e-5)
+        assert_same(ow.take(x, index, 0, out=out), x[index])
+        assert_same(ow.scatter_nd(index[:, None], x, x.shape, out=out)[index], x)
+
+
+@pytest.mark.parametrize("side", ["before", "after"])
+@pytest.mark.parametrize("row", [(), (3,), (40,)])
+def test_a_bad_index_is_never_followed(row, side):
+    x = fenced(np.ones((20, *row), np.float32), side)
+    for bad in (20, -21, 1000, -1000, 2**40, -(2**62)):
+        index, updates = np.array([0, 19, bad] * 11), np.ones((33, *row), np.float32)
+        assert ow.take(x, index, 0, mode="skip").sum() == 22 * x[0].size
+        out = fenced(np.zeros_like(x), side)
+        assert ow.scatter_nd(index[:, None], updates, x.shape, mode="skip", out=out).sum() == 22 * x[0].size
+        with pytest.raises(IndexError):
+            ow.take(x, index, 0)
+        with pytest.raises(IndexError):
+            ow.scatter_reduce(x, index, updates)
