@@ -45,7 +45,8 @@ _SPELLINGS: dict[str, Spellings] = {
         "numpy": lambda numpy: _numpy_scatter(numpy.add),
         "torch": lambda torch: lambda x, index, updates: x.index_add(0, index, updates),
         "jax": lambda jax: lambda x, index, updates: x.at[index].add(updates),
-        "paddle": lambda paddle: lambda x, index, updates: paddle.index_add(x, index, 0, updates),
+        # Its index_add takes seconds for millions of rows.
+        "paddle": lambda paddle: lambda x, index, updates: paddle.scatter_nd_add(x, index.unsqueeze(1), updates),
     },
     "scatter max": {
         "opwright": lambda ow: lambda *arrays, out=None: ow.scatter_reduce(*arrays, reduce="max", out=out),

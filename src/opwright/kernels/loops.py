@@ -27,10 +27,16 @@ def _addresses(nest: Nest) -> list[Address]:
     return [access.address(len(nest.extents)) for access in (*nest.reads, *nest.writes)]
 
 
+def _order(nest: Nest) -> list[int]:
+    """Updates that may meet in one element are taken in input order, whatever their order in memory."""
+    meeting = iter(sorted(nest.reduced))
+    return [next(meeting) if nest.effect.kind == "scatter" and a in nest.reduced else a for a in nest.order]
+
+
 def _mergeable(nest: Nest, addresses: Sequence[Address]) -> set[tuple[int, int]]:
     return {
         (outer, inner)
-        for outer, inner in itertools.pairwise(nest.order)
+        for outer, inner in itertools.pairwise(_order(nest))
         if (outer in nest.reduced) == (inner in nest.reduced)
         and all(address.strides[outer] == address.strides[inner] * nest.extents[inner] for address in addresses)
     }
@@ -48,7 +54,7 @@ def merged_loops(kernel: Kernel) -> list[Loops]:
     for nest in kernel.nests:
         name = names[nest]
         runs: list[list[int]] = []
-        for axis in nest.order:
+        for axis in _order(nest):
             named = (name.get(runs[-1][-1]), name.get(axis)) if runs else ()
             allowed = named == (None, None) or (None not in named and named in everywhere)
             if runs and (runs[-1][-1], axis) in pairs[nest] and allowed:

@@ -130,6 +130,16 @@ def _merge(reducer: Reducer, partials: Sequence[Buffer], states: Sequence[Buffer
     return schedule(Loops(nest, list(extents), [True, False], [None, 0], reads, writes), host_target(), vector=1)
 
 
+def _in_input_order(loops: Loops, tiles: Tiling) -> Tiling:
+    """Where updates meet, an axis is cut only if those before it go one step at a time."""
+    meeting = [(a, n) for a, n, meets in zip(loops.shared, loops.extents, loops.reduced, strict=True) if meets]
+    cuts = {cut.axis: cut for cut in tiles.cuts}
+    while meeting and meeting.pop()[0] not in cuts:
+        pass
+    cuts |= {axis: Cut(axis, extent, 1, extent) for axis, extent in meeting if axis is not None}
+    return tiles._replace(cuts=[cuts[axis] for axis in loops.shared if axis in cuts])
+
+
 def _with_owners(scheduled: Scheduled, tiles: Tiling, threads: int) -> Tiling:
     """Share out a scatter's destinations. Each still gets its updates in order, so no bit depends on this."""
     program, loops = scheduled
@@ -147,7 +157,7 @@ def _stages(kernel: Kernel, threads: int) -> list[_Stage]:
     if tiles.is_poor and len(kernel.parts) > 1:
         return [stage for part in kernel.parts for stage in _stages(part, threads)]
     if nests[-1].program.effect.kind == "scatter":
-        tiles = _with_owners(nests[-1], tiles, threads)
+        tiles = _with_owners(nests[-1], _in_input_order(nests[-1].loops, tiles), threads)
     stages = [_Stage(nests, tiles)]
     for program, loops in nests:
         reducer, states = program.effect.reducer, loops.nest.written

@@ -177,7 +177,10 @@ class _Scheduler:
         extents = self.loops.extents
         if len(extents) == 1 or max(extents) <= SMALL:
             return len(extents) - 1
-        return min(reversed(range(len(extents))), key=self.cost)
+        # A scatter's updates stay in order.
+        meeting = [axis for axis, meets in enumerate(self.loops.reduced) if meets]
+        barred = meeting[:-1] if self.nest.effect.kind == "scatter" else []
+        return min([axis for axis in reversed(range(len(extents))) if axis not in barred], key=self.cost)
 
 
 def _cluster(addresses: Sequence[Address], share_indirect: bool) -> tuple[list[Address], list[Place]]:
