@@ -6,6 +6,7 @@ from typing import NamedTuple
 import ml_dtypes
 import mpmath
 import numpy as np
+from scipy import special
 
 FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
 INTEGERS = [np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64]
@@ -16,14 +17,29 @@ def type_name(dtype):
     return np.dtype(dtype).name
 
 
+def assert_identical(result, expected):
+    """The same type, shape and bits, NaN payloads aside."""
+    expected = np.asarray(expected)
+    assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
+    if result.dtype in FLOATS:
+        result, expected = widened(result), widened(expected)
+        np.testing.assert_array_equal(np.signbit(result)[result == 0], np.signbit(expected)[result == 0], "signs of 0")
+    np.testing.assert_array_equal(result, expected)
+
+
 def widened(x):
     """float64 for the shorter types, and for float64 the C long double, which has at least 11 more bits."""
     with np.errstate(invalid="ignore"):
         return x.astype(np.longdouble) if x.dtype == np.float64 else x.astype(np.float32).astype(np.float64)
 
 
-def by_mpmath(function):
+def by_mpmath(function, in_float64):
+    """SciPy has no long double functions, so mpmath is the reference for float64."""
+
     def reference(x):
+        if x.dtype == np.float64:
+            return in_float64(_finite(x))
+
         def one(value):
             with mpmath.workprec(120):
                 exact = function(mpmath.mpf(float(value)))
@@ -31,8 +47,7 @@ def by_mpmath(function):
                 head = float(mantissa)
                 return np.ldexp(np.longdouble(head) + float(mantissa - head), max(exponent, -5000))
 
-        limited = np.clip(x, -1e4, 1e4)  # the functions given here are flat or linear beyond
-        return np.array([one(v) if v == v else v for v in limited]).astype(x.dtype)
+        return np.array([one(v) if v == v else v for v in _finite(x)]).astype(x.dtype)
 
     return reference
 
@@ -42,24 +57,22 @@ def _sigmoid(x):
 
 
 def _finite(x):
-    return np.clip(x, -1e4, 1e4)
+    return np.clip(x, -1e4, 1e4)  # the activations are flat or linear beyond
 
 
 class Reference(NamedTuple):
     value: Callable
-    slope: Callable
+    slope: Callable | None
     ulp32: float = 2
     ulp64: float = 1
     ulp16: float = 0.51
 
+    def bound(self, dtype):
+        return {2: self.ulp16, 4: self.ulp32, 8: self.ulp64}[np.dtype(dtype).itemsize]
+
 
 def _ln2(x):
     return np.log(x.dtype.type(2))
-
-
-def _inside(x, values):
-    """Leave out what is beyond the function's domain."""
-    return np.where(x, values, np.nan)
 
 
 UNARY = {
@@ -81,7 +94,7 @@ UNARY = {
     "cosh": Reference(np.cosh, np.sinh),
     "tanh": Reference(np.tanh, lambda x: 1 / np.cosh(x) ** 2),
     "asinh": Reference(np.arcsinh, lambda x: 1 / np.sqrt(1 + x * x)),
-    "acosh": Reference(np.arccosh, lambda x: _inside(x >= 0, 1 / np.sqrt((x - 1) * (x + 1)))),
+    "acosh": Reference(np.arccosh, lambda x: 1 / np.sqrt((x - 1) * (x + 1))),
     "atanh": Reference(np.arctanh, lambda x: 1 / ((1 - x) * (1 + x))),
 }
 
@@ -90,15 +103,36 @@ def _bell(x):
     return 0.25 / np.cosh(x / 2) ** 2
 
 
+def _density(x):
+    return np.exp(-x * x / 2) / np.sqrt(8 * np.arctan(x.dtype.type(1)))
+
+
+_probability = by_mpmath(mpmath.ncdf, special.ndtr)
+
+
+def _gate(x):
+    """The argument of the sigmoid in the tanh form of gelu, and its slope."""
+    x, cubic = _finite(x), x.dtype.type(44715) / 10**6
+    scale = np.sqrt(2 / np.arctan(x.dtype.type(1)))
+    return scale * (x + cubic * x**3), scale * (1 + 3 * cubic * x**2)
+
+
 ACTIVATIONS = {
     "sigmoid": Reference(_sigmoid, _bell, 4, 4),
     "silu": Reference(lambda x: np.maximum(x, -1e4) * _sigmoid(x), lambda x: _sigmoid(x) + _finite(x) * _bell(x), 4, 4),
     "softplus": Reference(lambda x: np.logaddexp(x, 0), _sigmoid, 4, 4),
-    "erf": Reference(by_mpmath(mpmath.erf), by_mpmath(lambda x: 2 / mpmath.sqrt(mpmath.pi) * mpmath.exp(-x * x)), 4, 4),
+    "erf": Reference(
+        lambda x: np.copysign(by_mpmath(mpmath.erf, special.erf)(x), x),
+        lambda x: np.exp(-x * x) / np.sqrt(np.arctan(x.dtype.type(1))),
+        4,
+        4,
+    ),
     "gelu": Reference(
-        lambda x: np.maximum(x, -1e4) * by_mpmath(mpmath.ncdf)(x),
-        by_mpmath(lambda x: mpmath.ncdf(x) + x * mpmath.npdf(x)),
-        6,
-        6,
+        lambda x: np.maximum(x, -1e4) * _probability(x), lambda x: _probability(x) + _finite(x) * _density(x), 6, 6
     ),
 }
+GELU_TANH = Reference(
+    lambda x: np.maximum(x, -1e4) * _sigmoid(_gate(x)[0]),
+    lambda x: _sigmoid(_gate(x)[0]) + _finite(x) * _gate(x)[1] * _bell(_gate(x)[0]),
+)
+BINARY = {"pow": Reference(np.power, None), "atan2": Reference(np.arctan2, None)}

@@ -3,13 +3,15 @@
 import mpmath as mp
 
 from opwright.dtypes import FLOAT32
-from tools.fit.minimax import by_type, minimax, odd_tail, split
+from opwright.maths.activation import ERF_STEP
+from tools.fit.minimax import by_type, minimax, odd_tail, only, split
 
 _EXP_TABLE = by_type(8, 16)  # one register of AVX2 for float32, two of AVX-512 for float64
 _LOG_TABLE = 16
 _LOG_GRID = by_type(2**16, 2**42)  # leaves room for any exponent times log(2) to be exact
 _LOG_RANGE = (-0.052, 0.0625)
 _TAIL_CENTRE = 4
+_ERF_PIECES = 16
 
 
 def _powers(dtype):
@@ -46,6 +48,10 @@ def _log_table(dtype):
     return tuple(reciprocals), *zip(*[_on_grid(-mp.log(r), dtype) for r in reciprocals], strict=True)
 
 
+def _rounded_logs(dtype):
+    return tuple(split(-mp.log(reciprocal), dtype, 1)[0] for reciprocal in _log_table(dtype)[0])
+
+
 def _log_tail(known, terms):
     """What is left of log(1 + r) after `known` terms of its series, over the next power of r."""
 
@@ -71,6 +77,15 @@ def _erf(dtype):
     return minimax(lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1, 0, 0.501, by_type(6, 11)(dtype), dtype, lambda z: 1)
 
 
+def _erf_pieces(dtype):
+    """A polynomial about each multiple of the step, listed by power. The first has no constant term."""
+    step, terms = ERF_STEP[dtype], by_type(6, 14)(dtype)
+    pieces = [(0.0, *minimax(lambda d: mp.erf(d) / d, 0, step / 2, terms - 1, dtype))]
+    for k in range(1, _ERF_PIECES):
+        pieces.append(minimax(lambda d, k=k: mp.erf(k * step + d), -step / 2, step / 2, terms, dtype))
+    return tuple(zip(*pieces, strict=True))
+
+
 FITS = {
     "LN2": lambda dtype: split(mp.log(2), dtype),
     "LOG2_E": lambda dtype: split(1 / mp.log(2), dtype),
@@ -81,10 +96,13 @@ FITS = {
     "EXPM1": _expm1,
     "LN2_ON_GRID": lambda dtype: _on_grid(mp.log(2), dtype),
     "LOG_TABLE": _log_table,
+    "ROUNDED_LOGS": only(FLOAT32, _rounded_logs),
     "LOG": _log_tail(1, by_type(4, 10)),
-    "LOG_AFTER_CUBE": _log_tail(3, by_type(4, 10)),
-    "SINH": odd_tail(mp.sinh, by_type(1, 0.5), by_type(4, 6)),
-    "TANH": odd_tail(mp.tanh, by_type(0.625, 0.25), by_type(5, 8)),
+    "LOG_AFTER_CUBE": _log_tail(3, by_type(4, 9)),
+    "SINH": odd_tail(mp.sinh, by_type(1, 0.75), by_type(3, 6)),
+    "ATANH": odd_tail(mp.atanh, by_type(0.274, 0.274), by_type(4, 9)),
+    "TANH": odd_tail(mp.tanh, by_type(0.625, 0.25), by_type(5, 7)),
     "NORMAL_TAIL": _normal_tail,
     "ERF": _erf,
+    "ERF_PIECES": _erf_pieces,
 }

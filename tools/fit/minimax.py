@@ -78,6 +78,10 @@ def by_type(single: Any, double: Any) -> Callable[[DType], Any]:
     return lambda dtype: single if dtype is FLOAT32 else double
 
 
+def only(wanted: DType, fit: Callable[[DType], tuple[float, ...]]) -> Callable[[DType], tuple[float, ...]]:
+    return lambda dtype: fit(dtype) if dtype is wanted else ()
+
+
 def odd_tail(
     function: Function, reach: Callable[[DType], Real], terms: Callable[[DType], int]
 ) -> Callable[[DType], tuple[float, ...]]:

@@ -1,17 +1,19 @@
-"""Activations, and the normal distribution behind erf and gelu."""
+"""Activations, erf, and the normal distribution behind gelu."""
 
 from __future__ import annotations
 
 import math
 
+from opwright.dtypes import FLOAT32, FLOAT64
 from opwright.maths import exp
-from opwright.maths.coefficients.exponential import ERF, NORMAL_TAIL
-from opwright.maths.exact import two_product
+from opwright.maths.coefficients.exponential import ERF, ERF_PIECES, NORMAL_TAIL
+from opwright.maths.exact import nearest_product, two_product
 from opwright.maths.log import log1p_of_fraction
 from opwright.maths.polynomial import horner
-from opwright.maths.scalar import Value, copysign, fma, greater, ldexp, lesser, select
+from opwright.maths.scalar import Value, copysign, fma, greater, ldexp, lesser, lookup, select
 
 _TAIL_CENTRE = 4
+ERF_STEP = {FLOAT32: 17 / 64, FLOAT64: 25 / 64}  # erf rounds to 1 within the last of its pieces
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = GELU_LINEAR * 0.044715
 
@@ -71,9 +73,11 @@ def _normal_tail(x: Value, factor: Value | None = None) -> Value:
 
 
 def erf(x: Value) -> Value:
-    size = abs(x)
-    central = fma(size, horner(x * x, ERF[x.dtype]), size)
-    return copysign(select(size < math.sqrt(0.5), central, fma(_normal_tail(size * math.sqrt(2)), -2, 1)), x)
+    dtype, step = x.dtype, ERF_STEP[x.dtype]
+    size = lesser((len(ERF_PIECES[dtype][0]) - 0.6) * step, abs(x))
+    piece, n = nearest_product(size, 1 / step)
+    coefficients = [lookup(column, piece, dtype) for column in ERF_PIECES[dtype]]
+    return copysign(horner(fma(n, -step, size), coefficients), x)
 
 
 def _central_probability(x: Value) -> Value:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from opwright.dtypes import FLOAT32, FLOAT64, INT32, UINT64
 from opwright.maths.coefficients.trigonometric import HALF_PI, TWO_OVER_PI_DIGITS
-from opwright.maths.exact import fast_two_sum, two_product
+from opwright.maths.exact import fast_two_sum, nearest_product, two_product
 from opwright.maths.scalar import Value, fma, lesser, lookup, rarely_each, select
 
 # Up to here three parts of pi/2 are enough, even for the angles closest to its multiples.
@@ -20,7 +20,7 @@ _COLUMNS = {FLOAT32: 4, FLOAT64: 7}  # digits after the point; up to 30 and 62 l
 class Angle(NamedTuple):
     quarters: Value  # an integer, of which the two lowest bits count
     high: Value
-    low: Value | None
+    low: Value
 
 
 def _large(size: Value) -> Angle:
@@ -53,19 +53,15 @@ def _large(size: Value) -> Angle:
     return Angle(fraction[0].to(size.bits.dtype), select(size < math.inf, high, math.nan), low)
 
 
-def reduced(size: Value, with_low: bool) -> Angle:
-    """Cody and Waite's subtraction, for size >= 0 or NaN."""
+def reduced(size: Value, with_low: bool = True) -> Angle:
+    """Cody and Waite's subtraction, for size >= 0 or NaN. Without `with_low`, the low part is left at 0."""
     first, second, third = HALF_PI[size.dtype]
-    rounder = 1.5 * 2.0**size.dtype.fraction_bits
-    shifted = fma(size, 2 / math.pi, rounder)
-    n = shifted - rounder
+    quarters, n = nearest_product(size, 2 / math.pi)
     rest = fma(n, -first, size)  # exact
     is_large, large = size > _LARGE[size.dtype], _large(size)
     if not with_low:
-        quarters, high = rarely_each(is_large, large[:2], (shifted.bits, fma(n, -third, fma(n, -second, rest))))
-        return Angle(quarters, high, None)
-    product, product_low = two_product(n, -second)
-    high, error = fast_two_sum(rest, product)  # exact whichever is larger, as `rest` has no low bits
-    assert large.low is not None
-    usual = shifted.bits, high, fma(n, -third, error + product_low)
-    return Angle(*rarely_each(is_large, (large.quarters, large.high, large.low), usual))
+        quarters, high = rarely_each(is_large, large[:2], (quarters, fma(n, -third, fma(n, -second, rest))))
+        return Angle(quarters, high, size.like(0))
+    high = rest + n * -second
+    low = fma(n, -third, fma(n, -second, rest - high))  # exact whichever is larger, as `rest` has no low bits
+    return Angle(*rarely_each(is_large, large, (quarters, high, low)))

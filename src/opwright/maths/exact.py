@@ -1,4 +1,4 @@
-"""Sums and products together with their rounding errors: each returns (high, low), whose sum is exact."""
+"""Sums, products and roots together with their rounding errors, mostly as a pair (high, low)."""
 
 from __future__ import annotations
 
@@ -31,20 +31,27 @@ def exact_fma(a: Value, b: Operand, c: Value) -> tuple[Value, Value]:
     return high, fma(a, b, c - high)
 
 
+def nearest_product(a: Value, b: float) -> tuple[Value, Value]:
+    """The integer nearest to a * b: in the lowest bits of an integer, and as a float."""
+    rounder = 1.5 * 2.0**a.dtype.fraction_bits
+    shifted = fma(a, b, rounder)
+    return shifted.bits, shifted - rounder
+
+
 def needs_low_parts(x: Value) -> bool:
     """Whether a function must carry rounding errors along to stay within its bound: float64's is the tighter."""
     return x.dtype is FLOAT64
 
 
-def rough_reciprocal(x: Value) -> Value:
-    """1 / x within 13% for a positive normal x, and exactly at powers of two: enough to scale an error."""
-    return ((2 * x.dtype.bias << x.dtype.fraction_bits) - x.unsigned_bits).view(x.dtype)
+def rough_reciprocal(x: Value, halvings: int = 0) -> Value:
+    """2**-halvings / x within 13% for a positive normal x, and exactly at powers of two: enough to scale an error."""
+    return ((2 * x.dtype.bias - halvings << x.dtype.fraction_bits) - x.unsigned_bits).view(x.dtype)
 
 
-def sqrt_error(root: Value, square: Value, square_low: Value | None = None) -> Value:
-    """What `root`, the rounded root of `square`, lacks of the root of square + square_low."""
-    residual = fma(-root, root, square)
-    return (residual if square_low is None else residual + square_low) * 0.5 * rough_reciprocal(root)
+def sqrt_error(root: Value, residual: Value, plus: Value | None = None) -> Value:
+    """What `root` lacks of the root of root**2 + residual, added to `plus`."""
+    slope = rough_reciprocal(root, 1)
+    return residual * slope if plus is None else fma(residual, slope, plus)
 
 
 def quotient(top: tuple[Value, Value], bottom: tuple[Value, Value]) -> tuple[Value, Value]:

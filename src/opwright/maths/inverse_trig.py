@@ -3,67 +3,85 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from opwright.maths import scalar
-from opwright.maths.coefficients.trigonometric import ASIN, ATAN, ATAN_BASES, HALF_PI
+from opwright.maths.coefficients.trigonometric import ASIN, ATAN, ATAN2, ATAN2_BASES, ATAN_CENTRES, HALF_PI
 from opwright.maths.exact import exact_fma, fast_two_sum, needs_low_parts, rough_reciprocal, sqrt_error
-from opwright.maths.polynomial import horner
+from opwright.maths.polynomial import horner, odd
 from opwright.maths.scalar import Value, copysign, fma, greater, lesser, lookup, rarely_each, select
 
 _HUGE = 2.0**40
 
 
-def _arc(x: Value, quarters: Value, factor: Value) -> Value:
-    """quarters * pi/2 + factor * asin(s), where s is |x| up to 1/2, and beyond that sqrt((1 - |x|) / 2)."""
+class _Arc(NamedTuple):
+    """asin(s) = s + cube * series, where s is |x| up to 1/2, and beyond that sqrt((1 - |x|) / 2)."""
+
+    is_central: Value
+    s: Value
+    cube: Value
+    series: Value
+    s_low: Value  # what the root lacks
+
+
+def _arc(x: Value) -> _Arc:
     size = abs(x)
     is_central, half_gap = size <= 0.5, fma(size, -0.5, 0.5)
     root = scalar.sqrt(half_gap)
-    s, square = select(is_central, size, root), select(is_central, x * x, half_gap)
-    base, base_low = quarters * HALF_PI[x.dtype][0], quarters * HALF_PI[x.dtype][1]
-    head, error = exact_fma(factor, s, base)
-    low = base_low + error
-    if needs_low_parts(x):
-        low = fma(factor, select(is_central, 0, sqrt_error(root, half_gap)), low)
-    return head + fma(factor * s * square, horner(square, ASIN[x.dtype]), low)
+    s, square = lesser(size, root), lesser(x * x, half_gap)
+    s_low = select(is_central, 0, sqrt_error(root, fma(-root, root, half_gap)))
+    return _Arc(is_central, s, s * square, horner(square, ASIN[x.dtype]), s_low)
 
 
 def asin(x: Value) -> Value:
-    is_central = abs(x) <= 0.5
-    return copysign(_arc(x, select(is_central, x.like(0), 1), select(is_central, x.like(1), -2)), x)
+    is_central, s, cube, series, s_low = _arc(x)
+    right_angle, right_angle_low = HALF_PI[x.dtype][:2]
+    if needs_low_parts(x):
+        head, error = exact_fma(s, -2, x.like(right_angle))
+        outer = fma(fma(cube, series, fma(error, -0.5, s_low - right_angle_low / 2)), -2, head)
+    else:
+        outer = fma(s + fma(cube, series, -right_angle_low / 2), -2, right_angle)
+    return copysign(select(is_central, fma(cube, series, s), outer), x)
 
 
 def acos(x: Value) -> Value:
-    is_central = abs(x) <= 0.5
+    is_central, s, cube, series, s_low = _arc(x)
+    right_angle, right_angle_low = HALF_PI[x.dtype][:2]
     sign = copysign(1, x)
-    return _arc(x, select(is_central, 1, 1 - sign), sign * select(is_central, x.like(-1), 2))
+    quarters, factor = select(is_central, 1, 1 - sign), select(is_central, -sign, sign + sign)
+    if not needs_low_parts(x):
+        return fma(factor, fma(cube, series, s), quarters * right_angle)
+    head, error = exact_fma(factor, s, quarters * right_angle)
+    return head + fma(factor, fma(cube, series, s_low), fma(quarters, right_angle_low, error))
 
 
-def _angle(small: Value, large: Value, is_steep: Value, is_behind: Value | None = None) -> Value:
+def atan(x: Value) -> Value:
+    """atan(c) + atan((x - c) / (1 + x c)), whose second term is small enough for its errors not to matter."""
+    dtype, size = x.dtype, lesser(_HUGE * _HUGE, abs(x))
+    index = lesser(8, greater(0.125, size)).unsigned_bits >> (dtype.fraction_bits - 1)
+    centre, angle = (lookup(column, index, dtype) for column in ATAN_CENTRES[dtype])
+    return copysign(angle + odd((size - centre) / fma(size, centre, 1), ATAN[dtype]), x)
+
+
+def _angle(small: Value, large: Value, is_steep: Value, is_behind: Value) -> Value:
     """atan(small / large) = atan(c) + atan(t) with c = 0, 1/2 or 1; reflected about pi/4, then about pi/2."""
     dtype, zero = small.dtype, small.bits.like(0)
     past_first, past_second = small > large * 0.3125, small > large * 0.72
     index = select(past_second, 2, select(past_first, 1, zero))
     c = lookup((0, 0.5, 1, 1), index, dtype)
-    index, backwards = select(is_steep, index + 4, index), is_steep
-    columns = [column[:8] for column in ATAN_BASES[dtype]]
-    if is_behind is not None:
-        index, backwards, columns = select(is_behind, index + 8, index), is_steep ^ is_behind, [*ATAN_BASES[dtype]]
-    base, base_low = (lookup(column, index, dtype) for column in columns)
+    index = select(is_steep, index + 4, index)
+    index = select(is_behind, index + 8, index)
+    base, base_low = (lookup(column, index, dtype) for column in ATAN2_BASES[dtype])
     top = fma(-c, large, small)  # exact
-    top = select(backwards, -top, top)
+    top = select(is_steep ^ is_behind, -top, top)
     bottom, bottom_low = exact_fma(c, small, large)
     t = top / bottom
-    series = horner(t * t, ATAN[dtype])
+    series = horner(t * t, ATAN2[dtype])
     if not needs_low_parts(small):
         return base + (t + fma(t * (t * t), series, base_low))
     t_low = fma(-t, bottom_low, fma(-t, bottom, top)) * rough_reciprocal(bottom)
     head, error = fast_two_sum(base, t)
     return head + fma(t * (t * t), series, t_low + base_low + error)
-
-
-def atan(x: Value) -> Value:
-    size = lesser(_HUGE * _HUGE, abs(x))
-    return copysign(_angle(lesser(1, size), greater(1, size), size > 1), x)
 
 
 def atan2(y: Value, x: Value) -> Value:

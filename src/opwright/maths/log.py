@@ -6,12 +6,20 @@ import math
 from typing import NamedTuple
 
 from opwright.maths import scalar
-from opwright.maths.coefficients.exponential import LN2_ON_GRID, LOG, LOG2_E, LOG_AFTER_CUBE, LOG_TABLE, THIRD
+from opwright.maths.coefficients.exponential import (
+    LN2_ON_GRID,
+    LOG,
+    LOG2_E,
+    LOG_AFTER_CUBE,
+    LOG_TABLE,
+    ROUNDED_LOGS,
+    THIRD,
+)
 from opwright.maths.combine import maximum
-from opwright.maths.exact import fast_two_sum, two_product, two_sum
+from opwright.maths.exact import fast_two_sum, needs_low_parts, two_product, two_sum
 from opwright.maths.exp import exp_nonpositive
 from opwright.maths.polynomial import horner
-from opwright.maths.scalar import Value, fma, ldexp, lookup, rarely, select
+from opwright.maths.scalar import Value, constant_bits, fma, ldexp, lookup, rarely, select
 
 
 class _Reduced(NamedTuple):
@@ -24,19 +32,45 @@ class _Reduced(NamedTuple):
     reciprocal: Value
 
 
-def _reduced(x: Value, doublings: Value | None = None) -> _Reduced:
-    dtype = x.dtype
+def _index(normal: Value) -> Value:
+    return normal.unsigned_bits >> (normal.dtype.fraction_bits - len(LOG_TABLE[normal.dtype][0]).bit_length() + 1)
+
+
+def _base(exponent: Value, index: Value) -> tuple[Value, Value]:
+    """The logarithm of 2**e * c in two parts."""
+    dtype = exponent.dtype
+    high, low = (lookup(column, index, dtype) for column in LOG_TABLE[dtype][1:])
+    return fma(exponent, LN2_ON_GRID[dtype][0], high), fma(exponent, LN2_ON_GRID[dtype][1], low)
+
+
+def _reduced(x: Value) -> _Reduced:
     m, e = scalar.mantissa(x), scalar.exponent(x)
-    index = m.unsigned_bits >> (dtype.fraction_bits - len(LOG_TABLE[dtype][0]).bit_length() + 1)
-    reciprocal, high, low = (lookup(column, index, dtype) for column in LOG_TABLE[dtype])
-    total = e if doublings is None else e + doublings
-    high, low = fma(total, LN2_ON_GRID[dtype][0], high), fma(total, LN2_ON_GRID[dtype][1], low)
-    return _Reduced(high, low, fma(m, reciprocal, -1), e, reciprocal)
+    reciprocal = lookup(LOG_TABLE[x.dtype][0], _index(m), x.dtype)
+    return _Reduced(*_base(e, _index(m)), fma(m, reciprocal, -1), e, reciprocal)
 
 
-def log_pair(x: Value, x_low: Value | None = None, doublings: Value | None = None) -> tuple[Value, Value]:
-    """log((x + x_low) * 2**doublings) as a sum, for finite positive x."""
-    high, low, r, exponent, reciprocal = _reduced(x, doublings)
+def log_from_one(x: Value, x_low: Value, doublings: int = 0) -> Value:
+    """log((x + x_low) * 2**doublings), for x from 1 to well short of overflow, where nothing cancels."""
+    dtype, index, exponent = x.dtype, _index(x), scalar.exponent(x)
+    exponent = exponent + doublings if doublings else exponent
+    table = [
+        constant_bits(reciprocal, dtype) + (dtype.bias << dtype.fraction_bits) for reciprocal in LOG_TABLE[dtype][0]
+    ]
+    reciprocal = (lookup(table, index, x.bits.dtype) - (x.bits & (-1 << dtype.fraction_bits))).view(dtype)
+    r = fma(x, reciprocal, -1)
+    if not needs_low_parts(x):
+        r = fma(x_low, reciprocal, r)
+        near = fma(r * r, horner(r, LOG[dtype]), r)
+        return fma(exponent, math.log(2), lookup(ROUNDED_LOGS[dtype], index, dtype) + near)
+    high, low = _base(exponent, index)
+    high, error = fast_two_sum(high, r)
+    low = fma(x_low * reciprocal, fma(r, r, 1 - r), low + error)
+    return high + fma(r * r, horner(r, LOG[dtype]), low)
+
+
+def log_pair(x: Value, x_low: Value | None = None) -> tuple[Value, Value]:
+    """log(x + x_low) as a sum, for finite positive x."""
+    high, low, r, exponent, reciprocal = _reduced(x)
     high, error = fast_two_sum(high, r)
     low = fma(r * r, horner(r, LOG[x.dtype]), low + error)
     if x_low is None:
@@ -84,8 +118,7 @@ def log1p(x: Value) -> Value:
 
 def log1p_of_fraction(x: Value) -> Value:
     """For x in [0, 1] or NaN."""
-    high, low = log_pair(*fast_two_sum(x.like(1), x))
-    return high + low
+    return log_from_one(*fast_two_sum(x.like(1), x))
 
 
 def logaddexp(a: Value, b: Value) -> Value:

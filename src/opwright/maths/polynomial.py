@@ -4,11 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from opwright.maths.scalar import Value, fma
+from opwright.maths.scalar import Operand, Value, fma
+
+_LONG = 8  # terms; more are summed as two chains, since one would leave the CPU waiting for it
 
 
-def horner(x: Value, coefficients: Sequence[float]) -> Value:
+def horner(x: Value, coefficients: Sequence[Operand]) -> Value:
     """c[0] + c[1] x + c[2] x**2 + ..."""
+    if len(coefficients) > _LONG:
+        square = x * x
+        rest = fma(_chain(square, coefficients[2::2]), x, _chain(square, coefficients[1::2]))
+        return fma(rest, x, coefficients[0])
+    return _chain(x, coefficients)
+
+
+def _chain(x: Value, coefficients: Sequence[Operand]) -> Value:
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient)

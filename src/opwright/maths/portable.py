@@ -55,6 +55,20 @@ def _round_to_bfloat16(x: Value) -> Value:
     return select(x.eq(x), nearest_even, 0x7FC0).to(UINT16).view(BFLOAT16)
 
 
+def _holds_bfloat16(x: Value, depth: int = 4) -> bool:
+    """Whether an expanded float32 value is sure to need no rounding, as it only picks among widened ones."""
+    if x.dtype is not FLOAT32:
+        return False
+    if x.op == "constant":
+        return not scalar.constant_bits(x.number, FLOAT32) & 0xFFFF
+    if x.op in ("select", "neg", "abs"):
+        return depth > 0 and all(_holds_bfloat16(arg, depth - 1) for arg in x.args if arg.dtype is FLOAT32)
+    if x.op != "bitcast" or x.args[0].op != "shl":
+        return False
+    places = x.args[0].args[1]
+    return places.op == "constant" and places.number >= 16
+
+
 def _widen_float16(x: Value) -> Value:
     bits = x.unsigned_bits.to(UINT32)
     magnitude = (bits & 0x7FFF) << 13
@@ -116,6 +130,8 @@ def expander(is_native: Callable[[Value], bool]) -> Rewriter:
             return inlined
         if value.op in _EXPANSIONS and not is_native(value):
             return _EXPANSIONS[value.op](*value.args)
+        if value.op == "convert" and value.dtype is BFLOAT16 and _holds_bfloat16(value.args[0]):
+            return (value.args[0].unsigned_bits >> 16).to(UINT16).view(BFLOAT16)
         if value.op == "convert" and (value.dtype.is_half or value.args[0].dtype.is_half):
             return None if is_native(value) else convert_half(value.args[0], value.dtype)
         return None

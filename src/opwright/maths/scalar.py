@@ -168,6 +168,11 @@ def constant(number: float, dtype: DType) -> Value:
     return Value("constant", dtype, (), float(exact).hex() if dtype.is_float else exact)
 
 
+def constant_bits(number: float, dtype: DType) -> int:
+    """The bit pattern of a float32 or a float64."""
+    return int.from_bytes(struct.pack("<f" if dtype is FLOAT32 else "<d", number), "little")
+
+
 def _alike(*operands: Operand) -> tuple[Value, ...]:
     model = next(operand for operand in operands if isinstance(operand, Value))
     return tuple(map(model.like, operands))

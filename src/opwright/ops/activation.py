@@ -43,7 +43,7 @@ def silu(x: Value) -> Value:
     return activation.silu(x)
 
 
-@unary(floating, lambda t, _, x: t * sigmoid(x), cost=44)
+@unary(floating, lambda t, _, x: t * sigmoid(x), cost=36)
 def softplus(x: Value) -> Value:
     """log(1 + exp(x))."""
     return activation.softplus(x)
@@ -54,7 +54,7 @@ _density = helper(activation.normal_density, lambda t, density, x: t * (-_finite
 _probability = helper(activation.normal_probability, lambda t, _, x: t * _density(x), cost=46)
 
 
-@unary(floating, lambda t, _, x: t * _erf_slope(x), cost=44)
+@unary(floating, lambda t, _, x: t * _erf_slope(x), cost=18)
 def erf(x: Value) -> Value:
     """The error function."""
     return activation.erf(x)

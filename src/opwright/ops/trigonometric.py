@@ -39,25 +39,25 @@ def cos(x: Value) -> Value:
     return trig.cos(x)
 
 
-@unary(floating, lambda t, result, x: t * (1 + result * result), cost=48)
+@unary(floating, lambda t, result, x: t * (1 + result * result), cost=30)
 def tan(x: Value) -> Value:
     """The tangent of an angle in radians, however large."""
     return trig.tan(x)
 
 
-@unary(floating, lambda t, _, x: t / sqrt(_gap(x)), cost=26)
+@unary(floating, lambda t, _, x: t / sqrt(_gap(x)), cost=22)
 def asin(x: Value) -> Value:
     """The inverse sine, in [-pi/2, pi/2]."""
     return inverse_trig.asin(x)
 
 
-@unary(floating, lambda t, _, x: -t / sqrt(_gap(x)), cost=26)
+@unary(floating, lambda t, _, x: -t / sqrt(_gap(x)), cost=22)
 def acos(x: Value) -> Value:
     """The inverse cosine, in [0, pi]."""
     return inverse_trig.acos(x)
 
 
-@unary(floating, lambda t, _, x: t * _atan_slope(x), cost=32)
+@unary(floating, lambda t, _, x: t * _atan_slope(x), cost=20)
 def atan(x: Value) -> Value:
     """The inverse tangent, in [-pi/2, pi/2]."""
     return inverse_trig.atan(x)
@@ -69,13 +69,13 @@ def atan2(x: Value, y: Value) -> Value:
     return inverse_trig.atan2(x, y)
 
 
-@unary(floating, lambda t, _, x: t * OPS["cosh"](x), cost=32)
+@unary(floating, lambda t, _, x: t * OPS["cosh"](x), cost=26)
 def sinh(x: Value) -> Value:
     """The hyperbolic sine."""
     return hyperbolic.sinh(x)
 
 
-@unary(floating, lambda t, _, x: t * sinh(x), cost=24)
+@unary(floating, lambda t, _, x: t * sinh(x), cost=18)
 def cosh(x: Value) -> Value:
     """The hyperbolic cosine."""
     return hyperbolic.cosh(x)
@@ -87,19 +87,19 @@ def tanh(x: Value) -> Value:
     return hyperbolic.tanh(x)
 
 
-@unary(floating, lambda t, _, x: t * _asinh_slope(x), cost=48)
+@unary(floating, lambda t, _, x: t * _asinh_slope(x), cost=32)
 def asinh(x: Value) -> Value:
     """The inverse hyperbolic sine."""
     return hyperbolic.asinh(x)
 
 
-@unary(floating, lambda t, _, x: t * _acosh_slope(x), cost=50)
+@unary(floating, lambda t, _, x: t * _acosh_slope(x), cost=30)
 def acosh(x: Value) -> Value:
     """The inverse hyperbolic cosine."""
     return hyperbolic.acosh(x)
 
 
-@unary(floating, lambda t, _, x: t / _gap(x), cost=46)
+@unary(floating, lambda t, _, x: t / _gap(x), cost=24)
 def atanh(x: Value) -> Value:
     """The inverse hyperbolic tangent."""
     return hyperbolic.atanh(x)

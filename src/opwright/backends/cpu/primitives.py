@@ -11,8 +11,9 @@ from opwright import dtypes
 from opwright.backends.cpu import vectors
 from opwright.backends.cpu.target import Target
 from opwright.backends.cpu.vectors import I32, I64, POINTER, Builder, Register, call, suffix
-from opwright.dtypes import FLOAT16, FLOAT32, INT32, DType
-from opwright.maths.scalar import Value, eager_args, walk
+from opwright.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, DType
+from opwright.maths import portable
+from opwright.maths.scalar import Value, eager_args, rarely, walk
 
 # LLVM builder methods for floating, signed, and unsigned or bool operands.
 _BINARY = {
@@ -32,11 +33,14 @@ _INTRINSICS = {name: name for name in ("fma", "sqrt", "floor", "rint", "copysign
 _AVX512_NAMES = {"ldexp": "scalef", "exponent": "getexp", "mantissa": "getmant"}
 _CURRENT_ROUNDING = 4
 _MANTISSA_FROM_ONE_TO_TWO_UNSIGNED = 4
+_SUBNORMAL_CLASS = 0x20
 _REGISTER_TABLE_BYTES = 128
 
 
 def is_native(target: Target, value: Value) -> bool:
     """Whether the target has an instruction for an optional primitive."""
+    if value.op == "convert" and (value.args[0].dtype, value.dtype) == (FLOAT32, BFLOAT16):
+        return target.name == "avx512" and "+avx512bf16" in target.features
     if value.op == "convert":
         return target.name != "generic" and {value.dtype, value.args[0].dtype} == {FLOAT16, FLOAT32}
     return target.name == "avx512"
@@ -99,6 +103,8 @@ class Emitter:
             return call(builder, f"llvm.{_INTRINSICS[op]}.{suffix(result)}", result, *args)
         if op in _AVX512_NAMES:
             return self._avx512(op, value.dtype, args)
+        if op == "convert" and value.dtype is BFLOAT16:
+            return self._to_bfloat16(value.args[0], args[0])
         if op == "convert":
             return self._convert(args[0], value.args[0].dtype, value.dtype)
         if op == "lookup":
@@ -158,6 +164,23 @@ class Emitter:
         if result.element.width < vector.type.element.width:
             return builder.trunc(vector, result)
         return (builder.sext if source.kind == "signed" else builder.zext)(vector, result)
+
+    def _to_bfloat16(self, value: Value, vector: Register) -> Register:
+        """The instruction flushes subnormals to zero, so those take the portable way."""
+        builder = self.builder
+
+        def piece(singles: Register) -> Register:
+            halves = call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(vectors.BFLOAT, 16), singles)
+            return builder.bitcast(halves, vectors.vector_type(BFLOAT16, 16))
+
+        def classify(singles: Register) -> Register:
+            mask = vectors.vector_type(BOOL, 16)
+            return call(builder, "llvm.x86.avx512.fpclass.ps.512", mask, singles, I32(_SUBNORMAL_CLASS))
+
+        is_subnormal, flushed = Value("given", BOOL), Value("given", BFLOAT16)
+        self.known[is_subnormal] = vectors.piecewise(builder, classify, 16, vector)
+        self.known[flushed] = vectors.piecewise(builder, piece, 16, vector)
+        return self(rarely(is_subnormal, portable.convert_half(value, BFLOAT16), flushed))
 
     def _avx512(self, op: str, dtype: DType, args: Sequence[Register]) -> Register:
         lanes = 64 // dtype.itemsize

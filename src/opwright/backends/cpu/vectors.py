@@ -21,6 +21,16 @@ POINTER = ir.PointerType()
 VOID = ir.VoidType()
 
 
+class _BFloat(ir.Type):  # type: ignore[misc]
+    """llvmlite lacks this type."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+BFLOAT = _BFloat()
+
+
 def element_type(dtype: DType) -> LLVMType:
     """Half types are held as their bits; nothing computes with them."""
     if dtype is FLOAT32:
