@@ -113,8 +113,8 @@ def parse(op: str, given: Any) -> DType:
     name = str(given).rpartition(".")[2].lower()
     if name not in BY_NAME:
         try:
-            name = np.dtype(given).name
-        except TypeError:
+            name = "None" if given is None else np.dtype(given).name  # NumPy reads None as float64
+        except (TypeError, ValueError, SyntaxError):
             name = repr(given)
     if name not in BY_NAME:
         raise TypeError(f"{op}: the type {name} is not supported; use one of {', '.join(BY_NAME)}")

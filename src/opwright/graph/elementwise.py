@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from opwright import dtypes
 from opwright.dtypes import BOOL, FLOAT64, INT64, DType
@@ -19,6 +19,7 @@ TypeRule: TypeAlias = Callable[[str, Sequence[Node]], tuple[Sequence[DType], DTy
 # (tangent of one operand, result, *operands) -> its share of the result's tangent. It scales each element by
 # itself, so it is its own transpose and also takes a cotangent back.
 Partial: TypeAlias = Callable[..., Node]
+_Operand = TypeVar("_Operand")
 
 
 class RangeError(OverflowError, ValueError):
@@ -39,11 +40,17 @@ class Elementwise:
         return self.name
 
     def __call__(self, *operands: Any) -> Node:
-        nodes = [as_node(operand) for operand in operands]
+        nodes = [as_node(given(self.name, operand)) for operand in operands]
         inputs, result = self.types(self.name, nodes)
         shape = shapes.broadcast_shapes(self.name, [node.shape for node in nodes])
         args = tuple([cast(node, dtype, self.name) for node, dtype in zip(nodes, inputs, strict=True)])
         return Node("map", shape, result, args, self)
+
+
+def given(op: str, operand: _Operand | None) -> _Operand:
+    if operand is None:
+        raise TypeError(f"{op}: an operand is None; pass an array or a number")
+    return operand
 
 
 def number_type(number: float) -> DType:
@@ -119,4 +126,7 @@ def floating(op: str, nodes: Sequence[Node]) -> tuple[Sequence[DType], DType]:
     """As `same`, with integers taken as floating numbers."""
     habit = context.habit()
     dtype = habit.floating(habit.common(nodes))
+    arrays = [node.dtype for node in nodes if node.number is None]
+    if len(arrays) > 1 and not any(node.dtype.is_float for node in nodes):  # float16 holds both int8 and uint8
+        dtype = functools.reduce(habit.pair, map(habit.floating, arrays))
     return [dtype] * len(nodes), dtype

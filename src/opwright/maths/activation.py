@@ -20,7 +20,8 @@ GELU_CUBIC = GELU_LINEAR * 0.044715
 
 def sigmoid(x: Value) -> Value:
     small = exp.exp_nonpositive(-abs(x))
-    return select(x < 0, small, 1) / (1 + small)
+    share = small / (1 + small)
+    return select(x < 0, share, 1 - share)
 
 
 def sigmoid_slope(x: Value) -> Value:
@@ -30,19 +31,38 @@ def sigmoid_slope(x: Value) -> Value:
 
 def _times_sigmoid(x: Value, gate: Value) -> Value:
     """x * sigmoid(gate), for equal signs. It is scaled last, since the product outlasts a subnormal sigmoid."""
-    floor = -exp.reach(x.dtype)
-    small = exp.power(greater(floor, -abs(gate)))
-    share = select(gate < 0, greater(floor, x) * small.unscaled, x) / (1 + small.value)
-    return select(gate < 0, ldexp(share, small.n), share)
+    small, finite = exp.power(greater(-exp.reach(x.dtype), -abs(gate))), exp.clamped(x, exp.reach(x.dtype))
+    share = small.unscaled / (1 + small.value)
+    return select(gate > 0, fma(-finite, ldexp(share, small.n), x), ldexp(finite * share, small.n))
+
+
+def _times_sigmoid_slope(x: Value, gate: Value, rate: Value) -> Value:
+    """Given the gate at |x|, and |x| times its slope there. The slopes at x and -x add up to 1."""
+    small = exp.power(greater(-exp.reach(x.dtype), -gate))
+    head = ldexp(small.head, small.n)
+    crossing = fma(
+        head, small.rest, (1 - lesser(4 * exp.reach(x.dtype), rate)) + head
+    )  # the sum is exact near its zero
+    left = ldexp(small.unscaled * crossing / fma(small.value, small.value + 2, 1), small.n)
+    return select(x < 0, left, 1 - left)
 
 
 def silu(x: Value) -> Value:
     return _times_sigmoid(x, x)
 
 
+def silu_slope(x: Value) -> Value:
+    return _times_sigmoid_slope(x, abs(x), abs(x))
+
+
 def gelu_tanh(x: Value) -> Value:
     """1 + tanh(u) is 2 sigmoid(2u), which does not cancel."""
     return _times_sigmoid(x, x * fma(x * x, GELU_CUBIC, GELU_LINEAR))
+
+
+def gelu_tanh_slope(x: Value) -> Value:
+    gate, rate = (abs(x) * fma(x * x, factor * GELU_CUBIC, GELU_LINEAR) for factor in (1, 3))
+    return _times_sigmoid_slope(x, gate, rate)
 
 
 def softplus(x: Value) -> Value:

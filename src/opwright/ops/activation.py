@@ -37,7 +37,21 @@ def sigmoid(x: Value) -> Value:
     return activation.sigmoid(x)
 
 
-@unary(floating, lambda t, _, x: t * (sigmoid(x) + _finite(x) * sigmoid_slope(x)), cost=26)
+def _curvature(x: Node, linear: float, cubic: float) -> Node:
+    """The second derivative of x * sigmoid(linear * x + cubic * x**3)."""
+    x = _finite(x)
+    gate, rate = x * (linear + cubic * (x * x)), linear + 3 * cubic * (x * x)
+    bend: Node = 2 * rate + x * (6 * cubic * x + rate * rate * OPS["tanh"](-0.5 * gate))
+    return sigmoid_slope(gate) * bend
+
+
+_silu_slope = helper(activation.silu_slope, lambda t, _, x: t * _curvature(x, 1, 0), cost=26)
+_gelu_tanh_slope = helper(
+    activation.gelu_tanh_slope, lambda t, _, x: t * _curvature(x, GELU_LINEAR, GELU_CUBIC), cost=32
+)
+
+
+@unary(floating, lambda t, _, x: t * _silu_slope(x), cost=26)
 def silu(x: Value) -> Value:
     """x * sigmoid(x)."""
     return activation.silu(x)
@@ -60,16 +74,9 @@ def erf(x: Value) -> Value:
     return activation.erf(x)
 
 
-def _through_tanh_form(t: Node, result: Node, x: Node) -> Node:
-    x = _finite(x)
-    inner, inner_slope = x * (GELU_LINEAR + GELU_CUBIC * (x * x)), GELU_LINEAR + 3 * GELU_CUBIC * (x * x)
-    tangent: Node = t * (sigmoid(inner) + x * inner_slope * sigmoid_slope(inner))
-    return tangent
-
-
 _GELUS: dict[str, Elementwise] = {
     "none": helper(activation.gelu, lambda t, _, x: t * (_probability(x) + _finite(x) * _density(x)), cost=48),
-    "tanh": helper(activation.gelu_tanh, _through_tanh_form, cost=30),
+    "tanh": helper(activation.gelu_tanh, lambda t, _, x: t * _gelu_tanh_slope(x), cost=30),
 }
 ELEMENTWISE["gelu"] = Listing(_GELUS["none"], 1, False)
 

@@ -11,7 +11,7 @@ from opwright import dtypes
 from opwright.dtypes import ALL, BOOL, INT8, NUMERIC, DType
 from opwright.entry import Entry, builtin
 from opwright.graph import context, shapes
-from opwright.graph.elementwise import Elementwise, fits, rounded, same
+from opwright.graph.elementwise import Elementwise, fits, given, rounded, same
 from opwright.graph.node import OPS, Node
 from opwright.maths import combine, division, scalar
 from opwright.maths.scalar import Value, select
@@ -164,14 +164,14 @@ _clipped = Elementwise(
 
 
 def _clip(x: Node, low: Node | None, high: Node | None) -> Node:
-    dtype = context.habit().common([node for node in (x, low, high) if node is not None])
+    dtype = context.habit().common([node for node in (given("clip", x), low, high) if node is not None])
     least, most = (-math.inf, math.inf) if dtype.is_float else (dtype.smallest, dtype.largest)
 
-    def bound(given: Node | None, limit: float) -> Node:
+    def bound(node: Node | None, limit: float) -> Node:
         """As in NumPy, an integer beyond the type's range on the harmless side is no bound."""
-        if given is None or (not fits(given, dtype) and ((given.number or 0) > 0) == (limit > 0)):
+        if node is None or (not fits(node, dtype) and ((node.number or 0) > 0) == (limit > 0)):
             return shapes.constant(limit, dtype)
-        return given
+        return node
 
     return _clipped(x, bound(low, least), bound(high, most))
 
@@ -187,7 +187,7 @@ _selected: Elementwise = Elementwise(
 ELEMENTWISE.update(clip=Listing(_clipped, 3, False), where=Listing(_selected, 3, False))
 _clip_entry = Entry("clip", _clip, elementwise=True)
 _where = Entry("where", _selected, elementwise=True)
-_astype = Entry("astype", lambda x, dtype: rounded(x, dtypes.parse("astype", dtype)), elementwise=True)
+_astype = Entry("astype", lambda x, dtype: rounded(given("astype", x), dtypes.parse("astype", dtype)), elementwise=True)
 
 
 @builtin(3)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from opwright.entry import Entry, builtin
-from opwright.graph.elementwise import Elementwise, Partial, TypeRule, floating
+from opwright.graph.elementwise import Elementwise, Partial, TypeRule, floating, given
 from opwright.graph.node import Node
 from opwright.maths.scalar import Value
 
@@ -85,7 +85,9 @@ def binary(
     def define(body: Callable[[Value, Value], Value]) -> Binary:
         record = Elementwise(body.__name__, body, types, cost, partials, keeps_zeros)
         ELEMENTWISE[record.name] = Listing(record, 2, False)
-        entry = Entry(record.name, lambda x, y: record(*prepare(x, y)), elementwise=True)
+        entry = Entry(
+            record.name, lambda x, y: record(*prepare(given(record.name, x), given(record.name, y))), elementwise=True
+        )
 
         def op(x: Array, y: Array, *, out: Array | None = None, accumulate: bool = False) -> Array:
             call = entry.call
