@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from opwright.control import empty_cache, get_num_threads, set_num_threads
+from opwright.legacy import run_op
 from opwright.ops.activation import erf, gelu, relu, sigmoid, silu, softplus
 from opwright.ops.arithmetic import (
     abs,
@@ -64,7 +65,8 @@ from opwright.ops.reduction import all, any, argmax, argmin, max, mean, min, nor
 from opwright.ops.softmax import log_softmax, logsumexp, softmax
 from opwright.ops.trigonometric import acos, acosh, asin, asinh, atan, atan2, atanh, cos, cosh, sin, sinh, tan, tanh
 from opwright.placement import devices, synchronize, to_device, to_numpy
-from opwright.registry import kernel, support
+from opwright.registration import register_kernel, support
+from opwright.registry import kernel
 from opwright.transforms.explain import explain
 from opwright.transforms.gradients import grad, jvp, stop_gradient, value_and_grad
 from opwright.transforms.op import op
@@ -162,7 +164,7 @@ __all__ = [
     "pow",
     "prod",
     "real",
-    "relu",
+    "register_kernel", "run_op", "relu",
     "remainder",
     "rsqrt",
     "scatter_nd",

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from opwright import hosts
+from opwright import hosts, overrides
 from opwright.autograd import RecordedPlan
 from opwright.dtypes import DType
 from opwright.graph import context, traced, trees
@@ -58,9 +58,9 @@ def _spelling(static: Any) -> Any:
     return (type(static), static, repr(static)) if is_immutable(static) else None
 
 
-def _quick(static: Any, operands: Sequence[Any]) -> Hashable:
-    """A key for a call on another library's arrays, or None."""
-    signatures = hosts.signatures(operands)
+def _quick(key: bytes | None, static: Any, out: Any, accumulate: Any, operands: Sequence[Any]) -> Hashable:
+    """A key for a call whose plan runs in Python, or None."""
+    signatures: Any = [key] if key and key[0] != KEY_IS_FLAT else out is None and not accumulate and hosts.signatures(operands)
     spelling = signatures and _spelling(static)
     return (spelling, *signatures) if signatures and spelling else None
 
@@ -115,8 +115,8 @@ class Entry:
         return True
 
     def _missed(self, key: bytes | None, static: Any, out: Any, accumulate: Any, *operands: Any) -> Any:
-        if key is None and out is None and not accumulate and (plan := self._described.get(_quick(static, operands))):
-            return plan(static, None, False, *operands)
+        if self._described and (plan := self._described.get(_quick(key, static, out, accumulate, operands))):
+            return plan(static, out, accumulate, *operands)
         return self.miss(key, static, out, accumulate, *operands)
 
     def miss(self, key: bytes | None, static: Any, out: Any, accumulate: Any, *operands: Any) -> Any:
@@ -141,8 +141,13 @@ class Entry:
             result = self._run(key, spelling, static, Request(self.name, host, plain_out, bool(accumulate), plain))
         return result if out is None else out
 
+    def _applied(self, nodes: Sequence[Any], static: Any) -> Any:
+        result = self.function(*nodes, *static)
+        owner = self.name if type(self) is Entry else self
+        return overrides.overridden(owner, nodes, static, result) if overrides.kernels else result
+
     def traced(self, static: Any, out: Any, accumulate: bool, operands: Sequence[Any], boxes: bool) -> Any:
-        result = self.function(*[None if o is None else traced.unboxed(o) for o in operands], *static)
+        result = self._applied([None if o is None else traced.unboxed(o) for o in operands], static)
         if isinstance(out, Traced):
             return out.assign(self.name, result, accumulate)
         if out is not None:
@@ -164,9 +169,7 @@ class Entry:
             if key and key[0] == KEY_IS_FLAT and description:
                 request.flatten(_FLAT_EXAMPLE)
             recording = request.record(
-                lambda *nodes: self.function(
-                    *[as_node(baked[i]) if i in baked else n for i, n in enumerate(nodes)], *static
-                )
+                lambda *nodes: self._applied([as_node(baked[i]) if i in baked else n for i, n in enumerate(nodes)], static)
             )
             # An error must give the position in the real shape, and an external function must see that shape.
             if request.flat_length and (recording.checks or has_stages(recording)):
@@ -185,7 +188,7 @@ class Entry:
                 _remember(self._state[State.PLANS], key, (*plan.holder(key), _statics.get(spelling, static)))
             else:
                 _remember(self._described, description, plan)
-        if key is None and out is None and (quick := _quick(static, operands)):
+        if not isinstance(plan, CpuPlan) and (quick := _quick(key, static, out, request.accumulate, operands)):
             _remember(self._described, quick, plan)
         return plan(static, out, request.accumulate, *operands)
 

@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from opwright import hosts
+from opwright.hosts import plugins
 from opwright.hosts.foreign import ForeignHost
 from opwright.hosts.numpy import NUMPY
 
@@ -24,12 +25,12 @@ def _count(kind: str) -> int:
         return cuda.count()
     if kind in _VENDOR_KINDS and (module := getattr(sys.modules.get("torch"), kind, None)):
         return int(module.device_count())
-    return 0
+    return len(plugins.devices(kind))
 
 
 def devices() -> list[str]:
     """The devices that can run ops here. An NPU or XPU is listed once PyTorch has been imported."""
-    kinds = ("opencl", "cuda", *_VENDOR_KINDS)
+    kinds = ("opencl", "cuda", *_VENDOR_KINDS, *plugins.names())
     return ["cpu", *[f"{kind}:{index}" for kind in kinds for index in range(_count(kind))]]
 
 
@@ -49,7 +50,7 @@ def host_for(op: str, device: Any, library: str = "numpy") -> Any:
     if kind in ("cuda", *_VENDOR_KINDS) or (is_cpu and library == "torch"):
         place = importlib.import_module("torch").device("cpu" if is_cpu else f"{kind}:{index}")
         return importlib.import_module("opwright.hosts.torch").host_at(place)
-    return NUMPY
+    return NUMPY if is_cpu else plugins.host_at(kind, index)
 
 
 def to_numpy(x: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Kernels by name, gradient kernels included, and the table of what each backend supports."""
+"""Kernels by name, gradient kernels included."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import difflib
 import functools
 import inspect
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 from opwright import dtypes
 from opwright.entry import Entry
@@ -154,13 +154,6 @@ def kernel(name: str) -> Callable[..., Any]:
     return function
 
 
-class Row(NamedTuple):
-    op: str
-    backend: str
-    layout: str
-    dtype: str
-
-
 @functools.cache
 def supported_types(name: str) -> Sequence[dtypes.DType]:
     """Found by tracing, so that the table cannot disagree with the op."""
@@ -180,6 +173,5 @@ def supported_types(name: str) -> Sequence[dtypes.DType]:
     return list(filter(accepts, dtypes.ALL))
 
 
-def support() -> list[Row]:
-    """A row of (op, backend, layout, dtype) for each kernel."""
-    return [Row(name, "cpu", "any", dtype.name) for name in sorted(_makers()) for dtype in supported_types(name)]
+def kernel_names() -> Collection[str]:
+    return _makers().keys()

@@ -17,6 +17,8 @@ from opwright.graph.recording import OUT, Recording, record, written_to
 from opwright.hosts.host import Host, Plan, Work
 from opwright.kernels.nest import Buffer
 from opwright.kernels.space import extremes
+from opwright.kernels.packing import is_row_major
+from opwright.overrides import is_contiguous
 from opwright.stages import plan_for
 
 NUMBERS = (bool, int, float)
@@ -116,10 +118,12 @@ class Request:
             return self.operands[-1], self._node(self.operands[-1], self.inputs[-1])
 
         token = destination.set(self.host.destination)
+        layouts = is_contiguous.set(lambda position: is_row_major(self.inputs[position]))
         try:
             return record(run, len(nodes), self.host.habit, adopt)
         finally:
             destination.reset(token)
+            is_contiguous.reset(layouts)
 
     def plan(self, recording: Recording, form: Any, keeps_captured: bool, whole: bool = False) -> Plan:
         numbers = frozenset(i for i, operand in enumerate(self.operands) if type(operand) in NUMBERS)

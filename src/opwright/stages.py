@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 from opwright.graph import sizes
 from opwright.graph.context import Check
+from opwright.graph.external import Call
 from opwright.graph.node import Node, walk
 from opwright.graph.recording import OUT, Apply, Output, Recording, assembled
 from opwright.graph.simplify import simplify
 from opwright.hosts.host import Plan, Work
 from opwright.kernels.nest import Buffer
+from opwright.kernels.packing import is_row_major, row_major
 
 
 class _Stage(NamedTuple):
@@ -50,25 +52,18 @@ def _costly(order: Sequence[Node]) -> set[Node]:
 def _packed(work: Work, node: Node, array: Any) -> Any:
     """What an external function returned, with the layout that later stages were planned for."""
     array = work.host.adopt(work.op, array)
-    found, wanted = work.host.describe(work.op, array), _row_major(node)
+    found = work.host.describe(work.op, array)
     if (found.shape, found.dtype) != (node.shape, node.dtype):
         raise TypeError(
             f"{work.op}: a kernel returned {found.dtype} of shape {found.shape}, "
             f"but it must return {node.dtype} of shape {node.shape}"
         )
-    triples = zip(node.shape, found.strides or (), wanted.strides or (), strict=False)
-    if not found.swapped and (not node.size or all(n == 1 or a == b for n, a, b in triples)):
+    if not found.swapped and is_row_major(found):
         return array
     recording = Recording(None, [Output(Node("input", node.shape, node.dtype, (), 0))], [], [], False)
     copying = Work(work.op, work.host, recording, recording.outputs[0], [found])
-    next(iter(copying.job.arrays.values())).strides = wanted.strides
+    next(iter(copying.job.arrays.values())).lay_out(range(node.ndim))
     return work.host.plan(copying)((), None, False, array)
-
-
-def _row_major(node: Node) -> Buffer:
-    buffer = Buffer(node.shape, node.dtype)
-    buffer.lay_out(range(node.ndim))
-    return buffer
 
 
 class _StagedPlan:
@@ -113,11 +108,15 @@ class _StagedPlan:
 
     def _add_external(self, node: Node, costly: set[Node]) -> None:
         slots = {arg: self._slots.get(arg) for arg in node.args}
-        missing = [arg for arg, slot in slots.items() if slot is None or slot in self._work.numbers]
+        gives_list = isinstance(node.attr, Call)
+        packs = gives_list and node.attr.needs_packed
+        missing = [arg for arg, at in slots.items() if at is None or (packs and not is_row_major(self._buffers[at]))]
         if missing:
             extra = [found for found in self._unstored(missing) if found in costly and found not in self._slots]
             gives = list(dict.fromkeys([*missing, *extra]))
             part, takes = self._part([Output(given) for given in gives])
+            for buffer in list(part.job.arrays.values())[: len(missing) * packs]:
+                buffer.lay_out(range(len(buffer.shape)))
             plan = part.host.plan(part)
             self._stages.append(_Stage(functools.partial(plan, (), None, False), takes, plan.explain))
             for given, buffer in zip(gives, part.job.arrays.values(), strict=True):
@@ -127,12 +126,12 @@ class _StagedPlan:
                     self._slots[given] = len(self._buffers) - 1
 
         def run(*arrays: Any) -> list[Any]:
-            return [_packed(self._work, node, node.attr(*arrays))]
+            return [node.attr(*arrays) if gives_list else _packed(self._work, node, node.attr(*arrays))]
 
-        line = f"call {getattr(node.attr, '__name__', node.attr)}: {node.dtype}{list(node.shape)}"
+        line = f"call the registered {node.attr.name}" if gives_list else f"get {node.dtype}{list(node.shape)} from Python"
         self._stages.append(_Stage(run, [slots[arg] or 0 for arg in node.args], lambda code: line))
         self._slots[node] = len(self._buffers)
-        self._buffers.append(_row_major(node))
+        self._buffers.append(row_major(Buffer(node.shape, node.dtype)))
 
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
         arrays = [*operands, *self._work.captured]

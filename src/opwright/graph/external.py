@@ -18,6 +18,17 @@ class Destination(NamedTuple):
     library: str = "numpy"  # whose methods the traced values imitate
 
 
+class Call(NamedTuple):
+    """A function whose result is a list of arrays, which further external nodes pick from."""
+
+    name: str
+    function: Callable[..., Any]
+    needs_packed: bool  # whether its operands must be packed by rows
+
+    def __call__(self, *operands: Any) -> Any:
+        return self.function(*operands)
+
+
 destination: ContextVar[Destination] = ContextVar("destination")
 
 

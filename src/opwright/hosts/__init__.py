@@ -15,12 +15,15 @@ from opwright.hosts.numpy import NUMPY
 
 # By the package that defines the array's type
 _MODULES = {"numpy": "numpy", "torch": "torch", "cupy": "cupy", "pyopencl": "pyopencl"}
+# Failing that, by an attribute of the type
+_MARKED = {"__opwright_device__": "plugins", "__array_namespace__": "standard"}
 
 
 @functools.cache
 def module_of(kind: type) -> Any:
     packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
     name = next((_MODULES[package] for package in packages if package in _MODULES), None)
+    name = name or next((module for mark, module in _MARKED.items() if hasattr(kind, mark)), None)
     return name and importlib.import_module(f"{__name__}.{name}")
 
 

@@ -17,6 +17,7 @@ from opwright.graph.recording import Apply, assembled
 from opwright.hosts.host import Plan, Work
 from opwright.hosts.numpy import NUMPY
 from opwright.kernels.nest import Buffer
+from opwright.kernels.packing import row_major
 
 # (which operands need a gradient, the operands, the results' cotangents or None) -> a gradient or None for each operand
 Backward = Callable[[Sequence[bool], Sequence[Any], Sequence[Any]], Sequence[Any]]
@@ -76,6 +77,10 @@ class ForeignHost:
     def wrote(self, arrays: Sequence[Any], queue: Any) -> None:
         """Tell the library that a kernel writes to these."""
 
+    def detached(self, array: Any) -> Any:
+        """The same memory, apart from any autograd."""
+        return array
+
     def needs_gradient(self, thing: Any) -> bool:
         return False
 
@@ -86,12 +91,6 @@ class ForeignHost:
 
 def result_of(work: Work, arrays: Sequence[Any], operands: Sequence[Any]) -> Any:
     return assembled(work.form, dict(zip(work.recording.outputs, arrays, strict=True)), operands)
-
-
-def row_major(buffer: Buffer) -> Buffer:
-    packed = replace(buffer, swapped=False)
-    packed.lay_out(range(len(buffer.shape)))
-    return packed
 
 
 @functools.cache

@@ -16,6 +16,8 @@ from opwright.graph import promotion
 from opwright.graph.external import Destination
 from opwright.hosts.foreign import Backward, ForeignHost
 from opwright.hosts.gpu import GpuHost
+from opwright.backends.vendor.library import TorchLibrary
+from opwright.hosts.vendor import VendorHost
 from opwright.hosts.viewed import ViewedHost
 from opwright.kernels.nest import Buffer
 
@@ -134,15 +136,24 @@ class CudaTorch(_Torch, GpuHost):
         return torch._C._cuda_getCurrentRawStream(self.place.index)  # the public way builds an object for each call
 
 
+class VendorTorch(_Torch, VendorHost):
+    """A device that PyTorch drives, such as an NPU by way of torch_npu."""
+
+    def __init__(self, device: torch.device, backend: str) -> None:
+        super().__init__(device, backend)
+        self.use(TorchLibrary(torch, device))
+
+    def detached(self, array: Any) -> Any:
+        return array.detach()
+
+
 @functools.cache
 def host_at(device: torch.device) -> ForeignHost:
     if device.type == "meta":
         raise TypeError("a tensor on the meta device has no values; move it to a real device")
-    if device.type == "cuda" and torch.version.cuda and importlib.util.find_spec("cuda"):
+    if device.type == "cuda" and torch.version.cuda:  # AMD's GPUs have the same name
         return CudaTorch(device)
-    if device.type != "cpu":
-        raise TypeError(f"tensors on {device} are not supported; move them to the CPU or to CUDA")
-    return CpuTorch(device, "cpu")
+    return CpuTorch(device, "cpu") if device.type == "cpu" else VendorTorch(device, device.type)
 
 
 def host_of(thing: Any) -> ForeignHost | None:

@@ -12,6 +12,7 @@ from opwright.graph.sizes import SMALL
 from opwright.kernels.dependence import dependence
 from opwright.kernels.loops import Loops
 from opwright.kernels.nest import Address, Buffer
+from opwright.kernels.passed import passer
 from opwright.maths.scalar import Rewriter, Value, walk
 
 
@@ -32,22 +33,15 @@ def _from_word(word: str, dtype: DType) -> str:
 class Body:
     """`point` holds the C expression of the position along each axis. `numbers` are the inputs passed by value."""
 
-    def __init__(self, source: Source, loops: Loops, numbers: Container[Buffer]) -> None:
-        self.source, self.loops, self._numbers = source, loops, numbers
+    def __init__(self, source: Source, loops: Loops, numbers: Container[Buffer | None]) -> None:
+        self.source, self.loops = source, loops
         self.print = Printer(source, self._leaf)
-        passed = Rewriter(self._passed)
+        passed = passer(loops.reads, numbers)
         self.values = [self.print.expand(passed(self.print.expand(value))) for value in loops.nest.values]
         self.masks = changes(loops, self.values)
         self.eager = walk(self.values, (), outside_loops)
         self.point = ["0"] * len(loops.extents)
         self._first_offsets: dict[Address, int] = {}
-
-    def _passed(self, value: Value) -> Value | None:
-        """The host rounds a Python number to float32, since the device may have no float64."""
-        if value.op == "load" and (buffer := self.loops.reads[value.attr].buffer) in self._numbers:
-            return Value("passed", value.dtype, (), buffer)
-        narrows = value.op == "convert" and (value.args[0].dtype, value.dtype) == (FLOAT64, FLOAT32)
-        return Value("passed", FLOAT32, (), value.args[0].attr) if narrows and value.args[0].op == "passed" else None
 
     def extent(self, axis: int) -> str:
         return self.source.word(self.loops.extents[axis], (self, axis))

@@ -31,7 +31,7 @@ def _running_sum(source: Source, own: str) -> tuple[str, str]:
 class _Compaction:
     """`loops` has its axes in row-major order."""
 
-    def __init__(self, dialect: Dialect, loops: Loops, numbers: Container[Buffer], total: Buffer) -> None:
+    def __init__(self, dialect: Dialect, loops: Loops, numbers: Container[Buffer | None], total: Buffer) -> None:
         self._dialect, self._loops, self._numbers, self._total = dialect, loops, numbers, total
         self._points = math.prod(loops.extents)
         self._range = ceiling(self._points, THREADS * _RUN * _MOST_GROUPS) * THREADS * _RUN
@@ -86,7 +86,7 @@ class _Compaction:
         return source.launch(self._groups, summary)
 
 
-def compact(dialect: Dialect, loops: Loops, numbers: Container[Buffer], total: Buffer, summary: str) -> list[Launch]:
+def compact(dialect: Dialect, loops: Loops, numbers: Container[Buffer | None], total: Buffer, summary: str) -> list[Launch]:
     """The results can be allocated once `total` has been written, before the last launch."""
     compaction = _Compaction(dialect, loops, numbers, total)
     return [compaction.count(), compaction.add_up(), compaction.write(summary)]

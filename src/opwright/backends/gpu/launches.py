@@ -49,7 +49,7 @@ def _in_step(nests: Sequence[Loops]) -> list[Rows] | None:
 
 
 class _Planner:
-    def __init__(self, dialect: Dialect, numbers: Container[Buffer]) -> None:
+    def __init__(self, dialect: Dialect, numbers: Container[Buffer | None]) -> None:
         self.dialect, self.numbers, self.status = dialect, numbers, Buffer((), INT64)
         self.total = Buffer((), INT64)
         self._names: dict[Buffer, int] = {}

@@ -27,7 +27,7 @@ _SHORTEST_CHUNK, _LONGEST_CHUNK = 8, 256  # longer chunks leave fewer carries, w
 class Scatter:
     """An entry has its destination's key above `item_bits`, and the item's number below."""
 
-    def __init__(self, dialect: Dialect, loops: Loops, numbers: Container[Buffer]) -> None:
+    def __init__(self, dialect: Dialect, loops: Loops, numbers: Container[Buffer | None]) -> None:
         self._dialect, self._loops, self._numbers = dialect, loops, numbers
         self._indices = loops.nest.values[1:]
         masks, axes = changes(loops, self._indices), range(len(loops.extents))

@@ -1,0 +1,46 @@
+"""Arrays of any other library that follows the Array API standard."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from opwright import dtypes
+from opwright.backends.vendor.library import Library
+from opwright.graph import promotion
+from opwright.graph.external import Destination
+from opwright.kernels.packing import row_major
+from opwright.hosts.vendor import VendorHost
+from opwright.kernels.nest import Buffer
+
+
+class StandardHost(VendorHost):
+    habit = promotion.NUMPY
+
+    def __init__(self, module: Any, device: Any) -> None:
+        self.name = f"{device} ({module.__name__})"
+        self.destination = Destination(module.__name__, has_matmul=True)
+        self.use(Library(module, device))
+
+    def describe(self, op: str, array: Any) -> Buffer:
+        """The standard hides strides, and a library's ops do not need them."""
+        return row_major(Buffer(array.shape, dtypes.parse(op, array.dtype), None, "input"))
+
+    def address(self, array: Any) -> tuple[object, int]:
+        """Results are complete before `out` is written, so no overlap matters."""
+        return object(), 0
+
+    def to_numpy(self, array: Any) -> Any:
+        return np.from_dlpack(array, device="cpu")
+
+    def from_numpy(self, array: Any) -> Any:
+        return self.library.module.asarray(array, device=self.library.device)
+
+
+_host = functools.cache(StandardHost)
+
+
+def host_of(thing: Any) -> StandardHost:
+    return _host(thing.__array_namespace__(), thing.device)
