@@ -60,7 +60,9 @@ def _spelling(static: Any) -> Any:
 
 def _quick(key: bytes | None, static: Any, out: Any, accumulate: Any, operands: Sequence[Any]) -> Hashable:
     """A key for a call whose plan runs in Python, or None."""
-    signatures: Any = [key] if key and key[0] != KEY_IS_FLAT else out is None and not accumulate and hosts.signatures(operands)
+    signatures: Any = (
+        [key] if key and key[0] != KEY_IS_FLAT else out is None and not accumulate and hosts.signatures(operands)
+    )
     spelling = signatures and _spelling(static)
     return (spelling, *signatures) if signatures and spelling else None
 
@@ -169,7 +171,9 @@ class Entry:
             if key and key[0] == KEY_IS_FLAT and description:
                 request.flatten(_FLAT_EXAMPLE)
             recording = request.record(
-                lambda *nodes: self._applied([as_node(baked[i]) if i in baked else n for i, n in enumerate(nodes)], static)
+                lambda *nodes: self._applied(
+                    [as_node(baked[i]) if i in baked else n for i, n in enumerate(nodes)], static
+                )
             )
             # An error must give the position in the real shape, and an external function must see that shape.
             if request.flat_length and (recording.checks or has_stages(recording)):

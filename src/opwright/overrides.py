@@ -64,7 +64,7 @@ def overridden(owner: Hashable, operands: Sequence[Node | None], static: Any, re
     """A kernel is chosen by the one type of the floating arrays, or without any by that of the first array."""
     arrays = [node for node in operands if node is not None and node.number is None]
     types = {node.dtype for node in arrays if node.dtype.is_float} or {node.dtype for node in arrays[:1]}
-    if len(types) != 1:
+    if len(types) != 1 or destination.get(None) is None:
         return result
     backend, dtype = destination.get().backend, types.pop()
     for layout in ("contiguous", "any") if all(map(_may_be_contiguous, arrays)) else ("any",):

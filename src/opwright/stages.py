@@ -128,7 +128,9 @@ class _StagedPlan:
         def run(*arrays: Any) -> list[Any]:
             return [node.attr(*arrays) if gives_list else _packed(self._work, node, node.attr(*arrays))]
 
-        line = f"call the registered {node.attr.name}" if gives_list else f"get {node.dtype}{list(node.shape)} from Python"
+        line = (
+            f"call the registered {node.attr.name}" if gives_list else f"get {node.dtype}{list(node.shape)} from Python"
+        )
         self._stages.append(_Stage(run, [slots[arg] or 0 for arg in node.args], lambda code: line))
         self._slots[node] = len(self._buffers)
         self._buffers.append(row_major(Buffer(node.shape, node.dtype)))

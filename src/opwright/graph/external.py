@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from opwright.dtypes import DType
@@ -18,7 +19,8 @@ class Destination(NamedTuple):
     library: str = "numpy"  # whose methods the traced values imitate
 
 
-class Call(NamedTuple):
+@dataclass(frozen=True)
+class Call:
     """A function whose result is a list of arrays, which further external nodes pick from."""
 
     name: str

@@ -9,11 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from opwright import hosts
+from opwright import dtypes, hosts
 from opwright.backends.capabilities import Capabilities
 from opwright.graph.external import Destination
+from opwright.graph.node import Node
 from opwright.graph.promotion import Habit
-from opwright.graph.recording import Apply, assembled
+from opwright.graph.recording import Apply, Output, Recording, assembled
 from opwright.hosts.host import Plan, Work
 from opwright.hosts.numpy import NUMPY
 from opwright.kernels.nest import Buffer
@@ -68,8 +69,13 @@ class ForeignHost:
         raise NotImplementedError
 
     def assign(self, out: Any, values: Any) -> None:
-        """From an array of this host with the same shape and type."""
-        out[...] = values
+        """From an array of the same shape and type. It is moved as bits, which every device can do."""
+        source, target = (self.describe("copy", array) for array in (values, out))
+        bits = dtypes.unsigned(source.dtype.bits)
+        output = Output(Node("input", source.shape, bits, (), 0))
+        work = Work("copy", self, Recording(None, [output], [], [], False), output, [replace(source, dtype=bits)])
+        work.out = replace(target, dtype=bits, role="out")
+        self.plan(work)((), out, False, values)
 
     def synchronize(self) -> None:
         """Wait for the device."""

@@ -7,12 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from opwright import dtypes
 from opwright.backends.gpu.device import Device, Place
 from opwright.backends.gpu.launches import launches
 from opwright.dtypes import FLOAT32, FLOAT64, UINT8, DType
-from opwright.graph.node import Node
-from opwright.graph.recording import Output, Recording
+from opwright.graph.recording import Output
 from opwright.hosts.foreign import FallbackPlan, ForeignHost, result_of
 from opwright.hosts.host import Plan, Work
 from opwright.kernels.nest import Buffer
@@ -41,15 +39,6 @@ class GpuHost(ForeignHost):
         if FLOAT64 not in self.capabilities.dtypes and plan.uses_float64:
             return FallbackPlan(work, self, "float64", ", ".join(map(str, self.capabilities.dtypes)))
         return plan.compiled()
-
-    def assign(self, out: Any, values: Any) -> None:
-        """As bits, which every device can move."""
-        source, target = (self.describe("copy", array) for array in (values, out))
-        bits = dtypes.unsigned(source.dtype.bits)
-        output = Output(Node("input", source.shape, bits, (), 0))
-        work = Work("copy", self, Recording(None, [output], [], [], False), output, [replace(source, dtype=bits)])
-        work.out = replace(target, dtype=bits, role="out")
-        self.plan(work)((), out, False, values)
 
 
 def _bits(number: Any, dtype: DType) -> int:

@@ -13,11 +13,11 @@ from opwright.backends.exported import exported
 from opwright.graph import promotion
 from opwright.graph.external import Destination
 from opwright.hosts.foreign import FallbackPlan, ForeignHost, result_of
-from opwright.kernels.packing import row_major
 from opwright.hosts.host import Plan, Work
 from opwright.hosts.numpy import NUMPY
 from opwright.kernels.group import group
 from opwright.kernels.nest import Buffer
+from opwright.kernels.packing import row_major
 from opwright.kernels.printer import spell_nest
 from opwright.kernels.space import extremes
 from opwright.maths.scalar import rounded

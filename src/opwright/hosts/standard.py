@@ -11,9 +11,9 @@ from opwright import dtypes
 from opwright.backends.vendor.library import Library
 from opwright.graph import promotion
 from opwright.graph.external import Destination
-from opwright.kernels.packing import row_major
 from opwright.hosts.vendor import VendorHost
 from opwright.kernels.nest import Buffer
+from opwright.kernels.packing import row_major
 
 
 class StandardHost(VendorHost):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -12,11 +11,11 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
 from opwright import dtypes
+from opwright.backends.vendor.library import TorchLibrary
 from opwright.graph import promotion
 from opwright.graph.external import Destination
 from opwright.hosts.foreign import Backward, ForeignHost
 from opwright.hosts.gpu import GpuHost
-from opwright.backends.vendor.library import TorchLibrary
 from opwright.hosts.vendor import VendorHost
 from opwright.hosts.viewed import ViewedHost
 from opwright.kernels.nest import Buffer

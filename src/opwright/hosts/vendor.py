@@ -24,6 +24,9 @@ class VendorHost(ForeignHost):
         types = [dtype for dtype in dtypes.ALL if dtype in self.table.usual and library.dtype(dtype) is not None]
         self.capabilities = Capabilities(types, False, _TOLERANCES)
 
+    def assign(self, out: Any, values: Any) -> None:
+        out[...] = values
+
     def plan(self, work: Work) -> Plan:
         try:
             return _VendorPlan(work, self)

@@ -110,7 +110,7 @@ class _Check:
         random, (leaves, structure) = np.random.default_rng(0), trees.flatten(results)
         floating = [_is_floating(to_numpy(leaf)) for leaf in leaves]
         seeds = [random.standard_normal(y.shape).astype(y.dtype) for y in _arrays(results)]
-        placed = [self.host.adopt("check_op", seed) for seed in seeds]
+        placed = [self.host.adopt("check_op", seed) if f else None for seed, f in zip(seeds, floating, strict=True)]
         count = array_parameters(self.f) or len(self.args)
         pullback = vjp(lambda *args: self.call([*args, *self.args[count:]]), *self.placed()[:count])[1]
         gradients = pullback(trees.unflatten(structure, placed)) if any(floating) else ()
@@ -164,7 +164,8 @@ def check_op(
     )
     for name, layout in _LAYOUTS.items() if has_views else ():
         check.compare(f"on {name} arrays", check.call(check.placed(layout)), expected, tolerance)
-    takes_out = "out" in inspect.signature(f).parameters if array_parameters(f) else record_of(f) is not None
+    is_users_op = record_of(f) is not None and array_parameters(f) is None
+    takes_out = is_users_op or "accumulate" in inspect.signature(f).parameters
     if "out" in checks and takes_out and trees.flatten(results)[1] is None:
         check.writes(to_numpy(results), expected[0], has_views, tolerance)
     if "gradients" in checks and any(map(_is_floating, args)) and any(map(_is_floating, _arrays(results))):

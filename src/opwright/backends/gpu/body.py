@@ -7,13 +7,13 @@ from collections.abc import Container, Sequence
 from opwright.backends.gpu.dialect import stored_name, type_name
 from opwright.backends.gpu.printer import Printer, outside_loops
 from opwright.backends.gpu.source import Source
-from opwright.dtypes import BOOL, FLOAT32, FLOAT64, DType
+from opwright.dtypes import BOOL, DType
 from opwright.graph.sizes import SMALL
 from opwright.kernels.dependence import dependence
 from opwright.kernels.loops import Loops
 from opwright.kernels.nest import Address, Buffer
 from opwright.kernels.passed import passer
-from opwright.maths.scalar import Rewriter, Value, walk
+from opwright.maths.scalar import Value, walk
 
 
 def axes_mask(axes: Sequence[int]) -> int:

@@ -86,7 +86,9 @@ class _Compaction:
         return source.launch(self._groups, summary)
 
 
-def compact(dialect: Dialect, loops: Loops, numbers: Container[Buffer | None], total: Buffer, summary: str) -> list[Launch]:
+def compact(
+    dialect: Dialect, loops: Loops, numbers: Container[Buffer | None], total: Buffer, summary: str
+) -> list[Launch]:
     """The results can be allocated once `total` has been written, before the last launch."""
     compaction = _Compaction(dialect, loops, numbers, total)
     return [compaction.count(), compaction.add_up(), compaction.write(summary)]

@@ -268,7 +268,12 @@ class _Pass:
 
 
 def launch(
-    dialect: Dialect, nests: Sequence[Rows], teams: Teams, numbers: Container[Buffer | None], status: Buffer, summary: str
+    dialect: Dialect,
+    nests: Sequence[Rows],
+    teams: Teams,
+    numbers: Container[Buffer | None],
+    status: Buffer,
+    summary: str,
 ) -> Launch:
     """With several parts, a reduction writes each part's states after those of the part before."""
     source = Source(dialect)
