@@ -228,9 +228,10 @@ def test_a_pairwise_gradient_stores_no_pairs(dimensions):
 
     x, y = RANDOM.standard_normal((2, 3000, dimensions)).astype(np.float32)
     gradient = ow.grad(ow.op(f), (0, 1))
-    lines = [line for line in ow.explain(gradient, x, y).splitlines() if line.startswith("bytes allocated")]
-    assert len(lines) == 1
-    assert sum(int(word) for word in lines[0].split() if word.isdigit()) < 3000 * 3000 * 4 / 3
+    large = np.zeros((30_000, dimensions), np.float32)
+    (line,) = [line for line in ow.explain(gradient, large, large).splitlines() if line.startswith("bytes allocated")]
+    results, temporaries, tiles = (int(word) for word in line.split() if word.isdigit())
+    assert results + temporaries + 64 * tiles < 100e6
     weights = scipy.special.softmax(x.astype(float) @ y.T - (y * y).sum(1) / 2, axis=1)
     by_x, by_y = gradient(x, y)
     assert_allclose(by_x, weights @ y, atol=1e-4)

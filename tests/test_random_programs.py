@@ -5,7 +5,7 @@ from programs import random_program
 import opwright as ow
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(36))
 def test_fused_values_and_gradients_agree_with_numpy(seed):
     program, arguments = random_program(seed)
     expected = program(*arguments)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.special
 from numpy.testing import assert_allclose
 
 import opwright as ow
@@ -53,7 +54,7 @@ np.take(x, ROWS, 1), np.take_along_axis(x, x.argmax(1, keepdims=True), 1)
 
 @pytest.mark.parametrize("code", NUMPY)
 def test_numpy_spellings(code):
-    function = eval(f"lambda x, y: ({code})")
+    function = eval(f"lambda x, y: ({code})", {"np": np, "scipy": scipy, "ROWS": ROWS, "Y": Y})
     assert_same(ow.op(function)(X, Y), function(X, Y))
 
 

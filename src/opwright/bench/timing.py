@@ -18,7 +18,7 @@ from opwright.bench.peers import PEERS, Ours, Peer
 
 _ROUNDS = 5
 _TURN_SECONDS = 0.008
-_REST_SECONDS = 0.004  # lets the last library's threads stop spinning
+_REST_SECONDS = 0.012  # lets the last library's threads stop spinning, which takes OpenMP's 9 ms
 _HOPELESS = 4  # a peer this many times slower than the best peer is not timed again
 _TOLERANCE = {2: 2e-2, 4: 1e-4, 8: 1e-9}  # by item size, relative to the largest result
 

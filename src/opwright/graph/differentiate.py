@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from opwright.dtypes import BOOL
+from opwright.dtypes import BOOL, INT32
 from opwright.graph import shapes
 from opwright.graph.elementwise import Elementwise, cast
 from opwright.graph.node import OPS, Node, Pick, Shape, walk
@@ -120,6 +123,9 @@ def pull_back(outputs: Sequence[Node], cotangents: Sequence[Node], inputs: Seque
 
 
 class _Totals(dict[Node, Cotangent]):
+    def __init__(self) -> None:
+        self.compared: set[Node] = set()  # those that have had a share by way of `_by_comparison`
+
     def add(self, node: Node, share: Cotangent) -> None:
         if earlier := self.get(node):
             mask = None if earlier.mask is None or share.mask is None else earlier.mask | share.mask
@@ -188,6 +194,29 @@ def _inverse(picks: Sequence[Pick], source: Shape, shape: Shape) -> list[Pick] |
     return inverse
 
 
+def _by_comparison(node: Node, ct: Cotangent) -> Cotangent | None:
+    """The transpose of a gather of one element from each row, as elementwise work that fuses with what follows."""
+    source, *indices = node.args
+    rows = {pick.axis: axis for axis, pick in enumerate(node.attr) if not pick.indirect and source.shape[axis] != 1}
+    unmoved = all(node.attr[axis] == Pick(0, at) and at is not None and node.shape[at] == source.shape[axis] for at, axis in rows.items())
+    if not unmoved or not rows or len(rows) + len(indices) < sum(n != 1 for n in source.shape):
+        return None
+    if node.size != math.prod(source.shape[axis] for axis in rows.values()) or max(source.shape) > INT32.largest:
+        return None
+    shape = tuple(n if axis in rows.values() else 1 for axis, n in enumerate(source.shape))
+
+    def by_row(x: Node) -> Node:
+        return shapes.view(shapes.broadcast_to(x, node.shape), [Pick(0, rows.get(at)) for at in range(node.ndim)], shape)
+
+    indirect = [axis for axis, pick in enumerate(node.attr) if pick.indirect]
+    hits = [
+        OPS["equal"](shapes.iota(source.shape, axis, INT32), by_row(cast(index, INT32)))
+        for axis, index in zip(indirect, indices, strict=True)
+    ]
+    hit = functools.reduce(operator.and_, hits)
+    return Cotangent(OPS["where"](hit, by_row(ct.value), 0), None if ct.mask is None else hit & by_row(ct.mask))
+
+
 def _through_view(node: Node, ct: Cotangent, active: set[Node], totals: _Totals) -> None:
     source, *indices = node.args
     picks: Sequence[Pick] = node.attr
@@ -195,6 +224,10 @@ def _through_view(node: Node, ct: Cotangent, active: set[Node], totals: _Totals)
         used = {pick.axis for pick in picks}
         repeated = [axis for axis, n in enumerate(node.shape) if axis not in used and n != 1]
         ct = _moved(ct, lambda x: _gathered(x, repeated))
+    elif source not in totals.compared and (share := _by_comparison(node, ct)):
+        totals.compared.add(source)  # many of them would cost more than scatters do
+        totals.add(source, share)
+        return
     if (inverse := _inverse(picks, source.shape, ct.value.shape)) is not None:
         totals.add(source, _moved(ct, lambda x: shapes.view(x, inverse, source.shape)))
         return

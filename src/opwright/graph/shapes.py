@@ -76,9 +76,9 @@ def zeros_like(x: Node) -> Node:
     return constant(0, x.dtype, x.shape)
 
 
-def iota(shape: Shape, axis: int) -> Node:
+def iota(shape: Shape, axis: int, dtype: DType = INT64) -> Node:
     """Each element's position along `axis`, in a shape that broadcasts to `shape`."""
-    count = Node("iota", (shape[axis],), INT64)
+    count = Node("iota", (shape[axis],), dtype)
     return view(count, [Pick(0, axis)], tuple(n if i == axis else 1 for i, n in enumerate(shape)))
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 
 from opwright.graph import shapes
-from opwright.graph.node import Node, Pick, walk
+from opwright.graph.node import Node, Pick, Shape, walk
+
+_MOST_PIECES = 16  # that a view looks through, so that many views of a long stack take linear time
 
 
 def _computed_from(node: Node) -> Sequence[Node]:
@@ -24,17 +26,46 @@ def _composed(inner: Pick, outer: Sequence[Pick]) -> Pick:
     return Pick(inner.offset + inner.step * pick.offset, pick.axis, inner.step * pick.step)
 
 
+def _span(pick: Pick, shape: Shape) -> tuple[int, int]:
+    last = pick.offset + (0 if pick.axis is None else pick.step * (shape[pick.axis] - 1))
+    return min(pick.offset, last), max(pick.offset, last)
+
+
+def _from_one_piece(source: Node, picks: Sequence[Pick], shape: Shape) -> tuple[Node, Sequence[Pick]]:
+    """A view of arrays that were joined reads the one that it lies in, if there is one."""
+    joined = source
+    for _ in range(_MOST_PIECES):
+        if joined.op != "scatter" or joined.attr[1] != "place":
+            break
+        base, piece = joined.args
+        corner = [place.offset for place in joined.attr[0]]
+        if piece.ndim != base.ndim or joined.attr[0] != tuple(map(Pick, corner, range(piece.ndim))):
+            break
+        spans = [_span(pick, shape) for pick in picks]
+        sides = [(low - start, high - start, n) for (low, high), start, n in zip(spans, corner, piece.shape, strict=True)]
+        if all(low >= 0 and high < n for low, high, n in sides):
+            return piece, [pick._replace(offset=pick.offset - start) for pick, start in zip(picks, corner, strict=True)]
+        if all(high >= 0 and low < n for low, high, n in sides):
+            break
+        joined = base
+    return source, picks
+
+
 def _simpler_view(node: Node) -> Node:
     source, *indices = node.args
     if not source.size:
         return shapes.zeros_like(node)  # no index can be in range
     if indices:
         return node
+    picks: Sequence[Pick] = node.attr
+    while True:
+        if source.op == "view" and len(source.args) == 1:
+            source, picks = source.args[0], [_composed(pick, picks) for pick in source.attr]
+        joined, (source, picks) = source, _from_one_piece(source, picks, node.shape)
+        if source is joined:
+            break
     if source.op == "constant":
         return shapes.constant(source.attr, node.dtype, node.shape)
-    picks: Sequence[Pick] = node.attr
-    if source.op == "view" and len(source.args) == 1:
-        source, picks = source.args[0], [_composed(pick, picks) for pick in source.attr]
     picks = [Pick(p.offset) if p.axis is None or node.shape[p.axis] == 1 else p for p in picks]
     unmoved = [Pick() if extent == 1 else Pick(0, axis) for axis, extent in enumerate(node.shape)]
     return source if source.shape == node.shape and picks == unmoved else shapes.view(source, picks, node.shape)

@@ -1,6 +1,6 @@
 """Which values are too large to store.
 
-Only whether an extent is small is ever looked at, so that a new size changes no decision and compiles nothing.
+What is fused depends only on which extents are small, so that a new size compiles nothing.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ SMALL = 16
 # A long chain of enlarged values is stored now and then, or recomputing it would take quadratic time.
 _MOST_RECOMPUTED = 400
 _LONG_REDUCTION_COST = 120
+_GATHER_COST = 4
 
 
 def count(reduce: Node) -> int:
@@ -32,7 +33,14 @@ def own_cost(node: Node) -> int:
         return int(node.attr.cost)
     if node.op == "reduce":
         return int(node.attr[0].cost)
-    return 4 * (len(node.args) - 1) if node.op == "view" else 0
+    if node.op != "view":
+        return 0
+    return sum([1 if index.size < node.size else _GATHER_COST for index in node.args[1:]])  # a whole row is a load
+
+
+def rank(node: Node) -> int:
+    """How many large axes it has. Of two nodes, the one with fewer is taken to be far smaller."""
+    return sum([extent > SMALL for extent in node.shape])
 
 
 def _large_axes(shape: Shape) -> frozenset[int]:
@@ -63,6 +71,7 @@ def enlarged(order: Sequence[Node], stored: Container[Node]) -> set[Node]:
     """The nodes that broadcasting or gathering has made larger than every array they are computed from."""
     spans: dict[Node, set[frozenset[int]]] = {}
     costs: dict[Node, int] = {}
+    affordable = max([node.size for node in order if node.op == "input"], default=0)
     for node in order:
         large = _large_axes(node.shape)
         spans[node] = {span & large for span in _spans(node, spans)}
@@ -70,7 +79,8 @@ def enlarged(order: Sequence[Node], stored: Container[Node]) -> set[Node]:
         cost = _LONG_REDUCTION_COST if long else own_cost(node)
         cost += max([costs.get(arg, 0) for arg in node.args], default=0)
         follows = node.op == "state" and node.args[0] not in costs
-        if not large or large in spans[node] or node in stored or cost > _MOST_RECOMPUTED or follows:
+        is_worth_storing = cost > _MOST_RECOMPUTED or (long and node.size <= affordable)
+        if not large or large in spans[node] or node in stored or is_worth_storing or follows:
             spans[node] = {large}
         else:
             costs[node] = cost

@@ -54,7 +54,7 @@ def _spread(name: str) -> Callable[..., Any]:
 
 
 def _host_is(*libraries: str) -> bool:
-    return getattr(destination.get(), "library", "numpy") in libraries
+    return destination.get().library in libraries
 
 
 class Extremes(NamedTuple):

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import itertools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from opwright.graph.sizes import SMALL
 from opwright.kernels.nest import Buffer, Nest
+
+_MOST_RECOMPUTED_BYTES = 256 << 10  # in a tile of `SMALL` rows, the fewest over which a reduction runs well
 
 # For each of a kernel's shared axes, the dimension of a buffer that it runs over in every access.
 Dimensions: TypeAlias = dict[int, int]
@@ -20,7 +24,7 @@ class Kernel:
     nests: list[Nest]
     shared: dict[int, int]  # the extent of each shared axis, by its number in the first nest to have it
     axes: dict[Nest, dict[int, int]]  # each nest's own number for each shared axis
-    parts: list[Kernel] = field(default_factory=list)  # the smallest kernels into which it can be split
+    parts: list[Kernel] = field(default_factory=list)  # the kernels into which it can be split, each in turn
     dimensions: dict[Buffer, Dimensions] = field(default_factory=dict)
     written: set[Buffer] = field(default_factory=set)
 
@@ -86,6 +90,21 @@ def _matching_axes(kernel: Kernel, part: Kernel) -> dict[int, int]:
     return matches
 
 
+def _outgrows_cache(kernel: Kernel, part: Kernel, matches: dict[int, int]) -> bool:
+    """Whether joining would give up an axis along which large recomputed buffers have to be cut."""
+    kept = [kernel.shared[axis] for axis in matches]
+    for side in kernel, part:
+        if math.prod(n for n in side.shared.values() if n > SMALL) > math.prod(kept):
+            recomputed = sum(buffer.nbytes for buffer in side.written if buffer.recomputed)
+            if recomputed * SMALL > _MOST_RECOMPUTED_BYTES * math.prod(kept):
+                return True
+    return False
+
+
+def _unwrapped(kernel: Kernel) -> Kernel:
+    return kernel.parts[0] if len(kernel.parts) == 1 else kernel
+
+
 def _join(kernel: Kernel, part: Kernel, matches: dict[int, int]) -> None:
     kernel.shared = {axis: kernel.shared[axis] for axis in matches}
     for nest in part.nests:
@@ -95,15 +114,14 @@ def _join(kernel: Kernel, part: Kernel, matches: dict[int, int]) -> None:
     for buffer, found in part.dimensions.items():
         kernel.agree(buffer, {ours: found[theirs] for ours, theirs in matches.items() if theirs in found})
     kernel.written |= part.written
-    kernel.parts.append(part)
+    kernel.parts.append(_unwrapped(part))
 
 
-def _by_depth(parts: Iterable[Kernel], checks_first: bool) -> list[Kernel]:
-    """Shallow parts first, so that what siblings need is ready before the first of them is placed."""
+def _depths(parts: Sequence[Kernel], checks_first: bool) -> dict[Kernel, int]:
+    """How many parts must run one after the other up to each."""
     depths: dict[Kernel, int] = {}
     ready: dict[Buffer, int] = {}
     last_check = 0
-    parts = list(parts)
     for part in parts:
         depth = 1 + max([ready.get(buffer, 0) for buffer in part.dimensions], default=0)
         depths[part] = depth
@@ -114,7 +132,40 @@ def _by_depth(parts: Iterable[Kernel], checks_first: bool) -> list[Kernel]:
         for part in parts:
             if any(buffer.role == "out" for buffer in part.dimensions):
                 depths[part] += last_check
-    return sorted(parts, key=depths.__getitem__)
+    return depths
+
+
+def _joined(kernel: Kernel, part: Kernel) -> bool:
+    """Join them if they would still share a long axis."""
+    # Threads share a scatter out by destination, which no other nest can follow.
+    if "scatter" in (part.nests[-1].effect.kind, kernel.nests[-1].effect.kind):
+        return False
+    matches = _matching_axes(kernel, part)
+    fits = any(kernel.shared[axis] > SMALL for axis in matches) and not _outgrows_cache(kernel, part, matches)
+    if fits:
+        _join(kernel, part, matches)
+    return fits
+
+
+def _holding(part: Kernel) -> Kernel:
+    kernel = Kernel([], dict(part.shared), {})
+    _join(kernel, part, {axis: axis for axis in part.shared})
+    return kernel
+
+
+def _siblings(parts: Sequence[Kernel], depths: dict[Kernel, int]) -> list[Kernel]:
+    """Shallow parts first. Those of one depth that recompute the same buffer go together, and are placed as one."""
+    bundles: list[Kernel] = []
+    recomputing: dict[tuple[int, Buffer], Kernel] = {}
+    for part in sorted(parts, key=depths.__getitem__):
+        keys = [(depths[part], buffer) for buffer in part.dimensions if buffer.recomputed]
+        others = dict.fromkeys(recomputing[key] for key in keys if key in recomputing)
+        bundle = next((other for other in others if _joined(other, part)), None)
+        if bundle is None:
+            bundle = _holding(part) if keys else part
+            bundles.append(bundle)
+        recomputing.update(dict.fromkeys(keys, bundle))
+    return bundles
 
 
 def group(nests: Sequence[Nest]) -> list[Kernel]:
@@ -123,29 +174,29 @@ def group(nests: Sequence[Nest]) -> list[Kernel]:
     position = {nest: i for i, nest in enumerate(nests)}
     stored = [nest for nest in nests if not any(buffer.recomputed for buffer in nest.written)]
     parts = [_smallest_kernel(nest, producers, position) for nest in stored]
-    kernels: list[Kernel] = []
-    written_by: dict[Buffer, int] = {}
-    touched_by: dict[Buffer, int] = {}
-    after_checks = 0
-    for part in _by_depth(parts, any(nest.effect.kind == "require" for nest in nests)):
-        last = part.nests[-1]
-        earliest = max([written_by.get(buffer, 0) for buffer in part.dimensions], default=0)
-        if any(buffer.role == "out" for buffer in part.written):
-            earliest = max(earliest, after_checks)
+    turns: dict[Kernel, int] = {}
+    clock = itertools.count()
+    written_by: dict[Buffer, Kernel] = {}
+    touched_by: dict[Buffer, Kernel] = {}
+    awaited: set[Kernel] = set()  # any other kernel can be put off until a part that wants to join it is ready
+    checks: list[Kernel] = []
+    for part in _siblings(parts, _depths(parts, any(nest.effect.kind == "require" for nest in nests))):
+        needed = {written_by[buffer] for buffer in part.dimensions if buffer in written_by}
         candidates = {touched_by[buffer] for buffer in part.dimensions if buffer in touched_by}
-        for place in sorted(place for place in candidates if place >= earliest):
-            # Threads share a scatter out by destination, which no other nest can follow.
-            if "scatter" not in (last.effect.kind, kernels[place].nests[-1].effect.kind):
-                matches = _matching_axes(kernels[place], part)
-                if any(kernels[place].shared[axis] > SMALL for axis in matches):
-                    _join(kernels[place], part, matches)
-                    break
+        if any(buffer.role == "out" for buffer in part.written):
+            needed.update(checks)
+            candidates.difference_update(checks)
+        earliest = max([turns[kernel] for kernel in needed], default=0)
+        for kernel in sorted(candidates, key=turns.__getitem__):
+            if (turns[kernel] >= earliest or kernel not in awaited) and _joined(kernel, part):
+                break
         else:
-            place = len(kernels)
-            kernels.append(Kernel([], dict(part.shared), {}))
-            _join(kernels[place], part, {axis: axis for axis in part.shared})
-        written_by.update({buffer: place for buffer in part.written if not buffer.recomputed})
-        touched_by.update(dict.fromkeys(part.dimensions, place))
-        if last.effect.kind == "require":
-            after_checks = max(after_checks, place + 1)
-    return kernels
+            kernel = _holding(part)
+        if turns.get(kernel, -1) < earliest:
+            turns[kernel] = next(clock)
+        awaited |= needed - {kernel}
+        written_by.update({buffer: kernel for buffer in part.written if not buffer.recomputed})
+        touched_by.update(dict.fromkeys(part.dimensions, kernel))
+        if any(nest.effect.kind == "require" for nest in part.nests):
+            checks.append(kernel)
+    return [_unwrapped(kernel) for kernel in sorted(turns, key=turns.__getitem__)]

@@ -119,7 +119,7 @@ class _NestBuilder:
         if node.op == "reshape":
             return [self._reshaped(node, point)]
         if node.op == "iota":
-            return [self.load(None, point)]
+            return [self.load(None, point).to(node.dtype)]
         return [self.number(0 if node.op == "blank" else node.attr, node.dtype.working)]
 
     def picked(self, picks: Sequence[Pick], point: Point, indirect: Sequence[Value]) -> Point:
@@ -257,16 +257,13 @@ def lower(
     """Nests that fill the results' buffers, and fail if any of `faults` holds. With `whole`, nothing is cut."""
     wanted = [*faults, *[node for node, _ in results]]
     order = walk(wanted)
-    roots = set() if whole else choose_roots(order, wanted)
     uses = Counter([*wanted, *[arg for node in order for arg in node.args]])
-    # A scatter works in the buffer of its base if nothing else needs that.
-    taken_over = {
-        node.args[0]: node
-        for node in order
-        if node.op == "scatter" and node.args[0] in roots and uses[node.args[0]] == 1
-    }
+    bases = {node.args[0]: node for node in order if node.op == "scatter" and uses[node.args[0]] == 1}
     reduced = [node.args[0] for node in wanted if node.op == "state"]
-    too_large = sizes.enlarged(order, {*wanted, *reduced, *taken_over})
+    too_large = set() if whole else sizes.enlarged(order, {*wanted, *reduced, *bases})
+    roots = set() if whole else choose_roots(order, wanted, too_large)
+    # A scatter works in the buffer of its base if nothing else needs that.
+    taken_over = {base: node for base, node in bases.items() if base in roots}
     offered: dict[tuple[Node, int], Buffer] = {}
     for node, buffer in results:
         root, item = (node.args[0], node.attr) if node.op == "state" else (node, 0)

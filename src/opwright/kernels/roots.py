@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
+from opwright.dtypes import INT64
 from opwright.graph import sizes
 from opwright.graph.node import Node
 
-_CHEAP = 3  # recomputing this many instructions costs no more than a store and a load
-_CHEAP_ONCE = 24  # the same for a single number, which is computed outside the loops
+# The most instructions that are computed again rather than stored and loaded
+_CHEAP_REPEATED = 3  # for each of the many elements that a value is broadcast to
+_CHEAP = 8  # in each of a few nests
+_CHEAP_APART = 24  # in each of a few kernels, for a value that would be stored only tile by tile
+_CHEAP_ONCE = 24  # for a single number, which is computed outside the loops
 _MOST_COST = 400  # LLVM's time grows faster than a nest's size
 _MOST_DEPTH = 100  # lowering recurses
 
@@ -28,25 +32,56 @@ def _always_stored(node: Node) -> bool:
     return node.op == "scatter" or (node.op == "reduce" and not sizes.is_short(node))
 
 
-def _reused(order: Sequence[Node], results: Sequence[Node]) -> set[Node]:
-    """The nodes that would be computed more than once if they were not stored."""
+def _picks_a_few(node: Node) -> bool:
+    """Whether a gather reads so little of its source that it should compute those elements alone."""
+    return node.op == "view" and len(node.args) > 1 and sizes.rank(node) < sizes.rank(node.args[0])
+
+
+def _phases(order: Sequence[Node], enlarged: Container[Node]) -> dict[Node | int, int]:
+    """How many reductions and scatters must finish, one after the other, before a node can start."""
+    phases: dict[Node | int, int] = {}
+    ready: dict[Node, int] = {}
+    for node in order:
+        phases[node] = max([ready[arg] for arg in node.args], default=0)
+        ready[node] = phases[node] + (_always_stored(node) and node not in enlarged)
+    return phases
+
+
+def _reused(order: Sequence[Node], results: Sequence[Node], enlarged: Container[Node]) -> dict[Node, int]:
+    """The nodes that would be computed more than once if they were not stored, and up to what cost that pays."""
+    phases = _phases(order, enlarged) if enlarged else {}
     # A user is a nest, together with the last view by way of which it reads.
-    users: dict[Node, set[tuple[object, Node | None]]] = {node: set() for node in order}
+    users: dict[Node, set[tuple[Node | int, Node | None]]] = {node: set() for node in order}
     for position, result in enumerate(results):
         users[result].add((position, None))
     repeated: set[Node] = set()
-    reused = set()
+    reused = {}
     for node in reversed(order):
+        mine = users.pop(node)
         passes_on = node.op in ("view", "reshape", "state") and not (node.op == "view" and node.args[1:])
-        if not passes_on and (len(users[node]) > 1 or node in repeated):
-            reused.add(node)
-        mine = {(node, None)} if node in reused or _always_stored(node) else users[node]
-        for arg in node.args:
+        if not passes_on and node in repeated:
+            reused[node] = _CHEAP_REPEATED if node.size > 1 else _CHEAP_ONCE
+        elif not passes_on and len(mine) > 1 and node in enlarged:
+            # A scatter has a kernel to itself, so it would share no tile.
+            sharing = [
+                phases.get(nest) for nest, view in mine if view is not None or getattr(nest, "op", "") != "scatter"
+            ]
+            if len(sharing) > 1:
+                reused[node] = _CHEAP if len(set(sharing)) < len(sharing) else _CHEAP_APART
+        elif not passes_on and len(mine) > 1:
+            reused[node] = _CHEAP if node.size > 1 else _CHEAP_ONCE
+        if node in reused or _always_stored(node):
+            mine = {(node, None)}
+        for arg in node.args[_picks_a_few(node) :]:
             users[arg] |= {(nest, node) for nest, _ in mine} if node.op == "view" else mine
             if _repeats(node, arg) or (passes_on and node in repeated):
                 repeated.add(arg)
-        del users[node]
     return reused
+
+
+def _is_hoisted(arg: Node, node: Node) -> bool:
+    """Whether the loops of `node` will mostly not change `arg`."""
+    return arg.size == 1 < node.size or (node.op == "view" and arg is not node.args[0] and arg.size < node.size)
 
 
 def _costly_args(node: Node, share: dict[Node, float]) -> Iterator[Node]:
@@ -59,9 +94,9 @@ def _costly_args(node: Node, share: dict[Node, float]) -> Iterator[Node]:
             yield source
 
 
-def choose_roots(order: Sequence[Node], results: Sequence[Node]) -> set[Node]:
+def choose_roots(order: Sequence[Node], results: Sequence[Node], enlarged: Container[Node]) -> set[Node]:
     """`order` is a simplified graph, arguments first."""
-    reused = _reused(order, results)
+    reused = _reused(order, results, enlarged)
     fan_out = Counter(arg for node in order for arg in node.args)
     roots: set[Node] = set()
     tree: dict[Node, float] = {}  # the cost of computing a node alone
@@ -74,12 +109,13 @@ def choose_roots(order: Sequence[Node], results: Sequence[Node]) -> set[Node]:
         if copies > 1 and copies * (own + sum(share[arg] for arg in inlined)) > _MOST_COST:
             roots.update(_costly_args(node, share))
             inlined = ()
-        alone = copies * (own + sum([tree[arg] for arg in inlined]))
+        alone = copies * (own + sum([tree[arg] for arg in inlined if not _is_hoisted(arg, node)]))
         cost = copies * (own + sum([share[arg] for arg in inlined]))
         deep = 1 + max([depth[arg] for arg in inlined], default=0)
         too_large = node.op != "state" and (cost > _MOST_COST or deep > _MOST_DEPTH)
-        worth_storing = node in reused and alone > (_CHEAP if node.size > 1 else _CHEAP_ONCE)
-        if _always_stored(node) or too_large or worth_storing:
+        worth_storing = node in reused and alone > reused[node]
+        narrowed = node.op == "iota" and node.dtype is not INT64  # counted in 64 bits, it would halve the lanes
+        if _always_stored(node) or too_large or worth_storing or narrowed:
             roots.add(node)
             alone = cost = deep = 0
         tree[node], share[node], depth[node] = min(alone, _MOST_COST), cost / max(fan_out[node], 1), deep

@@ -8,8 +8,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from opwright.dtypes import BOOL
-from opwright.graph import shapes, traced
+from opwright.graph import shapes, traced, trees
 from opwright.graph.node import OPS, Node, Pick
 from opwright.graph.traced import Traced
 from opwright.ops.indexing import with_trailing_axes
@@ -24,7 +26,8 @@ def _view_op(body: Callable[..., Node]) -> Callable[..., Node]:
         result = body(traced.strong(x), *args, **options)
         if isinstance(x, Node):
             return result
-        return Traced(result, x if isinstance(x, Traced) and len(result.args) <= 1 else None)
+        gathers = body is subscript and (len(result.args) > 1 or any(map(_counts_up, trees.flatten(args)[0])))
+        return Traced(result, x if isinstance(x, Traced) and not gathers else None)
 
     OPS[body.__name__] = op
     return body
@@ -100,12 +103,25 @@ def _split(x: Any, indices_or_sections: Any, axis: Any = 0) -> list[Any]:
 OPS["split"] = _split
 
 
+class _Counting(tuple[int, ...]):
+    """The shape of a concrete index array that counts from 0 along one axis, and so needs no gather."""
+
+
+def _counts_up(item: Any) -> bool:
+    if type(item) is not np.ndarray or item.dtype.kind not in "iu" or not 1 < item.size == max(item.shape):
+        return False
+    return bool((item.ravel() == np.arange(item.size)).all())
+
+
 def _items(x: Node, key: Any) -> list[Any]:
     """One item for each axis of x, with None for new axes, and an ellipsis left only where it covers nothing."""
     items: list[Any] = []
     for item in key if isinstance(key, tuple) else (key,):
         if item is None or item is ... or isinstance(item, slice):
             items.append(item)
+            continue
+        if _counts_up(item):
+            items.append(_Counting(item.shape))
             continue
         index = traced.unboxed(item)
         if index.dtype is BOOL:
@@ -126,9 +142,9 @@ def _items(x: Node, key: Any) -> list[Any]:
 @_view_op
 def subscript(x: Node, key: Any) -> Node:
     items = _items(x, key)
-    arrays = [item for item in items if isinstance(item, Node)]
-    block = shapes.broadcast_shapes("indexing", [array.shape for array in arrays]) if arrays else ()
-    advanced = [position for position, item in enumerate(items) if isinstance(item, Node | int)]
+    arrays = [item.shape if isinstance(item, Node) else item for item in items if isinstance(item, Node | _Counting)]
+    block = shapes.broadcast_shapes("indexing", list(map(tuple, arrays))) if arrays else ()
+    advanced = [position for position, item in enumerate(items) if isinstance(item, Node | _Counting | int)]
     # As in NumPy, the index arrays' axes stay in place if the arrays are neighbours, and otherwise come first.
     block_at = advanced[0] if advanced and advanced[-1] - advanced[0] < len(advanced) else 0
     shape: list[int] = []
@@ -150,6 +166,10 @@ def subscript(x: Node, key: Any) -> Node:
         elif isinstance(item, Node):
             picks.append(Pick(indirect=True))
             found.append(positions("indexing", item, extent, axis, "raise", element_of("index")))
+        elif isinstance(item, _Counting):
+            if max(item) > extent:
+                raise IndexError(f"index {extent} is out of range for axis {axis} of an array of shape {x.shape}")
+            picks.append(Pick(0, block_end - len(item) + item.index(max(item))))
         elif -extent <= item < extent:
             picks.append(Pick(item % extent))
         else:

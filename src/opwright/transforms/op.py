@@ -40,7 +40,8 @@ def callable_for(entry: FunctionEntry, model: Callable[..., Any]) -> Any:
         if entry.can_go_stale:
             entry.refresh()
         if not attributes:
-            return entry.call(unattributed, None, False, *args)
+            run = entry.call  # faster than calling it as a method
+            return run(unattributed, None, False, *args)
         out, accumulate = (
             (attributes.pop("out", None), attributes.pop("accumulate", False)) if takes_out else (None, False)
         )
@@ -48,7 +49,7 @@ def callable_for(entry: FunctionEntry, model: Callable[..., Any]) -> Any:
 
     function: Any = like(call, model) if inspect.isfunction(model) else call
     functools.update_wrapper(function, model, updated=())
-    Record(function, (entry.source,), entry.remembers)
+    Record(function, entry)
     return function
 
 

@@ -9,10 +9,11 @@ from typing import Any
 class Record:
     """It names its function, because `functools.wraps` and bound methods pass an op's attributes on to others."""
 
-    def __init__(self, function: Callable[..., Any], sources: tuple[Any, ...], remembers: bool = True) -> None:
+    def __init__(self, function: Callable[..., Any], entry: Any = None) -> None:
         self.function = function
-        self.sources = sources  # the user's function, and its rules
-        self.remembers = remembers  # whether it may keep traces
+        self.entry = entry  # a `FunctionEntry`, unless the op is built in
+        self.sources = (entry.source,) if entry else ()  # the user's function, and then its rules
+        self.remembers = entry.remembers if entry else True  # whether it may keep traces
         self.derivatives: dict[Hashable, Any] = {}
         function.opwright = self  # type: ignore[attr-defined]
 
@@ -28,4 +29,4 @@ def record_of(function: Any) -> Record | None:
     record = getattr(function, "opwright", None)
     if isinstance(record, Record) and record.function is function:
         return record
-    return None if array_parameters(function) is None else Record(function, ())
+    return None if array_parameters(function) is None else Record(function)

@@ -9,9 +9,10 @@ from opwright.maths.scalar import Value
 
 
 def _likely_vector_axis(nest: Nest) -> int | None:
-    """The innermost large axis of the access with the most large axes. A write wins a tie."""
-    large = nest.large_axes
-    widest = max([*nest.writes, *nest.reads], key=lambda access: len(access.axes & large), default=None)
+    """The innermost large axis of a row that an index finds, or else of the access with the most large axes."""
+    large, accesses = nest.large_axes, [*nest.writes, *nest.reads]  # a write wins a tie
+    rows = [access for access in accesses if access.indirect and access.axes & large]
+    widest = max(rows or accesses, key=lambda access: len(access.axes & large), default=None)
     strides = widest.address(len(nest.extents)).strides if widest else ()
     return min([axis for axis in large if strides and strides[axis]], key=lambda a: abs(strides[a]), default=None)
 

@@ -5,6 +5,7 @@ Neither depends on the number of threads or on an address, so the bits of a redu
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -62,12 +63,16 @@ def nanoseconds(scheduled: Scheduled) -> float:
     return each * math.prod(loops.extents[:-1]) * max(loops.extents[-1], program.lanes)
 
 
-def _least_tile(axis: int, nests: Sequence[Scheduled]) -> int:
-    least = 1
+def _least_tile(axis: int, nests: Sequence[Scheduled], times: Sequence[float]) -> int:
+    on_lanes = sum([time for (_, loops), time in zip(nests, times, strict=True) if loops.shared[-1] == axis])
+    if on_lanes * _LEAST_ALONG_LINE > sum(times):
+        return _LEAST_ALONG_LANES
+    # Light nests may leave lanes idle, so that the heavy ones stay in cache.
+    least = _LEAST_ALONG_LINE if on_lanes * _LEAST_ALONG_LANES > sum(times) else 1
     for program, loops in nests:
         own, reducer = loops.shared.index(axis), program.effect.reducer
         if own == len(loops.extents) - 1:
-            return _LEAST_ALONG_LANES
+            continue
         addresses = zip(program.streams, (*loops.reads, *loops.writes), strict=True)
         if any(s.dtype and s.step is None and 0 < abs(a.strides[own]) <= s.dtype.itemsize for s, a in addresses):
             least = max(least, _LEAST_ALONG_LINE)
@@ -92,7 +97,9 @@ def _chunked(cuts: list[Cut], nests: Sequence[Scheduled]) -> list[Cut]:
     for cut in cuts:
         if cut.axis in states:
             room = _MOST_PARTIAL_BYTES // (states[cut.axis] * partials)
-            wanted = min(-(-_BLOCKS // blocks), cut.extent // _LEAST_PER_PARTIAL_STATE, room)
+            few = min(_FEW_BLOCKS // blocks, cut.extent * _FEW_BLOCKS // _LEAST_PER_PARTIAL_STATE)
+            worthwhile = max(cut.extent // _LEAST_PER_PARTIAL_STATE, few)
+            wanted = min(-(-_BLOCKS // blocks), worthwhile, room)
             chunks = 1 if cut.axis in serial else max(wanted, 1)
             cut = cut._replace(tiles_per_chunk=-(-cut.chunks // chunks))
             blocks, partials = blocks * cut.chunks, partials * cut.chunks
@@ -101,8 +108,8 @@ def _chunked(cuts: list[Cut], nests: Sequence[Scheduled]) -> list[Cut]:
 
 
 def tile(nests: Sequence[Scheduled]) -> Tiling:
-    total = sum(map(nanoseconds, nests))
-    last = max(nests, key=nanoseconds).loops
+    times = list(map(nanoseconds, nests))
+    total, last = sum(times), nests[times.index(max(times))].loops
     extents = {
         axis: extent
         for axis, extent in zip(last.shared, last.extents, strict=True)
@@ -114,8 +121,10 @@ def tile(nests: Sequence[Scheduled]) -> Tiling:
     reused_bytes = sum(buffer.nbytes for buffer in seen) if len(seen) < len(touched) else 0
     shrink = max(total / (_TILE_NS * len(nests)), reused_bytes / _TILE_BYTES)
     cuts = []
-    for axis, extent in extents.items():
-        least = _least_tile(axis, nests)
+    # An axis that is neither reduced nor on the lanes is the cheapest to cut.
+    costly = {axis for _, loops in nests for axis in (loops.shared[-1], *itertools.compress(loops.shared, loops.reduced))}
+    for axis, extent in sorted(extents.items(), key=lambda item: len(nests) > 1 and item[0] in costly):
+        least = _least_tile(axis, nests, times)
         tiles = math.ceil(shrink) if shrink >= 1.5 else 1
         size = min(extent, least * max(1, -(-extent // (tiles * least))))
         if size < extent:
