@@ -96,7 +96,7 @@ FAMILIES = {
     "map": (lambda x, s: ow.tan(x * s + x), X.astype(np.float16), 0.3),
     "reduce": (lambda x: (ow.softmax(x), ow.argmax(np.tile(X, 9) + x[0, 0])), X),
     "scatter": (ow.scatter_nd_add, X, INDEX, X),
-    "compact": (ow.argwhere, X),
+    "compact": (lambda x: ow.argwhere(x), X),
     "inlined": (lambda x: ow.logsumexp(ow.sqrt(((x[:, None] - x) ** 2).sum(-1)), 1), X.astype(np.float64)),
 }
 

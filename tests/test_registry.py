@@ -92,7 +92,7 @@ def test_a_kernel_gets_the_ops_own_arguments(name):
 
 def test_a_kernel_cannot_change_the_type():
     ow.register_kernel("exp")(lambda x: np.exp(x, dtype=np.float32))
-    with pytest.raises(TypeError, match="returned float32 .* must return float64"):
+    with pytest.raises(TypeError, match=r"returned float32 .* must return float64"):
         ow.exp(X)
 
 
