@@ -95,7 +95,9 @@ def _moving(random: Random, op: str, size: int, row: int, pattern: str) -> Case:
         index = np.stack(np.divmod(index, columns), -1) if "_nd" in op else index
         return [x, index, drawn(values, (count, *trailing), "float32", -1, 1)] if "scatter" in op else [x, index]
 
-    return Case(_SCATTERS, f"{op} {count} rows of {row}, {slots} slots, {pattern}", arguments, _SPELLINGS[op])
+    hopeless = "paddle" if "scatter" in op and count > 2_000_000 else None  # it takes a second for each call
+    spellings = {name: spelling for name, spelling in _SPELLINGS[op].items() if name != hopeless}
+    return Case(_SCATTERS, f"{op} {count} rows of {row}, {slots} slots, {pattern}", arguments, spellings)
 
 
 def _selecting(random: Random, op: str, size: int, rank: int, share: float, dtype: str) -> Case:
