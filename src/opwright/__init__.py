@@ -62,6 +62,7 @@ from opwright.ops.logic import (
 )
 from opwright.ops.product import prod
 from opwright.ops.reduction import all, any, argmax, argmin, max, mean, min, norm, sum, var
+from opwright.ops.selection import argwhere, nonzero
 from opwright.ops.softmax import log_softmax, logsumexp, softmax
 from opwright.ops.trigonometric import acos, acosh, asin, asinh, atan, atan2, atanh, cos, cosh, sin, sinh, tan, tanh
 from opwright.placement import devices, synchronize, to_device, to_numpy
@@ -93,6 +94,7 @@ __all__ = [
     "any",
     "argmax",
     "argmin",
+    "argwhere",
     "asin",
     "asinh",
     "astype",
@@ -155,6 +157,7 @@ __all__ = [
     "minimum",
     "multiply",
     "negative",
+    "nonzero",
     "norm",
     "not_equal",
     "ones_like",

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opwright.graph.recording import Output, Recording
+from opwright.kernels.compact import counted_buffer, lower_compact
 from opwright.kernels.layout import lay_out
 from opwright.kernels.lower import lower
 from opwright.kernels.nest import Buffer, Nest
@@ -18,12 +19,18 @@ class Job(NamedTuple):
 
 
 def job_for(recording: Recording, inputs: Sequence[Buffer], out: Buffer | None, whole: bool = False) -> Job:
+    counts = any(output.node.op == "compact" for output in recording.outputs)
     arrays = {
-        output: Buffer(output.node.shape, output.node.dtype, None, "result", position)
+        output: counted_buffer(output.node, position)
+        if counts
+        else Buffer(output.node.shape, output.node.dtype, None, "result", position)
         for position, output in enumerate(() if out else recording.outputs)
     }
     results = [(output.node, out or arrays[output]) for output in recording.outputs]
-    nests = lower([*inputs, *([out] if out else [])], results, [check.bad for check in recording.checks], whole)
+    if counts:
+        nests = lower_compact(inputs, results)
+    else:
+        nests = lower([*inputs, *([out] if out else [])], results, [check.bad for check in recording.checks], whole)
     lay_out(nests)
     for buffer in arrays.values():
         if buffer.strides is None:  # it is empty, so no nest writes it

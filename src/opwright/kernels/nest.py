@@ -34,6 +34,7 @@ class Buffer:
     position: int = 0  # among the inputs or the results
     swapped: bool = False  # whether its bytes are in the other order
     recomputed: bool = False  # too large to store, so each kernel that reads it makes its own tiles
+    counted: bool = False  # a compact nest decides the first extent, of which `shape` has only the upper bound
 
     @property
     def nbytes(self) -> int:
@@ -101,10 +102,12 @@ class Effect(NamedTuple):
 
     store: writes each value. reduce: the values are the reducer's operands, and each item of its state is
     written. scatter: combines the first value into the element that the others index, unless one of them is
-    -1. require: fails if its value is true anywhere.
+    -1. require: fails if its value is true anywhere. compact: keeps the points at which the first value is true, in
+    row-major order; the others, which use only the last read (the point's row-major number), are written for the
+    j-th of them at the indirect index j.
     """
 
-    kind: Literal["store", "reduce", "scatter", "require"]
+    kind: Literal["store", "reduce", "scatter", "require", "compact"]
     reducer: Reducer | None = None
     combine: str = ""
 
@@ -121,6 +124,7 @@ class Nest:
     writes: list[Access]
     numbers: list[int] = field(default_factory=list)  # the bits of each
     cost: int = 0  # roughly the instructions for each point
+    faults: tuple[Value, ...] = ()  # the values of require nests that a backend has moved into this one
     order: tuple[int, ...] = ()  # the axes as memory has them, outermost first; set with the layout
 
     @property

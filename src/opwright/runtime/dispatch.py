@@ -22,6 +22,10 @@ def _new_array(code: Code) -> None:
     with code.when(rank.value < 0):
         like = objects.Array(model)
         rank.value, shape.value, strides.value, size.value = like.rank, like.shape, 0, size.value * length
+    with code.when(description[Array.RANK] > 0), code.when(shape.value[0] < 0):
+        counted = code.stack(16)  # it has two axes at most, and then a stride follows the first
+        counted[0], counted[1] = length, shape.value[1]
+        shape.value, size.value = counted, size.value * length
     data = Cell(code, 0)
     with code.when(size.value >= _POOLED_BYTES):
         data.value = code.call("pool_allocate", 0, size.value)  # if this fails, so does NumPy, with its own message
@@ -38,6 +42,18 @@ def _new_array(code: Code) -> None:
     flags = fields.flags & ~objects.WRITEABLE | description[Array.READ_ONLY].eq(0) * objects.WRITEABLE
     fields.flags_at.store((flags | objects.OWNS_DATA).narrow(I32))
     code.give(array)
+
+
+def _new_arrays(code: Code) -> None:
+    """new_arrays(plan, slots, model): 0 if one could not be made."""
+    plan, slots, model = code.args
+    description, addresses = Cell(code, plan + plan[Header.ARRAYS_AT] * 8), slots[Slot.NEW_ARRAYS]
+    with code.range(0, plan[Header.ARRAYS]) as position:
+        array = code.call("new_array", description.value, model, slots[Slot.LENGTH])
+        code.give_if(array.eq(0), 0)
+        addresses[position], addresses[plan[Header.ARRAYS] + position] = objects.Array(array).data, array
+        description.value += (code.max(description.value[Array.RANK], 0) * 2 + Array.SIZE) * 8
+    code.give(1)
 
 
 def _assemble(code: Code) -> None:
@@ -94,15 +110,13 @@ def _execute(code: Code) -> None:
     with code.range(0, operands) as position:
         slots[Slot.SIZE + position] = _address(code, arguments[Argument.SIZE + position], numbers + position * 8)
 
-    made, description, result = Cell(code, 0), Cell(code, plan + plan[Header.ARRAYS_AT] * 8), Cell(code, 0)
-    with code.loop() as leave_if:
-        leave_if(made.value.eq(wanted))
-        array = arrays[made.value] = code.call("new_array", description.value, model, slots[Slot.LENGTH])
-        leave_if(array.eq(0))
-        slots[Slot.SIZE + operands + made.value] = objects.Array(array).data
-        description.value += (code.max(description.value[Array.RANK], 0) * 2 + Array.SIZE) * 8
-        made.value += 1
-    with code.when(made.value.eq(wanted)):
+    slots[Slot.NEW_ARRAYS] = arrays - wanted * 8
+    with code.range(0, wanted) as position:
+        arrays[position] = 0
+    is_ready, result = Cell(code, 1), Cell(code, 0)
+    with code.when(plan[Header.COUNTS].eq(0)):
+        is_ready.value = code.call("new_arrays", plan, slots, model)
+    with code.when(is_ready.value):
         status = code.call("run_plan", plan, slots)
         with code.when(status.eq(Status.DONE)):
             steps = plan + plan[Header.RESULT_AT] * 8
@@ -110,7 +124,7 @@ def _execute(code: Code) -> None:
             result.value = code.call("assemble", steps, arguments, arrays)
         with code.when(status.eq(Status.FAILED_CHECK)):
             result.value = _call(code, objects.tuple_items(holder)[Plan.ON_FAILURE], arguments, count)
-    with code.range(0, made.value) as position:
+    with code.range(0, wanted) as position:
         release(code, arrays[position])
     code.give(result.value)
 
@@ -169,6 +183,7 @@ def _run(code: Code) -> None:
 
 def define(module: Any) -> None:
     _new_array(Code(module, "new_array", 3))
+    _new_arrays(Code(module, "new_arrays", 3))
     _assemble(Code(module, "assemble", 3))
     _execute(Code(module, "execute", 4))
     _dispatch(Code(module, "dispatch", 3))

@@ -89,6 +89,7 @@ def encode(
     words[Header.ARENA_BYTES] = min(work.arena_bytes + busiest * work.scratch_bytes, 1 << 62)
     words[Header.SCRATCH_AT], words[Header.SCRATCH_BYTES] = work.arena_bytes, work.scratch_bytes
     words[Header.THREADS], words[Header.LAUNCHES], words[Header.ARRAYS] = threads, len(work.steps), len(arrays)
+    words[Header.COUNTS_AT], words[Header.COUNTS] = work.counts
     time = sum(step.tiling.nanoseconds for step in work.steps)
     if flat_length:
         words[Header.PICOSECONDS_EACH] = math.ceil(1000 * time / flat_length)
@@ -101,6 +102,8 @@ def encode(
         layout: Sequence[int] = (*buffer.shape, *(buffer.strides or ()))
         if flat_length and buffer.shape:
             words += (id(buffer.dtype.numpy), -1, buffer.dtype.itemsize, output.read_only)
+        elif buffer.counted:
+            words += (id(buffer.dtype.numpy), len(buffer.shape), buffer.nbytes // buffer.shape[0], 0, -1, *layout[1:])
         else:
             words += (id(buffer.dtype.numpy), len(buffer.shape), buffer.nbytes, output.read_only, *layout)
     words[Header.RESULT_AT] = len(words)

@@ -80,6 +80,7 @@ def _run_calls(code: Code, job: Word, variables: Word, arguments: Word) -> None:
             arguments[term[0]] += source[0] * term[2]
         with code.when(code.call(call[Call.FUNCTION], arguments)):
             (job + 8 * _Job.STATUS).atomic("max", Status.FAILED_CHECK)
+            code.give(Status.FAILED_CHECK)  # the next call might take what this one left unwritten for indices
 
 
 def _run_block(code: Code) -> None:
@@ -120,9 +121,25 @@ def _run_block(code: Code) -> None:
     code.give(status)
 
 
+def _allocate_counted(code: Code, job: Word, plan: Word, slots: Word) -> None:
+    """Replace each count by the total of those before it, and make the arrays for the whole."""
+    counts, total = slots[Slot.ARENA] + plan[Header.COUNTS_AT], Cell(code, 0)
+    with code.filled_range(0, plan[Header.COUNTS]) as tile:
+        counts[tile], total.value = total.value, total.value + counts[tile]
+    slots[Slot.LENGTH] = total.value
+    with code.when(job[_Job.THREAD_STATE]):
+        code.call("PyEval_RestoreThread", job[_Job.THREAD_STATE], result=VOID)
+    with code.when(code.call("new_arrays", plan, slots, 0).eq(0)):
+        job[_Job.STATUS] = Status.RAISED
+    with code.when(job[_Job.THREAD_STATE]):
+        code.call("PyEval_SaveThread")
+
+
 def _run_launches(code: Code, job: Word, plan: Word, slots: Word, time: Word) -> None:
     cursor, left = Cell(code, plan + 8 * Header.SIZE), Cell(code, plan[Header.LAUNCHES])
     with code.loop() as leave_if:
+        with code.when(plan[Header.COUNTS]), code.when(left.value.eq(1) & job[_Job.STATUS].eq(Status.DONE)):
+            _allocate_counted(code, job, plan, slots)
         leave_if(left.value.eq(0) | job[_Job.STATUS])
         launch = job[_Job.LAUNCH] = cursor.value
         blocks = Cell(code, 1)

@@ -18,7 +18,9 @@ class Header(IntEnum):
     ARRAYS = 7
     ARRAYS_AT = 8  # in words from the header
     RESULT_AT = 9
-    SIZE = 10
+    COUNTS_AT = 10  # in the arena
+    COUNTS = 11  # if there are any, the arrays are made just before the last launch, with their total as the length
+    SIZE = 12
 
 
 class Launch(IntEnum):
@@ -62,15 +64,16 @@ class Slot(IntEnum):
     ARENA = 0
     LENGTH = 1
     OUT = 2
-    SIZE = 3
+    NEW_ARRAYS = 3  # where the slots for their addresses are; the objects themselves follow those
+    SIZE = 4
 
 
 class Array(IntEnum):
-    """A new array. Its shape and its strides follow."""
+    """A new array. Its shape and its strides follow. A first extent of -1 is the total of the counts."""
 
     DESCRIPTOR = 0
     RANK = 1  # -1 is the shape of the operands of a flat plan
-    BYTES = 2  # in a flat plan, of one element
+    BYTES = 2  # in a flat plan, of one element; with counts, of one row
     READ_ONLY = 3
     SIZE = 4
 

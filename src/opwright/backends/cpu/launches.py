@@ -5,26 +5,27 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from opwright.backends.cpu import jit, tiling
+from opwright.backends.cpu import counting, jit, tiling
 from opwright.backends.cpu.repack import repacked
 from opwright.backends.cpu.schedule import Program, Scheduled, schedule
 from opwright.backends.cpu.target import host_target
 from opwright.backends.cpu.tiling import Cut, Tiling
-from opwright.graph.reducer import Reducer, merging
 from opwright.graph.sizes import SMALL
+from opwright.kernels.checks import with_checks_inside
 from opwright.kernels.group import Kernel, group
 from opwright.kernels.loops import Loops, merged_loops
-from opwright.kernels.nest import Address, Buffer, Effect, Nest
-from opwright.maths.scalar import Value
+from opwright.kernels.nest import Address, Buffer, Nest
+from opwright.kernels.partials import merging_loops
+from opwright.kernels.space import Space
 
 ENTRY = "nest"
 _OWNERS = -1  # the axis of a scatter's destinations
 _LOADED_NESTS = 4096  # beyond these, code stays loaded only while a plan uses it
-_SHARED_SCATTER_BYTES = 1 << 20  # single elements in a smaller buffer are updated faster than they are skipped
+_FAR_BYTES = 1 << 20  # about what the second-level cache holds
 
 
 class TileVariable(NamedTuple):
@@ -34,7 +35,7 @@ class TileVariable(NamedTuple):
     name: str
 
 
-# A buffer's address, a `TileVariable`, "arena" or "scratch" (the thread's own), or "length" in a flat plan
+# A buffer's address, a `TileVariable`, "arena" or "scratch" (the thread's own), or "length": of a flat plan or a count
 Variable: TypeAlias = Hashable
 
 
@@ -59,6 +60,7 @@ class Launches:
     steps: list[Launch] = field(default_factory=list)
     arena_bytes: int = 0
     scratch_bytes: int = 0  # for each thread
+    counts: tuple[int, int] = (0, 0)  # where the arena has counts that decide the results' length, and how many
 
 
 class _Keyed(str):
@@ -83,30 +85,6 @@ def compiled(program: Program) -> Any:
     return _load(key)
 
 
-class _Space:
-    """Hands out offsets, and takes them back for buffers of the same size."""
-
-    def __init__(self) -> None:
-        self.size = 0
-        self.offsets: dict[Buffer, int] = {}
-        self._free: dict[int, list[int]] = {}
-
-    def place(self, uses: Sequence[Iterable[Buffer]], sizes: dict[Buffer, int]) -> None:
-        """`uses` lists the buffers that each step touches."""
-        last = {buffer: step for step, buffers in enumerate(uses) for buffer in buffers}
-        for step, buffers in enumerate(uses):
-            touched = [buffer for buffer in dict.fromkeys(buffers) if buffer in sizes]
-            for buffer in touched:
-                if buffer not in self.offsets and (free := self._free.get(sizes[buffer])):
-                    self.offsets[buffer] = free.pop()
-                elif buffer not in self.offsets:
-                    self.offsets[buffer] = self.size
-                    self.size += (sizes[buffer] + 63 | 127) - 63  # an odd number of lines, to spread over cache sets
-            for buffer in touched:
-                if last[buffer] == step:
-                    self._free.setdefault(sizes[buffer], []).append(self.offsets[buffer])
-
-
 @dataclass
 class _Stage:
     """A kernel with its schedules and tiles chosen."""
@@ -114,20 +92,12 @@ class _Stage:
     nests: list[Scheduled]
     tiling: Tiling
     partials: dict[Buffer, Buffer] = field(default_factory=dict)  # where each chunk keeps its copy of a state
+    per_tile: dict[Buffer | None, int] = field(default_factory=dict)  # see `counting.Pass`
 
     @property
     def buffers(self) -> list[Buffer]:
         addresses = [address for _, loops in self.nests for address in (*loops.reads, *loops.writes)]
         return [self.partials.get(address.buffer, address.buffer) for address in addresses if address.buffer]
-
-
-def _merge(reducer: Reducer, partials: Sequence[Buffer], states: Sequence[Buffer]) -> Scheduled:
-    extents = partials[0].shape
-    values = tuple([Value("load", state.dtype, (), i) for i, state in enumerate(states)])
-    nest = Nest(extents, frozenset([0]), Effect("reduce", merging(reducer)), values, [], [], cost=reducer.cost)
-    reads = [Address(p, 0, (extents[1] * p.dtype.itemsize, p.dtype.itemsize), ()) for p in partials]
-    writes = [Address(state, 0, (0, state.dtype.itemsize), ()) for state in states]
-    return schedule(Loops(nest, list(extents), [True, False], [None, 0], reads, writes), host_target(), vector=1)
 
 
 def _in_input_order(loops: Loops, tiles: Tiling) -> Tiling:
@@ -142,12 +112,10 @@ def _in_input_order(loops: Loops, tiles: Tiling) -> Tiling:
 
 def _with_owners(scheduled: Scheduled, tiles: Tiling, threads: int) -> Tiling:
     """Share out a scatter's destinations. Each still gets its updates in order, so no bit depends on this."""
-    program, loops = scheduled
+    loops = scheduled.loops
     write, buffer = loops.nest.writes[0], loops.nest.written[0]
     extent = buffer.shape[write.indirect[0][0]]
-    whole_rows = program.streams[-1].step == 1 and loops.extents[-1] >= program.lanes
-    worthwhile = whole_rows or buffer.nbytes > _SHARED_SCATTER_BYTES or loops.nest.cost > 40
-    owners = -(-threads // tiles.blocks) if worthwhile and tiles.nanoseconds > 4 * tiling.PARALLEL_NS else 1
+    owners = -(-threads // tiles.blocks) if tiles.nanoseconds > 4 * tiling.PARALLEL_NS else 1
     return tiles._replace(cuts=[Cut(_OWNERS, extent, -(-extent // owners)), *tiles.cuts])
 
 
@@ -170,7 +138,7 @@ def _stages(kernel: Kernel, threads: int) -> list[_Stage]:
         if copies == 1 and max(extent for _, extent in reduced) <= SMALL:
             continue
         partials = [Buffer((copies, state.nbytes // state.dtype.itemsize), state.dtype) for state in states]
-        merge = _merge(reducer, partials, states)
+        merge = schedule(merging_loops(reducer, partials, states), host_target(), vector=1)
         compiled(merge.program)  # even if this size does not need it, so that no other size compiles
         if copies > 1:
             stages[0].partials.update(zip(states, partials, strict=True))
@@ -178,10 +146,16 @@ def _stages(kernel: Kernel, threads: int) -> list[_Stage]:
     return stages
 
 
+def _is_far(loops: Loops) -> bool:
+    """Whether some rows are likely to be missing from the cache when an index asks for them."""
+    addresses = [a for a in (*loops.reads, *loops.writes) if a.indirect or loops.nest.effect.kind == "scatter"]
+    return any(address.buffer and address.buffer.nbytes > _FAR_BYTES for address in addresses)
+
+
 class _Binder:
     """Makes the arguments of one stage's nests."""
 
-    def __init__(self, stage: _Stage, local: set[Buffer], arena: _Space, flat_length: int | None) -> None:
+    def __init__(self, stage: _Stage, local: set[Buffer], arena: Space, flat_length: int | None) -> None:
         self.stage, self.arena, self.flat_length = stage, arena, flat_length
         self.cuts = stage.tiling.cuts
         # A local buffer holds one tile: (the bytes in the whole of a cut dimension, the bytes in a tile of it)
@@ -192,7 +166,7 @@ class _Binder:
                     cuts = [(write.strides[loops.shared.index(cut.axis)], cut) for cut in self.cuts if self._folds(cut)]
                     folds = [(stride * cut.extent, stride * cut.tile) for stride, cut in cuts]
                     self.folds[write.buffer] = sorted(folds, reverse=True)
-        self.scratch = _Space()
+        self.scratch = Space()
         sizes = {buffer: self._folded(buffer, buffer.nbytes) for buffer in self.folds}
         self.scratch.place([loops.nest.buffers for _, loops in stage.nests], sizes)
 
@@ -215,6 +189,9 @@ class _Binder:
         for position, cut in enumerate(self.cuts):
             if cut.axis == _OWNERS or (buffer in self.folds and self._folds(cut)):
                 continue
+            if buffer in self.stage.per_tile:
+                terms.append((TileVariable(position, "chunk"), self.stage.per_tile[buffer]))
+                continue
             axis = loops.shared.index(cut.axis)
             terms.append((TileVariable(position, "start"), self._folded(buffer, address.strides[axis])))
             if partial and loops.reduced[axis]:
@@ -229,6 +206,8 @@ class _Binder:
     def _streamed_bytes(self, loops: Loops) -> Sum:
         """A result that the nest does not also read may bypass the cache."""
         written = loops.nest.written
+        if written and written[0].counted:
+            return Sum(0, [("length", sum(buffer.dtype.itemsize for buffer in written))])
         if len(written) != 1 or written[0].role == "temporary" or any(r.buffer is written[0] for r in loops.reads):
             return Sum(0)
         return Sum(0, [("length", written[0].dtype.itemsize)]) if self.flat_length else Sum(written[0].nbytes)
@@ -242,7 +221,7 @@ class _Binder:
 
         sums = [of_tile(axis, "size", extent) for axis, extent in zip(loops.shared, loops.extents, strict=True)]
         steps = [of_tile(axis, "step", 0).terms for axis in itertools.compress(loops.shared, loops.reduced)]
-        sums += [Sum(0, [*itertools.chain(*steps)]), self._streamed_bytes(loops)]
+        sums += [Sum(0, [*itertools.chain(*steps)]), self._streamed_bytes(loops), Sum(_is_far(loops))]
         sums += [of_tile(_OWNERS, "start", 0), of_tile(_OWNERS, "size", 0), *map(Sum, loops.nest.numbers)]
         for position, address in enumerate((*loops.reads, *loops.writes)):
             sums.append(self._pointer(address, loops, position >= len(loops.reads)))
@@ -260,13 +239,19 @@ def _local_buffers(stage: _Stage, stages_using: Counter[Buffer]) -> set[Buffer]:
 
 def launches(nests: Sequence[Nest], threads: int, flat_length: int | None = None) -> Launches:
     """With `flat_length`, the one axis has that extent only as an example, and takes another from each call."""
-    stages = [stage for kernel in group(repacked(nests)) for stage in _stages(kernel, threads)]
+    ending: list[_Stage] = []
+    if nests and nests[-1].effect.kind == "compact":
+        *nests, compact = counting.with_packed_mask(nests)
+        *passes, counts = counting.passes(compact)
+        ending = [_Stage([scheduled], tiles, {}, per_tile) for scheduled, tiles, per_tile in passes]
+    stages = [stage for kernel in group(repacked(with_checks_inside(nests))) for stage in _stages(kernel, threads)]
+    stages += ending
     stages_using = Counter(buffer for stage in stages for buffer in set(stage.buffers))
     local = [_local_buffers(stage, stages_using) for stage in stages]
     uses = [[b for b in stage.buffers if b not in mine] for stage, mine in zip(stages, local, strict=True)]
-    arena = _Space()
+    arena = Space()
     arena.place(uses, {b: b.nbytes for buffers in uses for b in buffers if b.role == "temporary"})
-    result = Launches(arena_bytes=arena.size)
+    result = Launches(arena_bytes=arena.size, counts=(arena.offsets[counts], counts.shape[0]) if ending else (0, 0))
     for stage, mine in zip(stages, local, strict=True):
         binder = _Binder(stage, mine, arena, flat_length)
         calls = [Call(nest, compiled(nest.program), binder.arguments(nest.loops)) for nest in stage.nests]

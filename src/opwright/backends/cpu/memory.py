@@ -15,6 +15,8 @@ from opwright.backends.cpu.schedule import Stream
 from opwright.backends.cpu.vectors import I8, I32, POINTER, VOID, Register, call, shuffle, suffix
 from opwright.dtypes import BOOL, INT64, UINT8, DType
 
+LINE = 64  # bytes in a cache line
+
 
 class Span(NamedTuple):
     """The lanes of one step."""
@@ -65,7 +67,7 @@ def _zipped(code: Code, columns: Sequence[Register]) -> list[Register]:
 class Memory:
     def __init__(self, code: Code, lanes: int, vector_bytes: int) -> None:
         self.code, self.builder = code, code.builder
-        self._counter = dtypes.signed(min(32, 8 * vector_bytes // lanes))  # lanes of it fill one register
+        self._counter = dtypes.signed(min(32, max(8, 8 * vector_bytes // lanes)))  # lanes of it fill one register
 
     def spread(self, word: Word, width: int) -> Register:
         return vectors.spread(self.builder, vectors.from_scalar(self.builder, word.register), width)
@@ -86,6 +88,10 @@ class Memory:
         """start + lane * stride."""
         steps = self.builder.mul(vectors.sequence(range(width), INT64), self.spread(stride, width))
         return self.builder.add(self.spread(start, width), steps)
+
+    def prefetch(self, address: Word) -> None:
+        """Any address will do; nothing is read."""
+        call(self.builder, "llvm.prefetch.p0", VOID, address.pointer, I32(0), I32(3), I32(1))
 
     def _reversed(self, vector: Register) -> Register:
         return shuffle(self.builder, vector, None, range(vector.type.count - 1, -1, -1))

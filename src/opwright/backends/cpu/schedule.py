@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from opwright.backends.cpu.target import Target
 from opwright.dtypes import DType
 from opwright.graph.sizes import SMALL
+from opwright.kernels.dependence import bit_mask, dependence
 from opwright.kernels.loops import Loops
 from opwright.kernels.nest import Address, Effect
 from opwright.kernels.printer import spell_values
-from opwright.maths.scalar import Rewriter, Value, walk
+from opwright.maths.scalar import Rewriter, Value
 
 _MOST_UNROLLED_COST = 400  # instructions, which compile time limits
 _HEAVY = 150  # a body this long has enough independent work without a second vector, and is compiled once
@@ -22,6 +23,8 @@ _LIGHT = 6  # a body this short is mostly loop overhead
 
 # What a vector costs, in instructions
 _SHUFFLED = 2.5  # an access with a small stride, among others that fill the gaps
+_FINDING_A_ROW = 7
+_INDEXED = 3.0  # each lane of a gather or a scatter
 _ACROSS_LANES = 12  # combining the lanes of a reduction
 _SHORT_ROW = 6  # starting a loop that runs once
 
@@ -34,6 +37,7 @@ class Stream(NamedTuple):
     step: int | None  # in elements along the vector axis; None unless it is -1, 0 or small
     moves: tuple[bool, ...]  # along each axis
     indirect: int
+    index_step: int | None = None  # as `step`, along the axis of a scatter's indices
 
 
 class Place(NamedTuple):
@@ -46,6 +50,7 @@ class Copy(NamedTuple):
 
     values: tuple[Value, ...]
     writes: tuple[Place, ...]
+    faults: tuple[Value, ...]  # the call fails if one is true
 
 
 @dataclass(frozen=True)
@@ -53,9 +58,9 @@ class Program:
     """The loops run outermost first, and the last is on lanes. A reduction's tiles run along its last reduced.
 
     The arguments are: an extent for each axis; whether the written states hold earlier tiles; the size of
-    the written buffer if it may bypass the cache; the first destination and the number of destinations
-    that this call owns; the numbers; and for each stream its address, a stride for each axis along which it
-    moves, and its indirect strides.
+    the written buffer if it may bypass the cache; whether rows are worth prefetching; the first destination and
+    the number of destinations that this call owns; the numbers; and for each stream its address, a stride for
+    each axis along which it moves, and its indirect strides.
     """
 
     effect: Effect
@@ -65,32 +70,19 @@ class Program:
     numbers: int
     lanes: int  # in one register
     registers: int  # in each step of the main loop; 0 if the masked loop does everything
+    row: int = 0  # the extent of the last axis, if it is compiled in
+    index_axis: int = -1  # of a scatter: the last along which it cannot update whole vectors
 
     @property
     def text(self) -> str:
         header = (self.effect, self.reduced, self.streams, self.numbers, self.lanes, self.registers)
-        body = spell_values([value for copy in self.copies for value in copy.values])
-        return f"{header} {[copy.writes for copy in self.copies]}\n{body}"
+        body = spell_values([value for copy in self.copies for value in (*copy.values, *copy.faults)])
+        return f"{header} {self.row} {self.index_axis} {[(c.writes, len(c.faults)) for c in self.copies]}\n{body}"
 
 
 class Scheduled(NamedTuple):
     program: Program
     loops: Loops  # in the program's order; its reads and then its writes are the program's streams
-
-
-def dependence(roots: Sequence[Value], moves: Callable[[Value], int]) -> dict[Value, int]:
-    """For each value, a bit for each axis along which it changes. `moves` gives them for a read."""
-    masks: dict[Value, int] = {}
-    for value in walk(roots):
-        mask = moves(value) if value.op in ("load", "position") else 0
-        for arg in value.args:
-            mask |= masks[arg]
-        masks[value] = mask
-    return masks
-
-
-def bit_mask(flags: Sequence[int]) -> int:
-    return sum([1 << axis for axis, flag in enumerate(flags) if flag])
 
 
 def _step(address: Address, axis: int) -> int | None:
@@ -106,7 +98,7 @@ class _Scheduler:
     def __init__(self, loops: Loops, target: Target) -> None:
         self.loops, self.target, self.nest = loops, target, loops.nest
         moving = [bit_mask(read.strides) for read in loops.reads]
-        self.masks = dependence(self.nest.values, lambda value: moving[value.attr])
+        self.masks = dependence((*self.nest.values, *self.nest.faults), lambda value: moving[value.attr])
         # The axes along which each access's indirect indices change
         self.jumps = [0] * len(loops.reads)
         for value in self.masks:
@@ -121,6 +113,18 @@ class _Scheduler:
         sizes = [value.dtype.itemsize for value, mask in self.masks.items() if mask >> axis & 1]
         written = [write.buffer.dtype.itemsize for write in self.loops.writes if write.buffer]
         return self.target.vector_bytes // max([1, *sizes, *written])
+
+    def work(self, axis: int) -> int:
+        """The nest's instructions for each step along `axis`. Finding a row is no part of that."""
+        found = sum(1 for jumps in (*self.jumps, self.scatter_jumps) if jumps and not jumps >> axis & 1)
+        return max(self.nest.cost - _FINDING_A_ROW * found, 0)
+
+    def is_fixed_row(self, axis: int) -> bool:
+        """A short row that an index picks is moved as one vector of just its length, which needs no mask or loop."""
+        loops, kind = self.loops, self.nest.effect.kind
+        jumps = [jumps for jumps in (*self.jumps, self.scatter_jumps) if jumps]
+        is_row = bool(jumps) and not any(each >> axis & 1 for each in jumps) and not loops.reduced[axis]
+        return is_row and 1 < loops.extents[axis] <= SMALL and kind in ("store", "scatter")
 
     def unrolled_axes(self, vector: int) -> list[int]:
         """Short axes whose elements lie between those of neighbouring lanes."""
@@ -164,14 +168,16 @@ class _Scheduler:
             step = _step(address, axis) or 0
             together = copies * sum(other.buffer is address.buffer for other in loops.reads) if not is_write else copies
             if slow or (is_write and step > together):
-                each = lanes * (2.0 if is_write else 1.0)
+                each = lanes * (_INDEXED if address.indirect else 2.0 if is_write else 1.0)
             else:
                 each = 0.5 if step == 0 else 1 if step <= 1 else max(_SHUFFLED, step / together)
             cost += each / (8 if is_write and reduces else 1)
         along = reduces and loops.reduced[axis]
         if extent > SMALL:
             return (cost + along * _ACROSS_LANES / 8) / lanes
-        return (cost * math.ceil(extent / lanes) + _SHORT_ROW + along * _ACROSS_LANES) / extent
+        return (
+            cost * math.ceil(extent / lanes) + _SHORT_ROW * (not self.is_fixed_row(axis)) + along * _ACROSS_LANES
+        ) / extent
 
     def vector_axis(self) -> int:
         extents = self.loops.extents
@@ -229,7 +235,14 @@ def schedule(loops: Loops, target: Target, vector: int | None = None) -> Schedul
 
         mine = write_places[copy * len(loops.writes) : (copy + 1) * len(loops.writes)]
         places = tuple([Place(len(reads) + stream, offset) for stream, offset in mine])
-        return Copy(tuple(map(Rewriter(placed), nest.values)), places)
+        rewrite = Rewriter(placed)
+        values, faults = tuple(map(rewrite, nest.values)), tuple(map(rewrite, nest.faults))
+        return Copy((), (), values + faults) if nest.effect.kind == "require" else Copy(values, places, faults)
+
+    index_axis = -1
+    if nest.effect.kind == "scatter":
+        jumping = [place for place, axis in enumerate(order) if scheduler.scatter_jumps >> axis & 1]
+        index_axis = len(order) - 1 if loops.reduced[vector] else max(jumping, default=-1)
 
     streams = [
         Stream(
@@ -238,16 +251,20 @@ def schedule(loops: Loops, target: Target, vector: int | None = None) -> Schedul
             _step(address, -1),
             tuple([stride != 0 for stride in address.strides]),
             len(address.indirect),
+            _step(address, index_axis)
+            if index_axis >= 0 and (index_axis == len(order) - 1 or not address.strides[-1])
+            else None,
         )
         for address in (*reads, *writes)
     ]
-    cost = nest.cost * len(points)
+    cost = scheduler.work(vector) * len(points)
     one_register = any(scheduler.is_lane_by_lane(vector)) or len(reads) + len(writes) > 8
     registers = 0 if cost > _HEAVY else 1 if one_register else 4 if cost <= _LIGHT else 2
     reduced = [loops.reduced[axis] for axis in order]
     copies = tuple(map(body, range(len(points))))
+    lanes, row = scheduler.lanes(vector), loops.extents[vector] * scheduler.is_fixed_row(vector)
     program = Program(
-        nest.effect, tuple(reduced), tuple(streams), copies, len(nest.numbers), scheduler.lanes(vector), registers
+        nest.effect, tuple(reduced), tuple(streams), copies, len(nest.numbers), lanes, registers, row, index_axis
     )
     extents, shared = [loops.extents[axis] for axis in order], [loops.shared[axis] for axis in order]
     return Scheduled(

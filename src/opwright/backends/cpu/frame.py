@@ -1,0 +1,240 @@
+"""What every schedule's code stands on: the arguments, the streams' addresses as the loops move, and the values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from llvmlite import ir
+
+from opwright.backends.cpu import primitives, vectors
+from opwright.backends.cpu.code import Code, Number, Word
+from opwright.backends.cpu.memory import LINE, Memory, Span
+from opwright.backends.cpu.schedule import Place, Program
+from opwright.backends.cpu.target import Target
+from opwright.backends.cpu.vectors import VOID, Register
+from opwright.dtypes import INT64, DType
+from opwright.kernels.dependence import bit_mask, dependence
+from opwright.maths import portable
+from opwright.maths.scalar import Value, eager_args, walk
+
+FAILED = 1
+ROWS_AHEAD = 8  # of a gather or a scatter: enough lines in flight to cover the latency of memory
+_PREFETCHED_BYTES = 1024  # of a row; by its end the hardware has noticed the stream
+# Smaller results are likely to be in cache for their reader; larger ones would only push the input out.
+_BYPASS_CACHE_BYTES = 24 << 20
+
+
+def _nothing() -> None:
+    pass
+
+
+class Frame:
+    def __init__(self, program: Program, code: Code, target: Target) -> None:
+        self.program, self.code, self.builder, self.target = program, code, code.builder, target
+        self.rank, self.streams = len(program.reduced), program.streams
+        self.lane_axis = self.rank - 1
+        self.memory = Memory(code, program.lanes, target.vector_bytes)
+        self.emit = primitives.Emitter(code.builder, target, self._leaf)
+        self.expand = portable.expander(lambda value: primitives.is_native(target, value))
+        self.values = [[self.expand(value) for value in copy.values] for copy in program.copies]
+        self.span = Span(1)
+
+        words = (code.args[0][position] for position in range(1 << 30))
+        self.extents = [next(words) for _ in range(self.rank)]
+        if program.row:
+            self.extents[-1] = code.word(program.row)
+        self.seen, self.written_bytes, self.is_far, self.first_owned, self.owned = (next(words) for _ in range(5))
+        self._numbers = [next(words) for _ in range(program.numbers)]
+        self.addresses, self.strides, self.indirect_strides = [], [], []
+        for stream in program.streams:
+            self.addresses.append(next(words))
+            strides = [next(words) if moves else code.word(0) for moves in stream.moves]
+            if stream.dtype and stream.step is not None:
+                strides[-1] = code.word(stream.step * stream.dtype.itemsize)
+            self.strides.append(strides)
+            self.indirect_strides.append([next(words) for _ in range(stream.indirect)])
+
+        self._faults = [self.expand(fault) for copy in program.copies for fault in copy.faults]
+        roots = [*[value for values in self.values for value in values], *self._faults]
+        self.masks = dependence(roots, lambda value: bit_mask(program.streams[value.attr.stream].moves))
+        self._eager = [value for value in walk(roots, (), eager_args) if value.op != "constant"]
+        self.cost = sum(1 for value in self._eager if self.masks[value] >> self.lane_axis)  # of a step, roughly
+        self._reach: dict[int, int] = {}
+        for value in self.masks:
+            if value.op == "load":
+                self._reach[value.attr.stream] = max(self._reach.get(value.attr.stream, 0), value.attr.offset)
+        self.bound = 0  # a bit for each axis whose loop is open
+        self.checks = True  # whether the loops that are open now have to look for faults
+        self._hoist(-1)
+
+    def _hoist(self, opened: int) -> None:
+        for value in self._eager:
+            if not self.masks[value] & ~self.bound:
+                self.emit(value)
+        for fault in self._faults if self.checks else ():
+            mask = self.masks[fault]
+            if not mask & ~self.bound and (opened < 0 or mask >> opened & 1):
+                failing = self.emit(fault)
+                if failing.type.count > 1:
+                    failing = self.builder.and_(failing, self.memory.mask(self.span))
+                with self.code.when(self.code.word(vectors.any_lane(self.builder, failing)), likely=False):
+                    self.code.give(FAILED)
+
+    def restart(self, addresses: list[Word]) -> None:
+        """Start the streams elsewhere, and forget what was computed from them."""
+        self.addresses, self.emit.known = addresses, {}
+        self._hoist(-1)
+
+    @contextmanager
+    def unchecked(self) -> Iterator[None]:
+        outer, self.checks = self.checks, False
+        yield
+        self.checks = outer
+
+    @contextmanager
+    def lanes_along(self, axis: int) -> Iterator[None]:
+        """Put the axis of a scatter's indices on the lanes for a while."""
+        self.lane_axis = axis
+        self.streams = tuple([stream._replace(step=stream.index_step) for stream in self.streams])
+        yield
+        self.lane_axis, self.streams = self.rank - 1, self.program.streams
+
+    @contextmanager
+    def moved(self, axis: int, position: Word, binds: bool = True, span: Span | None = None) -> Iterator[None]:
+        """Go `position` steps along an axis, and compute whatever no other loop changes."""
+        outer = self.addresses, self.bound, self.span
+        self.addresses = [
+            address + position * strides[axis] if stream.moves[axis] else address
+            for address, strides, stream in zip(self.addresses, self.strides, self.program.streams, strict=True)
+        ]
+        self.bound |= binds << axis
+        self.span = span or self.span
+        with self.emit.scope():
+            self._hoist(axis)
+            yield
+        self.addresses, self.bound, self.span = outer
+
+    def jump(self, stream: int, indices: Sequence[Value]) -> Register:
+        """How far indirect indices move an address."""
+        width = max([1, *[self.emit(index).type.count for index in indices]])
+        total = vectors.uniform(0, INT64, width)
+        for index, stride in zip(indices, self.indirect_strides[stream], strict=True):
+            total = self.builder.add(
+                total, self.builder.mul(self.emit(index, width), self.memory.spread(stride, width))
+            )
+        return total
+
+    def lane_addresses(self, stream: int, offset: int, jump: Register) -> Register:
+        width = self.span.width
+        ramp = self.memory.ramp(self.addresses[stream] + offset, self.strides[stream][self.lane_axis], width)
+        return self.builder.add(ramp, vectors.spread(self.builder, jump, width))
+
+    def scalar(self, vector: Register) -> Word:
+        return self.code.word(vectors.lane(self.builder, vector))
+
+    def _leaf(self, value: Value) -> Register:
+        builder = self.builder
+        if value.op == "number":
+            bits = vectors.from_scalar(builder, self._numbers[value.attr].narrow(ir.IntType(value.dtype.bits)))
+            return builder.bitcast(bits, vectors.vector_type(value.dtype, 1))
+        index, offset = value.attr
+        stream, jump = self.streams[index], self.jump(index, value.args)
+        if jump.type.count > 1 or (stream.dtype is None and stream.moves[self.lane_axis]):
+            addresses = self.lane_addresses(index, offset * (stream.dtype.itemsize if stream.dtype else 1), jump)
+            return self.memory.gather(stream, addresses, self.span) if stream.dtype else addresses
+        address = self.addresses[index] + self.scalar(jump) if value.args else self.addresses[index]
+        if stream.dtype is None:
+            return self.memory.spread(address + offset, 1)
+        stride = self.strides[index][self.lane_axis]
+        return self.memory.load(stream, address, stride, offset, self.span, self._reach[index])
+
+    def apply(
+        self, function: Callable[..., Sequence[Value]], types: Sequence[DType], *groups: Sequence[Register]
+    ) -> list[Register]:
+        """Emit a function of the scalar IR, each of whose arguments is a group of registers of `types`."""
+        arguments = []
+        for group in groups:
+            # The attribute keeps the rewriter from taking two of them for the same value.
+            arguments.append([self.expand(Value("given", dtype, (), object())) for dtype in types])
+            self.emit.known.update(zip(arguments[-1], group, strict=True))
+        width = max(register.type.count for group in groups for register in group)
+        return [self.emit(self.expand(result), width) for result in function(*arguments)]
+
+    def load_written(self, place: Place, jump: Number = 0) -> Register:
+        stream, offset = place
+        reach = max(other.offset for copy in self.program.copies for other in copy.writes if other.stream == stream)
+        address, stride = self.addresses[stream] + jump, self.strides[stream][-1]
+        return self.memory.load(self.program.streams[stream], address, stride, offset, self.span, reach)
+
+    def store(self, results: Sequence[Sequence[Register]], jump: Number = 0, misfit: Word | None = None) -> None:
+        """Write the results of each copy."""
+        columns: dict[int, dict[int, Register]] = {}
+        for copy, registers in zip(self.program.copies, results, strict=True):
+            for (stream, offset), register in zip(copy.writes, registers, strict=True):
+                columns.setdefault(stream, {})[offset] = register
+        for stream, vectors_at in columns.items():
+            address, stride = self.addresses[stream] + jump, self.strides[stream][-1]
+            self.memory.store(self.program.streams[stream], address, stride, vectors_at, self.span, misfit)
+
+    def store_all(self, loops: Callable[[Callable[[Word], None]], None]) -> None:
+        """Run `loops` around a body that writes each value."""
+        may_bypass = self.target.is_x86 and not self.program.row
+        misfit = self.written_bytes < _BYPASS_CACHE_BYTES if may_bypass else None
+        loops(lambda _: self.store([[self.emit(value) for value in values] for values in self.values], misfit=misfit))
+        if misfit is not None:
+            with self.code.when(misfit.eq(0)):
+                self.code.call("llvm.x86.sse.sfence", result=VOID)
+
+    def prefetch_row(self, stream: int, jump: Number = 0) -> None:
+        dtype, first = self.streams[stream].dtype, self.addresses[stream] + jump
+        if dtype and self.streams[stream].step == 1:
+            end = first + self.code.min(self.extents[-1] * dtype.itemsize, _PREFETCHED_BYTES)
+            with self.code.filled_range(first & -LINE, end, LINE) as line:
+                self.memory.prefetch(line)
+
+    def gathered_rows(self, axis: int) -> list[Value]:
+        """The loads of rows whose indices are known once the loop of `axis` is open."""
+        loads = [value for value in self._eager if value.op == "load" and value.args and axis < self.rank - 1]
+        return [load for load in loads if max(self.masks[index].bit_length() for index in load.args) == axis + 1]
+
+    def prefetch_gathered_rows(self, axis: int) -> None:
+        for load in self.gathered_rows(axis):
+            self.prefetch_row(load.attr.stream, self.scalar(self.jump(load.attr.stream, load.args)))
+
+    def outer_loops(self, count: int, body: Callable[[list[Word]], None], positions: Sequence[Word] = ()) -> None:
+        axis, code = len(positions), self.code
+        if axis == count:
+            return body(list(positions))
+        with code.filled_range(0, self.extents[axis]) as position:
+            if self.gathered_rows(axis) and not self.program.row:  # short rows overlap by themselves
+                with code.when(self.is_far), self.unchecked():  # noqa: SIM117
+                    with self.moved(axis, code.min(position + ROWS_AHEAD, self.extents[axis] - 1)):
+                        self.prefetch_gathered_rows(axis)
+            with self.moved(axis, position):
+                self.outer_loops(count, body, [*positions, position])
+
+    def steps(
+        self, count: Word, body: Callable[[Word], None], lanes: int, wide: int, narrow: Callable[[], None] = _nothing
+    ) -> None:
+        """Run `body` on `count` elements: in steps of `wide` unless that is 0, then `narrow`, then in masked steps."""
+        code, axis = self.code, self.lane_axis
+        done: Number = 0
+        if wide:
+            done = count & -wide
+            with code.range(0, done, wide) as position, self.moved(axis, position, span=Span(wide)):
+                body(position)
+        narrow()
+        with code.range(done, count, lanes) as position:  # noqa: SIM117
+            with self.moved(axis, position, span=Span(lanes, code.min(count - position, lanes))):
+                body(position)
+
+    def vector_loop(self, count: Word, body: Callable[[Word], None], narrow: Callable[[], None] = _nothing) -> None:
+        program, start = self.program, self.code.word(0)
+        if not program.row:
+            return self.steps(count, body, program.lanes, program.lanes * program.registers, narrow)
+        with self.moved(self.rank - 1, start, span=Span(program.row)):
+            body(start)
+
+    def all_loops(self, body: Callable[[Word], None], positions: Sequence[Word] = ()) -> None:
+        self.outer_loops(self.rank - 1, lambda _: self.vector_loop(self.extents[-1], body), positions)
