@@ -41,8 +41,9 @@ def _curvature(x: Node, linear: float, cubic: float) -> Node:
     """The second derivative of x * sigmoid(linear * x + cubic * x**3)."""
     x = _finite(x)
     gate, rate = x * (linear + cubic * (x * x)), linear + 3 * cubic * (x * x)
-    bend: Node = 2 * rate + x * (6 * cubic * x + rate * rate * OPS["tanh"](-0.5 * gate))
-    return sigmoid_slope(gate) * bend
+    bend = 2 * rate + x * (6 * cubic * x + rate * rate * OPS["tanh"](-0.5 * gate))
+    curvature: Node = sigmoid_slope(gate) * bend
+    return curvature
 
 
 _silu_slope = helper(activation.silu_slope, lambda t, _, x: t * _curvature(x, 1, 0), cost=26)
