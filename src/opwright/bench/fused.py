@@ -175,7 +175,7 @@ def _spellings(recipe: Function, attributes: dict[str, Any]) -> dict[str, Callab
     }
 
 
-def cases(random: Random) -> Iterator[Case]:
+def cases(random: Random, scale: float = 1) -> Iterator[Case]:
     def both(
         group: str, recipe: Function, gradient: Sequence[int], make: Function, *sizes: Any, **attributes: Any
     ) -> Iterator[Case]:
@@ -187,7 +187,7 @@ def cases(random: Random) -> Iterator[Case]:
             )
 
     def near(size: int) -> int:
-        return about(random, size)
+        return max(2, round(scale * about(random, size)))
 
     job, other = functools.partial(both, "fused jobs"), functools.partial(both, "other fused functions")
     yield from job(recipes.sinkhorn_step, (0, 1, 2), clouds, near(4000), near(4000))

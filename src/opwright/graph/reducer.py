@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from opwright.dtypes import DType
 from opwright.graph import shapes
@@ -65,7 +65,13 @@ class Reducer:
         return [item.dtype for item in self.tile(*[Value("operand", dtype) for dtype in operands])]
 
     def unrolled(self, elements: Sequence[State]) -> State:
-        """The state of a few elements, written out in their order."""
+        """The state of a few elements, as calls that are expanded only when a kernel is compiled."""
+        args = tuple([value for element in elements for value in element])
+        types = self.state_types(tuple([value.dtype for value in elements[0]]))
+        return [Value("call", dtype, args, _Item(self, len(elements), i)) for i, dtype in enumerate(types)]
+
+    def written_out(self, elements: Sequence[State]) -> State:
+        """The state of a few elements, combined in their order."""
         operands = [Value("operand", value.dtype, (), i) for i, value in enumerate(elements[0])]
         state = self.tile(*operands)
         totals: dict[Value, State] = {}
@@ -83,6 +89,24 @@ class Reducer:
                     copy[value] = Value(value.op, value.dtype, args, value.attr)
         share = Rewriter()
         return [share(copies[0][item]) for item in state]
+
+
+class _Item(NamedTuple):
+    """An item of the state of a few elements. The expander shares what the items have in common."""
+
+    reducer: Reducer
+    elements: int
+    position: int
+
+    def __repr__(self) -> str:
+        return f"{self.reducer}_of_{self.elements}" + (f".{self.position}" if self.position else "")
+
+    def body(self, *args: Value) -> Value:
+        each = len(args) // self.elements
+        return _written_out(self.reducer, tuple([args[i : i + each] for i in range(0, len(args), each)]))[self.position]
+
+
+_written_out = functools.lru_cache(maxsize=1)(Reducer.written_out)  # the items of a state come one after the other
 
 
 @functools.cache
