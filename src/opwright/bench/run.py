@@ -16,10 +16,10 @@ from rich.table import Table
 
 import opwright as ow
 from opwright.backends.cpu.target import host_target
-from opwright.bench import elementwise, fused, peers
+from opwright.bench import elementwise, fused, indexing, peers, reductions
 from opwright.bench.timing import COPY, OUT, Result, measure
 
-_FAMILIES = (
+_FAMILIES = (elementwise, reductions, indexing, fused)
     elementwise,
     fused,
 )
