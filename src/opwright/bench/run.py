@@ -20,9 +20,6 @@ from opwright.bench import elementwise, fused, indexing, peers, reductions
 from opwright.bench.timing import COPY, OUT, Result, measure
 
 _FAMILIES = (elementwise, reductions, indexing, fused)
-    elementwise,
-    fused,
-)
 
 
 def _time(seconds: float | None) -> str:
