@@ -16,6 +16,7 @@ SMALL = 16
 _MOST_RECOMPUTED = 400
 _LONG_REDUCTION_COST = 120
 _GATHER_COST = 4
+_SATURATION_COST = 6  # of a float that becomes an integer
 
 
 def count(reduce: Node) -> int:
@@ -30,7 +31,8 @@ def is_short(reduce: Node) -> bool:
 
 def own_cost(node: Node) -> int:
     if node.op == "map":
-        return int(node.attr.cost)
+        saturates = node.dtype.is_integer and node.args[0].dtype.is_float
+        return int(node.attr.cost) + saturates * _SATURATION_COST
     if node.op == "reduce":
         return int(node.attr[0].cost)
     if node.op != "view":

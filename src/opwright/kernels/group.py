@@ -12,6 +12,7 @@ from opwright.graph.sizes import SMALL
 from opwright.kernels.nest import Buffer, Nest
 
 _MOST_RECOMPUTED_BYTES = 256 << 10  # in a tile of `SMALL` rows, the fewest over which a reduction runs well
+_LEAST_REDUCED = 256  # elements, to give a few threads partial states that are worth merging
 
 # For each of a kernel's shared axes, the dimension of a buffer that it runs over in every access.
 Dimensions: TypeAlias = dict[int, int]
@@ -101,6 +102,13 @@ def _outgrows_cache(kernel: Kernel, part: Kernel, matches: dict[int, int]) -> bo
     return False
 
 
+def _starves(kernel: Kernel, part: Kernel, matches: dict[int, int]) -> bool:
+    """Whether threads would be left with only a short axis that the part reduces, where they had more."""
+    if math.prod(kernel.shared[axis] for axis in matches) >= min(_LEAST_REDUCED, math.prod(part.shared.values())):
+        return False
+    return all(any(part.axes[nest][axis] in nest.reduced for nest in part.nests) for axis in matches.values())
+
+
 def _unwrapped(kernel: Kernel) -> Kernel:
     return kernel.parts[0] if len(kernel.parts) == 1 else kernel
 
@@ -141,7 +149,8 @@ def _joined(kernel: Kernel, part: Kernel) -> bool:
     if "scatter" in (part.nests[-1].effect.kind, kernel.nests[-1].effect.kind):
         return False
     matches = _matching_axes(kernel, part)
-    fits = any(kernel.shared[axis] > SMALL for axis in matches) and not _outgrows_cache(kernel, part, matches)
+    fits = any(kernel.shared[axis] > SMALL for axis in matches)
+    fits = fits and not _starves(kernel, part, matches) and not _outgrows_cache(kernel, part, matches)
     if fits:
         _join(kernel, part, matches)
     return fits

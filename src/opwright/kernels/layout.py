@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from opwright.graph.sizes import SMALL
 from opwright.kernels.nest import Access, Buffer, Nest
 
+_LEAST_ROW = 4  # a shorter row is worth less as a vector than its elements are across rows
+
 
 def _laid_out(accesses: Sequence[Access]) -> list[Access]:
     return [access for access in accesses if access.buffer and access.buffer.strides is not None]
@@ -32,13 +34,21 @@ def _memory_order(nest: Nest) -> tuple[int, ...]:
     return tuple(order)
 
 
-def _dimension_order(nest: Nest, write: Access, buffer: Buffer) -> list[int]:
+def _in_rows(nest: Nest) -> list[Buffer]:
+    """The buffers that a nest moves through together with the short rows that it finds by index."""
+    accesses = (*nest.reads, *nest.writes)
+    rows = {axis for access in accesses if access.indirect for axis, _ in access.indices[-1].terms}
+    rows = {axis for axis in rows if _LEAST_ROW <= nest.extents[axis] <= SMALL}
+    return [access.buffer for access in accesses if access.buffer and rows and rows & access.axes]
+
+
+def _dimension_order(nest: Nest, write: Access, buffer: Buffer, in_rows: bool) -> list[int]:
     order = list(range(len(buffer.shape)))
     moving = [dimension for dimension in order if write.indices[dimension].terms]
     ranked = sorted(moving, key=lambda d: max(nest.order.index(axis) for axis, _ in write.indices[d].terms))
     for place, dimension in zip(moving, ranked, strict=True):
         order[place] = dimension
-    if all(written.role == "temporary" for written in nest.written):
+    if not in_rows and all(written.role == "temporary" for written in nest.written):
         # A short innermost dimension would make every reader shuffle.
         order.sort(key=lambda dimension: buffer.shape[dimension] > SMALL)
     return order
@@ -47,10 +57,13 @@ def _dimension_order(nest: Nest, write: Access, buffer: Buffer) -> list[int]:
 def lay_out(nests: Sequence[Nest]) -> None:
     """A result keeps the memory order of what it is computed from."""
     scattered = {buffer for nest in nests if nest.effect.kind == "scatter" for buffer in nest.written}
+    in_rows = {buffer for nest in nests for buffer in _in_rows(nest)}
     for nest in nests:
         nest.order = _memory_order(nest)
         for write in nest.writes:
             buffer = write.buffer
             if buffer and buffer.strides is None:
-                rows_whole = buffer in scattered  # an index should find its row in one piece
-                buffer.lay_out(range(len(buffer.shape)) if rows_whole else _dimension_order(nest, write, buffer))
+                if buffer in scattered:  # an index should find its row in one piece
+                    buffer.lay_out(range(len(buffer.shape)))
+                else:
+                    buffer.lay_out(_dimension_order(nest, write, buffer, buffer in in_rows))

@@ -15,6 +15,7 @@ from opwright.graph.node import Node, Pick, Shape, walk
 from opwright.kernels import indices
 from opwright.kernels.indices import Linear, Point
 from opwright.kernels.nest import Access, Buffer, Effect, Index, Nest
+from opwright.kernels.packing import is_row_major
 from opwright.kernels.roots import choose_roots
 from opwright.maths import scalar
 from opwright.maths.combine import COMBINE
@@ -32,13 +33,6 @@ def _bits(number: float, dtype: DType) -> int:
     if not dtype.is_float:
         return int(scalar.rounded(number, INT64))
     return int.from_bytes(struct.pack("<f" if dtype is FLOAT32 else "<d", number), "little", signed=True)
-
-
-def _is_row_major(buffer: Buffer) -> bool:
-    packed = replace(buffer)
-    packed.lay_out(range(len(buffer.shape)))
-    triples = zip(buffer.shape, buffer.strides or (), packed.strides or (), strict=True)
-    return all(extent == 1 or given == wanted for extent, given, wanted in triples)
 
 
 class _NestBuilder:
@@ -141,7 +135,7 @@ class _NestBuilder:
 
     def _reshaped(self, node: Node, point: Point) -> Value:
         source = node.args[0]
-        if source.op == "input" and _is_row_major(buffer := self._buffers[source][0]):
+        if source.op == "input" and is_row_major(buffer := self._buffers[source][0]):
             alias = replace(buffer, shape=node.shape)
             alias.lay_out(range(node.ndim))
             self._buffers[node] = [alias]
