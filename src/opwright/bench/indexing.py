@@ -49,13 +49,13 @@ _SPELLINGS: dict[str, Spellings] = {
         "paddle": lambda paddle: lambda x, index, updates: paddle.scatter_nd_add(x, index.unsqueeze(1), updates),
     },
     "scatter max": {
-        "opwright": lambda ow: lambda *arrays, out=None: ow.scatter_reduce(*arrays, reduce="max", out=out),
+        "opwright": lambda ow: lambda x, index, updates: ow.scatter_reduce(x, index, updates, reduce="max"),
         "numpy": lambda numpy: _numpy_scatter(numpy.maximum),
         "torch": lambda torch: _torch_maximum,
         "jax": lambda jax: lambda x, index, updates: x.at[index].max(updates),
     },
     "take": {
-        "opwright": lambda ow: lambda x, index, out=None: ow.take(x, index, 0, out=out),
+        "opwright": lambda ow: lambda x, index: ow.take(x, index, 0),
         "numpy": lambda numpy: lambda x, index: x.take(index, 0),
         "torch": lambda torch: lambda x, index: x.index_select(0, index),
         "jax": lambda jax: lambda x, index: x[index],
@@ -97,7 +97,8 @@ def _moving(random: Random, op: str, size: int, row: int, pattern: str) -> Case:
 
     hopeless = "paddle" if "scatter" in op and count > 2_000_000 else None  # it takes a second for each call
     spellings = {name: spelling for name, spelling in _SPELLINGS[op].items() if name != hopeless}
-    return Case(_SCATTERS, f"{op} {count} rows of {row}, {slots} slots, {pattern}", arguments, spellings)
+    name = f"{op} {count} rows of {row}, {slots} slots, {pattern}"
+    return Case(_SCATTERS, name, arguments, spellings, takes_out=op not in ("take", "scatter max"))
 
 
 def _selecting(random: Random, op: str, size: int, rank: int, share: float, dtype: str) -> Case:

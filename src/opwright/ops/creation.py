@@ -59,7 +59,8 @@ def full(
     value = _fill_value("full", value, chosen)
     if context.is_tracing() and out is None:  # so that no array is made
         return traced.Traced(_full.function(traced.unboxed(value), shape, chosen))
-    return _full.call((shape, chosen), out, accumulate, value)
+    call = _full.call
+    return call((shape, chosen), out, accumulate, value)
 
 
 def _second(model: Value, value: Value) -> Value:
@@ -85,7 +86,8 @@ def full_like(
 ) -> Array:
     """`full` with the shape, the device and by default the type of x."""
     chosen = _dtype_of("full_like", x, dtype)
-    return _full_like.call((chosen,), out, accumulate, x, _fill_value("full_like", value, chosen))
+    call = _full_like.call
+    return call((chosen,), out, accumulate, x, _fill_value("full_like", value, chosen))
 
 
 _filled_like = Entry(
@@ -96,13 +98,15 @@ _filled_like = Entry(
 @builtin(1)
 def zeros_like(x: Array, dtype: Any = None, *, out: Array | None = None, accumulate: bool = False) -> Array:
     """`full_like` with 0."""
-    return _filled_like.call((0, dtype), out, accumulate, x)
+    call = _filled_like.call
+    return call((0, dtype), out, accumulate, x)
 
 
 @builtin(1)
 def ones_like(x: Array, dtype: Any = None, *, out: Array | None = None, accumulate: bool = False) -> Array:
     """`full_like` with 1."""
-    return _filled_like.call((1, dtype), out, accumulate, x)
+    call = _filled_like.call
+    return call((1, dtype), out, accumulate, x)
 
 
 def _tiled(shape: Shape, dtype: DType, pieces: Sequence[tuple[Sequence[int], Node]]) -> Node:
@@ -145,7 +149,8 @@ def concatenate(
     arrays: Sequence[Array], axis: int | None = 0, *, out: Array | None = None, accumulate: bool = False
 ) -> Array:
     """The arrays end to end along an axis."""
-    return _concatenate.call((axis,), out, accumulate, *arrays)
+    call = _concatenate.call
+    return call((axis,), out, accumulate, *arrays)
 
 
 @entry
@@ -160,7 +165,8 @@ def _stack(*arguments: Any) -> Node:
 @builtin(1)
 def stack(arrays: Sequence[Array], axis: int = 0, *, out: Array | None = None, accumulate: bool = False) -> Array:
     """The arrays side by side along a new axis."""
-    return _stack.call((axis,), out, accumulate, *arrays)
+    call = _stack.call
+    return call((axis,), out, accumulate, *arrays)
 
 
 @entry
@@ -198,4 +204,5 @@ def pad(x: Array, pad_width: Any, value: Array = 0, *, out: Array | None = None,
     """x with a border of one value. `pad_width` is as in NumPy: (before, after) for each axis, or for all."""
     if type(value) is not int or value:
         value = _fill_value("pad", value, _dtype_of("pad", x, None))
-    return _pad.call((pad_width,), out, accumulate, x, value)
+    call = _pad.call
+    return call((pad_width,), out, accumulate, x, value)

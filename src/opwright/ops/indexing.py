@@ -24,6 +24,7 @@ from opwright.ops.reduction import attains, total
 Mode: TypeAlias = Literal["raise", "skip"]
 Route: TypeAlias = tuple[list[Pick], Shape, list[Node]]  # a view's picks, shape and indices
 
+_WHOLE = builtins.slice(None)
 _INDIRECT = Pick(indirect=True)
 
 
@@ -97,7 +98,8 @@ def gather_nd(
     x: Array, index: Array, *, mode: Mode = "raise", out: Array | None = None, accumulate: bool = False
 ) -> Array:
     """x[index[..., 0], index[..., 1], ...]. With mode="skip", an index outside [0, n) reads 0."""
-    return _gather_nd.call((mode,), out, accumulate, x, index)
+    call = _gather_nd.call
+    return call((mode,), out, accumulate, x, index)
 
 
 @entry
@@ -110,7 +112,8 @@ def scatter_nd_add(
     x: Array, index: Array, updates: Array, *, mode: Mode = "raise", out: Array | None = None, accumulate: bool = False
 ) -> Array:
     """A copy of x with the updates added where `gather_nd` would read them. Duplicates add up."""
-    return _scatter_nd_add.call((mode,), out, accumulate, x, index, updates)
+    call = _scatter_nd_add.call
+    return call((mode,), out, accumulate, x, index, updates)
 
 
 @entry
@@ -130,7 +133,8 @@ def scatter_nd(
     accumulate: bool = False,
 ) -> Array:
     """`scatter_nd_add` into zeros."""
-    return _scatter_nd.call((shape, mode), out, accumulate, index, updates)
+    call = _scatter_nd.call
+    return call((shape, mode), out, accumulate, index, updates)
 
 
 @entry
@@ -157,7 +161,8 @@ def scatter_reduce(
     accumulate: bool = False,
 ) -> Array:
     """A copy of x in which each slice of the updates along `axis` is combined with the slice that it indexes."""
-    return _scatter_reduce.call((axis, reduce, mode), out, accumulate, x, indices, updates)
+    call = _scatter_reduce.call
+    return call((axis, reduce, mode), out, accumulate, x, indices, updates)
 
 
 def _flat_if_none(x: Node, axis: Any) -> tuple[Node, Any]:
@@ -175,13 +180,13 @@ def take(
     x: Array,
     indices: Array,
     axis: int | None = None,
-    *,
+    out: Array | None = None,  # in NumPy's order; keyword-only defaults would add a quarter to a tiny call
     mode: Mode = "raise",
-    out: Array | None = None,
     accumulate: bool = False,
 ) -> Array:
     """The slices of x at the indices along one axis, or the elements of x in row-major order."""
-    return _take.call((axis, mode), out, accumulate, x, indices)
+    call = _take.call
+    return call((axis, mode), out, accumulate, x, indices)
 
 
 @entry
@@ -209,7 +214,8 @@ def take_along_axis(
     accumulate: bool = False,
 ) -> Array:
     """An element of x for each index along one axis; the other axes broadcast."""
-    return _take_along_axis.call((axis, mode), out, accumulate, x, indices)
+    call = _take_along_axis.call
+    return call((axis, mode), out, accumulate, x, indices)
 
 
 def _slices(op: str, ndim: int, *lists: Any) -> tuple[builtins.slice, ...]:
@@ -223,7 +229,7 @@ def _slices(op: str, ndim: int, *lists: Any) -> tuple[builtins.slice, ...]:
     if 0 in strides:
         raise ValueError(f"{op}: a stride cannot be 0, but the strides are {list(strides)}")
     chosen = dict(zip(shapes.checked_axes(op, axes, ndim), map(builtins.slice, starts, ends, strides), strict=True))
-    return tuple(chosen.get(axis, builtins.slice(None)) for axis in range(ndim))
+    return tuple(chosen.get(axis, _WHOLE) for axis in range(ndim))
 
 
 def _sliced(x: Node, op: str, *lists: Any) -> Node:
@@ -235,11 +241,30 @@ def _sliced(x: Node, op: str, *lists: Any) -> Node:
 _copied_slice = Entry("slice", _sliced)
 
 
+def _plain_view(x: Array, axes: Any, starts: Any, ends: Any, strides: Any) -> Array | None:
+    """The usual call, with no more checks than NumPy's own. None leaves it to `_slice` to serve or to refuse."""
+    if type(x) is not np.ndarray or type(axes) not in (list, tuple):
+        return None
+    key: list[Any] = [_WHOLE] * x.ndim
+    try:
+        if not len(axes) == len(starts) == len(ends) == len(strides) > 0:
+            return None
+        for position, axis in enumerate(axes):
+            start, end, step = starts[position], ends[position], strides[position]
+            if not (type(axis) is type(start) is type(end) is type(step) is int and key[axis] is _WHOLE):
+                return None
+            key[axis] = builtins.slice(start, end, step)
+        return x[tuple(key)]
+    except (TypeError, ValueError, LookupError):
+        return None
+
+
 def _slice(op: str, x: Array, out: Array | None, accumulate: bool, *lists: Any) -> Array:
     if out is None and not accumulate and isinstance(x, np.ndarray | Traced):
         key: Any = (*_slices(op, x.ndim, *lists), ...)
         return x[key]
-    return _copied_slice.call((op, *lists), out, accumulate, x)
+    call = _copied_slice.call
+    return call((op, *lists), out, accumulate, x)
 
 
 @builtin(1)
@@ -253,7 +278,9 @@ def slice(
     accumulate: bool = False,
 ) -> Array:
     """A view of x from each start up to each end along the axes, clamped as Python's slices are."""
-    return _slice("slice", x, out, accumulate, axes, starts, ends, [1] * len(shapes.integers("slice", "axes", axes)))
+    strides = [1] * len(axes if type(axes) is list else shapes.integers("slice", "axes", axes))
+    view = None if out is not None or accumulate else _plain_view(x, axes, starts, ends, strides)
+    return _slice("slice", x, out, accumulate, axes, starts, ends, strides) if view is None else view
 
 
 @builtin(1)
@@ -268,4 +295,5 @@ def strided_slice(
     accumulate: bool = False,
 ) -> Array:
     """As `slice`, with a step for each axis, which may be negative."""
-    return _slice("strided_slice", x, out, accumulate, axes, starts, ends, strides)
+    view = None if out is not None or accumulate else _plain_view(x, axes, starts, ends, strides)
+    return _slice("strided_slice", x, out, accumulate, axes, starts, ends, strides) if view is None else view

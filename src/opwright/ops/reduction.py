@@ -82,7 +82,8 @@ def reduction(result_type: Callable[[DType], DType]) -> Callable[[Body], Reducti
             out: Array | None = None,
             accumulate: bool = False,
         ) -> Array:
-            return entry.call((axis, keepdims, dtype), out, accumulate, x)
+            call = entry.call
+            return call((axis, keepdims, dtype), out, accumulate, x)
 
         public: Reduction = builtin(1)(like(op, body))
         return public
@@ -124,7 +125,7 @@ def mean(x: Node, axes: Axes) -> Node:
     return average
 
 
-def _variance(x: Node, axis: Any, keepdims: Any, dtype: Any, ddof: float) -> Node:
+def _variance(x: Node, axis: Any, keepdims: Any, ddof: float, dtype: Any) -> Node:
     def body(x: Node, axes: Axes) -> Node:
         deviations = x - total(x, axes) / count(x, axes)
         variance: Node = total(square(deviations), axes) / builtins.max(count(x, axes) - ddof, 0)
@@ -149,7 +150,8 @@ def var(
     accumulate: bool = False,
 ) -> Array:
     """The sum of squared deviations from the mean, over the count less `ddof`."""
-    return _var.call((axis, keepdims, dtype, ddof), out, accumulate, x)
+    call = _var.call
+    return call((axis, keepdims, ddof, dtype), out, accumulate, x)
 
 
 def _require_elements(op: str, x: Node, axes: Axes) -> None:
@@ -214,7 +216,8 @@ def argmax(
     x: Array, axis: AxisArgument = None, *, keepdims: bool = False, out: Array | None = None, accumulate: bool = False
 ) -> Array:
     """The position of the first NaN or else of the first greatest element, counted by rows over the axes."""
-    return _argmax.call((axis, keepdims), out, accumulate, x)
+    call = _argmax.call
+    return call((axis, keepdims), out, accumulate, x)
 
 
 @builtin(1)
@@ -222,7 +225,8 @@ def argmin(
     x: Array, axis: AxisArgument = None, *, keepdims: bool = False, out: Array | None = None, accumulate: bool = False
 ) -> Array:
     """The position of the first NaN or else of the first least element, counted by rows over the axes."""
-    return _argmin.call((axis, keepdims), out, accumulate, x)
+    call = _argmin.call
+    return call((axis, keepdims), out, accumulate, x)
 
 
 def _scaled_root(binade: Value, squares: Value) -> Value:

@@ -145,7 +145,8 @@ def logsumexp(
     accumulate: bool = False,
 ) -> Array:
     """log(sum(b * exp(x))), without overflow and without losing small terms. Weights must not be negative."""
-    return _logsumexp_entry.call((axis, keepdims, dtype), out, accumulate, x, b)
+    call = _logsumexp_entry.call
+    return call((axis, keepdims, dtype), out, accumulate, x, b)
 
 
 @builtin(1)
@@ -153,7 +154,8 @@ def softmax(
     x: Array, axis: AxisArgument = -1, *, dtype: Any = None, out: Array | None = None, accumulate: bool = False
 ) -> Array:
     """exp(x) over its sum. A row of -inf gives zeros, and entries of +inf share the weight."""
-    return _softmax_entry.call((axis, dtype), out, accumulate, x)
+    call = _softmax_entry.call
+    return call((axis, dtype), out, accumulate, x)
 
 
 @builtin(1)
@@ -161,4 +163,5 @@ def log_softmax(
     x: Array, axis: AxisArgument = -1, *, dtype: Any = None, out: Array | None = None, accumulate: bool = False
 ) -> Array:
     """x - logsumexp(x), without cancellation."""
-    return _log_entry.call((axis, dtype), out, accumulate, x)
+    call = _log_entry.call
+    return call((axis, dtype), out, accumulate, x)

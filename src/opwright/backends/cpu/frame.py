@@ -13,7 +13,7 @@ from opwright.backends.cpu.memory import LINE, Memory, Span
 from opwright.backends.cpu.schedule import Place, Program
 from opwright.backends.cpu.target import Target
 from opwright.backends.cpu.vectors import VOID, Register
-from opwright.dtypes import INT64, DType
+from opwright.dtypes import INT64, UINT64, DType
 from opwright.kernels.dependence import bit_mask, dependence
 from opwright.maths import portable
 from opwright.maths.scalar import Value, eager_args, walk
@@ -27,6 +27,13 @@ _BYPASS_CACHE_BYTES = 24 << 20
 
 def _nothing() -> None:
     pass
+
+
+def _is_position(select: Value) -> bool:
+    """Whether it is an index where that is below a bound as an unsigned number, and -1 elsewhere."""
+    inside, index, otherwise = select.args
+    is_guard = inside.op == "lt" and inside.args[0].dtype is UINT64
+    return is_guard and index.dtype is INT64 and otherwise.op == "constant" and otherwise.number == -1
 
 
 class Frame:
@@ -59,7 +66,6 @@ class Frame:
         roots = [*[value for values in self.values for value in values], *self._faults]
         self.masks = dependence(roots, lambda value: bit_mask(program.streams[value.attr.stream].moves))
         self._eager = [value for value in walk(roots, (), eager_args) if value.op != "constant"]
-        self.cost = sum(1 for value in self._eager if self.masks[value] >> self.lane_axis)  # of a step, roughly
         self._reach: dict[int, int] = {}
         for value in self.masks:
             if value.op == "load":
@@ -69,17 +75,25 @@ class Frame:
         self._hoist(-1)
 
     def _hoist(self, opened: int) -> None:
+        for fault in self._faults if self.checks else ():
+            if not self.masks[fault] & ~self.bound and (opened < 0 or self.masks[fault] >> opened & 1):
+                self._check(fault)
         for value in self._eager:
             if not self.masks[value] & ~self.bound:
                 self.emit(value)
-        for fault in self._faults if self.checks else ():
-            mask = self.masks[fault]
-            if not mask & ~self.bound and (opened < 0 or mask >> opened & 1):
-                failing = self.emit(fault)
-                if failing.type.count > 1:
-                    failing = self.builder.and_(failing, self.memory.mask(self.span))
-                with self.code.when(self.code.word(vectors.any_lane(self.builder, failing)), likely=False):
-                    self.code.give(FAILED)
+
+    def _check(self, fault: Value) -> None:
+        builder, failing = self.builder, self.emit(fault)
+        if failing.type.count > 1:
+            failing = builder.and_(failing, self.memory.mask(self.span))
+        with self.code.when(self.code.word(vectors.any_lane(builder, failing)), likely=False):
+            self.code.give(FAILED)
+        # A position that would have been -1 is now known not to be. Clearing its sign lets LLVM drop the guards.
+        for value in self._eager:
+            if value.op == "select" and fault.op == "xor" and value.args[0] is fault.args[0] and _is_position(value):
+                position = self.emit(value.args[1])
+                sign_cleared = vectors.uniform(INT64.largest, INT64, position.type.count)
+                self.emit.known[value] = builder.and_(position, sign_cleared)
 
     def restart(self, addresses: list[Word]) -> None:
         """Start the streams elsewhere, and forget what was computed from them."""
@@ -233,7 +247,10 @@ class Frame:
         program, start = self.program, self.code.word(0)
         if not program.row:
             return self.steps(count, body, program.lanes, program.lanes * program.registers, narrow)
-        with self.moved(self.rank - 1, start, span=Span(program.row)):
+        # A masked store is the faster, except that a load of the same row soon after would have to wait for it.
+        width = program.row if program.effect.kind == "scatter" else 1 << (program.row - 1).bit_length()
+        span = Span(width, None if width == program.row else self.extents[-1])
+        with self.moved(self.rank - 1, start, span=span):
             body(start)
 
     def all_loops(self, body: Callable[[Word], None], positions: Sequence[Word] = ()) -> None:

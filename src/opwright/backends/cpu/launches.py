@@ -26,6 +26,7 @@ ENTRY = "nest"
 _OWNERS = -1  # the axis of a scatter's destinations
 _LOADED_NESTS = 4096  # beyond these, code stays loaded only while a plan uses it
 _FAR_BYTES = 1 << 20  # about what the second-level cache holds
+_COSTLY_UPDATE = 40  # instructions
 
 
 class TileVariable(NamedTuple):
@@ -115,7 +116,9 @@ def _with_owners(scheduled: Scheduled, tiles: Tiling, threads: int) -> Tiling:
     loops = scheduled.loops
     write, buffer = loops.nest.writes[0], loops.nest.written[0]
     extent = buffer.shape[write.indirect[0][0]]
-    owners = -(-threads // tiles.blocks) if tiles.nanoseconds > 4 * tiling.PARALLEL_NS else 1
+    # Single elements of a small buffer are updated nearly as fast as they are skipped.
+    worthwhile = not loops.reduced[-1] or buffer.nbytes > _FAR_BYTES // 8 or loops.nest.cost > _COSTLY_UPDATE
+    owners = -(-threads // tiles.blocks) if worthwhile and tiles.nanoseconds > 4 * tiling.PARALLEL_NS else 1
     return tiles._replace(cuts=[Cut(_OWNERS, extent, -(-extent // owners)), *tiles.cuts])
 
 
@@ -148,7 +151,8 @@ def _stages(kernel: Kernel, threads: int) -> list[_Stage]:
 
 def _is_far(loops: Loops) -> bool:
     """Whether some rows are likely to be missing from the cache when an index asks for them."""
-    addresses = [a for a in (*loops.reads, *loops.writes) if a.indirect or loops.nest.effect.kind == "scatter"]
+    long_rows = loops.nest.effect.kind == "scatter" and loops.extents[-1] > SMALL and not loops.reduced[-1]
+    addresses = [address for address in (*loops.reads, *loops.writes) if address.indirect or long_rows]
     return any(address.buffer and address.buffer.nbytes > _FAR_BYTES for address in addresses)
 
 

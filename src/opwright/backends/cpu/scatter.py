@@ -9,18 +9,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from opwright.backends.cpu import bits, vectors
-from opwright.backends.cpu.code import Word
+from opwright.backends.cpu.code import Cell, Variable, Word
 from opwright.backends.cpu.frame import ROWS_AHEAD, Frame
 from opwright.backends.cpu.memory import Span
 from opwright.backends.cpu.vectors import Register
-from opwright.dtypes import UINT8
+from opwright.dtypes import INT64, UINT8
 from opwright.maths.combine import COMBINE
+from opwright.maths.scalar import Value, greater, lesser, rarely
 
-_BATCH = 512  # its destinations and updates stay in the first-level cache
-# Destinations that are read before any of them is written. Where a load may not pass a store to an unknown
-# address, as in many virtual machines, each would otherwise wait for the one before.
-_GROUP = 8
-_MOST_GROUPED_COST = 96  # instructions in a group, which compile time limits
+_BATCH = 256  # indices; with fewer, mispredicting the end of each list would show
+_SHORT_AHEAD = 24  # elements or short rows that are prefetched; the spare bytes of a list hold so many
+_SAMPLES, _LEAST_SAMPLED = 16, 128  # of a batch, in looking for its busiest destination
+_UNSAMPLED = 7  # batches after one that had none
+_KEEPS_OLD_NAN = {"max": greater, "min": lesser}
 
 
 class Scatter:
@@ -34,12 +35,19 @@ class Scatter:
         self.jumps, self.bits = self.code.stack(_BATCH * 8), self.code.stack(_BATCH // 8)
         self.listed = self.code.stack(_BATCH * 2 + bits.SPARE_BYTES)
         self.updates = [self.code.stack(_BATCH * self.dtype.itemsize) for _ in frame.values if not self.by_rows]
+        self.unsampled = Cell(self.code, 0)
         self.single = frame.streams[self.stream]._replace(step=0)
         self.packed = self.single._replace(step=1, swapped=False)
 
     def _combined(self, old: Register, update: Register) -> Register:
-        combine = COMBINE[self.frame.program.effect.combine]
-        return self.frame.apply(lambda a, b: [combine(a[0], b[0])], [self.dtype], [old], [update])[0]
+        name = self.frame.program.effect.combine
+
+        def combine(a: Sequence[Value], b: Sequence[Value]) -> list[Value]:
+            if name in _KEEPS_OLD_NAN and self.dtype.is_float and old.type.count == 1:  # x86 has no scalar blend
+                return [rarely(b[0].ne(b[0]), b[0], _KEEPS_OLD_NAN[name](b[0], a[0]))]
+            return [COMBINE[name](b[0], a[0])]
+
+        return self.frame.apply(combine, [self.dtype], [old], [update])[0]
 
     def _owned(self, width: int) -> Register:
         frame, builder = self.frame, self.frame.builder
@@ -63,13 +71,10 @@ class Scatter:
             self.bits.store(vectors.uniform(0, UINT8, _BATCH // 8))
             with frame.lanes_along(self.axis):
                 frame.steps(length, self._find, 8, 8 if frame.program.registers else 0)  # a byte of bits each
-            count = bits.list_set(code, frame.target, self.bits, length, self.listed)
-            if not self.by_rows:
-                self._in_groups(count, 3 * len(self.updates), self._update_element)
-            elif frame.program.row and self.axis == frame.rank - 2:
-                self._in_groups(count, frame.cost + 8, lambda position, jump: self._visit_row(position, jump, outer))
+            if self.by_rows:
+                self._rows(length, outer)
             else:
-                self._long_rows(count, outer)
+                self._elements(length)
 
     def _find(self, position: Word) -> None:
         frame, builder, width = self.frame, self.frame.builder, self.frame.span.width
@@ -78,33 +83,102 @@ class Scatter:
             stride = frame.strides[self.stream][-1]
             jumps = builder.add(jumps, frame.memory.ramp(position * stride, stride, width))
         (self.jumps + position * 8).store(jumps)
+        for stream, address in zip(frame.streams, frame.addresses, strict=True):
+            if stream.dtype and stream.step and not stream.indirect:  # to arrive while this batch is applied
+                frame.memory.prefetch(address + 2 * _BATCH * stream.step * stream.dtype.itemsize)
         owned = builder.and_(self._owned(width), frame.memory.mask(frame.span))
         (self.bits + (position >> 3)).store(builder.bitcast(owned, vectors.I8))
         for updates, values in zip(self.updates, frame.values, strict=False):
             size = self.code.word(self.dtype.itemsize)
             frame.memory.store(self.packed, updates + position * size, size, {0: frame.emit(values[0])}, Span(width))
 
-    def _in_groups(self, count: Word, cost: int, update: Callable[[Word, Word], None]) -> None:
-        group = max([size for size in (1, 2, 4, _GROUP) if size == 1 or size * cost <= _MOST_GROUPED_COST])
-        done = self.code.word(0)
-        for size in dict.fromkeys((group, 1)):
-            with self.code.range(done, count & -size, size) as entry:
-                positions = [bits.position(self.listed, entry + member) for member in range(size)]
-                for position, jump in [(position, self.jumps[position]) for position in positions]:
-                    update(position, jump)
-            done = count & -size
+    def _list(self, marks: Word, length: Word) -> Word:
+        return bits.list_set(self.code, self.frame.target, marks, length, self.listed)
 
-    def _update_element(self, position: Word, jump: Word) -> None:
-        frame, unused = self.frame, self.code.word(0)
-        for copy, updates in zip(frame.program.copies, self.updates, strict=True):
-            stream, offset = copy.writes[0]
-            address = frame.addresses[stream] + jump
-            old = frame.memory.load(self.single, address, unused, offset, Span(1))
-            new = frame.memory.load(self.packed, updates + position * self.dtype.itemsize, unused, 0, Span(1))
-            frame.memory.store(self.single, address, unused, {offset: self._combined(old, new)}, Span(1))
-
-    def _long_rows(self, count: Word, outer: Sequence[Word]) -> None:
+    def _each_short(self, count: Word, update: Callable[[Word], None]) -> None:
         frame, code = self.frame, self.code
+        with code.either(frame.is_far) as (far, near):
+            with far, code.range(0, count) as entry:
+                ahead = bits.position(self.listed, entry + _SHORT_AHEAD) & (_BATCH - 1)  # it may be past the end
+                frame.memory.prefetch(frame.addresses[self.stream] + self.jumps[ahead])
+                update(bits.position(self.listed, entry))
+            with near, code.range(0, count) as entry:
+                update(bits.position(self.listed, entry))
+
+    def _updates_at(self, position: Word) -> list[Register]:
+        addresses = [updates + position * self.dtype.itemsize for updates in self.updates]
+        return [self.frame.memory.load(self.packed, address, address, 0, Span(1)) for address in addresses]
+
+    def _update_elements(self, jump: Word, change: Callable[[list[Register]], list[Register]]) -> None:
+        memory, places = self.frame.memory, [copy.writes[0] for copy in self.frame.program.copies]
+        targets = [(self.frame.addresses[stream] + jump, offset) for stream, offset in places]
+        old = [memory.load(self.single, address, jump, offset, Span(1)) for address, offset in targets]
+        for (address, offset), new in zip(targets, change(old), strict=True):
+            memory.store(self.single, address, jump, {offset: new}, Span(1))
+
+    def _elements(self, length: Word) -> None:
+        def update(position: Word) -> None:
+            updates = self._updates_at(position)
+            self._update_elements(self.jumps[position], lambda old: list(map(self._combined, old, updates)))
+
+        code = self.code
+        if len(self.updates) == 1:
+            self.unsampled.value -= 1
+            with code.when((length >= _LEAST_SAMPLED) & (self.unsampled.value < 0)):
+                self._busiest_element(length)
+        count = self._list(self.bits, length)
+        with code.either(count.eq(length) & self.frame.is_far.eq(0)) as (all_of_them, some):
+            with all_of_them, code.filled_range(0, length) as position:
+                update(position)
+            with some:
+                self._each_short(count, update)
+
+    def _busiest_element(self, length: Word) -> None:
+        """If many updates meet in one element, combine them in a register, and take them out of the batch.
+
+        Through memory, each would wait a dozen cycles for the last. Every element still gets its own in order.
+        """
+        code, builder, memory = self.code, self.frame.builder, self.frame.memory
+
+        def matches(jumps: Register, jump: Word) -> Word:
+            return bits.packed(code, builder.icmp_signed("==", jumps, memory.spread(jump, jumps.type.count)))
+
+        spacing, stream = length // _SAMPLES, self.single._replace(dtype=INT64, swapped=False, step=None)
+        samples = memory.load(stream, self.jumps, spacing * 8, 0, Span(_SAMPLES))
+        most, busiest = Cell(code, 0), Cell(code, 0)
+        with code.filled_range(0, _SAMPLES // 2) as sample:
+            votes = bits.count(matches(samples, jump := self.jumps[sample * spacing]))
+            most.value, busiest.value = (
+                code.max(votes, most.value),
+                code.select(votes > most.value, jump, busiest.value),
+            )
+        self.unsampled.value = _UNSAMPLED
+        with code.when(most.value >= _SAMPLES // 4):
+            self.unsampled.value = 0
+            marks = code.stack(_BATCH // 8)
+            with code.filled_range(0, length, bits.WORD) as first:
+                jumps = (self.jumps + first * 8).load(vectors.vector_type(INT64, bits.WORD))
+                found = marks[first >> 6] = matches(jumps, busiest.value) & self.bits[first >> 6]
+                self.bits[first >> 6] ^= found
+            count = self._list(marks, length)
+
+            def with_all(old: list[Register]) -> list[Register]:
+                total = Variable(code, old[0])
+                with code.filled_range(0, count) as entry:
+                    total.set(self._combined(total.get(), *self._updates_at(bits.position(self.listed, entry))))
+                return [total.get()]
+
+            with code.when(count):
+                self._update_elements(busiest.value, with_all)
+
+    def _rows(self, length: Word, outer: Sequence[Word]) -> None:
+        def update(position: Word) -> None:
+            with frame.unchecked(), frame.moved(self.axis, position):
+                self._update_row(self.jumps[position], [*outer, position])
+
+        frame, code, count = self.frame, self.code, self._list(self.bits, length)
+        if frame.program.row and frame.program.registers:
+            return self._each_short(count, update)
         with code.range(0, count) as entry:
             with code.when(frame.is_far), frame.unchecked():
                 ahead = bits.position(self.listed, code.min(entry + ROWS_AHEAD, count - 1))
@@ -114,12 +188,7 @@ class Scatter:
                     for number, stream in enumerate(frame.streams):
                         if stream.moves[self.axis] and not stream.indirect:  # other threads' rows leave gaps in it
                             frame.prefetch_row(number)
-            position = bits.position(self.listed, entry)
-            self._visit_row(position, self.jumps[position], outer)
-
-    def _visit_row(self, position: Word, jump: Word, outer: Sequence[Word]) -> None:
-        with self.frame.unchecked(), self.frame.moved(self.axis, position):
-            self._update_row(jump, [*outer, position])
+            update(bits.position(self.listed, entry))
 
     def _update_row(self, jump: Word, positions: Sequence[Word]) -> None:
         frame = self.frame
