@@ -13,7 +13,7 @@ from opwright.graph.differentiate import Rule, Tangents, alias, derived, differe
 from opwright.graph.node import Node, walk
 from opwright.ops.define import like
 from opwright.transforms.function import Attributes, FunctionEntry, Layout, call_on_nodes, packed
-from opwright.transforms.record import Record, array_parameters
+from opwright.transforms.record import Record, array_parameters, record_of
 
 
 class Op(Protocol):
@@ -26,15 +26,20 @@ class Op(Protocol):
         """Differentiate by `rule(primals, result, cotangent, **attributes)`, which returns one for each primal."""
 
 
-def _has_own_out(function: Callable[..., Any]) -> bool:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    is_builtin = array_parameters(inspect.unwrap(function)) is not None
-    return bool(code and not is_builtin and "out" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+def _parameters(function: Callable[..., Any]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The names of a user's function's positional parameters, and of all. It is quicker than `inspect.signature`."""
+    while (record := record_of(function)) and record.entry:
+        function = record.entry.source
+    if not inspect.isfunction(function) or array_parameters(function) is not None:
+        return (), ()
+    code = function.__code__
+    return code.co_varnames[: code.co_argcount], code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
 
 
 def callable_for(entry: FunctionEntry, model: Callable[..., Any]) -> Any:
     """A plain function that calls `entry`, which first forgets its traces if what they depend on has changed."""
-    unattributed, takes_out = ((), None), not _has_own_out(model)
+    positional, names = _parameters(entry.source)
+    unattributed, takes_out = ((), None), "out" not in names
 
     def call(*args: Any, **attributes: Any) -> Any:
         if entry.can_go_stale:
@@ -42,6 +47,8 @@ def callable_for(entry: FunctionEntry, model: Callable[..., Any]) -> Any:
         if not attributes:
             run = entry.call  # faster than calling it as a method
             return run(unattributed, None, False, *args)
+        while len(args) < len(positional) and positional[len(args)] in attributes:  # a run-time value, even by name
+            args = (*args, attributes.pop(positional[len(args)]))
         out, accumulate = (
             (attributes.pop("out", None), attributes.pop("accumulate", False)) if takes_out else (None, False)
         )

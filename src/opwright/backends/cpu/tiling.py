@@ -19,7 +19,9 @@ _NS_PER_LANE = 0.4  # of an access whose lanes are moved one at a time
 _TILE_NS = 3000  # a nest's share of a tile; starting it takes about 20 ns
 _TILE_BYTES = 128 << 10  # leaves room in the second-level cache
 _MOST_TILE_BYTES = 4 << 20  # beyond this nothing is still in cache for the next nest
+_NEIGHBOURS = 16  # in a long chain of nests, a buffer is mostly read within this many
 _LEAST_ALONG_LANES = 256  # elements; a multiple of every vector width
+_FEW_ALONG_LANES = 64  # enough where each element takes long, which leaves the threads more blocks
 _LEAST_ALONG_LINE = 16  # elements of an axis along which some access runs through a cache line
 _BLOCKS = 64  # enough to balance the threads of a large machine
 _FEW_BLOCKS = 8
@@ -66,7 +68,9 @@ def nanoseconds(scheduled: Scheduled) -> float:
 def _least_tile(axis: int, nests: Sequence[Scheduled], times: Sequence[float]) -> int:
     on_lanes = sum([time for (_, loops), time in zip(nests, times, strict=True) if loops.shared[-1] == axis])
     if on_lanes * _LEAST_ALONG_LINE > sum(times):
-        return _LEAST_ALONG_LANES
+        extent = next(loops.extents[-1] for _, loops in nests if loops.shared[-1] == axis)
+        is_heavy = on_lanes / len(nests) * _FEW_ALONG_LANES / extent > _TILE_NS / 8
+        return _FEW_ALONG_LANES if is_heavy else _LEAST_ALONG_LANES
     # Light nests may leave lanes idle, so that the heavy ones stay in cache.
     least = _LEAST_ALONG_LINE if on_lanes * _LEAST_ALONG_LANES > sum(times) else 1
     for program, loops in nests:
@@ -119,6 +123,7 @@ def tile(nests: Sequence[Scheduled]) -> Tiling:
     touched = [buffer for _, loops in nests for buffer in set(loops.nest.buffers)]
     seen = set(touched)
     reused_bytes = sum(buffer.nbytes for buffer in seen) if len(seen) < len(touched) else 0
+    reused_bytes = reused_bytes * min(len(nests), _NEIGHBOURS) // len(nests)
     shrink = max(total / (_TILE_NS * len(nests)), reused_bytes / _TILE_BYTES)
     cuts = []
     # An axis that is neither reduced nor on the lanes is the cheapest to cut.
