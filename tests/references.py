@@ -128,7 +128,7 @@ ACTIVATIONS = {
         4,
     ),
     "gelu": Reference(
-        lambda x: np.maximum(x, -1e4) * _probability(x), lambda x: _probability(x) + _finite(x) * _density(x), 6, 6
+        lambda x: np.maximum(x, -1e4) * _probability(x), lambda x: _probability(x) + _finite(x) * _density(x), 5, 5
     ),
 }
 GELU_TANH = Reference(

@@ -1,17 +1,18 @@
 """Tables and polynomials for exponentials, logarithms, hyperbolic functions and the normal distribution."""
 
+import itertools
+
 import mpmath as mp
 
 from opwright.dtypes import FLOAT32
-from opwright.maths.activation import ERF_STEP
+from opwright.maths.activation import ERF_STEP, NORMAL_NEAR, NORMAL_RATE
 from tools.fit.minimax import by_type, minimax, odd_tail, only, split
 
 _EXP_TABLE = by_type(8, 16)  # one register of AVX2 for float32, two of AVX-512 for float64
 _LOG_TABLE = 16
 _LOG_GRID = by_type(2**16, 2**42)  # leaves room for any exponent times log(2) to be exact
 _LOG_RANGE = (-0.052, 0.0625)
-_TAIL_CENTRE = 4
-_ERF_PIECES = 16
+_PIECES = 16
 
 
 def _powers(dtype):
@@ -61,27 +62,35 @@ def _log_tail(known, terms):
     return lambda dtype: minimax(tail, *_LOG_RANGE, terms(dtype), dtype, lambda r: abs(r) ** known)
 
 
-def _normal_tail(dtype):
-    """P(X > a) e**(a*a/2) (a + c) in terms of (a - c) / (a + c)."""
+def _normal_pieces(function, terms):
+    """`function` in pieces, the far ones without its factor e**(-a*a/2): their centres, then coefficients by power.
 
-    def scaled(q):
-        a = _TAIL_CENTRE * (1 + q) / (1 - q)
-        return mp.ncdf(-a) * mp.exp(a * a / 2) * (a + _TAIL_CENTRE)
+    A piece that holds the function's zero is centred there, so that nothing cancels.
+    """
 
-    low, high = ((a - _TAIL_CENTRE) / mp.mpf(a + _TAIL_CENTRE) for a in (0.99, 15 if dtype is FLOAT32 else 40))
-    return minimax(scaled, low, high, by_type(9, 21)(dtype), dtype)
+    def fit(dtype):
+        edges = [(mp.ldexp(1 + (k % 4) / 4, k // 4) - 1) / NORMAL_RATE[dtype] for k in range(_PIECES + 1)]
+        pieces = []
+        for low, high in itertools.pairwise(edges):
+            has_zero = function(low) * function(high) < 0
+            middle = mp.findroot(function, (low, high), solver="anderson") if has_zero else low and (low + high) / 2
+            centre, is_far = split(middle, dtype, 1)[0], low >= NORMAL_NEAR[dtype]
 
+            def shifted(d, centre=centre, is_far=is_far):
+                return function(centre + d) * (mp.exp((centre + d) ** 2 / 2) if is_far else 1)
 
-def _erf(dtype):
-    """erf(x) / x - 1 in terms of x**2, up to 1/2."""
-    return minimax(lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1, 0, 0.501, by_type(6, 11)(dtype), dtype, lambda z: 1)
+            pieces.append((centre, *minimax(shifted, low - centre, high - centre, terms(dtype), dtype)))
+        first = 4 * dtype.bias % _PIECES  # the index that the bits of 1 give
+        return tuple(zip(*pieces[-first:], *pieces[:-first], strict=True))
+
+    return fit
 
 
 def _erf_pieces(dtype):
     """A polynomial about each multiple of the step, listed by power. The first has no constant term."""
     step, terms = ERF_STEP[dtype], by_type(6, 14)(dtype)
     pieces = [(0.0, *minimax(lambda d: mp.erf(d) / d, 0, step / 2, terms - 1, dtype))]
-    for k in range(1, _ERF_PIECES):
+    for k in range(1, _PIECES):
         pieces.append(minimax(lambda d, k=k: mp.erf(k * step + d), -step / 2, step / 2, terms, dtype))
     return tuple(zip(*pieces, strict=True))
 
@@ -98,11 +107,11 @@ FITS = {
     "LOG_TABLE": _log_table,
     "ROUNDED_LOGS": only(FLOAT32, _rounded_logs),
     "LOG": _log_tail(1, by_type(4, 10)),
-    "LOG_AFTER_CUBE": _log_tail(3, by_type(4, 9)),
+    "LOG_AFTER_CUBE": _log_tail(3, by_type(4, 10)),
     "SINH": odd_tail(mp.sinh, by_type(1, 0.75), by_type(3, 6)),
     "ATANH": odd_tail(mp.atanh, by_type(0.274, 0.274), by_type(4, 9)),
     "TANH": odd_tail(mp.tanh, by_type(0.625, 0.25), by_type(5, 7)),
-    "NORMAL_TAIL": _normal_tail,
-    "ERF": _erf,
+    "NORMAL_TAIL": _normal_pieces(lambda a: mp.ncdf(-a), by_type(6, 14)),
+    "GELU_SLOPE": _normal_pieces(lambda a: mp.ncdf(-a) - a * mp.npdf(a), by_type(7, 15)),
     "ERF_PIECES": _erf_pieces,
 }

@@ -18,13 +18,13 @@ _RANGES = {
     "asinh": (-10, 10), "acosh": (1.05, 10), "atanh": (-0.99, 0.99),
 }  # fmt: skip
 _POSITIVE, _SIGNED, _TRUTHS = (0.01, 10), (-4, 4), None
-_FUNCTIONS = {
+_FUNCTIONS: dict[str, Sequence[Any]] = {
     **{op: [_POSITIVE] for op in ("log", "log2", "log1p", "sqrt", "rsqrt")},
     **{op: [_SIGNED] for op in ("expm1", "tanh", "sigmoid", "silu", "softplus", "erf", "gelu")},
     **{op: [_SIGNED, _SIGNED] for op in ("atan2", "logaddexp")},
     "pow": [_POSITIVE, _SIGNED],
 }
-_ARITHMETIC = {
+_ARITHMETIC: dict[str, Sequence[Any]] = {
     **{op: [_SIGNED, _SIGNED] for op in ("add", "multiply", "maximum", "less")},
     **{op: [_SIGNED] for op in ("abs", "clip", "astype")},
     "divide": [_SIGNED, _POSITIVE],

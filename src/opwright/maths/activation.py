@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from opwright.dtypes import FLOAT32, FLOAT64
 from opwright.maths import exp
-from opwright.maths.coefficients.exponential import ERF, ERF_PIECES, NORMAL_TAIL
+from opwright.maths.coefficients.exponential import ERF_PIECES, GELU_SLOPE, NORMAL_TAIL
 from opwright.maths.exact import nearest_product, two_product
 from opwright.maths.log import log1p_of_fraction
 from opwright.maths.polynomial import horner
-from opwright.maths.scalar import Value, copysign, fma, greater, ldexp, lesser, lookup, select
+from opwright.maths.scalar import Value, constant_bits, copysign, fma, greater, ldexp, lesser, lookup, select
 
-_TAIL_CENTRE = 4
 ERF_STEP = {FLOAT32: 17 / 64, FLOAT64: 25 / 64}  # erf rounds to 1 within the last of its pieces
+# The normal distribution's pieces are the quarters of the four octaves of 1 + rate * |x|, and end where it underflows.
+NORMAL_RATE = {FLOAT32: 1.0, FLOAT64: 0.375}
+NORMAL_NEAR = {FLOAT32: 1.0, FLOAT64: 2.0}  # the edge of a piece; nearer ones need no exponential
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = GELU_LINEAR * 0.044715
 
@@ -29,11 +32,15 @@ def sigmoid_slope(x: Value) -> Value:
     return small / fma(small, small + 2, 1)
 
 
+def _gated(x: Value, finite: Value, share: Value, n: Value) -> Value:
+    """x * p below 0 and x * (1 - p) above, with p = share * 2**floor(n). The product outlasts a subnormal p."""
+    return select(x > 0, fma(-finite, ldexp(share, n), x), ldexp(finite * share, n))
+
+
 def _times_sigmoid(x: Value, gate: Value) -> Value:
-    """x * sigmoid(gate), for equal signs. It is scaled last, since the product outlasts a subnormal sigmoid."""
-    small, finite = exp.power(greater(-exp.reach(x.dtype), -abs(gate))), exp.clamped(x, exp.reach(x.dtype))
-    share = small.unscaled / (1 + small.value)
-    return select(gate > 0, fma(-finite, ldexp(share, small.n), x), ldexp(finite * share, small.n))
+    """x * sigmoid(gate), for equal signs."""
+    small = exp.power(greater(-exp.reach(x.dtype), -abs(gate)))
+    return _gated(x, exp.clamped(x, exp.reach(x.dtype)), small.unscaled / (1 + small.value), small.n)
 
 
 def _times_sigmoid_slope(x: Value, gate: Value, rate: Value) -> Value:
@@ -85,13 +92,6 @@ def normal_density(x: Value) -> Value:
     return ldexp(bell.unscaled * (1 / math.sqrt(2 * math.pi)), bell.n)
 
 
-def _normal_tail(x: Value, factor: Value | None = None) -> Value:
-    """factor * P(X > |x|), for |x| >= 1."""
-    bell, inverse = _bell(x, 0.5), 1 / (abs(x) + _TAIL_CENTRE)
-    ratio = inverse * horner(fma(inverse, -2 * _TAIL_CENTRE, 1), NORMAL_TAIL[x.dtype])
-    return ldexp(bell.unscaled * (ratio if factor is None else ratio * factor), bell.n)
-
-
 def erf(x: Value) -> Value:
     dtype, step = x.dtype, ERF_STEP[x.dtype]
     size = lesser((len(ERF_PIECES[dtype][0]) - 0.6) * step, abs(x))
@@ -100,17 +100,23 @@ def erf(x: Value) -> Value:
     return copysign(horner(fma(n, -step, size), coefficients), x)
 
 
-def _central_probability(x: Value) -> Value:
-    """P(X < x) for |x| <= 1."""
-    scaled = x * math.sqrt(0.125)
-    return fma(scaled, horner(0.5 * x * x, ERF[x.dtype]), scaled) + 0.5
-
-
-def normal_probability(x: Value) -> Value:
-    tail = _normal_tail(x)
-    return select(abs(x) < 1, _central_probability(x), select(x < 0, tail, 1 - tail))
+def _normal_piece(x: Value, table: Sequence[Sequence[float]]) -> tuple[Value, Value, Value]:
+    """x limited to the pieces, and a function of |x| as a share and an exponent n."""
+    dtype = x.dtype
+    finite = exp.clamped(x, 14.9 / NORMAL_RATE[dtype])
+    size = abs(finite)
+    index = fma(size, NORMAL_RATE[dtype], 1).unsigned_bits >> (dtype.fraction_bits - 2)
+    centre, *coefficients = (lookup(column, index, dtype) for column in table)
+    is_far = index >= constant_bits(1 + NORMAL_NEAR[dtype] * NORMAL_RATE[dtype], dtype) >> (dtype.fraction_bits - 2)
+    bell = exp.power(*two_product(size, select(is_far, size * -0.5, 0)))
+    share = bell.head * horner(size - centre, coefficients)
+    return finite, fma(share, bell.rest, share), bell.n
 
 
 def gelu(x: Value) -> Value:
-    tail = _normal_tail(x, exp.clamped(x, exp.reach(x.dtype)))
-    return select(abs(x) < 1, x * _central_probability(x), select(x < 0, tail, x - tail))
+    return _gated(x, *_normal_piece(x, NORMAL_TAIL[x.dtype]))
+
+
+def gelu_slope(x: Value) -> Value:
+    left = ldexp(*_normal_piece(x, GELU_SLOPE[x.dtype])[1:])
+    return select(x < 0, left, 1 - left)

@@ -16,7 +16,7 @@ from opwright.maths.coefficients.exponential import (
     THIRD,
 )
 from opwright.maths.combine import maximum
-from opwright.maths.exact import fast_two_sum, needs_low_parts, two_product, two_sum
+from opwright.maths.exact import exact_fma, fast_two_sum, needs_low_parts, two_product, two_sum
 from opwright.maths.exp import exp_nonpositive
 from opwright.maths.polynomial import horner
 from opwright.maths.scalar import Value, constant_bits, fma, ldexp, lookup, rarely, select
@@ -83,15 +83,19 @@ def precise_log(x: Value) -> tuple[Value, Value]:
     """As `log_pair`, with a dozen more bits, for a result that will be multiplied and exponentiated."""
     high, low, r, _, _ = _reduced(x)
     third, third_low = THIRD[x.dtype]
-    term, term_low = fast_two_sum(x.like(third), fma(r, horner(r, LOG_AFTER_CUBE[x.dtype]), third_low))
-    for coefficient in (-0.5, 1.0):
-        product, product_low = two_product(term, r)
-        carried = fma(term_low, r, product_low)
-        term, error = fast_two_sum(x.like(coefficient), product)
-        term_low = error + carried
-    product, product_low = two_product(term, r)
-    high, error = fast_two_sum(high, product)
-    return fast_two_sum(high, error + (low + fma(term_low, r, product_low)))
+    if needs_low_parts(x):
+        term, term_low = exact_fma(r, horner(r, LOG_AFTER_CUBE[x.dtype]), x.like(third))
+        term_low = term_low + third_low
+        for coefficient in (-0.5, 1.0):
+            term, error = exact_fma(term, r, x.like(coefficient))
+            term_low = fma(term_low, r, error)
+        near, near_low = two_product(term, r)
+        low = low + fma(term_low, r, near_low)
+    else:  # its products are at most 104, not 745, and its bound is wider
+        near, near_low = exact_fma(-0.5 * r, r, r)
+        low = fma(r * r * r, horner(r, (third, *LOG_AFTER_CUBE[x.dtype])), low + near_low)
+    high, error = fast_two_sum(high, near)
+    return fast_two_sum(high, error + low)
 
 
 def _at_edges(x: Value, result: Value) -> Value:

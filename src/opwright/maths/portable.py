@@ -9,20 +9,15 @@ from opwright.maths import scalar
 from opwright.maths.scalar import Rewriter, Value, select
 
 
-def _power_of_two(n: Value) -> Value:
-    """2**n for a floating integer n within the range of normal exponents."""
-    dtype = n.dtype
-    biased = n + (2.0**dtype.fraction_bits + dtype.bias)  # lands in the low bits of the significand
-    return (biased.bits << dtype.fraction_bits).view(dtype)
-
-
 def ldexp(x: Value, n: Value) -> Value:
     """Two multiplications, of which only the second may round.
 
     That needs |floor(n)| <= 2 * bias - 2 and x * 2**floor(n / 2) exact. A NaN x gives NaN for any n.
     """
-    half = scalar.floor(n * 0.5)
-    return x * _power_of_two(half) * _power_of_two(scalar.floor(n) - half)
+    dtype = x.dtype
+    both = (scalar.floor(n) + (2.0**dtype.fraction_bits + 2 * dtype.bias)).unsigned_bits  # lands in the low bits
+    first, second = (part << dtype.fraction_bits for part in (both >> 1, both - (both >> 1)))
+    return x * first.view(dtype) * second.view(dtype)
 
 
 def _normalised(x: Value) -> tuple[Value, Value]:
@@ -87,12 +82,12 @@ def _round_to_float16(x: Value) -> Value:
     return (unsigned | ((x.unsigned_bits >> 16) & 0x8000)).to(UINT16).view(FLOAT16)
 
 
-def _round_to_odd(x: Value) -> Value:
-    """float64 to float32, keeping inexactness in the last bit, so that a second rounding is still right."""
-    near = x.to(FLOAT32)
-    back = near.to(FLOAT64)
-    towards_zero = select(abs(back) > abs(x), near.unsigned_bits - 1, near.unsigned_bits)
-    return select(back.eq(x), towards_zero, towards_zero | 1).view(FLOAT32)
+def _round_to_odd(x: Value, dtype: DType) -> Value:
+    """float64 to float32, with two more bits than the half type and inexactness kept in the last of them, so
+    that a second rounding is still right.
+    """
+    dropped = (1 << (FLOAT64.fraction_bits - dtype.fraction_bits - 2)) - 1
+    return ((x.bits | ((x.bits & dropped) + dropped)) & ~dropped).view(FLOAT64).to(FLOAT32)
 
 
 def _to_float64_with_odd_tail(x: Value) -> Value:
@@ -112,7 +107,7 @@ def convert_half(x: Value, dtype: DType) -> Value:
     if x.dtype is FLOAT32:
         return _round_to_float16(x) if dtype is FLOAT16 else _round_to_bfloat16(x)
     if x.dtype is FLOAT64:
-        return _round_to_odd(x).to(dtype)
+        return _round_to_odd(x, dtype).to(dtype)
     # Integers that float32 would round are beyond float16's range anyway.
     exact = x.dtype.bits <= 16 or dtype is FLOAT16
     return (x.to(FLOAT32) if exact else _to_float64_with_odd_tail(x)).to(dtype)

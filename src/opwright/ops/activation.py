@@ -66,7 +66,7 @@ def softplus(x: Value) -> Value:
 
 _erf_slope = helper(activation.erf_slope, lambda t, slope, x: t * (-2 * _finite(x) * slope), cost=18)
 _density = helper(activation.normal_density, lambda t, density, x: t * (-_finite(x) * density), cost=18)
-_probability = helper(activation.normal_probability, lambda t, _, x: t * _density(x), cost=46)
+_gelu_slope = helper(activation.gelu_slope, lambda t, _, x: t * ((2 - _finite(x) * _finite(x)) * _density(x)), cost=38)
 
 
 @unary(floating, lambda t, _, x: t * _erf_slope(x), cost=18)
@@ -76,7 +76,7 @@ def erf(x: Value) -> Value:
 
 
 _GELUS: dict[str, Elementwise] = {
-    "none": helper(activation.gelu, lambda t, _, x: t * (_probability(x) + _finite(x) * _density(x)), cost=48),
+    "none": helper(activation.gelu, lambda t, _, x: t * _gelu_slope(x), cost=40),
     "tanh": helper(activation.gelu_tanh, lambda t, _, x: t * _gelu_tanh_slope(x), cost=30),
 }
 ELEMENTWISE["gelu"] = Listing(_GELUS["none"], 1, False)

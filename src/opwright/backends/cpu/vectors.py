@@ -101,7 +101,11 @@ def shuffle(builder: Builder, first: Register, second: Register | None, picks: S
 
 def spread(builder: Builder, vector: Register, lanes: int) -> Register:
     """A uniform value in every lane; a full vector as it is."""
-    return vector if vector.type.count == lanes else shuffle(builder, vector, None, [0] * lanes)
+    if vector.type.count == lanes:
+        return vector
+    if vector.type.element == I1:  # LLVM would shuffle it a bit at a time, inside the loop
+        return builder.bitcast(builder.sext(lane(builder, vector), ir.IntType(lanes)), vector_type(BOOL, lanes))
+    return shuffle(builder, vector, None, [0] * lanes)
 
 
 def from_scalar(builder: Builder, scalar: Register) -> Register:
