@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from opwright.dtypes import FLOAT32, FLOAT64
-from opwright.maths import exp
+from opwright.maths import exp, textbook
 from opwright.maths.coefficients.exponential import ERF_PIECES, GELU_SLOPE, NORMAL_TAIL
 from opwright.maths.exact import nearest_product, two_product
 from opwright.maths.log import log1p_of_fraction
@@ -113,10 +113,16 @@ def _normal_piece(x: Value, table: Sequence[Sequence[float]]) -> tuple[Value, Va
     return finite, fma(share, bell.rest, share), bell.n
 
 
+def _library_probability(x: Value) -> Value:
+    return 0.5 + 0.5 * textbook.library("erf", x * math.sqrt(0.5))
+
+
+@textbook.form(lambda x: greater(-exp.reach(x.dtype), x) * _library_probability(x))
 def gelu(x: Value) -> Value:
     return _gated(x, *_normal_piece(x, NORMAL_TAIL[x.dtype]))
 
 
+@textbook.form(lambda x: _library_probability(x) + exp.clamped(x, exp.reach(x.dtype)) * normal_density(x))
 def gelu_slope(x: Value) -> Value:
     left = ldexp(*_normal_piece(x, GELU_SLOPE[x.dtype])[1:])
     return select(x < 0, left, 1 - left)

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from opwright.dtypes import FLOAT32, DType
+from opwright.maths import textbook
 from opwright.maths.coefficients.exponential import EXP, EXP2, EXPM1, LN2, LOG2_E, POWERS_OF_TWO
 from opwright.maths.exact import exact_fma, needs_low_parts, two_sum
 from opwright.maths.polynomial import horner
@@ -50,6 +51,11 @@ def _table(shifted: Value, scale: float = 1) -> tuple[Value, Value, Value]:
     return shifted - _rounder(dtype), head, lookup(errors, shifted.bits, dtype)
 
 
+def _library_power(x: Value, low: Value | None = None, scale: float = 1) -> Power:
+    return Power(x.like(0), textbook.library("exp", x if low is None else x + low) * scale, x.like(0))
+
+
+@textbook.form(_library_power)
 def power(x: Value, low: Value | None = None, scale: float = 1) -> Power:
     """scale * e**(x + low), for |x| <= reach and a power of two as the scale."""
     n, head, error = _table(fma(x, LOG2_E[x.dtype][0], _rounder(x.dtype)), scale)
@@ -67,6 +73,7 @@ def exp_nonpositive(x: Value, scale: float = 1) -> Value:
     return power(greater(-reach(x.dtype), x), None, scale).value
 
 
+@textbook.form(lambda x: textbook.library("pow", x.like(2), x))
 def exp2(x: Value) -> Value:
     x = clamped(x, reach(x.dtype) * 1.5)
     n, head, error = _table(x + _rounder(x.dtype))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from opwright.maths import scalar
+from opwright.maths import scalar, textbook
 from opwright.maths.coefficients.exponential import (
     LN2_ON_GRID,
     LOG,
@@ -49,6 +49,7 @@ def _reduced(x: Value) -> _Reduced:
     return _Reduced(*_base(e, _index(m)), fma(m, reciprocal, -1), e, reciprocal)
 
 
+@textbook.form(lambda x, x_low, doublings=0: textbook.library("log", x) + (x_low / x + doublings * math.log(2)))
 def log_from_one(x: Value, x_low: Value, doublings: int = 0) -> Value:
     """log((x + x_low) * 2**doublings), for x from 1 to well short of overflow, where nothing cancels."""
     dtype, index, exponent = x.dtype, _index(x), scalar.exponent(x)
@@ -68,6 +69,7 @@ def log_from_one(x: Value, x_low: Value, doublings: int = 0) -> Value:
     return high + fma(r * r, horner(r, LOG[dtype]), low)
 
 
+@textbook.form(lambda x, x_low=None: (textbook.library("log", x), x.like(0) if x_low is None else x_low / x))
 def log_pair(x: Value, x_low: Value | None = None) -> tuple[Value, Value]:
     """log(x + x_low) as a sum, for finite positive x."""
     high, low, r, exponent, reciprocal = _reduced(x)
