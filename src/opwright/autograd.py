@@ -12,7 +12,7 @@ from typing import Any
 
 from opwright.graph import differentiate, trees
 from opwright.graph.node import Node, walk
-from opwright.graph.recording import Apply, Recording, assembled
+from opwright.graph.recording import Apply, Output, Recording, assembled
 from opwright.hosts.foreign import ForeignHost
 from opwright.hosts.host import Plan
 from opwright.request import Request
@@ -51,4 +51,6 @@ class RecordedPlan:
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
         recording = self._recording
         arrays = self._host.recorded(self._forward, self._backward, (*operands, *recording.captured))
+        if type(recording.form) is Output:
+            return arrays[0]
         return assembled(recording.form, dict(zip(recording.outputs, arrays, strict=True)), operands)

@@ -11,6 +11,7 @@ import numpy as np
 from opwright import hosts, overrides
 from opwright.autograd import RecordedPlan
 from opwright.dtypes import DType
+from opwright.dynamo import make_compilable
 from opwright.graph import context, traced, trees
 from opwright.graph.elementwise import as_node, cast
 from opwright.graph.node import OPS, Operators
@@ -26,6 +27,7 @@ from opwright.stages import has_stages
 _MOST_PLANS = 256  # for each op, and for functions that are traced on every call
 _MOST_STATICS = 4096
 _FLAT_EXAMPLE = (1 << 24) + 1
+_EXACT = frozenset([type(None), bool, int, str])  # equal values of these types behave alike
 _NO_PLAN = (b"", b"")
 
 _entries: weakref.WeakSet[Entry] = weakref.WeakSet()
@@ -52,6 +54,8 @@ def is_immutable(thing: Any) -> bool:
 
 def _spelling(static: Any) -> Any:
     """Equal only for attributes that behave alike, which 1, 1.0 and True do not. None if one is mutable."""
+    if type(static) in _EXACT:
+        return type(static), static
     if isinstance(static, tuple | list):
         items = tuple(map(_spelling, static))
         return None if None in items else (type(static), items)
@@ -60,11 +64,13 @@ def _spelling(static: Any) -> Any:
 
 def _quick(key: bytes | None, static: Any, out: Any, accumulate: Any, operands: Sequence[Any]) -> Hashable:
     """A key for a call whose plan runs in Python, or None."""
-    signatures: Any = (
-        [key] if key and key[0] != KEY_IS_FLAT else out is None and not accumulate and hosts.signatures(operands)
-    )
-    spelling = signatures and _spelling(static)
-    return (spelling, *signatures) if signatures and spelling else None
+    if key is not None:
+        signatures: Any = key[0] != KEY_IS_FLAT and key
+    else:
+        signatures = out is None and not accumulate and hosts.signatures(operands)
+    if not signatures or static == ():
+        return signatures or None
+    return (spelling, signatures) if (spelling := _spelling(static)) else None
 
 
 def _copied(static: Any) -> Any:
@@ -145,7 +151,7 @@ class Entry:
 
     def _applied(self, nodes: Sequence[Any], static: Any) -> Any:
         result = self.function(*nodes, *static)
-        owner = self.name if type(self) is Entry else self
+        owner = self if hasattr(self, "source") else self.name  # a user's op may have a built-in op's name
         return overrides.overridden(owner, nodes, static, result) if overrides.kernels else result
 
     def traced(self, static: Any, out: Any, accumulate: bool, operands: Sequence[Any], boxes: bool) -> Any:
@@ -243,6 +249,7 @@ def builtin(arrays: int = 1) -> Callable[[_Function], _Function]:
 
     def register(function: _Function) -> _Function:
         OPS[function.__name__] = function
+        make_compilable(function)
         function.array_parameters = arrays  # type: ignore[attr-defined]
         return function
 

@@ -10,8 +10,9 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from opwright import dtypes
+from opwright.dynamo import make_compilable
 from opwright.entry import Entry
-from opwright.graph import context, shapes, traced
+from opwright.graph import context, elementwise, shapes, traced
 from opwright.graph.elementwise import cast
 from opwright.graph.node import OPS, Node
 from opwright.graph.promotion import NUMPY
@@ -26,13 +27,15 @@ def _one_input_gradient(name: str) -> Callable[..., Any]:
     record, _, takes_result = ELEMENTWISE[name]
 
     def body(given: Node, dout: Node) -> Node:
+        given, dout = (elementwise.given(f"{name}_grad", operand) for operand in (given, dout))
         _require_floating(f"{name}_grad", given)
+        shape = shapes.broadcast_shapes(f"{name}_grad", [given.shape, dout.shape])
         dtype = context.habit().common([given, dout])
         given, dout = cast(given, dtype), cast(dout, dtype)
         result, x = (given, shapes.constant(math.nan, dtype)) if takes_result else (record(given), given)
         partial = record.partials[0]
         assert partial is not None
-        return shapes.broadcast_to(partial(dout, result, x), shapes.broadcast_shapes(name, [given.shape, dout.shape]))
+        return shapes.broadcast_to(partial(dout, result, x), shape)
 
     entry = Entry(f"{name}_grad", body, elementwise=True)
 
@@ -40,6 +43,7 @@ def _one_input_gradient(name: str) -> Callable[..., Any]:
         return entry.call((), out, accumulate, x, dout)
 
     gradient.__doc__ = f"dout times the slope of {name}, given its {'result' if takes_result else 'operand'}."
+    make_compilable(gradient)
     return gradient
 
 

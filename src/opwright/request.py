@@ -126,7 +126,7 @@ class Request:
             is_contiguous.reset(layouts)
 
     def plan(self, recording: Recording, form: Any, keeps_captured: bool, whole: bool = False) -> Plan:
-        numbers = frozenset(i for i, operand in enumerate(self.operands) if type(operand) in NUMBERS)
+        numbers = frozenset(i for i, o in enumerate(self.operands) if o is None or type(o) in NUMBERS)
         graph = replace(recording, form=None, captured=[])  # a plan must not keep this call's arrays alive
         work = Work(self.op, self.host, graph, form, self.inputs, numbers, self.target)
         work.captured, work.whole, work.flat_length = recording.captured * keeps_captured, whole, self.flat_length

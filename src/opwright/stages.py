@@ -13,7 +13,9 @@ from opwright.graph.external import Call
 from opwright.graph.node import Node, walk
 from opwright.graph.recording import OUT, Apply, Output, Recording, assembled
 from opwright.graph.simplify import simplify
+from opwright.hosts.foreign import FallbackPlan
 from opwright.hosts.host import Plan, Work
+from opwright.hosts.viewed import ViewedHost
 from opwright.kernels.nest import Buffer
 from opwright.kernels.packing import is_row_major, row_major
 
@@ -39,7 +41,10 @@ def has_stages(recording: Recording) -> bool:
 
 
 def plan_for(work: Work) -> Plan:
-    return _StagedPlan(work) if has_stages(work.recording) else work.host.plan(work)
+    if not has_stages(work.recording):
+        return work.host.plan(work)
+    # On the CPU, a registered kernel gets NumPy arrays whichever library the caller uses.
+    return work.host.plan(work, _StagedPlan) if isinstance(work.host, ViewedHost) else _StagedPlan(work)
 
 
 def _costly(order: Sequence[Node]) -> set[Node]:
@@ -61,8 +66,7 @@ def _packed(work: Work, node: Node, array: Any) -> Any:
     if not found.swapped and is_row_major(found):
         return array
     recording = Recording(None, [Output(Node("input", node.shape, node.dtype, (), 0))], [], [], False)
-    copying = Work(work.op, work.host, recording, recording.outputs[0], [found])
-    next(iter(copying.job.arrays.values())).lay_out(range(node.ndim))
+    copying = Work(work.op, work.host, recording, recording.outputs[0], [found], packed=1)
     return work.host.plan(copying)((), None, False, array)
 
 
@@ -115,13 +119,12 @@ class _StagedPlan:
             extra = [found for found in self._unstored(missing) if found in costly and found not in self._slots]
             gives = list(dict.fromkeys([*missing, *extra]))
             part, takes = self._part([Output(given) for given in gives])
-            for buffer in list(part.job.arrays.values())[: len(missing) * packs]:
-                buffer.lay_out(range(len(buffer.shape)))
+            part.packed = len(missing) * packs
             plan = part.host.plan(part)
             self._stages.append(_Stage(functools.partial(plan, (), None, False), takes, plan.explain))
             for given, buffer in zip(gives, part.job.arrays.values(), strict=True):
                 slots[given] = len(self._buffers)
-                self._buffers.append(buffer)
+                self._buffers.append(row_major(buffer) if isinstance(plan, FallbackPlan) else buffer)
                 if not given.dtype.is_half:  # or it was rounded, which other readers must not see
                     self._slots[given] = len(self._buffers) - 1
 

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from opwright.hosts.host import Host
 from opwright.hosts.numpy import NUMPY
 
 # By the package that defines the array's type
-_MODULES = {"numpy": "numpy", "torch": "torch", "cupy": "cupy", "pyopencl": "pyopencl"}
+_MODULES = {"numpy": "numpy", "torch": "torch", "cupy": "cupy", "pyopencl": "pyopencl", "paddle": "paddle", "jax": "jax", "jaxlib": "jax", "dask": "dask"}  # fmt: skip
 # Failing that, by an attribute of the type
 _MARKED = {"__opwright_device__": "plugins", "__array_namespace__": "standard"}
 
@@ -30,6 +30,8 @@ def module_of(kind: type) -> Any:
 def host_of(op: str, things: Iterable[Any]) -> Host:
     """Numbers, lists and NumPy's scalars go with any host."""
     found: set[Host] = {module.host_of(thing) for thing in things if (module := module_of(type(thing)))} - {None}  # type: ignore[arg-type]
+    if any(getattr(host, "takes_numpy", False) for host in found):  # as its own functions do
+        found.discard(NUMPY)
     if len(found) > 1:
         raise mixed(op, found)
     return found.pop() if found else NUMPY
@@ -40,22 +42,18 @@ def mixed(op: str, found: Iterable[Host]) -> Exception:
     return ValueError(f"{op}: the arrays are on {names}; move them to one device of one library")
 
 
-def signatures(operands: Iterable[Any]) -> list[Hashable] | None:
+def signatures(operands: Sequence[Any]) -> Hashable:
     """Equal for operands that can share a plan, or None if a closer look is needed. It must be quick."""
-    found: list[Hashable] = []
-    for operand in operands:
-        kind: Any = type(operand)
-        if kind is int:
-            found.append((operand < 0, (~operand if operand < 0 else operand).bit_length()))
-        elif kind is float or kind is bool or operand is None:
-            found.append(kind)
-        elif (signer := _signer(kind)) and (signature := signer(operand)):
-            found.append(signature)
-        else:
-            return None
-    return found
+    if len(operands) == 1:
+        return _signer(operands[0].__class__)(operands[0])
+    found = tuple([_signer(operand.__class__)(operand) for operand in operands])
+    return found if all(found) else None
 
 
 @functools.cache
-def _signer(kind: type) -> Any:
-    return getattr(module_of(kind), "signature", None)
+def _signer(kind: type) -> Callable[[Any], Hashable]:
+    if kind is int:  # which types can hold it
+        return lambda number: (number < 0, (~number if number < 0 else number).bit_length())
+    if kind in (float, bool, type(None)):
+        return type
+    return getattr(module_of(kind), "signature", lambda array: None)

@@ -57,15 +57,19 @@ class Work:
     recording: Recording
     form: Any
     inputs: Sequence[Buffer]
-    numbers: frozenset[int] = frozenset()  # the inputs that arrive as Python numbers
+    numbers: frozenset[int] = frozenset()  # the inputs that arrive as Python numbers or as None
     out: Buffer | None = None
     captured: Sequence[Any] = ()  # the last inputs; the plan keeps them, and calls do not pass them
     whole: bool = False  # whether it must be one nest, as work in place must
     flat_length: int | None = None
+    packed: int = 0  # how many of the first results must be packed by rows
 
     @functools.cached_property
     def job(self) -> Job:
-        return job_for(self.recording, self.inputs, self.out, self.whole)
+        job = job_for(self.recording, self.inputs, self.out, self.whole)
+        for buffer in list(job.arrays.values())[: self.packed]:
+            buffer.lay_out(range(len(buffer.shape)))
+        return job
 
     def raise_first(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> NoReturn:
         """A kernel reports only that a check failed, so compute each check's arrays to say where."""

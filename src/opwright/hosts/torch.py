@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch._C._functorch import is_functorch_wrapped_tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
 from opwright import dtypes
@@ -19,20 +21,31 @@ from opwright.hosts.gpu import GpuHost
 from opwright.hosts.vendor import VendorHost
 from opwright.hosts.viewed import ViewedHost
 from opwright.kernels.nest import Buffer
+from opwright.runtime.exchange import Exchange
+from opwright.dtypes import DType
 
 _TYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
 _OURS = {theirs: dtype for dtype, theirs in _TYPES.items()}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_exchange = Exchange(torch.Tensor)
+_layout = _exchange.layout
+
+
+def empty(buffer: Buffer, device: torch.device) -> Any:
+    strides = [stride // buffer.dtype.itemsize for stride in buffer.strides or ()]
+    return torch.empty_strided(buffer.shape, strides, dtype=_TYPES[buffer.dtype], device=device)
 
 
 def _keep(context: Any, inputs: Sequence[Any], outputs: Any) -> None:
-    _, context.backward_of, *operands = inputs
-    context.others = [None if isinstance(operand, torch.Tensor) else operand for operand in operands]
-    context.save_for_backward(*[operand if isinstance(operand, torch.Tensor) else None for operand in operands])
+    """Saving the tensors lets autograd catch a later change to one."""
+    context.given = [None if isinstance(thing, torch.Tensor) else thing for thing in inputs]
+    context.save_for_backward(*[thing if isinstance(thing, torch.Tensor) else None for thing in inputs])
     context.set_materialize_grads(False)
 
 
 class _Recorded(torch.autograd.Function):  # type: ignore[misc]
+    """Its inputs are the forward function, the backward function and the operands."""
+
     @staticmethod
     def forward(context: Any, *inputs: Any) -> Any:
         _keep(context, inputs, None)
@@ -40,8 +53,8 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(context: Any, *cotangents: Any) -> Any:
-        operands = [o if t is None else t for t, o in zip(context.saved_tensors, context.others, strict=True)]
-        return None, None, *context.backward_of(context.needs_input_grad[2:], operands, cotangents)
+        _, backward, *operands = [o if t is None else t for t, o in zip(context.saved_tensors, context.given, strict=True)]
+        return None, None, *backward(context.needs_input_grad[2:], operands, cotangents)
 
 
 class _Transformable(_Recorded):
@@ -54,7 +67,10 @@ class _Transformable(_Recorded):
         return inputs[0](*inputs[2:])
 
 
-class _Torch(ForeignHost):
+_apply = super(torch.autograd.Function, _Recorded).apply  # without the Python that only torch.func needs
+
+
+class TorchHost(ForeignHost):
     habit = promotion.TORCH
 
     def __init__(self, device: torch.device, backend: str) -> None:
@@ -64,7 +80,7 @@ class _Torch(ForeignHost):
     def adopt(self, op: str, thing: Any) -> Any:
         if not self.owns(thing):
             return super().adopt(op, thing)
-        if thing.layout is not torch.strided or thing.is_nested or thing._python_dispatch:
+        if thing.layout is not torch.strided or thing.is_nested or (thing._python_dispatch and not is_fake(thing)):
             raise TypeError(f"{op}: this {type(thing).__name__} has no plain memory; pass a dense, ordinary tensor")
         return thing.resolve_neg() if thing.is_neg() else thing
 
@@ -77,7 +93,7 @@ class _Torch(ForeignHost):
 
     def describe(self, op: str, array: Any) -> Buffer:
         dtype = _OURS.get(array.dtype) or dtypes.parse(op, array.dtype)
-        return Buffer(tuple(array.shape), dtype, tuple([step * dtype.itemsize for step in array.stride()]), "input")
+        return Buffer(tuple(map(int, array.shape)), dtype, tuple([int(n) * dtype.itemsize for n in array.stride()]), "input")
 
     def address(self, array: Any) -> tuple[object, int]:
         return None, array.data_ptr()
@@ -102,8 +118,9 @@ class _Torch(ForeignHost):
         return isinstance(thing, torch.Tensor) and _is_watched(thing)
 
     def recorded(self, forward: Callable[..., Any], backward: Backward, operands: Sequence[Any]) -> Any:
-        function = _Transformable if torch._C._are_functorch_transforms_active() else _Recorded
-        return function.apply(forward, backward, *operands)
+        if torch._C._are_functorch_transforms_active():
+            return _Transformable.apply(forward, backward, *operands)
+        return _apply(forward, backward, *operands)
 
 
 def _is_watched(tensor: Any) -> bool:
@@ -112,11 +129,15 @@ def _is_watched(tensor: Any) -> bool:
     return bool(wanted or forward_ad._current_level >= 0 or is_functorch_wrapped_tensor(tensor))
 
 
-class CpuTorch(_Torch, ViewedHost):
-    pass
+class CpuTorch(TorchHost, ViewedHost):
+    def viewer(self, dtype: DType) -> Callable[[Any], Any]:
+        return _exchange.viewer(dtype)
+
+    def wrapper(self, dtype: DType) -> Callable[[Any], Any]:
+        return _exchange.wrapper(dtype)
 
 
-class CudaTorch(_Torch, GpuHost):
+class CudaTorch(TorchHost, GpuHost):
     def __init__(self, device: torch.device) -> None:
         from opwright.backends.gpu import cuda
 
@@ -128,14 +149,13 @@ class CudaTorch(_Torch, GpuHost):
         return buffer if is_functorch_wrapped_tensor(array) else self.aligned(op, buffer, array.data_ptr())
 
     def empty(self, buffer: Buffer, queue: Any) -> Any:
-        strides = [stride // buffer.dtype.itemsize for stride in buffer.strides or ()]
-        return torch.empty_strided(buffer.shape, strides, dtype=_TYPES[buffer.dtype], device=self.place)
+        return empty(buffer, self.place)
 
     def queue(self, arrays: Sequence[Any]) -> Any:
         return torch._C._cuda_getCurrentRawStream(self.place.index)  # the public way builds an object for each call
 
 
-class VendorTorch(_Torch, VendorHost):
+class VendorTorch(TorchHost, VendorHost):
     """A device that PyTorch drives, such as an NPU by way of torch_npu."""
 
     def __init__(self, device: torch.device, backend: str) -> None:
@@ -156,10 +176,14 @@ def host_at(device: torch.device) -> ForeignHost:
 
 
 def host_of(thing: Any) -> ForeignHost | None:
-    return host_at(thing.device) if isinstance(thing, torch.Tensor) else None
+    if not isinstance(thing, torch.Tensor):
+        return None
+    find = importlib.import_module("opwright.hosts.compiled").host_at if is_fake(thing) else host_at
+    return find(thing.device)  # type: ignore[no-any-return]
 
 
 def signature(tensor: Any) -> Hashable:
-    if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
+    if type(tensor) not in _PLAIN or tensor.is_neg() or forward_ad._current_level >= 0:
         return None
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, _is_watched(tensor)
+    layout = _layout(tensor)
+    return (layout, "recorded") if layout and tensor.requires_grad and torch.is_grad_enabled() else layout

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+from contextvars import ContextVar
 
 MOST = 256
 _chosen: list[int] = []
+limit = ContextVar("limit", default=MOST)  # for the plans that are made while it is set
 
 
 def _default() -> int:
@@ -22,7 +24,7 @@ def _default() -> int:
 def count() -> int:
     if not _chosen:
         _chosen.append(_default())
-    return _chosen[0]
+    return min(_chosen[0], limit.get())
 
 
 def choose(threads: int) -> None:

@@ -191,7 +191,7 @@ def _indexing() -> Iterator[Case]:
         )
     picks = pairs.reshape(30, 60) % 30
     yield _checked("take_along_axis", FLOAT32, OPS["take_along_axis"], lambda: [x, picks], checks=["gradients"])
-    for name in [name for name in ("nonzero", "argwhere") if name in OPS]:
+    for name in ("nonzero", "argwhere"):
         for shape, share in [((90_001,), 0.3), ((31, 5, 44), 0.02), ((40, 50), 0)]:
             kept = (np.random.default_rng(4).random(shape) < share).astype(np.float32)
             yield _checked(f"{name} {shape}", FLOAT32, OPS[name], [kept].copy, checks=["layouts"])

@@ -22,7 +22,6 @@ from opwright.kernels.partials import merging_loops
 from opwright.kernels.printer import spell_nest
 from opwright.kernels.space import Space
 
-_COMPACT: str = "compact"
 _MOST_BUFFERS = 48  # OpenCL promises only 1,024 bytes of parameters
 _LEAST_THREADS = FULL // 16  # with fewer, splitting the rows gains more than reading them twice loses
 
@@ -72,7 +71,7 @@ class _Planner:
         if loops.nest.effect.kind == "scatter":
             yield from self._scatter(loops)
             return
-        if loops.nest.effect.kind == _COMPACT:
+        if loops.nest.effect.kind == "compact":
             yield from compact(self.dialect, loops, self.numbers, self.total, spell_nest(loops.nest, self._names))
             return
         rows, reducer, states = teams.rows_of(loops), loops.nest.effect.reducer, loops.nest.written
@@ -97,7 +96,7 @@ class _Planner:
 def launches(dialect: Dialect, nests: Sequence[Nest], number_positions: Container[int]) -> Launches:
     numbers = {b for nest in nests for b in nest.buffers if b.role == "input" and b.position in number_positions}
     planner, arena = _Planner(dialect, numbers), Space()
-    nests = [replace(n, order=tuple(sorted(n.order))) if n.effect.kind == _COMPACT else n for n in nests]
+    nests = [replace(n, order=tuple(sorted(n.order))) if n.effect.kind == "compact" else n for n in nests]
     steps = [launch for kernel in group(inlined(nests)) for launch in planner.kernel(kernel)]
     flag = [planner.status] if any(planner.status in step.buffers for step in steps) else []
     uses = [flag, *[step.buffers for step in steps], flag]

@@ -1,0 +1,1 @@
+"""Graphs on Dask arrays: fused work on each block, and trees of merges between blocks."""

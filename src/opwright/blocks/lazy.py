@@ -1,0 +1,198 @@
+"""Turns a simplified graph into lazy Dask arrays. Nothing is ever gathered into one block."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import cloudpickle
+import dask.array as da
+import numpy as np
+
+from opwright.blocks import tasks
+from opwright.blocks.tasks import Labels, Region, Step
+from opwright.dtypes import DType
+from opwright.graph.context import Check
+from opwright.graph.node import Node, Pick, walk
+from opwright.graph.reducer import Reducer
+from opwright.maths.combine import COMBINE
+from opwright.ops.define import ELEMENTWISE
+
+
+def _keeps_axes(view: Node) -> bool:
+    """Whether a view only transposes and broadcasts."""
+    axes = [pick.axis for pick in view.attr if pick.axis is not None]
+    return len(set(axes)) == len(axes) and all(
+        pick == Pick(0, pick.axis) and extent == (1 if pick.axis is None else view.shape[pick.axis])
+        for pick, extent in zip(view.attr, view.args[0].shape, strict=True)
+    )
+
+
+def _is_fused(node: Node) -> bool:
+    return node.op in ("map", "constant") or (node.op == "view" and _keeps_axes(node))
+
+
+def _unchanged(block: Any, *others: Any, **options: Any) -> Any:
+    return block
+
+
+class Lazy:
+    """`operands` are Dask arrays and Python numbers."""
+
+    def __init__(self, op: str, operands: Sequence[Any]) -> None:
+        self._op, self._operands = op, operands
+        self._arrays: dict[Node, Any] = {}  # of the nodes at which regions begin
+
+    def result(self, root: Node, dtype: DType) -> Any:
+        for node in walk([root], lambda node: () if node in self._arrays else node.args):
+            if node not in self._arrays and not _is_fused(node):
+                self._arrays[node] = self._cut(node)
+        return self._blockwise([root], functools.partial(tasks.stored, dtype), dtype.numpy)
+
+    def checked(self, array: Any, check: Check) -> Any:
+        """`array`, of which no block is given out before the check has passed."""
+        bad, values = (self.result(node, node.dtype) for node in (check.bad, check.values))
+        values = da.broadcast_to(values, bad.shape).rechunk(bad.chunks)
+        passed = da.map_blocks(functools.partial(tasks.check, check.error), bad, values, chunks=(1,) * bad.ndim, meta=bad._meta)
+        axes = range(array.ndim)
+        return da.blockwise(_unchanged, axes, array, axes, passed.any(), (), meta=array._meta)
+
+    def _stored(self, node: Node) -> Any:
+        found = self._arrays.get(node)
+        return found if isinstance(found, da.Array) else self.result(node, node.dtype.working)
+
+    def _refuse(self, what: str) -> Exception:
+        return TypeError(
+            f"{self._op}: {what} cannot run block by block on Dask arrays; do it with Dask's own function outside the op"
+        )
+
+    def _cut(self, node: Node) -> Any:
+        if node.op == "input":
+            return self._operands[node.attr]
+        if node.op == "iota":
+            return da.arange(node.size, dtype=np.int64)
+        if node.op == "state":
+            return self._arrays[node.args[0]].map_blocks(operator.itemgetter(f"item{node.attr}"), meta=np.empty((0,) * node.ndim, node.dtype.numpy))
+        if node.op == "reshape":
+            return self._stored(node.args[0]).reshape(node.shape)
+        if node.op == "reduce":
+            reducer, axes = node.attr
+            kind = tasks.record_type(reducer.state_types(tuple(arg.dtype.working for arg in node.args)))
+            return _merged(reducer, self._blockwise(node.args, functools.partial(tasks.reduced, reducer, axes), kind, axes), axes)
+        if node.op == "view" and len(node.args) == 1:
+            return self._sliced(node)
+        if node.op == "scatter" and len(node.args) > 2:
+            return self._scattered(node)
+        what = {"view": "a gather", "scatter": "joining or padding", "blank": "joining or padding"}
+        raise self._refuse(what.get(node.op, "this op"))
+
+    def _sliced(self, node: Node) -> Any:
+        axes = [pick.axis for pick in node.attr if pick.axis is not None]
+        if len(set(axes)) < len(axes):
+            raise self._refuse("a diagonal")
+        key: list[Any] = []
+        for offset, axis, step, _ in node.attr:
+            stop = None if axis is None else offset + step * node.shape[axis]
+            key.append(offset if stop is None else slice(offset, stop if stop >= 0 else None, step))
+        picked = self._stored(node.args[0])[tuple(key)].transpose([axes.index(axis) for axis in sorted(axes)])
+        return da.broadcast_to(picked[tuple(slice(None) if i in axes else None for i in range(node.ndim))], node.shape)
+
+    def _scattered(self, node: Node) -> Any:
+        """Every block of the updates goes into a blank copy of every block of the base, and the copies are merged."""
+        (base, updates, *indices), (picks, combine), dtype = node.args, node.attr, node.dtype.working
+        start = self._stored(base)
+        ends = (-math.inf, math.inf) if dtype.is_float else (dtype.smallest, dtype.largest)
+        finish = functools.partial(tasks.scattered, picks, combine, {"sum": -0.0, "max": ends[0], "min": ends[1]}[combine])
+        meeting = [axis for axis in range(updates.ndim) if axis not in [pick.axis for pick in picks]]
+        labels = [("place", d) if pick.axis is None else pick.axis for d, pick in enumerate(picks)]
+        ranges = [(da.arange(n, chunks=(start.chunks[d],)), (labels[d],)) for d, n in enumerate(base.shape) if picks[d].indirect]
+        copies = self._blockwise([updates, *indices], finish, dtype.numpy, meeting, [*meeting, *labels], ranges)
+        reducer = Reducer(f"scatter_{combine}", lambda x: [x], lambda a, b: [COMBINE[combine](a[0], b[0])], 1)
+        copies = copies.map_blocks(np.ndarray.view, tasks.record_type([dtype]), meta=np.empty((0,) * copies.ndim, tasks.record_type([dtype])))
+        total = _merged(reducer, copies, range(len(meeting)))["item0"][(0,) * len(meeting)]
+        pair = [Node("input", node.shape, dtype, (), position) for position in range(2)]
+        combined = ELEMENTWISE[{"sum": "add", "max": "maximum", "min": "minimum"}[combine]].record(*pair)
+        return Lazy(self._op, [start, total]).result(combined, dtype)
+
+    def _blockwise(
+        self,
+        roots: Sequence[Node],
+        finish: Callable[..., Any],
+        kind: Any,
+        collapsed: Sequence[int] = (),
+        out: Sequence[Any] | None = None,
+        extras: Sequence[tuple[Any, Any]] = (),
+    ) -> Any:
+        """One task for each block of the first root's shape. A block's extent along `collapsed` becomes 1."""
+        shape, builder = roots[0].shape, _RegionBuilder(self._arrays)
+        results = [builder.step(root, tuple(range(len(shape)))) for root in roots]
+        for axis in set(range(len(shape))) - {axis for _, labels in builder.operands for axis in labels or ()}:
+            builder.operand(da.zeros(shape[axis], dtype=bool), (axis,))  # it only says how long a block is
+        payload = cloudpickle.dumps(Region(len(shape), builder.steps, results, finish))
+        out = range(len(shape)) if out is None else out
+        arguments = [part for pair in (*builder.operands, *extras) for part in pair]
+        new_axes = {label: 1 for label in out if isinstance(label, tuple) and (label,) not in [e[1] for e in extras]}
+        run = functools.partial(tasks.run, payload, len(collapsed) * bool(extras))
+        options = {"adjust_chunks": dict.fromkeys(collapsed, 1), "new_axes": new_axes, "meta": np.empty((0,) * len(out), kind)}
+        return da.blockwise(run, tuple(out), *arguments, token=self._op, **options)
+
+
+class _RegionBuilder:
+    def __init__(self, arrays: dict[Node, Any]) -> None:
+        self._arrays = arrays
+        self.steps: list[Step] = []
+        self.operands: list[tuple[Any, Any]] = []
+        self._known: dict[tuple[Node, Labels], int] = {}
+
+    def operand(self, array: Any, labels: Labels) -> int:
+        if isinstance(array, da.Array):
+            array = array[tuple(0 if label is None else slice(None) for label in labels)] if None in labels else array
+        labels = tuple(label for label in labels if label is not None)
+        self.steps.append(Step("operand", None, (), (len(self.operands), labels)))
+        self.operands.append((array, labels if isinstance(array, da.Array) else None))
+        return len(self.steps) - 1
+
+    def step(self, root: Node, whole: Labels) -> int:
+        """Without recursion, since a user's loop can make a very long chain."""
+        pending = [_placed(root, whole)]
+        while pending:
+            key = node, labels = pending[-1]
+            args = [] if node in self._arrays else [_placed(arg, _inner(node, labels)) for arg in node.args]
+            if missing := [arg for arg in args if arg not in self._known]:
+                pending += missing
+                continue
+            pending.pop()
+            if key in self._known:
+                continue
+            if node in self._arrays:
+                self._known[key] = self.operand(self._arrays[node], labels)
+            elif node.op == "view":
+                self._known[key] = self._known[args[0]]
+            else:
+                attr = replace(node.attr, partials=(), types=None) if node.op == "map" else node.attr
+                self._known[key] = len(self.steps)
+                self.steps.append(Step(node.op, node.dtype, tuple(map(self._known.__getitem__, args)), attr))
+        return self._known[_placed(root, whole)]
+
+
+def _inner(node: Node, labels: Labels) -> Labels:
+    return tuple(None if p.axis is None else labels[p.axis] for p in node.attr) if node.op == "view" else labels
+
+
+def _placed(node: Node, labels: Labels) -> tuple[Node, Labels]:
+    """`labels` may have the rank of a broadcast."""
+    own = labels[len(labels) - node.ndim :]
+    return node, tuple(None if extent == 1 else label for extent, label in zip(node.shape, own, strict=True))
+
+
+def _merged(reducer: Reducer, states: Any, axes: Sequence[int]) -> Any:
+    if all(states.numblocks[axis] == 1 for axis in axes):
+        return states
+    merge = functools.partial(tasks.merge, cloudpickle.dumps(functools.partial(tasks.merger, reducer, tuple(axes))))
+    options = {"axis": tuple(axes), "keepdims": True, "dtype": states.dtype, "meta": states._meta}
+    return da.reduction(states, _unchanged, merge, name=f"merge_{reducer}", **options)

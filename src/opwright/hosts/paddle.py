@@ -1,0 +1,129 @@
+"""Paddle tensors, and their autograd."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import paddle
+
+from opwright import dtypes
+from opwright.backends.vendor.library import PaddleLibrary
+from opwright.dtypes import DType
+from opwright.graph import promotion
+from opwright.graph.external import Destination
+from opwright.hosts.foreign import Backward, ForeignHost
+from opwright.hosts.numpy import NUMPY
+from opwright.hosts.vendor import VendorHost
+from opwright.hosts.viewed import ViewedHost
+from opwright.kernels.nest import Buffer
+from opwright.runtime.exchange import Exchange
+
+_exchange = Exchange(paddle.Tensor)
+
+
+class _Recorded(paddle.autograd.PyLayer):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, forward: Callable[..., Any], backward: Backward, *operands: Any) -> Any:
+        tensors = [operand for operand in operands if isinstance(operand, paddle.Tensor)]
+        context.backward_of, context.versions = backward, [tensor.inplace_version for tensor in tensors]
+        context.others = [... if isinstance(operand, paddle.Tensor) else operand for operand in operands]
+        context.needs = [isinstance(o, paddle.Tensor) and not o.stop_gradient and o.is_floating_point() for o in operands]
+        context.save_for_backward(*tensors)
+        context.set_materialize_grads(False)
+        results = forward(*operands)
+        context.mark_non_differentiable(*[result for result in results if not result.is_floating_point()])
+        return results
+
+    @staticmethod
+    def backward(context: Any, *cotangents: Any) -> Any:
+        tensors = list(context.saved_tensor())
+        if [tensor.inplace_version for tensor in tensors] != context.versions:
+            raise RuntimeError("a tensor that a gradient needs was changed in place after the op had used it")
+        operands = [tensors.pop(0) if other is ... else other for other in context.others]
+        gradients = context.backward_of(context.needs, operands, cotangents)
+        return tuple(
+            paddle.zeros_like(operand) if needed and gradient is None else gradient
+            for operand, other, needed, gradient in zip(operands, context.others, context.needs, gradients, strict=True)
+            if other is ...
+        )
+
+
+class _Paddle(ForeignHost):
+    habit = promotion.TORCH
+
+    def __init__(self, place: Any, backend: str) -> None:
+        self.place, self.name = place, f"{backend} (Paddle)"
+        self.destination = Destination(backend, has_matmul=True, library="paddle")
+
+    def adopt(self, op: str, thing: Any) -> Any:
+        if self.owns(thing) and not (thing.is_dense() and (thing._is_initialized() or not thing.size)):
+            raise TypeError(f"{op}: this tensor has no plain memory; pass a dense tensor that holds values")
+        return super().adopt(op, thing)
+
+    def describe(self, op: str, array: Any) -> Buffer:
+        dtype = dtypes.parse(op, array.dtype)
+        return Buffer(tuple(array.shape), dtype, tuple([step * dtype.itemsize for step in array.get_strides()]), "input")
+
+    def address(self, array: Any) -> tuple[object, int]:
+        return None, array.data_ptr()
+
+    def wrote(self, arrays: Sequence[Any], queue: Any) -> None:
+        for array in arrays:
+            array._bump_inplace_version()
+
+    def needs_gradient(self, thing: Any) -> bool:
+        return isinstance(thing, paddle.Tensor) and not thing.stop_gradient and paddle.is_grad_enabled()
+
+    def recorded(self, forward: Callable[..., Any], backward: Backward, operands: Sequence[Any]) -> Any:
+        results = _Recorded.apply(forward, backward, *operands)
+        return results if isinstance(results, tuple | list) else (results,)
+
+
+class CpuPaddle(_Paddle, ViewedHost):
+    def viewer(self, dtype: DType) -> Callable[[Any], Any]:
+        return _exchange.viewer(dtype)
+
+    def wrapper(self, dtype: DType) -> Callable[[Any], Any]:
+        return _exchange.wrapper(dtype)
+
+    def to_numpy(self, array: Any) -> Any:
+        return self.viewer(self.describe("to_numpy", array).dtype)(array)
+
+
+class VendorPaddle(_Paddle, VendorHost):
+    """Any other place, such as an XPU, runs Paddle's own ops."""
+
+    def __init__(self, place: Any, backend: str) -> None:
+        super().__init__(place, backend)
+        self.use(PaddleLibrary(paddle, place))
+
+    def detached(self, array: Any) -> Any:
+        return array.detach()
+
+    def to_numpy(self, array: Any) -> Any:
+        return CPU.to_numpy(array.detach().cpu())
+
+    def from_numpy(self, array: Any) -> Any:
+        return _exchange.wrapper(NUMPY.describe("to_device", array).dtype)(array).to(self.place)
+
+
+CPU = CpuPaddle(paddle.CPUPlace(), "cpu")
+
+
+@functools.cache
+def _elsewhere(name: str) -> VendorPaddle:
+    return VendorPaddle(paddle.device._convert_to_place(name), name.partition(":")[0])
+
+
+def host_of(thing: Any) -> ForeignHost | None:
+    if not isinstance(thing, paddle.Tensor):
+        return None
+    return CPU if thing.place.is_cpu_place() else _elsewhere(str(thing.place).removeprefix("Place(").removesuffix(")"))
+
+
+def signature(tensor: Any) -> Hashable:
+    is_plain = isinstance(tensor, paddle.Tensor) and tensor.is_dense() and tensor._is_initialized()
+    layout = is_plain and _exchange.layout(tensor)
+    return layout and ("paddle", layout, CPU.needs_gradient(tensor))

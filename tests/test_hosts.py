@@ -1,0 +1,80 @@
+"""Paddle and JAX arrays."""
+
+import jax
+import numpy as np
+import paddle
+import pytest
+import scipy.special
+
+import opwright as ow
+from opwright.hosts import paddle as paddle_hosts
+
+X = np.random.default_rng(0).standard_normal((6, 20)).astype(np.float32)
+
+
+def test_paddle_tensors_go_in_and_out():
+    x = paddle.to_tensor(X)
+    for view, values in [(x, X), (x.T, X.T), (x[1:, ::3], X[1:, ::3]), (x[0, 0], X[0, 0]), (x[:0], X[:0])]:
+        y = ow.exp(view)
+        assert isinstance(y, paddle.Tensor)
+        np.testing.assert_array_equal(y.numpy(), ow.exp(values))
+        np.testing.assert_allclose((y + 1).numpy(), np.exp(values) + 1, rtol=1e-6)
+    assert ow.exp(x.astype("bfloat16")).dtype == paddle.bfloat16
+    assert ow.exp(paddle.arange(3)).dtype == paddle.float32
+    assert ow.exp(x, out=x) is x
+    np.testing.assert_array_equal(x.numpy(), ow.exp(X))
+
+
+def test_paddle_backward():
+    x, index = paddle.to_tensor(X, stop_gradient=False), paddle.to_tensor([0, 3, 3])
+    total, count = ow.op(lambda x, index, scale: (ow.logsumexp(x[index] * scale), (x > 0).sum()))(x, index, 0.5)
+    (total * 2).backward()
+    expected = np.zeros_like(X)
+    np.add.at(expected, [0, 3, 3], scipy.special.softmax(X[[0, 3, 3]] * 0.5))
+    np.testing.assert_allclose(x.grad.numpy(), expected, rtol=1e-5)
+    assert count.stop_gradient
+    with paddle.no_grad():
+        assert ow.exp(x).stop_gradient
+
+
+def test_paddle_catches_a_changed_input():
+    x = paddle.to_tensor(X, stop_gradient=False) * 1
+    y = ow.sin(x)
+    with paddle.no_grad():
+        ow.exp(x, out=x)
+    with pytest.raises((RuntimeError, OSError), match="changed in place"):
+        y.sum().backward()
+
+
+def test_paddle_stands_in_for_an_xpu(monkeypatch):
+    chip = paddle_hosts.VendorPaddle(paddle.CPUPlace(), "xpu")
+    monkeypatch.setattr(paddle_hosts, "host_of", lambda thing: chip)
+    ow.empty_cache()
+    try:
+        pattern = r"^(sin|sin_grad|relu|sigmoid|multiply|sum|logs|softmax|max|gather|scatter_nd|bad|pair|mess).* float32"
+        assert len(ow.testing.check_backend(chip, pattern)) > 40
+    finally:
+        ow.empty_cache()
+
+
+def test_jax_arrays_go_in_and_out():
+    x = jax.numpy.asarray(X)
+    for _ in range(2):
+        y = ow.add(ow.logsumexp(x.T, 0, keepdims=True).T, X)
+        assert isinstance(y, jax.Array)
+        np.testing.assert_allclose(y, scipy.special.logsumexp(X, 1, keepdims=True) + X, rtol=1e-5, atol=1e-6)
+    assert ow.exp(x.astype("bfloat16")).dtype == "bfloat16"
+    np.testing.assert_array_equal(ow.grad(lambda x: ow.exp(x).sum())(x), ow.exp(X))
+
+
+def test_jax_refusals_say_why():
+    x = jax.numpy.asarray(X)
+    with jax.enable_x64(False), pytest.raises(TypeError, match=r"int64, which JAX would narrow"):
+        ow.argmax(x)
+    with jax.enable_x64(True):
+        assert ow.argmax(x) == X.argmax()
+    for transform in (jax.jit, jax.grad):
+        with pytest.raises(TypeError, match="has no memory for a kernel"):
+            transform(ow.logsumexp)(x)
+    with pytest.raises(TypeError, match="cannot be written"):
+        ow.exp(x, out=x)

@@ -1,0 +1,190 @@
+"""PyTorch tensors: memory, autograd, torch.func and torch.compile."""
+
+import functools
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+import opwright as ow
+from opwright import dtypes
+from opwright.hosts import compiled
+
+SCALE = 2.0
+
+
+def normal(*shape, dtype=torch.float64, grad=False):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape)), dtype=dtype, requires_grad=grad)
+
+
+def plain(x, y, scale):
+    return torch.logsumexp(((x[:, None] - y[None]) ** 2).sum(-1) * scale, 1), torch.tanh(x) * SCALE
+
+
+fused = ow.op(plain)
+
+
+def test_no_library_is_imported_before_its_arrays_arrive():
+    check = "import sys, opwright as ow; ow.exp([1.0]); print({'torch', 'jax', 'paddle', 'dask', 'pyopencl'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
+def test_every_type_and_layout_goes_in_and_out(dtype):
+    whole = torch.arange(60).reshape(6, 10).to(getattr(torch, dtype.name))
+    for x in (whole, whole.T, whole[1:, ::3], whole[:1].expand(4, 10), whole[0, 1], whole[:0]):
+        y = ow.positive(x)
+        assert (y.dtype, y.shape, y.tolist()) == (x.dtype, x.shape, x.tolist())
+    assert ow.positive(whole.T).stride() == (1, 10)
+
+
+def test_types_follow_pytorchs_habit():
+    whole, half = torch.arange(4), torch.ones(4, dtype=torch.bfloat16)
+    assert [y.dtype for y in (ow.exp(whole), ow.add(whole, half), ow.multiply(whole, 0.5))] == [torch.float32, torch.bfloat16, torch.float32]
+
+
+def test_out_is_written_in_place_and_autograd_sees_it():
+    x = normal(5, grad=True)
+    y = x.exp()
+    with torch.no_grad():
+        assert ow.sin(x[1:], out=y[:-1]).data_ptr() == y.data_ptr()
+    torch.testing.assert_close(y[:-1], x[1:].sin())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+    with pytest.raises(ValueError, match="cannot record a write to out"):
+        ow.exp(x, out=torch.empty_like(x))
+
+
+def test_an_input_stays_resizable():
+    x = normal(5)
+    ow.exp(x)
+    assert x.resize_(500).shape == (500,)
+
+
+def test_a_lazily_negated_view():
+    x = torch.tensor([1 + 2j, 3 - 4j])
+    ow.positive(x.imag)
+    assert x.conj().imag.is_neg()
+    assert ow.positive(x.conj().imag).tolist() == [-2, 4]
+
+
+def test_tensors_without_plain_memory_are_refused():
+    ow.exp(torch.eye(3))
+    for x in (torch.eye(3).to_sparse(), torch.eye(3, device="meta")):
+        with pytest.raises(TypeError, match=r"no plain memory|no values"):
+            ow.exp(x)
+    with pytest.raises(ValueError, match=r"cpu \(NumPy\) and cpu \(PyTorch\)"):
+        ow.add(torch.ones(3), np.ones(3))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [ow.sin, ow.gelu, ow.softmax, ow.prod, lambda x: ow.take(x, torch.tensor([3, 0, 3]), 1), lambda x: fused(x, x * 2, -0.5)],
+)
+def test_gradients_to_second_order(function):
+    assert torch.autograd.gradcheck(function, normal(3, 4, grad=True), fast_mode=True)
+    assert torch.autograd.gradgradcheck(function, normal(3, 4, grad=True), fast_mode=True)
+
+
+def test_third_order():
+    x = normal(grad=True)
+    y = ow.sin(x)
+    for _ in range(3):
+        (y,) = torch.autograd.grad(y, x, create_graph=True)
+    torch.testing.assert_close(y, -x.cos())
+
+
+def test_modes_that_record_nothing():
+    x = normal(4, grad=True)
+    assert ow.exp(x).requires_grad
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert not ow.exp(x).requires_grad
+    assert not ow.argmax(x).requires_grad
+    assert ow.exp(x).requires_grad
+
+
+def test_a_saved_input_that_was_changed_is_caught():
+    x = normal(4, grad=True) * 1
+    y = ow.sin(x)
+    x += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_captured_parameters_get_gradients_as_they_were_at_the_call():
+    layer, x, state = torch.nn.Linear(40, 30).double(), normal(50, 40), {"scale": 2.0}
+    loss = ow.op(lambda x: ow.silu(x @ layer.weight.T + layer.bias).sum() * state["scale"])(x)
+    state["scale"] = 100.0
+    ours = torch.autograd.grad(loss, list(layer.parameters()))
+    torch.testing.assert_close(ours, torch.autograd.grad(torch.nn.functional.silu(layer(x)).sum() * 2, list(layer.parameters())))
+
+
+def test_stop_gradient_is_not_confused_with_an_equal_graph():
+    for function, slope in [(lambda x: x * x, 2), (lambda x: x * ow.stop_gradient(x), 1)]:
+        x = normal(4, grad=True)
+        ow.op(function)(x).sum().backward()
+        torch.testing.assert_close(x.grad, slope * x.detach())
+
+
+def test_autocast():
+    layer = torch.nn.Linear(8, 8)
+    with torch.autocast("cpu"):
+        y = ow.gelu(layer(normal(4, 8, dtype=torch.float32)))
+    y.float().sum().backward()
+    assert (y.dtype, layer.weight.grad.dtype) == (torch.bfloat16, torch.float32)
+
+
+def test_torch_func():
+    x = normal(5)
+    second = torch.func.grad(lambda x: torch.func.grad(lambda x: ow.sin(x).sum())(x).sum())
+    torch.testing.assert_close(second(x), -x.sin())
+    with pytest.raises(RuntimeError, match="vmap"):
+        torch.vmap(ow.sin)(x)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        ow.sin(forward_ad.make_dual(x, x))
+
+
+compile_whole = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
+
+
+def test_compile_has_no_graph_break():
+    def step(x, y, op, softmax):
+        distances, bounded = op(x.T * 2, y, -0.5)
+        return softmax(distances, -1)[0] + bounded.sum()
+
+    for rows in (20, 30):
+        args = normal(3, rows, grad=True), normal(7, 3, grad=True)
+        ours, theirs = compile_whole(step)(*args, fused, ow.softmax), step(*args, plain, torch.softmax)
+        torch.testing.assert_close((ours, *torch.autograd.grad(ours, args)), (theirs, *torch.autograd.grad(theirs, args)))
+
+
+def test_ops_can_be_compiled_themselves():
+    x = normal(6)
+    for name in ("exp", "sin", "cos", "tan", "sinh", "cosh", "tanh", "atan", "asinh", "erf"):
+        torch.testing.assert_close(compile_whole(getattr(ow, name), backend="eager")(x), getattr(x, name)())
+    torch.testing.assert_close(compile_whole(torch.func.grad(lambda x: ow.sin(x).sum()))(x), x.cos())
+
+
+def test_compile_does_not_skip_a_wrapper():
+    @functools.wraps(ow.exp)
+    def twice(x):
+        return 2 * ow.exp(x)
+
+    torch.testing.assert_close(compile_whole(lambda x: twice(x))(normal(3)), 2 * normal(3).exp())
+
+
+def test_a_compiled_op_is_never_stale(monkeypatch):
+    function, args = compile_whole(fused), (normal(4, 2), normal(5, 2), -1.0)
+    function(*args)
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    with pytest.raises(RuntimeError, match="pass it as an argument"):
+        function(*args)
+
+
+def test_opcheck():
+    compile_whole(lambda x: ow.log_softmax(x))(normal(4, 5))
+    torch.library.opcheck(compiled.run, ([normal(4, 5)], len(compiled._steps) - 1))
