@@ -72,7 +72,7 @@ def test_the_rest_fails_clearly(function):
 
 
 def test_on_a_cluster_of_processes():
-    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
         np.testing.assert_allclose(ow.logsumexp(*chunked(X)).compute(), scipy.special.logsumexp(X), rtol=1e-14)
         np.testing.assert_allclose(client.submit(soft_distances, X, Y, -0.1).result(), soft_distances(X, Y, -0.1))

@@ -51,7 +51,9 @@ def test_paddle_stands_in_for_an_xpu(monkeypatch):
     monkeypatch.setattr(paddle_hosts, "host_of", lambda thing: chip)
     ow.empty_cache()
     try:
-        pattern = r"^(sin|sin_grad|relu|sigmoid|multiply|sum|logs|softmax|max|gather|scatter_nd|bad|pair|mess).* float32"
+        pattern = (
+            r"^(sin|sin_grad|relu|sigmoid|multiply|sum|logs|softmax|max|gather|scatter_nd|bad|pair|mess).* float32"
+        )
         assert len(ow.testing.check_backend(chip, pattern)) > 40
     finally:
         ow.empty_cache()

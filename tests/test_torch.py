@@ -43,7 +43,11 @@ def test_every_type_and_layout_goes_in_and_out(dtype):
 
 def test_types_follow_pytorchs_habit():
     whole, half = torch.arange(4), torch.ones(4, dtype=torch.bfloat16)
-    assert [y.dtype for y in (ow.exp(whole), ow.add(whole, half), ow.multiply(whole, 0.5))] == [torch.float32, torch.bfloat16, torch.float32]
+    assert [y.dtype for y in (ow.exp(whole), ow.add(whole, half), ow.multiply(whole, 0.5))] == [
+        torch.float32,
+        torch.bfloat16,
+        torch.float32,
+    ]
 
 
 def test_out_is_written_in_place_and_autograd_sees_it():
@@ -82,7 +86,14 @@ def test_tensors_without_plain_memory_are_refused():
 
 @pytest.mark.parametrize(
     "function",
-    [ow.sin, ow.gelu, ow.softmax, ow.prod, lambda x: ow.take(x, torch.tensor([3, 0, 3]), 1), lambda x: fused(x, x * 2, -0.5)],
+    [
+        ow.sin,
+        ow.gelu,
+        ow.softmax,
+        ow.prod,
+        lambda x: ow.take(x, torch.tensor([3, 0, 3]), 1),
+        lambda x: fused(x, x * 2, -0.5),
+    ],
 )
 def test_gradients_to_second_order(function):
     assert torch.autograd.gradcheck(function, normal(3, 4, grad=True), fast_mode=True)
@@ -120,7 +131,9 @@ def test_captured_parameters_get_gradients_as_they_were_at_the_call():
     loss = ow.op(lambda x: ow.silu(x @ layer.weight.T + layer.bias).sum() * state["scale"])(x)
     state["scale"] = 100.0
     ours = torch.autograd.grad(loss, list(layer.parameters()))
-    torch.testing.assert_close(ours, torch.autograd.grad(torch.nn.functional.silu(layer(x)).sum() * 2, list(layer.parameters())))
+    torch.testing.assert_close(
+        ours, torch.autograd.grad(torch.nn.functional.silu(layer(x)).sum() * 2, list(layer.parameters()))
+    )
 
 
 def test_stop_gradient_is_not_confused_with_an_equal_graph():
@@ -159,7 +172,9 @@ def test_compile_has_no_graph_break():
     for rows in (20, 30):
         args = normal(3, rows, grad=True), normal(7, 3, grad=True)
         ours, theirs = compile_whole(step)(*args, fused, ow.softmax), step(*args, plain, torch.softmax)
-        torch.testing.assert_close((ours, *torch.autograd.grad(ours, args)), (theirs, *torch.autograd.grad(theirs, args)))
+        torch.testing.assert_close(
+            (ours, *torch.autograd.grad(ours, args)), (theirs, *torch.autograd.grad(theirs, args))
+        )
 
 
 def test_ops_can_be_compiled_themselves():

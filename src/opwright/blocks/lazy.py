@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections import Counter
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -58,7 +58,9 @@ class Lazy:
         """`array`, of which no block is given out before the check has passed."""
         bad, values = (self.result(node, node.dtype) for node in (check.bad, check.values))
         values = da.broadcast_to(values, bad.shape).rechunk(bad.chunks)
-        passed = da.map_blocks(functools.partial(tasks.check, check.error), bad, values, chunks=(1,) * bad.ndim, meta=bad._meta)
+        passed = da.map_blocks(
+            functools.partial(tasks.check, check.error), bad, values, chunks=(1,) * bad.ndim, meta=bad._meta
+        )
         axes = range(array.ndim)
         return da.blockwise(_unchanged, axes, array, axes, passed.any(), (), meta=array._meta)
 
@@ -77,13 +79,17 @@ class Lazy:
         if node.op == "iota":
             return da.arange(node.size, dtype=np.int64)
         if node.op == "state":
-            return self._arrays[node.args[0]].map_blocks(operator.itemgetter(f"item{node.attr}"), meta=np.empty((0,) * node.ndim, node.dtype.numpy))
+            return self._arrays[node.args[0]].map_blocks(
+                operator.itemgetter(f"item{node.attr}"), meta=np.empty((0,) * node.ndim, node.dtype.numpy)
+            )
         if node.op == "reshape":
             return self._stored(node.args[0]).reshape(node.shape)
         if node.op == "reduce":
             reducer, axes = node.attr
             kind = tasks.record_type(reducer.state_types(tuple(arg.dtype.working for arg in node.args)))
-            return _merged(reducer, self._blockwise(node.args, functools.partial(tasks.reduced, reducer, axes), kind, axes), axes)
+            return _merged(
+                reducer, self._blockwise(node.args, functools.partial(tasks.reduced, reducer, axes), kind, axes), axes
+            )
         if node.op == "view" and len(node.args) == 1:
             return self._sliced(node)
         if node.op == "scatter" and len(node.args) > 2:
@@ -107,13 +113,21 @@ class Lazy:
         (base, updates, *indices), (picks, combine), dtype = node.args, node.attr, node.dtype.working
         start = self._stored(base)
         ends = (-math.inf, math.inf) if dtype.is_float else (dtype.smallest, dtype.largest)
-        finish = functools.partial(tasks.scattered, picks, combine, {"sum": -0.0, "max": ends[0], "min": ends[1]}[combine])
+        finish = functools.partial(
+            tasks.scattered, picks, combine, {"sum": -0.0, "max": ends[0], "min": ends[1]}[combine]
+        )
         meeting = [axis for axis in range(updates.ndim) if axis not in [pick.axis for pick in picks]]
-        labels = [("place", d) if pick.axis is None else pick.axis for d, pick in enumerate(picks)]
-        ranges = [(da.arange(n, chunks=(start.chunks[d],)), (labels[d],)) for d, n in enumerate(base.shape) if picks[d].indirect]
+        labels = [~d if pick.axis is None else pick.axis for d, pick in enumerate(picks)]
+        ranges = [
+            (da.arange(n, chunks=(start.chunks[d],)), (labels[d],))
+            for d, n in enumerate(base.shape)
+            if picks[d].indirect
+        ]
         copies = self._blockwise([updates, *indices], finish, dtype.numpy, meeting, [*meeting, *labels], ranges)
         reducer = Reducer(f"scatter_{combine}", lambda x: [x], lambda a, b: [COMBINE[combine](a[0], b[0])], 1)
-        copies = copies.map_blocks(np.ndarray.view, tasks.record_type([dtype]), meta=np.empty((0,) * copies.ndim, tasks.record_type([dtype])))
+        copies = copies.map_blocks(
+            np.ndarray.view, tasks.record_type([dtype]), meta=np.empty((0,) * copies.ndim, tasks.record_type([dtype]))
+        )
         total = _merged(reducer, copies, range(len(meeting)))["item0"][(0,) * len(meeting)]
         pair = [Node("input", node.shape, dtype, (), position) for position in range(2)]
         combined = ELEMENTWISE[{"sum": "add", "max": "maximum", "min": "minimum"}[combine]].record(*pair)
@@ -136,10 +150,15 @@ class Lazy:
         payload = cloudpickle.dumps(Region(len(shape), builder.steps, results, finish))
         out = range(len(shape)) if out is None else out
         arguments = [part for pair in (*builder.operands, *extras) for part in pair]
-        new_axes = {label: 1 for label in out if isinstance(label, tuple) and (label,) not in [e[1] for e in extras]}
+        new_axes = {label: 1 for label in out if label < 0 and (label,) not in [e[1] for e in extras]}
         run = functools.partial(tasks.run, payload, len(collapsed) * bool(extras))
-        options = {"adjust_chunks": dict.fromkeys(collapsed, 1), "new_axes": new_axes, "meta": np.empty((0,) * len(out), kind)}
-        return da.blockwise(run, tuple(out), *arguments, token=self._op, **options)
+        options = {
+            "adjust_chunks": dict.fromkeys(collapsed, 1),
+            "new_axes": new_axes,
+            "meta": np.empty((0,) * len(out), kind),
+        }
+        with warnings.catch_warnings(action="ignore", category=da.PerformanceWarning):  # about the outer product
+            return da.blockwise(run, tuple(out), *arguments, token=self._op, **options)
 
 
 class _RegionBuilder:
@@ -193,6 +212,6 @@ def _placed(node: Node, labels: Labels) -> tuple[Node, Labels]:
 def _merged(reducer: Reducer, states: Any, axes: Sequence[int]) -> Any:
     if all(states.numblocks[axis] == 1 for axis in axes):
         return states
-    merge = functools.partial(tasks.merge, cloudpickle.dumps(functools.partial(tasks.merger, reducer, tuple(axes))))
-    options = {"axis": tuple(axes), "keepdims": True, "dtype": states.dtype, "meta": states._meta}
+    merge = functools.partial(tasks.merge, cloudpickle.dumps(functools.partial(tasks.merged, reducer)))
+    options = {"axis": tuple(axes), "keepdims": True, "concatenate": False, "dtype": states.dtype, "meta": states._meta}
     return da.reduction(states, _unchanged, merge, name=f"merge_{reducer}", **options)

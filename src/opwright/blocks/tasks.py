@@ -12,10 +12,10 @@ import numpy as np
 from opwright import dtypes
 from opwright.dtypes import INT64, DType
 from opwright.entry import Entry
-from opwright.graph import shapes
-from opwright.graph.elementwise import cast
+from opwright.graph import shapes, trees
+from opwright.graph.elementwise import Elementwise, cast, same
 from opwright.graph.node import OPS, Node, Pick
-from opwright.graph.reducer import Reducer, merging
+from opwright.graph.reducer import Reducer
 from opwright.runtime import threads
 
 Labels = tuple[int | None, ...]  # for each axis of an array, the region's axis that it runs along
@@ -61,10 +61,13 @@ def reduced(reducer: Reducer, axes: Sequence[int], nodes: Sequence[Node], operan
     return tuple(reducer(axes, *nodes))
 
 
-def scattered(picks: Sequence[Pick], combine: str, idle: float, nodes: Sequence[Node], operands: Sequence[Node]) -> Node:
+def scattered(
+    picks: Sequence[Pick], combine: str, idle: float, nodes: Sequence[Node], operands: Sequence[Node]
+) -> Node:
     """Into one block of the destination. The last operands are that block's positions along each indexed axis."""
     updates, *indices = nodes
-    ranges, moved = iter(operands[len(operands) - len(indices) :]), []
+    ranges = iter(operands[len(operands) - len(indices) :])
+    moved: list[Node] = []
     shape = []
     for pick in picks:
         if not pick.indirect:
@@ -109,12 +112,21 @@ def run(payload: bytes, new_axes: int, *blocks: Any) -> Any:
     return result.reshape((1,) * new_axes + result.shape)
 
 
-def merger(reducer: Reducer, axes: Sequence[int], *items: Node) -> Any:
-    return tuple(merging(reducer)(axes, *items))
+def merged(reducer: Reducer, *items: Node) -> tuple[Node, ...]:
+    """The items of one state and then of another, as one state."""
+    count = len(items) // 2
+
+    def item(position: int) -> Node:
+        name, like = f"merge_{reducer}_{position}", items[position]
+        record = Elementwise(name, lambda *values: reducer.merge(values[:count], values[count:])[position], same(()))
+        return Node("map", like.shape, like.dtype, items, record)
+
+    return tuple(map(item, range(count)))
 
 
-def merge(payload: bytes, states: Any, axis: Any, keepdims: bool) -> Any:
-    return _as_records(_alone(_entry(payload), *[states[name] for name in states.dtype.names]))
+def merge(payload: bytes, blocks: Any, axis: Any, keepdims: bool) -> Any:
+    states = [[block[name] for name in block.dtype.names] for block in trees.flatten(blocks)[0]]
+    return _as_records(functools.reduce(lambda a, b: _alone(_entry(payload), *a, *b), states))
 
 
 def check(error: Callable[..., Exception], bad: Any, values: Any, block_info: Any) -> Any:

@@ -198,7 +198,10 @@ def _by_comparison(node: Node, ct: Cotangent) -> Cotangent | None:
     """The transpose of a gather of one element from each row, as elementwise work that fuses with what follows."""
     source, *indices = node.args
     rows = {pick.axis: axis for axis, pick in enumerate(node.attr) if not pick.indirect and source.shape[axis] != 1}
-    unmoved = all(node.attr[axis] == Pick(0, at) and at is not None and node.shape[at] == source.shape[axis] for at, axis in rows.items())
+    unmoved = all(
+        node.attr[axis] == Pick(0, at) and at is not None and node.shape[at] == source.shape[axis]
+        for at, axis in rows.items()
+    )
     if not unmoved or not rows or len(rows) + len(indices) < sum(n != 1 for n in source.shape):
         return None
     if node.size != math.prod(source.shape[axis] for axis in rows.values()) or max(source.shape) > INT32.largest:
@@ -206,7 +209,9 @@ def _by_comparison(node: Node, ct: Cotangent) -> Cotangent | None:
     shape = tuple(n if axis in rows.values() else 1 for axis, n in enumerate(source.shape))
 
     def by_row(x: Node) -> Node:
-        return shapes.view(shapes.broadcast_to(x, node.shape), [Pick(0, rows.get(at)) for at in range(node.ndim)], shape)
+        return shapes.view(
+            shapes.broadcast_to(x, node.shape), [Pick(0, rows.get(at)) for at in range(node.ndim)], shape
+        )
 
     indirect = [axis for axis, pick in enumerate(node.attr) if pick.indirect]
     hits = [

@@ -42,7 +42,9 @@ def _from_one_piece(source: Node, picks: Sequence[Pick], shape: Shape) -> tuple[
         if piece.ndim != base.ndim or joined.attr[0] != tuple(map(Pick, corner, range(piece.ndim))):
             break
         spans = [_span(pick, shape) for pick in picks]
-        sides = [(low - start, high - start, n) for (low, high), start, n in zip(spans, corner, piece.shape, strict=True)]
+        sides = [
+            (low - start, high - start, n) for (low, high), start, n in zip(spans, corner, piece.shape, strict=True)
+        ]
         if all(low >= 0 and high < n for low, high, n in sides):
             return piece, [pick._replace(offset=pick.offset - start) for pick, start in zip(picks, corner, strict=True)]
         if all(high >= 0 and low < n for low, high, n in sides):

@@ -38,7 +38,9 @@ class _Step:
         """The compiler may have chosen other strides than it traced with."""
         found = self.host.describe(self.work.op, tensor)
         if (found.shape, found.dtype) != (buffer.shape, buffer.dtype):
-            raise ValueError(f"{self.work.op}: it was compiled for {buffer.dtype}{buffer.shape}, but got {found.dtype}{found.shape}")
+            raise ValueError(
+                f"{self.work.op}: it was compiled for {buffer.dtype}{buffer.shape}, but got {found.dtype}{found.shape}"
+            )
         triples = zip(buffer.shape, found.strides or (), buffer.strides or (), strict=True)
         if not buffer.nbytes or all(n == 1 or a == b for n, a, b in triples):
             return tensor
@@ -52,8 +54,13 @@ class _Step:
 def run(tensors: Sequence[torch.Tensor], step: int) -> list[torch.Tensor]:
     found, given = _steps[step], iter(tensors)
     if not found.is_unchanged():
-        raise RuntimeError(f"{found.work.op}: a variable that it reads has changed since torch.compile; pass it as an argument")
-    operands = [found.numbers[b.position] if b.position in found.numbers else found.as_planned(next(given), b) for b in found.work.inputs]
+        raise RuntimeError(
+            f"{found.work.op}: a variable that it reads has changed since torch.compile; pass it as an argument"
+        )
+    operands = [
+        found.numbers[b.position] if b.position in found.numbers else found.as_planned(next(given), b)
+        for b in found.work.inputs
+    ]
     return [*map(found.as_planned, found.plan((), None, False, *operands), found.work.job.arrays.values())]
 
 
@@ -112,7 +119,9 @@ def call(key: int, *args: Any, **attributes: Any) -> Any:
     entry = getattr(getattr(function, "opwright", None), "entry", None)
     captures = entry.refresh() if entry and entry.remembers else None
     if captures and not captures.is_fixed:
-        raise TypeError(f"{function.__name__}: torch.compile cannot follow the mutable objects that it reads; pass them as arguments")
+        raise TypeError(
+            f"{function.__name__}: torch.compile cannot follow the mutable objects that it reads; pass them as arguments"
+        )
     token = _is_unchanged.set(captures.is_unchanged if captures else lambda: True)
     try:
         return function(*trees.mapped(_concrete, args), **trees.mapped(_concrete, attributes))

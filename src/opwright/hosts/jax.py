@@ -31,7 +31,9 @@ class JaxHost(ViewedHost):
         if not self.owns(thing):  # JAX narrows a 64-bit operand itself
             return jax.numpy.asarray(NUMPY.adopt(op, thing))
         if len(thing.devices()) != 1 or thing.device.platform != "cpu":
-            raise ValueError(f"{op}: a JAX array must be on one CPU, but this is on {thing.devices()}; use jax.device_put")
+            raise ValueError(
+                f"{op}: a JAX array must be on one CPU, but this is on {thing.devices()}; use jax.device_put"
+            )
         return thing
 
     def adopt_out(self, op: str, out: Any) -> Any:

@@ -29,7 +29,9 @@ class _Recorded(paddle.autograd.PyLayer):  # type: ignore[misc]
         tensors = [operand for operand in operands if isinstance(operand, paddle.Tensor)]
         context.backward_of, context.versions = backward, [tensor.inplace_version for tensor in tensors]
         context.others = [... if isinstance(operand, paddle.Tensor) else operand for operand in operands]
-        context.needs = [isinstance(o, paddle.Tensor) and not o.stop_gradient and o.is_floating_point() for o in operands]
+        context.needs = [
+            isinstance(o, paddle.Tensor) and not o.stop_gradient and o.is_floating_point() for o in operands
+        ]
         context.save_for_backward(*tensors)
         context.set_materialize_grads(False)
         results = forward(*operands)
@@ -64,7 +66,9 @@ class _Paddle(ForeignHost):
 
     def describe(self, op: str, array: Any) -> Buffer:
         dtype = dtypes.parse(op, array.dtype)
-        return Buffer(tuple(array.shape), dtype, tuple([step * dtype.itemsize for step in array.get_strides()]), "input")
+        return Buffer(
+            tuple(array.shape), dtype, tuple([step * dtype.itemsize for step in array.get_strides()]), "input"
+        )
 
     def address(self, array: Any) -> tuple[object, int]:
         return None, array.data_ptr()

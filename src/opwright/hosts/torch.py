@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 
 from opwright import dtypes
 from opwright.backends.vendor.library import TorchLibrary
+from opwright.dtypes import DType
 from opwright.graph import promotion
 from opwright.graph.external import Destination
 from opwright.hosts.foreign import Backward, ForeignHost
@@ -22,7 +23,6 @@ from opwright.hosts.vendor import VendorHost
 from opwright.hosts.viewed import ViewedHost
 from opwright.kernels.nest import Buffer
 from opwright.runtime.exchange import Exchange
-from opwright.dtypes import DType
 
 _TYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
 _OURS = {theirs: dtype for dtype, theirs in _TYPES.items()}
@@ -53,7 +53,9 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(context: Any, *cotangents: Any) -> Any:
-        _, backward, *operands = [o if t is None else t for t, o in zip(context.saved_tensors, context.given, strict=True)]
+        _, backward, *operands = [
+            o if t is None else t for t, o in zip(context.saved_tensors, context.given, strict=True)
+        ]
         return None, None, *backward(context.needs_input_grad[2:], operands, cotangents)
 
 
@@ -93,7 +95,9 @@ class TorchHost(ForeignHost):
 
     def describe(self, op: str, array: Any) -> Buffer:
         dtype = _OURS.get(array.dtype) or dtypes.parse(op, array.dtype)
-        return Buffer(tuple(map(int, array.shape)), dtype, tuple([int(n) * dtype.itemsize for n in array.stride()]), "input")
+        return Buffer(
+            tuple(map(int, array.shape)), dtype, tuple([int(n) * dtype.itemsize for n in array.stride()]), "input"
+        )
 
     def address(self, array: Any) -> tuple[object, int]:
         return None, array.data_ptr()
@@ -179,7 +183,7 @@ def host_of(thing: Any) -> ForeignHost | None:
     if not isinstance(thing, torch.Tensor):
         return None
     find = importlib.import_module("opwright.hosts.compiled").host_at if is_fake(thing) else host_at
-    return find(thing.device)  # type: ignore[no-any-return]
+    return find(thing.device)
 
 
 def signature(tensor: Any) -> Hashable:

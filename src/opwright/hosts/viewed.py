@@ -46,7 +46,9 @@ class _ViewedPlan:
         self._is_single = type(work.form) is Output
         captured = [*map(operator.call, self._views[len(work.inputs) - len(work.captured) :], work.captured)]
         form = outputs[0] if self._is_single else Apply(None, outputs)
-        plan = planner(replace(work, host=NUMPY, recording=replace(work.recording, outputs=outputs), form=form, captured=captured))
+        plan = planner(
+            replace(work, host=NUMPY, recording=replace(work.recording, outputs=outputs), form=form, captured=captured)
+        )
         self._run = functools.partial(runtime().run, plan.holder(b"")) if isinstance(plan, CpuPlan) else plan
         self.explain = plan.explain
 

@@ -30,7 +30,9 @@ def _methods() -> dict[str, MethodDef]:
 
     pointer = python_api("PyCapsule_GetPointer", ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_void_p)
     table = pointer(np._core.multiarray._ARRAY_API, None)  # type: ignore[attr-defined]
-    library = jit.load("dlpack", build, ("layout", "view", "wrap"), {name: table[slot] for name, slot in _NUMPY_API.items()})
+    library = jit.load(
+        "dlpack", build, ("layout", "view", "wrap"), {name: table[slot] for name, slot in _NUMPY_API.items()}
+    )
     methods = {name: MethodDef(name.encode(), library[name], _METH_O) for name in ("layout", "view", "wrap")}
     jit.keep_forever((library, methods))
     return methods

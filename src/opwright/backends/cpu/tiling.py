@@ -127,7 +127,9 @@ def tile(nests: Sequence[Scheduled]) -> Tiling:
     shrink = max(total / (_TILE_NS * len(nests)), reused_bytes / _TILE_BYTES)
     cuts = []
     # An axis that is neither reduced nor on the lanes is the cheapest to cut.
-    costly = {axis for _, loops in nests for axis in (loops.shared[-1], *itertools.compress(loops.shared, loops.reduced))}
+    costly = {
+        axis for _, loops in nests for axis in (loops.shared[-1], *itertools.compress(loops.shared, loops.reduced))
+    }
     for axis, extent in sorted(extents.items(), key=lambda item: len(nests) > 1 and item[0] in costly):
         least = _least_tile(axis, nests, times)
         tiles = math.ceil(shrink) if shrink >= 1.5 else 1
