@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from opwright.dtypes import FLOAT64
+from opwright.maths import textbook
 from opwright.maths.scalar import Operand, Value, fma
 
 
@@ -29,6 +30,16 @@ def exact_fma(a: Value, b: Operand, c: Value) -> tuple[Value, Value]:
     """a * b + c and nearly all of its rounding error, if the result is within a factor 2 of c, or c is 0."""
     high = fma(a, b, c)
     return high, fma(a, b, c - high)
+
+
+def _factored(x: Value) -> Value:
+    return (1 - x) * (1 + x)
+
+
+@textbook.form(_factored)
+def one_minus_square(x: Value) -> Value:
+    """Rounded once, so nothing cancels near 1."""
+    return fma(-x, x, 1)
 
 
 def nearest_product(a: Value, b: float) -> tuple[Value, Value]:

@@ -7,7 +7,14 @@ import math
 from opwright.dtypes import FLOAT32, FLOAT64
 from opwright.maths import exp, scalar
 from opwright.maths.coefficients.exponential import ATANH, LN2_ON_GRID, SINH, TANH
-from opwright.maths.exact import exact_fma, fast_two_sum, needs_low_parts, rough_reciprocal, sqrt_error
+from opwright.maths.exact import (
+    exact_fma,
+    fast_two_sum,
+    needs_low_parts,
+    one_minus_square,
+    rough_reciprocal,
+    sqrt_error,
+)
 from opwright.maths.log import log, log_from_one
 from opwright.maths.polynomial import horner, odd
 from opwright.maths.scalar import Value, copysign, fma, ldexp, lesser, rarely, select
@@ -106,4 +113,4 @@ def asinh_slope(x: Value) -> Value:
 
 
 def acosh_slope(x: Value) -> Value:
-    return 1 / select(x > _HUGE, x, select(x < 0, math.nan, scalar.sqrt(fma(x, x, -1))))
+    return 1 / select(x > _HUGE, x, select(x < 0, math.nan, scalar.sqrt(0 - one_minus_square(x))))

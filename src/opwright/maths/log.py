@@ -49,7 +49,11 @@ def _reduced(x: Value) -> _Reduced:
     return _Reduced(*_base(e, _index(m)), fma(m, reciprocal, -1), e, reciprocal)
 
 
-@textbook.form(lambda x, x_low, doublings=0: textbook.library("log", x) + (x_low / x + doublings * math.log(2)))
+def _library_log(x: Value, x_low: Value, doublings: int = 0) -> Value:
+    return textbook.library("log", x) + (x_low / x + doublings * math.log(2))
+
+
+@textbook.form(_library_log)
 def log_from_one(x: Value, x_low: Value, doublings: int = 0) -> Value:
     """log((x + x_low) * 2**doublings), for x from 1 to well short of overflow, where nothing cancels."""
     dtype, index, exponent = x.dtype, _index(x), scalar.exponent(x)

@@ -4,18 +4,13 @@ from __future__ import annotations
 
 from opwright.graph.elementwise import Elementwise, floating
 from opwright.graph.node import OPS
-from opwright.maths import hyperbolic, inverse_trig, trig
-from opwright.maths.scalar import Value, fma
+from opwright.maths import exact, hyperbolic, inverse_trig, trig
+from opwright.maths.scalar import Value
 from opwright.ops.activation import sigmoid_slope
 from opwright.ops.define import binary, helper, unary
 from opwright.ops.exponential import sqrt
 
-
-def _one_minus_square(x: Value) -> Value:
-    return fma(-x, x, 1)  # rounded once, so nothing cancels near 1
-
-
-_gap = helper(_one_minus_square, lambda t, _, x: t * (-2 * x))
+_gap = helper(exact.one_minus_square, lambda t, _, x: t * (-2 * x))
 _atan_slope = helper(inverse_trig.atan_slope, lambda t, slope, x: t * (-2 * (x * slope) * slope), cost=12)
 _asinh_slope = helper(hyperbolic.asinh_slope, lambda t, slope, x: t * (-(x * slope) * slope * slope), cost=18)
 _acosh_slope = helper(hyperbolic.acosh_slope, lambda t, slope, x: t * (-(x * slope) * slope * slope), cost=18)
