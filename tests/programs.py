@@ -27,6 +27,10 @@ BINARY = [np.add, np.subtract, lambda a, b: np.tanh(a) * b, lambda a, b: a / (2 
 REDUCTIONS = [np.sum, np.mean, np.max, np.var, _either(ow.logsumexp, scipy.special.logsumexp)]
 SOFTMAXES = [_either(ow.softmax, scipy.special.softmax), _either(ow.log_softmax, scipy.special.log_softmax)]
 scatter = _either(ow.scatter_reduce, _added_at)
+KINDS = [
+    "unary", "binary", "binary", "binary", "outer", "reduce", "reduce", "centre", "softmax", "view", "reshape", "take",
+    "pick", "scatter", "join", "product",
+]  # fmt: skip
 
 
 def _choice(random, items):
@@ -46,25 +50,7 @@ def _step(random, values):
     x = values[recent]
     axis = int(random.integers(max(x.ndim, 1)))
     axes = tuple(int(a) for a in np.flatnonzero(random.random(x.ndim) < 0.3)) or (axis,)
-    kind = _choice(
-        random,
-        [
-            "unary",
-            "binary",
-            "binary",
-            "binary",
-            "outer",
-            "reduce",
-            "reduce",
-            "centre",
-            "softmax",
-            "view",
-            "reshape",
-            "take",
-            "scatter",
-            "join",
-        ],
-    )
+    kind = _choice(random, KINDS)
     if kind == "unary" or not x.ndim:
         unary = _choice(random, UNARY)
         return lambda v: unary(v[recent])
@@ -90,6 +76,12 @@ def _step(random, values):
     if kind == "take":
         index = random.integers(-x.shape[axis], x.shape[axis], _choice(random, [1, 5, 40, 500]))
         return lambda v: np.take(v[recent], index, axis)
+    if kind == "pick":
+        index = random.integers(-x.shape[axis], x.shape[axis], [1 if i == axis else n for i, n in enumerate(x.shape)])
+        return lambda v: np.take_along_axis(v[recent], index, axis)
+    if kind == "product":
+        matrix = random.standard_normal((x.shape[-1], _choice(random, [2, 20, 40]))) / np.sqrt(x.shape[-1])
+        return lambda v: v[recent] @ (matrix * np.cos(np.mean(v[other])))
     if kind == "scatter":
         count = _choice(random, [1, 3, 50])
         index, spots = random.integers(0, count, x.shape[axis]), random.integers(0, x.shape[axis], count)

@@ -20,6 +20,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -31,6 +32,7 @@ Shape: TypeAlias = tuple[int, ...]
 OPS: dict[str, Callable[..., Any]] = {}
 
 _serials = itertools.count()
+_serial = operator.attrgetter("serial")
 
 
 class Pick(NamedTuple):
@@ -88,11 +90,11 @@ class Operators:
 class Node(Operators):
     """An array that has not been computed. A node of a half type holds float32 values."""
 
-    __slots__ = ("args", "attr", "dtype", "number", "op", "serial", "shape")
+    __slots__ = ("args", "attr", "dtype", "ndim", "number", "op", "serial", "shape", "size")
 
     def __init__(self, op: str, shape: Shape, dtype: DType, args: tuple[Node, ...] = (), attr: Any = None) -> None:
         self.op = op
-        self.shape = shape
+        self.shape, self.ndim, self.size = shape, len(shape), math.prod(shape)
         self.dtype = dtype
         self.args = args
         self.attr = attr
@@ -106,14 +108,6 @@ class Node(Operators):
 
     def __bool__(self) -> bool:
         raise TypeError("a graph node has no truth value")
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     def with_args(self, args: tuple[Node, ...]) -> Node:
         return Node(self.op, self.shape, self.dtype, args, self.attr)
@@ -132,4 +126,4 @@ def walk(roots: Iterable[Node], args_of: Callable[[Node], Sequence[Node]] | None
             if arg not in seen and arg.serial >= since:
                 seen.add(arg)
                 stack.append(arg)
-    return sorted(seen, key=lambda node: node.serial)
+    return sorted(seen, key=_serial)

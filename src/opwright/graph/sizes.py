@@ -5,6 +5,7 @@ What is fused depends only on which extents are small, so that a new size compil
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Container, Iterable, Sequence
 
@@ -42,9 +43,10 @@ def own_cost(node: Node) -> int:
 
 def rank(node: Node) -> int:
     """How many large axes it has. Of two nodes, the one with fewer is taken to be far smaller."""
-    return sum([extent > SMALL for extent in node.shape])
+    return len(_large_axes(node.shape))
 
 
+@functools.lru_cache(maxsize=256)
 def _large_axes(shape: Shape) -> frozenset[int]:
     """Counted from the end, so that broadcasting keeps their numbers."""
     return frozenset([axis - len(shape) for axis, extent in enumerate(shape) if extent > SMALL])

@@ -19,6 +19,8 @@ class Branch(NamedTuple):
 
 Structure: TypeAlias = Branch | None  # None is a leaf
 
+_BRANCHES = (tuple, list, dict)
+
 
 def is_plain(structure: Structure) -> bool:
     """Whether equal structures are alike in every way, which those with the keys 1 and True are not."""
@@ -33,22 +35,20 @@ def _holds_only_numbers(tree: Any) -> bool:
     return type(tree) in (bool, int, float)
 
 
+def _visit(item: Any, leaves: list[Any], lists_are_arrays: bool) -> Structure:
+    if not isinstance(item, _BRANCHES) or (lists_are_arrays and type(item) is list and _holds_only_numbers(item)):
+        leaves.append(item)
+        return None
+    if isinstance(item, dict):
+        kind = dict if hasattr(item, "default_factory") else type(item)
+        return Branch(kind, tuple(item), tuple([_visit(child, leaves, lists_are_arrays) for child in item.values()]))
+    return Branch(type(item), (), tuple([_visit(child, leaves, lists_are_arrays) for child in item]))
+
+
 def flatten(tree: Any, lists_are_arrays: bool = False) -> tuple[list[Any], Structure]:
     """With `lists_are_arrays`, a list of nothing but numbers is a leaf, to be read as NumPy reads it."""
     leaves: list[Any] = []
-
-    def visit(item: Any) -> Structure:
-        if isinstance(item, dict):
-            kind = dict if hasattr(item, "default_factory") else type(item)
-            return Branch(kind, tuple(item), tuple(map(visit, item.values())))
-        if isinstance(item, tuple | list) and not (
-            lists_are_arrays and type(item) is list and _holds_only_numbers(item)
-        ):
-            return Branch(type(item), (), tuple(map(visit, item)))
-        leaves.append(item)
-        return None
-
-    return leaves, visit(tree)
+    return leaves, _visit(tree, leaves, lists_are_arrays)
 
 
 def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
@@ -62,6 +62,8 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
 
 
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    if not isinstance(tree, _BRANCHES):
+        return function(tree)
     leaves, structure = flatten(tree)
     return unflatten(structure, map(function, leaves))
 

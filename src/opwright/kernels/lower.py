@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import struct
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from opwright.dtypes import BOOL, FLOAT32, INT64, DType
 from opwright.graph import shapes, sizes
@@ -22,6 +24,7 @@ from opwright.maths.combine import COMBINE
 from opwright.maths.scalar import Value, select
 
 _ZERO = Linear()
+_MOST_BODIES = 1024
 
 
 def _is_baked(number: float) -> bool:
@@ -33,6 +36,21 @@ def _bits(number: float, dtype: DType) -> int:
     if not dtype.is_float:
         return int(scalar.rounded(number, INT64))
     return int.from_bytes(struct.pack("<f" if dtype is FLOAT32 else "<d", number), "little", signed=True)
+
+
+def _interned(values: Sequence[Value]) -> tuple[Value, ...]:
+    """The same objects for equal bodies, so that a backend can remember what it makes of one."""
+    places = {value: place for place, value in enumerate(scalar.walk(values))}
+    steps = [(value.op, value.dtype, value.attr, *[places[arg] for arg in value.args]) for value in places]
+    return _built(tuple(steps), tuple([places[value] for value in values]))
+
+
+@functools.lru_cache(maxsize=_MOST_BODIES)
+def _built(steps: tuple[tuple[Any, ...], ...], roots: tuple[int, ...]) -> tuple[Value, ...]:
+    made: list[Value] = []
+    for op, dtype, attr, *args in steps:
+        made.append(Value(op, dtype, tuple([made[arg] for arg in args]), attr))
+    return tuple([made[root] for root in roots])
 
 
 class _NestBuilder:
@@ -194,7 +212,7 @@ class _Lowering:
         if effect.kind == "scatter":
             meeting = set(range(len(places))) - writes[0].axes
         cost = builder.cost + (effect.reducer.cost if effect.reducer else 0)
-        nest = Nest(builder.extents, frozenset(meeting), effect, tuple(values), [*builder.reads], [*writes])
+        nest = Nest(builder.extents, frozenset(meeting), effect, _interned(values), [*builder.reads], [*writes])
         nest.numbers, nest.cost = builder.numbers, cost
         self.nests.append(nest)
 

@@ -26,7 +26,7 @@ _LEAST_ALONG_LINE = 16  # elements of an axis along which some access runs throu
 _BLOCKS = 64  # enough to balance the threads of a large machine
 _FEW_BLOCKS = 8
 _LEAST_PER_PARTIAL_STATE = 256  # elements, so that merging the states costs little
-_MOST_PARTIAL_BYTES = 32 << 20
+_MOST_PARTIAL_BYTES = 16 << 20
 PARALLEL_NS = 4000  # handing work to a waiting thread takes about a tenth of this
 
 
