@@ -82,6 +82,20 @@ def test_torch_spellings(code):
     assert_same(ow.op(function)(X, Y), function(torch.from_numpy(X), torch.from_numpy(Y)))
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "x.max(1), x.min(), x.var(1), x.std(), x.split(3), x.squeeze(1), x[0].transpose(0, 1), x.repeat(2, 1, 1)",
+        "x.view(x.size(0), -1) * x.size()[1], (x.dtype == torch.float64) * x, x * torch.ones(5, dtype=x.dtype)",
+        "torch.arange(5, device=x.device) * x, Y_TENSOR - x, Y_TENSOR[0].T @ x, x[torch.arange(4), torch.arange(4) % 3]",
+    ],
+)
+def test_methods_follow_the_library_of_the_arrays(code):
+    torch = pytest.importorskip("torch")
+    function = eval(f"lambda x: ({code})", {"torch": torch, "Y_TENSOR": torch.from_numpy(Y)})
+    assert_same(ow.op(function)(torch.from_numpy(X)), function(torch.from_numpy(X)))
+
+
 def _random_key(random):
     block = [(), (2,), (2, 1), (3,)][random.integers(4)]
     items = [

@@ -45,7 +45,7 @@ def _spread(name: str) -> Callable[..., Any]:
     """PyTorch divides by one less than the count, and NumPy by the count."""
 
     def call(x: Any, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Any:
-        by_torch = name.startswith("torch.") or (name[0] == "." and _host_is("torch", "paddle"))
+        by_torch = name.startswith("torch.") or (name[0] == "." and host_is("torch", "paddle"))
         ddof = options.pop("ddof", int(options.pop("unbiased", by_torch)))
         variance = _op("var", x, axis, keepdims=keepdims, ddof=ddof, **options)
         return _op("sqrt", variance) if name.endswith("std") else variance
@@ -53,7 +53,7 @@ def _spread(name: str) -> Callable[..., Any]:
     return call
 
 
-def _host_is(*libraries: str) -> bool:
+def host_is(*libraries: str) -> bool:
     return destination.get().library in libraries
 
 
@@ -76,7 +76,7 @@ def _torch_extreme(name: str, x: Any, axis: Any = None, keepdims: bool = False) 
 
 
 def _extreme_method(name: str, x: Any, *args: Any, **options: Any) -> Any:
-    by_torch = options.pop("by_dim") or _host_is("torch")
+    by_torch = options.pop("by_dim") or host_is("torch")
     return _torch_extreme(name, x, *args, **options) if by_torch else _op(name, x, *args, **options)
 
 
@@ -173,7 +173,7 @@ def _flatten(x: Any, start_dim: int = 0, end_dim: int = -1) -> Any:
 
 def _transpose(x: Any, *axes: Any) -> Any:
     """PyTorch's swaps two axes. With a higher rank or a negative first axis of -2, no other is meant."""
-    if len(axes) == 2 and (x.ndim > 2 or axes[0] == -2 or _host_is("torch")):
+    if len(axes) == 2 and (x.ndim > 2 or axes[0] == -2 or host_is("torch")):
         return _op("swapaxes", x, *axes)
     return _op("transpose", x, _sequence(axes) if axes else None)
 
@@ -249,9 +249,9 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     ".astype": lambda x, dtype, copy=True: _op("astype", x, dtype),
     ".view_as": lambda x, other: _op("reshape", x, other.shape),
     ".reshape_as": lambda x, other: _op("reshape", x, other.shape),
-    ".split": lambda x, *args, **options: (_torch_split if _host_is("torch") else OPS["split"])(x, *args, **options),
-    ".squeeze": lambda x, axis=None: (_torch_squeeze if _host_is("torch") else OPS["squeeze"])(x, axis),
-    ".repeat": lambda x, *args, **named: _tile(x, _sequence(args)) if _host_is("torch") else _repeat(x, *args, **named),
+    ".split": lambda x, *args, **options: (_torch_split if host_is("torch") else OPS["split"])(x, *args, **options),
+    ".squeeze": lambda x, axis=None: (_torch_squeeze if host_is("torch") else OPS["squeeze"])(x, axis),
+    ".repeat": lambda x, *args, **named: _tile(x, _sequence(args)) if host_is("torch") else _repeat(x, *args, **named),
     ".where": lambda x, condition, other: _op("where", condition, x, other),
     **{f".{name}": functools.partial(_extreme_method, name) for name in ("max", "min")},
     **{f"torch.{name}": functools.partial(_torch_extreme, name) for name in ("max", "min")},

@@ -14,7 +14,6 @@ import numpy as np
 from opwright.graph import context, spellings, trees
 from opwright.graph.elementwise import as_node, cast
 from opwright.graph.node import OPS, Node, Operators, Shape
-from opwright.graph.promotion import TORCH
 from opwright.graph.recording import written_to
 
 _LIBRARIES = {"opwright", "numpy", "scipy", "torch"}
@@ -93,7 +92,7 @@ class Traced(Operators):
 
     @property
     def size(self) -> int:
-        return _TorchSize(self.shape) if context.habit() is TORCH else math.prod(self.shape)
+        return _TorchSize(self.shape) if spellings.host_is("torch") else math.prod(self.shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
