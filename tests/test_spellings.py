@@ -48,6 +48,9 @@ np.diff(x), np.diff(x, 2, 0), np.roll(x, 2, 2), np.roll(x, -1), np.roll(x, (1, 2
 np.tile(x[0], (2, 1, 3)), np.tile(x, 2), np.repeat(x, 2, 1), x[0].repeat(3)
 x @ y.mT, x[0] @ y[0, 0], x[0, :, 0] @ y, x[0, 0] @ y[0, 0], Y[0].T @ x, x.dot(y[0].T), np.dot(x, y.mT)
 np.outer(x[0], y[1]), np.inner(x, y), np.vdot(x, y), np.tensordot(x, y, ([0, 2], [0, 2])), np.tensordot(x, y[0])
+np.rint((x * 9) // 1 / 2 - 2), np.round(x * 9 - 4), np.diagonal(x, 1), np.diag(x[0]), np.diag(x[0, 0]), np.trace(x)
+np.tril(x), np.triu(x, 1), np.tril(x[0], k=-1), np.cross(x, y, axis=1), np.subtract.outer(x[0], y[0, 0])
+np.nan_to_num(np.where(x > 0.7, np.nan, np.where(x < 0.3, -np.inf, x))), x[Y[..., 0] > 0.5], np.sum(x, 0, np.float64)
 np.take(x, ROWS, 1), np.take_along_axis(x, x.argmax(1, keepdims=True), 1)
 """.strip().splitlines()
 
@@ -71,6 +74,7 @@ F.softmax(x, dim=1), x.log_softmax(dim=-1), F.relu(x - y) + F.silu(x) + F.gelu(x
 F.softplus(x, beta=2), F.logsigmoid(x), F.leaky_relu(x - y), F.linear(x, y[0], y[0, :, 0]), F.pad(x, (1, 2))
 torch.where(x > y, x, 0.0) + x.clamp(min=0.3) + x.masked_fill(x > y, -1.0) + x.where(x > 0.5, y).detach()
 x.gather(1, x.argmax(dim=1, keepdim=True)), torch.einsum("bij,bkj->bik", x, y), torch.bmm(x, y.mT)
+F.normalize(x), F.layer_norm(x, (3, 5), y[0], y[1]), x.sum(1, True), x.tril(diagonal=1), x + x.new_ones(3, 5)
 torch.roll(x, 1, 0), torch.squeeze(x[:1], 1), x.repeat_interleave(2, dim=0), torch.zeros_like(x)
 """.strip().splitlines()
 
@@ -87,7 +91,7 @@ def test_torch_spellings(code):
     [
         "x.max(1), x.min(), x.var(1), x.std(), x.split(3), x.squeeze(1), x[0].transpose(0, 1), x.repeat(2, 1, 1)",
         "x.view(x.size(0), -1) * x.size()[1], (x.dtype == torch.float64) * x, x * torch.ones(5, dtype=x.dtype)",
-        "torch.arange(5, device=x.device) * x, Y_TENSOR - x, Y_TENSOR[0].T @ x, x[torch.arange(4), torch.arange(4) % 3]",
+        "torch.arange(5, device=x.device) * x, Y_TENSOR - x, Y_TENSOR[0].T @ x, x[torch.arange(3), torch.arange(3)]",
     ],
 )
 def test_methods_follow_the_library_of_the_arrays(code):
@@ -101,6 +105,7 @@ def _random_key(random):
     items = [
         None, ..., -1, 1, slice(None), slice(1, None), slice(None, None, -2), slice(5, 1), np.int64(0),
         [0, -1, 2][: (*block, 1)[0]], random.integers(-3, 3, block), random.integers(-3, 3, block[-1:], np.int32),
+        np.arange((*block, 1)[0]),
     ]  # fmt: skip
     return tuple(items[i] for i in random.integers(len(items), size=random.integers(1, 5)))
 
@@ -152,7 +157,7 @@ def test_einsum_and_its_gradient(subscripts, shapes):
 def test_large_products_keep_their_type(dtype):
     a, b = RANDOM.integers(-3, 4, (2, 30, 30)).astype(dtype)
     assert_same(ow.matmul(a, b), a @ b)
-    assert ("call matmul" in ow.explain(ow.matmul, a, b)) == (dtype is not np.int32)
+    assert ("from Python" in ow.explain(ow.matmul, a, b)) == (dtype is not np.int32)
 
 
 @pytest.mark.parametrize("subscripts", ["ij,jk->iz", "ij,jk->ii", "ij", "ijk,jk", "ij,ik->jk", "i1,1k"])

@@ -131,10 +131,10 @@ def test_integers_can_set_shapes_and_loops():
     def f(x, n):
         for _ in range(n):
             x = x * 2
-        return x[:n]
+        return x[: 2 * n - 1]
 
     for n in (2, 3, 2):
-        assert_array_equal(f(X, n), X[:n] * 2**n)
+        assert_array_equal(f(X, n), X[: 2 * n - 1] * 2**n)
 
 
 def test_out_and_a_parameter_called_out():
@@ -281,6 +281,8 @@ def _stale_view(x):
         (lambda x: math.log(x[0]), "ow.log"),
         (lambda x: x[0].item(), "outside"),
         (lambda x: np.sort(x), "np.sort"),
+        (lambda x: np.where(x > 1), "ow.where"),
+        (lambda x: x.add_(1), "x = x.add("),
         (lambda x: np.add.at(x * 2, [0], 1), "ow.scatter_nd_add"),
         (lambda x: np.exp(x, out=x), "a = a + b"),
         (_write_to_argument, "a = a + b"),

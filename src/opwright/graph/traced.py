@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import inspect
 import math
+import operator
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NoReturn, Self
 
-import numpy as np
-
+from opwright.dtypes import INT64
 from opwright.graph import context, spellings, trees
 from opwright.graph.elementwise import as_node, cast
-from opwright.graph.node import OPS, Node, Operators, Shape
+from opwright.graph.node import OPS, Node, Operators, Shape, walk
 from opwright.graph.recording import written_to
 
 _LIBRARIES = {"opwright", "numpy", "scipy", "torch"}
+_INTEGER_OPERATIONS: dict[str, Callable[..., int]] = {
+    "add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "floor_divide": operator.floordiv,
+    "remainder": operator.mod, "negative": operator.neg, "cast_int64": int, "reshape": int,
+}  # fmt: skip
 
 
 class TraceError(TypeError):
@@ -40,6 +45,22 @@ def _in_place(name: str) -> Callable[[Traced, Any], Traced]:
         return result if self.node.number is not None or not self.shape else self.assign(name, result.node)
 
     return update
+
+
+def _python_integer(node: Node) -> int | None:
+    """The value of an integer argument, or of arithmetic on such."""
+    values: dict[Node, int] = {}
+    for step in walk([node]):
+        operation = _INTEGER_OPERATIONS.get(step.attr.name if step.op == "map" else step.op)
+        if step.shape or step.dtype is not INT64:
+            return None
+        if operation:
+            values[step] = operation(*[values[arg] for arg in step.args])
+        elif step.op == "constant" or (step.op == "input" and step.number is not None):
+            values[step] = int(step.attr if step.number is None else step.number)
+        else:
+            return None
+    return values[node]
 
 
 class _TorchSize(int):
@@ -95,8 +116,10 @@ class Traced(Operators):
         return _TorchSize(self.shape) if spellings.host_is("torch") else math.prod(self.shape)
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._node.dtype.numpy
+    def dtype(self) -> Any:
+        """PyTorch's if the call is on its tensors, since only that equals `torch.float32`; otherwise NumPy's."""
+        dtype = self._node.dtype
+        return getattr(sys.modules["torch"], dtype.name) if spellings.host_is("torch") else dtype.numpy
 
     def __repr__(self) -> str:
         return f"Traced(shape={self.shape}, dtype={self._node.dtype})"
@@ -141,13 +164,11 @@ class Traced(Operators):
         refuse("A branch on a traced value", "use ow.where, or make the parameter keyword-only")
 
     def __index__(self) -> int:
-        node = self.node
-        while node.op == "reshape":
-            node = node.args[0]
-        if node.op != "input" or type(node.number) is not int:
+        value = _python_integer(self.node)
+        if value is None:
             refuse("Using a traced value as a Python integer", "make the parameter keyword-only, or use astype")
         self._trace.read_a_number = True
-        return node.number
+        return value
 
     def __float__(self) -> NoReturn:
         refuse("Using a traced value as a Python number", "use the op of the same name, such as ow.log for math.log")
@@ -174,6 +195,8 @@ class Traced(Operators):
         return _spelled("np.", name)(*inputs, **options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        if function.__name__ == "where" and len(args) == 1:
+            refuse("np.where(mask), whose shape depends on the data,", "use ow.where(mask, x, 0), or call it outside")
         return _spelled("np.", function.__name__)(*args, **options)
 
     @classmethod
@@ -185,6 +208,8 @@ class Traced(Operators):
             return spellings.PROPERTIES[name](self)
         if name in ("item", "tolist", "numpy"):
             refuse(f".{name}()", "return the array, and convert it outside the function")
+        if name.endswith("_") and not name.startswith("_"):
+            refuse(f".{name}(), which writes in place,", f"write `x = x.{name[:-1]}(...)`")
         function = None if name.startswith("_") else spellings.find(".", name)
         if function is None:
             raise AttributeError(f"a traced array has no attribute {name!r}; see docs/writing-ops.md for those it has")

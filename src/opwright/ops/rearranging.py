@@ -26,7 +26,7 @@ def _view_op(body: Callable[..., Node]) -> Callable[..., Node]:
         result = body(traced.strong(x), *args, **options)
         if isinstance(x, Node):
             return result
-        gathers = body is subscript and (len(result.args) > 1 or any(map(_counts_up, trees.flatten(args)[0])))
+        gathers = body is subscript and (len(result.args) > 1 or np.ndarray in map(type, trees.flatten(args)[0]))
         return Traced(result, x if isinstance(x, Traced) and not gathers else None)
 
     OPS[body.__name__] = op
@@ -113,10 +113,19 @@ def _counts_up(item: Any) -> bool:
     return bool((item.ravel() == np.arange(item.size)).all())
 
 
+def _without_masks(x: Node, key: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A concrete mask over the leading axes is the positions at which it holds."""
+    if not key or type(key[0]) is not np.ndarray or key[0].dtype != bool or not key[0].ndim:
+        return key
+    if key[0].shape != x.shape[: key[0].ndim]:
+        raise IndexError(f"a mask of shape {key[0].shape} does not fit an array of shape {x.shape}")
+    return (*key[0].nonzero(), *key[1:])
+
+
 def _items(x: Node, key: Any) -> list[Any]:
     """One item for each axis of x, with None for new axes, and an ellipsis left only where it covers nothing."""
     items: list[Any] = []
-    for item in key if isinstance(key, tuple) else (key,):
+    for item in _without_masks(x, key if isinstance(key, tuple) else (key,)):
         if item is None or item is ... or isinstance(item, slice):
             items.append(item)
             continue

@@ -51,7 +51,8 @@ def is_floating(leaf: Any) -> bool:
 def _variable(op: str, position: int, leaf: Any) -> Node:
     if not is_floating(leaf):
         found = leaf.dtype if isinstance(leaf, Node) else type(leaf).__name__
-        raise TypeError(f"{op}: argument {position} is {found}, but only floating arguments have gradients; use astype")
+        advice = "use astype" if isinstance(leaf, Node) else "pass arrays, alone or in tuples, lists or dicts"
+        raise TypeError(f"{op}: argument {position} is {found}, but only floating arguments have gradients; {advice}")
     return differentiate.alias(leaf)
 
 
