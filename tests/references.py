@@ -8,9 +8,13 @@ import mpmath
 import numpy as np
 from scipy import special
 
+import opwright as ow
+from opwright.testing import sample
+
 FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
 INTEGERS = [np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64]
 EVERY_TYPE = [np.bool_, *INTEGERS, *FLOATS]
+SLOPE_ULP = 8
 
 
 def type_name(dtype):
@@ -135,4 +139,27 @@ GELU_TANH = Reference(
     lambda x: np.maximum(x, -1e4) * _sigmoid(_gate(x)[0]),
     lambda x: _sigmoid(_gate(x)[0]) + _finite(x) * _gate(x)[1] * _bell(_gate(x)[0]),
 )
+
+
+def operand_pairs(name, dtype, count, seed=0):
+    """Special values in every combination, random pairs, and pairs aimed at the whole range of results."""
+    random, limits = np.random.default_rng(seed), ml_dtypes.finfo(dtype)
+    edges = [0, 0.5, 1, 2, 3, 2.5, 2**24 + 2, np.inf, np.nan, limits.max, limits.tiny, limits.smallest_subnormal]
+    edges = np.array([sign * float(edge) for edge in edges for sign in (1, -1)]).astype(dtype)
+    x = random.permutation(sample(dtype, count, seed))
+    if name == "pow":
+        aimed = random.uniform(limits.minexp - limits.nmant, limits.maxexp, x.size) / np.log2(abs(widened(x)))
+    else:
+        aimed = widened(x) * random.uniform(-3, 3, x.size)
+    aimed = aimed.astype(np.float64)
+    firsts = [x, x, x, np.repeat(edges, edges.size)]
+    seconds = [random.permutation(x), aimed.astype(dtype), np.rint(aimed).astype(dtype), np.tile(edges, edges.size)]
+    # C's pow(1, NaN) is 1 only for a quiet NaN.
+    return [np.where(np.isnan(column), dtype(np.nan), column) for column in map(np.concatenate, (firsts, seconds))]
+
+
+def slope(function, x):
+    return ow.vjp(function, x)[1](np.ones_like(x))[0]
+
+
 BINARY = {"pow": Reference(np.power, None), "atan2": Reference(np.arctan2, None)}

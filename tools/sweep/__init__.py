@@ -1,0 +1,1 @@
+"""Measures the errors that docs/accuracy.md lists."""
