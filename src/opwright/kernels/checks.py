@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
 from opwright.kernels.nest import Access, Index, Nest
 from opwright.maths.scalar import Value, walk
+
+_MOST_FAULTS = 256  # the same objects let later caches recognise a nest
 
 
 def _same_elements(wanted: Access, check: Nest, read: Access, nest: Nest) -> bool:
@@ -28,17 +31,25 @@ def _visits_everywhere(nest: Nest, position: int) -> bool:
     return any(value.op == "load" and value.attr == position for value in walk(values))
 
 
-def _with_check(nest: Nest, check: Nest, position: int) -> Nest:
-    numbers = list(nest.numbers)
-    known = {(v.dtype, nest.numbers[v.attr]): v.attr for v in walk(nest.values) if v.op == "number"}
+@functools.lru_cache(maxsize=_MOST_FAULTS)
+def _renumbered(fault: Value, read: int, numbers: tuple[tuple[int, int], ...]) -> Value:
     moved: dict[Value, Value] = {}
-    for value in walk(check.values):
-        attr = position if value.op == "load" else value.attr
-        if value.op == "number":
-            attr = known.get((value.dtype, check.numbers[value.attr]), len(numbers))
-            numbers += [check.numbers[value.attr]] * (attr == len(numbers))
+    for value in walk([fault]):
+        attr = read if value.op == "load" else dict(numbers)[value.attr] if value.op == "number" else value.attr
         moved[value] = Value(value.op, value.dtype, tuple([moved[arg] for arg in value.args]), attr)
-    return replace(nest, numbers=numbers, faults=(*nest.faults, moved[check.values[0]]))
+    return moved[fault]
+
+
+def _with_check(nest: Nest, check: Nest, read: int) -> Nest:
+    """Equal numbers are shared, so that the fault shares its work with the index that it is about."""
+    numbers, places = list(nest.numbers), {}
+    known = {(v.dtype, nest.numbers[v.attr]): v.attr for v in walk(nest.values) if v.op == "number"}
+    for value in walk(check.values):
+        if value.op == "number":
+            places[value.attr] = known.get((value.dtype, check.numbers[value.attr]), len(numbers))
+            numbers += [check.numbers[value.attr]] * (places[value.attr] == len(numbers))
+    fault = _renumbered(check.values[0], read, tuple(places.items()))
+    return replace(nest, numbers=numbers, faults=(*nest.faults, fault))
 
 
 def with_checks_inside(nests: Sequence[Nest]) -> list[Nest]:

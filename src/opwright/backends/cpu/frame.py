@@ -25,10 +25,6 @@ _PREFETCHED_BYTES = 1024  # of a row; by its end the hardware has noticed the st
 _BYPASS_CACHE_BYTES = 24 << 20
 
 
-def _nothing() -> None:
-    pass
-
-
 def _is_position(select: Value) -> bool:
     """Whether it is an index where that is below a bound as an unsigned number, and -1 elsewhere."""
     inside, index, otherwise = select.args
@@ -160,8 +156,15 @@ class Frame:
         address = self.addresses[index] + self.scalar(jump) if value.args else self.addresses[index]
         if stream.dtype is None:
             return self.memory.spread(address + offset, 1)
+        if stream.step is not None and stream.step > 1:
+            # Loads of one record share their shuffles. The expander gives the same value for the same record.
+            record = self.expand(Value("record", stream.dtype, value.args, (index, offset // stream.step)))
+            if record not in self.emit.known:
+                fields = self.memory.fields(stream, address, offset // stream.step, self.span, self._reach[index])
+                self.emit.known[record] = fields
+            return self.emit.known[record][offset % stream.step]
         stride = self.strides[index][self.lane_axis]
-        return self.memory.load(stream, address, stride, offset, self.span, self._reach[index])
+        return self.memory.load(stream, address, stride, offset, self.span)
 
     def apply(
         self, function: Callable[..., Sequence[Value]], types: Sequence[DType], *groups: Sequence[Register]
@@ -228,25 +231,22 @@ class Frame:
             with self.moved(axis, position):
                 self.outer_loops(count, body, [*positions, position])
 
-    def steps(
-        self, count: Word, body: Callable[[Word], None], lanes: int, wide: int, narrow: Callable[[], None] = _nothing
-    ) -> None:
-        """Run `body` on `count` elements: in steps of `wide` unless that is 0, then `narrow`, then in masked steps."""
+    def steps(self, count: Word, body: Callable[[Word], None], lanes: int, wide: int) -> None:
+        """Run `body` on `count` elements: in steps of `wide` unless that is 0, and then in masked steps."""
         code, axis = self.code, self.lane_axis
         done: Number = 0
         if wide:
             done = count & -wide
             with code.range(0, done, wide) as position, self.moved(axis, position, span=Span(wide)):
                 body(position)
-        narrow()
         with code.range(done, count, lanes) as position:  # noqa: SIM117
             with self.moved(axis, position, span=Span(lanes, code.min(count - position, lanes))):
                 body(position)
 
-    def vector_loop(self, count: Word, body: Callable[[Word], None], narrow: Callable[[], None] = _nothing) -> None:
+    def vector_loop(self, count: Word, body: Callable[[Word], None]) -> None:
         program, start = self.program, self.code.word(0)
         if not program.row:
-            return self.steps(count, body, program.lanes, program.lanes * program.registers, narrow)
+            return self.steps(count, body, program.lanes, program.lanes * program.registers)
         # A masked store is the faster, except that a load of the same row soon after would have to wait for it.
         width = program.row if program.effect.kind == "scatter" else 1 << (program.row - 1).bit_length()
         span = Span(width, None if width == program.row else self.extents[-1])

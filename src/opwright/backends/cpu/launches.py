@@ -14,6 +14,8 @@ from opwright.backends.cpu.repack import repacked
 from opwright.backends.cpu.schedule import Program, Scheduled, schedule
 from opwright.backends.cpu.target import host_target
 from opwright.backends.cpu.tiling import Cut, Tiling
+from opwright.dtypes import DType
+from opwright.graph.reducer import Reducer
 from opwright.graph.sizes import SMALL
 from opwright.kernels.checks import with_checks_inside
 from opwright.kernels.group import Kernel, group
@@ -80,10 +82,15 @@ def _load(key: _Keyed) -> Any:
     return jit.load(key, build, [ENTRY])
 
 
-def compiled(program: Program) -> Any:
+@functools.lru_cache(maxsize=_LOADED_NESTS)
+def _keyed(program: Program) -> _Keyed:
     key = _Keyed(program.text)
     key.program = program
-    return _load(key)
+    return key
+
+
+def compiled(program: Program) -> Any:
+    return _load(_keyed(program))
 
 
 @dataclass
@@ -99,6 +106,17 @@ class _Stage:
     def buffers(self) -> list[Buffer]:
         addresses = [address for _, loops in self.nests for address in (*loops.reads, *loops.writes)]
         return [self.partials.get(address.buffer, address.buffer) for address in addresses if address.buffer]
+
+
+def _merge(reducer: Reducer, states: Sequence[Buffer], copies: int) -> tuple[list[Buffer], Scheduled]:
+    partials = [Buffer((copies, state.nbytes // state.dtype.itemsize), state.dtype) for state in states]
+    return partials, schedule(merging_loops(reducer, partials, states), host_target(), vector=1)
+
+
+@functools.cache
+def _compile_merge(reducer: Reducer, types: tuple[DType, ...]) -> Any:
+    """Even if this size does not need it, so that no other size compiles."""
+    return compiled(_merge(reducer, [Buffer((1,), dtype) for dtype in types], 2)[1].program)
 
 
 def _in_input_order(loops: Loops, tiles: Tiling) -> Tiling:
@@ -140,10 +158,9 @@ def _stages(kernel: Kernel, threads: int) -> list[_Stage]:
         copies = functools.reduce(int.__mul__, [c.chunks for c in tiles.cuts if c.axis in dict(reduced)], 1)
         if copies == 1 and max(extent for _, extent in reduced) <= SMALL:
             continue
-        partials = [Buffer((copies, state.nbytes // state.dtype.itemsize), state.dtype) for state in states]
-        merge = schedule(merging_loops(reducer, partials, states), host_target(), vector=1)
-        compiled(merge.program)  # even if this size does not need it, so that no other size compiles
+        _compile_merge(reducer, tuple([state.dtype for state in states]))
         if copies > 1:
+            partials, merge = _merge(reducer, states, copies)
             stages[0].partials.update(zip(states, partials, strict=True))
             stages.append(_Stage([merge], tiling.tile([merge])))
     return stages

@@ -3,7 +3,7 @@ except the gaps between them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -12,7 +12,8 @@ from opwright import dtypes
 from opwright.backends.cpu import vectors
 from opwright.backends.cpu.code import Code, Number, Word
 from opwright.backends.cpu.schedule import Stream
-from opwright.backends.cpu.vectors import I8, I32, POINTER, VOID, Register, call, shuffle, suffix
+from opwright.backends.cpu.transpose import bytes_of, unzipped, zipped
+from opwright.backends.cpu.vectors import I32, I64, POINTER, VOID, Register, call, shuffle, suffix
 from opwright.dtypes import BOOL, INT64, UINT8, DType
 
 LINE = 64  # bytes in a cache line
@@ -30,44 +31,11 @@ def _stored_type(stream: Stream) -> DType:
     return UINT8 if stream.dtype is BOOL else dtypes.unsigned(stream.dtype.bits) if stream.swapped else stream.dtype
 
 
-def _unzipped(code: Code, pieces: Sequence[Register], residue: int) -> Register:
-    """Every len(pieces)-th lane from `residue`. Halving shares its shuffles between residues."""
-    builder, width = code.builder, pieces[0].type.count
-    while len(pieces) % 2 == 0:
-        picks = range(residue % 2, 2 * width, 2)
-        pieces = [shuffle(builder, pieces[i], pieces[i + 1], picks) for i in range(0, len(pieces), 2)]
-        residue //= 2
-    sources = [divmod(lane * len(pieces) + residue, width) for lane in range(width)]
-    return _collected(code, pieces, sources)
-
-
-def _collected(code: Code, pieces: Sequence[Register], sources: Sequence[tuple[int, int]]) -> Register:
-    """A vector whose lanes come from (piece, lane) pairs."""
-    width = len(sources)
-    first, *others = sorted({piece for piece, _ in sources})
-    result, picks = pieces[first], [lane if piece == first else -1 for piece, lane in sources]
-    for other in others:
-        picks = [width + lane if piece == other else pick for pick, (piece, lane) in zip(picks, sources, strict=True)]
-        result = shuffle(code.builder, result, pieces[other], picks)
-        picks = [lane if pick >= 0 else -1 for lane, pick in enumerate(picks)]
-    return result if picks == list(range(width)) else shuffle(code.builder, result, None, picks)
-
-
-def _zipped(code: Code, columns: Sequence[Register]) -> list[Register]:
-    """The pieces from which `_unzipped` would take `columns`."""
-    count, width = len(columns), columns[0].type.count
-    if count % 2:
-        sources = [(element % count, element // count) for element in range(count * width)]
-        return [_collected(code, columns, sources[i * width : (i + 1) * width]) for i in range(count)]
-    picks = [lane // 2 + width * (lane % 2) for lane in range(2 * width)]
-    pairs = zip(_zipped(code, columns[::2]), _zipped(code, columns[1::2]), strict=True)
-    return [shuffle(code.builder, a, b, half) for a, b in pairs for half in (picks[:width], picks[width:])]
-
-
 class Memory:
     def __init__(self, code: Code, lanes: int, vector_bytes: int) -> None:
         self.code, self.builder = code, code.builder
         self._counter = dtypes.signed(min(32, max(8, 8 * vector_bytes // lanes)))  # lanes of it fill one register
+        self._has_mask_registers = vector_bytes == 64
 
     def spread(self, word: Word, width: int) -> Register:
         return vectors.spread(self.builder, vectors.from_scalar(self.builder, word.register), width)
@@ -76,22 +44,28 @@ class Memory:
         """A mask of `count` lanes, which may be negative or more than there are."""
         if isinstance(count, int):
             return vectors.sequence([lane < count for lane in range(width)], BOOL)
-        counter = self._counter if width <= self._counter.largest else dtypes.INT16
-        clipped = self.code.max(self.code.min(count, width), 0).narrow(ir.IntType(counter.bits))
-        limit = vectors.spread(self.builder, vectors.from_scalar(self.builder, clipped), width)
-        return self.builder.icmp_signed("<", vectors.sequence(range(width), counter), limit)
+        return self.mask(Span(width, self.code.max(self.code.min(count, width), 0)))
 
     def mask(self, span: Span) -> Register:
-        return self.first_lanes(span.width if span.used is None else span.used, span.width)
+        width, used = span
+        if used is None:
+            return self.first_lanes(width, width)
+        if self._has_mask_registers and 8 <= width <= 64:
+            bits = call(self.builder, "llvm.x86.bmi.bzhi.64", I64, I64(-1), used.register)
+            return self.builder.bitcast(self.builder.trunc(bits, ir.IntType(width)), vectors.vector_type(BOOL, width))
+        counter = self._counter if width <= self._counter.largest else dtypes.INT16
+        limit = vectors.from_scalar(self.builder, used.narrow(ir.IntType(counter.bits)))
+        lanes = vectors.sequence(range(width), counter)
+        return self.builder.icmp_signed("<", lanes, vectors.spread(self.builder, limit, width))
 
     def ramp(self, start: Word, stride: Word, width: int) -> Register:
         """start + lane * stride."""
         steps = self.builder.mul(vectors.sequence(range(width), INT64), self.spread(stride, width))
         return self.builder.add(self.spread(start, width), steps)
 
-    def prefetch(self, address: Word) -> None:
-        """Any address will do; nothing is read."""
-        call(self.builder, "llvm.prefetch.p0", VOID, address.pointer, I32(0), I32(3), I32(1))
+    def prefetch(self, address: Word, level: int = 1) -> None:
+        """Into a level of the cache. Any address will do."""
+        call(self.builder, "llvm.prefetch.p0", VOID, address.pointer, I32(0), I32(4 - level), I32(1))
 
     def _reversed(self, vector: Register) -> Register:
         return shuffle(self.builder, vector, None, range(vector.type.count - 1, -1, -1))
@@ -134,18 +108,20 @@ class Memory:
         raw = self._masked_read("gather", self._pointers(addresses), _stored_type(stream), self.mask(span))
         return self._decoded(raw, stream)
 
-    def load(self, stream: Stream, address: Word, stride: Word, offset: int, span: Span, reach: int = 0) -> Register:
-        """`reach` is the largest offset that is loaded from this stream; those with gaps share their loads."""
-        dtype, width, step = _stored_type(stream), span.width, stream.step
+    def fields(self, stream: Stream, address: Word, record: int, span: Span, reach: int) -> list[Register]:
+        """The elements at each offset of one record of a stream with gaps. Nothing past the offset `reach` is read."""
+        dtype, width, step = _stored_type(stream), span.width, stream.step or 0
         used: Number = width if span.used is None else span.used
+        count = (used - 1) * step + min(reach - record * step + 1, step)
+        first = address + record * step * dtype.itemsize
+        pieces = [self._run(first + i * width * dtype.itemsize, dtype, width, count - i * width) for i in range(step)]
+        return [self._decoded(field, stream) for field in unzipped(self.builder, pieces)]
+
+    def load(self, stream: Stream, address: Word, stride: Word, offset: int, span: Span, reach: int = 0) -> Register:
+        """`reach` is the largest offset that is loaded from this stream."""
+        dtype, width, step = _stored_type(stream), span.width, stream.step
         if step is not None and step > 1:
-            record, residue = divmod(offset, step)
-            count = (used - 1) * step + min(max(reach, offset) - record * step + 1, step)
-            first = address + record * step * dtype.itemsize
-            pieces = [
-                self._run(first + i * width * dtype.itemsize, dtype, width, count - i * width) for i in range(step)
-            ]
-            return self._decoded(_unzipped(self.code, pieces, residue), stream)
+            return self.fields(stream, address, offset // step, span, max(reach, offset))[offset % step]
         address = address + offset * dtype.itemsize
         if step is None and span.used is not None:
             return self.gather(stream, self.ramp(address, stride, width), span)
@@ -156,8 +132,10 @@ class Memory:
         elif step == -1:
             lowest = address - (width - 1) * dtype.itemsize
             raw = self._reversed(self._masked_read("load", lowest.pointer, dtype, self._reversed(self.mask(span))))
+        elif step and span.used is not None:
+            raw = self._masked_read("load", address.pointer, dtype, self.mask(span))
         else:
-            raw = self._run(address, dtype, width, used) if step else self._run(address, dtype, 1, 1)
+            raw = address.load(vectors.vector_type(dtype, width if step else 1))
         return self._decoded(raw, stream)
 
     def _put_run(self, address: Word, raw: Register, count: Number, misfit: Word | None) -> None:
@@ -167,7 +145,7 @@ class Memory:
         elif misfit is None:
             address.store(raw)
         else:
-            alignment = min(64, width * _bytes_of(raw.type.element))
+            alignment = min(64, width * bytes_of(raw.type.element))
             with self.code.either((address | misfit) & (alignment - 1), likely=True) as (cached, bypassing):
                 with cached:
                     address.store(raw)
@@ -192,8 +170,10 @@ class Memory:
         raws = {
             at: self._encoded(vectors.spread(self.builder, column, width), stream) for at, column in columns.items()
         }
+        if step == 1 and span.used is not None and list(raws) == [0]:
+            return self._masked_write("store", address.pointer, raws[0], self.mask(span))
         if step and sorted(raws) == list(range(step)):
-            for i, piece in enumerate(_zipped(self.code, [raws[offset] for offset in range(step)])):
+            for i, piece in enumerate(zipped(self.builder, [raws[offset] for offset in range(step)])):
                 self._put_run(address + i * width * size, piece, used * step - i * width, misfit)
             return
         for offset, raw in raws.items():
@@ -205,7 +185,3 @@ class Memory:
                 self._masked_write("store", lowest, self._reversed(raw), self._reversed(self.mask(span)))
             else:
                 self._masked_write("scatter", self._pointers(self.ramp(first, stride, width)), raw, self.mask(span))
-
-
-def _bytes_of(element: vectors.LLVMType) -> int:
-    return {"float": 4, "double": 8}.get(str(element)) or element.width // I8.width

@@ -5,10 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opwright.backends.cpu import vectors
-from opwright.backends.cpu.code import Variable, Word
+from opwright.backends.cpu.code import Cell, Variable, Word
 from opwright.backends.cpu.frame import Frame
+from opwright.backends.cpu.memory import LINE
 from opwright.backends.cpu.vectors import Register
 from opwright.maths.scalar import Value, walk
+
+# The last pass over a tile prefetches a later one, or memory would stand idle while the maths runs.
+_AHEAD_BYTES = 4096
+_MOST_AHEAD_BYTES = 256 << 10  # longer rows are followed along their length, or the cache would drop them unused
+_AHEAD_IN_ROW_BYTES = 512
 
 
 class Reduction:
@@ -35,17 +41,18 @@ class Reduction:
             if value.op == "fold":
                 self.passes.setdefault(depths[value], []).append(value)
         self.widest = frame.program.lanes * max(frame.program.registers, 1)
-        room = self.widest * reducer.steps
+        # Rows along which the lanes run may be short, so a tile takes several if they meet in one state.
+        self.is_stacked = self.along and frame.program.reduced[-2:-1] == (True,)
+        room = (self.widest + frame.program.lanes) * reducer.steps
         self.kept = {operand: frame.code.stack(room * operand.dtype.itemsize) for operand in self.operands}
 
     def run(self) -> None:
-        frame, code = self.frame, self.frame.code
-        size = self.reducer.steps * (self.widest if self.along else 1)
+        frame, code, steps = self.frame, self.frame.code, self.reducer.steps
+        size = steps * (self.widest if self.along else 1)
+        self.rows = code.word(1)
 
-        def tiles(positions: Sequence[Word]) -> None:
-            extent, seen = frame.extents[self.axis], frame.seen
-            for position, reduced in zip(positions, frame.program.reduced, strict=False):
-                seen = seen | position if reduced else seen
+        def tiles(seen: Word) -> None:
+            extent = frame.extents[self.axis]
             with code.filled_range(0, extent, size) as start, frame.moved(self.axis, start, not self.passes):
                 count = code.min(extent - start, size)
                 if self.along:
@@ -53,12 +60,55 @@ class Reduction:
                 else:
                     frame.vector_loop(frame.extents[-1], lambda _: self._tile(count, seen | start))
 
-        frame.outer_loops(self.axis, tiles)
+        def within(positions: Sequence[Word]) -> None:
+            seen = frame.seen
+            for position, reduced in zip(positions, frame.program.reduced, strict=False):
+                seen = seen | position if reduced else seen
+            if not self.is_stacked:
+                return tiles(seen)
+            with code.filled_range(0, frame.extents[-2], most_rows) as start, frame.moved(self.axis - 1, start, False):
+                self.rows = code.min(frame.extents[-2] - start, most_rows)
+                tiles(seen | start)
+
+        most_rows = self._most_rows()
+        self.ahead = [self._ahead(strides, most_rows) for strides in frame.strides]
+        frame.outer_loops(self.axis - self.is_stacked, within)
+
+    def _most_rows(self) -> Word:
+        """Of a tile, such that neither the wide accumulators nor the masked ones take too many terms."""
+        code, lanes, steps = self.frame.code, self.frame.program.lanes, self.reducer.steps
+        if not self.is_stacked:
+            return code.word(steps)
+        length = code.min(self.frame.extents[-1], steps * self.widest)
+        wide, masked = length // self.widest, (length % self.widest + lanes - 1) // lanes
+        return code.word(steps) // (code.max(wide, masked) if self.widest > lanes else wide + masked)
+
+    def _ahead(self, strides: Sequence[Word], rows: Word) -> Word:
+        """How far from an element its like in a tile soon to come is."""
+        if self.along and not self.is_stacked:
+            return self.frame.code.word(_AHEAD_BYTES)
+        distance, code = strides[-2] * rows, self.frame.code
+        if self.along:
+            return code.select(rows > 1, distance, _AHEAD_BYTES)
+        return code.select(distance < _MOST_AHEAD_BYTES, code.max(distance, _AHEAD_BYTES), _AHEAD_IN_ROW_BYTES)
+
+    def _prefetch(self) -> None:
+        frame = self.frame
+        written = {place.stream for copy in frame.program.copies for place in copy.writes}
+        for number, stream in enumerate(frame.streams):
+            if (
+                stream.dtype
+                and not stream.indirect
+                and all(stream.moves[self.axis - self.is_stacked :])
+                and number not in written
+            ):
+                for line in range(0, frame.span.width * (stream.step or 0) * stream.dtype.itemsize, LINE):
+                    frame.memory.prefetch(frame.addresses[number] + self.ahead[number] + line, level=2)
 
     def _tile(self, count: Word, seen: Word) -> None:
         frame = self.frame
         for depth, folds in sorted(self.passes.items()):
-            self._fold(folds, count, depth == 1)
+            self._fold(folds, count, depth)
         if not self.passes:
             frame.emit.known.update({operand: frame.emit(value) for operand, value in self.operands.items()})
         width = 1 if self.along else frame.span.width
@@ -82,37 +132,45 @@ class Reduction:
             totals = self._combined(fold, low, high)
         return totals
 
-    def _fold(self, folds: Sequence[Value], count: Word, is_first: bool) -> None:
-        frame, code = self.frame, self.frame.code
-        width = self.widest if self.along else frame.span.width
-        totals = {fold: [Variable(code, frame.emit(v, width)) for v in fold.attr.start(fold.args)] for fold in folds}
+    def _fold(self, folds: Sequence[Value], count: Word, depth: int) -> None:
+        frame, code, lanes = self.frame, self.frame.code, self.frame.program.lanes
+        widths = {self.widest, lanes} if self.along else {frame.span.width}
+        totals = {
+            width: {fold: [Variable(code, frame.emit(v, width)) for v in fold.attr.start(fold.args)] for fold in folds}
+            for width in sorted(widths)
+        }
+        element = Cell(code, 0)
 
-        def step(element: Word) -> None:
+        def step(_: Word) -> None:
             width = frame.span.width
+            if depth == len(self.passes):
+                self._prefetch()
             for operand, value in self.operands.items():
-                slot = self.kept[operand] + element * operand.dtype.itemsize
-                if is_first:
+                slot = self.kept[operand] + element.value * operand.dtype.itemsize
+                if depth == 1:
                     frame.emit.known[operand] = frame.emit(value, width)
                     if len(self.passes) > 1:
                         slot.store(frame.emit.known[operand])
                 else:
                     frame.emit.known[operand] = slot.load(vectors.vector_type(operand.dtype, width))
-            for fold, variables in totals.items():
+            element.value += width
+            for fold, variables in totals[width].items():
                 before = [variable.get() for variable in variables]
                 after = self._combined(fold, before, [frame.emit(term, width) for term in fold.args])
                 for variable, old, new in zip(variables, before, after, strict=True):
                     masked = self.along and frame.span.used is not None
                     variable.set(frame.builder.select(frame.memory.mask(frame.span), new, old) if masked else new)
 
-        def narrow() -> None:
-            for fold, variables in totals.items():
-                narrowed = self._narrowed(fold, [variable.get() for variable in variables], frame.program.lanes)
-                totals[fold] = [Variable(code, register) for register in narrowed]
-
-        if self.along:
-            frame.vector_loop(count, step, narrow)
+        if self.is_stacked:
+            with code.filled_range(0, self.rows) as row, frame.moved(self.axis - 1, row):
+                frame.vector_loop(count, step)
+        elif self.along:
+            frame.vector_loop(count, step)
         else:
             with code.filled_range(0, count) as position, frame.moved(self.axis, position):
-                step(position * width)
-        for fold, variables in totals.items():
-            frame.emit.known[fold] = self._narrowed(fold, [v.get() for v in variables], 1 if self.along else width)
+                step(position)
+        for fold in folds:
+            total, *wider = ([variable.get() for variable in group[fold]] for group in totals.values())
+            if wider:
+                total = self._combined(fold, self._narrowed(fold, wider[0], lanes), total)
+            frame.emit.known[fold] = self._narrowed(fold, total, 1 if self.along else frame.span.width)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -17,12 +18,13 @@ from opwright.kernels.nest import Address, Effect
 from opwright.kernels.printer import spell_values
 from opwright.maths.scalar import Rewriter, Value
 
+_MOST_BODIES = 1024  # lowering interns them, so a new shape or a repeated step finds its own here
 _MOST_UNROLLED_COST = 400  # instructions, which compile time limits
 _HEAVY = 150  # a body this long has enough independent work without a second vector, and is compiled once
 _LIGHT = 6  # a body this short is mostly loop overhead
 
 # What a vector costs, in instructions
-_SHUFFLED = 2.5  # an access with a small stride, among others that fill the gaps
+_SHUFFLE = 1.5
 _FINDING_A_ROW = 7
 _INDEXED = 3.0  # each lane of a gather or a scatter
 _ACROSS_LANES = 12  # combining the lanes of a reduction
@@ -55,7 +57,7 @@ class Copy(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    """The loops run outermost first, and the last is on lanes. A reduction's tiles run along its last reduced.
+    """The loops run outermost first, and the last is on lanes. A reduction's tiles take its last two, if reduced.
 
     The arguments are: an extent for each axis; whether the written states hold earlier tiles; the size of
     the written buffer if it may bypass the cache; whether rows are worth prefetching; the first destination and
@@ -94,11 +96,21 @@ def _step(address: Address, axis: int) -> int | None:
     return step if not misfit and -1 <= step <= SMALL else None
 
 
+def _shuffles(step: int) -> float:
+    """The cost of an access with a small stride, among others that fill the gaps."""
+    return 1 + _SHUFFLE * math.log2(step)
+
+
+@functools.lru_cache(maxsize=_MOST_BODIES)
+def _masks(values: tuple[Value, ...], moving: tuple[int, ...]) -> dict[Value, int]:
+    return dependence(values, lambda value: moving[value.attr])
+
+
 class _Scheduler:
     def __init__(self, loops: Loops, target: Target) -> None:
         self.loops, self.target, self.nest = loops, target, loops.nest
         moving = [bit_mask(read.strides) for read in loops.reads]
-        self.masks = dependence((*self.nest.values, *self.nest.faults), lambda value: moving[value.attr])
+        self.masks = _masks((*self.nest.values, *self.nest.faults), tuple(moving))
         # The axes along which each access's indirect indices change
         self.jumps = [0] * len(loops.reads)
         for value in self.masks:
@@ -170,14 +182,14 @@ class _Scheduler:
             if slow or (is_write and step > together):
                 each = lanes * (_INDEXED if address.indirect else 2.0 if is_write else 1.0)
             else:
-                each = 0.5 if step == 0 else 1 if step <= 1 else max(_SHUFFLED, step / together)
+                each = 0.5 if step == 0 else 1 if step <= 1 else max(_shuffles(step), step / together)
             cost += each / (8 if is_write and reduces else 1)
         along = reduces and loops.reduced[axis]
         if extent > SMALL:
             return (cost + along * _ACROSS_LANES / 8) / lanes
-        return (
-            cost * math.ceil(extent / lanes) + _SHORT_ROW * (not self.is_fixed_row(axis)) + along * _ACROSS_LANES
-        ) / extent
+        # A reduction across the lanes has its own loop inside this one.
+        start = 0 if self.is_fixed_row(axis) else _SHORT_ROW / 2 if reduces and not along else _SHORT_ROW
+        return (cost * math.ceil(extent / lanes) + start + along * _ACROSS_LANES) / extent
 
     def vector_axis(self) -> int:
         extents = self.loops.extents
@@ -208,13 +220,23 @@ def _cluster(addresses: Sequence[Address], share_indirect: bool) -> tuple[list[A
     return streams, [places[address] for address in addresses]
 
 
+@functools.lru_cache(maxsize=_MOST_BODIES)
+def _placed(values: tuple[Value, ...], faults: tuple[Value, ...], places: tuple[Place, ...]) -> list[tuple[Value, ...]]:
+    def placed(value: Value) -> Value | None:
+        if value.op not in ("load", "position") or isinstance(value.attr, Place):
+            return None
+        return Value(value.op, value.dtype, value.args, places[value.attr])
+
+    rewrite = Rewriter(placed)
+    return [tuple(map(rewrite, values)), tuple(map(rewrite, faults))]
+
+
 def schedule(loops: Loops, target: Target, vector: int | None = None) -> Scheduled:
     nest, scheduler = loops.nest, _Scheduler(loops, target)
     vector = scheduler.vector_axis() if vector is None else vector
     unrolled = scheduler.unrolled_axes(vector) if max(loops.extents) > SMALL else []
     outer = [axis for axis in range(len(loops.extents)) if axis != vector and axis not in unrolled]
-    if nest.effect.kind == "reduce" and not loops.reduced[vector]:
-        stepped = [axis for axis in outer if loops.reduced[axis]]
+    if nest.effect.kind == "reduce" and (stepped := [axis for axis in outer if loops.reduced[axis]]):
         tiled = max(stepped, key=lambda axis: (loops.extents[axis] > SMALL, axis))
         outer = [*[axis for axis in outer if axis != tiled], tiled]
     order = [*outer, vector]
@@ -228,15 +250,10 @@ def schedule(loops: Loops, target: Target, vector: int | None = None) -> Schedul
     writes, write_places = _cluster([at(write, point) for point in points for write in loops.writes], True)
 
     def body(copy: int) -> Copy:
-        def placed(value: Value) -> Value | None:
-            if value.op not in ("load", "position") or isinstance(value.attr, Place):
-                return None
-            return Value(value.op, value.dtype, value.args, read_places[copy * len(loops.reads) + value.attr])
-
         mine = write_places[copy * len(loops.writes) : (copy + 1) * len(loops.writes)]
         places = tuple([Place(len(reads) + stream, offset) for stream, offset in mine])
-        rewrite = Rewriter(placed)
-        values, faults = tuple(map(rewrite, nest.values)), tuple(map(rewrite, nest.faults))
+        read = tuple(read_places[copy * len(loops.reads) : (copy + 1) * len(loops.reads)])
+        values, faults = _placed(nest.values, nest.faults, read)
         return Copy((), (), values + faults) if nest.effect.kind == "require" else Copy(values, places, faults)
 
     index_axis = -1
@@ -258,7 +275,8 @@ def schedule(loops: Loops, target: Target, vector: int | None = None) -> Schedul
         for address in (*reads, *writes)
     ]
     cost = scheduler.work(vector) * len(points)
-    one_register = any(scheduler.is_lane_by_lane(vector)) or len(reads) + len(writes) > 8
+    vectors = sum([max(stream.step or 0, 1) for stream in streams])  # that a step of one register loads and stores
+    one_register = any(scheduler.is_lane_by_lane(vector)) or vectors > 8
     registers = 0 if cost > _HEAVY else 1 if one_register else 4 if cost <= _LIGHT else 2
     reduced = [loops.reduced[axis] for axis in order]
     copies = tuple(map(body, range(len(points))))
