@@ -68,6 +68,28 @@ def test_message_passing_stores_nothing_for_each_edge_and_feature():
     assert temporary_bytes(both, nodes, weights, *ends) < 20_000 * 64 * 8 / 8
 
 
+def _distances(x, y):
+    return ((x[:, None] - y) ** 2).sum(-1)
+
+
+PAIRWISE = {
+    "components": lambda x, y: (lambda d: np.arctan2(d[..., 0], 2 + d[..., 2] ** 2).sum())(x[:, None] - y),
+    "diagonal": lambda x, y: ow.log_softmax(x @ y.T, axis=1)[np.arange(len(x)), np.arange(len(x))].sum(),
+    "transposed": lambda x, y: (lambda k: (k * k.T).sum())(np.exp(-_distances(x, y))),
+    "triangle": lambda x, y: np.tril(np.exp(-_distances(x, y))).ravel().sum(),
+    "attention": lambda x, y: ((ow.softmax(x @ y.T, axis=1) @ y) ** 2).sum(),
+}
+
+
+@pytest.mark.parametrize("name", PAIRWISE)
+def test_pairwise_gradients_need_linear_memory(name):
+    f, (x, y, direction) = PAIRWISE[name], RANDOM.standard_normal((3, 300, 3))
+    slope = (f(x + 1e-6 * direction, y) - f(x - 1e-6 * direction, y)) / 2e-6
+    assert np.vdot(ow.grad(f)(x, y), direction) == pytest.approx(slope, rel=1e-6)
+    large = np.zeros((30_000, 3))
+    assert temporary_bytes(ow.grad(f), large, large) < 50e6
+
+
 def test_a_recomputed_maximum_finds_its_element():
     x, y = RANDOM.standard_normal((2, 700, 40)).astype(np.float32)
     gradient = ow.grad(lambda x, y: ((x[:, None] - y) ** 2).sum(-1).min(1).sum())(x, y)

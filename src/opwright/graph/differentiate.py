@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from opwright.dtypes import BOOL, INT32
-from opwright.graph import shapes
+from opwright.graph import shapes, sizes
 from opwright.graph.elementwise import Elementwise, cast
 from opwright.graph.node import OPS, Node, Pick, Shape, walk
 
@@ -125,6 +123,14 @@ def pull_back(outputs: Sequence[Node], cotangents: Sequence[Node], inputs: Seque
 class _Totals(dict[Node, Cotangent]):
     def __init__(self) -> None:
         self.compared: set[Node] = set()  # those that have had a share by way of `_by_comparison`
+        self._enlarged: dict[Node, bool] = {}
+
+    def is_enlarged(self, node: Node) -> bool:
+        if node not in self._enlarged and sizes.rank(node) > 1:
+            order = walk([node])
+            enlarged = sizes.enlarged(order, ())
+            self._enlarged |= {each: each in enlarged for each in order}
+        return self._enlarged.get(node, False)
 
     def add(self, node: Node, share: Cotangent) -> None:
         if earlier := self.get(node):
@@ -195,30 +201,37 @@ def _inverse(picks: Sequence[Pick], source: Shape, shape: Shape) -> list[Pick] |
 
 
 def _by_comparison(node: Node, ct: Cotangent) -> Cotangent | None:
-    """The transpose of a gather of one element from each row, as elementwise work that fuses with what follows."""
+    """The transpose of a view of one element from each row, as elementwise work that fuses with what follows."""
     source, *indices = node.args
-    rows = {pick.axis: axis for axis, pick in enumerate(node.attr) if not pick.indirect and source.shape[axis] != 1}
-    unmoved = all(
-        node.attr[axis] == Pick(0, at) and at is not None and node.shape[at] == source.shape[axis]
-        for at, axis in rows.items()
-    )
-    if not unmoved or not rows or len(rows) + len(indices) < sum(n != 1 for n in source.shape):
-        return None
-    if node.size != math.prod(source.shape[axis] for axis in rows.values()) or max(source.shape) > INT32.largest:
-        return None
+    picks: Sequence[Pick] = node.attr
+    rows: dict[int | None, int] = {}  # for an axis of the view, the first axis of the source that it runs along
+    for axis, pick in enumerate(picks):
+        if pick.axis is not None and node.shape[pick.axis] != 1:
+            if pick != Pick(0, pick.axis) or node.shape[pick.axis] != source.shape[axis]:
+                return None
+            rows.setdefault(pick.axis, axis)
     shape = tuple(n if axis in rows.values() else 1 for axis, n in enumerate(source.shape))
+    if not rows or node.size != math.prod(shape) or max(source.shape) > INT32.largest:
+        return None
 
     def by_row(x: Node) -> Node:
-        return shapes.view(
-            shapes.broadcast_to(x, node.shape), [Pick(0, rows.get(at)) for at in range(node.ndim)], shape
-        )
+        whole = shapes.broadcast_to(x, node.shape)
+        return shapes.view(whole, [Pick(0, rows.get(axis)) for axis in range(node.ndim)], shape)
 
-    indirect = [axis for axis, pick in enumerate(node.attr) if pick.indirect]
-    hits = [
-        OPS["equal"](shapes.iota(source.shape, axis, INT32), by_row(cast(index, INT32)))
-        for axis, index in zip(indirect, indices, strict=True)
-    ]
-    hit = functools.reduce(operator.and_, hits)
+    hit, given = None, iter(indices)
+    for axis, pick in enumerate(picks):
+        if pick.indirect:
+            wanted = by_row(cast(next(given), INT32))
+        elif shape[axis] == source.shape[axis]:
+            continue
+        elif pick.axis in rows:  # a diagonal
+            wanted = shapes.iota(source.shape, rows[pick.axis], INT32)
+        else:
+            wanted = shapes.constant(pick.offset, INT32)
+        found = OPS["equal"](shapes.iota(source.shape, axis, INT32), wanted)
+        hit = found if hit is None else hit & found
+    if hit is None:
+        return None
     return Cotangent(OPS["where"](hit, by_row(ct.value), 0), None if ct.mask is None else hit & by_row(ct.mask))
 
 
@@ -229,12 +242,14 @@ def _through_view(node: Node, ct: Cotangent, active: set[Node], totals: _Totals)
         used = {pick.axis for pick in picks}
         repeated = [axis for axis, n in enumerate(node.shape) if axis not in used and n != 1]
         ct = _moved(ct, lambda x: _gathered(x, repeated))
-    elif source not in totals.compared and (share := _by_comparison(node, ct)):
-        totals.compared.add(source)  # many of them would cost more than scatters do
-        totals.add(source, share)
-        return
     if (inverse := _inverse(picks, source.shape, ct.value.shape)) is not None:
         totals.add(source, _moved(ct, lambda x: shapes.view(x, inverse, source.shape)))
+        return
+    # Many comparisons would cost more than scatters do, unless those need an array that is too large.
+    is_worthwhile = (indices and source not in totals.compared) or totals.is_enlarged(source)
+    if is_worthwhile and ct.value.shape == node.shape and (share := _by_comparison(node, ct)):
+        totals.compared.add(source)
+        totals.add(source, share)
         return
     # Adding into the total so far keeps a loop over the rows of one array linear in its length.
     earlier = totals.get(source)

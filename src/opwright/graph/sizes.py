@@ -14,7 +14,7 @@ from opwright.graph.node import Node, Shape
 SMALL = 16
 
 # A long chain of enlarged values is stored now and then, or recomputing it would take quadratic time.
-_MOST_RECOMPUTED = 400
+_MOST_RECOMPUTED = 1200
 _LONG_REDUCTION_COST = 120
 _GATHER_COST = 4
 _SATURATION_COST = 6  # of a float that becomes an integer
@@ -67,7 +67,7 @@ def _spans(node: Node, known: dict[Node, set[frozenset[int]]]) -> Iterable[froze
     elif node.op in ("input", "iota", "scatter", "external"):
         yield _large_axes(node.shape)
     else:
-        for arg in node.args:
+        for arg in node.args[:1] if node.op == "derived" else node.args:
             yield from known[arg]
 
 

@@ -38,6 +38,13 @@ def _picks_a_few(node: Node) -> bool:
     return node.op == "view" and len(node.args) > 1 and sizes.rank(node) < sizes.rank(node.args[0])
 
 
+def _moves_tiles(view: Node) -> bool:
+    """Whether a view shifts, cuts or reorders the large axes of its source."""
+    picks = [(pick, n) for pick, n in zip(view.attr, view.args[0].shape, strict=True) if n > sizes.SMALL]
+    axes = [pick.axis for pick, n in picks if pick.axis is not None and pick.step == 1 and view.shape[pick.axis] == n]
+    return len(axes) < len(picks) or axes != sorted(axes)
+
+
 def _phases(order: Sequence[Node], enlarged: Container[Node]) -> dict[Node | int, int]:
     """How many reductions and scatters must finish, one after the other, before a node can start."""
     phases: dict[Node | int, int] = {}
@@ -60,7 +67,9 @@ def _reused(order: Sequence[Node], results: Sequence[Node], enlarged: Container[
     for node in reversed(order):
         mine = users.pop(node)
         passes_on = node.op in ("view", "reshape", "state") and not (node.op == "view" and node.args[1:])
-        if not passes_on and node in repeated:
+        if node in enlarged and any([_moves_tiles(view) for _, view in mine if view is not None]):
+            pass  # its tiles would not be those of its users
+        elif not passes_on and node in repeated:
             reused[node] = _CHEAP_REPEATED if node.size > 1 else _CHEAP_ONCE
         elif not passes_on and len(mine) > 1 and node in enlarged:
             # A scatter has a kernel to itself, so it would share no tile.
