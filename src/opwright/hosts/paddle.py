@@ -106,6 +106,12 @@ class VendorPaddle(_Paddle, VendorHost):
     def detached(self, array: Any) -> Any:
         return array.detach()
 
+    def assign(self, out: Any, values: Any) -> None:
+        if out.ndim:
+            out[...] = values
+        else:
+            paddle.assign(values, out)
+
     def to_numpy(self, array: Any) -> Any:
         return CPU.to_numpy(array.detach().cpu())
 
