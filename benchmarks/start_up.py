@@ -20,7 +20,9 @@ def main():
     for _ in range(7):
         with tempfile.TemporaryDirectory() as cache:
             environment = os.environ | {"OPWRIGHT_CACHE_DIR": cache}
-            runs.append([float(subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment)) for _ in "cw"])
+            runs.append(
+                [float(subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment)) for _ in "cw"]
+            )
     print("cold {:.3f} s, warm {:.3f} s".format(*map(statistics.median, zip(*runs, strict=True))))
 
 

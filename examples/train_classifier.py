@@ -54,7 +54,10 @@ def seconds(activation, loss_of, labels, width=256):
 def curves(steps=60):
     digits = load_digits()
     data = torch.tensor(digits.data / 16, dtype=torch.float32), torch.tensor(digits.target)
-    ours, theirs = train(our_activation, our_loss, *data, steps=steps), train(functional.mish, their_loss, *data, steps=steps)
+    ours, theirs = (
+        train(our_activation, our_loss, *data, steps=steps),
+        train(functional.mish, their_loss, *data, steps=steps),
+    )
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=0)
     return ours, theirs, data[1]
 

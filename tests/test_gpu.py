@@ -25,7 +25,7 @@ CASES = [
     r"^multiply \(\(37, 1, 50\).* float16|^argmax axis 0 float32|^sum \(2, 70001\)",
     r"^softmax \(5000, 3\) 1|^logsumexp at the edges",
     r"^scatter_nd_add \((1, 9000|70000).* float32|^bad indices",
-    r"^argwhere \(31|^pairwise op in 40",
+    r"^argwhere \(31|^pairwise op in 40|^message",
 ]
 
 
@@ -76,7 +76,8 @@ print("finished on", ow.to_device(x, "opencl").queue.device.name)
 def test_no_races_and_no_overruns():
     command = ["oclgrind", "--data-races", sys.executable, "-W", "ignore", "-c", RACE_CHECK]
     ran = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert (ran.stdout.strip(), ran.stderr[:2000]) == ("finished on Oclgrind Simulator", "")
+    reports = re.sub(r"\d+ warnings? generated.\n", "", ran.stderr)  # about style, from its compiler
+    assert (ran.stdout.strip(), reports[:2000]) == ("finished on Oclgrind Simulator", "")
 
 
 def cuda_kernels(monkeypatch, f, *args):
@@ -88,16 +89,17 @@ def cuda_kernels(monkeypatch, f, *args):
         return plan(work)
 
     monkeypatch.setattr(NUMPY, "plan", spy)
-    ow.explain(f, *args)
+    ow.empty_cache()
+    f(*args)
     return list(dict.fromkeys(step.text for step in steps))
 
 
 FAMILIES = {
-    "map": (lambda x, s: ow.tan(x * s + x), X.astype(np.float16), 0.3),
-    "reduce": (lambda x: (ow.softmax(x), ow.argmax(np.tile(X, 9) + x[0, 0])), X),
+    "map": (ow.op(lambda x, s: ow.tan(x * s + x)), X.astype(np.float16), 0.3),
+    "reduce": (lambda x: (ow.softmax(x), ow.argmax(np.tile(x, 9))), X),
     "scatter": (ow.scatter_nd_add, X, INDEX, X),
-    "compact": (lambda x: ow.argwhere(x), X),
-    "inlined": (lambda x: ow.logsumexp(ow.sqrt(((x[:, None] - x) ** 2).sum(-1)), 1), X.astype(np.float64)),
+    "compact": (ow.argwhere, X),
+    "inlined": (ow.op(lambda x: ow.logsumexp(ow.sqrt(((x[:, None] - x) ** 2).sum(-1)), 1)), X.astype(np.float64)),
 }
 
 

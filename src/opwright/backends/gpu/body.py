@@ -41,6 +41,7 @@ class Body:
         self.masks = changes(loops, self.values)
         self.eager = walk(self.values, (), outside_loops)
         self.point = ["0"] * len(loops.extents)
+        self.guard = ""  # if set, the condition under which the point exists, and so may be read
         self._first_offsets: dict[Address, int] = {}
 
     def extent(self, axis: int) -> str:
@@ -61,7 +62,7 @@ class Body:
     def _distance(self, distance: int, unit: int, key: object) -> str:
         """A few elements are written into the code, where they cost nothing."""
         is_near = abs(distance) <= SMALL * unit and not distance % unit
-        return str(distance) if is_near else self.source.word(distance, (self, key))
+        return str(distance) if is_near else self.source.word(distance, (self, "distance", key))
 
     def address(self, address: Address, indices: Sequence[Value] = ()) -> str:
         """A pointer to bytes, or without a buffer the position itself."""
@@ -90,7 +91,8 @@ class Body:
         read = self.loops.reads[value.attr]
         if read.buffer is None:
             return self.address(read, value.args)
-        return self.element(read, value.args) + " != 0" * (value.dtype is BOOL)
+        element = self.element(read, value.args) + " != 0" * (value.dtype is BOOL)
+        return f"{self.guard} ? {element} : 0" if self.guard else element
 
 
 def element_at(pointer: str, dtype: DType) -> str:

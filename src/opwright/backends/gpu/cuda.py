@@ -12,7 +12,7 @@ from cuda.bindings import driver, nvrtc
 
 from opwright import cache
 from opwright.backends.gpu.device import Launcher, Place
-from opwright.backends.gpu.dialect import CUDA
+from opwright.backends.gpu.dialect import CUDA, CUDA_BEFORE_AMPERE
 from opwright.backends.gpu.source import ENTRY, Launch
 
 # Only the first differs from NVRTC's defaults, but the same bits on every device depend on all four.
@@ -54,14 +54,13 @@ def count() -> int:
 class CudaDevice:
     """It works in the device's primary context, as PyTorch and CuPy do. A queue is a stream's handle."""
 
-    dialect = CUDA
-
     def __init__(self, index: int) -> None:
         _checked(driver.cuInit(0))
         handle, attribute = _checked(driver.cuDeviceGet(index)), driver.CUdevice_attribute
         major = _checked(driver.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle))
         minor = _checked(driver.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle))
         self.name, self.architecture = f"cuda:{index}", f"sm_{major}{minor}"
+        self.dialect = CUDA if major >= 8 else CUDA_BEFORE_AMPERE
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(handle))
         self._functions: dict[str, Any] = {}
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opwright import dtypes
-from opwright.dtypes import BOOL, FLOAT16, FLOAT32, DType
+from opwright.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType
 
 _OPENCL_TYPES = {
     "i8": "char", "i16": "short", "i32": "int", "i64": "long", "u8": "uchar", "u16": "ushort", "u32": "uint",
@@ -49,6 +49,8 @@ class Dialect:
         return "\n".join([*lines, self.header])
 
 
+_FLOAT16_CONVERSIONS = {(FLOAT16, FLOAT32): "widen_half", (FLOAT32, FLOAT16): "round_half"}
+
 CUDA = Dialect(
     "cuda",
     _CUDA_TYPES,
@@ -56,7 +58,6 @@ CUDA = Dialect(
         "KERNEL(threads)": 'extern "C" __global__ __launch_bounds__(threads) void',
         "FUNCTION": "static __device__ __forceinline__",
         "GLOBAL": "",
-        "LOCAL": "",
         "SHARED": "__shared__",
         "TABLE": "static __device__ const",
         "ALIGNED(bytes)": "__align__(bytes)",
@@ -67,15 +68,18 @@ CUDA = Dialect(
         "THREAD": "threadIdx.x",
         "GROUP": "blockIdx.x",
         "BARRIER": "__syncthreads()",
+        "BARRIER_AMONG(threads)": "if ((threads) > 32) __syncthreads(); else __syncwarp()",
         "popcount": "__popc",
     },
     "template <int count> struct Words { i64 at[count]; };\n"
     "template <class To, class From> FUNCTION To reinterpret(From x) { To y; memcpy(&y, &x, sizeof y); return y; }\n"
     'FUNCTION f32 widen_half(u16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }\n'
-    'FUNCTION u16 round_half(f32 x) { u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }',
+    'FUNCTION u16 round_half(f32 x) { u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }\n'
+    'FUNCTION u16 round_bfloat(f32 x) { u16 y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }',
     "reinterpret<{0}>",
-    {(FLOAT16, FLOAT32): "widen_half", (FLOAT32, FLOAT16): "round_half"},
+    {**_FLOAT16_CONVERSIONS, (FLOAT32, BFLOAT16): "round_bfloat"},
 )
+CUDA_BEFORE_AMPERE = replace(CUDA, conversions=_FLOAT16_CONVERSIONS)
 
 OPENCL = Dialect(
     "opencl",
@@ -84,7 +88,6 @@ OPENCL = Dialect(
         "KERNEL(threads)": "__kernel __attribute__((reqd_work_group_size(threads, 1, 1))) void",
         "FUNCTION": "static inline",
         "GLOBAL": "__global",
-        "LOCAL": "__local",
         "SHARED": "__local",
         "TABLE": "__constant",
         "ALIGNED(bytes)": "__attribute__((aligned(bytes)))",
@@ -95,6 +98,7 @@ OPENCL = Dialect(
         "THREAD": "get_local_id(0)",
         "GROUP": "get_group_id(0)",
         "BARRIER": "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)",
+        "BARRIER_AMONG(threads)": "BARRIER",
     },
     "#pragma OPENCL FP_CONTRACT OFF",
     "as_{0}",

@@ -10,9 +10,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from opwright.dtypes import INT64
+from opwright.dtypes import INT64, DType
 from opwright.kernels import indices
 from opwright.kernels.indices import Linear, Point
+from opwright.kernels.layout import lay_out
 from opwright.kernels.nest import Access, Buffer, Index, Nest
 from opwright.maths.scalar import Value, walk
 
@@ -29,9 +30,9 @@ class _Inliner:
         self._loads: dict[tuple[Buffer | None, Point], Value] = {}
         self._produced: dict[tuple[Nest, Point], Sequence[Value]] = {}
 
-    def _number(self, bits: int, like: Value | None = None) -> Value:
+    def _number(self, bits: int, dtype: DType = INT64) -> Value:
         self.numbers.append(bits)
-        return Value("number", like.dtype if like else INT64, (), len(self.numbers) - 1)
+        return Value("number", dtype, (), len(self.numbers) - 1)
 
     def evaluate(self, nest: Nest, point: Point) -> list[Value]:
         self.cost += nest.cost
@@ -39,7 +40,7 @@ class _Inliner:
         for value in walk(nest.values):
             args = tuple([new[arg] for arg in value.args])
             if value.op == "number":
-                new[value] = self._number(nest.numbers[value.attr], value)
+                new[value] = self._number(nest.numbers[value.attr], value.dtype)
             elif value.op in ("load", "position"):
                 new[value] = self._load(nest.reads[value.attr].buffer, _element(nest.reads[value.attr], point, args))
             else:
@@ -126,4 +127,5 @@ def inlined(nests: Sequence[Nest]) -> list[Nest]:
                 nest, values=tuple(values), reads=[*inliner.reads], numbers=inliner.numbers, cost=inliner.cost
             )
         result.append(nest)
+    lay_out(result)  # for the order of the axes, which a buffer that is gone may have decided
     return result

@@ -10,11 +10,12 @@ from opwright.backends.gpu import teams
 from opwright.backends.gpu.compact import compact
 from opwright.backends.gpu.dialect import Dialect
 from opwright.backends.gpu.inline import inlined
+from opwright.backends.gpu.rows import Rows, Teams, rows_of, teams_for
 from opwright.backends.gpu.scatter import Scatter
 from opwright.backends.gpu.sort import sort
 from opwright.backends.gpu.source import FULL, Launch
-from opwright.backends.gpu.teams import Rows
 from opwright.dtypes import INT64
+from opwright.graph.sizes import SMALL
 from opwright.kernels.group import Kernel, group
 from opwright.kernels.loops import Loops, merged_loops
 from opwright.kernels.nest import Buffer, Nest
@@ -39,11 +40,13 @@ def _in_step(nests: Sequence[Loops]) -> list[Rows] | None:
     outer = [axis for axis in nests[0].shared if axis is not None and axis not in meeting]
     found = [Rows(loops, [loops.shared.index(axis) for axis in outer]) for loops in nests]
     reductions = [rows for rows in found if rows.loops.nest.effect.kind == "reduce"]
-    if not reductions or not all(rows.loops.reduced[axis] for rows in reductions for axis in rows.inner):
+    if not all(rows.loops.reduced[axis] for rows in reductions for axis in rows.inner):
         return None
-    if any(rows.loops.nest.effect.kind not in ("store", "reduce", "require") for rows in found):
-        return None
-    size, longest = teams.teams_for(found).size, max(rows.length for rows in found)
+    if not reductions:  # a thread takes a short row, whose reductions are written out, all by itself
+        kept = [axis for axis in outer if nests[0].extents[nests[0].shared.index(axis)] > SMALL]
+        found = [Rows(loops, [loops.shared.index(axis) for axis in kept]) for loops in nests]
+        return found if 1 < max(rows.length for rows in found) <= SMALL else None
+    size, longest = teams_for(found).size, max(rows.length for rows in found)
     return found if found[0].count * size >= _LEAST_THREADS or longest <= 64 * size else None
 
 
@@ -53,7 +56,7 @@ class _Planner:
         self.total = Buffer((), INT64)
         self._names: dict[Buffer, int] = {}
 
-    def _teams(self, nests: Sequence[Rows], chosen: teams.Teams) -> Launch:
+    def _teams(self, nests: Sequence[Rows], chosen: Teams) -> Launch:
         summary = "\n".join(f"  {spell_nest(rows.loops.nest, self._names)}" for rows in nests)
         return teams.launch(self.dialect, nests, chosen, self.numbers, self.status, summary)
 
@@ -62,7 +65,7 @@ class _Planner:
         if len(nests) == 1:
             yield from self._alone(nests[0])
         elif len(kernel.dimensions) <= _MOST_BUFFERS and (rows := _in_step(nests)):
-            yield self._teams(rows, teams.teams_for(rows))
+            yield self._teams(rows, teams_for(rows))
         else:
             for part in kernel.parts:
                 yield from self.kernel(part)
@@ -74,8 +77,8 @@ class _Planner:
         if loops.nest.effect.kind == "compact":
             yield from compact(self.dialect, loops, self.numbers, self.total, spell_nest(loops.nest, self._names))
             return
-        rows, reducer, states = teams.rows_of(loops), loops.nest.effect.reducer, loops.nest.written
-        chosen = teams.teams_for([rows])
+        rows, reducer, states = rows_of(loops), loops.nest.effect.reducer, loops.nest.written
+        chosen = teams_for([rows])
         if reducer is None or chosen.parts == 1:
             yield self._teams([rows], chosen)
             return

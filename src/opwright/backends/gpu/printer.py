@@ -140,7 +140,7 @@ class Printer:
             with self.source.unrolled(size) as k, self.when(f"{start} + {k} < {count}"):
                 self.known.update(zip(counters, self.source.unflattened(f"({start} + {k})", extents), strict=True))
                 self.assign([f"{array}[{k}]" for array in arrays], [self(operand) for operand in operands])
-            running.add_tile(arrays, size, lambda k: f"{start} + {k} < {count}")
+            running.add_tile(arrays, size, 1, lambda step: f"({start} + {step} < {count})")
         return running.state
 
 
@@ -156,8 +156,8 @@ class Running:
     def merge(self, other: Sequence[str]) -> None:
         self._print.assign(self.state, self._print.apply(self._reducer.merge, self.types, self.state, other))
 
-    def add_tile(self, arrays: Sequence[str], size: int, is_filled: Callable[[str], str]) -> None:
-        """Each array holds one operand. Its first element is always filled."""
+    def add_tile(self, arrays: Sequence[str], steps: int, width: int, filled: Callable[[str], str]) -> None:
+        """Each array holds one operand, in pieces of `width`. `filled` has a bit for each element of a piece."""
         printer, source = self._print, self._print.source
         operands = [printer.given("", dtype) for dtype in self._operands]
 
@@ -168,12 +168,13 @@ class Running:
         for fold in [value for value in walk(fresh) if value.op == "fold"]:
             types = [term.dtype for term in fold.args]
             totals = [source.let(type_name(v.dtype), printer(v), "total") for v in fold.attr.start(fold.args)]
-            with source.unrolled(size) as k, printer.when(is_filled(k)):
-                bind(k)
-                terms = [printer(term) for term in fold.args]
-                printer.assign(totals, printer.apply(fold.attr.combine, types, totals, terms))
+            with source.unrolled(steps) as step, printer.when(filled(step)), source.unrolled(width) as k:
+                bind(f"{step} * {width} + {k}")
+                combined = printer.apply(fold.attr.combine, types, totals, [printer(term) for term in fold.args])
+                with source.block(f"if ({filled(step)} >> {k} & 1)"):
+                    printer.assign(totals, combined)
             printer.known[fold] = " ".join(printer.apply(fold.attr.settle, types, totals))
-        bind("0")
+        bind("0")  # without a fold, the tile is one element
         names = [printer(item) for item in fresh]
         with printer.when(self._seen):
             self.merge(names)

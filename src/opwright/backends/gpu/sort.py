@@ -1,7 +1,7 @@
 """A stable radix sort of 64-bit entries by some of their bits, without atomics.
 
-Each thread owns a run of entries. A pass counts the digits in each group, and then moves every entry behind those
-with a smaller digit, and behind those with the same digit in earlier groups and threads.
+Each group owns a range of entries. A pass counts the digits in each range, and then moves every entry behind those
+with a smaller digit, and behind those with the same digit in earlier ranges, tiles and threads.
 """
 
 from __future__ import annotations
@@ -16,73 +16,115 @@ from opwright.kernels.nest import Buffer
 
 _DIGIT_BITS = 6
 _DIGITS = 1 << _DIGIT_BITS  # also the threads in a group, so that each can add up one digit
-_LEAST_RUN = 16  # a cache line of entries
-_MOST_GROUPS = 1024  # every group adds up the counts of all
+_RUN = 15  # a thread's share of a tile; odd, so that the threads' runs start in different banks
+_TILE = _DIGITS * _RUN
+_MOST_GROUPS = 768  # every group adds up the counts of all
 
 
 def pointer(source: Source, buffer: Buffer, kind: str) -> str:
     return source.let(f"GLOBAL {kind}*", f"(GLOBAL {kind}*){source.buffer(buffer)}", "p")
 
 
-class _Counted:
-    """Leaves in before[digit][thread] how many entries with that digit the group's earlier threads have."""
-
-    def __init__(self, dialect: Dialect, entries: Buffer, run: int, shift: int) -> None:
-        self.source = source = Source(dialect, _DIGITS)
-        self._entries, self._shift = pointer(source, entries, "u64"), source.word(shift)
-        length = source.word(run)
-        self._first = source.let("i64", f"((i64)GROUP * {_DIGITS} + THREAD) * {length}", "first")
+class _Pass:
+    def __init__(self, dialect: Dialect, entries: Buffer, counts: Buffer, shift: int) -> None:
+        self._source = source = Source(dialect, _DIGITS)
+        self._entries, self._counts = pointer(source, entries, "u64"), pointer(source, counts, "i64")
+        self._shift, self._groups = source.word(shift), counts.shape[0]
+        length = source.word(ceiling(entries.shape[0], self._groups * _TILE) * _TILE)
+        self._first = source.let("i64", f"GROUP * {length}", "first")
         self._end = source.let("i64", f"min({self._first} + {length}, {source.word(entries.shape[0])})", "end")
-        source.shared(f"u32 before[{_DIGITS}][{_DIGITS + 1}]")  # the spare column spreads the rows over the banks
-        with source.unrolled(_DIGITS) as digit:
-            source.do(f"before[{digit}][THREAD] = 0")
-        with self.each() as (_, digit):
-            source.do(f"before[{digit}][THREAD]++")
-        source.do("BARRIER")
-        self.total = source.let("u32", "0", "total")
-        with source.unrolled(_DIGITS) as thread:
-            count = source.let("u32", f"before[THREAD][{thread}]")
-            source.do(f"before[THREAD][{thread}] = {self.total}", f"{self.total} += {count}")
+
+    def _digit(self, entry: str) -> str:
+        return self._source.let("i32", f"{entry} >> {self._shift} & {_DIGITS - 1}", "digit")
 
     @contextmanager
-    def each(self) -> Iterator[tuple[str, str]]:
-        self.source.line("#pragma unroll 8")
-        with self.source.loop(self._first, self._end) as position:
-            entry = self.source.let("u64", f"{self._entries}[{position}]", "entry")
-            yield entry, self.source.let("i32", f"{entry} >> {self._shift} & {_DIGITS - 1}", "digit")
+    def _tallying(self, kind: str) -> Iterator[str]:
+        """The block counts in tally[digit][THREAD]. That then holds the count of the earlier threads, and the
+        variable that was given holds the group's count of the digit THREAD.
+        """
+        source = self._source
+        source.shared(f"{kind} tally[{_DIGITS}][{_DIGITS + 1}]")  # the spare column spreads the rows over the banks
+        total = source.let(kind, "0", "total")
+        with source.unrolled(_DIGITS) as digit:
+            source.do(f"tally[{digit}][THREAD] = 0")
+        yield total
+        source.do("BARRIER")
+        with source.unrolled(_DIGITS) as thread:
+            count = source.let(kind, f"tally[THREAD][{thread}]")
+            source.do(f"tally[THREAD][{thread}] = {total}", f"{total} += {count}")
 
+    def _before(self, own: str) -> str:
+        """The sum over the earlier threads."""
+        source = self._source
+        source.shared(f"i64 totals[{_DIGITS}]")
+        source.do(f"totals[THREAD] = {own}", "BARRIER")
+        total = source.let("i64", "0", "before")
+        with source.unrolled(_DIGITS) as digit:
+            source.do(f"{total} += {digit} < THREAD ? totals[{digit}] : 0")
+        source.do("BARRIER")
+        return total
 
-def _count(counted: _Counted, counts: Buffer, groups: int) -> Launch:
-    source = counted.source
-    source.do(f"{pointer(source, counts, 'i64')}[GROUP * {_DIGITS} + THREAD] = {counted.total}")
-    return source.launch(groups, "count digits")
+    @contextmanager
+    def _each(self, position: str, count: str) -> Iterator[tuple[str, str]]:
+        """A thread's positions in a tile, given as an expression of {k}."""
+        with self._source.unrolled(_RUN) as k, self._source.block(f"if ({position.format(k=k)} < {count})"):
+            yield k, position.format(k=k)
 
+    def count(self) -> Launch:
+        source = self._source
+        with self._tallying("u32") as total, source.loop(self._first, self._end, _TILE) as start:
+            own = self._loaded(start, f"{self._end} - {start}")
+            with self._each(f"{{k}} * {_DIGITS} + THREAD", f"{self._end} - {start}") as (k, _):
+                source.do(f"tally[{self._digit(f'{own}[{k}]')}][THREAD]++")
+        source.do(f"{self._counts}[GROUP * {_DIGITS} + THREAD] = {total}")
+        return source.launch(self._groups, "count digits")
 
-def _move(counted: _Counted, counts: Buffer, groups: int, target: Buffer) -> Launch:
-    source = counted.source
-    source.shared(f"i64 totals[{_DIGITS}], starts[{_DIGITS}]")
-    table, total, start = pointer(source, counts, "i64"), source.let("i64", "0"), source.let("i64", "0")
-    source.line("#pragma unroll 16")
-    with source.loop(0, source.word(groups)) as group:
-        count = source.let("i64", f"{table}[{group} * {_DIGITS} + THREAD]")
-        source.do(f"{total} += {count}", f"{start} += {group} < GROUP ? {count} : 0")
-    source.do(f"totals[THREAD] = {total}", "BARRIER")
-    with source.loop(0, "THREAD") as digit:
-        source.do(f"{start} += totals[{digit}]")
-    source.do(f"starts[THREAD] = {start}", "BARRIER")
-    moved = pointer(source, target, "u64")
-    with counted.each() as (entry, digit):
-        source.do(f"{moved}[starts[{digit}] + before[{digit}][THREAD]++] = {entry}")
-    return source.launch(groups, "move entries by digit")
+    def _loaded(self, start: str, count: str) -> str:
+        own = self._source.array("u64", _RUN, "own")
+        with self._each(f"{{k}} * {_DIGITS} + THREAD", count) as (k, position):
+            self._source.do(f"{own}[{k}] = {self._entries}[{start} + {position}]")
+        return own
+
+    def move(self, target: Buffer) -> Launch:
+        """A tile is put in order in the group's memory, so that entries with one digit are written together."""
+        source, moved = self._source, pointer(self._source, target, "u64")
+        everywhere, following = source.let("i64", "0", "everywhere"), source.let("i64", "0", "following")
+        source.line("#pragma unroll 16")
+        with source.loop(0, source.word(self._groups)) as group:
+            count = source.let("i64", f"{self._counts}[{group} * {_DIGITS} + THREAD]")
+            source.do(f"{everywhere} += {count}", f"{following} += {group} < GROUP ? {count} : 0")
+        source.do(f"{following} += {self._before(everywhere)}")
+        for declaration in (f"u64 tile[{_TILE}]", f"i64 distances[{_DIGITS}]", f"u16 starts[{_DIGITS}]"):
+            source.shared(declaration)
+        across, along = f"{{k}} * {_DIGITS} + THREAD", f"THREAD * {_RUN} + {{k}}"
+        with source.loop(self._first, self._end, _TILE) as start:
+            count = source.let("i32", f"min({self._end} - {start}, (i64){_TILE})", "count")
+            own = self._loaded(start, count)
+            with self._each(across, count) as (k, position):
+                source.do(f"tile[{position}] = {own}[{k}]")
+            source.do("BARRIER")
+            with self._tallying("u16") as total, self._each(along, count) as (k, position):
+                source.do(f"{own}[{k}] = tile[{position}]")
+                source.do(f"tally[{self._digit(f'{own}[{k}]')}][THREAD]++")
+            here = self._before(total)
+            source.do(f"starts[THREAD] = {here}", f"distances[THREAD] = {following} - {here}", "BARRIER")
+            with self._each(along, count) as (k, _):
+                digit = self._digit(f"{own}[{k}]")
+                source.do(f"tile[starts[{digit}] + tally[{digit}][THREAD]++] = {own}[{k}]")
+            source.do(f"{following} += {total}", "BARRIER")
+            with self._each(across, count) as (_, position):
+                entry = source.let("u64", f"tile[{position}]", "entry")
+                source.do(f"{moved}[distances[{self._digit(entry)}] + {position}] = {entry}")
+            source.do("BARRIER")
+        return source.launch(self._groups, "move entries by digit")
 
 
 def sort(dialect: Dialect, entries: Buffer, low: int, high: int) -> tuple[list[Launch], Buffer]:
     """By the bits from `low` up to `high`. Gives the launches, and the buffer that the entries end up in."""
-    run = max(_LEAST_RUN, ceiling(entries.shape[0], _DIGITS * _MOST_GROUPS))
-    groups = ceiling(entries.shape[0], _DIGITS * run)
-    counts, spare, launches = Buffer((groups, _DIGITS), INT64), Buffer(entries.shape, UINT64), []
+    groups = ceiling(entries.shape[0], _TILE * ceiling(entries.shape[0], _TILE * _MOST_GROUPS))
+    counts, spare = Buffer((groups, _DIGITS), INT64), Buffer(entries.shape, UINT64)
+    launches: list[Launch] = []
     for shift in range(low, high, _DIGIT_BITS):
-        launches.append(_count(_Counted(dialect, entries, run, shift), counts, groups))
-        launches.append(_move(_Counted(dialect, entries, run, shift), counts, groups, spare))
+        launches += _Pass(dialect, entries, counts, shift).count(), _Pass(dialect, entries, counts, shift).move(spare)
         entries, spare = spare, entries
     return launches, entries

@@ -1,118 +1,20 @@
-"""Map, reduce and require. A team of threads takes a row, or a part of one, through each nest in turn.
-
-A row is a point of the outer axes. The other axes are cut into pieces of up to 16 bytes, and a thread's tile is a
-few pieces that lie a team apart. Which thread takes which element depends on shapes and strides alone.
-"""
+"""Map, reduce and require, as the code of one thread. Its team takes a row through each nest in turn."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Container, Sequence
-from typing import NamedTuple
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager
 
+from opwright.backends.gpu import pieces
 from opwright.backends.gpu.body import Body, axes_mask, element_at
 from opwright.backends.gpu.dialect import Dialect, stored_name, type_name
+from opwright.backends.gpu.pieces import LOAD, STORE
 from opwright.backends.gpu.printer import Running
-from opwright.backends.gpu.source import FULL, THREADS, Launch, Source, ceiling
-from opwright.dtypes import BOOL
+from opwright.backends.gpu.rows import Rows, Teams
+from opwright.backends.gpu.source import THREADS, Launch, Source, ceiling
 from opwright.graph.sizes import SMALL
-from opwright.kernels.loops import Loops
 from opwright.kernels.nest import Address, Buffer
 from opwright.maths.scalar import Value
-
-_PIECE_BYTES = 16  # the widest access
-_TILE_COST = 640  # instructions, which registers and compile time limit
-_REDUCED_TILE, _STORED_TILE = 16, 8  # elements, at most; either keeps enough loads in flight
-_WARP = 32
-_LEAST_TEAM = 8  # its pieces fill a cache line
-_TILES_EACH = 4  # so that merging the team's states costs little
-_MOST_STATE = 8  # items
-
-
-class Rows(NamedTuple):
-    """A nest, and which of its axes are outer."""
-
-    loops: Loops
-    outer: list[int]
-
-    @property
-    def inner(self) -> list[int]:
-        return [axis for axis in range(len(self.loops.extents)) if axis not in self.outer]
-
-    @property
-    def count(self) -> int:  # type: ignore[override]
-        return math.prod(self.loops.extents[axis] for axis in self.outer)
-
-    @property
-    def length(self) -> int:
-        return math.prod(self.loops.extents[axis] for axis in self.inner)
-
-    def is_packed(self, address: Address) -> bool:
-        """Whether the elements of a piece are neighbours in memory."""
-        return bool(self.inner and address.buffer and address.strides[self.inner[-1]] == address.buffer.dtype.itemsize)
-
-    @property
-    def tile(self) -> tuple[int, int]:
-        """The pieces in a tile, and the elements in a piece."""
-        loops, reducer = self.loops, self.loops.nest.effect.reducer
-        most = min(reducer.steps, _REDUCED_TILE) if reducer else _STORED_TILE
-        most = _power_of_two(min(most, _TILE_COST // (loops.nest.cost + 1)))
-        sizes = [a.buffer.dtype.itemsize for a in (*loops.reads, *loops.writes) if a.buffer and self.is_packed(a)]
-        width = min(most, _PIECE_BYTES // max(sizes, default=_PIECE_BYTES))
-        if self.inner and (extent := loops.extents[self.inner[-1]]) <= SMALL:
-            width = math.gcd(width, extent)
-        pieces = most // width if reducer else max(most // width, 2 if loops.nest.cost < _STORED_TILE else 1)
-        return (min(pieces, self.length // width) if self.length <= SMALL else pieces), width
-
-    @property
-    def pieces(self) -> int:
-        extents = [1, *[self.loops.extents[axis] for axis in self.inner]]
-        return math.prod(extents[:-1]) * ceiling(extents[-1], self.tile[1])
-
-
-def rows_of(loops: Loops) -> Rows:
-    """For a nest that runs alone."""
-    axes = range(len(loops.extents))
-    return Rows(loops, [axis for axis in axes if not loops.reduced[axis]] if any(loops.reduced) else [*axes[:-1]])
-
-
-def _power_of_two(number: int) -> int:
-    """The greatest that is not above `number`, or 1."""
-    return 1 << max(number.bit_length() - 1, 0)
-
-
-class Teams(NamedTuple):
-    size: int
-    across: bool  # whether neighbouring threads take neighbouring rows, rather than neighbouring pieces
-    parts: int  # of a row
-    part_pieces: int
-
-
-def _is_across(rows: Rows) -> bool:
-    """Also where all that is read along a row is the same for every row, so that one load serves a warp."""
-    loops = rows.loops
-    large = [[axis for axis in axes if loops.extents[axis] > SMALL] for axes in (rows.outer, rows.inner)]
-    addresses = [address for address in (*loops.reads, *loops.writes) if address.buffer]
-    both = any(all(any(a.strides[axis] for axis in axes) for axes in large) or a.indirect for a in addresses)
-    return len(loops.extents) - 1 in rows.outer or (all(large) and not both)
-
-
-def teams_for(nests: Sequence[Rows]) -> Teams:
-    rows = max(nests, key=lambda rows: rows.length)
-    steps = rows.tile[0]
-    tiles, across = ceiling(rows.pieces, steps), _is_across(rows)
-    if not any(any(each.loops.reduced) for each in nests):
-        size = min(THREADS, _power_of_two(2 * tiles - 1))
-        return Teams(size, False, ceiling(tiles, size), size * steps)
-    idle = FULL // rows.count
-    if across:
-        size = min(tiles, idle, THREADS // min(_WARP, _power_of_two(rows.count)))
-    else:
-        size = min(THREADS, max(tiles // _TILES_EACH, min(tiles, max(_LEAST_TEAM, idle))))
-    size = _power_of_two(size)
-    parts = max(1, min(2 * idle // size, tiles // (size * _TILES_EACH))) if len(nests) == 1 else 1
-    part_pieces = ceiling(tiles, parts * size) * size * steps
-    return Teams(size, across, ceiling(rows.pieces, part_pieces), part_pieces)
 
 
 class _Team:
@@ -137,7 +39,7 @@ class _Pass:
     def __init__(self, body: Body, rows: Rows, team: _Team) -> None:
         self.body, self.source, self.print, self.rows, self.team = body, body.source, body.print, rows, team
         self.steps, self.width = rows.tile
-        self.last = rows.inner[-1] if rows.inner else None
+        self.last, self.skew = rows.inner[-1] if rows.inner else None, "0"
         along = axes_mask(rows.inner[-1:])
         self.vector_loads = [
             value
@@ -149,95 +51,127 @@ class _Pass:
     def _is_vector(self, address: Address) -> bool:
         return self.width > 1 and self.rows.is_packed(address)
 
+    def _skew(self) -> str:
+        """How far a row starts into a piece, if pieces are aligned in the array that is read or written first."""
+        loops, source = self.body.loops, self.source
+        lead = next(
+            (
+                a
+                for a in (*loops.reads, *loops.writes)
+                if self._is_vector(a) and any(a.strides[i] for i in self.rows.outer)
+            ),
+            None,
+        )
+        if lead is None or len(self.rows.inner) != 1 or self.rows.length <= SMALL:
+            return "0"
+        steps = [
+            f"{self.body.point[axis]} * {source.word(lead.strides[axis] // lead.strides[self.rows.inner[0]])}"
+            for axis in self.rows.outer
+        ]
+        return source.let("i32", f"({' + '.join(steps)}) & {self.width - 1}", "skew")
+
     def _enter(self, piece: str) -> str:
-        """Go to the start of a piece, and give the number of its elements."""
+        """Go to the start of a piece, and give a bit for each of its elements that is there."""
         body, source = self.body, self.source
         if self.last is None:
             return "1"
         extents = [body.extent(axis) for axis in self.rows.inner[:-1]]
-        pieces = source.word(ceiling(body.loops.extents[self.last], self.width), (self, "pieces"))
-        for axis, name in zip(self.rows.inner, source.unflattened(piece, [*extents, pieces]), strict=True):
+        count = source.word(ceiling(body.loops.extents[self.last], self.width), (self, "pieces"))
+        for axis, name in zip(self.rows.inner, source.unflattened(piece, [*extents, count]), strict=True):
             body.point[axis] = name
-        body.point[self.last] = source.let("i64", f"{body.point[self.last]} * {self.width}", "i")
-        return f"min({body.extent(self.last)} - {body.point[self.last]}, (i64){self.width})" if self.width > 1 else "1"
+        start = body.point[self.last] = source.let("i64", f"{body.point[self.last]} * {self.width} - {self.skew}", "i")
+        before_end = f"(1 << (i32)min({body.extent(self.last)} - {start}, (i64){self.width})) - 1"
+        return (
+            "1"
+            if self.width == 1
+            else before_end
+            if self.skew == "0"
+            else f"{before_end} & ~0u << ({piece} ? 0 : {self.skew})"
+        )
 
-    def _vector_type(self, address: Address) -> tuple[str, int]:
-        assert address.buffer is not None
-        size, name = self.width * address.buffer.dtype.itemsize, stored_name(address.buffer.dtype)
-        return self.source.define(f"typedef struct ALIGNED({size}) {{ {name} at[{self.width}]; }} NAME;", "piece"), size
+    @contextmanager
+    def _compute(self, loaded: dict[Value, str], filled: str) -> Iterator[tuple[str, list[str]]]:
+        """The values of each element of a piece. Those that are not there cost no branch, but read nothing."""
+        body, source, printer = self.body, self.source, self.print
+        self._hoist([axis for axis in range(len(body.loops.extents)) if axis != self.last])
+        with source.unrolled(self.width) as k, printer.scope():
+            self._shift(k)
+            body.guard = f"({filled} >> {k} & 1)" if self.width > 1 else ""
+            printer.known.update(
+                {value: pieces.element_of(source, piece, k, value.dtype) for value, piece in loaded.items()}
+            )
+            self._hoist(range(len(body.loops.extents)))
+            yield k, [*map(printer, body.values)]
+            body.guard = ""
 
-    def _move_piece(self, address: Address, indices: Sequence[Value], piece: str, count: str, form: str) -> None:
-        """`form` is an assignment between {memory} and {registers}. It is one access if the piece allows."""
-        assert address.buffer is not None
-        source, (kind, size), dtype = self.source, self._vector_type(address), address.buffer.dtype
-        pointer = source.let("GLOBAL char*", self.body.address(address, indices), "p")
-        with source.block(f"if ({count} == {self.width} && !((size_t){pointer} & {size - 1}))"):
-            source.do(form.format(memory=f"*(GLOBAL {kind}*){pointer}", registers=piece))
-        with source.block("else"), source.unrolled(self.width) as k, source.block(f"if ({k} < {count})"):
-            memory = element_at(f"{pointer} + {k} * {dtype.itemsize}", dtype)
-            source.do(form.format(memory=memory, registers=f"{piece}.at[{k}]"))
+    def _hoist(self, axes: Sequence[int]) -> None:
+        body = self.body
+        loads = [v for v in body.eager if v.op == "load" and not body.masks[v] & ~axes_mask(axes)]
+        pieces.load_neighbours(body, [value for value in loads if value not in self.print.known])
+        body.hoist(axes)
 
     def _tile(self, start: str, end: str, status: Buffer, running: Running | None) -> None:
-        """All loads come first, so that they overlap, and so that work in place reads before it writes."""
-        body, source, printer, loops = self.body, self.source, self.print, self.body.loops
-        counts, size = source.array("i32", self.steps, "count"), self.steps * self.width
-        loaded = {v: source.array(self._vector_type(loops.reads[v.attr])[0], self.steps) for v in self.vector_loads}
-        results = [source.array(type_name(value.dtype), size, "result") for value in body.values]
+        """The loads of whole pieces come first, so that they overlap."""
+        body, source, printer, loops, width = self.body, self.source, self.print, self.body.loops, self.width
+        filled = source.array("i32", self.steps, "filled")
+        loaded = {v: source.array(pieces.piece_type(source, v.dtype, width), self.steps) for v in self.vector_loads}
+        results = [source.array(type_name(value.dtype), self.steps * width, "result") for value in body.values]
 
         def piece(step: str) -> str:
             return source.let("i64", f"{start} + {step} * {self.team.size}", "piece")
 
         with source.unrolled(self.steps, "step") as step, printer.scope():
-            source.do(f"{counts}[{step}] = 0")
+            source.do(f"{filled}[{step}] = 0")
             with printer.when(f"{(at := piece(step))} < {end}"):
-                source.do(f"{counts}[{step}] = {self._enter(at)}")
+                source.do(f"{filled}[{step}] = {self._enter(at)}")
                 for value, name in loaded.items():
-                    arguments = loops.reads[value.attr], value.args, f"{name}[{step}]", f"{counts}[{step}]"
-                    self._move_piece(*arguments, "{registers} = {memory}")
-        with source.unrolled(self.steps, "step") as step, printer.when(f"{counts}[{step}]"):
+                    address = body.address(loops.reads[value.attr], value.args)
+                    pieces.move(source, LOAD, address, value.dtype, width, f"{name}[{step}]", f"{filled}[{step}]")
+        with source.unrolled(self.steps, "step") as step, printer.when(f"{filled}[{step}]"):
             self._enter(piece(step))
-            body.hoist([axis for axis in range(len(loops.extents)) if axis != self.last])
-            with source.unrolled(self.width) as k, printer.when(f"{k} < {counts}[{step}]"):
-                self._shift(k)
-                for value, name in loaded.items():
-                    element = f"{name}[{step}].at[{k}]" + " != 0" * (value.dtype is BOOL)
-                    printer.known[value] = source.let(type_name(value.dtype), element)
-                printer.assign([f"{r}[{step} * {self.width} + {k}]" for r in results], [*map(printer, body.values)])
+            this_step = {value: f"{name}[{step}]" for value, name in loaded.items()}
+            with self._compute(this_step, f"{filled}[{step}]") as (k, values):
+                printer.assign([f"{result}[{step} * {width} + {k}]" for result in results], values)
                 if loops.nest.effect.kind == "require":
-                    failing = f"{results[0]}[{step} * {self.width} + {k}]"
-                    source.do(f"if ({failing}) {element_at(source.buffer(status), status.dtype)} = 1")
+                    flag = element_at(source.buffer(status), status.dtype)
+                    source.do(f"if ({values[0]} && {filled}[{step}] >> {k} & 1) {flag} = 1")
         if running:
-            running.add_tile(results, size, lambda k: f"{k} % {self.width} < {counts}[{k} / {self.width}]")
+            running.add_tile(results, self.steps, width, lambda step: f"{filled}[{step}]")
         elif loops.writes:
-            with source.unrolled(self.steps, "step") as step, printer.when(f"{counts}[{step}]"):
+            with source.unrolled(self.steps, "step") as step, printer.when(f"{filled}[{step}]"):
                 for write, result in zip(loops.writes, results, strict=True):
                     self._enter(piece(step))
-                    self._store(write, f"{result}[{step} * {self.width} + {{}}]", f"{counts}[{step}]")
+                    self._store(write, f"{result}[{step} * {width} + {{}}]", f"{filled}[{step}]")
 
     def _shift(self, elements: str) -> None:
         if self.last is not None:
             self.body.point[self.last] = f"({self.body.point[self.last]} + {elements})"
 
-    def _store(self, write: Address, result: str, count: str) -> None:
+    def _store(self, write: Address, result: str, filled: str) -> None:
         source = self.source
-        if not self._is_vector(write):
-            with source.unrolled(self.width) as k, source.block(f"if ({k} < {count})"):
+        if not (write.buffer and self._is_vector(write)):
+            with source.unrolled(self.width) as k, source.block(f"if ({filled} >> {k} & 1)"):
                 self._shift(k)
                 source.do(f"{self.body.element(write)} = {result.format(k)}")
             return
-        source.do(f"{self._vector_type(write)[0]} {(name := source.fresh())}")
+        source.do(f"{pieces.piece_type(source, write.buffer.dtype, self.width)} {(name := source.fresh())}")
         with source.unrolled(self.width) as k:
             source.do(f"{name}.at[{k}] = {result.format(k)}")
-        self._move_piece(write, (), name, count, "{memory} = {registers}")
+        pieces.move(source, STORE, self.body.address(write), write.buffer.dtype, self.width, name, filled)
 
     def run(self, part_pieces: int, status: Buffer, part_bytes: Sequence[int]) -> None:
         body, source, team, reducer = self.body, self.source, self.team, self.body.loops.nest.effect.reducer
         body.move(self.rows.outer, team.row)
-        body.hoist(self.rows.outer)
-        length = source.word(part_pieces)
+        self._hoist(self.rows.outer)
+        self.skew, length, count = self._skew(), source.word(part_pieces), source.word(self.rows.pieces)
         first = source.let("i64", f"{team.part} * {length}", "first")
+        last = (
+            count
+            if self.skew == "0"
+            else f"({body.extent(self.rows.inner[0])} + {self.skew} + {self.width - 1}) >> {self.width.bit_length() - 1}"
+        )
         end = source.let(
-            "i64", f"{team.is_active} ? min({first} + {length}, {source.word(self.rows.pieces)}) : 0", "end"
+            "i64", f"!{team.is_active} ? 0 : {first} + {length} < {count} ? {first} + {length} : {last}", "end"
         )
         running = Running(self.print, reducer, [value.dtype for value in body.values]) if reducer else None
         with source.loop(f"{first} + {team.member}", end, f"{team.size} * {self.steps}") as start, self.print.scope():
@@ -253,16 +187,15 @@ class _Pass:
     def _merge_team(self, running: Running, filled: str) -> None:
         """The upper half hands its states to the lower. Only the first `filled` members have one."""
         source, team = self.source, self.team
-        assert len(running.types) <= _MOST_STATE
         slots = []
         for item, dtype in enumerate(running.types):
-            source.shared(f"u64 handed{item}[{THREADS}]")
-            slots.append(f"((LOCAL {stored_name(dtype)}*)handed{item})[THREAD{{}}]")
+            source.shared(f"{stored_name(dtype)} handed{item}_{dtype}[{THREADS}]")
+            slots.append(f"handed{item}_{dtype}[THREAD{{}}]")
         half = source.fresh("half")
         with source.block(f"for (i32 {half} = {team.size} >> 1; {half}; {half} >>= 1)"):
             with source.block(f"if ({team.member} >= {half} && {team.member} < 2 * {half})"):
                 self.print.assign([slot.format("") for slot in slots], running.state)
-            source.do("BARRIER")
+            source.do(f"BARRIER_AMONG(2 * {half} * {team.apart})")
             with self.print.when(f"{team.member} < {half} && {team.member} + {half} < {filled}"):
                 running.merge([slot.format(f" + {half} * {team.apart}") for slot in slots])
 
@@ -280,7 +213,7 @@ def launch(
     team = _Team(source, teams, nests[0])
     for position, rows in enumerate(nests):
         if position:
-            source.do("BARRIER")
+            source.do(f"BARRIER_AMONG({team.size} * {team.apart})")
         part_bytes = [write.buffer.nbytes // teams.parts for write in rows.loops.writes if write.buffer]
         with source.block():
             part_pieces = teams.part_pieces if len(nests) == 1 else rows.pieces
