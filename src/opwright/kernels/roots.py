@@ -67,7 +67,7 @@ def _reused(order: Sequence[Node], results: Sequence[Node], enlarged: Container[
     for node in reversed(order):
         mine = users.pop(node)
         passes_on = node.op in ("view", "reshape", "state") and not (node.op == "view" and node.args[1:])
-        if node in enlarged and any([_moves_tiles(view) for _, view in mine if view is not None]):
+        if node in enlarged and any(_moves_tiles(view) for _, view in mine if view is not None):
             pass  # its tiles would not be those of its users
         elif not passes_on and node in repeated:
             reused[node] = _CHEAP_REPEATED if node.size > 1 else _CHEAP_ONCE
@@ -124,7 +124,7 @@ def choose_roots(order: Sequence[Node], results: Sequence[Node], enlarged: Conta
         cost = copies * (own + sum([share[arg] for arg in inlined]))
         deep = 1 + max([depth[arg] for arg in inlined], default=0)
         too_large = node.op != "state" and (cost > _MOST_COST or deep > _MOST_DEPTH)
-        if any([arg in chained and arg.size >= node.size for arg in node.args]):
+        if any(arg in chained and arg.size >= node.size for arg in node.args):
             chained.add(node)
         is_step = node in chained and node not in enlarged and node.size > 1
         worth_storing = node in reused and alone > (_CHEAP_STEP if is_step else reused[node])
