@@ -3,6 +3,7 @@
 import csv
 import functools
 import itertools
+import json
 import math
 from pathlib import Path
 
@@ -10,7 +11,19 @@ import ml_dtypes
 import mpmath
 import numpy as np
 import pytest
-from references import ACTIVATIONS, BINARY, FLOATS, GELU_TANH, UNARY, assert_identical, type_name, widened
+from references import (
+    ACTIVATIONS,
+    BINARY,
+    FLOATS,
+    GELU_TANH,
+    SLOPE_ULP,
+    UNARY,
+    assert_identical,
+    operand_pairs,
+    slope,
+    type_name,
+    widened,
+)
 
 import opwright as ow
 from opwright.testing import sample, ulp_error
@@ -21,7 +34,6 @@ pytestmark = [
 ]
 each_float = pytest.mark.parametrize("dtype", FLOATS, ids=type_name)
 each_wide_float = pytest.mark.parametrize("dtype", [np.float32, np.float64], ids=type_name)
-SLOPE_ULP = 8
 
 
 def assert_within(result, exact, bound, *inputs):
@@ -30,10 +42,6 @@ def assert_within(result, exact, bound, *inputs):
     assert errors[worst] <= bound, f"{result[worst]!r} for {exact[worst]!r} at {[x[worst] for x in inputs]!r}"
     is_zero = (result == 0) & ~np.isnan(exact)
     np.testing.assert_array_equal(np.signbit(widened(result))[is_zero], np.signbit(exact)[is_zero], "signs of 0")
-
-
-def slope(function, x):
-    return ow.vjp(function, x)[1](np.ones_like(x))[0]
 
 
 @each_float
@@ -57,20 +65,17 @@ def test_slopes(name, dtype):
 @each_float
 @pytest.mark.parametrize("name", BINARY)
 def test_two_inputs(name, dtype):
-    random = np.random.default_rng(0)
-    edges = np.array([0, 0.5, 1, 2, 3, 2.5, 2**24 + 2, math.inf, math.nan]).astype(dtype)
-    limits = ml_dtypes.finfo(dtype)
-    edges = np.concatenate([edges, [limits.max, limits.tiny, limits.smallest_subnormal]]).astype(dtype)
-    edges = np.concatenate([edges, -edges])
-    x = random.permutation(sample(dtype, 100_000))
-    # Powers that cover the range of results; and ratios that cover the angles.
-    aimed = random.uniform(limits.minexp - limits.nmant, limits.maxexp, x.size) / np.log2(abs(widened(x)))
-    aimed = aimed if name == "pow" else widened(x) * random.uniform(-3, 3, x.size)
-    aimed = aimed.astype(np.float64)
-    seconds = [random.permutation(x), aimed.astype(dtype), np.rint(aimed).astype(dtype), np.tile(edges, edges.size)]
-    x, y = np.concatenate([x, x, x, np.repeat(edges, edges.size)]), np.concatenate(seconds)
-    x, y = (np.where(np.isnan(a), dtype(math.nan), a) for a in (x, y))  # C's pow(1, NaN) is 1 only for a quiet NaN
+    x, y = operand_pairs(name, dtype, 100_000)
     assert_within(getattr(ow, name)(x, y), BINARY[name].value(widened(x), widened(y)), BINARY[name].bound(dtype), x, y)
+
+
+@pytest.mark.parametrize("name", [*UNARY, *ACTIVATIONS, *BINARY])
+def test_the_worst_inputs_of_the_sweep(name):
+    reference, op = (UNARY | ACTIVATIONS | BINARY)[name], getattr(ow, name)
+    measured = json.loads((Path(__file__).parents[1] / "docs" / "accuracy.json").read_text())[name]
+    for kind in ("every float32", "float32", "float64") if name in UNARY else ("float32", "float64"):
+        inputs = np.array(measured[kind]["at"], kind.split()[-1])[:, None]
+        assert_within(op(*inputs), reference.value(*map(widened, inputs)), reference.bound(inputs.dtype), *inputs)
 
 
 @each_float
