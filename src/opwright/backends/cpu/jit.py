@@ -34,7 +34,9 @@ def machine(target: Target) -> Any:
 
 @functools.cache
 def _engine() -> Any:
-    engine = llvm.create_lljit_compiler(machine(host_target()))
+    # JITLink maps an object in one piece. The older linker maps each section by itself, and aborts if the
+    # constants land more than 2 GiB from the code.
+    engine = llvm.create_lljit_compiler(machine(host_target()), use_jit_link=True)
     keep_forever(engine)
     return engine
 
