@@ -42,7 +42,7 @@ class RecordedPlan:
             raise ValueError(f"{request.op}: autograd cannot record a write to out; drop out=, or turn gradients off")
         assert isinstance(request.host, ForeignHost)
         self._host, self._recording, self.explain = request.host, recording, plan.explain
-        self._forward = functools.partial(plan, (), None, False)
+        self._forward = functools.partial(getattr(plan, "direct", None) or plan, (), None, False)
         self._entry = entry_for(f"{request.op}_backward", functools.partial(_gradients, request.op, request.result))
 
     def _backward(self, needs: Sequence[bool], operands: Sequence[Any], cotangents: Sequence[Any]) -> Any:

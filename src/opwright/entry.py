@@ -104,6 +104,8 @@ class Entry:
         self.call: Callable[..., Any] = self._first_call
         self._state: list[Any] = [{}, self._missed, _NO_PLAN, elementwise]
         self._described: dict[Hashable, Plan] = {}  # for the calls that generated code cannot describe
+        self._shortcuts: dict[bytes, tuple[Any, ...]] = {}  # for other libraries' tensors
+        self._exchanges: set[Any] = set()
         _entries.add(self)
 
     def bound(self) -> Callable[..., Any]:
@@ -117,6 +119,7 @@ class Entry:
         self._state[State.PLANS].clear()
         self._state[State.LATEST] = _NO_PLAN
         self._described.clear()
+        self._shortcuts.clear()
 
     def is_repeatable(self, static: Any) -> bool:
         """Whether tracing again would give the same graph."""
@@ -200,7 +203,17 @@ class Entry:
                 _remember(self._described, description, plan)
         if not isinstance(plan, CpuPlan) and (quick := _quick(key, static, out, request.accumulate, operands)):
             _remember(self._described, quick, plan)
+        if exchange := getattr(request.host, "exchange", None):
+            self._add_shortcut(exchange, plan, static, out, request.accumulate, *operands)
         return plan(static, out, request.accumulate, *operands)
+
+    def _add_shortcut(self, exchange: Any, plan: Plan, static: Any, *arguments: Any) -> None:
+        """The key holds the addresses of the attributes, so they are kept with it."""
+        if key := exchange.key(static, *arguments):
+            _remember(self._shortcuts, key, (getattr(plan, "direct", None) or plan, _copied(static)))
+            if exchange not in self._exchanges:
+                self._exchanges.add(exchange)
+                self._state[State.ON_MISS] = exchange.shortcut(self._shortcuts, self._state[State.ON_MISS])
 
     def _run_once(self, request: Request, recording: Recording) -> Any:
         """The function was traced for this call alone, but an equal graph may have been planned before."""

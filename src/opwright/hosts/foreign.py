@@ -33,6 +33,7 @@ class ForeignHost:
     habit: Habit
     destination: Destination
     capabilities = Capabilities()
+    exchange: Any = None  # an `Exchange`, if generated code can look at the library's arrays
 
     def owns(self, thing: Any) -> bool:
         module = hosts.module_of(thing.__class__)

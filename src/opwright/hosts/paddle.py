@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
 
 from opwright import dtypes
 from opwright.backends.vendor.library import PaddleLibrary
-from opwright.dtypes import DType
 from opwright.graph import promotion
 from opwright.graph.external import Destination
 from opwright.hosts.foreign import Backward, ForeignHost
@@ -20,7 +20,11 @@ from opwright.hosts.viewed import ViewedHost
 from opwright.kernels.nest import Buffer
 from opwright.runtime.exchange import Exchange
 
-_exchange = Exchange(paddle.Tensor)
+_exchange = Exchange(
+    (paddle.Tensor, paddle.base.framework.EagerParamBase),
+    [operator.attrgetter("stop_gradient")],
+    [paddle.is_grad_enabled],
+)
 
 
 class _Recorded(paddle.autograd.PyLayer):  # type: ignore[misc]
@@ -53,7 +57,7 @@ class _Recorded(paddle.autograd.PyLayer):  # type: ignore[misc]
 
 
 class _Paddle(ForeignHost):
-    habit = promotion.TORCH
+    habit, exchange = promotion.TORCH, _exchange
 
     def __init__(self, place: Any, backend: str) -> None:
         self.place, self.name = place, f"{backend} (Paddle)"
@@ -86,12 +90,6 @@ class _Paddle(ForeignHost):
 
 
 class CpuPaddle(_Paddle, ViewedHost):
-    def viewer(self, dtype: DType) -> Callable[[Any], Any]:
-        return _exchange.viewer(dtype)
-
-    def wrapper(self, dtype: DType) -> Callable[[Any], Any]:
-        return _exchange.wrapper(dtype)
-
     def to_numpy(self, array: Any) -> Any:
         return self.viewer(self.describe("to_numpy", array).dtype)(array)
 
@@ -131,9 +129,3 @@ def host_of(thing: Any) -> ForeignHost | None:
     if not isinstance(thing, paddle.Tensor):
         return None
     return CPU if thing.place.is_cpu_place() else _elsewhere(str(thing.place).removeprefix("Place(").removesuffix(")"))
-
-
-def signature(tensor: Any) -> Hashable:
-    is_plain = isinstance(tensor, paddle.Tensor) and tensor.is_dense() and tensor._is_initialized()
-    layout = is_plain and _exchange.layout(tensor)
-    return layout and ("paddle", layout, CPU.needs_gradient(tensor))

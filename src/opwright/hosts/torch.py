@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable, Hashable, Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,6 @@ from torch.autograd import forward_ad
 
 from opwright import dtypes
 from opwright.backends.vendor.library import TorchLibrary
-from opwright.dtypes import DType
 from opwright.graph import promotion
 from opwright.graph.external import Destination
 from opwright.hosts.foreign import Backward, ForeignHost
@@ -26,9 +26,11 @@ from opwright.runtime.exchange import Exchange
 
 _TYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
 _OURS = {theirs: dtype for dtype, theirs in _TYPES.items()}
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-_exchange = Exchange(torch.Tensor)
-_layout = _exchange.layout
+_exchange = Exchange(
+    (torch.Tensor, torch.nn.Parameter),
+    [operator.attrgetter("requires_grad"), torch.Tensor.is_neg],
+    [torch.is_grad_enabled, lambda: forward_ad._current_level + 1],
+)
 
 
 def empty(buffer: Buffer, device: torch.device) -> Any:
@@ -38,8 +40,13 @@ def empty(buffer: Buffer, device: torch.device) -> Any:
 
 def _keep(context: Any, inputs: Sequence[Any], outputs: Any) -> None:
     """Saving the tensors lets autograd catch a later change to one."""
-    context.given = [None if isinstance(thing, torch.Tensor) else thing for thing in inputs]
-    context.save_for_backward(*[thing if isinstance(thing, torch.Tensor) else None for thing in inputs])
+    tensors = []
+    context.given = given = [*inputs]
+    for position in range(2, len(given)):
+        if isinstance(given[position], torch.Tensor):
+            tensors.append(given[position])
+            given[position] = ...
+    context.save_for_backward(*tensors)
     context.set_materialize_grads(False)
 
 
@@ -53,9 +60,8 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(context: Any, *cotangents: Any) -> Any:
-        _, backward, *operands = [
-            o if t is None else t for t, o in zip(context.saved_tensors, context.given, strict=True)
-        ]
+        tensors = iter(context.saved_tensors)
+        _, backward, *operands = [next(tensors) if thing is ... else thing for thing in context.given]
         return None, None, *backward(context.needs_input_grad[2:], operands, cotangents)
 
 
@@ -73,7 +79,7 @@ _apply = super(torch.autograd.Function, _Recorded).apply  # without the Python t
 
 
 class TorchHost(ForeignHost):
-    habit = promotion.TORCH
+    habit, exchange = promotion.TORCH, _exchange
 
     def __init__(self, device: torch.device, backend: str) -> None:
         self.place, self.name = device, f"{device} (PyTorch)"
@@ -134,11 +140,7 @@ def _is_watched(tensor: Any) -> bool:
 
 
 class CpuTorch(TorchHost, ViewedHost):
-    def viewer(self, dtype: DType) -> Callable[[Any], Any]:
-        return _exchange.viewer(dtype)
-
-    def wrapper(self, dtype: DType) -> Callable[[Any], Any]:
-        return _exchange.wrapper(dtype)
+    pass
 
 
 class CudaTorch(TorchHost, GpuHost):
@@ -184,10 +186,3 @@ def host_of(thing: Any) -> ForeignHost | None:
         return None
     find = importlib.import_module("opwright.hosts.compiled").host_at if is_fake(thing) else host_at
     return find(thing.device)
-
-
-def signature(tensor: Any) -> Hashable:
-    if type(tensor) not in _PLAIN or tensor.is_neg() or forward_ad._current_level >= 0:
-        return None
-    layout = _layout(tensor)
-    return (layout, "recorded") if layout and tensor.requires_grad and torch.is_grad_enabled() else layout

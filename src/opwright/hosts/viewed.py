@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from opwright.graph.recording import Apply, Output
 from opwright.hosts.foreign import ForeignHost, result_of
 from opwright.hosts.host import Plan, Work
 from opwright.hosts.numpy import NUMPY
+from opwright.runtime.exchange import converting
 from opwright.runtime.native import runtime
 from opwright.runtime.plan import CpuPlan
 
@@ -20,11 +21,11 @@ from opwright.runtime.plan import CpuPlan
 class ViewedHost(ForeignHost):
     def viewer(self, dtype: DType) -> Callable[[Any], Any]:
         """A function from an array of this type to a NumPy array on its memory."""
-        raise NotImplementedError
+        return self.exchange.viewer(dtype)  # type: ignore[no-any-return]
 
     def wrapper(self, dtype: DType) -> Callable[[Any], Any]:
         """The other way round."""
-        raise NotImplementedError
+        return self.exchange.wrapper(dtype)  # type: ignore[no-any-return]
 
     def from_numpy(self, array: Any) -> Any:
         return self.wrapper(NUMPY.describe("to_device", array).dtype)(array)
@@ -33,35 +34,32 @@ class ViewedHost(ForeignHost):
         return _ViewedPlan(work, self, planner)
 
 
-def _unchanged(thing: Any) -> Any:
-    return thing
+def _wrap_each(wraps: Sequence[Callable[[Any], Any]], arrays: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(map(operator.call, wraps, arrays))
 
 
 class _ViewedPlan:
+    """`direct` is the same call without any Python, where the form of the result allows that."""
+
     def __init__(self, work: Work, host: ViewedHost, planner: Callable[[Work], Plan]) -> None:
         self._work, self._host = work, host
-        self._views = [_unchanged if b.position in work.numbers else host.viewer(b.dtype) for b in work.inputs]
+        views = [None if buffer.position in work.numbers else host.viewer(buffer.dtype) for buffer in work.inputs]
+        given = len(views) - len(work.captured)
+        captured = [view(array) for view, array in zip(views[given:], work.captured, strict=True) if view]
         outputs = [Output(output.node) for output in work.recording.outputs]  # no other library has read-only arrays
-        self._wraps = [host.wrapper(output.node.dtype) for output in outputs]
-        self._is_single = type(work.form) is Output
-        captured = [*map(operator.call, self._views[len(work.inputs) - len(work.captured) :], work.captured)]
-        form = outputs[0] if self._is_single else Apply(None, outputs)
-        plan = planner(
-            replace(work, host=NUMPY, recording=replace(work.recording, outputs=outputs), form=form, captured=captured)
-        )
-        self._run = functools.partial(runtime().run, plan.holder(b"")) if isinstance(plan, CpuPlan) else plan
-        self.explain = plan.explain
+        recording, is_single = replace(work.recording, outputs=outputs), type(work.form) is Output
+        form = outputs[0] if is_single else Apply(None, outputs)
+        plan = planner(replace(work, host=NUMPY, recording=recording, form=form, captured=captured))
+        run = functools.partial(runtime().run, plan.holder(b"")) if isinstance(plan, CpuPlan) else plan
+        wraps = [host.wrapper(output.node.dtype) for output in outputs]
+        finish = type if work.out else wraps[0] if is_single else functools.partial(_wrap_each, wraps)
+        self._run = converting(run, finish, [None, work.out and host.viewer(work.out.dtype), None, *views[:given]])
+        is_tuple = work.form == Apply(None, work.recording.outputs)
+        self.direct, self.explain = self._run if (is_single or is_tuple) and not work.out else None, plan.explain
 
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
-        views = map(operator.call, self._views, operands)
-        if out is not None:
-            assert self._work.out is not None
-            self._run(static, self._host.viewer(self._work.out.dtype)(out), accumulate, *views)
-            self._host.wrote([out], None)
-            return result_of(self._work, [out], operands)
-        if self._is_single:
-            return self._wraps[0](self._run(static, None, False, *views))
-        arrays = [*map(operator.call, self._wraps, self._run(static, None, False, *views))]
-        form = self._work.form
-        is_tuple = type(form) is Apply and form.function is None and form.items is self._work.recording.outputs
-        return tuple(arrays) if is_tuple else result_of(self._work, arrays, operands)
+        result = self._run(static, out, accumulate, *operands)
+        if out is None:
+            return result if self.direct else result_of(self._work, result, operands)
+        self._host.wrote([out], None)
+        return result_of(self._work, [out], operands)

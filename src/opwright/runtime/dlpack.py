@@ -9,10 +9,13 @@ from llvmlite import ir
 
 from opwright.backends.cpu.code import Cell, Code, Word
 from opwright.backends.cpu.vectors import I32, VOID
-from opwright.runtime import objects
+from opwright.runtime import keys, objects
+from opwright.runtime.exchange import Shortcut
 from opwright.runtime.objects import release, retained
+from opwright.runtime.words import Argument
 
 _MOST_AXES = 64
+_MOST_OPERANDS = 24  # their description is on the stack
 _CPU = 1  # a device type, with index 0
 _VERSION = 1  # 1.0
 
@@ -45,33 +48,114 @@ def _setting(code: Code, position: int) -> Word:
     return objects.bytes_data(code.args[0])[position]
 
 
-def _described(code: Code) -> tuple[Word, Word, Word]:
-    """The argument as a DLTensor, its rank, and whether the library has raised an error instead."""
-    tensor = code.stack(8 * _Tensor.SIZE)
-    tensor[_Tensor.RANK_AND_TYPE] = 0
-    failed = code.call(_setting(code, 0)[_Interface.DESCRIBE_OBJECT], code.args[1], tensor, result=I32)
-    return tensor, tensor[_Tensor.RANK_AND_TYPE] & 0xFFFFFFFF, failed
+def _itemsize(tensor: Word) -> Word:
+    return tensor[_Tensor.RANK_AND_TYPE] >> 43 & 31
 
 
-def _layout(code: Code) -> None:
-    """layout(tensor): bytes that tell its device, type, shape and strides; None if it has no plain memory."""
-    tensor, rank, failed = _described(code)
-    with code.when(failed | (rank > _MOST_AXES)):
-        code.call("PyErr_Clear", result=VOID)
+def _call(code: Code, function: Word, arguments: Word, count: Word | int) -> Word:
+    return code.call("PyObject_Vectorcall", function, arguments, count, 0)
+
+
+def _probe(code: Code) -> None:
+    """probe(functions, arguments, count): a bit for each function's truth; -1 if one has raised an error."""
+    functions, arguments, count = code.args
+    bits = Cell(code, 0)
+    with code.range(0, objects.length(functions)) as position:
+        answer = _call(code, objects.tuple_items(functions)[position], arguments, count)
+        code.give_if(answer.eq(0), -1)
+        bits.value = bits.value * 2 + code.call("PyObject_IsTrue", answer, result=I32).ne(0)
+        release(code, answer)
+    code.give(bits.value)
+
+
+def _describe_tensors(code: Code) -> None:
+    """describe_tensors(state, operands, count, key): where the key ends, or 0. An error may be set."""
+    state, operands, count, start = code.args
+    items, tensor, key = objects.tuple_items(state), code.stack(8 * _Tensor.SIZE), keys._Key(code, start)
+    interface = objects.bytes_data(items[Shortcut.SETTINGS])[0]
+    key.add(interface, code.call("probe", items[Shortcut.MODES], 0, 0))
+    code.give_if(start[1] < 0, 0)
+    with code.range(0, count) as position:
+        thing = operands[position]
+        is_tensor = thing[1].eq(items[Shortcut.CLASS]) | thing[1].eq(items[Shortcut.SUBCLASS])
+        with code.either(is_tensor) as (described, other):
+            with described:
+                flags = code.call("probe", items[Shortcut.FLAGS], operands + position * 8, 1)
+                code.give_if(flags < 0, 0)
+                code.give_if(code.call(interface[_Interface.DESCRIBE_OBJECT], thing, tensor, result=I32), 0)
+                kind, first = tensor[_Tensor.RANK_AND_TYPE], tensor[_Tensor.DATA] + tensor[_Tensor.OFFSET]
+                code.give_if(kind & 0xFFFFFFFF > _MOST_AXES, 0)
+                key.add(kind, tensor[_Tensor.DEVICE], flags, first & (_itemsize(tensor) - 1))
+                with code.range(0, kind & 0xFFFFFFFF) as axis:
+                    key.add(tensor[_Tensor.SHAPE][axis], tensor[_Tensor.STRIDES][axis])
+            with other:
+                keys._describe_number(code, thing, key)
+    code.give(key.cursor.value)
+
+
+def _key(code: Code) -> None:
+    """key(static, out, accumulate, *operands): bytes that are equal for calls that can share a plan, or None."""
+    state, arguments, count = code.args
+    start, end = code.stack((keys.STATIC_WORDS + 2 + _MOST_OPERANDS * (4 + 2 * _MOST_AXES)) * 8), Cell(code, 0)
+    is_plain = objects.is_none(arguments[Argument.OUT]) & arguments[Argument.ACCUMULATE].eq(
+        code.symbol("_Py_FalseStruct")
+    )
+    with code.when(is_plain & (count <= Argument.SIZE + _MOST_OPERANDS)):
+        end.value = code.call("describe_tensors", state, arguments + 8 * Argument.SIZE, count - Argument.SIZE, start)
+    with code.when(end.value):
+        end.value = code.call(
+            "describe_static", arguments[Argument.STATIC], end.value, end.value + 8 * keys.STATIC_WORDS
+        )
+    with code.when(end.value.eq(0)):
+        code.call("PyErr_Clear", result=VOID)  # a tensor without plain memory; Python has a better message
         code.give(retained(code, code.symbol("_Py_NoneStruct")))
-    key = code.stack(8 * (3 + 2 * _MOST_AXES))
-    key[0], key[1] = tensor[_Tensor.DEVICE], tensor[_Tensor.RANK_AND_TYPE]
-    key[2] = (tensor[_Tensor.DATA] + tensor[_Tensor.OFFSET]) & ((key[1] >> 43 & 31) - 1)  # its misalignment
-    with code.range(0, rank) as axis:
-        key[axis * 2 + 3], key[axis * 2 + 4] = tensor[_Tensor.SHAPE][axis], tensor[_Tensor.STRIDES][axis]
-    code.give(code.call("PyBytes_FromStringAndSize", key, (rank * 2 + 3) * 8))
+    code.give(code.call("PyBytes_FromStringAndSize", start, end.value - start))
+
+
+def _shortcut(code: Code) -> None:
+    """shortcut(NumPy's key, static, out, accumulate, *operands): runs the plan for the call, if there is one."""
+    state, arguments, count = code.args
+    items, key = objects.tuple_items(state), code.call("key", state, arguments + 8, count - 1)
+    code.give_if(key.eq(0), 0)
+    plan = retained(code, code.call("PyDict_GetItem", items[Shortcut.PLANS], key))
+    release(code, key)
+    with code.when(plan.eq(0)):
+        code.give(_call(code, items[Shortcut.OTHERWISE], arguments, count))
+    result = _call(code, objects.tuple_items(plan)[0], arguments + 8, count - 1)
+    release(code, plan)
+    code.give(result)
+
+
+def _converting(code: Code) -> None:
+    """Bound to (function, finish, a conversion for each argument), it is finish(function(*converted arguments))."""
+    state, arguments, count = code.args
+    items, converted, done, result = objects.tuple_items(state), code.stack(count * 8), Cell(code, 0), Cell(code, 0)
+    with code.loop() as leave_if:
+        leave_if(done.value.eq(count))
+        conversion, argument = items[done.value + 2], arguments + done.value * 8
+        with code.either(objects.is_none(conversion)) as (unchanged, changed):
+            with unchanged:
+                converted[done.value] = retained(code, argument[0])
+            with changed:
+                converted[done.value] = _call(code, conversion, argument, 1)
+        leave_if(converted[done.value].eq(0))
+        done.value += 1
+    with code.when(done.value.eq(count)):
+        inner = code.stack(8)
+        inner[0] = _call(code, items[0], converted, count)
+        with code.when(inner[0]):
+            result.value = _call(code, items[1], inner, 1)
+            release(code, inner[0])
+    with code.range(0, done.value) as position:
+        release(code, converted[position])
+    code.give(result.value)
 
 
 def _view(code: Code) -> None:
     """view(tensor): a NumPy array on its memory, which is the CPU's. It is bound to the array's descriptor."""
-    tensor, rank, failed = _described(code)
-    code.give_if(failed, 0)
-    strides, itemsize = code.stack(8 * _MOST_AXES), tensor[_Tensor.RANK_AND_TYPE] >> 43 & 31
+    tensor, strides = code.stack(8 * _Tensor.SIZE), code.stack(8 * _MOST_AXES)
+    code.give_if(code.call(_setting(code, 0)[_Interface.DESCRIBE_OBJECT], code.args[1], tensor, result=I32), 0)
+    rank, itemsize = tensor[_Tensor.RANK_AND_TYPE] & 0xFFFFFFFF, _itemsize(tensor)
     with code.range(0, code.min(rank, _MOST_AXES)) as axis:  # NumPy refuses more
         strides[axis] = tensor[_Tensor.STRIDES][axis] * itemsize
     kind, descriptor = code.symbol("PyArray_Type"), retained(code, _setting(code, 1))
@@ -116,7 +200,12 @@ def _wrap(code: Code) -> None:
 
 def module() -> Any:
     made = ir.Module()
-    _layout(Code(made, "layout", 2))
+    keys._describe_static(Code(made, "describe_static", 3))
+    _probe(Code(made, "probe", 3))
+    _describe_tensors(Code(made, "describe_tensors", 4))
+    _key(Code(made, "key", 3))
+    _shortcut(Code(made, "shortcut", 3))
+    _converting(Code(made, "converting", 3))
     _view(Code(made, "view", 2))
     _delete(Code(made, "delete", 1))
     _wrap(Code(made, "wrap", 2))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,23 @@ from opwright.dtypes import BFLOAT16, DType
 from opwright.runtime.native import _MethodDef as MethodDef
 from opwright.runtime.native import _python_api as python_api
 
-_METH_O = 0x8
+_METH_O, _METH_FASTCALL = 0x8, 0x80
+_CONVENTIONS = {"view": _METH_O, "wrap": _METH_O} | dict.fromkeys(("key", "shortcut", "converting"), _METH_FASTCALL)
 _NUMPY_API = {"PyArray_Type": 2, "PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}
 _TYPE_CODES = {"signed": 0, "unsigned": 1, "float": 2, "complex": 5, "bool": 6}
 _BFLOAT_CODE = 4
+
+
+class Shortcut(IntEnum):
+    """The items of the tuple that `key` and `shortcut` are bound to."""
+
+    SETTINGS = 0
+    CLASS = 1
+    SUBCLASS = 2
+    FLAGS = 3
+    MODES = 4
+    PLANS = 5  # by key, each as a tuple that starts with it
+    OTHERWISE = 6
 
 
 @functools.cache
@@ -30,29 +44,42 @@ def _methods() -> dict[str, MethodDef]:
 
     pointer = python_api("PyCapsule_GetPointer", ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_void_p)
     table = pointer(np._core.multiarray._ARRAY_API, None)  # type: ignore[attr-defined]
-    library = jit.load(
-        "dlpack", build, ("layout", "view", "wrap"), {name: table[slot] for name, slot in _NUMPY_API.items()}
-    )
-    methods = {name: MethodDef(name.encode(), library[name], _METH_O) for name in ("layout", "view", "wrap")}
+    library = jit.load("dlpack", build, [*_CONVENTIONS], {name: table[slot] for name, slot in _NUMPY_API.items()})
+    methods = {name: MethodDef(name.encode(), library[name], flags) for name, flags in _CONVENTIONS.items()}
     jit.keep_forever((library, methods))
     return methods
 
 
+def _bound(name: str, state: object) -> Callable[..., Any]:
+    new = python_api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    function: Callable[..., Any] = new(ctypes.addressof(_methods()[name]), state, None)
+    return function
+
+
+def converting(function: Any, finish: Any, conversions: Sequence[Any]) -> Callable[..., Any]:
+    """`finish(function(...))`, with each argument first converted, unless its conversion is None."""
+    return _bound("converting", (function, finish, *conversions))
+
+
 class Exchange:
-    """For a class with `__dlpack_c_exchange_api__`. The functions check neither the class nor the type."""
+    """For a class with `__dlpack_c_exchange_api__`, and one subclass that behaves as it does.
 
-    def __init__(self, kind: Any) -> None:
+    Calls share a plan only if the truths of `flags(tensor)` and of `modes()` agree. Viewers and wrappers check nothing.
+    """
+
+    def __init__(self, kinds: tuple[Any, Any], flags: Sequence[Any], modes: Sequence[Any]) -> None:
         pointer = python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-        self._interface = pointer(kind.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
-        self.layout = self._bound("layout", 0)
-        self.viewer = functools.cache(lambda dtype: self._bound("view", id(dtype.numpy)))
-        self.wrapper = functools.cache(lambda dtype: self._bound("wrap", _type_word(dtype)))
+        settings = functools.partial(
+            struct.pack, "QQ", pointer(kinds[0].__dlpack_c_exchange_api__, b"dlpack_exchange_api")
+        )
+        self._state = (settings(0), *kinds, tuple(flags), tuple(modes))
+        self.key = _bound("key", self._state)
+        self.viewer = functools.cache(lambda dtype: _bound("view", settings(id(dtype.numpy))))
+        self.wrapper = functools.cache(lambda dtype: _bound("wrap", settings(_type_word(dtype))))
 
-    def _bound(self, name: str, setting: int) -> Callable[[Any], Any]:
-        new = python_api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-        settings = struct.pack("QQ", self._interface, setting)
-        function: Callable[[Any], Any] = new(ctypes.addressof(_methods()[name]), settings, None)
-        return function
+    def shortcut(self, plans: dict[Any, Any], otherwise: Callable[..., Any]) -> Callable[..., Any]:
+        """What an entry's generated function calls when the operands are not NumPy's."""
+        return _bound("shortcut", (*self._state, plans, otherwise))
 
 
 def _type_word(dtype: DType) -> int:

@@ -212,7 +212,7 @@ def _messages(nodes: Any, weights: Any, edges: Any) -> Any:
 @op
 def _normalised(x: Any, gain: Any) -> Any:
     scaled = x * OPS["rsqrt"]((x * x).mean(-1, keepdims=True) + 1e-3) * gain
-    return scaled.reshape(-1, 4).T, (scaled @ x.T).max(1)
+    return scaled.reshape(-1, 4).T, OPS["max"](scaled @ x.T, 1)
 
 
 def _fused() -> Iterator[Case]:

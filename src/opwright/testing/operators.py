@@ -111,12 +111,12 @@ class _Check:
         floating = [_is_floating(to_numpy(leaf)) for leaf in leaves]
         seeds = [random.standard_normal(y.shape).astype(y.dtype) for y in _arrays(results)]
         placed = [self.host.adopt("check_op", seed) if f else None for seed, f in zip(seeds, floating, strict=True)]
-        count = array_parameters(self.f) or len(self.args)
-        pullback = vjp(lambda *args: self.call([*args, *self.args[count:]]), *self.placed()[:count])[1]
-        gradients = pullback(trees.unflatten(structure, placed)) if any(floating) else ()
-        for position, (arg, gradient) in enumerate(zip(self.args, gradients, strict=False)):
-            if not _is_floating(arg):
-                continue
+        given = dict(enumerate(self.placed()))
+        wanted = [position for position, arg in enumerate(self.args) if _is_floating(arg)]
+        chosen = [given[position] for position in wanted]
+        pullback = vjp(lambda *args: self.call([*(given | dict(zip(wanted, args, strict=True))).values()]), *chosen)[1]
+        for position, gradient in zip(wanted, pullback(trees.unflatten(structure, placed)), strict=True):
+            arg = self.args[position]
             direction, gradient = random.standard_normal(arg.shape), to_numpy(gradient)
             if (gradient.shape, gradient.dtype) != (arg.shape, arg.dtype):
                 raise AssertionError(f"{self.name}: the gradient of argument {position} has another shape or type")
