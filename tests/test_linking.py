@@ -1,7 +1,10 @@
 import sys
 
+import numpy as np
 import processes
 import pytest
+
+import opwright as ow
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="relies on how Linux places mappings")
 
