@@ -177,6 +177,10 @@ def test_rules_with_several_results_and_bad_rules():
     f = ow.op(lambda x: (ow.floor(x), ow.floor(-x)))
     f.vjp(lambda primals, result, cotangent: cotangent[0] - 2 * cotangent[1])
     assert_allclose(ow.vjp(f, X)[1]((X, W))[0], X - 2 * W)
+    assert_allclose(ow.jvp(f, (X,), (W,))[1], [W, -2 * W])
+    f.vjp(lambda primals, result, cotangent: ow.clip(cotangent[0] + cotangent[1], 0, 2))
+    assert_allclose(ow.vjp(f, X)[1]((X, W))[0], np.clip(X + W, 0, 2))
+    assert_allclose(ow.grad(lambda x: (3 * f(x)[0]).sum())(X), 2)
     f.vjp(lambda primals, result, cotangent: cotangent)
     with pytest.raises(TypeError, match="the result of the vjp rule must be a tuple of 1"):
         ow.vjp(f, X)

@@ -1,6 +1,7 @@
 """@ow.op: arguments, staleness, errors, caches and pickling."""
 
 import collections
+import enum
 import functools
 import gc
 import inspect
@@ -166,7 +167,7 @@ def test_a_changed_global_is_seen_through_helpers(transform, monkeypatch):
     assert_allclose(f(X), 2 * before)
 
 
-def _changing_things():
+def _changing_things(monkeypatch):
     """Each is a function of x, and what triples its result."""
     number, array, listed, mapping = 1.0, np.ones(20), [1.0], {"factor": 1.0}
     namespace, module, nested = types.SimpleNamespace(factor=1.0), types.ModuleType("settings"), (np.ones(1),)
@@ -194,6 +195,21 @@ def _changing_things():
     def disguised(x):
         return x * number
 
+    class Mode(enum.Enum):
+        ONLY = 0
+
+        def factor(self):
+            return number
+
+    def imports(x):
+        from package.inner import factor
+
+        return x * factor
+
+    tagged, mode, vectorised = ow.op(lambda x: x), Mode.ONLY, np.frompyfunc(lambda _: number, 1, 1)
+    tagged.factor = 1.0
+    monkeypatch.setitem(sys.modules, "package", types.ModuleType("package"))
+    monkeypatch.setitem(sys.modules, "package.inner", module)
     get, settings, holder = mapping.get, Settings(), Holder()
     return {
         "closure": (ow.op(lambda x: x * number), rebind),
@@ -208,18 +224,22 @@ def _changing_things():
         "named tuple": (functools.partial(ow.op(lambda h, x: x * h.factor()), holder), rebind),
         "default": (ow.op(defaulted), lambda: defaulted.__kwdefaults__.update(factor=3.0)),
         "partial": (ow.op(functools.partial(np.multiply, array)), lambda: array.fill(3)),
+        "enum": (ow.op(lambda x: x * mode.factor()), rebind),
+        "import": (ow.op(imports), lambda: setattr(module, "factor", 3.0)),
+        "attribute of an op": (ow.op(lambda x: x * tagged.factor), lambda: setattr(tagged, "factor", 3.0)),
+        "ufunc": (ow.op(lambda x: x * vectorised(0)), rebind),
         "wraps": (ow.op(lambda x: disguised(x)), rebind),
         "comprehension": (ow.op(lambda x: sum([x * number for _ in range(1)])), rebind),
     }
 
 
-@pytest.mark.parametrize("name", _changing_things())
-def test_results_are_never_stale(name):
-    f, triple = _changing_things()[name]
-    for _ in range(3):
-        assert_array_equal(f(X), X)
-    triple()
-    assert_array_equal(f(X), 3 * X)
+def test_results_are_never_stale(monkeypatch):
+    for name in _changing_things(monkeypatch):
+        f, triple = _changing_things(monkeypatch)[name]
+        for _ in range(3):
+            assert_array_equal(f(X), X, name)
+        triple()
+        assert_array_equal(f(X), 3 * X, name)
 
 
 def test_a_global_that_comes_to_hide_a_builtin(monkeypatch):

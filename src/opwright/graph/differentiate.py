@@ -23,6 +23,8 @@ class Rule:
     vjp: Callable[[Node, Node], Tangents] | None = None  # (result, its cotangent)
     only_moves: bool = False  # whether `vjp` only copies elements, and so can carry a mask too
     masked_vjp: Callable[[Cotangent], Sequence[Cotangent]] | None = None  # for a cotangent that has a mask
+    # For an op with several results, made one after the other: all of them, and `vjp` for all their cotangents at once
+    together: tuple[Sequence[Node], Callable[[Tangents], Tangents]] | None = None
 
 
 def derived(result: Node, operands: Sequence[Node], rule: Rule) -> Node:
@@ -277,6 +279,13 @@ def _through_rule(node: Node, ct: Cotangent, active: set[Node], totals: _Totals)
         for operand, masked in zip(operands, rule.masked_vjp(ct), strict=True):
             if operand in active:
                 totals.add(operand, masked)
+        return
+    if rule.together:
+        results, vjp = rule.together
+        given = [ct if result is node else totals.pop(result, None) for result in results]
+        for operand, joint in zip(operands, vjp([each.value if each else None for each in given]), strict=True):
+            if joint is not None and operand in active:
+                totals.add(operand, Cotangent(_like(joint, operand)))
         return
     if rule.vjp:
         masks: Tangents = [None] * len(operands)

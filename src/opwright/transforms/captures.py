@@ -28,8 +28,9 @@ _PURE_PACKAGES = {
 _IMPURE_NAMES = {
     "open", "input", "eval", "exec", "globals", "vars", "getattr", "__import__", "load", "loadtxt", "genfromtxt",
     "fromfile", "memmap", "stats", "normal", "bernoulli", "multinomial", "poisson", "dropout", "distributions",
-    "get_default_dtype", "is_grad_enabled",
+    "get_default_dtype", "is_grad_enabled", "hasattr", "dir", "__dict__", "__globals__", "attrgetter", "methodcaller",
 }  # fmt: skip
+_OP_FIELDS = {"jvp", "vjp", "opwright"}  # its record stands for these
 
 
 def _is_impure(name: str) -> bool:
@@ -68,7 +69,7 @@ class Captures:
             (space, name)
             for space in self._namespaces
             for name in self._attributes
-            if name in space and (id(space), name) not in done
+            if name in space and (id(space), name) not in done and not (name in _OP_FIELDS and "opwright" in space)
         ]:
             for space, name in pending:
                 done.add((id(space), name))
@@ -103,6 +104,7 @@ class Captures:
         if isinstance(thing, FunctionType) and (record := record_of(thing)):
             if record.sources:
                 self._watch(vars(record), "sources")
+                self._namespaces.append(vars(thing))
         elif isinstance(thing, tuple | frozenset):
             for item in thing:
                 self._visit(item)
@@ -122,8 +124,16 @@ class Captures:
             self._namespaces.append(vars(thing))
             self.is_fixed &= "__getattr__" not in vars(thing)
         else:
-            constant = isinstance(thing, np.ufunc | enum.Enum | slice) or is_immutable(thing)
-            self.is_fixed &= constant and not isinstance(thing, type)
+            self.is_fixed &= self._is_constant(thing)
+
+    @staticmethod
+    def _is_constant(thing: Any) -> bool:
+        if isinstance(thing, np.ufunc):
+            return not thing.__name__.endswith("(vectorized)")  # which calls the user's function
+        if isinstance(thing, enum.Enum):
+            members = [member for member in vars(type(thing)).values() if isinstance(member, FunctionType | property)]
+            return is_immutable(thing.value) and all(_home(member) == "enum" for member in members)
+        return isinstance(thing, slice) or (is_immutable(thing) and not isinstance(thing, type))
 
     def _visit_function(self, function: FunctionType) -> None:
         self._namespaces.append(vars(function))
@@ -142,7 +152,8 @@ class Captures:
                 if opname in ("LOAD_GLOBAL", "LOAD_NAME"):  # a built-in name too, which a global may come to hide
                     self._watch(function.__globals__, name)
                 elif opname == "IMPORT_NAME":
-                    self._visit(sys.modules.get(name.partition(".")[0], []))
+                    for module in name.partition(".")[0], name:  # one that is not loaded yet counts as mutable
+                        self._visit(sys.modules.get(module, []))
 
 
 def _home(thing: Any) -> str:

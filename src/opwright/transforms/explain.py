@@ -9,12 +9,13 @@ from opwright import hosts
 from opwright.request import NUMBERS, Request
 from opwright.transforms.function import bound_positionally, call_on_nodes, unpacked
 from opwright.transforms.gradients import name_of
-from opwright.transforms.record import array_parameters
+from opwright.transforms.record import array_parameters, record_of
 
 
 def explain(f: Callable[..., Any], *args: Any, code: bool = False, **attributes: Any) -> str:
     """The backend, the kernels, what was fused and the bytes allocated for f(*args), which is compiled but not run."""
-    name = name_of(f)
+    record = record_of(f)
+    name = record.entry.name if record and record.entry else name_of(f)
     arguments, named = bound_positionally(f, args, attributes)
     operands, layout = unpacked(arguments, array_parameters(f))
     host = hosts.host_of(name, operands)

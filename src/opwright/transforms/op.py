@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn, Protocol
 
 from opwright.dtypes import FLOAT32
@@ -87,6 +88,13 @@ def _beyond_rules(op: str, outputs: Sequence[Any], operands: Sequence[Node], sin
     return derived(shapes.constant(0, FLOAT32), closed_over, Rule(refuse, refuse))
 
 
+def _in_places(leaves: Sequence[Any], tangents: Tangents) -> Tangents:
+    """A tangent for each leaf, given one for each node among them. A floating leaf that has none gets zeros."""
+    given = iter(tangents)
+    pairs = [(leaf, next(given)) if isinstance(leaf, Node) else (None, None) for leaf in leaves]
+    return [shapes.zeros_like(x) if t is None and x is not None and x.dtype.is_float else t for x, t in pairs]
+
+
 def _with_rules(
     op: str,
     rules: dict[str, Callable[..., Any]],
@@ -95,7 +103,7 @@ def _with_rules(
     attributes: dict[str, Any],
     since: int,
 ) -> Any:
-    """Each array of the result takes its derivative from the rules, as if the others had no cotangent."""
+    """The result, with each array taking its derivative from the rules."""
     primals, arguments = trees.flatten(args)
     operands = [leaf for leaf in primals if isinstance(leaf, Node)]
     outputs, results = trees.flatten(result)
@@ -104,30 +112,33 @@ def _with_rules(
     def boxes(structure: trees.Structure, leaves: Sequence[Any]) -> Any:
         return traced.boxed(trees.unflatten(structure, leaves), is_argument=True)
 
-    def zero(leaf: Any) -> Node | None:
-        return shapes.zeros_like(leaf) if isinstance(leaf, Node) and leaf.dtype.is_float else None
-
     def forward(position: int, _: Node, tangents: Tangents) -> Node | None:
         if tangents[-1] is not None:
             beyond.attr.jvp()
-        given = iter(tangents)
-        filled = [(t if isinstance(p, Node) and (t := next(given)) is not None else zero(p)) for p in primals]
+        filled = _in_places(primals, tangents)
         found = rules["jvp"](boxes(arguments, primals), boxes(arguments, filled), boxes(results, ruled), **attributes)
         return _nodes_like(op, results, found, outputs, "the result of the jvp rule")[position]
 
-    def backward(position: int, _: Node, cotangent: Node) -> Tangents:
-        filled = [cotangent if i == position else zero(leaf) for i, leaf in enumerate(outputs)]
+    def backward(cotangents: Tangents) -> Tangents:
+        filled = _in_places(outputs, cotangents)
         found = rules["vjp"](boxes(arguments, primals), boxes(results, ruled), boxes(results, filled), **attributes)
         found = (found,) if len(args) == 1 and not isinstance(found, tuple) else found
         shares = _nodes_like(op, arguments, found, primals, "the result of the vjp rule")
         pairs = zip(shares, primals, strict=True)
         return [*[share for share, primal in pairs if isinstance(primal, Node)], shapes.zeros_like(beyond)]
 
-    def rule(position: int) -> Rule:
-        jvp, vjp = functools.partial(forward, position), functools.partial(backward, position)
-        return Rule(jvp if "jvp" in rules else None, vjp if "vjp" in rules else None)
+    def backward_alone(node: Node, cotangent: Node) -> Tangents:
+        return backward([cotangent if y is node else None for y in arrays])
 
-    ruled = [derived(y, [*operands, beyond], rule(i)) if isinstance(y, Node) else y for i, y in enumerate(outputs)]
+    arrays: list[Node] = []
+    ruled = list(outputs)
+    for position, y in enumerate(outputs):
+        if isinstance(y, Node):
+            rule = Rule(functools.partial(forward, position) if "jvp" in rules else None)
+            if "vjp" in rules:
+                rule = replace(rule, vjp=backward_alone, together=(arrays, backward))
+            ruled[position] = derived(y, [*operands, beyond], rule)
+            arrays.append(ruled[position])
     return trees.unflatten(results, ruled)
 
 
