@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from opwright.control import empty_cache, get_num_threads, set_num_threads
-from opwright.legacy import run_op
+from opwright.ops import rearranging  # noqa: F401  # its ops are found by name alone
 from opwright.ops.activation import erf, gelu, relu, sigmoid, silu, softplus
 from opwright.ops.arithmetic import (
     abs,
@@ -65,9 +65,6 @@ from opwright.ops.reduction import all, any, argmax, argmin, max, mean, min, nor
 from opwright.ops.selection import argwhere, nonzero
 from opwright.ops.softmax import log_softmax, logsumexp, softmax
 from opwright.ops.trigonometric import acos, acosh, asin, asinh, atan, atan2, atanh, cos, cosh, sin, sinh, tan, tanh
-from opwright.placement import devices, synchronize, to_device, to_numpy
-from opwright.registration import register_kernel, support
-from opwright.registry import kernel
 from opwright.transforms.explain import explain
 from opwright.transforms.gradients import grad, jvp, stop_gradient, value_and_grad
 from opwright.transforms.op import op
@@ -75,14 +72,30 @@ from opwright.transforms.pullback import vjp
 
 if TYPE_CHECKING:
     from opwright import testing as testing
+    from opwright.legacy import run_op
+    from opwright.placement import devices, synchronize, to_device, to_numpy
+    from opwright.registration import register_kernel, support
+    from opwright.registry import kernel
 
 __version__ = "0.1.0"
 
+# Imported on first use, to keep start-up short
+_LATER = {
+    "run_op": "legacy", "kernel": "registry", "register_kernel": "registration", "support": "registration",
+    "devices": "placement", "synchronize": "placement", "to_device": "placement", "to_numpy": "placement",
+}  # fmt: skip
+
 
 def __getattr__(name: str) -> object:
-    if name != "testing":
+    if name == "testing":
+        return importlib.import_module("opwright.testing")
+    if name not in _LATER:
         raise AttributeError(f"module 'opwright' has no attribute {name!r}")
-    return importlib.import_module("opwright.testing")  # on first use, to keep the import quick
+    return globals().setdefault(name, getattr(importlib.import_module(f"opwright.{_LATER[name]}"), name))
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "testing"]
 
 
 __all__ = [

@@ -13,7 +13,6 @@ from typing import Any
 from opwright.graph import differentiate, trees
 from opwright.graph.node import Node, walk
 from opwright.graph.recording import Apply, Output, Recording, assembled
-from opwright.hosts.foreign import ForeignHost
 from opwright.hosts.host import Plan
 from opwright.request import Request
 
@@ -40,8 +39,8 @@ class RecordedPlan:
     def __init__(self, request: Request, recording: Recording, plan: Plan, entry_for: Callable[..., Any]) -> None:
         if request.out is not None:
             raise ValueError(f"{request.op}: autograd cannot record a write to out; drop out=, or turn gradients off")
-        assert isinstance(request.host, ForeignHost)
-        self._host, self._recording, self.explain = request.host, recording, plan.explain
+        self._host: Any = request.host  # a foreign one, since it has autograd
+        self._recording, self.explain = recording, plan.explain
         self._forward = functools.partial(getattr(plan, "direct", None) or plan, (), None, False)
         self._entry = entry_for(f"{request.op}_backward", functools.partial(_gradients, request.op, request.result))
 

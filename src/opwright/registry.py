@@ -16,7 +16,6 @@ from opwright.graph import context, elementwise, shapes, traced
 from opwright.graph.elementwise import cast
 from opwright.graph.node import OPS, Node
 from opwright.graph.promotion import NUMPY
-from opwright.ops import rearranging  # noqa: F401  # its ops are found by name alone
 from opwright.ops.define import ELEMENTWISE, Array
 from opwright.ops.reduction import REDUCTIONS
 from opwright.transforms.op import fused, op

@@ -13,9 +13,7 @@ from opwright.graph.external import Call
 from opwright.graph.node import Node, walk
 from opwright.graph.recording import OUT, Apply, Output, Recording, assembled
 from opwright.graph.simplify import simplify
-from opwright.hosts.foreign import FallbackPlan
 from opwright.hosts.host import Plan, Work
-from opwright.hosts.viewed import ViewedHost
 from opwright.kernels.nest import Buffer
 from opwright.kernels.packing import is_row_major, row_major
 
@@ -44,7 +42,9 @@ def plan_for(work: Work) -> Plan:
     if not has_stages(work.recording):
         return work.host.plan(work)
     # On the CPU, a registered kernel gets NumPy arrays whichever library the caller uses.
-    return work.host.plan(work, _StagedPlan) if isinstance(work.host, ViewedHost) else _StagedPlan(work)
+    host: Any = work.host
+    plan: Plan = host.plan(work, _StagedPlan) if hasattr(host, "viewer") else _StagedPlan(work)
+    return plan
 
 
 def _costly(order: Sequence[Node]) -> set[Node]:
@@ -124,7 +124,7 @@ class _StagedPlan:
             self._stages.append(_Stage(functools.partial(plan, (), None, False), takes, plan.explain))
             for given, buffer in zip(gives, part.job.arrays.values(), strict=True):
                 slots[given] = len(self._buffers)
-                self._buffers.append(row_major(buffer) if isinstance(plan, FallbackPlan) else buffer)
+                self._buffers.append(row_major(buffer) if hasattr(plan, "falls_back") else buffer)
                 if not given.dtype.is_half:  # or it was rounded, which other readers must not see
                     self._slots[given] = len(self._buffers) - 1
 

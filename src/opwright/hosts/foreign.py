@@ -117,6 +117,8 @@ def announce_fallback(message: str, supported: str) -> None:
 class FallbackPlan:
     """Copies the operands to the CPU, and the results back. `lack` is what the device has no kernel for."""
 
+    falls_back = True  # so its results are packed by rows, whatever the job says
+
     def __init__(self, work: Work, host: ForeignHost, lack: str, supported: str) -> None:
         self._work, self._host, self._supported = work, host, supported
         self._message = f"{work.op}: {host.name} has no kernel for {lack}"

@@ -1,0 +1,111 @@
+"""`python -m tools.manual [BENCH.json]` rewrites the generated parts of the manual.
+
+The op reference comes from the package. The chart and the tables of speed come from `opwright bench --json`.
+"""
+
+import inspect
+import json
+import math
+import re
+import statistics
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import opwright as ow
+from opwright import dtypes
+from opwright.bench.timing import Result
+
+DOCS = Path(__file__).parent.parent / "docs"
+BACKENDS = ("cpu", "cuda", "opencl", "npu", "xpu")
+TYPE_SETS = {"all": dtypes.ALL, "floats": dtypes.FLOATING, "integers": dtypes.INTEGERS, "signed": dtypes.SIGNED}
+
+
+def _short(names):
+    words = []
+    for word, members in TYPE_SETS.items():
+        if {dtype.name for dtype in members} <= set(names):
+            words.append(word)
+            names = [name for name in names if dtypes.BY_NAME[name] not in members]
+    return " ".join([*words, *names]) or "none"
+
+
+def _call(name):
+    signature = inspect.signature(getattr(ow, name))
+    plain = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name not in ("out", "accumulate")]
+    return f"{name}{signature.replace(parameters=plain, return_annotation=signature.empty)}"
+
+
+def reference():
+    lines = ["# Reference", "", "Written by `python -m tools.manual`. Every op with one new array as its result also"]
+    lines += ["takes `out=` and `accumulate=`. Axes may be negative; `None` is all of them, and `()` is none."]
+    families = defaultdict(list)
+    for name in ow.__all__:
+        module = getattr(ow, name).__module__
+        families[module.rpartition(".")[2].capitalize() if ".ops." in module else "~"].append(name)
+    for family, names in sorted(families.items()):
+        lines += ["", f"## {family.replace('~', 'Functions')}", "", "| Call | Gives |", "|---|---|"]
+        texts = {name: " ".join(inspect.getdoc(getattr(ow, name)).split()).replace("|", "\\|") for name in names}
+        lines += [f"| `{_call(name)}` | {text} |" for name, text in texts.items()]
+    types = defaultdict(lambda: defaultdict(list))
+    for row in ow.support():
+        types[row.op][row.backend] += [row.dtype] * (row.layout == "any")
+    alike = defaultdict(list)
+    for op, found in types.items():
+        alike[tuple(_short(found[backend]) for backend in BACKENDS)].append(op)
+    lines += ["", "## Support", "", "The types of each kernel, in any layout. `opwright ops` adds those of plug-ins.", ""]
+    lines += [f"| Kernels | {' | '.join(BACKENDS)} |", "|---" * (len(BACKENDS) + 1) + "|"]
+    return "\n".join([*lines, *[f"| {' '.join(ops)} | {' | '.join(cells)} |" for cells, ops in alike.items()], ""])
+
+
+def chart(groups):
+    """A bar up to each group's geometric mean, and a dot for each case, on a logarithmic axis."""
+
+    def at(ratio):
+        return round(330 + 72 * math.log2(min(max(ratio, 0.5), 64)), 1)
+
+    height = 22 * len(groups) + 56
+    parts = [f'<svg xmlns="http://www.w3.org/2000/svg" width="830" height="{height}" font-family="sans-serif" font-size="12">']
+    parts += ['<rect width="100%" height="100%" fill="white"/>']
+    parts += ['<text x="330" y="16" font-weight="bold">Times as fast as the fastest peer (geometric mean; a dot for each case)</text>']
+    for tick in (0.5, 1, 2, 4, 8, 16, 32, 64):
+        parts += [f'<path d="M{at(tick)} 26V{height - 22}" stroke="{"#444" if tick == 1 else "#ddd"}"/>']
+        parts += [f'<text x="{at(tick)}" y="{height - 8}" text-anchor="middle">{tick}x</text>']
+    for row, (group, results) in enumerate(groups.items()):
+        y, mean = 42 + 22 * row, statistics.geometric_mean(result.ratio for result in results)
+        parts += [f'<text x="250" y="{y + 4}" text-anchor="end">{group}</text>']
+        parts += [f'<path d="M{at(1)} {y}H{at(mean)}" stroke="#8fb8e8" stroke-width="14"/>']
+        dots = "".join(f"M{at(result.ratio)} {y}h0" for result in results)
+        parts += [f'<path d="{dots}" stroke="#1b3f6b" stroke-opacity="0.5" stroke-width="3" stroke-linecap="round"/>']
+        parts += [f'<text x="822" y="{y + 4}" text-anchor="end" font-weight="bold">{mean:.1f}x</text>']
+    return "\n".join([*parts, "</svg>", ""])
+
+
+def tables(run, groups):
+    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+    lines = [f"Seed {run['seed']}, {run['threads']} threads, {run['cpu']} with {run['code']} code; {versions}.", ""]
+    lines += ["| Group | Cases | Geometric mean | Worst |", "|---|--:|--:|--:|"]
+    for group, results in groups.items():
+        ratios = [result.ratio for result in results]
+        lines.append(f"| {group} | {len(ratios)} | {statistics.geometric_mean(ratios):.2f} | {min(ratios):.2f} |")
+    lines += ["", "Every case that lost:", "", "| Group | Case | Ours, µs | Fastest peer | Ratio |", "|---|---|--:|---|--:|"]
+    for result in sorted((r for results in groups.values() for r in results if r.ratio < 1), key=lambda r: r.ratio):
+        cells = result.group, result.name, f"{result.seconds['opwright'] * 1e6:.4g}", result.fastest_peer
+        lines.append(f"| {' | '.join(cells)} | {result.ratio:.2f} |")
+    return "\n".join(lines)
+
+
+def main(report=None):
+    (DOCS / "reference.md").write_text(reference())
+    if report:
+        run, groups = json.loads(Path(report).read_text()), defaultdict(list)
+        for row in run["results"]:
+            groups[row["group"]].append(Result(**row))
+        (DOCS / "images" / "speed.svg").write_text(chart(groups))
+        page = DOCS / "performance.md"
+        generated = f"<!-- generated -->\n{tables(run, groups)}\n<!-- end -->"
+        page.write_text(re.sub(r"<!-- generated -->.*<!-- end -->", lambda _: generated, page.read_text(), flags=re.S))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
