@@ -32,7 +32,9 @@ def _short(names):
 
 def _call(name):
     signature = inspect.signature(getattr(ow, name))
-    plain = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name not in ("out", "accumulate")]
+    plain = [
+        p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name not in ("out", "accumulate")
+    ]
     return f"{name}{signature.replace(parameters=plain, return_annotation=signature.empty)}"
 
 
@@ -53,7 +55,13 @@ def reference():
     alike = defaultdict(list)
     for op, found in types.items():
         alike[tuple(_short(found[backend]) for backend in BACKENDS)].append(op)
-    lines += ["", "## Support", "", "The types of each kernel, in any layout. `opwright ops` adds those of plug-ins.", ""]
+    lines += [
+        "",
+        "## Support",
+        "",
+        "The types of each kernel, in any layout. `opwright ops` adds those of plug-ins.",
+        "",
+    ]
     lines += [f"| Kernels | {' | '.join(BACKENDS)} |", "|---" * (len(BACKENDS) + 1) + "|"]
     return "\n".join([*lines, *[f"| {' '.join(ops)} | {' | '.join(cells)} |" for cells, ops in alike.items()], ""])
 
@@ -65,9 +73,13 @@ def chart(groups):
         return round(330 + 72 * math.log2(min(max(ratio, 0.5), 64)), 1)
 
     height = 22 * len(groups) + 56
-    parts = [f'<svg xmlns="http://www.w3.org/2000/svg" width="830" height="{height}" font-family="sans-serif" font-size="12">']
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="830" height="{height}" font-family="sans-serif" font-size="12">'
+    ]
     parts += ['<rect width="100%" height="100%" fill="white"/>']
-    parts += ['<text x="330" y="16" font-weight="bold">Times as fast as the fastest peer (geometric mean; a dot for each case)</text>']
+    parts += [
+        '<text x="330" y="16" font-weight="bold">Times as fast as the fastest peer (geometric mean; a dot for each case)</text>'
+    ]
     for tick in (0.5, 1, 2, 4, 8, 16, 32, 64):
         parts += [f'<path d="M{at(tick)} 26V{height - 22}" stroke="{"#444" if tick == 1 else "#ddd"}"/>']
         parts += [f'<text x="{at(tick)}" y="{height - 8}" text-anchor="middle">{tick}x</text>']
@@ -88,7 +100,13 @@ def tables(run, groups):
     for group, results in groups.items():
         ratios = [result.ratio for result in results]
         lines.append(f"| {group} | {len(ratios)} | {statistics.geometric_mean(ratios):.2f} | {min(ratios):.2f} |")
-    lines += ["", "Every case that lost:", "", "| Group | Case | Ours, µs | Fastest peer | Ratio |", "|---|---|--:|---|--:|"]
+    lines += [
+        "",
+        "Every case that lost:",
+        "",
+        "| Group | Case | Ours, µs | Fastest peer | Ratio |",
+        "|---|---|--:|---|--:|",
+    ]
     for result in sorted((r for results in groups.values() for r in results if r.ratio < 1), key=lambda r: r.ratio):
         cells = result.group, result.name, f"{result.seconds['opwright'] * 1e6:.4g}", result.fastest_peer
         lines.append(f"| {' | '.join(cells)} | {result.ratio:.2f} |")
