@@ -63,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("pattern", nargs="?", default="", help="a regular expression that picks cases")
     bench.add_argument("--seed", type=int, default=0, help="sizes and values come from it")
     bench.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="on CUDA the peer is PyTorch")
-    peers = ["numpy", "scipy", "torch", "jax", "paddle"]
+    peers = ["numpy", "scipy", "torch", "torch.compile", "jax", "paddle", "numba"]
     bench.add_argument("--peers", nargs="+", choices=peers, help="default: all that are installed")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write every time to this file")
     bench.set_defaults(run=_bench)
