@@ -62,7 +62,8 @@ def test_concatenate_stack_and_pad_agree_with_numpy(seed):
     x = random_values(random, shape, dtype)
     pieces = [np.take(x, random.integers(shape[axis], size=n), axis) for n in random.choice([0, 1, 3, 40], 3)]
     assert_same(ow.concatenate([held_somehow(p, random) for p in pieces], axis), np.concatenate(pieces, axis))
-    assert_same(ow.stack([x, x[::-1]], axis), np.stack([x, x[::-1]], axis))
+    for new in (axis, -1):
+        assert_same(ow.stack([x, x[::-1], x], new), np.stack([x, x[::-1], x], new))
     widths = random.choice([0, 1, 2, 20], (len(shape), 2)).tolist()
     assert_same(ow.pad(held_somehow(x, random), widths, 1), np.pad(x, widths, constant_values=1))
 
@@ -73,6 +74,8 @@ def test_joining_promotes_and_checks():
     assert_same(ow.stack([1, 2.5]), [1, 2.5])
     assert_same(ow.pad(a[:0], (1, 2)), np.pad(a[:0], (1, 2)))
     y = np.arange(40.0)
+    assert_same(ow.stack([a, b], -1), np.stack([a, b], -1))
+    assert_same(ow.grad(lambda y: (ow.stack([y, y * y], -1) * np.array([3.0, 1])).sum())(y), 3 + 2 * y)
     assert_same(ow.concatenate([y[25:], y[:25]], out=y), np.roll(np.arange(40.0), 15))
     for call in (
         lambda: ow.concatenate([]),

@@ -1,8 +1,9 @@
 import math
+import mmap
 
 import numpy as np
 import pytest
-from layouts import FLOATS, INTEGERS, TYPES, assert_same, held_somehow, random_shape, random_values
+from layouts import FLOATS, INTEGERS, TYPES, assert_same, fenced, held, held_somehow, random_shape, random_values
 from ml_dtypes import bfloat16
 
 import opwright as ow
@@ -45,13 +46,13 @@ def test_gather_nd_and_scatter_nd_add_agree_with_numpy(seed):
     assert_same(ow.gather_nd(held_somehow(x, random), held_somehow(index, random), mode=mode), expected)
 
     updates = random_values(random, expected.shape, x.dtype)
-    held = [held_somehow(array, random) for array in (x, index, updates)]
+    given = [held_somehow(array, random) for array in (x, index, updates)]
     if seed % 4:
-        assert_same(ow.scatter_nd_add(*held, mode=mode), in_input_order(np.add, x, where, updates[counts]))
-        assert_same(held[0].astype(x.dtype), x)
+        assert_same(ow.scatter_nd_add(*given, mode=mode), in_input_order(np.add, x, where, updates[counts]))
+        assert_same(given[0].astype(x.dtype), x)
     else:
         expected = in_input_order(np.add, np.zeros_like(x), where, updates[counts])
-        assert_same(ow.scatter_nd(*held[1:], x.shape, mode=mode), expected)
+        assert_same(ow.scatter_nd(*given[1:], x.shape, mode=mode), expected)
 
 
 @pytest.mark.parametrize("seed", range(100, 126))
@@ -68,8 +69,8 @@ def test_take_and_scatter_reduce_agree_with_numpy(seed):
 
     updates = random_values(random, expected.shape, x.dtype)
     expected = in_input_order(UFUNCS[reduce], x, (*before, index[counts].astype(int)), updates[(*before, counts)])
-    held = [held_somehow(array, random) for array in (x, index, updates)]
-    assert_same(ow.scatter_reduce(*held, axis, reduce=reduce, mode=mode), expected)
+    given = [held_somehow(array, random) for array in (x, index, updates)]
+    assert_same(ow.scatter_reduce(*given, axis, reduce=reduce, mode=mode), expected)
 
 
 @pytest.mark.parametrize("seed", range(200, 213))
@@ -78,9 +79,9 @@ def test_take_along_axis_and_flat_take_agree_with_numpy(seed):
     axis = int(random.integers(x.ndim))
     shape = [random.choice([1, 5, 40]) if i == axis else random.choice([n, n, 1]) for i, n in enumerate(x.shape)]
     index = random_indices(random, [x.shape[axis]], shape, "raise")[0][..., 0]
-    held = held_somehow(x, random), held_somehow(index, random)
-    assert_same(ow.take_along_axis(*held, axis), np.take_along_axis(x, index.astype(int), axis))
-    assert_same(ow.take(*held), np.take(x, index.astype(int)))
+    given = held_somehow(x, random), held_somehow(index, random)
+    assert_same(ow.take_along_axis(*given, axis), np.take_along_axis(x, index.astype(int), axis))
+    assert_same(ow.take(*given), np.take(x, index.astype(int)))
 
 
 @pytest.mark.parametrize("row", [(), (3,), (20,), (64,), (300,)])
@@ -222,6 +223,26 @@ def test_out_may_be_an_operand():
     order = random.permutation(50)
     expected = order[order]
     assert_same(ow.take(order, order, out=order), expected)
+
+
+@pytest.mark.parametrize("layout", ["packed", "transposed", "stepped", "swapped"])
+def test_a_scatter_in_place(layout):
+    random = np.random.default_rng(0)
+    values, index = random.standard_normal((50, 20)), random.integers(50, size=30)
+    updates, x = values[:30] * 3, held(values, layout)
+    assert ow.scatter_reduce(x, index, updates, reduce="max", out=x) is x
+    expected = in_input_order(np.maximum, values, index, updates)
+    assert_same(x.astype(float), expected)
+    ow.scatter_nd_add(x, np.zeros((0, 1), int), np.zeros((0, 20)), out=x)
+    ow.scatter_nd_add(x, np.zeros((1, 0), int), values[None], out=x)
+    assert_same(x.astype(float), expected + values)
+
+
+def test_a_scatter_in_place_touches_only_what_it_updates():
+    x = fenced(np.zeros(3 * mmap.PAGESIZE, np.uint8), "after")
+    beyond = np.lib.stride_tricks.as_strided(x, (x.size + mmap.PAGESIZE,))  # its end cannot be read
+    ow.scatter_nd_add(beyond, [[5], [5]], np.ones(2, np.uint8), out=beyond)
+    assert x.sum() == x[5] == 2
 
 
 @pytest.mark.parametrize("seed", range(300, 313))

@@ -324,3 +324,5 @@ def test_out_may_be_strided_or_overlap_the_input(name):
 def test_more_elements_than_32_bits_count():
     ones = np.broadcast_to(np.ones(1 << 16, bool), ((1 << 15) + 1, 1 << 16))
     assert ow.sum(ones) == ones.size > 1 << 31
+    rows = np.broadcast_to(np.arange(len(ones), dtype=np.uint16)[:, None], ones.shape)
+    assert ow.argmax(rows) == 1 << 31

@@ -18,6 +18,11 @@ class Job(NamedTuple):
     arrays: dict[Output, Buffer]  # to be allocated; empty if the call has `out`
 
 
+def _changes_nothing(nest: Nest) -> bool:
+    """A scatter in place starts with a copy of `out` into itself."""
+    return nest.effect.kind == "store" and nest.reads == nest.writes and [v.op for v in nest.values] == ["load"]
+
+
 def job_for(recording: Recording, inputs: Sequence[Buffer], out: Buffer | None, whole: bool = False) -> Job:
     counts = any(output.node.op == "compact" for output in recording.outputs)
     arrays = {
@@ -31,6 +36,7 @@ def job_for(recording: Recording, inputs: Sequence[Buffer], out: Buffer | None, 
         nests = lower_compact(inputs, results)
     else:
         nests = lower([*inputs, *([out] if out else [])], results, [check.bad for check in recording.checks], whole)
+    nests = [nest for nest in nests if not _changes_nothing(nest)]
     lay_out(nests)
     for buffer in arrays.values():
         if buffer.strides is None:  # it is empty, so no nest writes it

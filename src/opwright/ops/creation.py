@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,17 +10,33 @@ from typing import Any
 import numpy as np
 
 from opwright import dtypes
-from opwright.dtypes import BOOL, DType
+from opwright.dtypes import BOOL, FLOAT64, INT64, DType
 from opwright.entry import Entry, builtin, entry
 from opwright.graph import context, shapes, traced
 from opwright.graph.elementwise import RangeError, cast, rounded
 from opwright.graph.node import Node, Pick, Shape
 from opwright.maths.scalar import Value
+from opwright.ops.arithmetic import where
 from opwright.ops.define import Array, helper
+from opwright.ops.logic import equal
+
+_HASHABLE = (np.dtype, type, str)
+_MOST_CHOSEN = 4  # arrays in a stack; each takes one select for each of them
+
+
+@functools.cache
+def _plainly_held(dtype: DType) -> tuple[tuple[type, ...], float, float]:
+    """Which Python numbers need no closer look, as a tiny call has no time for one."""
+    if dtype.is_float:
+        return (float, int), -min(dtype.largest, INT64.largest), min(dtype.largest, INT64.largest)
+    return (bool if dtype is BOOL else int,), dtype.smallest, dtype.largest
 
 
 def _fill_value(op: str, value: Any, dtype: DType) -> Any:
     """A number as a Python number of the type's own kind, refused if the type cannot hold it."""
+    kind, low, high = _plainly_held(dtype)
+    if type(value) in kind and low <= value <= high:
+        return value
     if isinstance(value, np.generic | np.ndarray) and not value.shape:
         value = value.item()
     if not isinstance(value, int | float):
@@ -44,10 +61,15 @@ def _full(value: Node, shape: Any, dtype: DType) -> Node:
     return shapes.broadcast_to(rounded(value, dtype, "full"), shapes.checked_shape("full", shape), "full")
 
 
+_parsed = functools.lru_cache(maxsize=256)(dtypes.parse)
+
+
 def _dtype_of(op: str, thing: Any, dtype: Any) -> DType:
     if dtype is None:
+        if type(thing) is float:
+            return FLOAT64
         dtype = thing.dtype if hasattr(thing, "dtype") else np.asarray(thing).dtype
-    return dtypes.parse(op, dtype)
+    return _parsed(op, dtype) if isinstance(dtype, _HASHABLE) else dtypes.parse(op, dtype)
 
 
 @builtin(0)
@@ -159,7 +181,15 @@ def _stack(*arguments: Any) -> Node:
     shape, at = pieces[0].shape, shapes.checked_axis("stack", arguments[-1], pieces[0].ndim + 1)
     if different := [piece.shape for piece in pieces if piece.shape != shape]:
         raise ValueError(f"stack: the arrays must have one shape, but there are {shape} and {different[0]}")
-    return _joined("stack", [shapes.reshape(piece, (*shape[:at], 1, *shape[at:])) for piece in pieces], at)
+    pieces = [shapes.reshape(piece, (*shape[:at], 1, *shape[at:])) for piece in pieces]
+    if not (0 < at == len(shape) and 1 < len(pieces) <= _MOST_CHOSEN):
+        return _joined("stack", pieces, at)
+    # Placing neighbouring elements one array at a time would store them one by one.
+    dtype, position = context.habit().common(pieces), shapes.iota((len(pieces),), 0)
+    result = cast(pieces[0], dtype, "stack")
+    for number, piece in enumerate(pieces[1:], 1):
+        result = where(equal(position, number), cast(piece, dtype, "stack"), result)
+    return result
 
 
 @builtin(1)

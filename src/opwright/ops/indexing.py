@@ -8,12 +8,13 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from opwright import dtypes, overrides
 from opwright.entry import Entry, builtin, entry
 from opwright.graph import shapes
 from opwright.graph.differentiate import Rule, Tangents, derived
 from opwright.graph.elementwise import cast
 from opwright.graph.node import Node, Pick, Shape
-from opwright.graph.recording import require_kind
+from opwright.graph.recording import OUT, require_kind
 from opwright.graph.traced import Traced
 from opwright.ops import indices as index_arrays
 from opwright.ops.arithmetic import gate
@@ -88,6 +89,21 @@ def _scattered(op: str, x: Node, updates: Node, route: Route, combine: str) -> N
     return derived(result, [x, updates], Rule(tangent))
 
 
+def _in_place(scatter: Entry) -> Entry:
+    """For `out=x`, which then costs only as much as the updates. The shape and type of x are the last attributes."""
+
+    def body(*arguments: Any) -> Any:
+        *others, shape, dtype = arguments
+        return scatter.function(Node("input", shape, dtypes.parse(scatter.name, dtype), (), OUT), *others)
+
+    return Entry(scatter.name, body)
+
+
+def _can_update(x: Array, out: Array | None, accumulate: bool) -> bool:
+    """Autograd and registered kernels have to see x as an operand."""
+    return out is x and type(x) is np.ndarray and not accumulate and not overrides.kernels
+
+
 @entry
 def _gather_nd(x: Node, index: Node, mode: Any) -> Node:
     return shapes.view(x, *_route_nd("gather_nd", x.shape, index, mode))
@@ -107,11 +123,16 @@ def _scatter_nd_add(x: Node, index: Node, updates: Node, mode: Any) -> Node:
     return _scattered("scatter_nd_add", x, updates, _route_nd("scatter_nd_add", x.shape, index, mode), "sum")
 
 
+_scatter_nd_add_in_place = _in_place(_scatter_nd_add)
+
+
 @builtin(3)
 def scatter_nd_add(
     x: Array, index: Array, updates: Array, *, mode: Mode = "raise", out: Array | None = None, accumulate: bool = False
 ) -> Array:
     """A copy of x with the updates added where `gather_nd` would read them. Duplicates add up."""
+    if out is not None and _can_update(x, out, accumulate):
+        return _scatter_nd_add_in_place.call((mode, x.shape, x.dtype), x, False, index, updates)
     call = _scatter_nd_add.call
     return call((mode,), out, accumulate, x, index, updates)
 
@@ -148,6 +169,9 @@ def _scatter_reduce(x: Node, indices: Node, updates: Node, axis: Any, reduce: An
     )
 
 
+_scatter_reduce_in_place = _in_place(_scatter_reduce)
+
+
 @builtin(3)
 def scatter_reduce(
     x: Array,
@@ -161,6 +185,8 @@ def scatter_reduce(
     accumulate: bool = False,
 ) -> Array:
     """A copy of x in which each slice of the updates along `axis` is combined with the slice that it indexes."""
+    if out is not None and _can_update(x, out, accumulate):
+        return _scatter_reduce_in_place.call((axis, reduce, mode, x.shape, x.dtype), x, False, indices, updates)
     call = _scatter_reduce.call
     return call((axis, reduce, mode), out, accumulate, x, indices, updates)
 

@@ -68,7 +68,7 @@ def _position_of(name: str, kind: Monoid, beats: Callable[[Value, Value], Value]
 
     def tile(x: Value, position: Value) -> State:
         found = _extreme(kind, x)
-        return found, *_LEAST.fold(select(x.eq(found) | x.ne(x), position, INT64.largest))
+        return found, *_LEAST.fold(select(x.eq(found) | x.ne(x), position, position.dtype.largest))
 
     def merge(a: State, b: State) -> State:
         def wins(p: State, q: State) -> Value:
@@ -151,4 +151,5 @@ def _factors(x: Value) -> State:
     return mantissa, exponent.to(INT64)
 
 
-SCALED_PRODUCT = Reducer("scaled_prod", _factors, lambda a, b: _settled(_SCALED_PRODUCT.combine(a, b)), 32, 6)
+# 96 mantissas are below 2**96, which leaves room to combine accumulators that have been settled with one that has not.
+SCALED_PRODUCT = Reducer("scaled_prod", _factors, lambda a, b: _settled(_SCALED_PRODUCT.combine(a, b)), 96, 6)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from opwright import dtypes
-from opwright.dtypes import BOOL, INT64, DType
+from opwright.dtypes import BOOL, INT32, INT64, DType
 from opwright.entry import Entry, builtin
 from opwright.graph import context, shapes
 from opwright.graph.differentiate import Rule, derived, with_tangent
@@ -203,7 +203,8 @@ def _position(reducer: Reducer, x: Node, axis: Any, keepdims: Any) -> Node:
     axes = tuple(sorted(shapes.checked_axes(reducer.name, axis, x.ndim)))
     _require_elements(reducer.name, x, axes)
     shape = tuple(n if i in axes else 1 for i, n in enumerate(x.shape))
-    position = reducer(axes, x, shapes.reshape(shapes.iota((count(x, axes),), 0), shape))[1]
+    narrow = INT32 if count(x, axes) <= INT32.largest and x.dtype.itemsize < 8 else INT64  # which fills more lanes
+    position = cast(reducer(axes, x, cast(shapes.reshape(shapes.iota((count(x, axes),), 0), shape), narrow))[1], INT64)
     return position if keepdims else shapes.without_axes(position, axes)
 
 

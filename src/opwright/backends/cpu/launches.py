@@ -28,6 +28,7 @@ ENTRY = "nest"
 _OWNERS = -1  # the axis of a scatter's destinations
 _LOADED_NESTS = 4096  # beyond these, code stays loaded only while a plan uses it
 _FAR_BYTES = 1 << 20  # about what the second-level cache holds
+_UNCACHED_BYTES = 24 << 20  # about what the last-level cache holds
 _COSTLY_UPDATE = 40  # instructions
 
 
@@ -167,7 +168,9 @@ def _stages(kernel: Kernel, threads: int) -> list[_Stage]:
 
 
 def _is_far(loops: Loops) -> bool:
-    """Whether some rows are likely to be missing from the cache when an index asks for them."""
+    """Whether some rows are likely to be missing from the cache when they are needed."""
+    if loops.nest.effect.reducer and any(read.buffer and read.buffer.nbytes > _UNCACHED_BYTES for read in loops.reads):
+        return True
     long_rows = loops.nest.effect.kind == "scatter" and loops.extents[-1] > SMALL and not loops.reduced[-1]
     addresses = [address for address in (*loops.reads, *loops.writes) if address.indirect or long_rows]
     return any(address.buffer and address.buffer.nbytes > _FAR_BYTES for address in addresses)

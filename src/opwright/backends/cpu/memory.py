@@ -63,9 +63,9 @@ class Memory:
         steps = self.builder.mul(vectors.sequence(range(width), INT64), self.spread(stride, width))
         return self.builder.add(self.spread(start, width), steps)
 
-    def prefetch(self, address: Word, level: int = 1) -> None:
-        """Into a level of the cache. Any address will do."""
-        call(self.builder, "llvm.prefetch.p0", VOID, address.pointer, I32(0), I32(4 - level), I32(1))
+    def prefetch(self, address: Word) -> None:
+        """Any address will do; nothing is read."""
+        call(self.builder, "llvm.prefetch.p0", VOID, address.pointer, I32(0), I32(3), I32(1))
 
     def _reversed(self, vector: Register) -> Register:
         return shuffle(self.builder, vector, None, range(vector.type.count - 1, -1, -1))
@@ -87,6 +87,8 @@ class Memory:
 
     def _masked_read(self, name: str, where: Register, dtype: DType, mask: Register) -> Register:
         idle = vectors.uniform(1, dtype, mask.type.count)  # keeps idle lanes off the maths' rare paths
+        if name == "load":  # on AMD's cores a masked load that misses the cache is twice as slow without this
+            self.prefetch(self.code.word(where))
         name = f"llvm.masked.{name}.{suffix(idle.type)}.{suffix(where.type)}"
         return call(self.builder, name, idle.type, where, I32(1), mask, idle)
 

@@ -89,8 +89,11 @@ class Reduction:
             return self.frame.code.word(_AHEAD_BYTES)
         distance, code = strides[-2] * rows, self.frame.code
         if self.along:
-            return code.select(rows > 1, distance, _AHEAD_BYTES)
-        return code.select(distance < _MOST_AHEAD_BYTES, code.max(distance, _AHEAD_BYTES), _AHEAD_IN_ROW_BYTES)
+            distance = code.select(rows > 1, distance, _AHEAD_BYTES)
+        else:
+            distance = code.select(distance < _MOST_AHEAD_BYTES, code.max(distance, _AHEAD_BYTES), _AHEAD_IN_ROW_BYTES)
+        # A single pass is short enough to be slowed by lines that the cache had anyway.
+        return distance if len(self.passes) > 1 else distance * self.frame.is_far
 
     def _prefetch(self) -> None:
         frame = self.frame
@@ -103,7 +106,7 @@ class Reduction:
                 and number not in written
             ):
                 for line in range(0, frame.span.width * (stream.step or 0) * stream.dtype.itemsize, LINE):
-                    frame.memory.prefetch(frame.addresses[number] + self.ahead[number] + line, level=2)
+                    frame.memory.prefetch(frame.addresses[number] + self.ahead[number] + line)
 
     def _tile(self, count: Word, seen: Word) -> None:
         frame = self.frame
@@ -143,7 +146,7 @@ class Reduction:
 
         def step(_: Word) -> None:
             width = frame.span.width
-            if depth == len(self.passes):
+            if depth == len(self.passes) and self.reducer.cost > 1:  # the hardware keeps up with a plain sum
                 self._prefetch()
             for operand, value in self.operands.items():
                 slot = self.kept[operand] + element.value * operand.dtype.itemsize

@@ -122,8 +122,12 @@ class _Scheduler:
             self.scatter_jumps |= self.masks[index]
 
     def lanes(self, axis: int) -> int:
-        sizes = [value.dtype.itemsize for value, mask in self.masks.items() if mask >> axis & 1]
-        written = [write.buffer.dtype.itemsize for write in self.loops.writes if write.buffer]
+        sizes = [
+            value.dtype.itemsize for value, mask in self.masks.items() if mask >> axis & 1 and value.op != "position"
+        ]
+        written = [
+            write.buffer.dtype.itemsize for write in self.loops.writes if write.buffer and not self.nest.effect.reducer
+        ]
         return self.target.vector_bytes // max([1, *sizes, *written])
 
     def work(self, axis: int) -> int:
