@@ -114,7 +114,7 @@ def _normal_piece(x: Value, table: Sequence[Sequence[float]]) -> tuple[Value, Va
 
 
 def _library_probability(x: Value) -> Value:
-    return 0.5 + 0.5 * textbook.library("erf", x * math.sqrt(0.5))
+    return 0.5 * textbook.library("erfc", x * -math.sqrt(0.5))
 
 
 @textbook.form(lambda x: greater(-exp.reach(x.dtype), x) * _library_probability(x))
