@@ -75,10 +75,10 @@ def _spellings(op: str, work: _Work) -> Spellings:
 def _case(group: str, op: str, work: _Work, dtype: str, seed: int, gradient: bool) -> Case:
     def arguments() -> list[Any]:
         shape = work.shape[::-1] if work.transposed else work.shape
-        low, high = (0.999, 1.001) if op == "prod" else (-4, 6)
-        x = drawn(np.random.default_rng(seed), shape, dtype, low, high)
+        values = np.random.default_rng(seed)
+        x = drawn(values, shape, dtype, *((0.95, 1.05) if op == "prod" else (-4, 6)))
         if op == "prod":  # few enough roundings for the result to be checked
-            x[abs(x - 1) > 100 / x.size] = 1
+            x[values.random(shape, np.float32) > 2000 / x.size] = 1
         return [x.T if work.transposed else x]
 
     name = f"{op} {dtype} {' x '.join(map(str, work.shape))}{' transposed' * work.transposed}, axis {work.axis}"

@@ -37,7 +37,8 @@ def _exp_below_peak(x: Value, peak: Value) -> Value:
 def _log_of_sum(high: Value, low: Value) -> Value:
     """The sum is at least 1, or NaN."""
     head, tail = log.log_pair(high, low)
-    return head + tail
+    logarithm_of_sum: Value = head + tail
+    return logarithm_of_sum
 
 
 _shifted, _weight = helper(_below_peak, cost=3), helper(_exp_below_peak, cost=15)

@@ -13,10 +13,10 @@ from opwright.backends.cpu.memory import LINE, Memory, Span
 from opwright.backends.cpu.schedule import Place, Program
 from opwright.backends.cpu.target import Target
 from opwright.backends.cpu.vectors import VOID, Register
-from opwright.dtypes import INT64, UINT64, DType
+from opwright.dtypes import INT32, INT64, UINT64, DType
 from opwright.kernels.dependence import bit_mask, dependence
 from opwright.maths import portable
-from opwright.maths.scalar import Value, eager_args, walk
+from opwright.maths.scalar import Rewriter, Value, eager_args, walk
 
 FAILED = 1
 ROWS_AHEAD = 8  # of a gather or a scatter: enough lines in flight to cover the latency of memory
@@ -30,6 +30,13 @@ def _is_position(select: Value) -> bool:
     inside, index, otherwise = select.args
     is_guard = inside.op == "lt" and inside.args[0].dtype is UINT64
     return is_guard and index.dtype is INT64 and otherwise.op == "constant" and otherwise.number == -1
+
+
+def _narrow_position(value: Value) -> Value | None:
+    """Counting in 32 bits takes half the registers."""
+    if value.op == "convert" and value.dtype is INT32 and value.args[0].op == "position" and not value.args[0].args:
+        return Value("position", INT32, (), value.args[0].attr)
+    return None
 
 
 class Frame:
@@ -59,6 +66,9 @@ class Frame:
             self.indirect_strides.append([next(words) for _ in range(stream.indirect)])
 
         self._faults = [self.expand(fault) for copy in program.copies for fault in copy.faults]
+        if any(stream.dtype is None for stream in program.streams):
+            narrow = Rewriter(_narrow_position)
+            self.values, self._faults = [list(map(narrow, v)) for v in self.values], list(map(narrow, self._faults))
         roots = [*[value for values in self.values for value in values], *self._faults]
         self.masks = dependence(roots, lambda value: bit_mask(program.streams[value.attr.stream].moves))
         self._eager = [value for value in walk(roots, (), eager_args) if value.op != "constant"]
@@ -150,6 +160,9 @@ class Frame:
             return builder.bitcast(bits, vectors.vector_type(value.dtype, 1))
         index, offset = value.attr
         stream, jump = self.streams[index], self.jump(index, value.args)
+        if value.op == "position" and value.dtype is INT32:
+            start, stride = self.addresses[index] + offset, self.strides[index][self.lane_axis]
+            return self.memory.ramp(start, stride, self.span.width if stream.moves[self.lane_axis] else 1, INT32)
         if jump.type.count > 1 or (stream.dtype is None and stream.moves[self.lane_axis]):
             addresses = self.lane_addresses(index, offset * (stream.dtype.itemsize if stream.dtype else 1), jump)
             return self.memory.gather(stream, addresses, self.span) if stream.dtype else addresses

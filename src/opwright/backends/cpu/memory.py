@@ -37,8 +37,9 @@ class Memory:
         self._counter = dtypes.signed(min(32, max(8, 8 * vector_bytes // lanes)))  # lanes of it fill one register
         self._has_mask_registers = vector_bytes == 64
 
-    def spread(self, word: Word, width: int) -> Register:
-        return vectors.spread(self.builder, vectors.from_scalar(self.builder, word.register), width)
+    def spread(self, word: Word, width: int, dtype: DType = INT64) -> Register:
+        scalar = word.narrow(vectors.element_type(dtype))
+        return vectors.spread(self.builder, vectors.from_scalar(self.builder, scalar), width)
 
     def first_lanes(self, count: Number, width: int) -> Register:
         """A mask of `count` lanes, which may be negative or more than there are."""
@@ -54,14 +55,12 @@ class Memory:
             bits = call(self.builder, "llvm.x86.bmi.bzhi.64", I64, I64(-1), used.register)
             return self.builder.bitcast(self.builder.trunc(bits, ir.IntType(width)), vectors.vector_type(BOOL, width))
         counter = self._counter if width <= self._counter.largest else dtypes.INT16
-        limit = vectors.from_scalar(self.builder, used.narrow(ir.IntType(counter.bits)))
-        lanes = vectors.sequence(range(width), counter)
-        return self.builder.icmp_signed("<", lanes, vectors.spread(self.builder, limit, width))
+        return self.builder.icmp_signed("<", vectors.sequence(range(width), counter), self.spread(used, width, counter))
 
-    def ramp(self, start: Word, stride: Word, width: int) -> Register:
+    def ramp(self, start: Word, stride: Word, width: int, dtype: DType = INT64) -> Register:
         """start + lane * stride."""
-        steps = self.builder.mul(vectors.sequence(range(width), INT64), self.spread(stride, width))
-        return self.builder.add(self.spread(start, width), steps)
+        steps = self.builder.mul(vectors.sequence(range(width), dtype), self.spread(stride, width, dtype))
+        return self.builder.add(self.spread(start, width, dtype), steps)
 
     def prefetch(self, address: Word) -> None:
         """Any address will do; nothing is read."""

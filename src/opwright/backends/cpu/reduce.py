@@ -40,6 +40,11 @@ class Reduction:
             depths[value] = max([depths[arg] for arg in value.args], default=0) + (value.op == "fold")
             if value.op == "fold":
                 self.passes.setdefault(depths[value], []).append(value)
+        self.needed: dict[Value, set[int]] = {operand: set() for operand in self.operands}  # by which passes
+        for depth, folds in self.passes.items():
+            terms = [term for fold in folds for term in fold.args]
+            for value in self.operands.keys() & walk(terms, args_of=lambda v: () if v.op == "fold" else v.args):
+                self.needed[value].add(depth)
         self.widest = frame.program.lanes * max(frame.program.registers, 1)
         # Rows along which the lanes run may be short, so a tile takes several if they meet in one state.
         self.is_stacked = self.along and frame.program.reduced[-2:-1] == (True,)
@@ -150,11 +155,11 @@ class Reduction:
                 self._prefetch()
             for operand, value in self.operands.items():
                 slot = self.kept[operand] + element.value * operand.dtype.itemsize
-                if depth == 1:
+                if depth == min(self.needed[operand], default=0):
                     frame.emit.known[operand] = frame.emit(value, width)
-                    if len(self.passes) > 1:
+                    if len(self.needed[operand]) > 1:
                         slot.store(frame.emit.known[operand])
-                else:
+                elif depth in self.needed[operand]:
                     frame.emit.known[operand] = slot.load(vectors.vector_type(operand.dtype, width))
             element.value += width
             for fold, variables in totals[width].items():
