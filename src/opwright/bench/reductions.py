@@ -67,7 +67,8 @@ def _spellings(op: str, work: _Work) -> Spellings:
         spellings["torch"] = lambda torch: lambda x: x.prod(2).prod(0)
         if op != "prod":
             del spellings["torch"], spellings["paddle"]
-    if op == "log_softmax" and np.prod(work.shape) > 2_000_000:  # one call takes Paddle from seconds to minutes
+    # Paddle's time grows with the square of the axis, to minutes for one call.
+    if op == "log_softmax" and np.prod(work.shape) * np.prod(np.take(work.shape, every)) > 10_000_000:
         spellings.pop("paddle", None)
     return spellings
 
