@@ -160,6 +160,12 @@ def test_large_products_keep_their_type(dtype):
     assert ("from Python" in ow.explain(ow.matmul, a, b)) == (dtype is not np.int32)
 
 
+@pytest.mark.parametrize("axis", [np.ones((2, 2), int), np.array(1.0), np.ones(1), np.True_, 1.0])
+def test_an_axis_that_is_no_integer_names_the_op(axis):
+    with pytest.raises(TypeError, match="sum: axis must be an integer"):
+        ow.sum(X, axis)
+
+
 @pytest.mark.parametrize("subscripts", ["ij,jk->iz", "ij,jk->ii", "ij", "ijk,jk", "ij,ik->jk", "i1,1k"])
 def test_bad_einsum(subscripts):
     with pytest.raises(ValueError, match="einsum"):

@@ -18,7 +18,8 @@ class AxisError(ValueError, IndexError):
 
 
 def integer(op: str, name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    is_array = hasattr(value, "dtype") and (len(getattr(value, "shape", ())) > 0 or "int" not in str(value.dtype))
+    if isinstance(value, bool) or is_array or not hasattr(value, "__index__"):
         raise TypeError(f"{op}: {name} must be an integer, but it is {value!r}")
     return operator.index(value)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, Protocol
 
+from opwright import dynamo
 from opwright.dtypes import FLOAT32
 from opwright.graph import shapes, traced, trees
 from opwright.graph.differentiate import Rule, Tangents, alias, derived, differentiable_args
@@ -58,6 +59,7 @@ def callable_for(entry: FunctionEntry, model: Callable[..., Any]) -> Any:
     function: Any = like(call, model) if inspect.isfunction(model) else call
     functools.update_wrapper(function, model, updated=())
     Record(function, entry)
+    dynamo.make_compilable(function)
     return function
 
 
