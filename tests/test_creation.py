@@ -88,3 +88,21 @@ def test_joining_promotes_and_checks():
     ):
         with pytest.raises(ValueError, match=r"^(concatenate|stack|pad): "):
             call()
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        *[(name, "x") for name in ("sum", "var", "argmax", "logsumexp", "softmax", "nonzero", "argwhere", "stack")],
+        *[(name, "xi") for name in ("take", "take_along_axis", "gather_nd", "full_like")],
+        *[(name, "xix") for name in ("scatter_nd_add", "scatter_reduce")],
+        ("pad", "x1"),
+        ("scatter_nd", "ix1"),
+        ("slice", "x000"),
+    ],
+)
+def test_none_for_an_array_names_the_op(name, arguments):
+    meanings = {"x": np.ones(1), "i": np.zeros((1, 1) if "_nd" in name else 1, int), "0": [0], "1": [1]}
+    for missing in [position for position, letter in enumerate(arguments) if letter.isalpha()]:
+        with pytest.raises(TypeError, match=f"^{name}: "):
+            getattr(ow, name)(*[None if i == missing else meanings[letter] for i, letter in enumerate(arguments)])

@@ -51,7 +51,7 @@ def _spellings(op: str, work: _Work) -> Spellings:
     def named(library: Any) -> Any:
         return getattr(library, op)
 
-    spellings = {"opwright": along(named), "torch": along(named, every), "paddle": along(named)}
+    spellings = {"torch": along(named, every), "paddle": along(named)}
     if op in ("sum", "prod"):
         spellings["numpy"] = along(lambda numpy: (numpy.add if op == "sum" else numpy.multiply).reduce)
         spellings["jax"] = along(lambda jax: named(jax.numpy))
@@ -83,10 +83,14 @@ def _case(group: str, op: str, work: _Work, dtype: str, seed: int, gradient: boo
         return [x.T if work.transposed else x]
 
     name = f"{op} {dtype} {' x '.join(map(str, work.shape))}{' transposed' * work.transposed}, axis {work.axis}"
-    spellings = _spellings(op, work)
-    if gradient:  # a plain function would be traced on every call
-        plain = spellings["opwright"]
-        spellings["opwright"] = lambda ow: ow.op(plain(ow))
+
+    def ours(ow: Any) -> Any:
+        function, axis = getattr(ow, op), work.axis
+        if gradient:  # a plain function would be traced on every call
+            return ow.op(lambda x: function(x, axis))
+        return lambda x, out=None: function(x, axis, out=out)
+
+    spellings = {"opwright": ours, **_spellings(op, work)}
     return Case(group, name, arguments, spellings, [0] * gradient)
 
 

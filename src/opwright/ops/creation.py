@@ -13,7 +13,7 @@ from opwright import dtypes
 from opwright.dtypes import BOOL, FLOAT64, INT64, DType
 from opwright.entry import Entry, builtin, entry
 from opwright.graph import context, shapes, traced
-from opwright.graph.elementwise import RangeError, cast, rounded
+from opwright.graph.elementwise import RangeError, cast, given, rounded
 from opwright.graph.node import Node, Pick, Shape
 from opwright.maths.scalar import Value
 from opwright.ops.arithmetic import where
@@ -58,7 +58,9 @@ def _fill_value(op: str, value: Any, dtype: DType) -> Any:
 
 @entry
 def _full(value: Node, shape: Any, dtype: DType) -> Node:
-    return shapes.broadcast_to(rounded(value, dtype, "full"), shapes.checked_shape("full", shape), "full")
+    return shapes.broadcast_to(
+        rounded(given("full", value), dtype, "full"), shapes.checked_shape("full", shape), "full"
+    )
 
 
 _parsed = functools.lru_cache(maxsize=256)(dtypes.parse)
@@ -96,6 +98,7 @@ _shaped_like = helper(
 
 
 def _fill_like(x: Node, value: Node, dtype: DType) -> Node:
+    x, value = given("full_like", x), given("full_like", value)
     return _shaped_like(x, shapes.broadcast_to(rounded(value, dtype, "full_like"), x.shape, "full_like"))
 
 
@@ -155,6 +158,13 @@ def _joined(op: str, pieces: Sequence[Node], axis: Any) -> Node:
     return _tiled(shapes.checked_shape(op, (*others[:at], start, *others[at + 1 :])), dtype, placed)
 
 
+def _listed(op: str, arrays: Any) -> Any:
+    try:
+        return iter(arrays)
+    except TypeError:
+        raise TypeError(f"{op}: it takes a sequence of arrays, but got {arrays!r}") from None
+
+
 def _arrays(op: str, arguments: Sequence[Any]) -> list[Node]:
     if len(arguments) < 2 or any(argument is None for argument in arguments[:-1]):
         raise ValueError(f"{op}: it needs one array or more, and nothing else")
@@ -172,7 +182,7 @@ def concatenate(
 ) -> Array:
     """The arrays end to end along an axis."""
     call = _concatenate.call
-    return call((axis,), out, accumulate, *arrays)
+    return call((axis,), out, accumulate, *(arrays if type(arrays) is list else _listed("concatenate", arrays)))
 
 
 @entry
@@ -196,25 +206,26 @@ def _stack(*arguments: Any) -> Node:
 def stack(arrays: Sequence[Array], axis: int = 0, *, out: Array | None = None, accumulate: bool = False) -> Array:
     """The arrays side by side along a new axis."""
     call = _stack.call
-    return call((axis,), out, accumulate, *arrays)
+    return call((axis,), out, accumulate, *(arrays if type(arrays) is list else _listed("stack", arrays)))
 
 
 @entry
 def _pad(x: Node, value: Node, pad_width: Any) -> Node:
+    x, value = given("pad", x), given("pad", value)
     try:
-        given = np.asarray(pad_width)
+        asked = np.asarray(pad_width)
     except ValueError:
         raise ValueError(f"pad: pad_width is {pad_width!r}; give each axis as many widths as the others") from None
-    if given.size and given.dtype.kind not in "iu":
+    if asked.size and asked.dtype.kind not in "iu":
         raise TypeError(f"pad: pad_width must hold integers, but it is {pad_width!r}")
     if (
-        given.shape not in [(), (1,), (2,), (1, 1), (1, 2), (x.ndim, 1), (x.ndim, 2), (0,) * (not x.ndim)]
-        or (given < 0).any()
+        asked.shape not in [(), (1,), (2,), (1, 1), (1, 2), (x.ndim, 1), (x.ndim, 2), (0,) * (not x.ndim)]
+        or (asked < 0).any()
     ):
         raise ValueError(
             f"pad: pad_width is {pad_width!r}; give a (before, after) pair, or one for each of {x.ndim} axes, from 0 up"
         )
-    widths = np.broadcast_to(given, (x.ndim, 2)).tolist() if x.ndim else []
+    widths = np.broadcast_to(asked, (x.ndim, 2)).tolist() if x.ndim else []
     if value.shape:
         raise ValueError(f"pad: value must be one number, but it has shape {value.shape}")
     shape = shapes.checked_shape(

@@ -12,7 +12,7 @@ from opwright import dtypes, overrides
 from opwright.entry import Entry, builtin, entry
 from opwright.graph import shapes
 from opwright.graph.differentiate import Rule, Tangents, derived
-from opwright.graph.elementwise import cast
+from opwright.graph.elementwise import cast, given
 from opwright.graph.node import Node, Pick, Shape
 from opwright.graph.recording import OUT, require_kind
 from opwright.graph.traced import Traced
@@ -34,7 +34,7 @@ def with_trailing_axes(index: Node, count: int) -> Node:
 
 
 def _route_nd(op: str, shape: Shape, index: Node, mode: Any) -> Route:
-    if not index.shape or index.shape[-1] > len(shape):
+    if not given(op, index).shape or index.shape[-1] > len(shape):
         raise ValueError(
             f"{op}: the last axis of index says how many axes of x it picks from, at most {len(shape)}, "
             f"but index has shape {index.shape}"
@@ -60,7 +60,7 @@ def _route_along(op: str, shape: Shape, index: Node, axis: Any, mode: Any) -> Ro
 
 def _scattered(op: str, x: Node, updates: Node, route: Route, combine: str) -> Node:
     picks, shape, found = route
-    if updates.shape != shape and updates.shape:
+    if given(op, updates).shape != shape and updates.shape:
         raise ValueError(f"{op}: for this x and index, updates must have shape {shape}, but it has {updates.shape}")
     if updates.size:
         require_kind(op, "updates", updates, "x", x)
@@ -106,7 +106,7 @@ def _can_update(x: Array, out: Array | None, accumulate: bool) -> bool:
 
 @entry
 def _gather_nd(x: Node, index: Node, mode: Any) -> Node:
-    return shapes.view(x, *_route_nd("gather_nd", x.shape, index, mode))
+    return shapes.view(x, *_route_nd("gather_nd", given("gather_nd", x).shape, index, mode))
 
 
 @builtin(2)
@@ -120,7 +120,8 @@ def gather_nd(
 
 @entry
 def _scatter_nd_add(x: Node, index: Node, updates: Node, mode: Any) -> Node:
-    return _scattered("scatter_nd_add", x, updates, _route_nd("scatter_nd_add", x.shape, index, mode), "sum")
+    op = "scatter_nd_add"
+    return _scattered(op, x, updates, _route_nd(op, given(op, x).shape, index, mode), "sum")
 
 
 _scatter_nd_add_in_place = _in_place(_scatter_nd_add)
@@ -139,7 +140,7 @@ def scatter_nd_add(
 
 @entry
 def _scatter_nd(index: Node, updates: Node, shape: Any, mode: Any) -> Node:
-    zeros = shapes.constant(0, updates.dtype, shapes.checked_shape("scatter_nd", shape))
+    zeros = shapes.constant(0, given("scatter_nd", updates).dtype, shapes.checked_shape("scatter_nd", shape))
     return _scattered("scatter_nd", zeros, updates, _route_nd("scatter_nd", zeros.shape, index, mode), "sum")
 
 
@@ -162,10 +163,14 @@ def scatter_nd(
 def _scatter_reduce(x: Node, indices: Node, updates: Node, axis: Any, reduce: Any, mode: Any) -> Node:
     if not isinstance(reduce, str) or reduce not in ("sum", "max", "min"):
         raise ValueError(f"scatter_reduce: reduce is {reduce!r}; it must be 'sum', 'max' or 'min'")
-    if indices.ndim != 1:
+    if given("scatter_reduce", indices).ndim != 1:
         raise ValueError(f"scatter_reduce: indices must have one axis, but they have shape {indices.shape}")
     return _scattered(
-        "scatter_reduce", x, updates, _route_along("scatter_reduce", x.shape, indices, axis, mode), reduce
+        "scatter_reduce",
+        x,
+        updates,
+        _route_along("scatter_reduce", given("scatter_reduce", x).shape, indices, axis, mode),
+        reduce,
     )
 
 
@@ -197,8 +202,8 @@ def _flat_if_none(x: Node, axis: Any) -> tuple[Node, Any]:
 
 @entry
 def _take(x: Node, indices: Node, axis: Any, mode: Any) -> Node:
-    x, axis = _flat_if_none(x, axis)
-    return shapes.view(x, *_route_along("take", x.shape, indices, axis, mode))
+    x, axis = _flat_if_none(given("take", x), axis)
+    return shapes.view(x, *_route_along("take", x.shape, given("take", indices), axis, mode))
 
 
 @builtin(2)
@@ -218,9 +223,9 @@ def take(
 @entry
 def _take_along_axis(x: Node, indices: Node, axis: Any, mode: Any) -> Node:
     op = "take_along_axis"
-    x, axis = _flat_if_none(x, axis)
+    x, axis = _flat_if_none(given(op, x), axis)
     at = shapes.checked_axis(op, axis, x.ndim)
-    if indices.ndim != x.ndim:
+    if given(op, indices).ndim != x.ndim:
         raise ValueError(
             f"{op}: x has shape {x.shape}, so indices need {x.ndim} axes, but they have shape {indices.shape}"
         )
@@ -246,11 +251,11 @@ def take_along_axis(
 
 def _slices(op: str, ndim: int, *lists: Any) -> tuple[builtins.slice, ...]:
     axes, starts, ends, strides = (
-        shapes.integers(op, name, given)
-        for name, given in zip(("axes", "starts", "ends", "strides"), lists, strict=True)
+        shapes.integers(op, name, items)
+        for name, items in zip(("axes", "starts", "ends", "strides"), lists, strict=True)
     )
     if not len(axes) == len(starts) == len(ends) == len(strides):
-        lengths = ", ".join(str(len(given)) for given in (axes, starts, ends, strides)[: 3 if op == "slice" else 4])
+        lengths = ", ".join(str(len(items)) for items in (axes, starts, ends, strides)[: 3 if op == "slice" else 4])
         raise ValueError(f"{op}: the lists must be equally long, but their lengths are {lengths}")
     if 0 in strides:
         raise ValueError(f"{op}: a stride cannot be 0, but the strides are {list(strides)}")
@@ -259,7 +264,7 @@ def _slices(op: str, ndim: int, *lists: Any) -> tuple[builtins.slice, ...]:
 
 
 def _sliced(x: Node, op: str, *lists: Any) -> Node:
-    ranges = [range(n)[part] for n, part in zip(x.shape, _slices(op, x.ndim, *lists), strict=True)]
+    ranges = [range(n)[part] for n, part in zip(given(op, x).shape, _slices(op, x.ndim, *lists), strict=True)]
     picks = [Pick(r.start, axis, r.step if len(r) > 1 else 1) for axis, r in enumerate(ranges)]
     return shapes.view(x, picks, tuple(map(len, ranges)))
 

@@ -12,7 +12,7 @@ from opwright.dtypes import BOOL, INT32, INT64, DType
 from opwright.entry import Entry, builtin
 from opwright.graph import context, shapes
 from opwright.graph.differentiate import Rule, derived, with_tangent
-from opwright.graph.elementwise import cast, rounded
+from opwright.graph.elementwise import cast, given, rounded
 from opwright.graph.node import Node
 from opwright.graph.reducer import Reducer
 from opwright.graph.sizes import SMALL
@@ -54,7 +54,7 @@ def filled(x: Node, axes: Axes, number: float) -> Node:
 
 def reduce(op: str, body: Body, x: Node, axis: Any, keepdims: Any, dtype: Any) -> Node:
     """Check the arguments, and run `body` in the more precise of the input's and the result's type."""
-    axes = shapes.checked_axes(op, axis, x.ndim)
+    axes = shapes.checked_axes(op, axis, given(op, x).ndim)
     natural = REDUCTIONS[op](x.dtype)
     wanted = natural if dtype is None else dtypes.parse(op, dtype)
     if wanted is not natural and not wanted.is_float and REDUCTIONS[op](INT64) is not INT64:
@@ -200,7 +200,7 @@ def all(x: Node, axes: Axes) -> Node:
 
 
 def _position(reducer: Reducer, x: Node, axis: Any, keepdims: Any) -> Node:
-    axes = tuple(sorted(shapes.checked_axes(reducer.name, axis, x.ndim)))
+    axes = tuple(sorted(shapes.checked_axes(reducer.name, axis, given(reducer.name, x).ndim)))
     _require_elements(reducer.name, x, axes)
     shape = tuple(n if i in axes else 1 for i, n in enumerate(x.shape))
     narrow = INT32 if count(x, axes) <= INT32.largest and x.dtype.itemsize < 8 else INT64  # which fills more lanes

@@ -8,7 +8,7 @@ from typing import Any
 from opwright.dtypes import BOOL, INT64
 from opwright.entry import Entry, builtin
 from opwright.graph import shapes, traced
-from opwright.graph.elementwise import cast
+from opwright.graph.elementwise import cast, given
 from opwright.graph.node import Node
 from opwright.ops.define import Array
 
@@ -25,12 +25,15 @@ def _coordinates(x: Node, axis: int | None) -> Node:
 
 
 def _each_axis(x: Node) -> tuple[Node, ...]:
-    if not x.ndim:
+    if not given("nonzero", x).ndim:
         raise ValueError("nonzero: x has no axes; use argwhere, or give x an axis with x[None]")
     return tuple([_coordinates(x, axis) for axis in range(x.ndim)])
 
 
-_nonzero, _argwhere = _Untraceable("nonzero", _each_axis), _Untraceable("argwhere", lambda x: _coordinates(x, None))
+_nonzero, _argwhere = (
+    _Untraceable("nonzero", _each_axis),
+    _Untraceable("argwhere", lambda x: _coordinates(given("argwhere", x), None)),
+)
 
 
 @builtin(1)

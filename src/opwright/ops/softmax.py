@@ -10,7 +10,7 @@ from opwright.entry import Entry, builtin
 from opwright.graph import context, shapes
 from opwright.graph.context import Check
 from opwright.graph.differentiate import Rule, derived, with_tangent
-from opwright.graph.elementwise import cast
+from opwright.graph.elementwise import cast, given
 from opwright.graph.node import Node
 from opwright.maths import exp, log
 from opwright.maths.scalar import Value, greater, select
@@ -104,7 +104,7 @@ def _any_logsumexp(x: Node, b: Node | None, axis: Any, keepdims: Any, dtype: Any
     if b is None:
         return reduce("logsumexp", _logsumexp, x, axis, keepdims, dtype)
     context.current().checks.append(Check(b < 0, b, _negative_weight))
-    shape = shapes.broadcast_shapes("logsumexp", [x.shape, b.shape])
+    shape = shapes.broadcast_shapes("logsumexp", [given("logsumexp", x).shape, b.shape])
 
     def body(x: Node, axes: Axes) -> Node:
         return _weighted(x, shapes.broadcast_to(cast(b, x.dtype), shape), axes)
