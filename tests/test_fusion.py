@@ -62,6 +62,29 @@ def test_views_of_joined_arrays(key):
     assert_allclose(ow.op(f)(x), f(x), rtol=1e-15)
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        [np.s_[:10], np.s_[10:25], np.s_[25:]],
+        [np.s_[:10], np.s_[25:], np.s_[10:25]],
+        [np.s_[:10], np.s_[11:]],
+        [np.s_[:16], np.s_[15:29]],
+        [np.s_[::2], np.s_[1::2]],
+        [np.s_[:, 0], np.s_[:, 1], np.s_[::-1, 2]],
+        [np.s_[:15], np.s_[15:], np.s_[3]],
+        [np.s_[:15], np.s_[...], np.s_[15:], np.s_[4:4]],
+    ],
+)
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+def test_gradients_of_pieces_add_up(keys, dtype):
+    x, expected = RANDOM.integers(1, 9, (30, 3)).astype(dtype), np.zeros((30, 3))
+    for weight, key in enumerate(keys, 1):
+        expected[key] += 2 * weight
+    gradient = ow.grad(lambda x: sum((weight * x[key] ** 2).sum() for weight, key in enumerate(keys, 1)))
+    assert_array_equal(gradient(x), expected * x)
+    assert_array_equal(ow.grad(lambda x: gradient(x).sum())(x), expected)
+
+
 def test_message_passing_stores_nothing_for_each_edge_and_feature():
     nodes, weights, ends = np.ones((500, 64)), np.ones(20_000), RANDOM.integers(0, 500, (2, 20_000))
     both = ow.value_and_grad(lambda *args: (recipes.pass_messages(*args) ** 2).sum(), (0, 1))

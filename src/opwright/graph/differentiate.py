@@ -122,10 +122,20 @@ def pull_back(outputs: Sequence[Node], cotangents: Sequence[Node], inputs: Seque
     return [ct.value if ct else shapes.zeros_like(x) for x, ct in zip(inputs, found, strict=True)]
 
 
+class _Placed(NamedTuple):
+    """A total that is so far only pieces which do not overlap, as the gradient of `split` is."""
+
+    total: Node
+    zeros: Node
+    bounds: Sequence[tuple[int, int]]
+    elements: int
+
+
 class _Totals(dict[Node, Cotangent]):
     def __init__(self) -> None:
         self.compared: set[Node] = set()  # those that have had a share by way of `_by_comparison`
         self._enlarged: dict[Node, bool] = {}
+        self._placed: dict[Node, _Placed] = {}
 
     def is_enlarged(self, node: Node) -> bool:
         if node not in self._enlarged and sizes.rank(node) > 1:
@@ -133,6 +143,23 @@ class _Totals(dict[Node, Cotangent]):
             enlarged = sizes.enlarged(order, ())
             self._enlarged |= {each: each in enlarged for each in order}
         return self._enlarged.get(node, False)
+
+    def with_piece(self, source: Node, piece: Node, picks: Sequence[Pick]) -> Node:
+        """The total plus a piece, which is only stored where the total is known to be 0."""
+        bounds, earlier = [pick.span(piece.shape) for pick in picks], self.get(source)
+        zeros, elements = shapes.zeros_like(source), piece.size
+        if earlier:
+            placed = self._placed.get(source)
+            pairs = list(zip(bounds, placed.bounds, strict=True)) if placed else []
+            if not placed or placed.total is not earlier.value or all(a <= d and c <= b for (a, b), (c, d) in pairs):
+                return shapes.scatter(earlier.value, piece, picks, "sum")
+            bounds = [(min(a, c), max(b, d)) for (a, b), (c, d) in pairs]
+            zeros, elements = placed.zeros, elements + placed.elements
+        total = shapes.scatter(earlier.value if earlier else zeros, piece, picks, "place")
+        self._placed[source] = _Placed(total, zeros, bounds, elements)
+        if elements == source.size:
+            zeros.op = "blank"  # only these pieces refer to it
+        return total
 
     def add(self, node: Node, share: Cotangent) -> None:
         if earlier := self.get(node):
@@ -256,7 +283,10 @@ def _through_view(node: Node, ct: Cotangent, active: set[Node], totals: _Totals)
     # Adding into the total so far keeps a loop over the rows of one array linear in its length.
     earlier = totals.get(source)
     base = earlier or Cotangent(shapes.zeros_like(source), shapes.constant(False, BOOL))
-    value = shapes.scatter(base.value, ct.value, picks, "sum" if earlier or indices else "place", indices)
+    if indices or not ct.value.size:
+        value = shapes.scatter(base.value, ct.value, picks, "sum", indices)
+    else:
+        value = totals.with_piece(source, ct.value, picks)
     mask = None
     if ct.mask is not None and base.mask is not None:
         masks = shapes.broadcast_to(base.mask, source.shape), shapes.broadcast_to(ct.mask, ct.value.shape)

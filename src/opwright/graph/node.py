@@ -43,6 +43,11 @@ class Pick(NamedTuple):
     step: int = 1
     indirect: bool = False  # at the value of the next index array instead, where -1 is nowhere
 
+    def span(self, shape: Shape) -> tuple[int, int]:
+        """The least and the greatest position that a view of `shape` reads, if it is direct."""
+        last = self.offset + (0 if self.axis is None else self.step * (shape[self.axis] - 1))
+        return min(self.offset, last), max(self.offset, last)
+
 
 def _forward(name: str) -> Callable[[Any, Any], Any]:
     return lambda self, other: self._operate(name, self, other)

@@ -26,11 +26,6 @@ def _composed(inner: Pick, outer: Sequence[Pick]) -> Pick:
     return Pick(inner.offset + inner.step * pick.offset, pick.axis, inner.step * pick.step)
 
 
-def _span(pick: Pick, shape: Shape) -> tuple[int, int]:
-    last = pick.offset + (0 if pick.axis is None else pick.step * (shape[pick.axis] - 1))
-    return min(pick.offset, last), max(pick.offset, last)
-
-
 def _from_one_piece(source: Node, picks: Sequence[Pick], shape: Shape) -> tuple[Node, Sequence[Pick]]:
     """A view of arrays that were joined reads the one that it lies in, if there is one."""
     joined = source
@@ -41,7 +36,7 @@ def _from_one_piece(source: Node, picks: Sequence[Pick], shape: Shape) -> tuple[
         corner = [place.offset for place in joined.attr[0]]
         if piece.ndim != base.ndim or joined.attr[0] != tuple(map(Pick, corner, range(piece.ndim))):
             break
-        spans = [_span(pick, shape) for pick in picks]
+        spans = [pick.span(shape) for pick in picks]
         sides = [
             (low - start, high - start, n) for (low, high), start, n in zip(spans, corner, piece.shape, strict=True)
         ]

@@ -12,9 +12,10 @@ from opwright.graph.node import Node
 # The most instructions that are computed again rather than stored and loaded
 _CHEAP_REPEATED = 3  # for each of the many elements that a value is broadcast to
 _CHEAP = 8  # in each of a few nests
-_CHEAP_STEP = 1  # in a chain of stored values, so that the steps of a loop are cut alike and share their kernels
+_CHEAP_STEP = 1  # in a long chain of stored values, so that the steps of a loop are cut alike and share their kernels
 _CHEAP_APART = 24  # in each of a few kernels, for a value that would be stored only tile by tile
 _CHEAP_ONCE = 24  # for a single number, which is computed outside the loops
+_LONG_CHAIN = 3  # stored values
 _MOST_COST = 400  # LLVM's time grows faster than a nest's size
 _MOST_DEPTH = 100  # lowering recurses
 
@@ -109,7 +110,7 @@ def choose_roots(order: Sequence[Node], results: Sequence[Node], enlarged: Conta
     reused = _reused(order, results, enlarged)
     fan_out = Counter(arg for node in order for arg in node.args)
     roots: set[Node] = set()
-    chained: set[Node] = set()  # elementwise results that are stored, and what follows from them at their size
+    links: dict[Node, int] = {}  # the stored elementwise results of its size that lead to a node, one after another
     tree: dict[Node, float] = {}  # the cost of computing a node alone
     share: dict[Node, float] = {}  # its cost divided among its users, which adds up to a nest's cost
     depth: dict[Node, int] = {}
@@ -124,14 +125,13 @@ def choose_roots(order: Sequence[Node], results: Sequence[Node], enlarged: Conta
         cost = copies * (own + sum([share[arg] for arg in inlined]))
         deep = 1 + max([depth[arg] for arg in inlined], default=0)
         too_large = node.op != "state" and (cost > _MOST_COST or deep > _MOST_DEPTH)
-        if any(arg in chained and arg.size >= node.size for arg in node.args):
-            chained.add(node)
-        is_step = node in chained and node not in enlarged and node.size > 1
+        links[node] = max([links[arg] for arg in node.args if arg.size >= node.size], default=0)
+        is_step = links[node] >= _LONG_CHAIN and node not in enlarged and node.size > 1
         worth_storing = node in reused and alone > (_CHEAP_STEP if is_step else reused[node])
         narrowed = node.op == "iota" and node.dtype is not INT64  # counted in 64 bits, it would halve the lanes
         if _always_stored(node) or too_large or worth_storing or narrowed:
             roots.add(node)
-            chained.update([node] * (node.op == "map"))
+            links[node] += node.op == "map"
             alone = cost = deep = 0
         tree[node], share[node], depth[node] = min(alone, _MOST_COST), cost / max(fan_out[node], 1), deep
     return roots
