@@ -17,6 +17,8 @@ from opwright.hosts.numpy import NUMPY
 _MODULES = {"numpy": "numpy", "torch": "torch", "cupy": "cupy", "pyopencl": "pyopencl", "paddle": "paddle", "jax": "jax", "jaxlib": "jax", "dask": "dask"}  # fmt: skip
 # Failing that, by an attribute of the type
 _MARKED = {"__opwright_device__": "plugins", "__array_namespace__": "standard"}
+# The libraries whose slices are views, and whether those with a negative step are too
+_VIEWS_BACKWARDS = {"torch": False, "paddle": False, "cupy": True, "pyopencl": True}
 
 
 @functools.cache
@@ -40,6 +42,18 @@ def host_of(op: str, things: Iterable[Any]) -> Host:
 def mixed(op: str, found: Iterable[Host]) -> Exception:
     names = " and ".join(sorted(host.name for host in found))
     return ValueError(f"{op}: the arrays are on {names}; move them to one device of one library")
+
+
+def sliced(array: Any, key: Sequence[slice]) -> Any:
+    """A view by the array's own library, or None if it has no such view."""
+    library = getattr(module_of(array.__class__), "__name__", "").rpartition(".")[2]
+    if library not in _VIEWS_BACKWARDS:
+        return None
+    ranges = [range(extent)[part] for extent, part in zip(array.shape, key, strict=True)]
+    if not all(ranges) or (any(r.step < 0 < len(r) - 1 for r in ranges) and not _VIEWS_BACKWARDS[library]):
+        return None
+    steps = [range(r.start, r.start + 1) if len(r) == 1 else r for r in ranges]
+    return array[tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in steps)] if key else array
 
 
 def signatures(operands: Sequence[Any]) -> Hashable:
