@@ -265,3 +265,12 @@ def test_slices_and_their_gradients_clamp_as_python_does(seed):
         gradient = np.zeros(x.shape, x.dtype)
         gradient[tuple(key)] = expected
         assert_same(ow.kernel(f"{function.__name__}_grad")(x, expected, *lists), gradient)
+
+
+def test_a_slice_of_a_tensor_is_a_view():
+    torch = pytest.importorskip("torch")
+    x = torch.arange(12.0).reshape(3, 4)
+    view = ow.strided_slice(x, [1], [1], [9], [2])
+    assert view.tolist() == x[:, 1::2].tolist()
+    assert view.data_ptr() == x[:, 1::2].data_ptr()
+    assert ow.strided_slice(x, [0], [-1], [-9], [-1]).tolist() == x.flip(0).tolist()

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from opwright import dtypes, overrides
+from opwright import dtypes, hosts, overrides
 from opwright.entry import Entry, builtin, entry
 from opwright.graph import shapes
 from opwright.graph.differentiate import Rule, Tangents, derived
@@ -294,6 +294,9 @@ def _slice(op: str, x: Array, out: Array | None, accumulate: bool, *lists: Any) 
     if out is None and not accumulate and isinstance(x, np.ndarray | Traced):
         key: Any = (*_slices(op, x.ndim, *lists), ...)
         return x[key]
+    if out is None and not accumulate and hasattr(x, "ndim"):  # noqa: SIM102
+        if (view := hosts.sliced(x, _slices(op, x.ndim, *lists))) is not None:
+            return view
     call = _copied_slice.call
     return call((op, *lists), out, accumulate, x)
 

@@ -22,6 +22,7 @@ _MOST_BODIES = 1024  # lowering interns them, so a new shape or a repeated step 
 _MOST_UNROLLED_COST = 400  # instructions, which compile time limits
 _HEAVY = 150  # a body this long has enough independent work without a second vector, and is compiled once
 _LIGHT = 6  # a body this short is mostly loop overhead
+_LIGHT_FLAT_MAP = 50  # with no short rows and 32 registers, four chains of maths hide more latency than two
 
 # What a vector costs, in instructions
 _SHUFFLE = 1.5
@@ -281,7 +282,9 @@ def schedule(loops: Loops, target: Target, vector: int | None = None) -> Schedul
     cost = scheduler.work(vector) * len(points)
     vectors = sum([max(stream.step or 0, 1) for stream in streams])  # that a step of one register loads and stores
     one_register = any(scheduler.is_lane_by_lane(vector)) or vectors > 8
-    registers = 0 if cost > _HEAVY else 1 if one_register else 4 if cost <= _LIGHT else 2
+    is_flat_map = nest.effect.kind == "store" and len(order) == 1 and len(nest.reads) == 1 and target.name == "avx512"
+    light = _LIGHT_FLAT_MAP if is_flat_map else _LIGHT
+    registers = 0 if cost > _HEAVY else 1 if one_register else 4 if cost <= light else 2
     reduced = [loops.reduced[axis] for axis in order]
     copies = tuple(map(body, range(len(points))))
     lanes, row = scheduler.lanes(vector), loops.extents[vector] * scheduler.is_fixed_row(vector)
