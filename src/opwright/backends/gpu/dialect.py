@@ -55,7 +55,8 @@ CUDA = Dialect(
     "cuda",
     _CUDA_TYPES,
     {
-        "KERNEL(threads)": 'extern "C" __global__ __launch_bounds__(threads) void',
+        # Room for four groups at once caps the registers; more groups would spill, and fewer hide too little latency.
+        "KERNEL(threads)": 'extern "C" __global__ __launch_bounds__(threads, 4) void',
         "FUNCTION": "static __device__ __forceinline__",
         "GLOBAL": "",
         "SHARED": "__shared__",
