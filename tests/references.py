@@ -163,3 +163,57 @@ def slope(function, x):
 
 
 BINARY = {"pow": Reference(np.power, None), "atan2": Reference(np.arctan2, None)}
+
+
+COMPLEX, COMPLEX_ULP = [np.complex64, np.complex128], 8
+
+
+def _expm1(z):
+    return np.expm1(z.real) * np.cos(z.imag) - 2 * np.sin(z.imag / 2) ** 2 + 1j * (np.exp(z.real) * np.sin(z.imag))
+
+
+def _log1p(z):
+    near = np.log1p(z.real * (2 + z.real) + z.imag**2) / 2
+    return np.where(abs(z) < 0.5, near, np.log(abs(1 + z))) + 1j * np.arctan2(z.imag, 1 + z.real)
+
+
+def _exp2(z):
+    """A rotation for each few bits of log(2), since long double would round the whole angle."""
+    with mpmath.workprec(200):
+        pieces = [float(mpmath.ln2 - mpmath.ln2 % 2**-10)]
+        for bits in range(20, 80, 10):
+            rest = mpmath.ln2 - mpmath.fsum(pieces)
+            pieces.append(float(rest - rest % 2**-bits))
+        pieces.append(float(mpmath.ln2 - mpmath.fsum(pieces)))
+    return np.exp2(z.real) * np.prod([np.exp(1j * (z.imag * piece)) for piece in pieces], axis=0)
+
+
+COMPLEX_FUNCTIONS = {
+    **{name: reference.value for name, reference in UNARY.items()},
+    **{"expm1": _expm1, "log1p": _log1p, "exp2": _exp2, "abs": np.abs, "square": np.square},
+    "sign": lambda z: z / np.where(z == 0, 1, abs(z)),
+}
+
+
+def complex_sample(name, dtype, count, seed=0):
+    """Finite numbers: any two parts, parts of like size, and neighbours of the unit circle, 1 and i."""
+    random, part = np.random.default_rng(seed), np.finfo(dtype).dtype
+    x = sample(part, count, seed)
+    x = x[np.isfinite(x)]
+    angles = np.exp(1j * random.uniform(-4, 4, x.size))
+    steps = 2 ** random.uniform(-np.finfo(dtype).nmant, 0, x.size)
+    mixed = np.empty(x.size, dtype)
+    mixed.real, mixed.imag = x, random.permutation(x)
+    near = random.choice([1, -1, 1j, -1j], x.size) + steps * angles
+    z = np.concatenate([mixed, x * angles, angles * (1 + steps * np.sign(x)), near]).astype(dtype)
+    return z[abs(z.imag) < 2.0 ** np.finfo(dtype).nmant] if name == "exp2" else z
+
+
+def complex_error(result, exact):
+    """In units of the last place of the exact modulus. If that overflows, the result must be infinite or close."""
+    limits = np.finfo(result.dtype)
+    with np.errstate(all="ignore"):
+        size = np.clip(abs(exact), limits.tiny, limits.max)
+        errors = abs(result - exact) / np.ldexp(np.ones_like(size), np.frexp(size)[1] - 1 - limits.nmant)
+    overflows = ~(abs(exact) <= limits.max * (1 - COMPLEX_ULP * limits.eps))
+    return np.where(overflows & np.isinf(result), 0, np.nan_to_num(errors, nan=np.inf)).astype(np.float64)

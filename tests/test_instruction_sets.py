@@ -13,7 +13,7 @@ def digests():
     import json
 
     import ml_dtypes
-    from references import ACTIVATIONS, UNARY
+    from references import ACTIVATIONS, UNARY, complex_sample
 
     from opwright.testing import sample
 
@@ -31,6 +31,10 @@ def digests():
             found[f"{dtype} as {target}"] = digest(ow.astype(x, target))
     for dtype in (np.float16, ml_dtypes.bfloat16):
         found[f"exp {dtype}"] = digest(ow.exp(sample(dtype, 0)))
+    for name, dtype in (("sqrt", np.complex64), ("exp", np.complex64), ("log", np.complex128)):
+        with np.errstate(all="ignore"):
+            z = complex_sample(name, dtype, 3000)
+        found[f"{name} {dtype}"] = digest(getattr(ow, name)(z))
     print(json.dumps({"backend": ow.explain(ow.exp, x), "digests": found}))
 
 

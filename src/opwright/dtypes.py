@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-Kind = Literal["bool", "unsigned", "signed", "float"]
+Kind = Literal["bool", "unsigned", "signed", "float", "complex"]
 
 
 @functools.cache
@@ -44,6 +44,25 @@ class DType:
     @property
     def is_float(self) -> bool:
         return self.kind == "float"
+
+    @property
+    def is_complex(self) -> bool:
+        return self.kind == "complex"
+
+    @property
+    def is_inexact(self) -> bool:
+        """Floating or complex: the types that have gradients."""
+        return self.kind in ("float", "complex")
+
+    @property
+    def part(self) -> DType:
+        """The type of the real part."""
+        return BY_NAME[f"float{self.bits // 2}"] if self.kind == "complex" else self
+
+    @property
+    def paired(self) -> DType:
+        """The least complex type that holds this floating type."""
+        return COMPLEX128 if self.part is FLOAT64 else COMPLEX64
 
     @property
     def is_integer(self) -> bool:
@@ -89,15 +108,19 @@ FLOAT16 = DType("float16", "float", 2, 10)
 BFLOAT16 = DType("bfloat16", "float", 2, 7)
 FLOAT32 = DType("float32", "float", 4, 23)
 FLOAT64 = DType("float64", "float", 8, 52)
+COMPLEX64 = DType("complex64", "complex", 8)
+COMPLEX128 = DType("complex128", "complex", 16)
 
 SIGNED = (INT8, INT16, INT32, INT64)
 UNSIGNED = (UINT8, UINT16, UINT32, UINT64)
 INTEGERS = SIGNED + UNSIGNED
 FLOATING = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
 NUMERIC = INTEGERS + FLOATING
-ALL = (BOOL, *NUMERIC)
+ALL = (BOOL, *NUMERIC)  # that a backend sees; a complex value reaches it as its two parts
+COMPLEX = (COMPLEX64, COMPLEX128)
+WITH_COMPLEX = (*ALL, *COMPLEX)
 
-BY_NAME = {dtype.name: dtype for dtype in ALL}
+BY_NAME = {dtype.name: dtype for dtype in WITH_COMPLEX}
 
 
 def signed(bits: int) -> DType:

@@ -18,7 +18,7 @@ from opwright.graph.node import OPS, Operators
 from opwright.graph.recording import Apply, Recording, assembled
 from opwright.graph.traced import Traced
 from opwright.hosts.host import Plan
-from opwright.request import NUMBERS, Request, is_run_time_number
+from opwright.request import NUMBERS, Request
 from opwright.runtime.native import runtime
 from opwright.runtime.plan import CpuPlan
 from opwright.runtime.words import KEY_IS_FLAT, State
@@ -48,7 +48,7 @@ def _remember(cache: dict[_Key, _Kept], key: _Key, value: _Kept, most: int = _MO
 def is_immutable(thing: Any) -> bool:
     if isinstance(thing, tuple | frozenset):
         return all(map(is_immutable, thing))
-    simple = (*NUMBERS, complex, str, bytes, range, type, DType, np.dtype, np.number, np.bool_)
+    simple = (*NUMBERS, str, bytes, range, type, DType, np.dtype, np.number, np.bool_)
     return thing is None or thing is ... or isinstance(thing, simple) or type(thing).__name__ == "dtype"
 
 
@@ -81,7 +81,7 @@ def _same_objects(a: Any, b: Any) -> bool:
     """Whether generated code describes two equal attributes alike."""
     if type(a) in (tuple, list):
         return all(map(_same_objects, a, b))
-    return a is b or type(a) in NUMBERS
+    return a is b or type(a) in (bool, int, float)
 
 
 def forget_plans() -> None:
@@ -166,13 +166,12 @@ class Entry:
         return traced.boxed(result) if boxes else result
 
     def _run(self, key: bytes | None, spelling: Any, static: Any, request: Request) -> Any:
-        out, operands = request.out, list(request.operands)
+        out, baked = request.out, request.baked
+        operands = [baked.get(position, operand) for position, operand in enumerate(request.operands)]
         if overwritten := request.overwritten(self.is_elementwise):
             for position in overwritten:
                 operands[position] = copy(operands[position])
             return self.call(static, out, request.accumulate, *operands)
-        # An integer too large to be passed at run time is part of the graph.
-        baked = {i: o for i, o in enumerate(operands) if type(o) is int and not is_run_time_number(o)}
         classes = [(type(o), o < 0, max(o, ~o).bit_length()) if type(o) is int else type(o) for o in operands]
         description = spelling and not baked and (spelling, request.signature, request.needs_gradient, *classes)
         plan = self._described.get(description)

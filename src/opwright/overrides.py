@@ -63,7 +63,7 @@ def _replaced(override: Override, packed: bool, operands: Sequence[Node | None],
 def overridden(owner: Hashable, operands: Sequence[Node | None], static: Any, result: Any) -> Any:
     """A kernel is chosen by the one type of the floating arrays, or without any by that of the first array."""
     arrays = [node for node in operands if node is not None and node.number is None]
-    types = {node.dtype for node in arrays if node.dtype.is_float} or {node.dtype for node in arrays[:1]}
+    types = {node.dtype for node in arrays if node.dtype.is_inexact} or {node.dtype for node in arrays[:1]}
     if len(types) != 1 or destination.get(None) is None:
         return result
     backend, dtype = destination.get().backend, types.pop()

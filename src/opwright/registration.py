@@ -67,7 +67,9 @@ def register_kernel(
         raise ValueError(f"register_kernel: layout is {layout!r}; it must be 'any' or 'contiguous'")
     if backend not in (known := (*_GENERATED, *TABLES, *plugins.names())):
         raise ValueError(f"register_kernel: there is no backend {backend!r}; there are {', '.join(known)}")
-    allowed = supported_types(name) if name in kernel_names() and (is_builtin or isinstance(op, str)) else types.ALL
+    allowed = (
+        supported_types(name) if name in kernel_names() and (is_builtin or isinstance(op, str)) else types.WITH_COMPLEX
+    )
     listed = allowed if dtypes is None else dtypes if isinstance(dtypes, tuple | list | set) else [dtypes]
     chosen = [types.parse("register_kernel", dtype) for dtype in listed]
     if unsupported := [dtype for dtype in chosen if dtype not in allowed]:
@@ -103,7 +105,9 @@ def support() -> list[Row]:
     rows = {Row(tuned.name, key.backend, key.layout, key.dtype.name) for key, tuned in overrides.kernels.items()}
     for name in kernel_names():
         forward = name.removesuffix("_grad").removesuffix("_double")
-        backends = dict.fromkeys(_GENERATED, types.ALL) | {kind: table.types(forward) for kind, table in TABLES.items()}
+        backends = dict.fromkeys(_GENERATED, types.WITH_COMPLEX) | {
+            kind: table.types(forward) for kind, table in TABLES.items()
+        }
         for backend, allowed in (backends | (declared if forward not in plugins.LEFT_TO_THE_CPU else {})).items():
             rows |= {Row(name, backend, "any", dtype.name) for dtype in supported_types(name) if dtype in allowed}
-    return sorted(rows, key=lambda row: (*row[:3], types.ALL.index(types.BY_NAME[row.dtype])))
+    return sorted(rows, key=lambda row: (*row[:3], types.WITH_COMPLEX.index(types.BY_NAME[row.dtype])))

@@ -17,7 +17,7 @@ from opwright.graph.elementwise import cast
 from opwright.graph.node import OPS, Node
 from opwright.graph.promotion import NUMPY
 from opwright.ops.define import ELEMENTWISE, Array
-from opwright.ops.reduction import REDUCTIONS
+from opwright.ops.reduction import REAL_ONLY, REDUCTIONS
 from opwright.transforms.op import fused, op
 from opwright.transforms.pullback import vjp
 
@@ -32,9 +32,7 @@ def _one_input_gradient(name: str) -> Callable[..., Any]:
         dtype = context.habit().common([given, dout])
         given, dout = cast(given, dtype), cast(dout, dtype)
         result, x = (given, shapes.constant(math.nan, dtype)) if takes_result else (record(given), given)
-        partial = record.partials[0]
-        assert partial is not None
-        return shapes.broadcast_to(partial(dout, result, x), shape)
+        return shapes.broadcast_to(record.chosen([x]).pulled_back(0, cast(dout, result.dtype), result, x), shape)
 
     entry = Entry(f"{name}_grad", body, elementwise=True)
 
@@ -47,7 +45,7 @@ def _one_input_gradient(name: str) -> Callable[..., Any]:
 
 
 def _require_floating(name: str, node: Node) -> None:
-    if not node.dtype.is_float:
+    if not node.dtype.is_inexact:
         raise TypeError(f"{name}: {node.dtype} has no gradient; use one of {', '.join(map(str, dtypes.FLOATING))}")
 
 
@@ -161,9 +159,10 @@ def kernel(name: str) -> Callable[..., Any]:
 def supported_types(name: str) -> Sequence[dtypes.DType]:
     """Found by tracing, so that the table cannot disagree with the op."""
     if name not in OPS:
-        return dtypes.FLOATING
+        forward = supported_types(name.removesuffix("_grad").removesuffix("_double"))
+        return [dtype for dtype in forward if dtype.is_inexact] or dtypes.FLOATING
     if name not in ELEMENTWISE:
-        return dtypes.ALL
+        return dtypes.ALL if name in REAL_ONLY else dtypes.WITH_COMPLEX
     record, arity, _ = ELEMENTWISE[name]
 
     def accepts(dtype: dtypes.DType) -> bool:
@@ -173,7 +172,7 @@ def supported_types(name: str) -> Sequence[dtypes.DType]:
         except TypeError:
             return False
 
-    return list(filter(accepts, dtypes.ALL))
+    return list(filter(accepts, dtypes.WITH_COMPLEX))
 
 
 def kernel_names() -> Collection[str]:

@@ -15,17 +15,21 @@ from opwright.graph.external import destination
 from opwright.graph.node import Node
 from opwright.graph.recording import OUT, Recording, record, written_to
 from opwright.hosts.host import Host, Plan, Work
+from opwright.hosts.numpy import NUMPY
 from opwright.kernels.nest import Buffer
 from opwright.kernels.packing import is_row_major
 from opwright.kernels.space import extremes
 from opwright.overrides import is_contiguous
 from opwright.stages import plan_for
 
-NUMBERS = (bool, int, float)
+NUMBERS = (bool, int, float, complex)
 
 
-def is_run_time_number(thing: Any) -> bool:
-    return type(thing) in NUMBERS and (type(thing) is not int or INT64.smallest <= thing <= INT64.largest)
+def _is_baked(thing: Any, host: Host) -> bool:
+    """Whether a number cannot be passed at run time, and so is part of the graph."""
+    if type(thing) is complex:
+        return host is not NUMPY
+    return type(thing) is int and not INT64.smallest <= thing <= INT64.largest
 
 
 def _overlaps_itself(buffer: Buffer) -> bool:
@@ -48,8 +52,10 @@ class Request:
     """The operands are plain arrays of the host, Python numbers or None."""
 
     def __init__(self, op: str, host: Host, out: Any, accumulate: bool, operands: Sequence[Any]) -> None:
-        self.op, self.host, self.out, self.accumulate, self.operands = op, host, out, accumulate, list(operands)
-        self.inputs = [self._describe(operand, position) for position, operand in enumerate(operands)]
+        self.op, self.host, self.out, self.accumulate = op, host, out, accumulate
+        self.baked = {position: operand for position, operand in enumerate(operands) if _is_baked(operand, host)}
+        self.operands = [0.0 if position in self.baked else operand for position, operand in enumerate(operands)]
+        self.inputs = [self._describe(operand, position) for position, operand in enumerate(self.operands)]
         self.target = None if out is None else replace(host.describe(op, out), role="out")
         self.flat_length: int | None = None
         self.result: Any = None  # of the function that was recorded, with its derivative rules

@@ -50,7 +50,7 @@ def alias(x: Node) -> Node:
 
 
 def differentiable_args(node: Node) -> Sequence[Node]:
-    if not node.dtype.is_float:
+    if not node.dtype.is_inexact:
         return ()
     return node.args[1:] if node.op == "derived" else node.args
 
@@ -117,7 +117,7 @@ class Cotangent(NamedTuple):
 
 
 def pull_back(outputs: Sequence[Node], cotangents: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
-    seeds = [(y, Cotangent(_like(t, y))) for y, t in zip(outputs, cotangents, strict=True) if y.dtype.is_float]
+    seeds = [(y, Cotangent(_like(t, y))) for y, t in zip(outputs, cotangents, strict=True) if y.dtype.is_inexact]
     found = _pull(seeds, inputs)
     return [ct.value if ct else shapes.zeros_like(x) for x, ct in zip(inputs, found, strict=True)]
 
@@ -200,7 +200,7 @@ def _through_map(node: Node, ct: Cotangent, active: set[Node], totals: _Totals) 
     for position, (partial, arg) in enumerate(zip(record.partials, node.args, strict=False)):
         if partial is None or arg not in active:
             continue
-        value, mask = partial(ct.value, node, *node.args), ct.mask
+        value, mask = record.pulled_back(position, ct.value, node, *node.args), ct.mask
         if mask is not None and not record.keeps_zeros:
             value = OPS["where"](mask, value, 0)
         if record.selects:

@@ -10,7 +10,7 @@ from opwright import dtypes
 from opwright.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT64, DType
 from opwright.graph.node import Node
 
-_CATEGORY = {"bool": 0, "unsigned": 1, "signed": 1, "float": 2}
+_CATEGORY = {"bool": 0, "unsigned": 1, "signed": 1, "float": 2, "complex": 3}
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Habit:
 
     def floating(self, dtype: DType) -> DType:
         """The type of a floating function of `dtype`."""
-        if dtype.is_float:
+        if dtype.is_inexact:
             return dtype
         if not self.integers_widen_floats:
             return FLOAT32
@@ -27,11 +27,11 @@ class Habit:
 
     def quotient(self, dtype: DType) -> DType:
         """The type of a ratio or a mean of `dtype`."""
-        return dtype if dtype.is_float else self.floating(INT64)
+        return dtype if dtype.is_inexact else self.floating(INT64)
 
     def total(self, dtype: DType) -> DType:
         """The type of a sum or a product of `dtype`."""
-        if dtype.is_float:
+        if dtype.is_inexact:
             return dtype
         widen_unsigned = dtype.kind == "unsigned" and self.integers_widen_floats
         return UINT64 if widen_unsigned or dtype is UINT64 else INT64
@@ -41,6 +41,8 @@ class Habit:
             return a
         if a is BOOL:
             return b
+        if a.is_complex or b.is_complex:
+            return self.pair(a.part, b.part).paired
         if a.is_float != b.is_float:
             real, whole = (a, b) if a.is_float else (b, a)
             widened = self.integers_widen_floats and whole.itemsize > 1
@@ -57,8 +59,11 @@ class Habit:
             members = [node.dtype for node in nodes if self._rank(node) == rank]
             if members:
                 found = functools.reduce(self.pair, members)
-                if result is None or _CATEGORY[found.kind] > _CATEGORY[result.kind]:
-                    result = self.floating(INT64) if rank == 2 and found.is_float and result else found
+                if result is None:
+                    result = found
+                elif _CATEGORY[found.kind] > _CATEGORY[result.kind]:
+                    precision = result if result.is_float else self.floating(INT64) if rank == 2 else found
+                    result = precision.paired if found.is_complex else precision if found.is_float else found
         assert result is not None
         return result
 

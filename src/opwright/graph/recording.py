@@ -11,13 +11,19 @@ import numpy as np
 from opwright import dtypes
 from opwright.graph import context, shapes, trees
 from opwright.graph.context import Check
-from opwright.graph.elementwise import cast
+from opwright.graph.elementwise import cast, complex_constant
 from opwright.graph.node import Node
 from opwright.graph.promotion import Habit
 from opwright.graph.simplify import fingerprint, simplify
 
 OUT = -1  # the position of `out` among the inputs
-_KINDS = ("bool", "unsigned", "signed", "float")  # a result may go into an `out` of its own kind or a later one
+_KINDS = (
+    "bool",
+    "unsigned",
+    "signed",
+    "float",
+    "complex",
+)  # a result may go into an `out` of its own kind or a later one
 
 
 @dataclass(eq=False)
@@ -121,6 +127,8 @@ def record(
     def capture(thing: Any) -> Node:
         if isinstance(thing, np.generic) and thing.dtype.name in dtypes.BY_NAME:
             dtype = dtypes.BY_NAME[thing.dtype.name]
+            if dtype.is_complex:
+                return complex_constant(complex(thing), dtype)
             return shapes.constant(float(thing) if dtype.is_float else int(thing), dtype)
         if id(thing) not in nodes:
             array, node = adopt(thing, operands + len(trace.captured))

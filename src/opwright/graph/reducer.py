@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from opwright.dtypes import DType
 from opwright.graph import shapes
+from opwright.graph.elementwise import refuse_complex
 from opwright.graph.node import Node
 from opwright.maths.scalar import Rewriter, Value, constant, walk
 
@@ -53,6 +54,8 @@ class Reducer:
 
     def __call__(self, axes: Sequence[int], *operands: Node) -> list[Node]:
         """The state over `axes`, which hold at least one element."""
+        if operands[0].dtype.is_complex:
+            refuse_complex(self.name, operands[0].dtype)
         shape = shapes.broadcast_shapes(self.name, [operand.shape for operand in operands])
         args = tuple(shapes.broadcast_to(operand, shape) for operand in operands)
         kept = shapes.reduced_shape(shape, axes)

@@ -19,6 +19,7 @@ from opwright.hosts.host import Plan, Work
 from opwright.hosts.numpy import NUMPY
 from opwright.kernels.nest import Buffer
 from opwright.kernels.packing import row_major
+from opwright.kernels.split import as_parts
 
 # (which operands need a gradient, the operands, the results' cotangents or None) -> a gradient or None for each operand
 Backward = Callable[[Sequence[bool], Sequence[Any], Sequence[Any]], Sequence[Any]]
@@ -72,6 +73,7 @@ class ForeignHost:
     def assign(self, out: Any, values: Any) -> None:
         """From an array of the same shape and type. It is moved as bits, which every device can do."""
         source, target = (self.describe("copy", array) for array in (values, out))
+        source, target = (as_parts(buffer) if buffer.dtype.is_complex else buffer for buffer in (source, target))
         bits = dtypes.unsigned(source.dtype.bits)
         output = Output(Node("input", source.shape, bits, (), 0))
         work = Work("copy", self, Recording(None, [output], [], [], False), output, [replace(source, dtype=bits)])

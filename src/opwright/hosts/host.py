@@ -11,10 +11,12 @@ import numpy as np
 
 from opwright.backends.capabilities import Capabilities
 from opwright.graph.external import Destination
+from opwright.graph.node import walk
 from opwright.graph.promotion import Habit
 from opwright.graph.recording import Apply, Output, Recording
 from opwright.kernels.job import Job, job_for
 from opwright.kernels.nest import Buffer
+from opwright.kernels.split import split_complex
 
 
 class Plan(Protocol):
@@ -69,7 +71,12 @@ class Work:
         job = job_for(self.recording, self.inputs, self.out, self.whole)
         for buffer in list(job.arrays.values())[: self.packed]:
             buffer.lay_out(range(len(buffer.shape)))
-        return job
+        return job._replace(nests=split_complex(job.nests))
+
+    @property
+    def uses_complex(self) -> bool:
+        roots = [*[output.node for output in self.recording.outputs], *[check.bad for check in self.recording.checks]]
+        return any(node.dtype.is_complex for node in walk(roots))
 
     def raise_first(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> NoReturn:
         """A kernel reports only that a check failed, so compute each check's arrays to say where."""

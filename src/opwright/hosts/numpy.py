@@ -29,7 +29,10 @@ class NumPyHost:
         items = thing if isinstance(thing, list | tuple) else [thing]
         if masks and any(isinstance(item, masks.MaskedArray) for item in items):
             raise TypeError(f"{op}: a masked array would lose its mask; pass x.filled(value) or x.compressed()")
-        return np.asarray(thing)
+        try:
+            return np.asarray(thing)
+        except ValueError as error:
+            raise ValueError(f"{op}: this {type(thing).__name__} cannot be read as an array: {error}") from None
 
     def adopt_out(self, op: str, out: Any) -> Any:
         if not isinstance(out, np.ndarray):

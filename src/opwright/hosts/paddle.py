@@ -27,19 +27,21 @@ _exchange = Exchange(
 )
 
 
+def _is_inexact(tensor: Any) -> bool:
+    return bool(tensor.is_floating_point() or tensor.is_complex())
+
+
 class _Recorded(paddle.autograd.PyLayer):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, forward: Callable[..., Any], backward: Backward, *operands: Any) -> Any:
         tensors = [operand for operand in operands if isinstance(operand, paddle.Tensor)]
         context.backward_of, context.versions = backward, [tensor.inplace_version for tensor in tensors]
         context.others = [... if isinstance(operand, paddle.Tensor) else operand for operand in operands]
-        context.needs = [
-            isinstance(o, paddle.Tensor) and not o.stop_gradient and o.is_floating_point() for o in operands
-        ]
+        context.needs = [isinstance(o, paddle.Tensor) and not o.stop_gradient and _is_inexact(o) for o in operands]
         context.save_for_backward(*tensors)
         context.set_materialize_grads(False)
         results = forward(*operands)
-        context.mark_non_differentiable(*[result for result in results if not result.is_floating_point()])
+        context.mark_non_differentiable(*[result for result in results if not _is_inexact(result)])
         return results
 
     @staticmethod

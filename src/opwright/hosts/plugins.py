@@ -78,6 +78,8 @@ class PluginHost(ForeignHost):
 
     def plan(self, work: Work) -> Plan:
         supported, plan = ", ".join(map(str, self.capabilities.dtypes)), None
+        if work.uses_complex:
+            return FallbackPlan(work, self, "complex numbers", supported)
         if all(nest.effect.kind in ("store", "reduce", "scatter", "require") for nest in work.job.nests):
             plan = _PluginPlan(work, self)
         lacks = [dtype.name for dtype in dtypes.FLOATING if dtype not in self.capabilities.dtypes]

@@ -24,11 +24,11 @@ from opwright.hosts.viewed import ViewedHost
 from opwright.kernels.nest import Buffer
 from opwright.runtime.exchange import Exchange
 
-_TYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
+_TYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.WITH_COMPLEX}
 _OURS = {theirs: dtype for dtype, theirs in _TYPES.items()}
 _exchange = Exchange(
     (torch.Tensor, torch.nn.Parameter),
-    [operator.attrgetter("requires_grad"), torch.Tensor.is_neg],
+    [operator.attrgetter("requires_grad"), torch.Tensor.is_neg, torch.Tensor.is_conj],
     [torch.is_grad_enabled, lambda: forward_ad._current_level + 1],
 )
 
@@ -90,11 +90,11 @@ class TorchHost(ForeignHost):
             return super().adopt(op, thing)
         if thing.layout is not torch.strided or thing.is_nested or (thing._python_dispatch and not is_fake(thing)):
             raise TypeError(f"{op}: this {type(thing).__name__} has no plain memory; pass a dense, ordinary tensor")
-        return thing.resolve_neg() if thing.is_neg() else thing
+        return thing.resolve_neg().resolve_conj() if thing.is_neg() or thing.is_conj() else thing
 
     def adopt_out(self, op: str, out: Any) -> Any:
         if super().adopt_out(op, out) is not out:
-            raise ValueError(f"{op}: out is a lazily negated view; pass out.resolve_neg()")
+            raise ValueError(f"{op}: out is a lazily negated or conjugated view; pass out.resolve_neg().resolve_conj()")
         if out.is_inference() and not torch.is_inference_mode_enabled():
             raise ValueError(f"{op}: out was made in inference mode and cannot be written outside it; clone it")
         return out

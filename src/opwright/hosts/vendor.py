@@ -29,6 +29,8 @@ class VendorHost(ForeignHost):
 
     def plan(self, work: Work) -> Plan:
         try:
+            if work.uses_complex:
+                raise Lack("complex numbers")
             return _VendorPlan(work, self)
         except Lack as lack:
             return FallbackPlan(work, self, str(lack), ", ".join(map(str, self.capabilities.dtypes)))

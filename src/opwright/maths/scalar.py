@@ -37,7 +37,7 @@ class Value:
     @property
     def number(self) -> float:
         """The value of a constant."""
-        return float.fromhex(self.attr) if self.dtype.is_float else int(self.attr)
+        return float.fromhex(self.attr) if self.dtype.is_inexact else int(self.attr)
 
     def like(self, other: Operand) -> Value:
         """`other` as a value of this type."""
@@ -152,9 +152,9 @@ def rounded(number: float, dtype: DType) -> float:
     """The nearest number of a working type; integers wrap."""
     if dtype is BOOL:
         return int(bool(number))
-    if not dtype.is_float:
+    if not dtype.is_inexact:
         return (int(number) - dtype.smallest) % (1 << dtype.bits) + dtype.smallest
-    if dtype is not FLOAT32:
+    if dtype.part is not FLOAT32:
         return float(number)
     try:
         return float(struct.unpack("<f", struct.pack("<f", number))[0])
@@ -165,7 +165,7 @@ def rounded(number: float, dtype: DType) -> float:
 def constant(number: float, dtype: DType) -> Value:
     # Text keeps -0.0 apart from 0.0 and makes NaN equal to itself.
     exact = rounded(number, dtype)
-    return Value("constant", dtype, (), float(exact).hex() if dtype.is_float else exact)
+    return Value("constant", dtype, (), float(exact).hex() if dtype.is_inexact else exact)
 
 
 def constant_bits(number: float, dtype: DType) -> int:

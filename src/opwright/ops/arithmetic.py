@@ -11,7 +11,7 @@ from opwright import dtypes
 from opwright.dtypes import ALL, BOOL, INT8, NUMERIC, DType
 from opwright.entry import Entry, builtin
 from opwright.graph import context, shapes
-from opwright.graph.elementwise import Elementwise, fits, given, rounded, same
+from opwright.graph.elementwise import Elementwise, fits, given, refuse_complex, rounded, same
 from opwright.graph.node import OPS, Node
 from opwright.maths import combine, division, scalar
 from opwright.maths.scalar import Value, select
@@ -165,6 +165,8 @@ _clipped = Elementwise(
 
 def _clip(x: Node, low: Node | None, high: Node | None) -> Node:
     dtype = context.habit().common([node for node in (given("clip", x), low, high) if node is not None])
+    if dtype.is_complex:
+        refuse_complex("clip", dtype)
     least, most = (-math.inf, math.inf) if dtype.is_float else (dtype.smallest, dtype.largest)
 
     def bound(node: Node | None, limit: float) -> Node:

@@ -39,10 +39,14 @@ def _fill_value(op: str, value: Any, dtype: DType) -> Any:
         return value
     if isinstance(value, np.generic | np.ndarray) and not value.shape:
         value = value.item()
-    if not isinstance(value, int | float):
+    if not isinstance(value, int | float | complex):
         return value
     if dtype is BOOL:
         return bool(value)
+    if dtype.is_complex:
+        return complex(_fill_value(op, value.real, dtype.part), _fill_value(op, value.imag, dtype.part))
+    if isinstance(value, complex):
+        raise TypeError(f"{op}: {dtype} cannot hold the value {value}; choose a complex dtype")
     is_finite = isinstance(value, int) or math.isfinite(value)
     if dtype.is_float:
         overflows = dtype.largest + (1 << (dtype.bias - dtype.fraction_bits - 1))  # the least that rounds to inf
@@ -54,6 +58,12 @@ def _fill_value(op: str, value: Any, dtype: DType) -> Any:
         f"{-dtype.largest:.5g} to {dtype.largest:.5g}" if dtype.is_float else f"{dtype.smallest} to {dtype.largest}"
     )
     raise RangeError(f"{op}: {dtype} cannot hold the value {value} (valid: {limits}); choose another dtype")
+
+
+def _converted(value: Node, dtype: DType, op: str) -> Node:
+    if value.dtype.is_complex and not (dtype.is_complex or dtype is BOOL):
+        raise TypeError(f"{op}: {dtype} cannot hold a value of type {value.dtype}; choose a complex dtype")
+    return rounded(value, dtype, op)
 
 
 @entry
@@ -95,11 +105,12 @@ def _second(model: Value, value: Value) -> Value:
 _shaped_like = helper(
     _second, None, lambda t, *_: t, cost=0, types=lambda op, n: ([n[0].dtype, n[1].dtype], n[1].dtype)
 )
+_shaped_like.for_complex(_second, 0, is_symmetric=True)
 
 
 def _fill_like(x: Node, value: Node, dtype: DType) -> Node:
     x, value = given("full_like", x), given("full_like", value)
-    return _shaped_like(x, shapes.broadcast_to(rounded(value, dtype, "full_like"), x.shape, "full_like"))
+    return _shaped_like(x, shapes.broadcast_to(_converted(value, dtype, "full_like"), x.shape, "full_like"))
 
 
 _full_like = Entry("full_like", _fill_like)
@@ -231,7 +242,7 @@ def _pad(x: Node, value: Node, pad_width: Any) -> Node:
     shape = shapes.checked_shape(
         "pad", [before + n + after for n, (before, after) in zip(x.shape, widths, strict=True)]
     )
-    corner, fill = [before for before, _ in widths], rounded(value, x.dtype, "pad")
+    corner, fill = [before for before, _ in widths], _converted(value, x.dtype, "pad")
     pieces = [(corner, cast(x, x.dtype))]
     for axis, (before, after) in enumerate(widths):
         for start, extent in ((0, before), (before + x.shape[axis], after)):

@@ -42,7 +42,7 @@ def like(function: Callable[..., Any], model: Callable[..., Any]) -> Any:
 
 
 def helper(
-    body: Callable[..., Value], *partials: Partial | None, cost: int = 1, types: TypeRule = floating
+    body: Callable[..., Any], *partials: Partial | None, cost: int = 1, types: TypeRule = floating
 ) -> Elementwise:
     """An op for use in bodies and derivatives only."""
     return Elementwise(body.__name__.lstrip("_"), body, types, cost, partials)

@@ -106,8 +106,8 @@ def _by_exponent(t: Node, result: Node, x: Node, y: Node) -> Node:
 
 
 _power = Elementwise("pow", power.power, counting, 60, (_by_base, _by_exponent))
-_half_power = helper(power.half_power, lambda t, result, x: t / (2 * result), cost=12)
-_SPECIAL_POWERS = {2: square, 0.5: _half_power, -1: lambda x: 1 / x}
+half_power = helper(power.half_power, lambda t, result, x: t / (2 * result), cost=12)
+_SPECIAL_POWERS = {2: square, 0.5: half_power, -1: lambda x: 1 / x}
 ELEMENTWISE["pow"] = Listing(_power, 2, False)
 
 
@@ -117,7 +117,7 @@ def _negative_exponent(position: tuple[int, ...], value: int) -> Exception:
 
 def _pow(x: Node, y: Node) -> Node:
     result = _power(x, y)
-    if not result.dtype.is_float and y.dtype.kind == "signed":
+    if not result.dtype.is_inexact and y.dtype.kind == "signed":
         if y.number is None or y.op == "map":
             context.current().checks.append(Check(y < 0, y, _negative_exponent))
         elif y.number < 0:

@@ -12,7 +12,7 @@ from opwright import dtypes, hosts, overrides
 from opwright.entry import Entry, builtin, entry
 from opwright.graph import shapes
 from opwright.graph.differentiate import Rule, Tangents, derived
-from opwright.graph.elementwise import cast, given
+from opwright.graph.elementwise import cast, given, refuse_complex
 from opwright.graph.node import Node, Pick, Shape
 from opwright.graph.recording import OUT, require_kind
 from opwright.graph.traced import Traced
@@ -62,6 +62,8 @@ def _scattered(op: str, x: Node, updates: Node, route: Route, combine: str) -> N
     picks, shape, found = route
     if given(op, updates).shape != shape and updates.shape:
         raise ValueError(f"{op}: for this x and index, updates must have shape {shape}, but it has {updates.shape}")
+    if x.dtype.is_complex and combine != "sum":
+        refuse_complex(f"{op} with {combine}", x.dtype)
     if updates.size:
         require_kind(op, "updates", updates, "x", x)
     x, updates = cast(x, x.dtype), shapes.broadcast_to(cast(updates, x.dtype, op), shape)

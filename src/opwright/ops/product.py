@@ -13,6 +13,7 @@ from opwright.graph.node import OPS, Node, Pick
 from opwright.maths import scalar
 from opwright.maths.scalar import Value, copysign, select
 from opwright.ops import reducers
+from opwright.ops.complex import complex_product
 from opwright.ops.define import helper
 from opwright.ops.logic import equal, isinf, isnan
 from opwright.ops.reduction import Axes, count, filled, reduction, total, total_type
@@ -61,13 +62,16 @@ def _others_by_tree(row: Node) -> Node:
     return shapes.view(shapes.reshape(others, padded.shape), unmoved, row.shape)
 
 
+def _others_along(x: Node, axes: Axes) -> Node:
+    order = [*[axis for axis in range(x.ndim) if axis not in axes], *axes]
+    moved = shapes.transpose(x, order)
+    tree = _others_by_tree(shapes.reshape(moved, (*moved.shape[: x.ndim - len(axes)], count(x, axes))))
+    return shapes.transpose(shapes.reshape(tree, moved.shape), [order.index(i) for i in range(x.ndim)])
+
+
 def _others(x: Node, axes: Axes) -> Node:
     def tangent(_: Node, tangents: Sequence[Node | None]) -> Node | None:
-        order = [*[axis for axis in range(x.ndim) if axis not in axes], *axes]
-        moved = shapes.transpose(x, order)
-        tree = _others_by_tree(shapes.reshape(moved, (*moved.shape[: x.ndim - len(axes)], count(x, axes))))
-        restored = shapes.transpose(shapes.reshape(tree, moved.shape), [order.index(i) for i in range(x.ndim)])
-        return None if tangents[0] is None else push_forward([x], [tangents[0]], [restored])[0]
+        return None if tangents[0] is None else push_forward([x], [tangents[0]], [_others_along(x, axes)])[0]
 
     counts = [total(cast(found, x.dtype), axes) for found in (equal(x, 0), isinf(x), isnan(x))]
     others = _product_without(x, *reducers.SCALED_PRODUCT(axes, _ordinary_part(x)), *counts)
@@ -79,6 +83,8 @@ def prod(x: Node, axes: Axes) -> Node:
     """The product, which overflows or underflows only if the result does."""
     if not count(x, axes):
         return filled(x, axes, 1)
+    if x.dtype.is_complex:
+        return with_tangent(complex_product(x, axes), x, lambda t, _: total(t * _others_along(x, axes), axes))
     if not x.dtype.is_float:
         return reducers.PRODUCT(axes, x)[0]
     result = _scale(*reducers.SCALED_PRODUCT(axes, x))

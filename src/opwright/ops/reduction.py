@@ -12,14 +12,14 @@ from opwright.dtypes import BOOL, INT32, INT64, DType
 from opwright.entry import Entry, builtin
 from opwright.graph import context, shapes
 from opwright.graph.differentiate import Rule, derived, with_tangent
-from opwright.graph.elementwise import cast, given, rounded
-from opwright.graph.node import Node
+from opwright.graph.elementwise import cast, from_parts, given, refuse_complex, rounded
+from opwright.graph.node import OPS, Node
 from opwright.graph.reducer import Reducer
 from opwright.graph.sizes import SMALL
 from opwright.maths import scalar
 from opwright.maths.scalar import Value
 from opwright.ops import reducers
-from opwright.ops.arithmetic import gate, square, where
+from opwright.ops.arithmetic import gate, imag, real, square, where
 from opwright.ops.define import Array, helper, like
 from opwright.ops.logic import equal, isnan
 
@@ -28,6 +28,7 @@ AxisArgument: TypeAlias = int | Sequence[int] | None
 Body: TypeAlias = Callable[..., Node]  # (x, axes) -> the result, with the reduced axes kept
 
 REDUCTIONS: dict[str, Callable[[DType], DType]] = {}  # the result's type for each
+REAL_ONLY = {"max", "min", "argmax", "argmin", "logsumexp", "softmax", "log_softmax"}
 
 
 class Reduction(Protocol):
@@ -55,13 +56,19 @@ def filled(x: Node, axes: Axes, number: float) -> Node:
 def reduce(op: str, body: Body, x: Node, axis: Any, keepdims: Any, dtype: Any) -> Node:
     """Check the arguments, and run `body` in the more precise of the input's and the result's type."""
     axes = shapes.checked_axes(op, axis, given(op, x).ndim)
+    if x.dtype.is_complex and op in REAL_ONLY:
+        refuse_complex(op, x.dtype)
     natural = REDUCTIONS[op](x.dtype)
     wanted = natural if dtype is None else dtypes.parse(op, dtype)
-    if wanted is not natural and not wanted.is_float and REDUCTIONS[op](INT64) is not INT64:
+    if wanted is not natural and not wanted.is_inexact and REDUCTIONS[op](INT64) is not INT64:
         raise TypeError(f"{op}: dtype is {wanted}, but the result is floating; use a floating type")
     inside = wanted
     if wanted.is_float and x.dtype.is_float:
         inside = builtins.max(wanted.working, x.dtype.working, key=lambda each: each.itemsize)
+    if x.dtype.is_complex and wanted is not BOOL:
+        if not (wanted.is_complex or (wanted.is_float and natural.is_float)):
+            raise TypeError(f"{op}: dtype is {wanted}, but x is {x.dtype}; take its real, imag or abs first")
+        inside = builtins.max(wanted.paired, x.dtype, key=lambda each: each.itemsize)
     result = body(cast(x, inside.working, op), axes)
     result = cast(result, wanted) if dtype is None else rounded(result, wanted)
     return result if keepdims else shapes.without_axes(result, axes)
@@ -99,10 +106,16 @@ def quotient_type(dtype: DType) -> DType:
     return context.habit().quotient(dtype)
 
 
+def real_quotient_type(dtype: DType) -> DType:
+    return quotient_type(dtype).part
+
+
 def total(x: Node, axes: Axes) -> Node:
     """The sum, with the axes kept."""
     if not count(x, axes):
         return filled(x, axes, 0)
+    if x.dtype.is_complex:
+        return from_parts(total(real(x), axes), total(imag(x), axes))
     reducer = reducers.LONG_SUM if x.dtype.is_float and count(x, axes) > SMALL else reducers.SUM
     rule = Rule(
         lambda _, tangents: None if tangents[0] is None else total(tangents[0], axes),
@@ -121,12 +134,17 @@ def sum(x: Node, axes: Axes) -> Node:
 @reduction(quotient_type)
 def mean(x: Node, axes: Axes) -> Node:
     """The arithmetic mean."""
+    if x.dtype.is_complex:
+        return from_parts(*[total(part(x), axes) / count(x, axes) for part in (real, imag)])
     average: Node = total(x, axes) / count(x, axes)
     return average
 
 
 def _variance(x: Node, axis: Any, keepdims: Any, ddof: float, dtype: Any) -> Node:
     def body(x: Node, axes: Axes) -> Node:
+        if x.dtype.is_complex:
+            both: Node = body(real(x), axes) + body(imag(x), axes)
+            return both
         deviations = x - total(x, axes) / count(x, axes)
         variance: Node = total(square(deviations), axes) / builtins.max(count(x, axes) - ddof, 0)
         return variance
@@ -134,7 +152,7 @@ def _variance(x: Node, axis: Any, keepdims: Any, ddof: float, dtype: Any) -> Nod
     return reduce("var", body, x, axis, keepdims, dtype)
 
 
-REDUCTIONS["var"] = quotient_type
+REDUCTIONS["var"] = real_quotient_type
 _var = Entry("var", _variance)
 
 
@@ -237,11 +255,12 @@ def _scaled_root(binade: Value, squares: Value) -> Value:
 _root = helper(_scaled_root, cost=11)
 
 
-@reduction(quotient_type)
+@reduction(real_quotient_type)
 def norm(x: Node, axes: Axes) -> Node:
     """The Euclidean norm, with no overflow or underflow on the way. Its gradient at 0 is 0."""
     if not count(x, axes):
         return filled(x, axes, 0)
+    x = OPS["abs"](x) if x.dtype.is_complex else x
     binade, squares, _ = reducers.SQUARES(axes, x)
     return with_tangent(
         _root(binade, squares), x, lambda t, size: total(t * (x / where(equal(size, 0), math.inf, size)), axes)

@@ -17,6 +17,7 @@ from opwright.transforms.record import array_parameters, record_of
 
 # Relative to the element itself plus the typical size of its array's elements
 TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 1e-5, "float64": 1e-12}
+TOLERANCES |= {"complex64": TOLERANCES["float32"], "complex128": TOLERANCES["float64"]}
 _STEP = 1e-6  # of a central difference in float64, whose error is then near 1e-9
 _DIFFERENCE_TOLERANCE = 1e-6
 
@@ -26,7 +27,13 @@ def _is_floating(thing: Any) -> bool:
 
 
 def _wide(thing: Any) -> Any:
-    return thing.astype(np.float64) if _is_floating(thing) else thing
+    return thing.astype(complex if thing.dtype.kind == "c" else float) if _is_floating(thing) else thing
+
+
+def _normal(random: np.random.Generator, model: Any) -> Any:
+    """Random numbers in the shape of an array, complex if it is."""
+    values = np.asarray(random.standard_normal(model.shape))
+    return values + 1j * random.standard_normal(model.shape) if model.dtype.kind == "c" else values
 
 
 def _arrays(result: Any) -> list[Any]:
@@ -41,7 +48,7 @@ def assert_close(what: str, got: Any, expected: Any, tolerance: float) -> None:
         ours, right = _wide(got), _wide(expected)
         agrees = (ours == right) | ((ours != ours) & (right != right))
         if _is_floating(got):
-            sizes = abs(right[np.isfinite(right)].astype(np.float64))
+            sizes = abs(right[np.isfinite(right)]).astype(np.float64)
             agrees |= ours == _wide(right.astype(got.dtype))  # it may overflow or underflow
             agrees |= np.isfinite(right) & (
                 abs(ours - right) <= tolerance * (abs(right) + sizes.sum() / max(sizes.size, 1))
@@ -109,7 +116,7 @@ class _Check:
         """In a random direction for each argument, against a central difference of the reference."""
         random, (leaves, structure) = np.random.default_rng(0), trees.flatten(results)
         floating = [_is_floating(to_numpy(leaf)) for leaf in leaves]
-        seeds = [random.standard_normal(y.shape).astype(y.dtype) for y in _arrays(results)]
+        seeds = [np.asarray(_normal(random, y), y.dtype) for y in _arrays(results)]
         placed = [self.host.adopt("check_op", seed) if f else None for seed, f in zip(seeds, floating, strict=True)]
         given = dict(enumerate(self.placed()))
         wanted = [position for position, arg in enumerate(self.args) if _is_floating(arg)]
@@ -117,7 +124,7 @@ class _Check:
         pullback = vjp(lambda *args: self.call([*(given | dict(zip(wanted, args, strict=True))).values()]), *chosen)[1]
         for position, gradient in zip(wanted, pullback(trees.unflatten(structure, placed)), strict=True):
             arg = self.args[position]
-            direction, gradient = random.standard_normal(arg.shape), to_numpy(gradient)
+            direction, gradient = _normal(random, arg), to_numpy(gradient)
             if (gradient.shape, gradient.dtype) != (arg.shape, arg.dtype):
                 raise AssertionError(f"{self.name}: the gradient of argument {position} has another shape or type")
             sides = []
@@ -125,8 +132,9 @@ class _Check:
                 moved = [trees.mapped(_wide, each) for each in self.args]
                 moved[position] = moved[position] + step * direction
                 sides.append(_arrays(reference(*moved, **self.attributes)))
-            terms = [_wide(s) * (up - down) for s, up, down, f in zip(seeds, *sides, floating, strict=True) if f]
-            slope, shares = sum(term.sum() for term in terms) / (2 * _STEP), _wide(gradient) * direction
+            pairs = zip(seeds, *sides, floating, strict=True)
+            terms = [(_wide(seed).conj() * (up - down)).real for seed, up, down, f in pairs if f]
+            slope, shares = sum(term.sum() for term in terms) / (2 * _STEP), (_wide(gradient).conj() * direction).real
             size = np.linalg.norm(shares) + sum(np.linalg.norm(term) for term in terms) / (2 * _STEP)
             noise = 1e-15 / _STEP * sum(np.linalg.norm(_wide(side)) for side in sides[0])
             allowed = max(_DIFFERENCE_TOLERANCE, tolerance or 4 * TOLERANCES[arg.dtype.name]) * size + noise
@@ -148,8 +156,8 @@ def check_op(
 ) -> None:
     """Raise AssertionError unless f(*args) is right. The arguments are NumPy arrays, away from any kink of f.
 
-    The reference gets them in float64. By default it is a user's op without its decorator, or a built-in op on the
-    CPU. Besides the values, `checks` names what is checked.
+    The reference gets them in float64 or complex128. By default it is a user's op without its decorator, or a
+    built-in op on the CPU. Besides the values, `checks` names what is checked.
     """
     if unknown := set(checks) - {"layouts", "out", "gradients"}:
         raise ValueError(f"check_op: there is no check named {unknown.pop()!r}; use layouts, out and gradients")

@@ -45,7 +45,7 @@ def run_on(function: Callable[..., Any], args: Sequence[Any], attributes: Attrib
 
 
 def is_floating(leaf: Any) -> bool:
-    return isinstance(leaf, Node) and leaf.dtype.is_float
+    return isinstance(leaf, Node) and leaf.dtype.is_inexact
 
 
 def _variable(op: str, position: int, leaf: Any) -> Node:
@@ -61,10 +61,10 @@ def _scalar(op: str, result: Any, has_aux: bool) -> Node:
         raise TypeError(f"{op}: with has_aux=True the function must return (value, aux)")
     value = result[0] if has_aux else result
     value = as_node(value) if type(value) in NUMBERS else value
-    if not is_floating(value) or value.shape:
+    if not is_floating(value) or value.shape or value.dtype.is_complex:
         found = f"{value.dtype} of shape {value.shape}" if isinstance(value, Node) else type(value).__name__
         raise TypeError(
-            f"{op}: the function must return a floating scalar, but it returned {found}; sum it, or use ow.vjp"
+            f"{op}: the function must return a real floating scalar, but it returned {found}; sum it, or use ow.vjp"
         )
     scalar: Node = value
     return scalar

@@ -94,7 +94,7 @@ def _in_places(leaves: Sequence[Any], tangents: Tangents) -> Tangents:
     """A tangent for each leaf, given one for each node among them. A floating leaf that has none gets zeros."""
     given = iter(tangents)
     pairs = [(leaf, next(given)) if isinstance(leaf, Node) else (None, None) for leaf in leaves]
-    return [shapes.zeros_like(x) if t is None and x is not None and x.dtype.is_float else t for x, t in pairs]
+    return [shapes.zeros_like(x) if t is None and x is not None and x.dtype.is_inexact else t for x, t in pairs]
 
 
 def _with_rules(

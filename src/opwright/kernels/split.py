@@ -1,0 +1,111 @@
+"""Splits complex values into their parts, so that no backend sees a complex type.
+
+An array of the caller's gets a last dimension of 2. A temporary becomes two, which spares its readers a shuffle.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from opwright.graph.elementwise import Elementwise
+from opwright.kernels.nest import Access, Buffer, Index, Nest
+from opwright.maths.pairs import Pair
+from opwright.maths.scalar import Rewriter, Value, constant, select, walk
+
+
+class _Part(NamedTuple):
+    """A part of the result of an op on complex values, as an op on real ones. The expander shares the rest."""
+
+    record: Elementwise
+    paired: tuple[bool, ...]  # for each operand
+    position: int | None  # None if the result is real
+
+    def __repr__(self) -> str:
+        operands = "".join("c" if is_pair else "r" for is_pair in self.paired)
+        return f"{self.record}_{operands}" + ("" if self.position is None else f".{Pair._fields[self.position]}")
+
+    def body(self, *args: Value) -> Value:
+        result = _applied(self.record, self.paired, args)
+        return result if isinstance(result, Value) else result[self.position or 0]
+
+
+@functools.lru_cache(maxsize=1)  # the two parts come one after the other
+def _applied(record: Elementwise, paired: tuple[bool, ...], args: tuple[Value, ...]) -> Value | Pair:
+    pending = iter(args)
+    operands = [Pair(next(pending), next(pending)) if is_pair else next(pending) for is_pair in paired]
+    result: Value | Pair = record.body(*operands)
+    return result
+
+
+def _parts(value: Value, args: Sequence[Sequence[Value]]) -> Sequence[Value]:
+    """One value or two. A read is now (which read, which part)."""
+    dtype, is_complex, flat = value.dtype.part, value.dtype.is_complex, tuple([part for arg in args for part in arg])
+    if value.op in ("load", "position"):
+        return [Value(value.op, dtype, flat, (value.attr, part)) for part in range(1 + is_complex)]
+    if not is_complex and len(flat) == len(args):
+        return [Value(value.op, dtype, flat, value.attr)]
+    if value.op == "call":
+        paired = tuple([len(arg) == 2 for arg in args])
+        return [Value("call", dtype, flat, _Part(value.attr, paired, i)) for i in ((0, 1) if is_complex else (None,))]
+    if value.op == "constant":
+        return [constant(value.number, dtype), constant(0, dtype)]
+    if value.op == "select":
+        return [select(args[0][0], a, b) for a, b in zip(*args[1:], strict=True)]
+    assert value.op == "add", value
+    return [a + b for a, b in zip(*args, strict=True)]
+
+
+def as_parts(buffer: Buffer) -> Buffer:
+    """The same memory as real numbers."""
+    dtype = buffer.dtype.part
+    return replace(buffer, shape=(*buffer.shape, 2), dtype=dtype, strides=(*(buffer.strides or ()), dtype.itemsize))
+
+
+class _Splitter:
+    def __init__(self) -> None:
+        self._buffers: dict[Buffer, Sequence[Buffer]] = {}
+
+    def _accesses(self, access: Access) -> Sequence[Access]:
+        buffer = access.buffer
+        if buffer is None or not buffer.dtype.is_complex:
+            return [access]
+        dtype, strides = buffer.dtype.part, buffer.strides or ()
+        if buffer.role == "temporary":
+            planes = [
+                replace(buffer, dtype=dtype, strides=tuple([stride // 2 for stride in strides])) for _ in range(2)
+            ]
+            return [access._replace(buffer=plane) for plane in self._buffers.setdefault(buffer, planes)]
+        (paired,) = self._buffers.setdefault(buffer, [as_parts(buffer)])
+        return [Access(paired, (*access.indices, Index(part)), access.indirect) for part in range(2)]
+
+    def _nest(self, nest: Nest, values: Sequence[Value], writes: Sequence[Access]) -> Nest:
+        used = sorted({value.attr for value in walk(values) if value.op in ("load", "position")})
+
+        def numbered(value: Value) -> Value | None:
+            is_read = value.op in ("load", "position") and isinstance(value.attr, tuple)
+            return Value(value.op, value.dtype, value.args, used.index(value.attr)) if is_read else None
+
+        reads = [self._accesses(nest.reads[read])[part] for read, part in used]
+        return replace(nest, values=tuple(map(Rewriter(numbered), values)), reads=reads, writes=[*writes])
+
+    def __call__(self, nest: Nest) -> list[Nest]:
+        order = walk(nest.values)
+        if not any(value.dtype.is_complex for value in order):
+            return [nest]
+        parts: dict[Value, Sequence[Value]] = {}
+        for value in order:
+            parts[value] = _parts(value, [parts[arg] for arg in value.args])
+        values = [part for value in nest.values for part in parts[value]]
+        writes = [part for write in nest.writes for part in self._accesses(write)]
+        if nest.effect.kind == "scatter" and len(writes) == 2:
+            return [self._nest(nest, [values[i], *values[2:]], [writes[i]]) for i in range(2)]
+        return [self._nest(nest, values, writes)]
+
+
+def split_complex(nests: Sequence[Nest]) -> list[Nest]:
+    """The buffers must have their layouts."""
+    split = _Splitter()
+    return [part for nest in nests for part in split(nest)]
