@@ -105,6 +105,7 @@ def test_a_million_calls_leak_neither_memory_nor_references():
                         with contextlib.suppress(ValueError, IndexError, TypeError):
                             call()
             gc.collect()
+            sys._clear_type_cache()  # it keeps the names that were last looked up
             watched = small, pooled, out, index, small.dtype, ow.exp
             return list(map(sys.getrefcount, watched)), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 

@@ -10,7 +10,7 @@ from opwright.runtime import keys, objects
 from opwright.runtime.objects import has_type, is_none, release, retained
 from opwright.runtime.words import Argument, Array, Header, Plan, Result, Slot, State, Status
 
-_POOLED_BYTES = 1024  # NumPy has its own pool for smaller blocks
+_POOLED_BYTES = 1  # even for the smallest, the pool is quicker than NumPy's way to its own
 _NUMPY_TRACE_DOMAIN = 389047  # `numpy.lib.tracemalloc_domain`
 
 

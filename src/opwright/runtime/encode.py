@@ -75,6 +75,15 @@ def _result_steps(form: Any, positions: Mapping[Output, int]) -> list[int]:
     return [*steps, Result.TUPLE, len(form.items), *((Result.CALL, id(form.function)) if form.function else ())]
 
 
+def _lone_length(work: Launches, flat_length: int | None) -> int:
+    if len(work.steps) != 1 or work.arena_bytes or work.scratch_bytes or any(work.counts):
+        return -1
+    cuts, nanoseconds, _ = work.steps[0].tiling
+    if flat_length:
+        return cuts[0].tile if [cut.extent for cut in cuts] == [flat_length] else -1
+    return -1 if cuts or nanoseconds > tiling.PARALLEL_NS else 0
+
+
 def encode(
     work: Launches,
     job: Job,
@@ -95,6 +104,7 @@ def encode(
         words[Header.PICOSECONDS_EACH] = math.ceil(1000 * time / flat_length)
     else:
         words[Header.NANOSECONDS] = int(min(time, 1 << 60))
+    words[Header.LONE_LENGTH] = _lone_length(work, flat_length)
     for step in work.steps:
         words += _launch(step, job.inputs - len(captured), captured, flat_length)
     words[Header.ARRAYS_AT] = len(words)

@@ -65,10 +65,11 @@ def _poll_signals(code: Code) -> None:
     code.give(0)
 
 
-def _run_calls(code: Code, job: Word, variables: Word, arguments: Word) -> None:
-    launch = job[_Job.LAUNCH]
+def _run_calls(code: Code, launch: Word, slots: Word, variables: Word, arguments: Word) -> Word:
+    """Whether a check failed. No call follows that, as it might take what was left unwritten for indices."""
+    failed = Cell(code, 0)
     cursor = Cell(code, _cut(launch, launch[Launch.CUTS]))
-    with code.filled_range(0, launch[Launch.CALLS]):
+    with code.filled_range(0, launch[Launch.CALLS]), code.when(failed.value.eq(0)):
         call = cursor.value
         constants = call + 8 * Call.SIZE
         with code.filled_range(0, call[Call.ARGUMENTS] * 8, 8 * _COPIED_WORDS) as offset:
@@ -76,11 +77,10 @@ def _run_calls(code: Code, job: Word, variables: Word, arguments: Word) -> None:
         terms = constants + call[Call.ARGUMENTS] * 8
         cursor.value = terms + call[Call.TERMS] * 24
         with code.range(terms, cursor.value, 24) as term:
-            source = code.select(term[1] < 0, variables + (term[1] ^ -1) * 8, job[_Job.SLOTS] + term[1] * 8)
+            source = code.select(term[1] < 0, variables + (term[1] ^ -1) * 8, slots + term[1] * 8)
             arguments[term[0]] += source[0] * term[2]
-        with code.when(code.call(call[Call.FUNCTION], arguments)):
-            (job + 8 * _Job.STATUS).atomic("max", Status.FAILED_CHECK)
-            code.give(Status.FAILED_CHECK)  # the next call might take what this one left unwritten for indices
+        failed.value = code.call(call[Call.FUNCTION], arguments)
+    return failed.value
 
 
 def _run_block(code: Code) -> None:
@@ -107,7 +107,8 @@ def _run_block(code: Code) -> None:
         with each_cut() as (cut, tile):
             tile[_START] = (tile[_CHUNK] * cut[Cut.TILES_PER_CHUNK] + tile[_STEP]) * cut[Cut.TILE]
             tile[_SIZE] = code.min(cut[Cut.TILE], _extent(code, cut, slots) - tile[_START])
-        _run_calls(code, job, variables, arguments)
+        with code.when(_run_calls(code, launch, slots, variables, arguments)):
+            (job + 8 * _Job.STATUS).atomic("max", Status.FAILED_CHECK)
         with code.when(thread.eq(0)), code.when(job[_Job.THREAD_STATE]):
             code.call("poll_signals", job, launch[Launch.TILE_NANOSECONDS])
         carry = Cell(code, 1)
@@ -179,9 +180,22 @@ def _default_float_mode(code: Code) -> Iterator[None]:
         vectors.call(code.builder, "llvm.x86.sse.ldmxcsr", VOID, theirs.pointer)
 
 
+def _run_lone_tile(code: Code, plan: Word, slots: Word) -> None:
+    """Most small calls need no job, no blocks and no arena."""
+    launch, variables = plan + 8 * Header.SIZE, code.stack((1 + len(TILE_VARIABLES)) * 8)
+    tile, arguments = variables + 8, code.stack((launch[Launch.MOST_ARGUMENTS] + _COPIED_WORDS) * 8)
+    tile[_START] = tile[_CHUNK] = tile[_STEP] = 0
+    tile[_SIZE] = slots[Slot.LENGTH]
+    with _default_float_mode(code):
+        failed = _run_calls(code, launch, slots, variables, arguments)
+    code.give(code.select(failed, Status.FAILED_CHECK, Status.DONE))
+
+
 def _run_plan(code: Code) -> None:
     """run_plan(plan, slots): a `Status`. The caller holds the GIL."""
     plan, slots = code.args
+    with code.when(slots[Slot.LENGTH] <= plan[Header.LONE_LENGTH]):
+        _run_lone_tile(code, plan, slots)
     job, pooled = code.stack(8 * _Job.SIZE), plan[Header.ARENA_BYTES] > _STACK_ARENA_BYTES
     slots[Slot.ARENA] = code.stack(_STACK_ARENA_BYTES)
     with code.when(pooled):

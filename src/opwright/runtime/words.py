@@ -20,7 +20,8 @@ class Header(IntEnum):
     RESULT_AT = 9
     COUNTS_AT = 10  # in the arena
     COUNTS = 11  # if there are any, the arrays are made just before the last launch, with their total as the length
-    SIZE = 12
+    LONE_LENGTH = 12  # up to this length the plan is one tile of one launch, with no arena; -1 if it never is
+    SIZE = 13
 
 
 class Launch(IntEnum):
