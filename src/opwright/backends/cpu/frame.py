@@ -19,7 +19,8 @@ from opwright.maths import portable
 from opwright.maths.scalar import Rewriter, Value, eager_args, walk
 
 FAILED = 1
-ROWS_AHEAD = 8  # of a gather or a scatter: enough lines in flight to cover the latency of memory
+_ROW_BYTES_AHEAD = 8192  # in a gather or a scatter: enough lines in flight to cover the latency of memory
+_MOST_ROWS_AHEAD = 32
 _PREFETCHED_BYTES = 1024  # of a row; by its end the hardware has noticed the stream
 # Smaller results are likely to be in cache for their reader; larger ones would only push the input out.
 _BYPASS_CACHE_BYTES = 24 << 20
@@ -216,6 +217,11 @@ class Frame:
             with self.code.when(misfit.eq(0)):
                 self.code.call("llvm.x86.sse.sfence", result=VOID)
 
+    def rows_ahead(self) -> Word:
+        sizes = [stream.dtype.itemsize for stream in self.streams if stream.dtype and stream.indirect]
+        row = self.code.min(self.extents[-1] * max(sizes), _PREFETCHED_BYTES)
+        return self.code.min(self.code.word(_ROW_BYTES_AHEAD) // row, _MOST_ROWS_AHEAD)
+
     def prefetch_row(self, stream: int, jump: Number = 0) -> None:
         dtype, first = self.streams[stream].dtype, self.addresses[stream] + jump
         if dtype and self.streams[stream].step == 1:
@@ -236,10 +242,12 @@ class Frame:
         axis, code = len(positions), self.code
         if axis == count:
             return body(list(positions))
+        # Short rows overlap by themselves.
+        ahead = self.rows_ahead() if self.gathered_rows(axis) and not self.program.row else None
         with code.filled_range(0, self.extents[axis]) as position:
-            if self.gathered_rows(axis) and not self.program.row:  # short rows overlap by themselves
+            if ahead is not None:
                 with code.when(self.is_far), self.unchecked():  # noqa: SIM117
-                    with self.moved(axis, code.min(position + ROWS_AHEAD, self.extents[axis] - 1)):
+                    with self.moved(axis, code.min(position + ahead, self.extents[axis] - 1)):
                         self.prefetch_gathered_rows(axis)
             with self.moved(axis, position):
                 self.outer_loops(count, body, [*positions, position])

@@ -28,7 +28,9 @@ ENTRY = "nest"
 _OWNERS = -1  # the axis of a scatter's destinations
 _LOADED_NESTS = 4096  # beyond these, code stays loaded only while a plan uses it
 _FAR_BYTES = 1 << 20  # about what the second-level cache holds
+_FAR_ROWS_BYTES = 6 << 20  # long rows come from the last-level cache fast enough
 _UNCACHED_BYTES = 24 << 20  # about what the last-level cache holds
+_LONGER_TILES = 8  # times; still short enough for Ctrl-C
 _COSTLY_UPDATE = 40  # instructions
 
 
@@ -141,6 +143,10 @@ def _with_owners(scheduled: Scheduled, tiles: Tiling, threads: int) -> Tiling:
     return tiles._replace(cuts=[Cut(_OWNERS, extent, -(-extent // owners)), *tiles.cuts])
 
 
+def _lengthened(cut: Cut) -> Cut:
+    return cut._replace(tile=min(cut.tile * _LONGER_TILES, cut.extent)) if cut.chunks == 1 else cut
+
+
 def _stages(kernel: Kernel, threads: int) -> list[_Stage]:
     nests = [schedule(loops, host_target()) for loops in merged_loops(kernel)]
     tiles = tiling.tile(nests)
@@ -148,6 +154,8 @@ def _stages(kernel: Kernel, threads: int) -> list[_Stage]:
         return [stage for part in kernel.parts for stage in _stages(part, threads)]
     if nests[-1].program.effect.kind == "scatter":
         tiles = _with_owners(nests[-1], _in_input_order(nests[-1].loops, tiles), threads)
+        if len(nests) == 1:  # nothing has to stay in cache, and each tile starts its prefetching cold
+            tiles = tiles._replace(cuts=[*tiles.cuts[:-1], _lengthened(tiles.cuts[-1])])
     stages = [_Stage(nests, tiles)]
     for program, loops in nests:
         reducer, states = program.effect.reducer, loops.nest.written
@@ -171,9 +179,10 @@ def _is_far(loops: Loops) -> bool:
     """Whether some rows are likely to be missing from the cache when they are needed."""
     if loops.nest.effect.reducer and any(read.buffer and read.buffer.nbytes > _UNCACHED_BYTES for read in loops.reads):
         return True
-    long_rows = loops.nest.effect.kind == "scatter" and loops.extents[-1] > SMALL and not loops.reduced[-1]
-    addresses = [address for address in (*loops.reads, *loops.writes) if address.indirect or long_rows]
-    return any(address.buffer and address.buffer.nbytes > _FAR_BYTES for address in addresses)
+    is_scatter, accesses = loops.nest.effect.kind == "scatter", (*loops.reads, *loops.writes)
+    long_rows = loops.extents[-1] > SMALL and not (is_scatter and loops.reduced[-1])
+    sizes = [a.buffer.nbytes for a in accesses if a.buffer and (a.indirect or (is_scatter and long_rows))]
+    return max(sizes, default=0) > (_FAR_ROWS_BYTES if long_rows else _FAR_BYTES)
 
 
 class _Binder:

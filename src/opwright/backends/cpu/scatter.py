@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from opwright.backends.cpu import bits, vectors
 from opwright.backends.cpu.code import Cell, Variable, Word
-from opwright.backends.cpu.frame import ROWS_AHEAD, Frame
+from opwright.backends.cpu.frame import Frame
 from opwright.backends.cpu.memory import Span
 from opwright.backends.cpu.vectors import Register
 from opwright.dtypes import INT64, UINT8
@@ -179,9 +179,10 @@ class Scatter:
         frame, code, count = self.frame, self.code, self._list(self.bits, length)
         if frame.program.row and frame.program.registers:
             return self._each_short(count, update)
+        distance = frame.rows_ahead()
         with code.range(0, count) as entry:
             with code.when(frame.is_far), frame.unchecked():
-                ahead = bits.position(self.listed, code.min(entry + ROWS_AHEAD, count - 1))
+                ahead = bits.position(self.listed, code.min(entry + distance, count - 1))
                 with frame.moved(self.axis, ahead):
                     frame.prefetch_row(self.stream, self.jumps[ahead])
                     frame.prefetch_gathered_rows(self.axis)
