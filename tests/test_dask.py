@@ -77,3 +77,20 @@ def test_on_a_cluster_of_processes():
         np.testing.assert_allclose(ow.logsumexp(*chunked(X)).compute(), scipy.special.logsumexp(X), rtol=1e-14)
         np.testing.assert_allclose(client.submit(soft_distances, X, Y, -0.1).result(), soft_distances(X, Y, -0.1))
         assert set(client.run(ow.get_num_threads).values()) == {1}
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: ow.sum(x, 0),
+        lambda x: ow.var(x, 0),
+        ow.logsumexp,
+        ow.argmax,
+        lambda x: ow.softmax(x, 0),
+        lambda x: ow.scatter_nd_add(x, INDEX, Y),
+        ow.op(lambda x: x[31::2].sum(0)),
+    ],
+)
+def test_empty_blocks_count_for_nothing(function):
+    x = da.from_array(X, ((0, 30, 0, 1, 59, 0), (0, 40)))
+    np.testing.assert_allclose(function(x).compute(scheduler="sync"), function(X), rtol=1e-12)

@@ -41,6 +41,13 @@ def _unchanged(block: Any, *others: Any, **options: Any) -> Any:
     return block
 
 
+def _without_empty_blocks(array: Any) -> Any:
+    """Filtering leaves them, and a reducer has no state for one."""
+    if not isinstance(array, da.Array) or not array.size or all(map(all, array.chunks)):
+        return array
+    return array.rechunk(tuple(tuple(filter(None, sizes)) for sizes in array.chunks))
+
+
 class Lazy:
     """`operands` are Dask arrays and Python numbers."""
 
@@ -51,7 +58,7 @@ class Lazy:
     def result(self, root: Node, dtype: DType) -> Any:
         for node in walk([root], lambda node: () if node in self._arrays else node.args):
             if node not in self._arrays and not _is_fused(node):
-                self._arrays[node] = self._cut(node)
+                self._arrays[node] = _without_empty_blocks(self._cut(node))
         return self._blockwise([root], functools.partial(tasks.stored, dtype), dtype.numpy)
 
     def checked(self, array: Any, check: Check) -> Any:
@@ -70,7 +77,7 @@ class Lazy:
 
     def _refuse(self, what: str) -> Exception:
         return TypeError(
-            f"{self._op}: {what} cannot run block by block on Dask arrays; do it with Dask's own function outside the op"
+            f"{self._op}: {what} cannot run block by block on Dask arrays; use Dask's own function outside the op"
         )
 
     def _cut(self, node: Node) -> Any:
