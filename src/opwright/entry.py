@@ -12,7 +12,7 @@ from opwright import hosts, overrides
 from opwright.autograd import RecordedPlan
 from opwright.dtypes import DType
 from opwright.dynamo import make_compilable
-from opwright.graph import context, traced, trees
+from opwright.graph import context, integers, traced, trees
 from opwright.graph.elementwise import as_node, cast
 from opwright.graph.node import OPS, Operators
 from opwright.graph.recording import Apply, Recording, assembled
@@ -158,7 +158,8 @@ class Entry:
         return overrides.overridden(owner, nodes, static, result) if overrides.kernels else result
 
     def traced(self, static: Any, out: Any, accumulate: bool, operands: Sequence[Any], boxes: bool) -> Any:
-        result = self._applied([None if o is None else traced.unboxed(o) for o in operands], static)
+        nodes = [None if o is None else traced.unboxed(o) for o in operands]
+        result = self._applied(integers.settled(nodes) if boxes and self.is_elementwise else nodes, static)
         if isinstance(out, Traced):
             return out.assign(self.name, result, accumulate)
         if out is not None:

@@ -27,6 +27,7 @@ class Trace:
     captured: list[Any] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     read_a_number: bool = False
+    bounds: dict[Node, tuple[int, int]] = field(default_factory=dict)  # of integers computed from Python's
 
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)

@@ -4,24 +4,18 @@ from __future__ import annotations
 
 import inspect
 import math
-import operator
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NoReturn, Self
 
-from opwright.dtypes import INT64
-from opwright.graph import context, spellings, trees
+from opwright.graph import context, integers, spellings, trees
 from opwright.graph.elementwise import as_node, cast
-from opwright.graph.node import OPS, Node, Operators, Shape, walk
+from opwright.graph.node import OPS, Node, Operators, Shape
 from opwright.graph.recording import written_to
 
 _LIBRARIES = {"opwright", "numpy", "scipy", "torch"}
-_INTEGER_OPERATIONS: dict[str, Callable[..., int]] = {
-    "add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "floor_divide": operator.floordiv,
-    "remainder": operator.mod, "negative": operator.neg, "cast_int64": int, "reshape": int,
-}  # fmt: skip
 
 
 class TraceError(TypeError):
@@ -45,22 +39,6 @@ def _in_place(name: str) -> Callable[[Traced, Any], Traced]:
         return result if self.node.number is not None or not self.shape else self.assign(name, result.node)
 
     return update
-
-
-def _python_integer(node: Node) -> int | None:
-    """The value of an integer argument, or of arithmetic on such."""
-    values: dict[Node, int] = {}
-    for step in walk([node]):
-        operation = _INTEGER_OPERATIONS.get(step.attr.name if step.op == "map" else step.op)
-        if step.shape or step.dtype is not INT64:
-            return None
-        if operation:
-            values[step] = operation(*[values[arg] for arg in step.args])
-        elif step.op == "constant" or (step.op == "input" and step.number is not None):
-            values[step] = int(step.attr if step.number is None else step.number)
-        else:
-            return None
-    return values[node]
 
 
 class _TorchSize(int):
@@ -133,13 +111,10 @@ class Traced(Operators):
         return (self[position] for position in range(len(self)))
 
     def _operate(self, name: str, *operands: Any) -> Any:
-        result = OPS[name](*operands)
         numbers = [o.node.number if isinstance(o, Traced) else o for o in operands]
         if all(type(number) in (bool, int, float) for number in numbers):
-            node = result.node.with_args(result.node.args)
-            node.number = {"bool": False, "float": 0.0}.get(node.dtype.kind, 0)
-            return Traced(node)
-        return result
+            return Traced(integers.operate(name, list(map(unboxed, operands))))
+        return OPS[name](*operands)
 
     def __eq__(self, other: object) -> Any:
         return NotImplemented if other is None else self._operate("equal", self, other)
@@ -164,10 +139,9 @@ class Traced(Operators):
         refuse("A branch on a traced value", "use ow.where, or make the parameter keyword-only")
 
     def __index__(self) -> int:
-        value = _python_integer(self.node)
+        value = integers.value_of(self.node)
         if value is None:
             refuse("Using a traced value as a Python integer", "make the parameter keyword-only, or use astype")
-        self._trace.read_a_number = True
         return value
 
     def __float__(self) -> NoReturn:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 
 class Branch(NamedTuple):
     kind: Any  # a type
@@ -32,7 +34,7 @@ def is_plain(structure: Structure) -> bool:
 def _holds_only_numbers(tree: Any) -> bool:
     if type(tree) is list:
         return all(map(_holds_only_numbers, tree))
-    return type(tree) in (bool, int, float)
+    return type(tree) in (bool, int, float) or isinstance(tree, np.number | np.bool_)
 
 
 def _visit(item: Any, leaves: list[Any], lists_are_arrays: bool) -> Structure:

@@ -1,0 +1,46 @@
+"""Python numbers that are run-time values keep Python's arithmetic."""
+
+import numpy as np
+import pytest
+
+import opwright as ow
+
+X = np.arange(1.0, 13.0)
+
+
+@pytest.mark.parametrize(
+    ("function", "numbers"),
+    [
+        (lambda x, flag: x * (flag + flag - -flag + True), [True, False]),
+        (lambda x, n: x * n**-1, [3, -2]),
+        (lambda x, n: x * 10**-n, [0, 2, 3, -2]),
+        (lambda x, n: x * 2 ** (n - 3), [2, 3]),
+        (lambda x, n: x * (n * n * n), [2**20, 2**21 - 1, 2**21, 2**21 + 1, -(2**40)]),
+        (lambda x, n: x * 2**n, [32, 62, 63, 70]),
+        (lambda x, n: x[: abs(n) ** 2], [-2, -3]),
+        (lambda x, n: x.astype("int8") < n * n, [8, 11, 12, 15]),
+        (lambda x, n: x.astype("uint8") > n - 7, [4, 7, 9]),
+    ],
+)
+def test_arithmetic_on_numbers_is_pythons(function, numbers):
+    fused = ow.op(function)
+    for number in numbers * 2:
+        np.testing.assert_allclose(fused(X, number), function(X, number), rtol=1e-15, strict=True)
+
+
+def test_a_computed_integer_must_fit_the_array():
+    fused, x = ow.op(lambda x, n: ow.add(x, n * n)), np.ones(2, np.int32)
+    assert fused(x, 40_000).tolist() == [1_600_000_001] * 2
+    with pytest.raises(OverflowError, match="2500000000 does not fit int32"):
+        fused(x, 50_000)
+
+
+def test_ordinary_integer_arithmetic_is_traced_once():
+    fused = ow.op(lambda x, n: x * (n * n - 3) + 2**n)
+    for n in range(8, 16):
+        assert fused(np.ones(2, np.int32), n).tolist() == [n * n - 3 + 2**n] * 2
+    assert len(fused.opwright.entry._state[0]) == 1
+
+
+def test_a_list_of_numpy_scalars_is_an_array():
+    np.testing.assert_array_equal(ow.op(lambda x: x * 2)(list(X)), X * 2, strict=True)
