@@ -167,5 +167,5 @@ def test_paddles_gradient_ops():
 def test_unknown_paddle_names_are_errors():
     with pytest.raises(ValueError, match="no op named 'conv2d'"):
         ow.run_op("conv2d", {"X": X})
-    with pytest.raises(TypeError, match="unexpected keyword argument 'beta'"):
-        ow.run_op("softplus", {"X": X}, {"beta": 2})
+    with pytest.raises(TypeError, match="unexpected keyword argument 'gamma'"):
+        ow.run_op("softplus", {"X": X}, {"gamma": 2})

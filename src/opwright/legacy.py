@@ -13,7 +13,9 @@ from typing import Any
 
 from opwright.graph.node import OPS
 from opwright.ops.define import ELEMENTWISE
+from opwright.ops.reduction import REDUCTIONS
 from opwright.registry import kernel, kernel_names
+from opwright.transforms.op import op as fused_op
 from opwright.transforms.pullback import vjp
 
 _GRAD = "@GRAD"
@@ -21,7 +23,8 @@ _OPS = {
     "where_index": "argwhere", "fill_constant": "full", "fill_any_like": "full_like", "fill_zeros_like": "zeros_like",
     "cast": "astype", "concat": "concatenate", "arg_max": "argmax", "arg_min": "argmin", "less_than": "less",
     "greater_than": "greater", "bitwise_not": "bitwise_invert", "assign": "positive", "swish": "silu",
-    "index_select": "take", "gather": "take", "sub": "subtract", "mul": "multiply", "div": "divide", "mod": "remainder",
+    "index_select": "take", "gather": "take", "sub": "subtract", "div": "divide", "mod": "remainder",
+    "elementwise_mul": "multiply",  # a plain mul is a matrix product
     "floordiv": "floor_divide", "elementwise_max": "maximum", "elementwise_min": "minimum", "frobenius_norm": "norm",
 }  # fmt: skip
 _PARAMETERS = {
@@ -29,16 +32,41 @@ _PARAMETERS = {
     "out_dtype": "dtype", "pad_value": "value", "factor": "y", "ValueTensor": "value", "ShapeTensor": "shape",
     "StartsTensor": "starts", "EndsTensor": "ends", "StridesTensor": "strides", "AxisTensor": "axis",
 }  # fmt: skip
+# Paddle's gradient ops for these get the result y and not x. Each gives dx from y, dy and the axis.
+_FROM_RESULT: dict[str, Callable[..., Any]] = {
+    "tanh": lambda y, dy, axis: dy * (1 - y) * (1 + y),
+    "sigmoid": lambda y, dy, axis: dy * y * (1 - y),
+    "sqrt": lambda y, dy, axis: dy / (2 * y),
+    "rsqrt": lambda y, dy, axis: dy * -0.5 * y * y * y,
+    "expm1": lambda y, dy, axis: dy * (y + 1),
+    "softmax": lambda y, dy, axis: y * (dy - (y * dy).sum(axis, keepdims=True)),
+    "log_softmax": lambda y, dy, axis: dy - y.exp() * dy.sum(axis, keepdims=True),
+}
 _RESULTS = {"stack": "Y", "take_along_axis": "Result"}
 # Hints to Paddle's own runtime, which change no value
 _IGNORED = {
     "use_mkldnn", "use_onednn", "use_cudnn", "mkldnn_data_type", "infer_flags", "in_dtype", "force_cpu", "place_type",
     "is_test", "data_format", "op_role", "op_role_var", "op_namescope", "op_callstack", "op_device",
 }  # fmt: skip
+_ONLY_AXIS = (0, -1, [0], [-1], (0,), (-1,))  # Paddle lets these name an array of rank 0
 _TYPE_CODES = {
     -1: None, 0: "bool", 1: "int16", 2: "int32", 3: "int64", 4: "float16", 5: "float32", 6: "float64", 20: "uint8",
     21: "int8", 22: "bfloat16",
 }  # fmt: skip
+
+
+@fused_op
+def _from_result(y: Any, dy: Any, *, name: str, axis: int) -> Any:
+    return _FROM_RESULT[name](y, dy, axis)
+
+
+def _is_named(value: Any) -> bool:
+    """Whether it is an op test's list of (name, array)."""
+    return isinstance(value, list) and bool(value) and isinstance(value[0], tuple) and isinstance(value[0][0], str)
+
+
+def _is_attribute(slot: str) -> bool:
+    return slot.endswith(("Tensor", "TensorList"))
 
 
 def _our_name(op: str) -> str:
@@ -56,13 +84,17 @@ def _arguments(op: str, name: str, inputs: Mapping[str, Any], attributes: Mappin
     by_place = {"x": parameters[0], "y": parameters[1 % len(parameters)], "index": "indices", "condition": "x"}
     found = {}
     for given, value in (*attributes.items(), *inputs.items()):
-        parameter = _PARAMETERS.get(given, given.lower())
-        if isinstance(value, list) and value and isinstance(value[0], tuple) and isinstance(value[0][0], str):
-            value = [array for _, array in value]  # an op test's list of (name, array)
-        if given.endswith("Tensor"):
+        parameter = _PARAMETERS.get(given.removesuffix("List"), given.lower())
+        if _is_named(value):
+            value = [array for _, array in value]
+        if given.endswith("TensorList"):
+            value = [array.item() for array in value]
+        elif given.endswith("Tensor"):
             value = value.item() if parameter in ("value", "axis") else value.tolist()
         if given not in _IGNORED:
             found[parameter if parameter in parameters else by_place.get(parameter, parameter)] = value
+    if "ValueTensor" in inputs:
+        found.pop("str_value", None)
     if "dtype" in found:
         code = found["dtype"]
         found["dtype"] = (
@@ -87,6 +119,17 @@ def _translate(op: str, name: str, arguments: dict[str, Any]) -> Callable[[Any],
         arguments.setdefault("axis", 0)
     if any(is_all) or (isinstance(arguments.get("axis"), list | tuple) and not arguments["axis"]):
         arguments["axis"] = None
+    if name in REDUCTIONS and getattr(arguments.get("x"), "ndim", 1) == 0 and arguments.get("axis") in _ONLY_AXIS:
+        arguments["axis"] = None
+    if op == "sum" and isinstance(arguments.get("x"), list):  # it adds arrays to each other
+        arguments.update(x=OPS["stack"](arguments["x"]), axis=0)
+    if name == "full_like":
+        arguments.setdefault("value", 0.0)
+    if name == "softplus":
+        arguments.pop("threshold", None)  # beyond it Paddle gives x itself, to avoid an overflow that we do not have
+        if (beta := arguments.pop("beta", 1)) != 1:
+            arguments["x"] = arguments["x"] * beta
+            return lambda result: result / beta
     if name in ELEMENTWISE and "axis" in arguments:
         _broadcast_from(arguments.pop("axis"), arguments)
     if text := arguments.pop("str_value", ""):
@@ -141,15 +184,21 @@ def _backward(op: str, inputs: Mapping[str, Any], attributes: Mapping[str, Any])
     cotangent = _slot(op, inputs, result + _GRAD)
     if name in ELEMENTWISE and ELEMENTWISE[name].takes_result:
         return {"X" + _GRAD: kernel(f"{name}_grad")(_point(op, name, inputs), cotangent)}
+    if name in _FROM_RESULT and "X" not in inputs:
+        point = _slot(op, inputs, "X", "Out")
+        return {"X" + _GRAD: _from_result(point, cotangent, name=name, axis=attributes.get("axis", -1))}
     given = {slot: array for slot, array in inputs.items() if slot not in (result, result + _GRAD)}
     given = {"X": cotangent, **given} if name == "scatter_nd_add" else given
-    slots: Sequence[str] = [slot for slot in given if not slot.endswith("Tensor")]
+    slots: Sequence[str] = [slot for slot in given if not _is_attribute(slot)]
 
     def function(*arrays: Any) -> Any:
         return _forward(forward, given | dict(zip(slots, arrays, strict=True)), attributes)
 
     gradients = vjp(function, *[given[slot] for slot in slots])[1](cotangent)
-    return {slot + _GRAD: gradient for slot, gradient in zip(slots, gradients, strict=True) if gradient is not None}
+    found = {slot: gradient for slot, gradient in zip(slots, gradients, strict=True) if gradient is not None}
+    for slot in [slot for slot in found if _is_named(given[slot])]:
+        found[slot] = [(label + _GRAD, dx) for (label, _), (_, dx) in zip(given[slot], found[slot], strict=True)]
+    return {slot + _GRAD: gradient for slot, gradient in found.items()}
 
 
 def run_op(op: str, inputs: Mapping[str, Any], attributes: Mapping[str, Any] | None = None) -> dict[str, Any]:
