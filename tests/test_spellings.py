@@ -51,6 +51,11 @@ np.outer(x[0], y[1]), np.inner(x, y), np.vdot(x, y), np.tensordot(x, y, ([0, 2],
 np.rint((x * 9) // 1 / 2 - 2), np.round(x * 9 - 4), np.diagonal(x, 1), np.diag(x[0]), np.diag(x[0, 0]), np.trace(x)
 np.tril(x), np.triu(x, 1), np.tril(x[0], k=-1), np.cross(x, y, axis=1), np.subtract.outer(x[0], y[0, 0])
 np.nan_to_num(np.where(x > 0.7, np.nan, np.where(x < 0.3, -np.inf, x))), x[Y[..., 0] > 0.5], np.sum(x, 0, np.float64)
+np.round(x * 99, 1), np.around(x * 99, -1), np.arctan2(np.rint(-x / 2), -1), np.floor(np.log10(10 ** np.floor(x * 25)))
+np.average(x, 1), np.average(x, 2, y[0, 0]), np.average(x, weights=Y), np.ptp(x, 0), np.count_nonzero(x > y, 1)
+np.isclose(x, y, atol=0.2), np.nansum(np.where(x > y, np.nan, x), 0), np.atleast_2d(x[0, 0]), np.atleast_1d(x.sum())
+np.flipud(x), np.fliplr(x), np.matrix_transpose(x), np.vecdot(x, y), np.deg2rad(x), np.rad2deg(x)
+x[:, Y[0, :, 0] > 0.5], x[[True, False, True, True]], x[..., Y[0] > 0.5], x[None, 1, :, Y[0, 0] > 0.5]
 np.take(x, ROWS, 1), np.take_along_axis(x, x.argmax(1, keepdims=True), 1)
 """.strip().splitlines()
 
@@ -75,10 +80,13 @@ F.softplus(x, beta=2), F.logsigmoid(x), F.leaky_relu(x - y), F.linear(x, y[0], y
 torch.where(x > y, x, 0.0) + x.clamp(min=0.3) + x.masked_fill(x > y, -1.0) + x.where(x > 0.5, y).detach()
 x.gather(1, x.argmax(dim=1, keepdim=True)), torch.einsum("bij,bkj->bik", x, y), torch.bmm(x, y.mT)
 F.normalize(x), F.layer_norm(x, (3, 5), y[0], y[1]), x.sum(1, True), x.tril(diagonal=1), x + x.new_ones(3, 5)
+torch.cross(x[:, :, :3], y[:, :, :3]), torch.log_softmax(x, 1, torch.float32), torch.add(x, y, alpha=2), x.flip(0, 1)
+x.narrow(2, -3, 2), x.unflatten(0, (2, -1)), F.elu(x - y, 2.0), F.hardtanh(3 * x), F.rms_norm(x, (5,), y[0, 0])
 torch.roll(x, 1, 0), torch.squeeze(x[:1], 1), x.repeat_interleave(2, dim=0), torch.zeros_like(x)
 """.strip().splitlines()
 
 
+@pytest.mark.filterwarnings("ignore:Using torch.cross")
 @pytest.mark.parametrize("code", TORCH)
 def test_torch_spellings(code):
     torch = pytest.importorskip("torch")
@@ -98,6 +106,12 @@ def test_methods_follow_the_library_of_the_arrays(code):
     torch = pytest.importorskip("torch")
     function = eval(f"lambda x: ({code})", {"torch": torch, "Y_TENSOR": torch.from_numpy(Y)})
     assert_same(ow.op(function)(torch.from_numpy(X)), function(torch.from_numpy(X)))
+
+
+def test_a_matrix_norm_is_not_taken_for_a_vector_norm():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(ValueError, match="matrix norm of order 1"):
+        ow.op(lambda x: torch.linalg.norm(x, 1, dim=[0, 1]))(X)
 
 
 def _random_key(random):

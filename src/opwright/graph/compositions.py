@@ -7,6 +7,8 @@ import math
 import string
 from typing import Any
 
+import numpy as np
+
 from opwright import dtypes
 from opwright.graph import shapes
 from opwright.graph.node import OPS
@@ -70,7 +72,61 @@ def rint(x: Any) -> Any:
     """The nearest integer, with ties to the even one."""
     below = apply("floor", x)
     rest = x - below
-    return apply("where", (rest > 0.5) | ((rest == 0.5) & (below % 2 == 1)), below + 1, below)
+    above = apply("where", below == -1, below * 0, below + 1)  # zero keeps the sign of x
+    return apply("where", (rest > 0.5) | ((rest == 0.5) & (below % 2 == 1)), above, below)
+
+
+def round_to(x: Any, decimals: int = 0) -> Any:
+    if not dtypes.parse("round", x.dtype).is_float:
+        return +x if decimals >= 0 else round_to(x.astype("float64"), decimals).astype(x.dtype)
+    scale = 10.0 ** abs(decimals)
+    return rint(x * scale) / scale if decimals > 0 else rint(x / scale) * scale if decimals else rint(x)
+
+
+def log10(x: Any) -> Any:
+    """Exact at powers of ten, where it is so often rounded down."""
+    y = apply("log", x) / math.log(10)
+    whole = apply("floor", y + 0.5)
+    is_power = apply("isfinite", y) & (10**whole == x)
+    return y + apply("stop_gradient", apply("where", is_power, whole - y, 0))
+
+
+def average(x: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
+    if weights is None:
+        return apply("mean", x, axis, keepdims=keepdims)
+    weights = apply("expand_dims", weights, ())
+    if weights.shape != x.shape:
+        at = shapes.checked_axis("average", axis, x.ndim)
+        weights = weights.reshape([n if i == at else 1 for i, n in enumerate(x.shape)])
+    return apply("sum", weights * x, axis, keepdims=keepdims) / apply("sum", weights, axis, keepdims=keepdims)
+
+
+def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
+    a, b = a * 1.0, b * 1.0
+    return (a == b) | (apply("isfinite", a - b) & (abs(a - b) <= abs(b) * rtol + atol))
+
+
+def narrow(x: Any, axis: int, start: int, length: int) -> Any:
+    first = start + x.shape[axis] * (start < 0)
+    if not 0 <= first <= first + length <= x.shape[axis]:
+        raise IndexError(f"narrow: {length} elements from {start} do not lie in an axis of size {x.shape[axis]}")
+    return _along(x, axis, first, first + length)
+
+
+def unflatten(x: Any, axis: int, sizes: Any) -> Any:
+    at = shapes.checked_axis("unflatten", axis, x.ndim)
+    return x.reshape((*x.shape[:at], *sizes, *x.shape[at + 1 :]))
+
+
+def elu(x: Any, alpha: float = 1.0, inplace: bool = False) -> Any:
+    return apply("where", x > 0, x, alpha * apply("expm1", x))
+
+
+def rms_norm(x: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Any:
+    axes = tuple(range(-len(normalized_shape), 0))
+    eps = float(np.finfo(dtypes.parse("rms_norm", x.dtype).working.numpy).eps) if eps is None else eps
+    y = x * apply("rsqrt", (x * x).mean(axes, keepdims=True) + eps)
+    return y if weight is None else y * weight
 
 
 def diagonal(x: Any, offset: int = 0) -> Any:

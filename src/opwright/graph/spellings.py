@@ -85,12 +85,14 @@ def _torch_squeeze(x: Any, axis: Any = None) -> Any:
     return apply("squeeze", x, [i for i in shapes.checked_axes("squeeze", axis, x.ndim) if x.shape[i] == 1])
 
 
-def _to(x: Any, *targets: Any, dtype: Any = None, device: Any = None, non_blocking: bool = False) -> Any:
+def _to(
+    x: Any, *targets: Any, dtype: Any = None, device: Any = None, non_blocking: bool = False, copy: bool = False
+) -> Any:
     """A traced value is already on the device of the call."""
     for target in targets:
         is_device = type(target).__name__ == "device" or str(target).startswith(("cpu", "cuda"))
         dtype = dtype if is_device else target.dtype if isinstance(getattr(target, "shape", 0), tuple) else target
-    return x if dtype is None else apply("astype", x, dtype)
+    return (+x if copy else x) if dtype is None else apply("astype", x, dtype)
 
 
 def _pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = 0) -> Any:
@@ -138,7 +140,7 @@ def _vector_norm(x: Any, order: Any, axis: Any, keepdims: bool) -> Any:
 
 
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    is_matrix = (x.ndim if axis is None else len(axis) if isinstance(axis, tuple) else 1) == 2
+    is_matrix = (x.ndim if axis is None else len(axis) if isinstance(axis, tuple | list) else 1) == 2
     if is_matrix and ord not in (None, "fro"):
         raise ValueError(f"norm: the matrix norm of order {ord!r} is not supported here; write it out")
     return _vector_norm(x, ord, axis, keepdims)
@@ -147,6 +149,17 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
 def _torch_split(x: Any, size: Any, axis: int = 0) -> Any:
     ends = range(size, x.shape[axis], size) if isinstance(size, int) else [sum(size[:i]) for i in range(1, len(size))]
     return apply("split", x, list(ends), axis)
+
+
+def _split_method(x: Any, sizes: Any, axis: int = 0) -> Any:
+    """An integer is a size in PyTorch and otherwise a count. A list has positions in NumPy, and otherwise sizes."""
+    if host_is("paddle") and isinstance(sizes, list | tuple):
+        return _torch_split(x, [x.shape[axis] - sum(sizes) - 1 if n == -1 else n for n in sizes], axis)
+    return (_torch_split if host_is("torch") else OPS["split"])(x, sizes, axis)
+
+
+def _scaled(name: str) -> Callable[..., Any]:
+    return lambda a, b, alpha=1: apply(name, a, b if isinstance(alpha, int) and alpha == 1 else b * alpha)
 
 
 def _gather(x: Any, axis: int, index: Any) -> Any:
@@ -158,7 +171,7 @@ def _gather(x: Any, axis: int, index: Any) -> Any:
 _OTHERS: dict[str, Callable[..., Any]] = {
     "reciprocal": lambda x: 1 / x,
     "ceil": lambda x: -apply("floor", -x),
-    "log10": lambda x: apply("log", x) / math.log(10),
+    "log10": compositions.log10,
     "log_expit": lambda x: -apply("softplus", -x),
     "logsigmoid": lambda x: -apply("softplus", -x),
     "log_sigmoid": lambda x: -apply("softplus", -x),
@@ -184,8 +197,8 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "torch.transpose": lambda x, a, b: apply("swapaxes", x, a, b),
     "torch.relu": lambda x, inplace=False: apply("relu", x),
     "torch.silu": lambda x, inplace=False: apply("silu", x),
-    "torch.softmax": lambda x, axis, _stacklevel=0, dtype=None: apply("softmax", x, axis, dtype=dtype),
-    "torch.log_softmax": lambda x, axis, _stacklevel=0, dtype=None: apply("log_softmax", x, axis, dtype=dtype),
+    "torch.softmax": lambda x, axis, dtype=None, _stacklevel=0: apply("softmax", x, axis, dtype=dtype),
+    "torch.log_softmax": lambda x, axis, dtype=None, _stacklevel=0: apply("log_softmax", x, axis, dtype=dtype),
     "permute": lambda x, *axes: apply("transpose", x, _sequence(axes)),
     ".transpose": _transpose,
     ".reshape": lambda x, *shape: apply("reshape", x, _sequence(shape)),
@@ -200,8 +213,8 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     ".astype": lambda x, dtype, copy=True: apply("astype", x, dtype),
     ".view_as": lambda x, other: apply("reshape", x, other.shape),
     ".reshape_as": lambda x, other: apply("reshape", x, other.shape),
-    ".split": lambda x, *args, **options: (_torch_split if host_is("torch") else OPS["split"])(x, *args, **options),
-    ".squeeze": lambda x, axis=None: (_torch_squeeze if host_is("torch") else OPS["squeeze"])(x, axis),
+    ".split": _split_method,
+    ".squeeze": lambda x, axis=None: (_torch_squeeze if host_is("torch", "paddle") else OPS["squeeze"])(x, axis),
     ".repeat": _repeat_method,
     ".where": lambda x, condition, other: apply("where", condition, x, other),
     **{f".{name}": functools.partial(_extreme_method, name) for name in ("max", "min")},
@@ -220,13 +233,37 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "inner": lambda a, b: compositions.tensordot(a, b, (-1, -1)),
     "vdot": lambda a, b: apply("dot", apply("conj", compositions.flatten(a)), compositions.flatten(b)),
     "rint": compositions.rint,
-    "round": compositions.rint,
+    "round": compositions.round_to,
+    "around": compositions.round_to,
+    "average": compositions.average,
+    "isclose": compositions.isclose,
+    "count_nonzero": lambda x, axis=None, keepdims=False: apply("sum", x != 0, axis, keepdims=keepdims),
+    "nansum": lambda x, *args, **options: apply("sum", apply("where", x.isnan(), 0, x), *args, **options),
+    "ptp": lambda x, *args, **options: apply("max", x, *args, **options) - apply("min", x, *args, **options),
+    "atleast_1d": lambda x: x if x.ndim else x.reshape(1),
+    "atleast_2d": lambda x: x if x.ndim > 1 else x.reshape(1, x.size),
+    "flipud": lambda x: apply("flip", x, 0),
+    "fliplr": lambda x: apply("flip", x, 1),
+    ".flip": lambda x, *axes, axis=None: apply("flip", x, _sequence(axes) if axes else axis),
+    "matrix_transpose": lambda x: x.mT,
+    "vecdot": lambda a, b, axis=-1: apply("sum", apply("conj", a) * b, axis),
+    "deg2rad": lambda x: x * (math.pi / 180),
+    "rad2deg": lambda x: x * (180 / math.pi),
+    "narrow": compositions.narrow,
+    "unflatten": compositions.unflatten,
+    "rms_norm": compositions.rms_norm,
+    "elu": compositions.elu,
+    "hardtanh": lambda x, min_val=-1, max_val=1, inplace=False: apply("clip", x, min_val, max_val),
+    **{f"{prefix}add": _scaled("add") for prefix in ("torch.", ".")},
+    **{f"{prefix}sub": _scaled("subtract") for prefix in ("torch.", ".")},
+    ".cast": _to,
     "diagonal": compositions.diagonal,
     "diag": compositions.diag,
     "trace": lambda x: compositions.diagonal(x).sum(-1),
     "tril": functools.partial(compositions.triangle, False),
     "triu": functools.partial(compositions.triangle, True),
-    "cross": compositions.cross,
+    "np.cross": compositions.cross,
+    "cross": lambda a, b, axis=None: compositions.cross(a, b, a.shape.index(3) if axis is None else axis),
     "linalg_cross": compositions.cross,
     "nan_to_num": compositions.nan_to_num,
     "normalize": compositions.normalize,

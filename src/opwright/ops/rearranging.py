@@ -114,12 +114,20 @@ def _counts_up(item: Any) -> bool:
 
 
 def _without_masks(x: Node, key: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A concrete mask over the leading axes is the positions at which it holds."""
-    if not key or type(key[0]) is not np.ndarray or key[0].dtype != bool or not key[0].ndim:
-        return key
-    if key[0].shape != x.shape[: key[0].ndim]:
-        raise IndexError(f"a mask of shape {key[0].shape} does not fit an array of shape {x.shape}")
-    return (*key[0].nonzero(), *key[1:])
+    """A concrete mask is the positions at which it holds."""
+    given = [np.array(item) if type(item) is list and set(map(type, item)) == {bool} else item for item in key]
+    is_mask = [type(item) is np.ndarray and item.dtype == bool and item.ndim > 0 for item in given]
+    ranks = [
+        item.ndim if mask else item is not None and item is not ... for item, mask in zip(given, is_mask, strict=True)
+    ]
+    items: list[Any] = []
+    axis = 0
+    for item, mask, rank in zip(given, is_mask, ranks, strict=True):
+        if mask and item.shape != x.shape[axis : axis + rank]:
+            raise IndexError(f"a mask of shape {item.shape} does not fit axis {axis} of an array of shape {x.shape}")
+        items += item.nonzero() if mask else [item]
+        axis += x.ndim - sum(ranks) if item is ... else rank
+    return tuple(items)
 
 
 def _items(x: Node, key: Any) -> list[Any]:
