@@ -240,3 +240,20 @@ def test_a_pairwise_gradient_stores_no_pairs(dimensions):
     by_x, by_y = gradient(x, y)
     assert_allclose(by_x, weights @ y, atol=1e-4)
     assert_allclose(by_y, weights.T @ x - weights.sum(0)[:, None] * y, atol=1e-3)
+
+
+def test_a_pullback_refuses_an_argument_that_was_resized_in_place():
+    x = np.ones((2, 8))
+    _, pullback = ow.vjp(ow.op(lambda x: (x * x).sum(1)), x)
+    assert pullback(np.ones(2))[0].tolist() == [[2] * 8] * 2
+    with pytest.raises(TypeError, match="takes one argument"):
+        pullback(np.ones(2), np.ones(2))
+    x.resize(1, refcheck=False)
+    with pytest.raises(ValueError, match=r"shape \(2, 8\) in the forward pass"):
+        pullback(np.ones(2))
+
+
+def test_an_absent_parameter_has_no_gradient():
+    found = ow.grad(lambda p: (p["weight"] ** 2).sum())({"bias": None, "weight": np.ones(2)})
+    assert found["bias"] is None
+    assert found["weight"].tolist() == [2, 2]

@@ -80,3 +80,17 @@ def test_jax_refusals_say_why():
             transform(ow.logsumexp)(x)
     with pytest.raises(TypeError, match="cannot be written"):
         ow.exp(x, out=x)
+
+
+def test_jax_gradients_need_no_64_bit_types():
+    x, ones = jax.numpy.asarray(X), jax.numpy.ones(6)
+    f = ow.op(lambda x, scale: ow.max(x, 1) * ow.var(x, 1) * scale)
+    expected = jax.vjp(lambda x, scale: x.max(1) * x.var(1) * scale, x, 2.0)[1](ones)
+    for found in ow.vjp(f, x, 2.0)[1](ones), ow.grad(lambda *args: f(*args).sum(), (0, 1))(x, 2.0):
+        for ours, theirs in zip(found, expected, strict=True):
+            np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6, strict=True)
+
+
+def test_paddle_splits_by_sizes():
+    parts = ow.op(lambda x: x.split([2, -1, 3], 1))(paddle.to_tensor(X))
+    assert [part.numpy().tolist() for part in parts] == [part.tolist() for part in np.split(X, [2, 17], 1)]

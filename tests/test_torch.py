@@ -203,3 +203,39 @@ def test_a_compiled_op_is_never_stale(monkeypatch):
 def test_opcheck():
     compile_whole(lambda x: ow.log_softmax(x))(normal(4, 5))
     torch.library.opcheck(compiled.run, ([normal(4, 5)], len(compiled._steps) - 1))
+
+
+def test_backward_never_uses_a_stale_rule():
+    x, factor, settings = normal(3, grad=True), 2.0, {"factor": 4.0}
+    square = ow.op(lambda x: x * x)
+
+    def slopes():
+        return [torch.autograd.grad(square(x).sum(), x)[0].tolist() for _ in range(3)]
+
+    assert slopes() == [(2 * x).tolist()] * 3
+    square.vjp(lambda primals, y, cotangent: cotangent * factor)
+    assert slopes() == [[2] * 3] * 3
+    factor = 3.0
+    assert slopes() == [[3] * 3] * 3
+    square.vjp(lambda primals, y, cotangent: cotangent * settings["factor"])
+    assert slopes() == [[4] * 3] * 3
+    settings["factor"] = 5.0
+    assert slopes() == [[5] * 3] * 3
+
+
+def test_a_result_that_passes_no_gradient_is_outside_autograd():
+    x = normal(3, grad=True)
+    assert not ow.stop_gradient(x).requires_grad
+    assert not ow.zeros_like(x).requires_grad
+    assert torch.autograd.grad(ow.floor(x).sum(), x)[0].tolist() == [0] * 3
+    y, statistic = ow.op(lambda x, k: (x * k, x.detach().mean() * k))(x, 2.0)
+    assert not statistic.requires_grad
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [2] * 3
+
+
+def test_backward_refuses_an_input_whose_data_was_replaced_by_less():
+    x = normal(30, grad=True)
+    y = ow.sum(ow.square(x))
+    x.data = normal(2)
+    with pytest.raises(ValueError, match=r"shape \(30,\) in the forward pass"):
+        y.backward()

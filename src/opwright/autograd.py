@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opwright.graph import differentiate, trees
+from opwright.graph import differentiate, shapes, trees
 from opwright.graph.node import Node, walk
 from opwright.graph.recording import Apply, Output, Recording, assembled
 from opwright.hosts.host import Plan
@@ -25,12 +25,34 @@ def _gradients(op: str, result: Any, *arguments: Any) -> tuple[Node | None, ...]
     outputs = [leaf for leaf in trees.flatten(result)[0] if isinstance(leaf, Node)]
     seeds = [(y, ct) for y, ct in zip(outputs, given[len(needs) :], strict=True) if ct is not None]
     # Each trace has its own node for an operand, and a graph of gradients has those of several.
-    inputs = [node for node in walk(outputs) if node.op == "input" and needs[node.attr]]
+    operands = [node for node in walk(outputs) if node.op == "input"]
+    for node in operands:
+        shapes.require_unchanged(op, given[node.attr], node)
+    inputs = [node for node in operands if needs[node.attr]]
     shares = differentiate.pull_back([y for y, _ in seeds], [ct for _, ct in seeds], inputs)
     totals: dict[int, Node] = {}
     for node, share in zip(inputs, shares, strict=True):
         totals[node.attr] = totals[node.attr] + share if node.attr in totals else share
     return tuple(map(totals.get, range(len(needs))))
+
+
+def _sources(node: Node) -> Sequence[Node]:
+    """An operand without a partial only lends its shape, unless the op is a step function, whose gradient is 0."""
+    args = differentiate.differentiable_args(node)
+    if node.op == "map" and any(node.attr.partials):
+        return [arg for arg, partial in zip(args, node.attr.partials, strict=False) if partial]
+    return args
+
+
+def _constants(result: Any) -> list[int]:
+    """The positions of the floating results that no gradient passes through, as with stop_gradient and zeros_like."""
+    outputs = [leaf for leaf in trees.flatten(result)[0] if isinstance(leaf, Node)]
+    active: set[Node] = set()
+    for node in walk(outputs, _sources):
+        is_variable = node.op == "input" and node.dtype.is_inexact and node.number is None
+        if is_variable or not active.isdisjoint(_sources(node)):
+            active.add(node)
+    return [position for position, y in enumerate(outputs) if y.dtype.is_inexact and y not in active]
 
 
 class RecordedPlan:
@@ -41,6 +63,7 @@ class RecordedPlan:
             raise ValueError(f"{request.op}: autograd cannot record a write to out; drop out=, or turn gradients off")
         self._host: Any = request.host  # a foreign one, since it has autograd
         self._recording, self.explain = recording, plan.explain
+        self._constants = _constants(request.result)
         self._forward = functools.partial(getattr(plan, "direct", None) or plan, (), None, False)
         self._entry = entry_for(f"{request.op}_backward", functools.partial(_gradients, request.op, request.result))
 
@@ -50,6 +73,8 @@ class RecordedPlan:
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
         recording = self._recording
         arrays = self._host.recorded(self._forward, self._backward, (*operands, *recording.captured))
+        if self._constants:
+            arrays = [array.detach() if i in self._constants else array for i, array in enumerate(arrays)]
         if type(recording.form) is Output:
             return arrays[0]
         return assembled(recording.form, dict(zip(recording.outputs, arrays, strict=True)), operands)

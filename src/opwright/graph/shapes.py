@@ -69,6 +69,14 @@ def broadcast_shapes(op: str, shapes: Sequence[Shape]) -> Shape:
     return result
 
 
+def require_unchanged(op: str, now: Node, then: Node) -> None:
+    if (now.shape, now.dtype) != (then.shape, then.dtype):
+        raise ValueError(
+            f"{op}: an array was {then.dtype} of shape {then.shape} in the forward pass, but has since been changed "
+            f"in place to {now.dtype} of shape {now.shape}; change a copy or a view instead"
+        )
+
+
 def constant(number: float, dtype: DType, shape: Shape = ()) -> Node:
     return Node("constant", shape, dtype, (), number)
 

@@ -97,6 +97,7 @@ class FunctionEntry(Entry):
     ) -> None:
         super().__init__(name, lambda *arguments: transform(source, arguments[:-2], arguments[-1], arguments[-2]))
         self.source, self.transform, self.remembers, self.arrays = source, transform, remembers, arrays
+        self.rules: tuple[Callable[..., Any], ...] = ()  # a host's autograd keeps their traces with the plans
         self._captures: Captures | None = None
         self._layouts: dict[Layout, Layout] = {}
         self.can_go_stale = False
@@ -105,13 +106,18 @@ class FunctionEntry(Entry):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """cloudpickle copies an op that cannot be imported, but plans belong to their process."""
-        return FunctionEntry, (self.name, self.source, self.transform, self.remembers, self.arrays)
+        arguments = self.name, self.source, self.transform, self.remembers, self.arrays
+        return FunctionEntry, arguments, {"rules": self.rules}
+
+    def set_rules(self, *rules: Callable[..., Any]) -> None:
+        self.rules, self._captures = rules, None
+        self.forget()
 
     def refresh(self) -> Captures:
         """Forget the traces if something that they depend on has changed."""
         captures = self._captures
         if captures is None or not captures.is_unchanged():
-            captures = Captures(self.source)
+            captures = Captures(self.source, *self.rules)
             self.forget()
             self._captures, self.can_go_stale = captures, captures.can_change
         return captures

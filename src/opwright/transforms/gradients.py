@@ -6,8 +6,9 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from opwright.dtypes import FLOAT32, FLOAT64
 from opwright.entry import Entry, builtin
-from opwright.graph import differentiate, shapes, traced, trees
+from opwright.graph import differentiate, shapes, spellings, traced, trees
 from opwright.graph.elementwise import as_node, cast
 from opwright.graph.node import Node
 from opwright.request import NUMBERS
@@ -48,7 +49,17 @@ def is_floating(leaf: Any) -> bool:
     return isinstance(leaf, Node) and leaf.dtype.is_inexact
 
 
-def _variable(op: str, position: int, leaf: Any) -> Node:
+def gradients_of(outputs: Sequence[Node], cotangents: Sequence[Node], variables: Sequence[Node]) -> list[Node]:
+    """JAX may lack float64, so there a Python number's gradient has it only if a result does."""
+    gradients = differentiate.pull_back(outputs, cotangents, variables)
+    if not spellings.host_is("jax") or any(y.dtype.itemsize >= FLOAT64.itemsize for y in outputs):
+        return gradients
+    return [cast(g, FLOAT32) if type(x.number) is float else g for x, g in zip(variables, gradients, strict=True)]
+
+
+def _variable(op: str, position: int, leaf: Any) -> Node | None:
+    if leaf is None:
+        return None
     if not is_floating(leaf):
         found = leaf.dtype if isinstance(leaf, Node) else type(leaf).__name__
         advice = "use astype" if isinstance(leaf, Node) else "pass arrays, alone or in tuples, lists or dicts"
@@ -90,8 +101,8 @@ def _with_gradient(
     variables, structure = trees.flatten(
         tuple(args[i] for i in wanted) if isinstance(argnums, tuple) else args[argnums]
     )
-    gradients = differentiate.pull_back([value], [shapes.constant(1, value.dtype)], variables)
-    gradient = trees.unflatten(structure, gradients)
+    gradients = iter(gradients_of([value], [shapes.constant(1, value.dtype)], list(filter(is_floating, variables))))
+    gradient = trees.unflatten(structure, [None if x is None else next(gradients) for x in variables])
     if op == "grad":
         return (gradient, result[1]) if has_aux else gradient
     return ((value, result[1]) if has_aux else value), gradient
@@ -165,5 +176,5 @@ _stop_gradient = Entry("stop_gradient", differentiate.stop_gradient, elementwise
 def stop_gradient(x: Any) -> Any:
     """x as a constant: no gradient passes through it."""
     leaves, structure = trees.flatten(x, lists_are_arrays=True)
-    stopped = [leaf if leaf is None else _stop_gradient.call((), None, False, leaf) for leaf in leaves]
+    stopped = [leaf if isinstance(leaf, str | None) else _stop_gradient.call((), None, False, leaf) for leaf in leaves]
     return trees.unflatten(structure, stopped)

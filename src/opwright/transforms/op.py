@@ -174,6 +174,7 @@ def fused(function: Callable[..., Any], arrays: int | None) -> Op:
                 raise TypeError(f"{name}.{direction}: it decorates a function, but got {type(rule).__name__}")
             rules[direction] = rule
             public.opwright.sources = (function, *rules.values())  # whatever has traced this op watches it
+            public.opwright.entry.set_rules(*rules.values())
             return rule
 
         return define

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from opwright.entry import Entry
-from opwright.graph import context, differentiate, sizes, traced, trees
+from opwright.graph import context, differentiate, shapes, sizes, spellings, traced, trees
 from opwright.graph.differentiate import Rule, derived
 from opwright.graph.node import Node, walk
 from opwright.graph.recording import Apply, Operand, Output, form_of
@@ -17,7 +17,7 @@ from opwright.ops.contraction import host_product
 from opwright.ops.reducers import LONG_SUM, SUM
 from opwright.ops.reduction import total
 from opwright.transforms.function import Attributes, Layout, packed, unpacked
-from opwright.transforms.gradients import is_floating, matching, run_on, transformed
+from opwright.transforms.gradients import gradients_of, is_floating, matching, run_on, transformed
 from opwright.transforms.record import array_parameters
 
 
@@ -46,7 +46,8 @@ def _saved(outputs: Sequence[Node], gradients: Sequence[Node], probes: Sequence[
     for node in order:
         long = node.op == "state" and not sizes.is_short(node.args[0]) and node not in large
         scattered = node.op == "scatter" and node.attr[1] != "place" and not node.dtype.is_half
-        if long or scattered or node.op == "external":
+        is_narrowed = node.dtype.itemsize == 8 and spellings.host_is("jax")  # so it cannot be one of its arrays
+        if ((long or scattered) and not is_narrowed) or node.op == "external":
             kept.add(node)
     reached = walk(gradients, lambda node: () if node in kept else node.args)
     return [node for node in reached if node in kept or (node.op == "input" and node not in probes)]
@@ -87,13 +88,17 @@ def _split(
     outputs, results = trees.flatten(run_on(function, trees.unflatten(structure, leaves), attributes))
     floating = list(filter(is_floating, outputs))
     probes = [Node("input", y.shape, y.dtype, (), ("cotangent", i)) for i, y in enumerate(floating)]
-    gradients = differentiate.pull_back(floating, probes, list(filter(is_floating, leaves)))
+    gradients = gradients_of(floating, probes, list(filter(is_floating, leaves)))
     arrays = [leaf for leaf in outputs if isinstance(leaf, Node)]
     simple = simplify([*arrays, *gradients])
     arrays, gradients = simple[: len(arrays)], simple[len(arrays) :]
     saved = _saved(arrays, gradients, probes)
 
     def pulled(*given: Node) -> Any:
+        if len(given) != len(saved) + len(probes):
+            raise TypeError("pullback: it takes one argument, the cotangent, in the structure of the result")
+        for now, then in zip(given, saved, strict=False):
+            shapes.require_unchanged("pullback", now, then)
         cotangents = [
             matching("pullback", "cotangent", *pair) for pair in zip(given[len(saved) :], probes, strict=True)
         ]
