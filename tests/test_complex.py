@@ -234,6 +234,8 @@ def test_nothing_drops_an_imaginary_part_silently():
         lambda: ow.sum(Z, dtype=float),
         lambda: ow.scatter_reduce(Z, np.arange(4), Z, reduce="max"),
         lambda: ow.grad(ow.sum)(Z),
+        lambda: ow.jvp(ow.exp, (Z.real,), (Z,)),
+        lambda: ow.vjp(ow.abs, Z)[1](Z),
         lambda: ow.logsumexp(Z.real, b=Z),
         lambda: ow.pad(Z.real, 1, Z[0, ...]),
         lambda: ow.full_like(Z.real, Z),
@@ -274,6 +276,12 @@ def test_gradients_are_pytorchs_to_second_order(name):
     expected = [tensor.numpy(force=True) for tensor in (*first, *second)]
     for result, wanted in zip(ours(z, w, weights), [*expected, np.array(np.vdot(expected[0], w).real)], strict=True):
         assert_close(result, wanted, 1e-11)
+
+
+def test_a_stored_pullback_with_a_sum_can_be_differentiated():
+    z = drawn(50)
+    pullback = ow.vjp(lambda factor: factor * z, np.array(2j))[1]
+    assert_close(ow.grad(lambda cotangent: pullback(cotangent)[0].real)(z), z)
 
 
 def test_the_gradient_of_acosh_left_of_the_axis_and_gradient_kernels():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.references import FLOATS, SLOPE_ULP, UNARY, type_name
+from tests.references import COMPLEX, COMPLEX_ULP, FLOATS, SLOPE_ULP, UNARY, type_name
 from tools.sweep import measure, page
 
 _DOCS = Path(__file__).parents[2] / "docs"
@@ -34,6 +34,7 @@ def _beyond_bounds(name, found):
     reference = measure.REFERENCES[name]
     bounds = {_EVERY: reference.ulp32} | {type_name(dtype): reference.bound(dtype) for dtype in FLOATS}
     bounds |= {f"{type_name(dtype)} slope": SLOPE_ULP for dtype in FLOATS}
+    bounds |= {type_name(dtype): COMPLEX_ULP for dtype in COMPLEX}
     return [f"{name} {kind}: {found[kind]}" for kind in bounds if kind in found and found[kind]["ulp"] > bounds[kind]]
 
 

@@ -7,7 +7,20 @@ import numpy as np
 
 import opwright as ow
 from opwright.testing import sample, ulp_error
-from tests.references import ACTIVATIONS, BINARY, FLOATS, UNARY, operand_pairs, slope, type_name, widened
+from tests.references import (
+    ACTIVATIONS,
+    BINARY,
+    COMPLEX,
+    COMPLEX_FUNCTIONS,
+    FLOATS,
+    UNARY,
+    complex_error,
+    complex_sample,
+    operand_pairs,
+    slope,
+    type_name,
+    widened,
+)
 
 REFERENCES = UNARY | BINARY | ACTIVATIONS
 BLOCK = 1 << 15  # its temporaries fit the second-level cache, and it lies within one binade
@@ -59,6 +72,15 @@ def _peers(name):
     return found
 
 
+def complex_sampled(name):
+    found = {}
+    for dtype in COMPLEX:
+        z = complex_sample(name, dtype, _SAMPLES // 8)
+        errors = complex_error(getattr(ow, name)(z), COMPLEX_FUNCTIONS[name](z.astype(np.clongdouble)))
+        found[type_name(dtype)] = worst(errors, z.real, z.imag)
+    return found
+
+
 def sampled(name):
     """Values and slopes in each type. The peers get our first sample, and no search for their worst inputs."""
     reference, op, found = REFERENCES[name], getattr(ow, name), {}
@@ -80,4 +102,4 @@ def sampled(name):
             exact = reference.value(*map(widened, inputs))
             for peer, function in _peers(name).items():
                 found[f"{type_name(dtype)} {peer}"] = worst(ulp_error(function(*inputs), exact), *inputs)
-    return found
+    return found | (complex_sampled(name) if name in COMPLEX_FUNCTIONS else {})

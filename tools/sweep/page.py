@@ -32,6 +32,7 @@ def _values(results, dtype):
 
 def _others(results):
     kinds = ["float16", "bfloat16", "float16 slope", "bfloat16 slope", "float32 slope", "float64 slope"]
+    kinds += ["complex64", "complex128"]
     rows = [[f"`{name}`", *[_ulp(found.get(kind)) for kind in kinds]] for name, found in results.items()]
     return _table(["Function", *kinds], rows)
 

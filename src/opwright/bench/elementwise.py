@@ -31,6 +31,8 @@ _ARITHMETIC: dict[str, Sequence[Any]] = {
     "where": [_TRUTHS, _SIGNED, _SIGNED],
 }
 _OPERANDS: dict[str, Sequence[Any]] = {**{op: [span] for op, span in _RANGES.items()}, **_FUNCTIONS, **_ARITHMETIC}
+_ARITHMETIC_OF_TWO = ("add", "multiply", "divide")
+_COMPLEX = [*_ARITHMETIC_OF_TWO, "abs", "log", "sqrt", "tanh", "sum", *[op for op in _RANGES if op != "relu"]]
 _WIDE, _EVERY = ("float32", "float64"), ("float32", "float64", "float16", "bfloat16")
 _LARGE = 16_000_000
 
@@ -76,6 +78,16 @@ def _spellings(op: str) -> Spellings:
     return {peer: _clipping(find) for peer, find in found.items()} if op == "clip" else found | _IRREGULAR.get(op, {})
 
 
+def _complex_case(op: str, dtype: str, size: int, seed: int) -> Case:
+    def arguments() -> list[Any]:
+        random, part = np.random.default_rng(seed), np.finfo(dtype).dtype.name
+        return [
+            drawn(random, 2 * size, part, *_SIGNED).view(dtype) for _ in range(2 if op in _ARITHMETIC_OF_TWO else 1)
+        ]
+
+    return Case("complex, 1 million", f"{op} {dtype} {size}", arguments, _spellings(op))
+
+
 def _case(group: str, op: str, dtype: str, size: int, seed: int, gradient: bool) -> Case:
     def arguments() -> list[Any]:
         random = np.random.default_rng(seed)
@@ -104,3 +116,6 @@ def cases(random: Random) -> Iterator[Case]:
     yield from group("other functions, 10^5 to 10^6", _FUNCTIONS, [*_WIDE, "bfloat16"], [medium])
     yield from group("arithmetic, 16 to 1,000", _ARITHMETIC, ["float32"], [small])
     yield from group("arithmetic, 10^5 to 10^6", _ARITHMETIC, [*_WIDE, "bfloat16"], [medium])
+    for op in _COMPLEX:
+        for dtype in ("complex64", "complex128"):
+            yield _complex_case(op, dtype, about(random, 1_000_000), int(random.integers(1 << 30)))

@@ -40,7 +40,7 @@ class Result(NamedTuple):
 
 
 def _wide(array: Any) -> Any:
-    return array if array.dtype.kind in "biu" else array.astype(np.float64)
+    return array if array.dtype.kind in "biu" else array.astype(complex if array.dtype.kind == "c" else float)
 
 
 def _check(case: Case, arguments: Sequence[Any], result: Any) -> None:
@@ -48,7 +48,7 @@ def _check(case: Case, arguments: Sequence[Any], result: Any) -> None:
     name = "numpy" if "numpy" in case.spellings else "scipy"
     expected = np.asarray(case.spellings[name](PEERS[name]().library)(*map(_wide, arguments)))
     result = np.asarray(result)
-    tolerance = 0 if result.dtype.kind in "biu" else _TOLERANCE[result.itemsize] * abs(expected).max(initial=0)
+    tolerance = 0 if result.dtype.kind in "biu" else _TOLERANCE[result.real.itemsize] * abs(expected).max(initial=0)
     if result.shape != expected.shape or not abs(_wide(result) * 1 - expected).max(initial=0) <= tolerance:
         raise AssertionError(f"{case.name}: the result differs from {name}'s")
 

@@ -44,9 +44,21 @@ def _renormalised(pair: State) -> State:
     return high, pair[1] - (high - pair[0])
 
 
+def _interleaved(a: State, b: State) -> State:
+    return [item for pair in zip(a, b, strict=True) for item in pair]
+
+
 SUM = _plain("sum", _SUM, 256)  # for integers, and for a few terms
 # Runs of 16, as in NumPy's pairwise sum; then pairwise across lanes, and without loss across tiles.
 LONG_SUM = Reducer("long_sum", lambda x: (*_SUM.fold(x), x.like(0)), lambda a, b: _renormalised(_compensated(a, b)), 16)
+# Two of those in one pass, for the parts of complex numbers. The state has both high parts first.
+LONG_SUMS = Reducer(
+    "long_sums",
+    lambda x, y: _interleaved(LONG_SUM.tile(x), LONG_SUM.tile(y)),
+    lambda a, b: _interleaved(LONG_SUM.merge(a[::2], b[::2]), LONG_SUM.merge(a[1::2], b[1::2])),
+    LONG_SUM.steps,
+    2,
+)
 PRODUCT = _plain("prod", _PRODUCT, 256)
 PEAK = _plain("peak", _GREATEST, 64)
 

@@ -115,14 +115,20 @@ def total(x: Node, axes: Axes) -> Node:
     if not count(x, axes):
         return filled(x, axes, 0)
     if x.dtype.is_complex:
-        return from_parts(total(real(x), axes), total(imag(x), axes))
+        parts = real(x), imag(x)
+        sums = reducers.LONG_SUMS(axes, *parts)
+        return from_parts(*[_as_sum(sums[i], part, axes) for i, part in enumerate(parts)])
     reducer = reducers.LONG_SUM if x.dtype.is_float and count(x, axes) > SMALL else reducers.SUM
+    return _as_sum(reducer(axes, x)[0], x, axes)
+
+
+def _as_sum(result: Node, x: Node, axes: Axes) -> Node:
     rule = Rule(
         lambda _, tangents: None if tangents[0] is None else total(tangents[0], axes),
         lambda _, cotangent: [shapes.broadcast_to(cotangent, x.shape)],
         only_moves=True,
     )
-    return derived(reducer(axes, x)[0], [x], rule)
+    return derived(result, [x], rule)
 
 
 @reduction(total_type)
@@ -135,7 +141,7 @@ def sum(x: Node, axes: Axes) -> Node:
 def mean(x: Node, axes: Axes) -> Node:
     """The arithmetic mean."""
     if x.dtype.is_complex:
-        return from_parts(*[total(part(x), axes) / count(x, axes) for part in (real, imag)])
+        return from_parts(*[part(total(x, axes)) / count(x, axes) for part in (real, imag)])
     average: Node = total(x, axes) / count(x, axes)
     return average
 

@@ -135,6 +135,8 @@ def matching(op: str, what: str, given: Node | None, model: Node) -> Node:
         return shapes.zeros_like(model)
     if given.shape != model.shape and given.number is None:
         raise ValueError(f"{op}: the {what} has shape {given.shape}, but it must have its array's shape {model.shape}")
+    if given.dtype.is_complex and not model.dtype.is_complex:
+        raise TypeError(f"{op}: the {what} is {given.dtype}, but its array is {model.dtype}; take its real part")
     return shapes.broadcast_to(cast(given, model.dtype, op), model.shape)
 
 

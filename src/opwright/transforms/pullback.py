@@ -14,7 +14,7 @@ from opwright.graph.node import Node, walk
 from opwright.graph.recording import Apply, Operand, Output, form_of
 from opwright.graph.simplify import simplify
 from opwright.ops.contraction import host_product
-from opwright.ops.reducers import LONG_SUM, SUM
+from opwright.ops.reducers import LONG_SUM, LONG_SUMS, SUM
 from opwright.ops.reduction import total
 from opwright.transforms.function import Attributes, Layout, packed, unpacked
 from opwright.transforms.gradients import gradients_of, is_floating, matching, run_on, transformed
@@ -64,8 +64,9 @@ def _differentiable(gradients: Sequence[Node], given: Sequence[Node]) -> list[No
         if node in ruled:
             continue
         copy = ruled[node] = node.with_args(tuple([ruled[arg] for arg in node.args]))
-        if node.op == "state" and node.dtype.is_float and not node.attr and copy.args[0].attr[0] in (SUM, LONG_SUM):
-            ruled[node] = total(copy.args[0].args[0], copy.args[0].attr[1])
+        is_sum = node.op == "state" and node.dtype.is_float and copy.args[0].attr[0] in (SUM, LONG_SUM, LONG_SUMS)
+        if is_sum and node.attr < len(copy.args[0].args):
+            ruled[node] = total(copy.args[0].args[node.attr], copy.args[0].attr[1])
         elif node.op == "external" and node.attr is operator.matmul:
             ruled[node] = host_product(*copy.args)
         elif node.op in ("state", "external") or (node.op == "scatter" and node.attr[1] in ("max", "min")):
