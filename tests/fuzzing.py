@@ -29,8 +29,11 @@ UNARY = {
     "exp": np.exp, "sin": np.sin, "tanh": np.tanh, "sqrt": np.sqrt, "log1p": np.log1p, "abs": np.abs, "isnan": np.isnan,
     "negative": np.negative, "floor": np.floor, "sigmoid": scipy.special.expit, "square": np.square,
 }  # fmt: skip
-BINARY = {name: getattr(np, name) for name in "add subtract multiply divide maximum less equal atan2 logical_and".split()}
-REDUCING = {name: getattr(np, name) for name in "sum mean var max min argmax any all".split()}
+BINARY = {
+    name: getattr(np, name)
+    for name in ["add", "subtract", "multiply", "divide", "maximum", "less", "equal", "atan2", "logical_and"]
+}
+REDUCING = {name: getattr(np, name) for name in ["sum", "mean", "var", "max", "min", "argmax", "any", "all"]}
 REDUCING |= {"logsumexp": lambda x, **options: scipy.special.logsumexp(x, **options) if x.ndim else x}
 OTHERS = {
     "where": np.where, "take": np.take, "take_along_axis": np.take_along_axis, "concatenate": np.concatenate,
@@ -38,7 +41,20 @@ OTHERS = {
     "gather_nd": lambda x, index: x[tuple(np.moveaxis(index, -1, 0))], "scatter_nd_add": _scattered,
 }  # fmt: skip
 REFERENCES = UNARY | BINARY | REDUCING | OTHERS
-JUNK = [None, "text", 1 << 70, -1.5, {}, [[1], [2, 3]], np.array(["a"]), np.array([None]), np.ones((2, 0, 19)), (0, 0), 99, object()]
+JUNK = [
+    None,
+    "text",
+    1 << 70,
+    -1.5,
+    {},
+    [[1], [2, 3]],
+    np.array(["a"]),
+    np.array([None]),
+    np.ones((2, 0, 19)),
+    (0, 0),
+    99,
+    object(),
+]
 
 
 def _choice(random, items):
@@ -53,7 +69,10 @@ def _array(random, shape, dtype):
 
 
 def _good_call(random):
-    name, dtype = _choice(random, list(REFERENCES)), _choice(random, [*EVERY_TYPE, *[np.float32] * 6, *[np.float64] * 3])
+    name, dtype = (
+        _choice(random, list(REFERENCES)),
+        _choice(random, [*EVERY_TYPE, *[np.float32] * 6, *[np.float64] * 3]),
+    )
     shape = tuple(n * (random.random() > 0.03) for n in random_shape(random, random.integers(name in OTHERS, 5)))
     x, axis = _array(random, shape, dtype), int(random.integers(-len(shape), len(shape))) if shape else None
 
@@ -73,7 +92,14 @@ def _good_call(random):
         return name, [x, companion()][:: _choice(random, [1, -1])], {}
     if name in REDUCING:
         several = tuple(np.flatnonzero(random.random(len(shape)) < 0.5).tolist()) or None
-        return name, [x], {"axis": axis if name == "argmax" else _choice(random, [axis, several]), "keepdims": bool(random.integers(2))}
+        return (
+            name,
+            [x],
+            {
+                "axis": axis if name == "argmax" else _choice(random, [axis, several]),
+                "keepdims": bool(random.integers(2)),
+            },
+        )
     index = indices(random_shape(random, random.integers(3), 40), shape[: random.integers(1, len(shape) + 1)])
     arguments = {
         "where": lambda: [companion(np.bool_), x, companion()],
@@ -112,7 +138,9 @@ def _check_out(random, name, args, options, result, expected):
     out, accumulate = _array(random, result.shape, result.dtype), bool(random.integers(2))
     if getattr(args[0], "shape", None) == result.shape and args[0].dtype == result.dtype and random.random() < 0.6:
         out = args[0][::-1] if result.ndim and random.random() < 0.5 else args[0]
-    wanted = _widened(out, out.dtype) + (expected if result.dtype.name in TOLERANCES else result) if accumulate else expected
+    wanted = (
+        _widened(out, out.dtype) + (expected if result.dtype.name in TOLERANCES else result) if accumulate else expected
+    )
     assert getattr(ow, name)(*args, **options, out=out, accumulate=accumulate) is out
     scale = 8 * TOLERANCES.get(result.dtype.name, 0)  # the sum may cancel
     assert_close("out", np.asarray(out.astype(result.dtype)), np.asarray(wanted), scale)

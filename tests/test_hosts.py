@@ -1,5 +1,9 @@
 """Paddle and JAX arrays."""
 
+import os
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import paddle
@@ -23,6 +27,15 @@ def test_paddle_tensors_go_in_and_out():
     assert ow.exp(paddle.arange(3)).dtype == paddle.float32
     assert ow.exp(x, out=x) is x
     np.testing.assert_array_equal(x.numpy(), ow.exp(X))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_importing_paddle_does_not_take_our_threads():
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("NUM_THREADS")}
+    program = "import paddle, opwright; print(opwright.get_num_threads())"
+    assert int(subprocess.check_output([sys.executable, "-c", program], env=environment)) == len(
+        os.sched_getaffinity(0)
+    )
 
 
 def test_paddle_backward():

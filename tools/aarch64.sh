@@ -11,6 +11,6 @@ if [ ! -d "$root/site" ]; then
     libgcc-s1 zlib1g libexpat1 libffi8 libssl3 libbz2-1.0 liblzma5)
   for package in "$root"/debs/*.deb; do dpkg -x "$package" "$root"; done
   python3 -m pip install --quiet --target "$root/site" --python-version 3.11 --only-binary :all: \
-    --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 numpy llvmlite ml_dtypes platformdirs rich mpmath scipy
+    --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 numpy llvmlite ml_dtypes platformdirs rich
 fi
-PYTHONPATH=$project/src:$project/tests:$root/site exec qemu-aarch64 -L "$root" "$root/usr/bin/python3.11" "$@"
+PYTHONPATH=$project/src:$root/site exec qemu-aarch64 -L "$root" "$root/usr/bin/python3.11" "$@"

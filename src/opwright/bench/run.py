@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import statistics
 from collections.abc import Sequence
@@ -52,6 +53,7 @@ def run(pattern: str, seed: int, names: Sequence[str] | None, report: Path | Non
         raise ValueError(
             f"bench: no case matches {pattern!r}; they are named like {everything[0].group}: {everything[0].name}"
         )
+    os.environ.setdefault("OMP_NUM_THREADS", str(ow.get_num_threads()))  # or Paddle would set it to 1, for all
     others = [peers.PEERS[name]() for name in names or peers.installed()]
     versions = {peer.name: metadata.version(peer.distribution) for peer in others}
     setting = {"seed": seed, "threads": ow.get_num_threads(), "cpu": host_target().cpu, "code": host_target().name}

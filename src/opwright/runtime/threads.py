@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import sys
 from contextvars import ContextVar
+from pathlib import Path
 
 MOST = 256
 _chosen: list[int] = []
 limit = ContextVar("limit", default=MOST)  # for the plans that are made while it is set
 
 
+def _setting(name: str) -> str:
+    """Importing Paddle sets OMP_NUM_THREADS to 1 if it is unset, so then only the process's first environment counts."""
+    text = os.environ.get(name, "")
+    if (name, text) == ("OMP_NUM_THREADS", "1") and "paddle" in sys.modules:
+        with contextlib.suppress(OSError):
+            return text if b"OMP_NUM_THREADS=1" in Path("/proc/self/environ").read_bytes().split(b"\0") else ""
+    return text
+
+
 def _default() -> int:
     for name in ("OPWRIGHT_NUM_THREADS", "OMP_NUM_THREADS"):
-        text = os.environ.get(name, "").partition(",")[0].strip()  # OpenMP allows a list, for nested regions
+        text = _setting(name).partition(",")[0].strip()  # OpenMP allows a list, for nested regions
         if text.isdecimal() and int(text) > 0:
             return min(int(text), MOST)
         if text and name.startswith("OPWRIGHT"):
