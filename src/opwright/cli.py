@@ -74,5 +74,7 @@ def main(words: Sequence[str] | None = None) -> None:
     arguments = _parser().parse_args(words)
     try:
         arguments.run(arguments)
+    except BrokenPipeError:  # a reader such as `head` has seen enough
+        sys.stderr.close()
     except (AssertionError, ValueError, OSError, ImportError, re.error) as error:
         sys.exit(f"opwright: {error}")
