@@ -239,3 +239,17 @@ def test_backward_refuses_an_input_whose_data_was_replaced_by_less():
     x.data = normal(2)
     with pytest.raises(ValueError, match=r"shape \(30,\) in the forward pass"):
         y.backward()
+
+
+def test_compile_keeps_the_form_of_a_result():
+    fused = ow.op(lambda x: {"largest": x.max(1), "rest": [x.exp(), None, "label"]})
+
+    def step(x):
+        result = fused(x)
+        return result["largest"].values.sum() + result["rest"][0].sum(), result["rest"][1:]
+
+    x = normal(3, 4, grad=True)
+    loss, rest = torch.compile(step, fullgraph=True, backend="aot_eager")(x)
+    expected = x.max(1).values.sum() + x.exp().sum()
+    assert rest == [None, "label"]
+    torch.testing.assert_close((loss, *torch.autograd.grad(loss, x)), (expected, *torch.autograd.grad(expected, x)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
@@ -19,6 +20,9 @@ from opwright.hosts.host import Plan, Work
 from opwright.kernels.nest import Buffer
 
 _steps: list[_Step] = []  # compiled code refers to them by position, for as long as it likes
+# Of results, with ... for each tensor. torch.compile would guard the length of a list, which grows.
+_forms = types.SimpleNamespace()
+_form_positions: dict[tuple[trees.Structure, str], int] = {}
 _is_unchanged: ContextVar[Callable[[], bool]] = ContextVar("is_unchanged", default=lambda: True)
 
 
@@ -112,18 +116,37 @@ def _concrete(leaf: Any) -> Any:
     return int(leaf) if isinstance(leaf, torch.SymInt) else float(leaf) if isinstance(leaf, torch.SymFloat) else leaf
 
 
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _carried(result: Any) -> Any:
+    """A graph carries only tensors and sequences of them. The length of an empty one says which form they take."""
+    leaves, structure = trees.flatten(result)
+    if structure is None and isinstance(result, torch.Tensor):
+        return result
+    others = [... if torch.is_tensor(leaf) else leaf for leaf in leaves]
+    position = _form_positions.setdefault((structure, repr(others)), len(_form_positions))
+    vars(_forms).setdefault(f"at_{position}", (structure, others))
+    return torch.empty(position, 0), *filter(torch.is_tensor, leaves)
+
+
 def call(key: int, *args: Any, **attributes: Any) -> Any:
+    carried = _call(key, *args, **attributes)
+    if isinstance(carried, torch.Tensor):
+        return carried
+    (structure, leaves), tensors = getattr(_forms, f"at_{len(carried[0])}"), iter(carried[1:])
+    return trees.unflatten(structure, [next(tensors) if leaf is ... else leaf for leaf in leaves])
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _call(key: int, *args: Any, **attributes: Any) -> Any:
     """torch.compile runs this only while it traces, and sees nothing of what the op reads besides its arguments."""
     function = dynamo.functions[key]
     entry = getattr(getattr(function, "opwright", None), "entry", None)
     captures = entry.refresh() if entry and entry.remembers else None
     if captures and not captures.is_fixed:
         raise TypeError(
-            f"{function.__name__}: torch.compile cannot follow the mutable objects that it reads; pass them as arguments"
+            f"{function.__name__}: torch.compile cannot follow mutable objects that it reads; pass them as arguments"
         )
     token = _is_unchanged.set(captures.is_unchanged if captures else lambda: True)
     try:
-        return function(*trees.mapped(_concrete, args), **trees.mapped(_concrete, attributes))
+        return _carried(function(*trees.mapped(_concrete, args), **trees.mapped(_concrete, attributes)))
     finally:
         _is_unchanged.reset(token)
