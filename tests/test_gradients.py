@@ -257,3 +257,20 @@ def test_an_absent_parameter_has_no_gradient():
     found = ow.grad(lambda p: (p["weight"] ** 2).sum())({"bias": None, "weight": np.ones(2)})
     assert found["bias"] is None
     assert found["weight"].tolist() == [2, 2]
+
+
+def test_where_masks_an_elementwise_backward_rule():
+    root, flipped = ow.op(lambda x: ow.sqrt(x)), ow.op(lambda x: x[::-1])
+    root.vjp(lambda primals, y, cotangent: cotangent / (2 * y))
+    flipped.vjp(lambda primals, y, cotangent: cotangent[::-1])
+    x = np.array([0.0, 4.0])
+    assert ow.grad(lambda x: ow.where(x > 0, root(x), 0).sum())(x).tolist() == [0, 0.25]
+    assert ow.grad(lambda x: ow.where(x > 0, flipped(x), 0).sum())(x).tolist() == [1, 0]
+
+
+def test_equal_graphs_keep_their_own_errors():
+    x, index = np.ones(4), np.array([9])
+    with pytest.raises(IndexError, match=r"^take:"):
+        ow.grad(lambda x, index: ow.take(x, index, 0).sum())(x, index)
+    with pytest.raises(IndexError, match=r"^indexing:"):
+        ow.grad(lambda x, index: x[index].sum())(x, index)

@@ -17,6 +17,7 @@ X = np.arange(1.0, 13.0)
         (lambda x, n: x * 2 ** (n - 3), [2, 3]),
         (lambda x, n: x * (n * n * n), [2**20, 2**21 - 1, 2**21, 2**21 + 1, -(2**40)]),
         (lambda x, n: x * 2**n, [32, 62, 63, 70]),
+        (lambda x, n: np.pad(x, n), [2, 3]),
         (lambda x, n: x[: abs(n) ** 2], [-2, -3]),
         (lambda x, n: x.astype("int8") < n * n, [8, 11, 12, 15]),
         (lambda x, n: x.astype("uint8") > n - 7, [4, 7, 9]),

@@ -302,6 +302,12 @@ def _through_scatter(node: Node, ct: Cotangent, active: set[Node], totals: _Tota
         totals.add(updates, _moved(ct, lambda x: shapes.view(x, node.attr[0], updates.shape, indices)))
 
 
+def _is_elementwise(y: Node, x: Node) -> bool:
+    """Whether each element of y depends on that element of x and on no other."""
+    order, active = _between([x], [y])
+    return y in active and all(node.op == "map" for node in order) and y.shape == x.shape
+
+
 def _through_rule(node: Node, ct: Cotangent, active: set[Node], totals: _Totals) -> None:
     rule: Rule = node.attr
     operands = node.args[1:]
@@ -313,9 +319,15 @@ def _through_rule(node: Node, ct: Cotangent, active: set[Node], totals: _Totals)
     if rule.together:
         results, vjp = rule.together
         given = [ct if result is node else totals.pop(result, None) for result in results]
-        for operand, joint in zip(operands, vjp([each.value if each else None for each in given]), strict=True):
+        seed = alias(ct.value)
+        joints = vjp([seed if each is ct else each.value if each else None for each in given])
+        has_one_mask = ct.mask is not None and sum(each is not None for each in given) == 1
+        for operand, joint in zip(operands, joints, strict=True):
             if joint is not None and operand in active:
-                totals.add(operand, Cotangent(_like(joint, operand)))
+                if has_one_mask and _is_elementwise(joint, seed):
+                    totals.add(operand, Cotangent(OPS["where"](ct.mask, _like(joint, operand), 0), ct.mask))
+                else:
+                    totals.add(operand, Cotangent(_like(joint, operand)))
         return
     if rule.vjp:
         masks: Tangents = [None] * len(operands)

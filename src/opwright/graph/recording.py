@@ -91,7 +91,8 @@ class Recording:
     @property
     def fingerprint(self) -> Hashable:
         nodes = [*[output.node for output in self.outputs], *[check.bad for check in self.checks]]
-        return fingerprint(nodes), tuple([output.read_only for output in self.outputs])
+        errors = [str(check.error((0,) * check.bad.ndim, 0)) for check in self.checks]  # each names its own op
+        return fingerprint(nodes), tuple([output.read_only for output in self.outputs]), *errors
 
 
 def require_kind(op: str, name: str, values: Node, target_name: str, target: Node) -> None:

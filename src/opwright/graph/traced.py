@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NoReturn, Self
 
+import numpy as np
+
 from opwright.graph import context, integers, spellings, trees
 from opwright.graph.elementwise import as_node, cast
 from opwright.graph.node import OPS, Node, Operators, Shape
@@ -147,7 +149,12 @@ class Traced(Operators):
     def __float__(self) -> NoReturn:
         refuse("Using a traced value as a Python number", "use the op of the same name, such as ow.log for math.log")
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __deepcopy__(self, memo: Any) -> Traced:
+        return Traced(self.node)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        if type(self.node.number) is int and (value := integers.value_of(self.node)) is not None:
+            return np.array(value, dtype)  # a count, as in np.arange(n)
         frames = traceback.walk_stack(inspect.currentframe())
         names = [frame.f_code.co_name for frame, _ in frames if _package(frame) == "scipy"]
         match = next((name for name in names if name in OPS), None)
