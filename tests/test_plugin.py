@@ -20,7 +20,8 @@ def test_it_is_found_through_its_entry_point():
 
 
 def test_it_passes_the_device_check():
-    pattern = r"^(sin|pow|less|exp_grad|astype float16|multiply|pad|sum|softmax|prod|argm|gather|scat|nonz|bad|pair|mess|norma)"
+    pattern = r"^(sin|pow|less|exp_grad|astype float16|multiply|pad|sum|softmax|prod|argm|gather|scat|nonz|bad|pair"
+    pattern += "|mess|norma)"
     assert len(ow.testing.check_backend("toy", pattern + r".*(float32|bfloat16|int64)$")) > 50
 
 

@@ -125,13 +125,28 @@ def test_an_ops_floating_types_are_those_of_its_gradient():
         ("reduce_prod", {"X": X}, {"dim": [1], "keep_dim": True}, X.prod(1, keepdims=True)),
         ("reduce_sum", {"X": X}, {}, X.sum(0)),
         ("reduce_max", {"X": X}, {"dim": [1], "reduce_all": True}, X.max()),
-        ("logsumexp", {"X": X}, {"axis": [0, -1], "keepdim": True, "reduce_all": False}, scipy.special.logsumexp(X, keepdims=True)),
+        (
+            "logsumexp",
+            {"X": X},
+            {"axis": [0, -1], "keepdim": True, "reduce_all": False},
+            scipy.special.logsumexp(X, keepdims=True),
+        ),
         ("where_index", {"Condition": X > 0.5}, {}, np.argwhere(X > 0.5)),
         ("where", {"Condition": X > 0.5, "X": X, "Y": Y}, {}, np.where(X > 0.5, X, Y)),
         ("fill_constant", {}, {"shape": [2, 3], "value": 3.5}, np.full((2, 3), 3.5, np.float32)),
-        ("fill_constant", {"ShapeTensor": np.array([2])}, {"dtype": 3, "str_value": str(2**63 - 1)}, np.full(2, 2**63 - 1)),
+        (
+            "fill_constant",
+            {"ShapeTensor": np.array([2])},
+            {"dtype": 3, "str_value": str(2**63 - 1)},
+            np.full(2, 2**63 - 1),
+        ),
         ("fill_any_like", {"X": X}, {"value": 2.0, "dtype": -1}, np.full_like(X, 2)),
-        ("slice", {"Input": X}, {"axes": [0, 1], "starts": [1, 2], "ends": [2, 99], "decrease_axis": [0], "infer_flags": [1, 1]}, X[1, 2:]),
+        (
+            "slice",
+            {"Input": X},
+            {"axes": [0, 1], "starts": [1, 2], "ends": [2, 99], "decrease_axis": [0], "infer_flags": [1, 1]},
+            X[1, 2:],
+        ),
         ("strided_slice", {"Input": X}, {"axes": [1], "starts": [5], "ends": [0], "strides": [-2]}, X[:, 5:0:-2]),
         ("gather_nd", {"X": X, "Index": INDEX}, {}, X[[3, 0, 3]]),
         ("index_select", {"X": X, "Index": INDEX[:, 0]}, {"dim": 1}, X[:, [3, 0, 3]]),
@@ -143,7 +158,7 @@ def test_an_ops_floating_types_are_those_of_its_gradient():
         ("pad", {"X": X}, {"paddings": [0, 1, 2, 3], "pad_value": 9.0}, np.pad(X, [(0, 1), (2, 3)], constant_values=9)),
         ("matmul_v2", {"X": X, "Y": Y}, {"trans_y": True}, X @ Y.T),
     ],
-)  # fmt: skip
+)
 def test_paddles_names(op, inputs, attributes, expected):
     np.testing.assert_allclose(ow.run_op(op, inputs, attributes)["Out"], expected, rtol=1e-13, strict=True)
 

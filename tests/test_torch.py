@@ -28,7 +28,8 @@ fused = ow.op(plain)
 
 
 def test_no_library_is_imported_before_its_arrays_arrive():
-    check = "import sys, opwright as ow; ow.exp([1.0]); print({'torch', 'jax', 'paddle', 'dask', 'pyopencl'} & {*sys.modules})"
+    check = "import sys, opwright as ow; ow.exp([1.0]); "
+    check += "print({'torch', 'jax', 'paddle', 'dask', 'pyopencl'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "set()"
 
 

@@ -73,13 +73,10 @@ def chart(groups):
         return round(330 + 72 * math.log2(min(max(ratio, 0.5), 64)), 1)
 
     height = 22 * len(groups) + 56
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="830" height="{height}" font-family="sans-serif" font-size="12">'
-    ]
-    parts += ['<rect width="100%" height="100%" fill="white"/>']
-    parts += [
-        '<text x="330" y="16" font-weight="bold">Times as fast as the fastest peer (geometric mean; a dot for each case)</text>'
-    ]
+    title = "Times as fast as the fastest peer (geometric mean; a dot for each case)"
+    parts = [f'<svg xmlns="http://www.w3.org/2000/svg" width="830" height="{height}"']
+    parts += ['font-family="sans-serif" font-size="12">', '<rect width="100%" height="100%" fill="white"/>']
+    parts += [f'<text x="330" y="16" font-weight="bold">{title}</text>']
     for tick in (0.5, 1, 2, 4, 8, 16, 32, 64):
         parts += [f'<path d="M{at(tick)} 26V{height - 22}" stroke="{"#444" if tick == 1 else "#ddd"}"/>']
         parts += [f'<text x="{at(tick)}" y="{height - 8}" text-anchor="middle">{tick}x</text>']

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from opwright.dtypes import BOOL, DType
 from opwright.graph import trees
-from opwright.graph.differentiate import Rule, derived
+from opwright.graph.differentiate import Cotangent, Rule, derived
 from opwright.graph.external import Call, destination, external
-from opwright.graph.node import Node
+from opwright.graph.node import OPS, Node
 
 # Whether the input at a position is packed by rows
 is_contiguous: ContextVar[Callable[[int], bool]] = ContextVar("is_contiguous")
@@ -60,6 +60,14 @@ def _replaced(override: Override, packed: bool, operands: Sequence[Node | None],
     return trees.mapped(lambda y: derived(next(picked), [y], _AS_GENERATED) if isinstance(y, Node) else y, result)
 
 
+def _with_gradient(gradient: Callable[[Node, Node, Node], Node], x: Node, result: Node) -> Node:
+    def masked(ct: Cotangent) -> list[Cotangent]:
+        return [Cotangent(OPS["where"](ct.mask, gradient(x, ruled, ct.value), 0), ct.mask)]
+
+    ruled = derived(result, [x], Rule(None, lambda y, cotangent: [gradient(x, y, cotangent)], masked_vjp=masked))
+    return ruled
+
+
 def overridden(owner: Hashable, operands: Sequence[Node | None], static: Any, result: Any) -> Any:
     """A kernel is chosen by the one type of the floating arrays, or without any by that of the first array."""
     arrays = [node for node in operands if node is not None and node.number is None]
@@ -72,5 +80,5 @@ def overridden(owner: Hashable, operands: Sequence[Node | None], static: Any, re
             result = _replaced(override, layout == "contiguous", operands, static, result)
             break
     if gradient := gradients.get((owner, backend, dtype)):
-        return derived(result, arrays, Rule(None, lambda y, cotangent: [gradient(arrays[0], y, cotangent)]))
+        return _with_gradient(gradient, arrays[0], result)
     return result

@@ -98,7 +98,7 @@ class View(NamedTuple):
 
 
 class Device(Protocol):
-    """Each of its arrays has `shape`, `dtype`, and itself as the attribute `__opwright_device__` of the array's class."""
+    """Its arrays have `shape` and `dtype`, and their class has the device as `__opwright_device__`."""
 
     version: int  # the VERSION that it was written for
     capabilities: Capabilities

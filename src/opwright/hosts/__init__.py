@@ -14,7 +14,7 @@ from opwright.hosts.host import Host
 from opwright.hosts.numpy import NUMPY
 
 # By the package that defines the array's type
-_MODULES = {"numpy": "numpy", "torch": "torch", "cupy": "cupy", "pyopencl": "pyopencl", "paddle": "paddle", "jax": "jax", "jaxlib": "jax", "dask": "dask"}  # fmt: skip
+_MODULES = {name: name for name in ("numpy", "torch", "cupy", "pyopencl", "paddle", "jax", "dask")} | {"jaxlib": "jax"}
 # Failing that, by an attribute of the type
 _MARKED = {"__opwright_device__": "plugins", "__array_namespace__": "standard"}
 # The libraries whose slices are views, and whether those with a negative step are too

@@ -16,6 +16,11 @@ from opwright.hosts.numpy import NUMPY
 from opwright.kernels.nest import Buffer
 
 
+def _movable(array: Any) -> Any:
+    """CuPy cannot copy bfloat16 as such."""
+    return array.view("u2") if array.dtype.kind == "V" else array
+
+
 class CuPyHost(GpuHost):
     habit = promotion.NUMPY
     destination = Destination("cuda", has_matmul=True)
@@ -38,11 +43,11 @@ class CuPyHost(GpuHost):
         return cupy.cuda.get_current_stream(self._index).ptr
 
     def to_numpy(self, array: Any) -> Any:
-        return array.view(f"u{array.itemsize}").get().view(array.dtype)
+        return _movable(array).get().view(array.dtype)
 
     def from_numpy(self, array: Any) -> Any:
         with cupy.cuda.Device(self._index):
-            return cupy.asarray(array.view(f"u{array.itemsize}")).view(array.dtype)
+            return cupy.asarray(_movable(array)).view(array.dtype)
 
     def synchronize(self) -> None:
         cuda.device(self._index).synchronize()

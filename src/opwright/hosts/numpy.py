@@ -11,9 +11,16 @@ from opwright import dtypes
 from opwright.backends.capabilities import Capabilities
 from opwright.graph import promotion
 from opwright.graph.external import Destination
+from opwright.graph.shapes import MAX_RANK
 from opwright.hosts.host import Plan, Work
 from opwright.kernels.nest import Buffer
 from opwright.runtime.plan import CpuPlan
+
+
+def _holds(thing: Any, kind: type, depth: int) -> bool:
+    if isinstance(thing, list | tuple) and depth and not set(map(type, thing)) <= {bool, int, float}:
+        return any(_holds(item, kind, depth - 1) for item in thing)
+    return isinstance(thing, kind)
 
 
 class NumPyHost:
@@ -26,8 +33,7 @@ class NumPyHost:
         if type(thing) is np.ndarray:
             return thing
         masks = sys.modules.get("numpy.ma")  # slow to import; if it is not loaded, nothing is masked
-        items = thing if isinstance(thing, list | tuple) else [thing]
-        if masks and any(isinstance(item, masks.MaskedArray) for item in items):
+        if masks and _holds(thing, masks.MaskedArray, MAX_RANK):
             raise TypeError(f"{op}: a masked array would lose its mask; pass x.filled(value) or x.compressed()")
         try:
             return np.asarray(thing)

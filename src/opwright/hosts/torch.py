@@ -26,10 +26,11 @@ from opwright.runtime.exchange import Exchange
 
 _TYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.WITH_COMPLEX}
 _OURS = {theirs: dtype for dtype, theirs in _TYPES.items()}
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 _exchange = Exchange(
     (torch.Tensor, torch.nn.Parameter),
     [operator.attrgetter("requires_grad"), torch.Tensor.is_neg, torch.Tensor.is_conj],
-    [torch.is_grad_enabled, lambda: forward_ad._current_level + 1],
+    [torch.is_grad_enabled, lambda: forward_ad._current_level + 1, torch._C._is_tracing, _dispatch_modes],
 )
 
 
@@ -90,6 +91,12 @@ class TorchHost(ForeignHost):
             return super().adopt(op, thing)
         if thing.layout is not torch.strided or thing.is_nested or (thing._python_dispatch and not is_fake(thing)):
             raise TypeError(f"{op}: this {type(thing).__name__} has no plain memory; pass a dense, ordinary tensor")
+        if _is_traced_by_example(thing):
+            raise TypeError(f"{op}: torch.jit.trace or make_fx would keep this result as a constant; use torch.compile")
+        if thing._is_zerotensor():  # autograd makes these, and they have no memory
+            return thing.clone()
+        if self.place.type in ("cpu", "cuda") and _is_freed(thing):
+            raise ValueError(f"{op}: the tensor's storage has been freed; gather or allocate it first")
         return thing.resolve_neg().resolve_conj() if thing.is_neg() or thing.is_conj() else thing
 
     def adopt_out(self, op: str, out: Any) -> Any:
@@ -131,6 +138,16 @@ class TorchHost(ForeignHost):
         if torch._C._are_functorch_transforms_active():
             return _Transformable.apply(forward, backward, *operands)
         return _apply(forward, backward, *operands)
+
+
+def _is_traced_by_example(tensor: Any) -> bool:
+    proxies = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    return bool(torch._C._is_tracing() or (proxies and not is_fake(tensor)))
+
+
+def _is_freed(tensor: Any) -> bool:
+    is_real = not (is_fake(tensor) or is_functorch_wrapped_tensor(tensor))
+    return bool(is_real and tensor.numel() and not tensor.untyped_storage().nbytes())
 
 
 def _is_watched(tensor: Any) -> bool:

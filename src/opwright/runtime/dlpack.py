@@ -84,7 +84,7 @@ def _describe_tensors(code: Code) -> None:
                 code.give_if(flags < 0, 0)
                 code.give_if(code.call(interface[_Interface.DESCRIBE_OBJECT], thing, tensor, result=I32), 0)
                 kind, first = tensor[_Tensor.RANK_AND_TYPE], tensor[_Tensor.DATA] + tensor[_Tensor.OFFSET]
-                code.give_if(kind & 0xFFFFFFFF > _MOST_AXES, 0)
+                code.give_if((kind & 0xFFFFFFFF > _MOST_AXES) | tensor[_Tensor.DATA].eq(0), 0)
                 key.add(kind, tensor[_Tensor.DEVICE], flags, first & (_itemsize(tensor) - 1))
                 with code.range(0, kind & 0xFFFFFFFF) as axis:
                     key.add(tensor[_Tensor.SHAPE][axis], tensor[_Tensor.STRIDES][axis])

@@ -14,7 +14,7 @@ limit = ContextVar("limit", default=MOST)  # for the plans that are made while i
 
 
 def _setting(name: str) -> str:
-    """Importing Paddle sets OMP_NUM_THREADS to 1 if it is unset, so then only the process's first environment counts."""
+    """Importing Paddle sets OMP_NUM_THREADS to 1 if it is unset, so then only the first environment counts."""
     text = os.environ.get(name, "")
     if (name, text) == ("OMP_NUM_THREADS", "1") and "paddle" in sys.modules:
         with contextlib.suppress(OSError):

@@ -165,11 +165,10 @@ class _Pass:
         self._hoist(self.rows.outer)
         self.skew, length, count = self._skew(), source.word(part_pieces), source.word(self.rows.pieces)
         first = source.let("i64", f"{team.part} * {length}", "first")
-        last = (
-            count
-            if self.skew == "0"
-            else f"({body.extent(self.rows.inner[0])} + {self.skew} + {self.width - 1}) >> {self.width.bit_length() - 1}"
-        )
+        last = count
+        if self.skew != "0":
+            last = f"({body.extent(self.rows.inner[0])} + {self.skew} + {self.width - 1})"
+            last += f" >> {self.width.bit_length() - 1}"
         end = source.let(
             "i64", f"!{team.is_active} ? 0 : {first} + {length} < {count} ? {first} + {length} : {last}", "end"
         )
