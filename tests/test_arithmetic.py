@@ -260,3 +260,13 @@ def test_any_byte_but_zero_is_true():
     x = np.array([0, 1, 2, 255], np.uint8).view(np.bool_)
     assert ow.astype(x, np.int32).tolist() == [0, 1, 1, 1]
     assert ow.equal(x, True).tolist() == [False, True, True, True]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, BFLOAT16], ids=type_name)
+def test_a_single_float64_is_rounded_to_a_half_type(dtype):
+    """LLVM would make one step of the two roundings, for which it needs a helper that the process lacks."""
+    assert_identical(ow.tanh(-1.5, out=np.empty(40, dtype)), np.full(40, math.tanh(-1.5), dtype))
+    for shape in ((), (1,), (40,)):
+        x = np.full(shape, 1 + 2**-11 + 1e-10)
+        assert_identical(ow.floor(x, out=np.empty(shape, dtype)), np.ones(shape, dtype))
+        assert_identical(ow.astype(x, dtype), np.full(shape, nearest(x.flat[0], dtype), dtype))

@@ -151,7 +151,9 @@ class Emitter:
         if source is FLOAT16:
             return builder.fpext(builder.bitcast(vector, halves), result)
         if dtype is FLOAT16:
-            return builder.bitcast(builder.fptrunc(vector, halves), result)
+            # LLVM would merge this with a conversion before it, into a call of a helper that is not there.
+            fenced = call(builder, f"llvm.arithmetic.fence.{suffix(vector.type)}", vector.type, vector)
+            return builder.bitcast(builder.fptrunc(fenced, halves), result)
         if source.is_float and dtype.is_float:
             return (builder.fpext if dtype.bits > source.bits else builder.fptrunc)(vector, result)
         if source.is_float:
