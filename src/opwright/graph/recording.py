@@ -15,6 +15,7 @@ from opwright.graph.elementwise import cast, complex_constant
 from opwright.graph.node import Node
 from opwright.graph.promotion import Habit
 from opwright.graph.simplify import fingerprint, simplify
+from opwright.graph.stencils import gather_stencils
 
 OUT = -1  # the position of `out` among the inputs
 _KINDS = (
@@ -143,6 +144,8 @@ def record(
     outputs = list(dict.fromkeys(_outputs(form)))
     checked = [node for check in trace.checks for node in (check.bad, check.values)]
     simple = simplify([*[output.node for output in outputs], *checked])
+    with context.tracing(trace):
+        simple = gather_stencils(simple)
     for output, node in zip(outputs, simple, strict=False):
         output.node = node
     pairs = zip(trace.checks, simple[len(outputs) :: 2], simple[len(outputs) + 1 :: 2], strict=True)
