@@ -24,7 +24,10 @@ def chip(request, monkeypatch):
 
 def test_pytorch_passes_the_device_check_without_the_cpu(chip, monkeypatch):
     monkeypatch.setenv("OPWRIGHT_FALLBACK", "error")
-    assert len(ow.testing.check_backend(chip, r"^(?!nonzero|argwhere|astype|floor_div|remainder).* float32$")) > 100
+    assert (
+        len(ow.testing.check_backend(chip, r"^(?!complex|nonzero|argwhere|astype|floor_div|remainder).* float32$"))
+        > 100
+    )
 
 
 def test_the_standard_passes_the_device_check():

@@ -18,7 +18,13 @@ from opwright.bench.timing import Result
 
 DOCS = Path(__file__).parent.parent / "docs"
 BACKENDS = ("cpu", "cuda", "opencl", "npu", "xpu")
-TYPE_SETS = {"all": dtypes.ALL, "floats": dtypes.FLOATING, "integers": dtypes.INTEGERS, "signed": dtypes.SIGNED}
+TYPE_SETS = {
+    "complex": dtypes.COMPLEX,
+    "real": dtypes.ALL,
+    "floats": dtypes.FLOATING,
+    "integers": dtypes.INTEGERS,
+    "signed": dtypes.SIGNED,
+}
 
 
 def _short(names):
@@ -59,7 +65,7 @@ def reference():
         "",
         "## Support",
         "",
-        "The types of each kernel, in any layout. `opwright ops` adds those of plug-ins.",
+        "In any layout. Real includes bool and the integers. `opwright ops` adds the rows of plug-ins.",
         "",
     ]
     lines += [f"| Kernels | {' | '.join(BACKENDS)} |", "|---" * (len(BACKENDS) + 1) + "|"]

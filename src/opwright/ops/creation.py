@@ -243,7 +243,7 @@ def _pad(x: Node, value: Node, pad_width: Any) -> Node:
         "pad", [before + n + after for n, (before, after) in zip(x.shape, widths, strict=True)]
     )
     corner, fill = [before for before, _ in widths], _converted(value, x.dtype, "pad")
-    pieces = [(corner, cast(x, x.dtype))]
+    pieces = [(corner, cast(x, x.dtype, "pad"))]
     for axis, (before, after) in enumerate(widths):
         for start, extent in ((0, before), (before + x.shape[axis], after)):
             border = shapes.broadcast_to(fill, (*x.shape[:axis], extent, *shape[axis + 1 :]))

@@ -71,7 +71,7 @@ def _probe(code: Code) -> None:
 def _describe_tensors(code: Code) -> None:
     """describe_tensors(state, operands, count, key): where the key ends, or 0. An error may be set."""
     state, operands, count, start = code.args
-    items, tensor, key = objects.tuple_items(state), code.stack(8 * _Tensor.SIZE), keys._Key(code, start)
+    items, tensor, key = objects.tuple_items(state), code.stack(8 * _Tensor.SIZE), keys.Key(code, start)
     interface = objects.bytes_data(items[Shortcut.SETTINGS])[0]
     key.add(interface, code.call("probe", items[Shortcut.MODES], 0, 0))
     code.give_if(start[1] < 0, 0)
@@ -89,7 +89,7 @@ def _describe_tensors(code: Code) -> None:
                 with code.range(0, kind & 0xFFFFFFFF) as axis:
                     key.add(tensor[_Tensor.SHAPE][axis], tensor[_Tensor.STRIDES][axis])
             with other:
-                keys._describe_number(code, thing, key)
+                keys.describe_number(code, thing, key)
     code.give(key.cursor.value)
 
 
@@ -200,7 +200,7 @@ def _wrap(code: Code) -> None:
 
 def module() -> Any:
     made = ir.Module()
-    keys._describe_static(Code(made, "describe_static", 3))
+    keys.describe_static(Code(made, "describe_static", 3))
     _probe(Code(made, "probe", 3))
     _describe_tensors(Code(made, "describe_tensors", 4))
     _key(Code(made, "key", 3))

@@ -18,7 +18,7 @@ _NONE, _BOOL, _FLOAT, _INT, _TUPLE, _LIST = range(1, 7)  # no address or type de
 _APART, _SAME_START, _OVERLAPPING = range(3)
 
 
-class _Key:
+class Key:
     def __init__(self, code: Code, start: Word) -> None:
         self.cursor = Cell(code, start)
 
@@ -35,11 +35,11 @@ def small_integer(code: Code, thing: Word) -> tuple[Word, Word]:
     return value, code.word(overflow.load(I32))
 
 
-def _describe_static(code: Code) -> None:
+def describe_static(code: Code) -> None:
     """describe_static(object, cursor, end): the new cursor, or 0. Other objects count by their identity."""
     thing, start, end = code.args
     code.give_if(start + 16 > end, 0)
-    key = _Key(code, start)
+    key = Key(code, start)
     is_tuple = has_type(thing, "PyTuple_Type")
     with code.when(is_tuple | has_type(thing, "PyList_Type")):
         key.add(code.select(is_tuple, _TUPLE, _LIST) + (objects.length(thing) << 3))
@@ -105,7 +105,7 @@ def room_for_key(code: Code, arguments: Word, count: Word) -> Word:
     return code.stack(total.value * 8)
 
 
-def _describe_number(code: Code, thing: Word, key: _Key) -> None:
+def describe_number(code: Code, thing: Word, key: Key) -> None:
     """Its value is read at run time; only which integer types can hold it matters here."""
     with code.either(has_type(thing, "PyLong_Type")) as (integer, other):
         with integer:
@@ -127,7 +127,7 @@ def _describe(code: Code) -> None:
     out = arguments[Argument.OUT]
     code.give_if((is_none(out) | has_type(out, "PyArray_Type")).eq(0), 0)
     code.give_if(has_type(arguments[Argument.ACCUMULATE], "PyBool_Type").eq(0), 0)
-    key = _Key(code, start)
+    key = Key(code, start)
     key.add(flat.ne(0) * KEY_IS_FLAT, arguments[Argument.ACCUMULATE])
     with code.filled_range(Argument.OUT, count) as position:
         thing = arguments[position]
@@ -141,7 +141,7 @@ def _describe(code: Code) -> None:
                 with code.range(0, code.select(flat, 0, array.rank)) as axis:
                     key.add(array.shape[axis], array.strides[axis])
             with otherwise:
-                _describe_number(code, thing, key)
+                describe_number(code, thing, key)
     key.add(0)
     cursor, static = key.cursor.value, arguments[Argument.STATIC]
     with code.when(has_type(static, "PyTuple_Type"), likely=True):
@@ -150,7 +150,7 @@ def _describe(code: Code) -> None:
 
 
 def define(module: Any) -> None:
-    _describe_static(Code(module, "describe_static", 3))
+    describe_static(Code(module, "describe_static", 3))
     _overlap(Code(module, "overlap", 2))
     _flat_model(Code(module, "flat_model", 2))
     _describe(Code(module, "describe", 4))

@@ -5,26 +5,13 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from opwright.backends.cpu import jit
+from opwright.runtime.interpreter import METH_FASTCALL, Functions, numpy_symbols, python_api
 
-_METH_FASTCALL = 0x80
-_NUMPY_API = {"PyArray_Type": 2, "PyArray_NewFromDescr": 94}  # slots in its table
 _ALLOCATOR = ("pool_allocate", "pool_allocate_zeros", "pool_resize", "pool_release")
 _EXPORTS = ("dispatch", "run", "run_plan", "pool_empty", "start_afresh", *_ALLOCATOR)
-
-
-class _MethodDef(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
 
 
 class _Handler(ctypes.Structure):
@@ -36,10 +23,6 @@ class _Handler(ctypes.Structure):
         ("context", ctypes.c_void_p),
         ("functions", ctypes.c_void_p * len(_ALLOCATOR)),
     )
-
-
-def _python_api(name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
-    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
 
 def _module() -> Any:
@@ -56,18 +39,14 @@ def _module() -> Any:
 class Runtime:
     def __init__(self) -> None:
         pointer, thing = ctypes.c_void_p, ctypes.py_object
-        capsule_pointer = _python_api("PyCapsule_GetPointer", ctypes.POINTER(pointer), thing, pointer)
-        table = capsule_pointer(np._core.multiarray._ARRAY_API, None)  # type: ignore[attr-defined]
         self._handler, self._capsule, self._capsule_name = _Handler(b"opwright", 1), thing(), b"mem_handler"
-        imports = {name: table[slot] for name, slot in _NUMPY_API.items()}
-        imports["pool_handler"] = ctypes.addressof(self._capsule)
-        self._library = library = jit.load("runtime", _module, _EXPORTS, imports)
+        imports = numpy_symbols() | {"pool_handler": ctypes.addressof(self._capsule)}
+        library = jit.load("runtime", _module, _EXPORTS, imports)
 
         self._handler.functions[:] = [library[name] for name in _ALLOCATOR]
-        new_capsule = _python_api("PyCapsule_New", thing, pointer, ctypes.c_char_p, pointer)
+        new_capsule = python_api("PyCapsule_New", thing, pointer, ctypes.c_char_p, pointer)
         self._capsule.value = new_capsule(ctypes.addressof(self._handler), self._capsule_name, None)
-        self._new_function = _python_api("PyCFunction_NewEx", thing, pointer, thing, pointer)
-        self._methods = {name: _MethodDef(name.encode(), library[name], _METH_FASTCALL) for name in _EXPORTS[:2]}
+        self.bind = Functions(library, dict.fromkeys(_EXPORTS[:2], METH_FASTCALL)).bind
         self.run = self.bind("run", None)
         self.empty_pool = ctypes.PYFUNCTYPE(None)(library["pool_empty"])
         start_afresh = ctypes.PYFUNCTYPE(None, ctypes.c_ulong)(library["start_afresh"])
@@ -75,10 +54,6 @@ class Runtime:
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: start_afresh(threading.get_ident()))
         jit.keep_forever(self)
-
-    def bind(self, name: str, state: object) -> Callable[..., Any]:
-        function: Callable[..., Any] = self._new_function(ctypes.addressof(self._methods[name]), state, None)
-        return function
 
 
 _loaded: list[Runtime] = []

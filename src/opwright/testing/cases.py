@@ -226,6 +226,16 @@ def _fused() -> Iterator[Case]:
     yield _checked("normalisation", FLOAT32, _normalised, _arrays(FLOAT32, (50, 36), 36), checks=["gradients"])
 
 
+def _complex() -> Iterator[Case]:
+    def pairs(part: DType) -> list[Any]:
+        return [_values(part, (45, 70)) + 1j * _values(part, (45, 70), 1)]
+
+    for part in (FLOAT32, FLOAT64):
+        for name in ("exp", "log", "asin", "abs", "sum"):
+            make = functools.partial(pairs, part)
+            yield _checked(f"complex {name} with parts of", part, OPS[name], make, checks=["gradients"])
+
+
 def cases() -> Iterator[Case]:
-    for family in (_elementwise, _maps, _reductions, _indexing, _fused):
+    for family in (_elementwise, _maps, _reductions, _indexing, _fused, _complex):
         yield from family()
