@@ -268,5 +268,5 @@ def test_a_single_float64_is_rounded_to_a_half_type(dtype):
     assert_identical(ow.tanh(-1.5, out=np.empty(40, dtype)), np.full(40, math.tanh(-1.5), dtype))
     for shape in ((), (1,), (40,)):
         x = np.full(shape, 1 + 2**-11 + 1e-10)
-        assert_identical(ow.floor(x, out=np.empty(shape, dtype)), np.ones(shape, dtype))
+        assert_identical(ow.positive(x, out=np.empty(shape, dtype)), np.full(shape, nearest(x.flat[0], dtype), dtype))
         assert_identical(ow.astype(x, dtype), np.full(shape, nearest(x.flat[0], dtype), dtype))

@@ -11,7 +11,7 @@ import numpy as np
 from opwright import dtypes
 from opwright.graph import context, shapes, trees
 from opwright.graph.context import Check
-from opwright.graph.elementwise import cast, complex_constant
+from opwright.graph.elementwise import cast, complex_constant, rounded
 from opwright.graph.node import Node
 from opwright.graph.promotion import Habit
 from opwright.graph.simplify import fingerprint, simplify
@@ -112,7 +112,8 @@ def written_to(op: str, result: Any, out: Node, accumulate: bool) -> Node:
         raise ValueError(f"{op}: the result has shape {result.shape}, but out has shape {out.shape}")
     total = out + result if accumulate else shapes.broadcast_to(result, out.shape)
     require_kind(op, "the result", total, "out", out)
-    return cast(total, out.dtype)
+    # By way of float32, a wider result would be rounded twice on its way into a half type.
+    return (cast if total.dtype.working is out.dtype.working else rounded)(total, out.dtype)
 
 
 def _broadcasts(result: Node, out: Node) -> bool:
