@@ -15,14 +15,17 @@ print(time.perf_counter() - start)
 """
 
 
+def cold_and_warm(bytecode):
+    """Python's own bytecode is kept, as it is for an installed package."""
+    with tempfile.TemporaryDirectory() as cache:
+        settings = {"OPWRIGHT_CACHE_DIR": cache, "PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
+        command = [sys.executable, "-c", PROGRAM]
+        return [float(subprocess.check_output(command, env=os.environ | settings)) for _ in range(2)]
+
+
 def main():
-    runs = []
-    for _ in range(7):
-        with tempfile.TemporaryDirectory() as cache:
-            environment = os.environ | {"OPWRIGHT_CACHE_DIR": cache}
-            runs.append(
-                [float(subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment)) for _ in "cw"]
-            )
+    with tempfile.TemporaryDirectory() as bytecode:
+        runs = [cold_and_warm(bytecode) for _ in range(8)][1:]
     print("cold {:.3f} s, warm {:.3f} s".format(*map(statistics.median, zip(*runs, strict=True))))
 
 

@@ -106,3 +106,16 @@ def test_none_for_an_array_names_the_op(name, arguments):
     for missing in [position for position, letter in enumerate(arguments) if letter.isalpha()]:
         with pytest.raises(TypeError, match=f"^{name}: "):
             getattr(ow, name)(*[None if i == missing else meanings[letter] for i, letter in enumerate(arguments)])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "good", "bad"),
+    [("float16", [65504.0, math.inf], [65520.0, 70000]), ("int8", [127.9, -128.9], [128.0, -129.0, math.nan])],
+)
+def test_a_number_passed_at_run_time_is_checked_too(dtype, good, bad):
+    fill, x = ow.op(lambda x, value: ow.full_like(x, value)), np.zeros(3, dtype)
+    for value in good:
+        assert_same(fill(x, value), ow.full_like(x, value))
+    for value in bad:
+        with pytest.raises(ValueError, match=f"full_like: {dtype} cannot hold"):
+            fill(x, value)

@@ -107,3 +107,8 @@ def test_jax_gradients_need_no_64_bit_types():
 def test_paddle_splits_by_sizes():
     parts = ow.op(lambda x: x.split([2, -1, 3], 1))(paddle.to_tensor(X))
     assert [part.numpy().tolist() for part in parts] == [part.tolist() for part in np.split(X, [2, 17], 1)]
+
+
+def test_a_traced_paddle_tensor_has_paddles_type():
+    halved = ow.op(lambda x: x / x.itemsize if x.dtype == paddle.float32 else x)
+    np.testing.assert_array_equal(halved(paddle.to_tensor(X)).numpy(), X / 4)

@@ -296,7 +296,7 @@ PROPERTIES: dict[str, Callable[[Any], Any]] = {
     "mT": lambda x: apply("swapaxes", x, -2, -1),
     "real": lambda x: apply("real", x),
     "imag": lambda x: apply("imag", x),
-    "itemsize": lambda x: x.dtype.itemsize,
+    "itemsize": lambda x: x.node.dtype.itemsize,
     "device": lambda x: destination.get().backend,
 }
 

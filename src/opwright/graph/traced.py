@@ -97,9 +97,9 @@ class Traced(Operators):
 
     @property
     def dtype(self) -> Any:
-        """PyTorch's if the call is on its tensors, since only that equals `torch.float32`; otherwise NumPy's."""
-        dtype = self._node.dtype
-        return getattr(sys.modules["torch"], dtype.name) if spellings.host_is("torch") else dtype.numpy
+        """PyTorch's or Paddle's if the call is on its tensors, since only that equals `torch.float32`."""
+        dtype, library = self._node.dtype, next(filter(spellings.host_is, ("torch", "paddle")), None)
+        return getattr(sys.modules[library], dtype.name) if library else dtype.numpy
 
     def __repr__(self) -> str:
         return f"Traced(shape={self.shape}, dtype={self._node.dtype})"

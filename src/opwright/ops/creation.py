@@ -13,12 +13,13 @@ from opwright import dtypes
 from opwright.dtypes import BOOL, FLOAT64, INT64, DType
 from opwright.entry import Entry, builtin, entry
 from opwright.graph import context, shapes, traced
+from opwright.graph.context import Check
 from opwright.graph.elementwise import RangeError, cast, given, rounded
 from opwright.graph.node import Node, Pick, Shape
 from opwright.maths.scalar import Value
 from opwright.ops.arithmetic import where
 from opwright.ops.define import Array, helper
-from opwright.ops.logic import equal
+from opwright.ops.logic import equal, isinf
 
 _HASHABLE = (np.dtype, type, str)
 _MOST_CHOSEN = 4  # arrays in a stack; each takes one select for each of them
@@ -39,6 +40,8 @@ def _fill_value(op: str, value: Any, dtype: DType) -> Any:
         return value
     if isinstance(value, np.generic | np.ndarray) and not value.shape:
         value = value.item()
+    if isinstance(value, traced.Traced) and value.node.number is not None and (dtype.is_float or dtype.is_integer):
+        _check_at_run_time(op, value.node, dtype)
     if not isinstance(value, int | float | complex):
         return value
     if dtype is BOOL:
@@ -54,10 +57,25 @@ def _fill_value(op: str, value: Any, dtype: DType) -> Any:
             return value if isinstance(value, int) and abs(value) < 1 << 63 else float(value)
     elif is_finite and dtype.smallest <= math.trunc(value) <= dtype.largest:
         return math.trunc(value)
+    raise _out_of_range(op, dtype, (), value)
+
+
+def _out_of_range(op: str, dtype: DType, position: tuple[int, ...], value: float) -> Exception:
     limits = (
         f"{-dtype.largest:.5g} to {dtype.largest:.5g}" if dtype.is_float else f"{dtype.smallest} to {dtype.largest}"
     )
-    raise RangeError(f"{op}: {dtype} cannot hold the value {value} (valid: {limits}); choose another dtype")
+    return RangeError(f"{op}: {dtype} cannot hold the value {value} (valid: {limits}); choose another dtype")
+
+
+def _check_at_run_time(op: str, number: Node, dtype: DType) -> None:
+    if number.dtype.is_complex or (dtype.is_integer and not number.dtype.is_float):
+        return  # which integer types hold a Python integer is known while tracing
+    value = cast(number, FLOAT64)
+    if dtype.is_float:
+        bad = isinf(rounded(value, dtype)) & ~isinf(value)
+    else:
+        bad = ~((value - float(dtype.smallest) > -1) & (value < float(dtype.largest + 1)))
+    context.current().checks.append(Check(bad, value, functools.partial(_out_of_range, op, dtype)))
 
 
 def _converted(value: Node, dtype: DType, op: str) -> Node:
