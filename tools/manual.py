@@ -80,8 +80,8 @@ def chart(groups):
 
     height = 22 * len(groups) + 56
     title = "Times as fast as the fastest peer (geometric mean; a dot for each case)"
-    parts = [f'<svg xmlns="http://www.w3.org/2000/svg" width="830" height="{height}"']
-    parts += ['font-family="sans-serif" font-size="12">', '<rect width="100%" height="100%" fill="white"/>']
+    parts = [f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="-40 0 870 {height}" width="870"']
+    parts += ['font-family="sans-serif" font-size="12">', '<rect x="-40" width="100%" height="100%" fill="white"/>']
     parts += [f'<text x="330" y="16" font-weight="bold">{title}</text>']
     for tick in (0.5, 1, 2, 4, 8, 16, 32, 64):
         parts += [f'<path d="M{at(tick)} 26V{height - 22}" stroke="{"#444" if tick == 1 else "#ddd"}"/>']
