@@ -25,6 +25,8 @@ ARITHMETIC = ["add", "subtract", "multiply", "divide", "maximum", "minimum"]
 OF_TWO = [*ARITHMETIC, "floor_divide", "remainder", *COMPARISONS, *LOGICAL, "bitwise_and", "bitwise_or", "bitwise_xor"]
 OF_ONE = ["negative", "abs", "sign", "square", "floor", "real", "imag", "logical_not", "bitwise_invert"]
 OF_ONE += ["isnan", "isinf", "isfinite"]
+if np.floor(1).dtype.kind == "f":  # NumPy has kept an integer's type, as we do, since 2.1
+    OF_ONE.remove("floor")
 NUMBERS = [True, 3, 2.5]
 
 

@@ -239,6 +239,7 @@ def test_a_scatter_in_place(layout):
 
 
 def test_a_scatter_in_place_touches_only_what_it_updates():
+    ow.devices()  # plug-ins register kernels, which must not matter here
     x = fenced(np.zeros(3 * mmap.PAGESIZE, np.uint8), "after")
     beyond = np.lib.stride_tricks.as_strided(x, (x.size + mmap.PAGESIZE,))  # its end cannot be read
     ow.scatter_nd_add(beyond, [[5], [5]], np.ones(2, np.uint8), out=beyond)

@@ -101,9 +101,10 @@ def _in_place(scatter: Entry) -> Entry:
     return Entry(scatter.name, body)
 
 
-def _can_update(x: Array, out: Array | None, accumulate: bool) -> bool:
+def _can_update(op: str, x: Array, out: Array | None, accumulate: bool) -> bool:
     """Autograd and registered kernels have to see x as an operand."""
-    return out is x and type(x) is np.ndarray and not accumulate and not overrides.kernels
+    is_plain = out is x and type(x) is np.ndarray and not accumulate
+    return is_plain and not any(key.owner == op and key.backend == "cpu" for key in overrides.kernels)
 
 
 @entry
@@ -134,7 +135,7 @@ def scatter_nd_add(
     x: Array, index: Array, updates: Array, *, mode: Mode = "raise", out: Array | None = None, accumulate: bool = False
 ) -> Array:
     """A copy of x with the updates added where `gather_nd` would read them. Duplicates add up."""
-    if out is not None and _can_update(x, out, accumulate):
+    if out is not None and _can_update("scatter_nd_add", x, out, accumulate):
         return _scatter_nd_add_in_place.call((mode, x.shape, x.dtype), x, False, index, updates)
     call = _scatter_nd_add.call
     return call((mode,), out, accumulate, x, index, updates)
@@ -192,7 +193,7 @@ def scatter_reduce(
     accumulate: bool = False,
 ) -> Array:
     """A copy of x in which each slice of the updates along `axis` is combined with the slice that it indexes."""
-    if out is not None and _can_update(x, out, accumulate):
+    if out is not None and _can_update("scatter_reduce", x, out, accumulate):
         return _scatter_reduce_in_place.call((axis, reduce, mode, x.shape, x.dtype), x, False, indices, updates)
     call = _scatter_reduce.call
     return call((axis, reduce, mode), out, accumulate, x, indices, updates)
