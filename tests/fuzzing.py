@@ -41,6 +41,7 @@ OTHERS = {
     "gather_nd": lambda x, index: x[tuple(np.moveaxis(index, -1, 0))], "scatter_nd_add": _scattered,
 }  # fmt: skip
 REFERENCES = UNARY | BINARY | REDUCING | OTHERS
+REAL_ONLY = {"maximum", "less", "max", "min", "argmax", "logsumexp", "softmax"}  # NumPy orders complex numbers
 JUNK = [
     None,
     "text",
@@ -65,13 +66,15 @@ def _array(random, shape, dtype):
     """Small whole numbers and quarters, which every type holds exactly."""
     kind = np.dtype(dtype).kind
     values = random.integers(0 if kind in "ub" else -8, 2 if kind == "b" else 9, shape) / (1 if kind in "iub" else 4)
+    if kind == "c":  # off the branch cuts
+        values = values + 1j * (random.integers(-8, 8, shape) + 0.5) / 4
     return held_somehow(np.asarray(values).astype(dtype), random)
 
 
 def _good_call(random):
     name, dtype = (
         _choice(random, list(REFERENCES)),
-        _choice(random, [*EVERY_TYPE, *[np.float32] * 6, *[np.float64] * 3]),
+        _choice(random, [*EVERY_TYPE, *[np.float32] * 6, *[np.float64] * 3, np.complex64, np.complex128]),
     )
     shape = tuple(n * (random.random() > 0.03) for n in random_shape(random, random.integers(name in OTHERS, 5)))
     x, axis = _array(random, shape, dtype), int(random.integers(-len(shape), len(shape))) if shape else None
@@ -114,12 +117,12 @@ def _good_call(random):
 
 
 def _widened(thing, dtype):
-    """Floating types go to float64, and so do the others if the result is floating."""
+    """Floating types go to double precision, and so do the others if the result is floating."""
     if isinstance(thing, list):
         return [_widened(item, dtype) for item in thing]
-    is_data = isinstance(thing, np.ndarray) and thing.dtype.kind in "biufV"
+    is_data = isinstance(thing, np.ndarray) and thing.dtype.kind in "biufVc"
     if is_data and (thing.dtype.name in TOLERANCES or dtype.name in TOLERANCES):
-        return thing.astype(np.float64)
+        return thing.astype(complex if thing.dtype.kind == "c" else float)
     return thing.copy() if is_data else thing
 
 
@@ -167,6 +170,8 @@ def fuzz(seed):
             result = np.asarray(getattr(ow, name)(*args, **options))
         except Exception as error:
             assert _is_clear(error, name), repr(error)
+            if name in REAL_ONLY and "complex" in str(error):
+                return
             try:
                 REFERENCES[name](*args, **options)
             except (TypeError, ValueError, IndexError):
