@@ -10,11 +10,8 @@ from typing import Any
 import numpy as np
 
 from opwright import recipes
-from opwright.bench.case import Case, Random, about, drawn
+from opwright.bench.case import Case, Function, Random, about, drawn, new_seed
 from opwright.bench.dialects import translated
-
-Function = Callable[..., Any]
-Maker = Callable[[Random], Sequence[Any]]
 
 _GRID = 128
 
@@ -177,14 +174,16 @@ def _spellings(recipe: Function, attributes: dict[str, Any]) -> dict[str, Callab
 
 def cases(random: Random, scale: float = 1) -> Iterator[Case]:
     def both(
-        group: str, recipe: Function, gradient: Sequence[int], make: Function, *sizes: Any, **attributes: Any
+        group: str, recipe: Function, gradient: tuple[int, ...], make: Function, *sizes: Any, **attributes: Any
     ) -> Iterator[Case]:
-        seed, name = int(random.integers(1 << 30)), f"{recipe.__name__} {' x '.join(map(str, sizes))}"
+        seed, name = new_seed(random), f"{recipe.__name__} {' x '.join(map(str, sizes))}"
+
+        def arguments() -> Any:
+            return make(np.random.default_rng(seed), *sizes)
+
         for kind, wanted in ("value", ()), ("value and gradient", gradient):
-            spellings = _spellings(recipe, attributes)
-            yield Case(
-                f"{group}, {kind}", name, lambda: make(np.random.default_rng(seed), *sizes), spellings, wanted, False
-            )
+            spellings, interface = _spellings(recipe, attributes), "@ow.op" if wanted else "NumPy"
+            yield Case(f"{group}, {kind}", name, arguments, spellings, (), wanted, interface)
 
     def near(size: int) -> int:
         return max(2, round(scale * about(random, size)))

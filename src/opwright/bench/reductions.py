@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opwright.bench.case import Case, Random, about, between, drawn
-
-Spellings = dict[str, Callable[[Any], Callable[..., Any]]]
+from opwright.bench.case import Case, Random, about, between, drawn, new_seed
+from opwright.bench.spellings import spellings
 
 
 class _Work(NamedTuple):
@@ -37,42 +36,6 @@ def _works(random: Random) -> Iterator[_Work]:
         yield from (_Work((few, n // few), 1), _Work(split(n, 2), 1, True))
 
 
-def _spellings(op: str, work: _Work) -> Spellings:
-    axis = work.axis
-    every = tuple(range(len(work.shape))) if axis is None else axis
-
-    def along(find: Callable[[Any], Any], axis: Any = axis) -> Callable[[Any], Callable[..., Any]]:
-        def spelled(library: Any) -> Callable[..., Any]:
-            function = find(library)
-            return lambda x: function(x, axis)
-
-        return spelled
-
-    def named(library: Any) -> Any:
-        return getattr(library, op)
-
-    spellings = {"torch": along(named, every), "paddle": along(named)}
-    if op in ("sum", "prod"):
-        spellings["numpy"] = along(lambda numpy: (numpy.add if op == "sum" else numpy.multiply).reduce)
-        spellings["jax"] = along(lambda jax: named(jax.numpy))
-    else:
-        spellings["scipy"], spellings["jax"] = along(named), along(lambda jax: named(jax.nn))
-    if "softmax" in op:
-        spellings["paddle"] = along(lambda paddle: named(paddle.nn.functional))
-    if op not in ("sum", "logsumexp") and axis is None:  # these take one axis only
-        spellings["torch"] = lambda torch: torch.prod if op == "prod" else lambda x: named(torch)(x.view(-1), 0)
-        if op != "prod":
-            spellings["paddle"] = lambda paddle: lambda x: named(paddle.nn.functional)(x.flatten())
-    elif op not in ("sum", "logsumexp") and isinstance(axis, tuple):
-        spellings["torch"] = lambda torch: lambda x: x.prod(2).prod(0)
-        if op != "prod":
-            del spellings["torch"], spellings["paddle"]
-    # Paddle's time grows with the square of the axis, to minutes for one call.
-    if op == "log_softmax" and np.prod(work.shape) * np.prod(np.take(work.shape, every)) > 10_000_000:
-        spellings.pop("paddle", None)
-    return spellings
-
-
 def _case(group: str, op: str, work: _Work, dtype: str, seed: int, gradient: bool) -> Case:
     def arguments() -> list[Any]:
         shape = work.shape[::-1] if work.transposed else work.shape
@@ -83,22 +46,15 @@ def _case(group: str, op: str, work: _Work, dtype: str, seed: int, gradient: boo
         return [x.T if work.transposed else x]
 
     name = f"{op} {dtype} {' x '.join(map(str, work.shape))}{' transposed' * work.transposed}, axis {work.axis}"
-
-    def ours(ow: Any) -> Any:
-        function, axis = getattr(ow, op), work.axis
-        if gradient:  # a plain function would be traced on every call
-            return ow.op(lambda x: function(x, axis))
-        return lambda x, out=None: function(x, axis, out=out)
-
-    spellings = {"opwright": ours, **_spellings(op, work)}
-    return Case(group, name, arguments, spellings, [0] * gradient)
+    interface = "@ow.op" if gradient else "NumPy"
+    return Case(group, name, arguments, spellings(op), (work.axis,), (0,) * gradient, interface, not gradient)
 
 
 def cases(random: Random) -> Iterator[Case]:
     def group(name: str, ops: list[str], gradient: bool = False) -> Iterator[Case]:
         for work, op in zip(_works(random), itertools.cycle(ops)):
             dtype = "float64" if random.random() < 0.25 else "float32"
-            yield _case(name, op, work, dtype, int(random.integers(1 << 30)), gradient)
+            yield _case(name, op, work, dtype, new_seed(random), gradient)
 
     yield from group("logsumexp", ["logsumexp"])
     yield from group("logsumexp and its gradient", ["logsumexp"], True)

@@ -17,7 +17,8 @@ from rich.table import Table
 
 import opwright as ow
 from opwright.backends.cpu.target import host_target
-from opwright.bench import elementwise, fused, indexing, peers, reductions
+from opwright.bench import anything, elementwise, fused, indexing, peers, reductions
+from opwright.bench.interfaces import OURS
 from opwright.bench.timing import COPY, OUT, Result, measure
 
 _FAMILIES = (elementwise, reductions, indexing, fused)
@@ -31,8 +32,8 @@ def _time(seconds: float | None) -> str:
 
 def _details(group: str, results: Sequence[Result]) -> Table:
     table = Table("case", "ours", OUT, COPY, "fastest peer", "its time", "ratio", title=group, box=None)
-    for result in results:
-        ours, out, copy, peer = map(result.seconds.get, (peers.Ours.name, OUT, COPY, result.fastest_peer))
+    for result in sorted(results, key=lambda result: result.ratio):
+        ours, out, copy, peer = map(result.seconds.get, (OURS, OUT, COPY, result.fastest_peer))
         cells = result.name, *map(_time, (ours, out, copy)), result.fastest_peer, _time(peer), f"{result.ratio:.2f}"
         table.add_row(*cells, style="red" if result.ratio < 1 else None)
     return table
@@ -46,8 +47,12 @@ def _summary(groups: dict[str, list[Result]]) -> Table:
     return table
 
 
-def run(pattern: str, seed: int, names: Sequence[str] | None, report: Path | None) -> None:
-    everything = [case for family in _FAMILIES for case in family.cases(np.random.default_rng(seed))]
+def run(pattern: str, seed: int, names: Sequence[str] | None, report: Path | None, count: int | None) -> None:
+    """With `count`, so many random cases take the place of the fixed families."""
+    if count is None:
+        everything = [case for family in _FAMILIES for case in family.cases(np.random.default_rng(seed))]
+    else:
+        everything = [anything.case(np.random.default_rng([seed, number])) for number in range(max(count, 1))]
     cases = [case for case in everything if re.search(pattern, f"{case.group}: {case.name}")]
     if not cases:
         raise ValueError(

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import functools
+import math
 import statistics
 import time
 import timeit
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import opwright as ow
+from opwright.bench import interfaces
 from opwright.bench.case import Case
-from opwright.bench.peers import PEERS, Ours, Peer
+from opwright.bench.interfaces import OURS
+from opwright.bench.peers import PEERS, Call, Peer
 
 _ROUNDS = 5
-_TURN_SECONDS = 0.008
+_TURN_SECONDS = 0.006
 _REST_SECONDS = 0.012  # lets the last library's threads stop spinning, which takes OpenMP's 9 ms
-_HOPELESS = 4  # a peer this many times slower than the best peer is not timed again
+_SHARED_SECONDS = 3e-6  # no library starts threads for less
+_HOPELESS = 2.5  # a peer this many times slower than the best peer is not timed again
 _TOLERANCE = {2: 2e-2, 4: 1e-4, 8: 1e-9}  # by item size, relative to the largest result
+_MOST_CHECKED = 1 << 20  # elements of a result, evenly spread
 
 OUT, COPY = "out=", "copy"
 
@@ -32,74 +37,97 @@ class Result(NamedTuple):
 
     @property
     def fastest_peer(self) -> str:
-        return min(set(self.seconds) - {Ours.name, OUT, COPY}, key=self.seconds.__getitem__)
+        return min(set(self.seconds) - {OURS, OUT, COPY}, key=self.seconds.__getitem__)
 
     @property
     def ratio(self) -> float:
-        return self.seconds[self.fastest_peer] / self.seconds[Ours.name]
+        return self.seconds[self.fastest_peer] / self.seconds[OURS]
 
 
-def _wide(array: Any) -> Any:
-    return array if array.dtype.kind in "biu" else array.astype(complex if array.dtype.kind == "c" else float)
+def _wide(thing: Any) -> Any:
+    is_floating = isinstance(thing, np.ndarray) and thing.dtype.kind in "fVc"
+    return thing.astype(complex if thing.dtype.kind == "c" else float, copy=False) if is_floating else thing
 
 
-def _check(case: Case, arguments: Sequence[Any], result: Any) -> None:
-    """Against NumPy or SciPy in float64."""
-    name = "numpy" if "numpy" in case.spellings else "scipy"
-    expected = np.asarray(case.spellings[name](PEERS[name]().library)(*map(_wide, arguments)))
-    result = np.asarray(result)
-    tolerance = 0 if result.dtype.kind in "biu" else _TOLERANCE[result.real.itemsize] * abs(expected).max(initial=0)
-    if result.shape != expected.shape or not abs(_wide(result) * 1 - expected).max(initial=0) <= tolerance:
-        raise AssertionError(f"{case.name}: the result differs from {name}'s")
+def check(case: Case, arguments: Sequence[Any], result: Any) -> None:
+    """Against NumPy or SciPy in double precision. What that cannot compute, giving NaN, is for the tests."""
+    peer, result = PEERS["numpy" if "numpy" in case.spellings else "scipy"](), np.asarray(result)
+    arrays = [_wide(peer.held(argument)) for argument in arguments]
+    if result.dtype.kind in "fV":  # NumPy would compute with small integers in float16
+        arrays = [x.astype(float) if getattr(x, "itemsize", 8) < 4 and x.dtype.kind in "iu" else x for x in arrays]
+    expected = np.asarray(peer.function(case)(*arrays, *case.attributes))
+    if result.shape == expected.shape:
+        some = slice(None, None, 1 + 2 * (result.size // _MOST_CHECKED))
+        ours, right = _wide(result.flat[some]), _wide(expected.flat[some].astype(result.dtype))
+        agrees = (ours == right) | (right != right)
+        if result.dtype.kind in "fVc":
+            scale = abs(right[np.isfinite(right)]).max(initial=1)
+            agrees |= abs(ours - right) <= _TOLERANCE[result.real.itemsize] * scale
+        if agrees.all():
+            return
+    raise AssertionError(f"{case.name}: the result differs from {peer.name}'s")
 
 
-def _call(case: Case, peer: Peer, arguments: Sequence[Any]) -> Callable[[], Any]:
-    function = case.spellings[peer.name](peer.library)
-    function = peer.with_gradient(function, case.gradient) if case.gradient else peer.value(function)
-    call = functools.partial(function, *map(peer.array, arguments))
-    call()
-    return call
-
-
-def _turn(call: Callable[[], Any]) -> float:
-    time.sleep(_REST_SECONDS)
+def turn(call: Call) -> float:
     timer, calls = timeit.Timer(call), 1
     while (spent := timer.timeit(calls)) < _TURN_SECONDS / 4:  # also wakes the threads and fills the caches
         calls *= 4
+    if spent > 20 * _TURN_SECONDS:
+        return spent
     calls = max(1, round(calls * _TURN_SECONDS / spent))
     return timer.timeit(calls) / calls
 
 
-def _medians(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
+def medians(calls: Mapping[str, Call]) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in calls}
+    latest = math.inf
     for _ in range(_ROUNDS):
-        peers = {name: min(found) for name, found in times.items() if found and name not in (Ours.name, OUT, COPY)}
+        peers = {name: min(found) for name, found in times.items() if found and name not in (OURS, OUT, COPY)}
         for name, call in calls.items():
             if name not in peers or peers[name] < _HOPELESS * min(peers.values()):
-                times[name].append(_turn(call))
+                time.sleep(_REST_SECONDS * (latest > _SHARED_SECONDS))
+                times[name].append(latest := turn(call))
     return {name: statistics.median(found) for name, found in times.items()}
+
+
+def _is_narrower(theirs: Any, ours: Any) -> bool:
+    """Such as PyTorch's float32 for a function of int64, where we give float64 as NumPy does."""
+    return bool(getattr(getattr(theirs, "dtype", None), "itemsize", 16) < getattr(ours, "itemsize", 0))
+
+
+def _copying(arrays: Sequence[Any]) -> Call:
+    """As many bytes as the arrays' elements have, read or written."""
+    distinct = [math.prod(n for n, step in zip(x.shape, x.strides, strict=True) if step) * x.itemsize for x in arrays]
+    source = np.ones(sum(distinct) // 2 + 1, np.uint8)
+    return functools.partial(ow.positive, source, out=np.empty_like(source))
+
+
+def calls_for(case: Case, peers: Sequence[Peer]) -> dict[str, Call]:
+    """Ours, once it has been checked, each peer that can do the work, and the calls to compare with."""
+    arguments, numpy, ours = list(case.arguments()), Peer(), interfaces.ours(case)
+    plain = functools.partial(case.spellings[OURS](ow), *map(numpy.held, arguments), *case.attributes)
+    result = plain()
+    check(case, arguments, result)
+    touched = [*map(numpy.held, arguments), *(result if type(result) is tuple else [result])]
+    if case.gradient:
+        touched += [result, *[np.empty(touched[i].shape, touched[i].dtype) for i in case.gradient]]
+        arguments.append(np.ones_like(result))
+    calls = {OURS: interfaces.call_for(ours, case, arguments)}
+    model = calls[OURS]()
+    for peer in peers:
+        try:
+            call = interfaces.call_for(peer, case, arguments)
+            if not _is_narrower(call(), model):
+                calls[peer.name] = call
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError, IndexError, OSError):
+            continue  # it lacks the op, the type, the layout or gradients
+    if case.shows_out:
+        calls[OUT] = ours.into_out(case, arguments)
+    return calls | {COPY: _copying([x for x in touched if isinstance(x, np.ndarray)])}
 
 
 def measure(case: Case, peers: Sequence[Peer]) -> Result | None:
     """None if no peer can do the work."""
-    ours, arguments = Ours(), list(case.arguments())
-    function = case.spellings[ours.name](ow)
-    result = function(*arguments)
-    _check(case, arguments, result)
-    if case.gradient:
-        arguments.append(np.ones_like(result))
-    calls = {ours.name: _call(case, ours, arguments)}
-    for peer in peers:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                calls[peer.name] = _call(case, peer, arguments)
-        except (KeyError, NotImplementedError, RuntimeError, TypeError):
-            continue  # it lacks the op, the type or gradients
-    if len(calls) == 1:
-        return None
-    if not case.gradient and isinstance(result, np.ndarray) and case.takes_out:
-        calls[OUT] = functools.partial(function, *arguments, out=result)
-    touched = sum(array.nbytes for array in (*arguments, np.asarray(result))) * (1.5 if case.gradient else 1)
-    source = np.ones(int(touched) // 2, np.uint8)
-    calls[COPY] = functools.partial(ow.positive, source, out=np.empty_like(source))
-    return Result(case.group, case.name, _medians(calls))
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        calls = calls_for(case, peers)
+        return Result(case.group, case.name, medians(calls)) if set(calls) - {OURS, OUT, COPY} else None
