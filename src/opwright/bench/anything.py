@@ -238,7 +238,7 @@ def _single(random: Random, family: str, size: int, layout: str) -> Case:
 
 
 _STEPS = "tanh sigmoid sin cos gelu silu relu softplus square abs atan erf asinh".split()
-_JOINS = ["add", "multiply", "subtract", "maximum"]
+_JOINS = ("add", "multiply", "subtract", "maximum")
 _ENDINGS = ["", "sum", "mean", "logsumexp", "softmax", "log_softmax", "max", "var", "norm"]
 
 
