@@ -1,10 +1,12 @@
 """PyTorch tensors: memory, autograd, torch.func and torch.compile."""
 
 import functools
+import os
 import subprocess
 import sys
 
 import numpy as np
+import processes
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -254,3 +256,52 @@ def test_compile_keeps_the_form_of_a_result():
     expected = x.max(1).values.sum() + x.exp().sum()
     assert rest == [None, "label"]
     torch.testing.assert_close((loss, *torch.autograd.grad(loss, x)), (expected, *torch.autograd.grad(expected, x)))
+
+
+def test_results_and_their_memory_are_released():
+    def child():
+        import resource
+
+        import torch
+
+        x, index = torch.ones(5000), torch.tensor([0, 7])
+
+        def calls():
+            for _ in range(30_000):
+                ow.exp(x), ow.take(x, index, 0), ow.nonzero(index), ow.vjp(ow.sin, x)[1](x)
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+        kept, before = ow.negative(x)[10:], calls()
+        assert calls() - before < 1024
+        assert (kept == -1).all()
+
+    processes.run(child)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="looks at threads through /proc")
+def test_work_on_tensors_borrows_pytorchs_threads_except_in_a_forked_child():
+    script = """
+import faulthandler, os, torch
+torch.set_num_threads(2)
+torch.set_flush_denormal(True)  # which its threads inherit
+x = torch.full((1 << 20,), -95.0) + 0
+
+def check():
+    import opwright as ow
+    assert (ow.exp(x).numpy().view("int32") == 3940).all()
+
+def in_child():
+    if (pid := os.fork()) == 0:
+        faulthandler.dump_traceback_later(60, exit=True)
+        check()
+        os._exit(0)
+    assert os.waitpid(pid, 0)[1] == 0
+
+in_child()  # which is the first to import ours
+threads = len(os.listdir("/proc/self/task"))
+for _ in range(20):
+    check()
+assert len(os.listdir("/proc/self/task")) == threads
+in_child()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"OPWRIGHT_NUM_THREADS": "2"})

@@ -171,7 +171,7 @@ def _changing_things(monkeypatch):
     """Each is a function of x, and what triples its result."""
     number, array, listed, mapping = 1.0, np.ones(20), [1.0], {"factor": 1.0}
     namespace, module, nested = types.SimpleNamespace(factor=1.0), types.ModuleType("settings"), (np.ones(1),)
-    module.factor = 1.0
+    module.factor, two, deep = 1.0, {"a": 1.0, "b": 3.0}, {"factors": listed}
 
     def rebind():
         nonlocal number
@@ -216,6 +216,9 @@ def _changing_things(monkeypatch):
         "array": (ow.op(lambda x: x * (array + 0)), lambda: array.fill(3)),
         "array in a tuple": (ow.op(lambda x: x * float(nested[0][0])), lambda: nested[0].fill(3)),
         "list": (ow.op(lambda x: x * listed[0]), lambda: listed.insert(0, 3.0)),
+        "item of a list": (ow.op(lambda x: x * listed[-1]), lambda: listed.__setitem__(0, 3.0)),
+        "order of a dictionary": (ow.op(lambda x: x * next(iter(two.values()))), lambda: two.update(a=two.pop("a"))),
+        "list in a dictionary": (ow.op(lambda x: x * deep["factors"][-1]), lambda: listed.append(3.0)),
         "bound method": (ow.op(lambda x: x * get("factor")), lambda: mapping.update(factor=3.0)),
         "object": (ow.op(lambda x: x * namespace.factor), lambda: setattr(namespace, "factor", 3.0)),
         "module": (ow.op(lambda x: x * module.factor), lambda: setattr(module, "factor", 3.0)),
@@ -240,6 +243,26 @@ def test_results_are_never_stale(monkeypatch):
             assert_array_equal(f(X), X, name)
         triple()
         assert_array_equal(f(X), 3 * X, name)
+
+
+def test_unchanged_settings_and_attributes_are_not_traced_again(monkeypatch):
+    settings = {"scales": [2.0, 3.0], "more": types.SimpleNamespace(shift=1.0)}
+    f = ow.op(lambda x: x * settings["scales"][1] + settings["more"].shift)
+
+    def calls():
+        return f(X), ow.vjp(ow.sum, X, 0)[0], ow.kernel("sum_grad")(X, X.sum(), X.sum(), 0)
+
+    calls(), calls()
+    monkeypatch.setattr("opwright.request.Request.record", None)
+    for found, expected in zip(calls(), (3 * X + 1, X.sum(), np.full_like(X, X.sum())), strict=True):
+        assert_allclose(found, expected, rtol=1e-6)
+
+
+def test_a_list_that_every_trace_changes():
+    seen = []
+    f = ow.op(lambda x: seen.append(0) or x * len(seen))
+    for count in range(1, 20):
+        assert_array_equal(f(X), count * X)
 
 
 def test_a_global_that_comes_to_hide_a_builtin(monkeypatch):

@@ -14,7 +14,7 @@ from opwright.graph import differentiate, shapes, trees
 from opwright.graph.node import Node, walk
 from opwright.graph.recording import Apply, Output, Recording, assembled
 from opwright.hosts.host import Plan
-from opwright.request import Request
+from opwright.request import NUMBERS, Request
 
 
 def _gradients(op: str, result: Any, *arguments: Any) -> tuple[Node | None, ...]:
@@ -61,20 +61,24 @@ class RecordedPlan:
     def __init__(self, request: Request, recording: Recording, plan: Plan, entry_for: Callable[..., Any]) -> None:
         if request.out is not None:
             raise ValueError(f"{request.op}: autograd cannot record a write to out; drop out=, or turn gradients off")
-        self._host: Any = request.host  # a foreign one, since it has autograd
+        host: Any = request.host  # a foreign one, since it has autograd
         self._recording, self.explain = recording, plan.explain
         self._constants = _constants(request.result)
-        self._forward = functools.partial(getattr(plan, "direct", None) or plan, (), None, False)
-        self._entry = entry_for(f"{request.op}_backward", functools.partial(_gradients, request.op, request.result))
+        entry = entry_for(f"{request.op}_backward", functools.partial(_gradients, request.op, request.result))
 
-    def _backward(self, needs: Sequence[bool], operands: Sequence[Any], cotangents: Sequence[Any]) -> Any:
-        return self._entry.call((tuple(needs),), None, False, *operands, *cotangents)
+        def backward(needs: Sequence[bool], operands: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+            call = entry.call
+            return call((needs,), None, False, *operands, *cotangents)
+
+        forward = functools.partial(getattr(plan, "direct", None) or plan, (), None, False)
+        is_array = [not (operand is None or type(operand) in NUMBERS) for operand in request.operands]
+        self._run = run = host.recording(forward, backward, is_array)
+        if type(recording.form) is Output and not self._constants and not recording.captured:
+            self.direct = lambda static, out, accumulate, *operands: run(*operands)[0]
 
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
         recording = self._recording
-        arrays = self._host.recorded(self._forward, self._backward, (*operands, *recording.captured))
+        arrays = self._run(*operands, *recording.captured)
         if self._constants:
             arrays = [array.detach() if i in self._constants else array for i, array in enumerate(arrays)]
-        if type(recording.form) is Output:
-            return arrays[0]
         return assembled(recording.form, dict(zip(recording.outputs, arrays, strict=True)), operands)

@@ -102,7 +102,7 @@ class Entry:
         self.name, self.function, self.is_elementwise = name, function, elementwise
         self._is_first_call = shares_plans  # such an entry is often used once, so its own plan is not yet worthwhile
         self.call: Callable[..., Any] = self._first_call
-        self._state: list[Any] = [{}, self._missed, _NO_PLAN, elementwise]
+        self._state: list[Any] = [{}, self._missed, _NO_PLAN, elementwise, None, None]
         self._described: dict[Hashable, Plan] = {}  # for the calls that generated code cannot describe
         self._shortcuts: dict[bytes, tuple[Any, ...]] = {}  # for other libraries' tensors
         self._exchanges: set[Any] = set()

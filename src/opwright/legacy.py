@@ -7,6 +7,7 @@ Out. The tables hold only the exceptions.
 from __future__ import annotations
 
 import difflib
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -69,6 +70,12 @@ def _is_attribute(slot: str) -> bool:
     return slot.endswith(("Tensor", "TensorList"))
 
 
+@functools.cache
+def _signature(name: str) -> inspect.Signature:
+    return inspect.signature(OPS[name])
+
+
+@functools.cache
 def _our_name(op: str) -> str:
     bare = op.removeprefix("elementwise_").removeprefix("reduce_").removesuffix("_v2")
     name = _OPS.get(op) or _OPS.get(bare, bare)
@@ -80,7 +87,7 @@ def _our_name(op: str) -> str:
 
 def _arguments(op: str, name: str, inputs: Mapping[str, Any], attributes: Mapping[str, Any]) -> dict[str, Any]:
     """By our parameters' names. A tensor that stands for an attribute wins over it."""
-    parameters = [p for p in inspect.signature(OPS[name]).parameters if p not in ("out", "accumulate")]
+    parameters = [p for p in _signature(name).parameters if p not in ("out", "accumulate")]
     by_place = {"x": parameters[0], "y": parameters[1 % len(parameters)], "index": "indices", "condition": "x"}
     found = {}
     for given, value in (*attributes.items(), *inputs.items()):
@@ -157,7 +164,7 @@ def _forward(op: str, inputs: Mapping[str, Any], attributes: Mapping[str, Any]) 
     arguments = _arguments(op, name, inputs, attributes)
     finish = _translate(op, name, arguments)
     try:
-        bound = inspect.signature(OPS[name]).bind(**arguments)
+        bound = _signature(name).bind(**arguments)
     except TypeError as error:
         raise TypeError(f"run_op: {op} got {', '.join([*inputs, *attributes]) or 'nothing'}: {error}") from None
     return finish(OPS[name](*bound.args, **bound.kwargs))

@@ -43,7 +43,7 @@ def plan_for(work: Work) -> Plan:
         return work.host.plan(work)
     # On the CPU, a registered kernel gets NumPy arrays whichever library the caller uses.
     host: Any = work.host
-    plan: Plan = host.plan(work, _StagedPlan) if hasattr(host, "viewer") else _StagedPlan(work)
+    plan: Plan = host.plan_on_views(work, _StagedPlan) if hasattr(host, "viewer") else _StagedPlan(work)
     return plan
 
 

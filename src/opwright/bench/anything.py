@@ -73,7 +73,7 @@ def _elementwise(draw: _Draw) -> _Work:
         spans = [_POSITIVE, (0, 3)]
     operands: list[Any] = [draw.operand(shape, span or _UNIT, dtype=draw.dtype if span else "bool") for span in spans]
     if len(operands) == 1:
-        return _Work(operands, (1, 3) if op == "clip" else (3,) if op == "full_like" else ())
+        return _Work([*operands, 1, 3]) if op == "clip" else _Work(operands, (3,) * (op == "full_like"))
     companion = weighted(random, {"alike": 4, "packed": 1, "smaller": 3, "number": draw.dtype != "bool"})
     kept = [random.random() < 0.5 for _ in shape]
     smaller = tuple(n if keeps else 1 for n, keeps in zip(shape, kept, strict=True))
@@ -143,7 +143,9 @@ def _creation(draw: _Draw) -> _Work:
         return _Work([draw.operand(shape)], (widths,))
     count = one_of(random, [2, 2, 3, 4, 8])
     shape = draw._replace(size=-(-draw.size // count)).shape()
-    return _Work([draw.operand(shape)] * count, (int(random.integers(len(shape) + (op == "stack"))),), f"{count} arrays")
+    return _Work(
+        [draw.operand(shape)] * count, (int(random.integers(len(shape) + (op == "stack"))),), f"{count} arrays"
+    )
 
 
 def _product(draw: _Draw) -> _Work:
@@ -237,7 +239,7 @@ def _single(random: Random, family: str, size: int, layout: str) -> Case:
     )
 
 
-_STEPS = "tanh sigmoid sin cos gelu silu relu softplus square abs atan erf asinh".split()
+_STEPS = ["tanh", "sigmoid", "sin", "cos", "gelu", "silu", "relu", "softplus", "square", "abs", "atan", "erf", "asinh"]
 _JOINS = ("add", "multiply", "subtract", "maximum")
 _ENDINGS = ["", "sum", "mean", "logsumexp", "softmax", "log_softmax", "max", "var", "norm"]
 

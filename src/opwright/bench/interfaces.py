@@ -101,6 +101,8 @@ def _from_tensors(peer: Peer, case: Case, arguments: Sequence[Any]) -> Call:
 
 def call_for(peer: Peer, case: Case, arguments: Sequence[Any]) -> Call:
     """With a gradient, the last argument is the cotangent."""
+    if case.gradient and case.interface == "PyTorch" and not isinstance(peer, Torch):
+        raise NotImplementedError("it is no part of PyTorch's autograd")
     if case.gradient:
         return (peer.gradient_alone if case.interface == "by name" else peer.with_gradient)(case, arguments)
     if case.interface == "PyTorch" and peer.name in ("numpy", "scipy"):

@@ -201,9 +201,7 @@ _FORMS: dict[str, dict[str, Form]] = {
         "torch": lambda torch: lambda x, widths: torch.nn.functional.pad(x, sum(widths[::-1], ())),
         "paddle": None,
     },
-    **{
-        op: {peer: _joining(str(path).format(op)) for peer, path in _USUAL.items()} for op in ("concatenate", "stack")
-    },
+    **{op: {peer: _joining(str(path).format(op)) for peer, path in _USUAL.items()} for op in ("concatenate", "stack")},
 }
 
 

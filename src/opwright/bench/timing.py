@@ -25,6 +25,7 @@ _REST_SECONDS = 0.012  # lets the last library's threads stop spinning, which ta
 _SHARED_SECONDS = 3e-6  # no library starts threads for less
 _HOPELESS = 2.5  # a peer this many times slower than the best peer is not timed again
 _TOLERANCE = {2: 2e-2, 4: 1e-4, 8: 1e-9}  # by item size, relative to the largest result
+_KEPT = (np.dtype("int32"), np.dtype("int64"), np.dtype(complex))
 _MOST_CHECKED = 1 << 20  # elements of a result, evenly spread
 
 OUT, COPY = "out=", "copy"
@@ -53,8 +54,8 @@ def check(case: Case, arguments: Sequence[Any], result: Any) -> None:
     """Against NumPy or SciPy in double precision. What that cannot compute, giving NaN, is for the tests."""
     peer, result = PEERS["numpy" if "numpy" in case.spellings else "scipy"](), np.asarray(result)
     arrays = [_wide(peer.held(argument)) for argument in arguments]
-    if result.dtype.kind in "fV":  # NumPy would compute with small integers in float16
-        arrays = [x.astype(float) if getattr(x, "itemsize", 8) < 4 and x.dtype.kind in "iu" else x for x in arrays]
+    if result.dtype.kind in "fV":  # these would be computed with in float16, or wrap round; indices are left alone
+        arrays = [x.astype(float) if isinstance(x, np.ndarray) and x.dtype not in _KEPT else x for x in arrays]
     expected = np.asarray(peer.function(case)(*arrays, *case.attributes))
     if result.shape == expected.shape:
         some = slice(None, None, 1 + 2 * (result.size // _MOST_CHECKED))

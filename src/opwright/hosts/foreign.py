@@ -93,8 +93,8 @@ class ForeignHost:
     def needs_gradient(self, thing: Any) -> bool:
         return False
 
-    def recorded(self, forward: Callable[..., Any], backward: Backward, operands: Sequence[Any]) -> Any:
-        """`forward(*operands)`, a tuple of arrays, as one step of the library's autograd."""
+    def recording(self, forward: Callable[..., Any], backward: Backward, is_array: Sequence[bool]) -> Any:
+        """A function like `forward`, from operands to a tuple of arrays, that is one step of the library's autograd."""
         raise NotImplementedError
 
 

@@ -45,8 +45,11 @@ class JaxHost(ViewedHost):
     def address(self, array: Any) -> tuple[object, int]:
         return NUMPY.address(np.asarray(array))
 
-    def plan(self, work: Work, planner: Callable[[Work], Plan] = NUMPY.plan) -> Plan:
-        return super().plan(replace(work, packed=len(work.recording.outputs)), planner)  # JAX would copy any other
+    def plan(self, work: Work) -> Plan:
+        return self.plan_on_views(work, NUMPY.plan)
+
+    def plan_on_views(self, work: Work, planner: Callable[[Work], Plan]) -> Plan:
+        return super().plan_on_views(replace(work, packed=len(work.recording.outputs)), planner)  # JAX copies any other
 
     def to_numpy(self, array: Any) -> Any:
         return np.asarray(array)

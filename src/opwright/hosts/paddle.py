@@ -86,9 +86,12 @@ class _Paddle(ForeignHost):
     def needs_gradient(self, thing: Any) -> bool:
         return isinstance(thing, paddle.Tensor) and not thing.stop_gradient and paddle.is_grad_enabled()
 
-    def recorded(self, forward: Callable[..., Any], backward: Backward, operands: Sequence[Any]) -> Any:
-        results = _Recorded.apply(forward, backward, *operands)
-        return results if isinstance(results, tuple | list) else (results,)
+    def recording(self, forward: Callable[..., Any], backward: Backward, is_array: Sequence[bool]) -> Any:
+        def recorded(*operands: Any) -> Any:
+            results = _Recorded.apply(forward, backward, *operands)
+            return results if isinstance(results, tuple | list) else (results,)
+
+        return recorded
 
 
 class CpuPaddle(_Paddle, ViewedHost):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,12 +28,15 @@ from opwright.runtime.exchange import Exchange
 
 _TYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.WITH_COMPLEX}
 _OURS = {theirs: dtype for dtype, theirs in _TYPES.items()}
-_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_outside_forward_mode = functools.partial(vars(forward_ad).get, "_current_level")  # it is then -1, and inside 0
 _exchange = Exchange(
     (torch.Tensor, torch.nn.Parameter),
-    [operator.attrgetter("requires_grad"), torch.Tensor.is_neg, torch.Tensor.is_conj],
-    [torch.is_grad_enabled, lambda: forward_ad._current_level + 1, torch._C._is_tracing, _dispatch_modes],
+    [operator.attrgetter("requires_grad"), torch.Tensor.is_neg],
+    [torch.is_grad_enabled, _is_outside_forward_mode, torch._C._is_tracing, torch._C._len_torch_dispatch_stack],
+    [torch.Tensor.is_conj],
 )
+if sys.platform == "linux" and torch.backends.openmp.is_available():
+    _exchange.borrow_threads(torch._C.__file__)
 
 
 def empty(buffer: Buffer, device: torch.device) -> Any:
@@ -39,44 +44,36 @@ def empty(buffer: Buffer, device: torch.device) -> Any:
     return torch.empty_strided(buffer.shape, strides, dtype=_TYPES[buffer.dtype], device=device)
 
 
-def _keep(context: Any, inputs: Sequence[Any], outputs: Any) -> None:
+def _recording(forward: Callable[..., Any], backward: Backward, is_tensor: Sequence[bool]) -> Callable[..., Any]:
     """Saving the tensors lets autograd catch a later change to one."""
-    tensors = []
-    context.given = given = [*inputs]
-    for position in range(2, len(given)):
-        if isinstance(given[position], torch.Tensor):
-            tensors.append(given[position])
-            given[position] = ...
-    context.save_for_backward(*tensors)
-    context.set_materialize_grads(False)
+    numbers = [position for position, flag in enumerate(is_tensor) if not flag]
 
+    def keep(context: Any, operands: Sequence[Any], results: Any = None) -> None:
+        if numbers:
+            context.numbers = [(position, operands[position]) for position in numbers]
+            operands = [*itertools.compress(operands, is_tensor)]
+        context.save_for_backward(*operands)
+        context.set_materialize_grads(False)
 
-class _Recorded(torch.autograd.Function):  # type: ignore[misc]
-    """Its inputs are the forward function, the backward function and the operands."""
+    def kept_and_run(context: Any, *operands: Any) -> Any:
+        keep(context, operands)
+        return forward(*operands)
 
-    @staticmethod
-    def forward(context: Any, *inputs: Any) -> Any:
-        _keep(context, inputs, None)
-        return inputs[0](*inputs[2:])
+    def pulled_back(context: Any, *cotangents: Any) -> Any:
+        operands = context.saved_tensors
+        for position, number in context.numbers if numbers else ():
+            operands = (*operands[:position], number, *operands[position:])
+        return backward(context.needs_input_grad, operands, cotangents)
 
-    @staticmethod
-    def backward(context: Any, *cotangents: Any) -> Any:
-        tensors = iter(context.saved_tensors)
-        _, backward, *operands = [next(tensors) if thing is ... else thing for thing in context.given]
-        return None, None, *backward(context.needs_input_grad[2:], operands, cotangents)
+    def function(**methods: Any) -> Any:
+        static = {name: staticmethod(method) for name, method in methods.items()}
+        return type("Opwright", (torch.autograd.Function,), {**static, "backward": staticmethod(pulled_back)})
 
-
-class _Transformable(_Recorded):
-    """The form that torch.func needs, which is several times slower to call."""
-
-    setup_context = staticmethod(_keep)
-
-    @staticmethod
-    def forward(*inputs: Any) -> Any:
-        return inputs[0](*inputs[2:])
-
-
-_apply = super(torch.autograd.Function, _Recorded).apply  # without the Python that only torch.func needs
+    # Without the Python that only torch.func needs, which makes its form several times slower to call
+    quickly = super(torch.autograd.Function, function(forward=kept_and_run)).apply
+    transformable = functools.cache(lambda: function(forward=lambda *operands: forward(*operands), setup_context=keep))
+    is_transformed = torch._C._are_functorch_transforms_active
+    return lambda *operands: transformable().apply(*operands) if is_transformed() else quickly(*operands)
 
 
 class TorchHost(ForeignHost):
@@ -134,10 +131,8 @@ class TorchHost(ForeignHost):
     def needs_gradient(self, thing: Any) -> bool:
         return isinstance(thing, torch.Tensor) and _is_watched(thing)
 
-    def recorded(self, forward: Callable[..., Any], backward: Backward, operands: Sequence[Any]) -> Any:
-        if torch._C._are_functorch_transforms_active():
-            return _Transformable.apply(forward, backward, *operands)
-        return _apply(forward, backward, *operands)
+    def recording(self, forward: Callable[..., Any], backward: Backward, is_array: Sequence[bool]) -> Any:
+        return _recording(forward, backward, is_array)
 
 
 def _is_traced_by_example(tensor: Any) -> bool:

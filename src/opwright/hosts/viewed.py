@@ -1,10 +1,9 @@
-"""Other libraries' arrays in the CPU's memory, which run as NumPy arrays that share it."""
+"""Other libraries' arrays in the CPU's memory. Generated code takes them itself, or else NumPy arrays that share it."""
 
 from __future__ import annotations
 
 import functools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +12,6 @@ from opwright.graph.recording import Apply, Output
 from opwright.hosts.foreign import ForeignHost, result_of
 from opwright.hosts.host import Plan, Work
 from opwright.hosts.numpy import NUMPY
-from opwright.runtime.exchange import converting
 from opwright.runtime.native import runtime
 from opwright.runtime.plan import CpuPlan
 
@@ -30,36 +28,48 @@ class ViewedHost(ForeignHost):
     def from_numpy(self, array: Any) -> Any:
         return self.wrapper(NUMPY.describe("to_device", array).dtype)(array)
 
-    def plan(self, work: Work, planner: Callable[[Work], Plan] = NUMPY.plan) -> Plan:
+    def plan(self, work: Work) -> Plan:
+        return _TensorPlan(work, self)
+
+    def plan_on_views(self, work: Work, planner: Callable[[Work], Plan]) -> Plan:
         return _ViewedPlan(work, self, planner)
 
 
-def _wrap_each(wraps: Sequence[Callable[[Any], Any]], arrays: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(map(operator.call, wraps, arrays))
+def _views(work: Work, host: ViewedHost) -> tuple[list[Any], list[Any]]:
+    """A viewer for each operand that is an array, and the views of the captured arrays."""
+    viewers = [None if buffer.position in work.numbers else host.viewer(buffer.dtype) for buffer in work.inputs]
+    given = len(viewers) - len(work.captured)
+    return viewers[:given], [view(array) for view, array in zip(viewers[given:], work.captured, strict=True) if view]
 
 
-class _ViewedPlan:
-    """`direct` is the same call without any Python, where the form of the result allows that."""
+class _TensorPlan:
+    """`direct` is the same call without any Python, which only a write to `out` needs."""
 
-    def __init__(self, work: Work, host: ViewedHost, planner: Callable[[Work], Plan]) -> None:
-        self._work, self._host = work, host
-        views = [None if buffer.position in work.numbers else host.viewer(buffer.dtype) for buffer in work.inputs]
-        given = len(views) - len(work.captured)
-        captured = [view(array) for view, array in zip(views[given:], work.captured, strict=True) if view]
-        outputs = [Output(output.node) for output in work.recording.outputs]  # no other library has read-only arrays
-        recording, is_single = replace(work.recording, outputs=outputs), type(work.form) is Output
-        form = outputs[0] if is_single else Apply(None, outputs)
-        plan = planner(replace(work, host=NUMPY, recording=recording, form=form, captured=captured))
-        run = functools.partial(runtime().run, plan.holder(b"")) if isinstance(plan, CpuPlan) else plan
-        wraps = [host.wrapper(output.node.dtype) for output in outputs]
-        finish = type if work.out else wraps[0] if is_single else functools.partial(_wrap_each, wraps)
-        self._run = converting(run, finish, [None, work.out and host.viewer(work.out.dtype), None, *views[:given]])
-        is_tuple = work.form == Apply(None, work.recording.outputs)
-        self.direct, self.explain = self._run if (is_single or is_tuple) and not work.out else None, plan.explain
+    def __init__(self, work: Work, host: ViewedHost) -> None:
+        plan = CpuPlan(work.job, work.form, work.raise_first, _views(work, host)[1], None, host.exchange)
+        self._host, self._run, self.explain = host, functools.partial(runtime().run, plan.holder(b"")), plan.explain
+        self.direct = None if work.out else self._run
 
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
         result = self._run(static, out, accumulate, *operands)
+        if out is not None:
+            self._host.wrote([out], None)
+        return result
+
+
+class _ViewedPlan:
+    def __init__(self, work: Work, host: ViewedHost, planner: Callable[[Work], Plan]) -> None:
+        self._work, self._host, (self._viewers, captured) = work, host, _views(work, host)
+        outputs = [Output(output.node) for output in work.recording.outputs]  # no other library has read-only arrays
+        recording, form = replace(work.recording, outputs=outputs), Apply(None, outputs)
+        self._plan = planner(replace(work, host=NUMPY, recording=recording, form=form, captured=captured))
+        self._wrappers, self.explain = [host.wrapper(output.node.dtype) for output in outputs], self._plan.explain
+
+    def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
+        work, host = self._work, self._host
+        views = [view(operand) if view else operand for view, operand in zip(self._viewers, operands, strict=True)]
+        arrays = self._plan(static, work.out and host.viewer(work.out.dtype)(out), accumulate, *views)
         if out is None:
-            return result if self.direct else result_of(self._work, result, operands)
-        self._host.wrote([out], None)
-        return result_of(self._work, [out], operands)
+            return result_of(work, [wrap(array) for wrap, array in zip(self._wrappers, arrays, strict=True)], operands)
+        host.wrote([out], None)
+        return result_of(work, [out], operands)

@@ -315,7 +315,7 @@ def slice(
     accumulate: bool = False,
 ) -> Array:
     """A view of x from each start up to each end along the axes, clamped as Python's slices are."""
-    strides = [1] * len(axes if type(axes) is list else shapes.integers("slice", "axes", axes))
+    strides = [1] * len(axes if type(axes) in (list, tuple) else shapes.integers("slice", "axes", axes))
     view = None if out is not None or accumulate else _plain_view(x, axes, starts, ends, strides)
     return _slice("slice", x, out, accumulate, axes, starts, ends, strides) if view is None else view
 

@@ -8,15 +8,14 @@ from opwright.backends.cpu.code import Cell, Code, Word
 from opwright.backends.cpu.vectors import I32, VOID
 from opwright.runtime import keys, objects
 from opwright.runtime.objects import has_type, is_none, release, retained
-from opwright.runtime.words import Argument, Array, Header, Plan, Result, Slot, State, Status
+from opwright.runtime.words import Argument, Array, Header, Library, Plan, Result, Slot, State, Status
 
-_POOLED_BYTES = 1  # even for the smallest, the pool is quicker than NumPy's way to its own
 _NUMPY_TRACE_DOMAIN = 389047  # `numpy.lib.tracemalloc_domain`
 
 
 def _new_array(code: Code) -> None:
-    """new_array(description, model, length): a reference, or 0."""
-    description, model, length = code.args
+    """new_array(description, model, length, library, where its data's address goes): a reference, or 0."""
+    description, model, length, library, address = code.args
     rank, shape = Cell(code, description[Array.RANK]), Cell(code, description + 8 * Array.SIZE)
     strides, size = Cell(code, shape.value + rank.value * 8), Cell(code, description[Array.BYTES])
     with code.when(rank.value < 0):
@@ -27,15 +26,22 @@ def _new_array(code: Code) -> None:
         counted[0], counted[1] = length, shape.value[1]
         shape.value, size.value = counted, size.value * length
     data = Cell(code, 0)
-    with code.when(size.value >= _POOLED_BYTES):
-        data.value = code.call("pool_allocate", 0, size.value)  # if this fails, so does NumPy, with its own message
-    kind, descriptor = code.symbol("PyArray_Type"), retained(code, description[Array.DESCRIPTOR])
+    with code.when(size.value | library):  # even for the smallest, the pool is quicker than NumPy's way to its own
+        data.value = address[0] = code.call("pool_allocate", 0, size.value)
     layout = rank.value, shape.value, strides.value
+    with code.when(library):
+        with code.when(data.value.eq(0)):
+            code.give(code.call("PyErr_NoMemory"))
+        kind = description[Array.DESCRIPTOR]
+        code.give(code.call(library[Library.MAKE], library[Library.INTERFACE], kind, *layout, data.value, 0))
+    kind, descriptor = code.symbol("PyArray_Type"), retained(code, description[Array.DESCRIPTOR])
+    # If the pool has failed, so does NumPy, with its own message.
     array = code.call("PyArray_NewFromDescr", kind, descriptor, *layout, data.value, 0, 0)
     with code.when(array.eq(0), likely=False):
         code.call("pool_release", 0, data.value, 0)
         code.give(0)
     fields = objects.Array(array)
+    address[0] = fields.data
     with code.when(data.value):
         fields.allocator_at[0] = retained(code, code.symbol("pool_handler")[0])
         code.call("PyTraceMalloc_Track", _NUMPY_TRACE_DOMAIN, data.value, size.value, result=VOID)
@@ -49,9 +55,10 @@ def _new_arrays(code: Code) -> None:
     plan, slots, model = code.args
     description, addresses = Cell(code, plan + plan[Header.ARRAYS_AT] * 8), slots[Slot.NEW_ARRAYS]
     with code.range(0, plan[Header.ARRAYS]) as position:
-        array = code.call("new_array", description.value, model, slots[Slot.LENGTH])
+        library, address = plan[Header.LIBRARY], addresses + position * 8
+        array = code.call("new_array", description.value, model, slots[Slot.LENGTH], library, address)
         code.give_if(array.eq(0), 0)
-        addresses[position], addresses[plan[Header.ARRAYS] + position] = objects.Array(array).data, array
+        addresses[plan[Header.ARRAYS] + position] = array
         description.value += (code.max(description.value[Array.RANK], 0) * 2 + Array.SIZE) * 8
     code.give(1)
 
@@ -83,14 +90,19 @@ def _assemble(code: Code) -> None:
     code.give(stack[0])
 
 
-def _address(code: Code, thing: Word, spare: Word) -> Word:
+def _address(code: Code, thing: Word, library: Word, spare: Word) -> Word:
     """Where an operand's elements are. A Python integer or bool is copied to `spare`."""
     address = Cell(code, objects.float_data(thing))
     with code.either(has_type(thing, "PyArray_Type"), likely=True) as (is_array, otherwise):
         with is_array:
             address.value = objects.Array(thing).data
-        with otherwise, code.when(has_type(thing, "PyLong_Type") | has_type(thing, "PyBool_Type")):
-            spare[0], address.value = keys.small_integer(code, thing)[0], spare
+        with otherwise:
+            is_integer = has_type(thing, "PyLong_Type") | has_type(thing, "PyBool_Type")
+            with code.when(is_integer):
+                spare[0], address.value = keys.small_integer(code, thing)[0], spare
+            with code.when(library), code.when((is_integer | has_type(thing, "PyFloat_Type") | is_none(thing)).eq(0)):
+                address.value = code.call(library[Library.FIND], library[Library.INTERFACE], thing)
+                code.give_if(address.value.eq(-1), 0)
     return address.value
 
 
@@ -105,10 +117,12 @@ def _execute(code: Code) -> None:
     slots[Slot.LENGTH] = model.ne(0)
     with code.when(model), code.range(0, objects.Array(model).rank) as axis:
         slots[Slot.LENGTH] *= objects.Array(model).shape[axis]
+    library = plan[Header.LIBRARY]
     with code.when(is_none(arguments[Argument.OUT]).eq(0)):
-        slots[Slot.OUT] = objects.Array(arguments[Argument.OUT]).data
+        slots[Slot.OUT] = _address(code, arguments[Argument.OUT], library, numbers)
     with code.range(0, operands) as position:
-        slots[Slot.SIZE + position] = _address(code, arguments[Argument.SIZE + position], numbers + position * 8)
+        spare = numbers + position * 8
+        slots[Slot.SIZE + position] = _address(code, arguments[Argument.SIZE + position], library, spare)
 
     slots[Slot.NEW_ARRAYS] = arrays - wanted * 8
     with code.range(0, wanted) as position:
@@ -137,6 +151,10 @@ def _dispatch(code: Code) -> None:
     """dispatch(state, arguments, count): a METH_FASTCALL function."""
     state, arguments, count = code.args
     items = objects.list_items(state)
+    with code.when(is_none(items[State.GUARDS]).eq(0)), code.when(code.call("hold", items[State.GUARDS]).eq(0)):
+        answer = _call(code, items[State.ON_CHANGE], arguments, code.word(0))
+        code.give_if(answer.eq(0), 0)
+        release(code, answer)
     model = Cell(code, 0)
     with code.when(items[State.IS_ELEMENTWISE].eq(code.symbol("_Py_TrueStruct"))):
         model.value = code.call("flat_model", arguments, count)
@@ -182,7 +200,7 @@ def _run(code: Code) -> None:
 
 
 def define(module: Any) -> None:
-    _new_array(Code(module, "new_array", 3))
+    _new_array(Code(module, "new_array", 5))
     _new_arrays(Code(module, "new_arrays", 3))
     _assemble(Code(module, "assemble", 3))
     _execute(Code(module, "execute", 4))

@@ -18,6 +18,7 @@ _MOST_AXES = 64
 _MOST_OPERANDS = 24  # their description is on the stack
 _CPU = 1  # a device type, with index 0
 _VERSION = 1  # 1.0
+_COMPLEX = 5  # a type code
 
 
 class _Interface(IntEnum):
@@ -80,11 +81,12 @@ def _describe_tensors(code: Code) -> None:
         is_tensor = thing[1].eq(items[Shortcut.CLASS]) | thing[1].eq(items[Shortcut.SUBCLASS])
         with code.either(is_tensor) as (described, other):
             with described:
-                flags = code.call("probe", items[Shortcut.FLAGS], operands + position * 8, 1)
-                code.give_if(flags < 0, 0)
                 code.give_if(code.call(interface[_Interface.DESCRIBE_OBJECT], thing, tensor, result=I32), 0)
                 kind, first = tensor[_Tensor.RANK_AND_TYPE], tensor[_Tensor.DATA] + tensor[_Tensor.OFFSET]
                 code.give_if((kind & 0xFFFFFFFF > _MOST_AXES) | tensor[_Tensor.DATA].eq(0), 0)
+                probes = items[code.select((kind >> 32 & 255).eq(_COMPLEX), Shortcut.COMPLEX_FLAGS, Shortcut.FLAGS)]
+                flags = code.call("probe", probes, operands + position * 8, 1)
+                code.give_if(flags < 0, 0)
                 key.add(kind, tensor[_Tensor.DEVICE], flags, first & (_itemsize(tensor) - 1))
                 with code.range(0, kind & 0xFFFFFFFF) as axis:
                     key.add(tensor[_Tensor.SHAPE][axis], tensor[_Tensor.STRIDES][axis])
@@ -126,29 +128,11 @@ def _shortcut(code: Code) -> None:
     code.give(result)
 
 
-def _converting(code: Code) -> None:
-    """Bound to (function, finish, a conversion for each argument), it is finish(function(*converted arguments))."""
-    state, arguments, count = code.args
-    items, converted, done, result = objects.tuple_items(state), code.stack(count * 8), Cell(code, 0), Cell(code, 0)
-    with code.loop() as leave_if:
-        leave_if(done.value.eq(count))
-        conversion, argument = items[done.value + 2], arguments + done.value * 8
-        with code.either(objects.is_none(conversion)) as (unchanged, changed):
-            with unchanged:
-                converted[done.value] = retained(code, argument[0])
-            with changed:
-                converted[done.value] = _call(code, conversion, argument, 1)
-        leave_if(converted[done.value].eq(0))
-        done.value += 1
-    with code.when(done.value.eq(count)):
-        inner = code.stack(8)
-        inner[0] = _call(code, items[0], converted, count)
-        with code.when(inner[0]):
-            result.value = _call(code, items[1], inner, 1)
-            release(code, inner[0])
-    with code.range(0, done.value) as position:
-        release(code, converted[position])
-    code.give(result.value)
+def _find_data(code: Code) -> None:
+    """find_data(interface, tensor): the address of its first element, or -1 with an error set."""
+    (interface, thing), tensor = code.args, code.stack(8 * _Tensor.SIZE)
+    code.give_if(code.call(interface[_Interface.DESCRIBE_OBJECT], thing, tensor, result=I32), -1)
+    code.give(tensor[_Tensor.DATA] + tensor[_Tensor.OFFSET])
 
 
 def _view(code: Code) -> None:
@@ -167,35 +151,49 @@ def _view(code: Code) -> None:
     code.give(array)
 
 
+def _disown(code: Code, owner: Word, data: Word) -> None:
+    release(code, owner)
+    code.call("pool_release", 0, code.select(owner, 0, data), 0)
+
+
 def _delete(code: Code) -> None:
     """delete(managed tensor), on any thread."""
     (managed,) = code.args
     with code.when(code.call("Py_IsInitialized", result=I32)):
         state = code.call("PyGILState_Ensure", result=I32)
-        release(code, managed[_Managed.CONTEXT])
+        _disown(code, managed[_Managed.CONTEXT], managed[_Managed.TENSOR + _Tensor.DATA])
         code.call("PyGILState_Release", state, result=VOID)
     code.give(code.call("free", managed, result=VOID))
 
 
-def _wrap(code: Code) -> None:
-    """wrap(array): a tensor on its memory. It is bound to DLPack's word for the type."""
-    array, made = objects.Array(code.args[1]), code.stack(8)
-    managed = code.call("malloc", (array.rank * 2 + _Managed.TENSOR + _Tensor.SIZE) * 8)
+def _make_tensor(code: Code) -> None:
+    """make_tensor(interface, type, rank, shape, strides in bytes, data, owner): a reference, or 0.
+
+    It takes over the reference to the owner; without one, the data is the pool's.
+    """
+    (interface, kind, rank, extents, steps, data, owner), made = code.args, code.stack(8)
+    managed = code.call("malloc", (rank * 2 + _Managed.TENSOR + _Tensor.SIZE) * 8)
     with code.when(managed.eq(0)):
+        _disown(code, owner, data)
         code.give(code.call("PyErr_NoMemory"))
     managed[_Managed.VERSION], managed[_Managed.FLAGS] = _VERSION, 0
-    managed[_Managed.CONTEXT], managed[_Managed.DELETER] = retained(code, code.args[1]), code.symbol("delete")
+    managed[_Managed.CONTEXT], managed[_Managed.DELETER] = owner, code.symbol("delete")
     tensor = managed + 8 * _Managed.TENSOR
     shape = tensor[_Tensor.SHAPE] = tensor + 8 * _Tensor.SIZE
-    strides = tensor[_Tensor.STRIDES] = shape + array.rank * 8
-    tensor[_Tensor.DATA], tensor[_Tensor.DEVICE], tensor[_Tensor.OFFSET] = array.data, _CPU, 0
-    tensor[_Tensor.RANK_AND_TYPE] = array.rank | _setting(code, 1) << 32
-    with code.range(0, array.rank) as axis:
-        shape[axis], strides[axis] = array.shape[axis], array.strides[axis] // array.itemsize
-    result = Cell(code, 0)
-    with code.when(code.call(_setting(code, 0)[_Interface.MAKE_OBJECT], managed, made, result=I32).eq(0)):
-        result.value = made[0]
-    code.give(result.value)
+    strides = tensor[_Tensor.STRIDES] = shape + rank * 8
+    tensor[_Tensor.DATA], tensor[_Tensor.DEVICE], tensor[_Tensor.OFFSET] = data, _CPU, 0
+    tensor[_Tensor.RANK_AND_TYPE] = rank | kind << 32
+    with code.range(0, rank) as axis:
+        shape[axis], strides[axis] = extents[axis], steps[axis] // _itemsize(tensor)
+    code.give_if(code.call(interface[_Interface.MAKE_OBJECT], managed, made, result=I32), 0)
+    code.give(made[0])
+
+
+def _wrap(code: Code) -> None:
+    """wrap(array): a tensor on its memory. It is bound to DLPack's word for the type."""
+    array, owner = objects.Array(code.args[1]), retained(code, code.args[1])
+    layout = array.rank, array.shape, array.strides
+    code.give(code.call("make_tensor", _setting(code, 0), _setting(code, 1), *layout, array.data, owner))
 
 
 def module() -> Any:
@@ -205,8 +203,9 @@ def module() -> Any:
     _describe_tensors(Code(made, "describe_tensors", 4))
     _key(Code(made, "key", 3))
     _shortcut(Code(made, "shortcut", 3))
-    _converting(Code(made, "converting", 3))
+    _find_data(Code(made, "find_data", 2))
     _view(Code(made, "view", 2))
     _delete(Code(made, "delete", 1))
+    _make_tensor(Code(made, "make_tensor", 7))
     _wrap(Code(made, "wrap", 2))
     return made

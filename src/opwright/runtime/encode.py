@@ -91,6 +91,7 @@ def encode(
     form: Any,
     threads: int,
     flat_length: int | None,
+    exchange: Any,
 ) -> bytes:
     """The words refer to objects in `form` and to code in `work`, which must be kept alive with them."""
     words, arrays = [0] * Header.SIZE, job.arrays
@@ -99,6 +100,7 @@ def encode(
     words[Header.SCRATCH_AT], words[Header.SCRATCH_BYTES] = work.arena_bytes, work.scratch_bytes
     words[Header.THREADS], words[Header.LAUNCHES], words[Header.ARRAYS] = threads, len(work.steps), len(arrays)
     words[Header.COUNTS_AT], words[Header.COUNTS] = work.counts
+    words[Header.LIBRARY] = exchange.address if exchange else 0
     time = sum(step.tiling.nanoseconds for step in work.steps)
     if flat_length:
         words[Header.PICOSECONDS_EACH] = math.ceil(1000 * time / flat_length)
@@ -110,12 +112,13 @@ def encode(
     words[Header.ARRAYS_AT] = len(words)
     for output, buffer in arrays.items():
         layout: Sequence[int] = (*buffer.shape, *(buffer.strides or ()))
+        words.append(exchange.type_word(buffer.dtype) if exchange else id(buffer.dtype.numpy))
         if flat_length and buffer.shape:
-            words += (id(buffer.dtype.numpy), -1, buffer.dtype.itemsize, output.read_only)
+            words += (-1, buffer.dtype.itemsize, output.read_only)
         elif buffer.counted:
-            words += (id(buffer.dtype.numpy), len(buffer.shape), buffer.nbytes // buffer.shape[0], 0, -1, *layout[1:])
+            words += (len(buffer.shape), buffer.nbytes // buffer.shape[0], 0, -1, *layout[1:])
         else:
-            words += (id(buffer.dtype.numpy), len(buffer.shape), buffer.nbytes, output.read_only, *layout)
+            words += (len(buffer.shape), buffer.nbytes, output.read_only, *layout)
     words[Header.RESULT_AT] = len(words)
     steps = _result_steps(form, {output: position for position, output in enumerate(arrays)})
     return array.array("q", [*words, len(steps) // 2, *steps]).tobytes()

@@ -1,20 +1,28 @@
-"""A library's tensors as NumPy arrays and back, in a tenth of the time that its Python methods take."""
+"""What generated code needs to take a library's tensors and make new ones, and to borrow its threads."""
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import os
 import struct
 from collections.abc import Callable, Sequence
 from enum import IntEnum
+from pathlib import Path
 from typing import Any
 
 from opwright.backends.cpu import jit
 from opwright.dtypes import BFLOAT16, DType
 from opwright.runtime.interpreter import METH_FASTCALL, METH_O, Functions, capsule_address, numpy_symbols
+from opwright.runtime.native import runtime
+from opwright.runtime.words import Library
 
-_CONVENTIONS = {"view": METH_O, "wrap": METH_O} | dict.fromkeys(("key", "shortcut", "converting"), METH_FASTCALL)
+_CONVENTIONS = {"view": METH_O, "wrap": METH_O, "key": METH_FASTCALL, "shortcut": METH_FASTCALL}
+_HELPERS = {Library.FIND: "find_data", Library.MAKE: "make_tensor"}
+_OPENMP = {Library.PARALLEL: "GOMP_parallel", Library.THREAD: "omp_get_thread_num", Library.TEAM: "omp_get_max_threads"}
 _TYPE_CODES = {"signed": 0, "unsigned": 1, "float": 2, "complex": 5, "bool": 6}
 _BFLOAT_CODE = 4
+_FORKED_WITHOUT_EXEC = 0x40  # among Linux's flags for a process
 
 
 class Shortcut(IntEnum):
@@ -24,9 +32,10 @@ class Shortcut(IntEnum):
     CLASS = 1
     SUBCLASS = 2
     FLAGS = 3
-    MODES = 4
-    PLANS = 5  # by key, each as a tuple that starts with it
-    OTHERWISE = 6
+    COMPLEX_FLAGS = 4
+    MODES = 5
+    PLANS = 6  # by key, each as a tuple that starts with it
+    OTHERWISE = 7
 
 
 @functools.cache
@@ -36,35 +45,51 @@ def _functions() -> Functions:
 
         return dlpack.module()
 
-    functions = Functions(jit.load("dlpack", build, [*_CONVENTIONS], numpy_symbols()), _CONVENTIONS)
+    imports = numpy_symbols() | {"pool_release": runtime().release_address}
+    functions = Functions(jit.load("dlpack", build, [*_CONVENTIONS, *_HELPERS.values()], imports), _CONVENTIONS)
     jit.keep_forever(functions)
     return functions
 
 
-def converting(function: Any, finish: Any, conversions: Sequence[Any]) -> Callable[..., Any]:
-    """`finish(function(...))`, with each argument first converted, unless its conversion is None."""
-    return _functions().bind("converting", (function, finish, *conversions))
+def _is_forked() -> bool:
+    return bool(int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
 
 
 class Exchange:
     """For a class with `__dlpack_c_exchange_api__`, and one subclass that behaves as it does.
 
-    Calls share a plan only if the truths of `flags(tensor)` and of `modes()` agree. Viewers and wrappers check nothing.
+    Calls share a plan only if the truths of `flags(tensor)` and of `modes()` agree, and for a complex tensor those of
+    `complex_flags(tensor)` too. Viewers and wrappers check nothing.
     """
 
-    def __init__(self, kinds: tuple[Any, Any], flags: Sequence[Any], modes: Sequence[Any]) -> None:
-        settings = functools.partial(
-            struct.pack, "QQ", capsule_address(kinds[0].__dlpack_c_exchange_api__, b"dlpack_exchange_api")
-        )
-        self._state = (settings(0), *kinds, tuple(flags), tuple(modes))
-        self.key = _functions().bind("key", self._state)
-        self.viewer = functools.cache(lambda dtype: _functions().bind("view", settings(id(dtype.numpy))))
-        self.wrapper = functools.cache(lambda dtype: _functions().bind("wrap", settings(_type_word(dtype))))
+    def __init__(
+        self, kinds: tuple[Any, Any], flags: Sequence[Any], modes: Sequence[Any], complex_flags: Sequence[Any] = ()
+    ) -> None:
+        interface, functions = capsule_address(kinds[0].__dlpack_c_exchange_api__, b"dlpack_exchange_api"), _functions()
+        self._words = (ctypes.c_uint64 * len(Library))(interface)
+        for position, name in _HELPERS.items():
+            self._words[position] = functions.library[name]
+        self.address = ctypes.addressof(self._words)
+        settings = functools.partial(struct.pack, "QQ", interface)
+        self._state = (settings(0), *kinds, tuple(flags), (*flags, *complex_flags), tuple(modes))
+        self.key = functions.bind("key", self._state)
+        self.viewer = functools.cache(lambda dtype: functions.bind("view", settings(id(dtype.numpy))))
+        self.wrapper = functools.cache(lambda dtype: functions.bind("wrap", settings(self.type_word(dtype))))
+
+    @staticmethod
+    def type_word(dtype: DType) -> int:
+        return (_BFLOAT_CODE if dtype is BFLOAT16 else _TYPE_CODES[dtype.kind]) | dtype.bits << 8 | 1 << 16
 
     def shortcut(self, plans: dict[Any, Any], otherwise: Callable[..., Any]) -> Callable[..., Any]:
         """What an entry's generated function calls when the operands are not NumPy's."""
         return _functions().bind("shortcut", (*self._state, plans, otherwise))
 
+    def borrow_threads(self, extension: str) -> None:
+        """Work on the threads of the OpenMP that a shared library links on Linux. They spin, and would hold up ours.
 
-def _type_word(dtype: DType) -> int:
-    return (_BFLOAT_CODE if dtype is BFLOAT16 else _TYPE_CODES[dtype.kind]) | dtype.bits << 8 | 1 << 16
+        A forked child has lost them without OpenMP's knowing, and would wait for them for ever.
+        """
+        library = ctypes.CDLL(extension)
+        for position, name in () if _is_forked() else _OPENMP.items():
+            self._words[position] = ctypes.cast(library[name], ctypes.c_void_p).value
+        os.register_at_fork(after_in_child=functools.partial(self._words.__setitem__, Library.PARALLEL, 0))

@@ -9,18 +9,16 @@ from typing import Any
 
 from llvmlite import ir
 
-from opwright.backends.cpu import vectors
 from opwright.backends.cpu.code import Cell, Code, Word
-from opwright.backends.cpu.target import host_target
 from opwright.backends.cpu.vectors import I32, I64, VOID
 from opwright.runtime import workers
+from opwright.runtime.float_mode import default_float_mode
 from opwright.runtime.words import TILE_VARIABLES, Call, Cut, Header, Launch, Slot, Status
 
 _RELEASE_GIL_NS = 10_000  # shorter work ends before another thread could start
 _POLL_NS = 20_000_000  # of estimated work between looks for Ctrl-C; estimates can be ten times too low
 _STACK_ARENA_BYTES = 8192
 _COPIED_WORDS = 4  # at a time; the end of a plan has at least three words after the last call
-_MXCSR_MODES, _MXCSR_DEFAULT = 0xFFC0, 0x1F80
 
 _START, _SIZE, _CHUNK, _STEP = range(len(TILE_VARIABLES))
 
@@ -149,7 +147,7 @@ def _run_launches(code: Code, job: Word, plan: Word, slots: Word, time: Word) ->
         done = Cell(code, 0)
         with code.when((blocks.value >= launch[Launch.PARALLEL_BLOCKS]) & (plan[Header.THREADS] > 1)):
             threads = code.min(blocks.value, plan[Header.THREADS])
-            done.value = code.call("share", job, blocks.value, threads, time)
+            done.value = code.call("share", job, blocks.value, threads, time, plan[Header.LIBRARY])
         block = Cell(code, code.select(done.value, blocks.value, 0))
         with code.loop() as stop_if:
             stop_if(block.value >= blocks.value)
@@ -158,35 +156,13 @@ def _run_launches(code: Code, job: Word, plan: Word, slots: Word, time: Word) ->
         cursor.value, left.value = launch + launch[Launch.WORDS] * 8, left.value - 1
 
 
-@contextmanager
-def _default_float_mode(code: Code) -> Iterator[None]:
-    """Another library may have turned on flush-to-zero. Workers inherit the mode that is set here."""
-    if not host_target().is_x86:
-        fpcr = code.call("llvm.aarch64.get.fpcr")
-        with code.when(fpcr):
-            code.call("llvm.aarch64.set.fpcr", 0, result=VOID)
-        yield
-        with code.when(fpcr):
-            code.call("llvm.aarch64.set.fpcr", fpcr, result=VOID)
-        return
-    theirs, ours = code.stack(8), code.stack(8)
-    vectors.call(code.builder, "llvm.x86.sse.stmxcsr", VOID, theirs.pointer)
-    differs = (code.word(theirs.load(I32)) & _MXCSR_MODES).ne(_MXCSR_DEFAULT)
-    with code.when(differs, likely=False):
-        ours[0] = _MXCSR_DEFAULT
-        vectors.call(code.builder, "llvm.x86.sse.ldmxcsr", VOID, ours.pointer)
-    yield
-    with code.when(differs, likely=False):
-        vectors.call(code.builder, "llvm.x86.sse.ldmxcsr", VOID, theirs.pointer)
-
-
 def _run_lone_tile(code: Code, plan: Word, slots: Word) -> None:
     """Most small calls need no job, no blocks and no arena."""
     launch, variables = plan + 8 * Header.SIZE, code.stack((1 + len(TILE_VARIABLES)) * 8)
     tile, arguments = variables + 8, code.stack((launch[Launch.MOST_ARGUMENTS] + _COPIED_WORDS) * 8)
     tile[_START] = tile[_CHUNK] = tile[_STEP] = 0
     tile[_SIZE] = slots[Slot.LENGTH]
-    with _default_float_mode(code):
+    with default_float_mode(code):
         failed = _run_calls(code, launch, slots, variables, arguments)
     code.give(code.select(failed, Status.FAILED_CHECK, Status.DONE))
 
@@ -208,7 +184,7 @@ def _run_plan(code: Code) -> None:
     time = plan[Header.NANOSECONDS] + (slots[Slot.LENGTH] * plan[Header.PICOSECONDS_EACH] >> 10)
     with code.when(time > _RELEASE_GIL_NS):
         job[_Job.THREAD_STATE] = code.call("PyEval_SaveThread")
-    with _default_float_mode(code):
+    with default_float_mode(code):
         _run_launches(code, job, plan, slots, time)
     with code.when(job[_Job.THREAD_STATE]):
         code.call("PyEval_RestoreThread", job[_Job.THREAD_STATE], result=VOID)

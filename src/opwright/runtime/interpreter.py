@@ -39,7 +39,7 @@ class Functions:
     """A library's functions with their calling conventions. It must outlive all that it binds."""
 
     def __init__(self, library: Any, conventions: Mapping[str, int]) -> None:
-        self._library = library
+        self.library = library
         self._methods = {name: _MethodDef(name.encode(), library[name], flags) for name, flags in conventions.items()}
 
     def bind(self, name: str, state: object) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ from opwright.backends.cpu import jit
 from opwright.runtime.interpreter import METH_FASTCALL, Functions, numpy_symbols, python_api
 
 _ALLOCATOR = ("pool_allocate", "pool_allocate_zeros", "pool_resize", "pool_release")
-_EXPORTS = ("dispatch", "run", "run_plan", "pool_empty", "start_afresh", *_ALLOCATOR)
+_EXPORTS = ("dispatch", "run", "guards_hold", "run_plan", "pool_empty", "start_afresh", *_ALLOCATOR)
 
 
 class _Handler(ctypes.Structure):
@@ -28,10 +28,10 @@ class _Handler(ctypes.Structure):
 def _module() -> Any:
     from llvmlite import ir  # not needed while the cache on disk is warm
 
-    from opwright.runtime import dispatch, executor, keys, pool, workers
+    from opwright.runtime import dispatch, executor, guards, keys, pool, workers
 
     module = ir.Module()
-    for part in (pool, workers, executor, keys, dispatch):
+    for part in (pool, workers, executor, keys, guards, dispatch):
         part.define(module)
     return module
 
@@ -46,8 +46,9 @@ class Runtime:
         self._handler.functions[:] = [library[name] for name in _ALLOCATOR]
         new_capsule = python_api("PyCapsule_New", thing, pointer, ctypes.c_char_p, pointer)
         self._capsule.value = new_capsule(ctypes.addressof(self._handler), self._capsule_name, None)
-        self.bind = Functions(library, dict.fromkeys(_EXPORTS[:2], METH_FASTCALL)).bind
+        self.bind = Functions(library, dict.fromkeys(_EXPORTS[:3], METH_FASTCALL)).bind
         self.run = self.bind("run", None)
+        self.release_address = library["pool_release"]
         self.empty_pool = ctypes.PYFUNCTYPE(None)(library["pool_empty"])
         start_afresh = ctypes.PYFUNCTYPE(None, ctypes.c_ulong)(library["start_afresh"])
         start_afresh(threading.main_thread().ident)

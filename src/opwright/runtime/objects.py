@@ -38,6 +38,10 @@ def float_data(thing: Word) -> Word:
     return thing + 16
 
 
+def cell_contents(thing: Word) -> Word:
+    return thing[2]
+
+
 def retained(code: Code, thing: Word) -> Word:
     code.call("Py_IncRef", thing, result=VOID)
     return thing

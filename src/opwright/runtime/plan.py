@@ -17,12 +17,18 @@ from opwright.runtime.native import runtime
 
 class CpuPlan:
     def __init__(
-        self, job: Job, form: Any, on_failure: Callable[..., Any], captured: Sequence[Any], flat_length: int | None
+        self,
+        job: Job,
+        form: Any,
+        on_failure: Callable[..., Any],
+        captured: Sequence[Any],
+        flat_length: int | None,
+        exchange: Any = None,  # if the operands and the results are another library's tensors
     ) -> None:
         self._job, self._on_failure, self._threads = job, on_failure, threads.count()
         self._work = launches.launches(job.nests, self._threads, flat_length)
         addresses = [array.ctypes.data for array in captured]
-        self._words = encode(self._work, job, addresses, form, self._threads, flat_length)
+        self._words = encode(self._work, job, addresses, form, self._threads, flat_length, exchange)
         self._kept_alive = (form, captured, [call.library for step in self._work.steps for call in step.calls])
 
     def holder(self, key: bytes) -> tuple[Any, ...]:

@@ -21,7 +21,17 @@ class Header(IntEnum):
     COUNTS_AT = 10  # in the arena
     COUNTS = 11  # if there are any, the arrays are made just before the last launch, with their total as the length
     LONE_LENGTH = 12  # up to this length the plan is one tile of one launch, with no arena; -1 if it never is
-    SIZE = 13
+    LIBRARY = 13  # the address of a `Library` if the arrays are its tensors; 0 for NumPy's
+    SIZE = 14
+
+
+class Library(IntEnum):
+    INTERFACE = 0  # DLPack's
+    FIND = 1  # `dlpack.find_data`
+    MAKE = 2  # `dlpack.make_tensor`
+    PARALLEL = 3  # OpenMP's functions, if its threads may be borrowed
+    THREAD = 4
+    TEAM = 5
 
 
 class Launch(IntEnum):
@@ -72,7 +82,7 @@ class Slot(IntEnum):
 class Array(IntEnum):
     """A new array. Its shape and its strides follow. A first extent of -1 is the total of the counts."""
 
-    DESCRIPTOR = 0
+    DESCRIPTOR = 0  # or DLPack's word for the type
     RANK = 1  # -1 is the shape of the operands of a flat plan
     BYTES = 2  # in a flat plan, of one element; with counts, of one row
     READ_ONLY = 3
@@ -120,6 +130,18 @@ class State(IntEnum):
     ON_MISS = 1  # called with the key, or None, and the call's arguments
     LATEST = 2  # a plan
     IS_ELEMENTWISE = 3
+    GUARDS = 4  # see `guards`; None if there are none
+    ON_CHANGE = 5  # called first if they do not hold
+
+
+class Guard(IntEnum):
+    """What must still be the expected object, or null. Each has the words (kind, holder, detail, expected)."""
+
+    NAME = 0  # the detail's value in a dictionary
+    CODE = 1  # of a function
+    DEFAULTS = 2
+    CELL = 3
+    ITEMS = 4  # of a list or a dictionary, which are expected in a tuple
 
 
 KEY_IS_FLAT = 1  # the first word of a key

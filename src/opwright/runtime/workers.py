@@ -13,13 +13,16 @@ from typing import Any
 from opwright.backends.cpu.code import Cell, Code, Word
 from opwright.backends.cpu.target import host_target
 from opwright.backends.cpu.vectors import I32, VOID
+from opwright.runtime.float_mode import default_float_mode
 from opwright.runtime.pool import zeroed_words
 from opwright.runtime.threads import MOST as MOST_THREADS
+from opwright.runtime.words import Library
 
 _SPINS = 4000  # about 100 µs: longer than the Python between two calls, and short enough to be polite
 _SPINS_PER_YIELD = 128
 _SPIN_NS = 100_000
 _WORTH_WAKING_NS = 40_000  # waking a thread costs the caller several microseconds, and it arrives some tens later
+_MOST_BORROWED_NS = 20_000_000
 _CPU_SET_BYTES = 128
 _PLACES_THREADS = sys.platform == "linux"
 
@@ -176,17 +179,37 @@ def _wake_sleepers(code: Code, threads: Word, nanoseconds: Word) -> None:
         leave_if(thread.eq(threads - 1))
 
 
+def _guest(code: Code) -> None:
+    """guest(library): what each of OpenMP's threads runs."""
+    crew, thread = code.symbol("crew"), code.call(code.args[0][Library.THREAD], result=I32)
+    with code.when(thread < crew[_Crew.THREADS]), default_float_mode(code):
+        code.call("work", crew[_Crew.JOB], thread, crew[_Crew.THREADS])
+    code.give(0)
+
+
+def _borrow(code: Code, library: Word, threads: Word, nanoseconds: Word) -> None:
+    """Any other thread would get a team of its own, and a long job has to look for Ctrl-C while it waits."""
+    with code.when(library), code.when(library[Library.PARALLEL]):  # noqa: SIM117
+        with code.when(is_main_thread(code) & (nanoseconds < _MOST_BORROWED_NS)):
+            with code.when(code.call(library[Library.TEAM], result=I32) >= threads):
+                # The team keeps its size, since OpenMP would end and start threads to change it.
+                code.call(library[Library.PARALLEL], code.symbol("guest"), library, 0, 0, result=VOID)
+                _field(code.symbol("crew"), _Crew.BUSY).atomic("xchg", 0)
+                code.give(1)
+
+
 def _share(code: Code) -> None:
-    """share(job, blocks, threads, nanoseconds): 1 when the job is done, or 0 if another caller has the workers."""
-    job, blocks, threads, nanoseconds = code.args
+    """share(job, blocks, threads, nanoseconds, library): 1 when it is done, or 0 if another caller has the workers."""
+    job, blocks, threads, nanoseconds, library = code.args
     crew = code.symbol("crew")
     gate = _field(crew, _Crew.GATE)
     code.give_if(_field(crew, _Crew.BUSY).atomic("xchg", 1), 0)
-    _start_workers(code, threads)
     with code.filled_range(0, threads) as thread:
         _member(code, thread)[_Member.NEXT_BLOCK] = blocks * thread // threads
         _member(code, thread)[_Member.END_BLOCK] = blocks * (thread + 1) // threads
     crew[_Crew.JOB], crew[_Crew.THREADS], crew[_Crew.CALLER_CPU] = job, threads, _cpu(code)
+    _borrow(code, library, threads, nanoseconds)
+    _start_workers(code, threads)
     gate.atomic("add", _NEXT_JOB + _OPEN)
     _wake_sleepers(code, threads, nanoseconds)
     code.call("work", job, 0, threads)
@@ -212,5 +235,6 @@ def define(module: Any) -> None:
     _work(Code(module, "work", 3))
     _worker(Code(module, "worker", 1))
     _wake(Code(module, "wake", 2))
-    _share(Code(module, "share", 4))
+    _guest(Code(module, "guest", 1))
+    _share(Code(module, "share", 5))
     _start_afresh(Code(module, "start_afresh", 1))

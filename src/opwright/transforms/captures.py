@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import array
 import dis
 import enum
 import functools
+import itertools
 import sys
 from collections.abc import Iterator, Mapping
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from opwright.entry import is_immutable
+from opwright.runtime.native import runtime
+from opwright.runtime.words import Guard
 from opwright.transforms.record import record_of
 
 
@@ -30,6 +34,7 @@ _IMPURE_NAMES = {
     "fromfile", "memmap", "stats", "normal", "bernoulli", "multinomial", "poisson", "dropout", "distributions",
     "get_default_dtype", "is_grad_enabled", "hasattr", "dir", "__dict__", "__globals__", "attrgetter", "methodcaller",
 }  # fmt: skip
+_MOST_ITEMS = 256  # of a list or a dictionary that is watched
 _OP_FIELDS = {"jvp", "vjp", "opwright"}  # its record stands for these
 
 
@@ -52,12 +57,11 @@ def _contents(cell: CellType) -> Any:
 
 
 class Captures:
-    """`is_fixed` says whether all is immutable. If so, a trace holds for as long as `is_unchanged()`."""
+    """`is_fixed` says whether all is immutable or watched. If so, a trace holds for as long as `is_unchanged()`."""
 
-    def __init__(self, *things: Any) -> None:
-        self._names: list[tuple[Mapping[str, Any], str, Any]] = []
-        self._cells: list[tuple[CellType, Any]] = []
-        self._functions: list[tuple[FunctionType, CodeType, Any]] = []  # notebooks reload code in place
+    def __init__(self, *things: Any, watches_containers: bool = True) -> None:
+        self._guards: list[tuple[Guard, Any, Any, Any]] = []
+        self._watches_containers = watches_containers
         self.is_fixed = True
         self._seen: dict[int, Any] = {}
         self._attributes: set[str] = set()  # any of these may be read from any namespace that was reached
@@ -74,23 +78,13 @@ class Captures:
             for space, name in pending:
                 done.add((id(space), name))
                 self._watch(space, name)
-        self.can_change = bool(self._names or self._cells or self._functions)
-
-    def is_unchanged(self) -> bool:
-        for space, name, value in self._names:
-            if space.get(name, _Missing) is not value:
-                return False
-        for function, code, defaults in self._functions:
-            if function.__code__ is not code or function.__defaults__ is not defaults:
-                return False
-        for cell, value in self._cells:  # noqa: SIM110  # a generator would cost more than a small kernel
-            if _contents(cell) is not value:
-                return False
-        return True
+        words = [(kind, *[0 if x is _Missing else id(x) for x in objects]) for kind, *objects in self._guards]
+        self.guards = array.array("Q", itertools.chain(*words)).tobytes(), self._guards
+        self.is_unchanged = runtime().bind("guards_hold", self.guards)
 
     def _watch(self, space: Mapping[str, Any], name: str) -> None:
         value = space.get(name, _Missing)
-        self._names.append((space, name, value))
+        self._guards.append((Guard.NAME, space, name, value))
         self._visit(value)
 
     def _visit(self, thing: Any) -> None:
@@ -110,6 +104,8 @@ class Captures:
                 self._visit(item)
             self._visit(type(thing))
             self.is_fixed &= not hasattr(thing, "__dict__")
+        elif type(thing) in (list, dict, SimpleNamespace) and self._watches_containers:
+            self._visit_container(vars(thing) if type(thing) is SimpleNamespace else thing)
         elif isinstance(thing, type) and thing.__bases__ == (tuple,) and not is_library:
             self.is_fixed &= all(map(_is_generated, vars(thing).values()))  # a named tuple without methods
         elif isinstance(thing, functools.partial):
@@ -135,14 +131,23 @@ class Captures:
             return is_immutable(thing.value) and all(_home(member) == "enum" for member in members)
         return isinstance(thing, slice) or (is_immutable(thing) and not isinstance(thing, type))
 
+    def _visit_container(self, container: Any) -> None:
+        self.is_fixed &= len(container) <= _MOST_ITEMS
+        if self.is_fixed:
+            items = tuple(container if type(container) is list else itertools.chain(*container.items()))
+            self._guards.append((Guard.ITEMS, container, None, items))
+            self._visit(items)
+
     def _visit_function(self, function: FunctionType) -> None:
         self._namespaces.append(vars(function))
-        self._functions.append((function, function.__code__, function.__defaults__))
+        self._guards.append((Guard.CODE, function, None, function.__code__))  # notebooks reload code in place
+        defaults = _Missing if function.__defaults__ is None else function.__defaults__
+        self._guards.append((Guard.DEFAULTS, function, None, defaults))
         self._visit(function.__defaults__)
         for name in function.__kwdefaults__ or ():
             self._watch(function.__kwdefaults__ or {}, name)
         for cell in function.__closure__ or ():
-            self._cells.append((cell, _contents(cell)))
+            self._guards.append((Guard.CELL, cell, None, _contents(cell)))
             self._visit(_contents(cell))
         for code in _codes(function.__code__):
             self._attributes.update(code.co_names)
@@ -153,7 +158,7 @@ class Captures:
                     self._watch(function.__globals__, name)
                 elif opname == "IMPORT_NAME":
                     for module in name.partition(".")[0], name:  # one that is not loaded yet counts as mutable
-                        self._visit(sys.modules.get(module, []))
+                        self._visit(sys.modules.get(module, object()))
 
 
 def _home(thing: Any) -> str:

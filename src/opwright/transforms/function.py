@@ -14,12 +14,14 @@ from opwright.graph import context, traced, trees
 from opwright.graph.node import Node, Operators
 from opwright.graph.traced import Traced
 from opwright.request import NUMBERS
+from opwright.runtime.words import State
 from opwright.transforms.captures import Captures
 from opwright.transforms.record import array_parameters
 
 Attributes = tuple[tuple[str, Any], ...]
 
 _MOST_LAYOUTS = 64
+_MOST_CHANGES = 8  # then lists and dictionaries count as mutable, since tracing each call is quicker than planning it
 
 
 class Layout(NamedTuple):
@@ -35,16 +37,24 @@ def is_operand(leaf: Any) -> bool:
     return hasattr(leaf, "shape") and not isinstance(leaf, type | np.dtype)
 
 
+def _followed_by(layout: Layout | None, operands: int, fixed: Sequence[Any]) -> Layout | None:
+    """With further arguments that are no operands."""
+    if not fixed:
+        return layout
+    structure, earlier = layout or (trees.Branch(tuple, (), (None,) * operands), ())
+    assert structure is not None
+    structure = structure._replace(children=(*structure.children, *[None] * len(fixed)))
+    return Layout(structure, (*earlier, *enumerate(fixed, operands + len(earlier))))
+
+
 def unpacked(args: Sequence[Any], arrays: int | None) -> tuple[list[Any], Layout | None]:
     """Arguments after the first `arrays`, such as a built-in op's axes, are never operands."""
     arrays = len(args) if arrays is None else arrays
     leaves, structure = trees.flatten(tuple(args[:arrays]), lists_are_arrays=True)
     assert structure is not None
-    structure = structure._replace(children=(*structure.children, *[None] * len(args[arrays:])))
-    fixed = [(i, leaf) for i, leaf in enumerate(leaves) if not is_operand(leaf)]
-    fixed += enumerate(args[arrays:], len(leaves))
-    is_flat = not fixed and not any(structure.children)
-    return list(filter(is_operand, leaves)), None if is_flat else Layout(structure, tuple(fixed))
+    fixed = tuple([(i, leaf) for i, leaf in enumerate(leaves) if not is_operand(leaf)])
+    layout = Layout(structure, fixed) if fixed or any(structure.children) else None
+    return list(filter(is_operand, leaves)), _followed_by(layout, len(leaves) - len(fixed), args[arrays:])
 
 
 def packed(operands: Sequence[Any], layout: Layout | None) -> tuple[Any, ...]:
@@ -87,7 +97,7 @@ Transform = Callable[[Callable[..., Any], Sequence[Node | None], Layout | None, 
 
 
 class FunctionEntry(Entry):
-    """`call((attributes, None), out, accumulate, *args)` applies a transform to a function.
+    """`call((attributes, None, further arguments), out, accumulate, *args)` applies a transform to a function.
 
     With `remembers`, the function is traced once for each kind of arguments, while what it captures allows.
     """
@@ -95,12 +105,17 @@ class FunctionEntry(Entry):
     def __init__(
         self, name: str, source: Callable[..., Any], transform: Transform, remembers: bool, arrays: int | None
     ) -> None:
-        super().__init__(name, lambda *arguments: transform(source, arguments[:-2], arguments[-1], arguments[-2]))
+        def function(*arguments: Any) -> Any:
+            *nodes, attributes, layout, fixed = arguments
+            return transform(source, nodes, _followed_by(layout, len(nodes), fixed), attributes)
+
+        super().__init__(name, function)
         self.source, self.transform, self.remembers, self.arrays = source, transform, remembers, arrays
         self.rules: tuple[Callable[..., Any], ...] = ()  # a host's autograd keeps their traces with the plans
         self._captures: Captures | None = None
         self._layouts: dict[Layout, Layout] = {}
-        self.can_go_stale = False
+        self._changes = 0
+        self._state[State.ON_CHANGE] = self.refresh
         if not remembers:
             self.call = lambda *arguments: self.miss(None, *arguments)
 
@@ -117,9 +132,10 @@ class FunctionEntry(Entry):
         """Forget the traces if something that they depend on has changed."""
         captures = self._captures
         if captures is None or not captures.is_unchanged():
-            captures = Captures(self.source, *self.rules)
+            self._changes += 1
+            captures = Captures(self.source, *self.rules, watches_containers=self._changes <= _MOST_CHANGES)
             self.forget()
-            self._captures, self.can_go_stale = captures, captures.can_change
+            self._captures, self._state[State.GUARDS] = captures, captures.guards
         return captures
 
     def is_repeatable(self, static: Any) -> bool:
@@ -134,17 +150,17 @@ class FunctionEntry(Entry):
         return self._layouts.setdefault(layout, layout)
 
     def miss(self, key: bytes | None, static: Any, out: Any, accumulate: Any, *args: Any) -> Any:
-        attributes, layout = static
+        attributes, layout, fixed = static
         if layout is not None:
             return super().miss(key, static, out, accumulate, *args)
         arguments, named = bound_positionally(self.source, args, dict(attributes))
-        operands, layout = unpacked(arguments, self.arrays)
-        static = tuple(named.items()), layout
+        operands, layout = unpacked(arguments, None)
+        static = tuple(named.items()), layout, fixed
         if context.is_tracing() and not isinstance(out, np.ndarray) and not self.is_repeatable(static):
             # The function may close over traced values, so it is part of the trace even if no operand is.
             return self.traced(static, out, bool(accumulate), operands, True)
         if layout is None and len(named) == len(attributes):
             return super().miss(key, static, out, accumulate, *operands)
         if self.remembers and (layout is None or (known := self._known(layout))):
-            return self.call((static[0], layout and known), out, accumulate, *operands)
+            return self.call((static[0], layout and known, fixed), out, accumulate, *operands)
         return super().miss(None, static, out, accumulate, *operands)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, Protocol
@@ -39,22 +40,23 @@ def _parameters(function: Callable[..., Any]) -> tuple[tuple[str, ...], tuple[st
 
 
 def callable_for(entry: FunctionEntry, model: Callable[..., Any]) -> Any:
-    """A plain function that calls `entry`, which first forgets its traces if what they depend on has changed."""
+    """A plain function that calls `entry`."""
     positional, names = _parameters(entry.source)
-    unattributed, takes_out = ((), None), "out" not in names
+    unattributed, takes_out = ((), None, ()), "out" not in names
+    arrays = sys.maxsize if entry.arrays is None else entry.arrays
 
     def call(*args: Any, **attributes: Any) -> Any:
-        if entry.can_go_stale:
-            entry.refresh()
+        run = entry.call  # faster than calling it as a method
         if not attributes:
-            run = entry.call  # faster than calling it as a method
-            return run(unattributed, None, False, *args)
+            if len(args) <= arrays:
+                return run(unattributed, None, False, *args)
+            return run(((), None, args[arrays:]), None, False, *args[:arrays])
         while len(args) < len(positional) and positional[len(args)] in attributes:  # a run-time value, even by name
             args = (*args, attributes.pop(positional[len(args)]))
         out, accumulate = (
             (attributes.pop("out", None), attributes.pop("accumulate", False)) if takes_out else (None, False)
         )
-        return entry.call((tuple(attributes.items()), None), out, accumulate, *args)
+        return run((tuple(attributes.items()), None, args[arrays:]), out, accumulate, *args[:arrays])
 
     function: Any = like(call, model) if inspect.isfunction(model) else call
     functools.update_wrapper(function, model, updated=())

@@ -1,0 +1,52 @@
+"""Generates the test of whether all that a trace depends on is as it was."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from opwright.backends.cpu.code import Cell, Code, Word
+from opwright.backends.cpu.vectors import I32
+from opwright.runtime import objects
+from opwright.runtime.words import Guard
+
+
+def _has_items(code: Code, container: Word, items: Word) -> Word:
+    """Whether a list has a tuple's items, or a dictionary has them as its keys and values in turn."""
+    count, differs = objects.length(items), Cell(code, 0)
+    with code.either(objects.has_type(container, "PyList_Type")) as (is_list, is_dictionary):
+        with is_list:
+            differs.value = objects.length(container) ^ count
+            with code.range(0, code.select(differs.value, 0, count)) as position:
+                differs.value |= objects.list_items(container)[position] ^ objects.tuple_items(items)[position]
+        with is_dictionary:
+            differs.value, entry = code.call("PyDict_Size", container) * 2 ^ count, code.stack(24)
+            entry[0] = 0
+            with code.range(0, code.select(differs.value, 0, count), 2) as position:
+                code.call("PyDict_Next", container, entry, entry + 8, entry + 16, result=I32)
+                expected = objects.tuple_items(items) + position * 8
+                differs.value |= entry[1] ^ expected[0] | entry[2] ^ expected[1]
+    return differs.value.eq(0)
+
+
+def _hold(code: Code) -> None:
+    """hold(guards): they are a tuple that starts with bytes, which have four words for each `Guard`."""
+    words = objects.tuple_items(code.args[0])[0]
+    with code.range(0, objects.length(words), 32) as offset:
+        kind, holder, detail, expected = ((objects.bytes_data(words) + offset)[i] for i in range(4))
+        finders = {
+            Guard.NAME: lambda: code.call("PyDict_GetItem", holder, detail),
+            Guard.CODE: lambda: code.call("PyFunction_GetCode", holder),
+            Guard.DEFAULTS: lambda: code.call("PyFunction_GetDefaults", holder),
+            Guard.CELL: lambda: objects.cell_contents(holder),
+            Guard.ITEMS: lambda: _has_items(code, holder, expected) * expected,
+        }
+        for guard, find in finders.items():
+            with code.when(kind.eq(guard)):
+                code.give_if(find().ne(expected), 0)
+    code.give(1)
+
+
+def define(module: Any) -> None:
+    _hold(Code(module, "hold", 1))
+    code = Code(module, "guards_hold", 3)  # a METH_FASTCALL function that is bound to guards
+    code.give(code.call("PyBool_FromLong", code.call("hold", code.args[0])))
