@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench bench-avx2
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/kernel_density.py
@@ -18,7 +18,13 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev
-	$(BIN)/opwright bench
+	$(BIN)/opwright bench $(ARGS)
+
+# Each library reads its limit when it is imported.
+bench-avx2: $(VENV)/.dev
+	OPWRIGHT_CPU=avx2 NPY_DISABLE_CPU_FEATURES="X86_V4 AVX512_ICL AVX512_SPR" OPENBLAS_CORETYPE=Haswell \
+	ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 XLA_FLAGS=--xla_cpu_max_isa=AVX2 \
+	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES= $(BIN)/opwright bench $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

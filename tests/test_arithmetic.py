@@ -272,3 +272,26 @@ def test_a_single_float64_is_rounded_to_a_half_type(dtype):
         x = np.full(shape, 1 + 2**-11 + 1e-10)
         assert_identical(ow.positive(x, out=np.empty(shape, dtype)), np.full(shape, nearest(x.flat[0], dtype), dtype))
         assert_identical(ow.astype(x, dtype), np.full(shape, nearest(x.flat[0], dtype), dtype))
+
+
+@pytest.mark.parametrize("dtype", ["int16", "int32", "uint32", "int64", "uint64"])
+def test_integer_quotients_next_to_a_whole_number(dtype):
+    random, info = np.random.default_rng(0), np.iinfo(dtype)
+    for bits in {info.bits - 1, min(53, info.bits - 2), min(54, info.bits - 3)}:
+        divisors = (2 ** random.uniform(0, bits - 1, 3000)).astype(dtype)
+        multiples = random.integers(1 << bits - 1, 1 << bits, 3000).astype(dtype) // divisors * divisors
+        for x in (multiples, multiples - 1, -multiples + 1):
+            assert_identical(ow.floor_divide(x, divisors), x // divisors)
+
+
+@pytest.mark.parametrize("exponent", [2, 3, 0.5, -0.5, -1])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_quick_powers_are_as_right_as_the_others(dtype, exponent):
+    x = sample(dtype, 20_000)
+    exact = np.power(x.astype(np.longdouble), np.full(x.shape, exponent, np.longdouble))
+    found = ow.pow(x, exponent)
+    assert ow.testing.ulp_error(found, exact).max() <= (2 if dtype == "float32" else 1)
+    assert_identical(np.signbit(found[found == found]), np.signbit(exact[exact == exact]))
+    usual = np.linspace(0.25, 9, 50, dtype=dtype)
+    slope = ow.grad(lambda x: (x**exponent).sum())(usual)
+    np.testing.assert_allclose(slope, exponent * usual.astype(np.longdouble) ** (exponent - 1), 4 * np.finfo(dtype).eps)

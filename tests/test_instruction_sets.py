@@ -52,6 +52,28 @@ def test_every_instruction_set_gives_the_same_bits(name, native):
     assert [case for case in native if native[case] != other["digests"][case]] == []
 
 
+def tails_and_short_rows():
+    from layouts import assert_same, fenced
+
+    random = np.random.default_rng(0)
+    for dtype in ("uint8", "int16", "float32", "complex64"):
+        for side in ("before", "after"):
+            for shape in [*range(1, 70), 513, 1030, (19, 3), (19, 7), (19, 13), (19, 16), (19, 37)]:
+                x = fenced(random.integers(1, 9, shape).astype(dtype), side)
+                for part in (x, x[..., ::-1], x[..., -1 if x.ndim == 1 else 0 :: 2]):
+                    assert_same(ow.negative(part, out=fenced(np.zeros_like(part), side)), -part)
+                assert_same(ow.add(x, x[:1], out=fenced(np.zeros_like(x), side)), x + x[:1])
+                assert ow.sum(x) == x.sum() and ow.all(x)
+                if x.ndim > 1:
+                    joined = np.concatenate([x, x], 1)
+                    assert_same(ow.concatenate([x, x], 1, out=fenced(np.zeros_like(joined), side)), joined)
+
+
+@pytest.mark.parametrize("name", ["", "avx2", "generic"])
+def test_no_instruction_set_reaches_past_an_array(name):
+    processes.run(tails_and_short_rows, OPWRIGHT_CPU=name)
+
+
 def test_an_unknown_instruction_set_is_an_error():
     def child():
         try:

@@ -326,3 +326,26 @@ def test_more_elements_than_32_bits_count():
     assert ow.sum(ones) == ones.size > 1 << 31
     rows = np.broadcast_to(np.arange(len(ones), dtype=np.uint16)[:, None], ones.shape)
     assert ow.argmax(rows) == 1 << 31
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float32"])
+def test_any_and_all_end_early_and_only_then(dtype):
+    x = np.zeros(3_000_001, dtype)
+    for place in (None, 0, 70_000, 1_500_000, -1, None):  # the pool keeps the partial states of the last call
+        x[:] = 0
+        if place is not None:
+            x[place] = 1
+        assert ow.any(x) == ow.max(x) == (place is not None)
+        assert ow.all(1 - x) == ow.min(x == 0) == (place is None)
+        assert ow.op(lambda x: (x.any(), x.sum()))(x) == (place is not None, x.sum())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "uint8", "int64"])
+def test_positions_among_many_ties(dtype):
+    random = np.random.default_rng(0)
+    for shape in ((70_001,), (300, 81), (3, 20_000), (40, 50, 60)):
+        x = random.integers(0, 3, shape).astype(dtype)
+        for y in (x, x.T, x[::-1], x * 0, np.where(random.random(shape) < 0.01, NAN, x) if "float" in dtype else x):
+            for axis in (None, 0, -1):
+                assert_same(ow.argmax(y, axis), np.argmax(y, axis))
+                assert_same(ow.argmin(y, axis), np.argmin(y, axis))

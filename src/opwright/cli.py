@@ -62,9 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     bench = commands.add_parser("bench", help="time our ops beside other libraries")
     bench.add_argument("pattern", nargs="?", default="", help="a regular expression that picks cases")
     bench.add_argument("--seed", type=int, default=0, help="sizes and values come from it")
-    bench.add_argument(
-        "--random", type=int, metavar="N", help="draw N cases from all ops, types, layouts and interfaces"
-    )
+    bench.add_argument("--random", type=int, metavar="N", help="draw N cases of any op, type, layout and interface")
     bench.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="on CUDA the peer is PyTorch")
     peers = ["numpy", "scipy", "torch", "torch.compile", "jax", "paddle", "numba"]
     bench.add_argument("--peers", nargs="+", choices=peers, help="default: all that are installed")

@@ -143,9 +143,8 @@ def _creation(draw: _Draw) -> _Work:
         return _Work([draw.operand(shape)], (widths,))
     count = one_of(random, [2, 2, 3, 4, 8])
     shape = draw._replace(size=-(-draw.size // count)).shape()
-    return _Work(
-        [draw.operand(shape)] * count, (int(random.integers(len(shape) + (op == "stack"))),), f"{count} arrays"
-    )
+    axis = int(random.integers(len(shape) + (op == "stack")))
+    return _Work([draw.operand(shape)] * count, (axis,), f"{count} arrays")
 
 
 def _product(draw: _Draw) -> _Work:

@@ -59,7 +59,7 @@ def between(random: Random, low: int, high: int) -> int:
 
 
 def one_of(random: Random, items: Sequence[_Item]) -> _Item:
-    return items[random.integers(len(items))]
+    return items[int(random.integers(len(items)))]
 
 
 def weighted(random: Random, weights: Mapping[_Item, float]) -> _Item:

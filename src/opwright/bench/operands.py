@@ -43,9 +43,8 @@ def _numbers(random: Random, size: int, dtype: dtypes.DType, span: Span, kind: s
     if kind == "tiny":  # subnormal, or so small that squares are
         return values * np.exp2(random.uniform(-dtype.bias - dtype.fraction_bits / 2, -dtype.bias / 2, size))
     if kind == "underflowing":  # under exp, about as many subnormal results as normal ones and zeros
-        return (
-            -math.log(2) * (dtype.bias + dtype.fraction_bits * random.uniform(-1, 2, size)) * (values < span[1] - 0.1)
-        )
+        exponents = dtype.bias + dtype.fraction_bits * random.uniform(-1, 2, size)
+        return -math.log(2) * exponents * (values < span[1] - 0.1)
     share, other = {"-inf": (0.6, -math.inf), "sparse": (0.99, 0), "zeros": (1, 0), "ones": (1, 1)}.get(kind, (0, 0))
     return np.where(random.random(size) < share, other, values)
 

@@ -51,7 +51,7 @@ class Peer:
 
     def into_out(self, case: Case, arguments: Sequence[Any]) -> Call:
         """A function that takes no `out` allocates its result."""
-        plain = self.value(case, arguments)
+        plain: Function = self.value(case, arguments)
         result = plain()
         call = functools.partial(plain, out=np.array(result) if isinstance(result, np.ndarray | np.generic) else result)
         try:

@@ -96,7 +96,7 @@ def _is_narrower(theirs: Any, ours: Any) -> bool:
     return bool(getattr(getattr(theirs, "dtype", None), "itemsize", 16) < getattr(ours, "itemsize", 0))
 
 
-def _copying(arrays: Sequence[Any]) -> Call:
+def copying(arrays: Sequence[Any]) -> Call:
     """As many bytes as the arrays' elements have, read or written."""
     distinct = [math.prod(n for n, step in zip(x.shape, x.strides, strict=True) if step) * x.itemsize for x in arrays]
     source = np.ones(sum(distinct) // 2 + 1, np.uint8)
@@ -108,13 +108,14 @@ def calls_for(case: Case, peers: Sequence[Peer]) -> dict[str, Call]:
     arguments, numpy, ours = list(case.arguments()), Peer(), interfaces.ours(case)
     plain = functools.partial(case.spellings[OURS](ow), *map(numpy.held, arguments), *case.attributes)
     result = plain()
-    check(case, arguments, result)
     touched = [*map(numpy.held, arguments), *(result if type(result) is tuple else [result])]
     if case.gradient:
         touched += [result, *[np.empty(touched[i].shape, touched[i].dtype) for i in case.gradient]]
         arguments.append(np.ones_like(result))
     calls = {OURS: interfaces.call_for(ours, case, arguments)}
     model = calls[OURS]()
+    # A sum of results that have been rounded to a half type would be no test of the fused one.
+    check(case, arguments[: len(arguments) - bool(case.gradient)], model[0] if case.interface == "ow.grad" else result)
     for peer in peers:
         try:
             call = interfaces.call_for(peer, case, arguments)
@@ -124,7 +125,7 @@ def calls_for(case: Case, peers: Sequence[Peer]) -> dict[str, Call]:
             continue  # it lacks the op, the type, the layout or gradients
     if case.shows_out:
         calls[OUT] = ours.into_out(case, arguments)
-    return calls | {COPY: _copying([x for x in touched if isinstance(x, np.ndarray)])}
+    return calls | {COPY: copying([x for x in touched if isinstance(x, np.ndarray)])}
 
 
 def measure(case: Case, peers: Sequence[Peer]) -> Result | None:

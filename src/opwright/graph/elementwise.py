@@ -38,6 +38,7 @@ class Elementwise:
     selects: bool = False  # whether the first operand chooses which of the other two counts
     on_complex: Elementwise | None = None  # the record that serves if an operand is complex
     is_symmetric: bool = False  # whether the partials, though complex, take a cotangent back unchanged
+    on_parts: Elementwise | None = None  # the record for real operands, if this one just applies it to each part
 
     def __repr__(self) -> str:
         return self.name
@@ -86,7 +87,7 @@ def partwise(record: Elementwise) -> None:
         results = [record.body(*[x[i] if isinstance(x, Pair) else x for x in operands]) for i in range(2)]
         return Pair(*results)
 
-    record.for_complex(body, 2 * record.cost, is_symmetric=True)
+    record.for_complex(body, 2 * record.cost, is_symmetric=True, on_parts=record)
 
 
 def given(op: str, operand: _Operand | None) -> _Operand:

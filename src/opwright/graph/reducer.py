@@ -22,7 +22,8 @@ class Monoid:
 
     identity: Callable[[DType], Sequence[float]]  # given the first term's type
     combine: Callable[[State, State], State]
-    settle: Callable[[State], State] = lambda total: total  # done to each accumulator before they are combined
+    extend: Callable[[State, State], State] | None = None  # a cheaper `combine`, for terms in order along one axis
+    at_once: Callable[..., State] | None = None  # the fold by way of other monoids' folds, which cross lanes quicker
 
     def start(self, terms: State) -> State:
         numbers = self.identity(terms[0].dtype)
@@ -48,6 +49,7 @@ class Reducer:
     merge: Callable[[State, State], State]
     steps: int  # the most terms that one accumulator may take within a tile
     cost: int = 1  # roughly the instructions for each element
+    is_final: Callable[[State], Value] | None = None  # whether a state stays as it is when any bits are merged into it
 
     def __repr__(self) -> str:
         return self.name

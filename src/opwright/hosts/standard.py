@@ -15,6 +15,8 @@ from opwright.hosts.vendor import VendorHost
 from opwright.kernels.nest import Buffer
 from opwright.kernels.packing import row_major
 
+_CPU = 1  # DLPack's device type
+
 
 class StandardHost(VendorHost):
     habit = promotion.NUMPY
@@ -33,7 +35,8 @@ class StandardHost(VendorHost):
         return object(), 0
 
     def to_numpy(self, array: Any) -> Any:
-        return np.from_dlpack(array, device="cpu")
+        """Asking for a device takes NumPy 2.1."""
+        return np.from_dlpack(array) if array.__dlpack_device__()[0] == _CPU else np.from_dlpack(array, device="cpu")
 
     def from_numpy(self, array: Any) -> Any:
         return self.library.module.asarray(array, device=self.library.device)

@@ -6,16 +6,35 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from opwright.graph.sizes import SMALL
-from opwright.kernels.nest import Buffer, Nest
+from opwright.kernels.nest import Access, Buffer, Nest
 
 _MOST_RECOMPUTED_BYTES = 256 << 10  # in a tile of `SMALL` rows, the fewest over which a reduction runs well
 _LEAST_REDUCED = 256  # elements, to give a few threads partial states that are worth merging
 
-# For each of a kernel's shared axes, the dimension of a buffer that it runs over in every access.
-Dimensions: TypeAlias = dict[int, int]
+
+class Run(NamedTuple):
+    """Where in a buffer an axis runs."""
+
+    dimension: int
+    start: int
+    extent: int
+
+
+# For each of a kernel's shared axes, where it runs in every access to a buffer
+Dimensions: TypeAlias = dict[int, Run]
+
+
+def _runs(access: Access, extents: Sequence[int]) -> dict[int, Run]:
+    """By axis. A temporary may be cut into tiles, and so has to be run over whole."""
+    is_whole = access.buffer is None or access.buffer.role == "temporary"
+    return {
+        terms[0][0]: Run(dimension, start, extents[terms[0][0]])
+        for dimension, (start, terms) in enumerate(access.indices)
+        if access.plain_axis(dimension, extents if is_whole else None) is not None
+    }
 
 
 @dataclass(eq=False)
@@ -32,7 +51,7 @@ class Kernel:
     def note(self, nest: Nest) -> None:
         for access in (*nest.reads, *nest.writes):
             if access.buffer:
-                plain = {access.plain_axis(d, nest.extents): d for d in range(len(access.indices))}
+                plain = _runs(access, nest.extents)
                 found = {shared: plain[axis] for shared, axis in self.axes[nest].items() if axis in plain}
                 self.agree(access.buffer, found)
         self.written.update(nest.written)
@@ -56,7 +75,7 @@ def _smallest_kernel(nest: Nest, producers: dict[Buffer, Nest], position: dict[N
         write = producer.writes[0]
         read = [kernel.dimensions[buffer] for buffer in producer.written if buffer in kernel.dimensions]
         axes = {
-            shared: write.plain_axis(read[0][shared], producer.extents)
+            shared: write.plain_axis(read[0][shared].dimension, producer.extents)
             for shared in kernel.shared
             if all(shared in found and found[shared] == read[0][shared] for found in read)
         }
@@ -80,10 +99,10 @@ def _matching_axes(kernel: Kernel, part: Kernel) -> dict[int, int]:
     common = [buffer for buffer in part.dimensions if buffer in kernel.dimensions]
     matches: dict[int, int] = {}
     for buffer in sorted((b for b in common if _spans_a_nest(b, part)), key=lambda b: b not in kernel.written):
-        theirs = {d: axis for axis, d in part.dimensions[buffer].items() if axis in part.shared}
-        for axis, dimension in kernel.dimensions[buffer].items():
-            if axis in kernel.shared and dimension in theirs and theirs[dimension] not in matches.values():
-                matches.setdefault(axis, theirs[dimension])
+        axes = {run: axis for axis, run in part.dimensions[buffer].items() if axis in part.shared}
+        for axis, run in kernel.dimensions[buffer].items():
+            if axis in kernel.shared and run in axes and axes[run] not in matches.values():
+                matches.setdefault(axis, axes[run])
     for buffer in common:
         if buffer in kernel.written or buffer in part.written:
             ours, theirs = kernel.dimensions[buffer], part.dimensions[buffer]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from opwright.graph.sizes import SMALL
 from opwright.kernels.nest import Access, Buffer, Nest
 
 _LEAST_ROW = 4  # a shorter row is worth less as a vector than its elements are across rows
+_FULL_ROW = 12  # it fills its lanes well enough even where rows cannot be merged
 
 
 def _laid_out(accesses: Sequence[Access]) -> list[Access]:
@@ -42,14 +43,27 @@ def _in_rows(nest: Nest) -> list[Buffer]:
     return [access.buffer for access in accesses if access.buffer and rows and rows & access.axes]
 
 
-def _dimension_order(nest: Nest, write: Access, buffer: Buffer, in_rows: bool) -> list[int]:
+def _awkward_extents(nests: Sequence[Nest]) -> set[int]:
+    """Of the short dimensions that some nest would have to shuffle if they were innermost."""
+    found = set()
+    for nest in nests:
+        for axis, extent in enumerate(nest.extents):
+            is_short = extent < _FULL_ROW or (extent <= SMALL and axis in nest.reduced)
+            if is_short and not any(nest.go_together(axis, other) for other in nest.large_axes):
+                found.add(extent)
+        for buffer, indices, _ in nest.reads:
+            found.update([n for n, i in zip(buffer.shape, indices, strict=True) if not i.terms] if buffer else ())
+    return found
+
+
+def _dimension_order(nest: Nest, write: Access, buffer: Buffer, awkward: Container[int]) -> list[int]:
     order = list(range(len(buffer.shape)))
     moving = [dimension for dimension in order if write.indices[dimension].terms]
     ranked = sorted(moving, key=lambda d: max(nest.order.index(axis) for axis, _ in write.indices[d].terms))
     for place, dimension in zip(moving, ranked, strict=True):
         order[place] = dimension
-    if not in_rows and all(written.role == "temporary" for written in nest.written):
-        # A short innermost dimension would make every reader shuffle.
+    short = [extent for extent in buffer.shape if 1 < extent <= SMALL]
+    if any(extent in awkward for extent in short) and all(written.role == "temporary" for written in nest.written):
         order.sort(key=lambda dimension: buffer.shape[dimension] > SMALL)
     return order
 
@@ -58,6 +72,7 @@ def lay_out(nests: Sequence[Nest]) -> None:
     """A result keeps the memory order of what it is computed from."""
     scattered = {buffer for nest in nests if nest.effect.kind == "scatter" for buffer in nest.written}
     in_rows = {buffer for nest in nests for buffer in _in_rows(nest)}
+    awkward = _awkward_extents(nests)
     for nest in nests:
         nest.order = _memory_order(nest)
         for write in nest.writes:
@@ -66,4 +81,4 @@ def lay_out(nests: Sequence[Nest]) -> None:
                 if buffer in scattered:  # an index should find its row in one piece
                     buffer.lay_out(range(len(buffer.shape)))
                 else:
-                    buffer.lay_out(_dimension_order(nest, write, buffer, buffer in in_rows))
+                    buffer.lay_out(_dimension_order(nest, write, buffer, () if buffer in in_rows else awkward))

@@ -63,14 +63,14 @@ class Access(NamedTuple):
     indices: tuple[Index, ...]
     indirect: tuple[tuple[int, int], ...] = ()  # (dimension, coefficient) of each index known only at run time
 
-    def plain_axis(self, dimension: int, extents: Sequence[int]) -> int | None:
-        """The axis that runs once over the whole of a dimension, if that is all there is to its index."""
+    def plain_axis(self, dimension: int, extents: Sequence[int] | None) -> int | None:
+        """The axis that runs once over a dimension, or with `extents` over the whole, if that is all of its index."""
         offset, terms = self.indices[dimension]
-        if offset or len(terms) != 1 or any(dimension == other for other, _ in self.indirect):
+        if len(terms) != 1 or terms[0][1] != 1 or any(dimension == other for other, _ in self.indirect):
             return None
-        axis, coefficient = terms[0]
-        whole = self.buffer is not None and self.buffer.shape[dimension] == extents[axis]
-        return axis if coefficient == 1 and whole else None
+        axis = terms[0][0]
+        is_whole = extents and not offset and self.buffer and self.buffer.shape[dimension] == extents[axis]
+        return axis if extents is None or is_whole else None
 
     def address(self, rank: int) -> Address:
         scales = (1,) if self.buffer is None else self.buffer.strides
@@ -130,6 +130,11 @@ class Nest:
     @property
     def large_axes(self) -> set[int]:
         return {axis for axis, extent in enumerate(self.extents) if extent > SMALL}
+
+    def go_together(self, axis: int, other: int) -> bool:
+        """Whether the reduction and each access have both axes or neither, so that the two may merge."""
+        groups = [self.reduced, *[access.axes for access in (*self.reads, *self.writes)]]
+        return all((axis in axes) == (other in axes) for axes in groups)
 
     @property
     def written(self) -> list[Buffer]:

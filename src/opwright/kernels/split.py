@@ -64,9 +64,40 @@ def as_parts(buffer: Buffer) -> Buffer:
     return replace(buffer, shape=(*buffer.shape, 2), dtype=dtype, strides=(*(buffer.strides or ()), dtype.itemsize))
 
 
+def _is_alike_in_parts(value: Value, nest: Nest) -> bool:
+    """Whether a value only moves or adds the caller's complex numbers."""
+    if value.op == "load":
+        buffer = nest.reads[value.attr].buffer
+        return buffer is not None and buffer.role != "temporary"
+    if value.op == "call":
+        return value.attr.on_parts is not None and all(arg.dtype.is_complex for arg in value.args)
+    return value.op != "constant" or value.number == 0
+
+
+def _either_part(value: Value) -> Value | None:
+    if not value.dtype.is_complex:
+        return None
+    return Value(value.op, value.dtype.part, value.args, value.attr.on_parts if value.op == "call" else value.attr)
+
+
 class _Splitter:
     def __init__(self) -> None:
         self._buffers: dict[Buffer, Sequence[Buffer]] = {}
+
+    def _paired(self, access: Access, part: Index) -> Access:
+        if access.buffer is None or not access.buffer.dtype.is_complex:
+            return access
+        (paired,) = self._buffers.setdefault(access.buffer, [as_parts(access.buffer)])
+        return Access(paired, (*access.indices, part), access.indirect)
+
+    def _along_parts(self, nest: Nest) -> Nest:
+        """The parts become one more axis, which mostly merges with the others, so that nothing is shuffled."""
+        axis = len(nest.extents)
+        reads, writes = ([self._paired(a, Index(0, ((axis, 1),))) for a in side] for side in (nest.reads, nest.writes))
+        values = tuple(map(Rewriter(_either_part), nest.values))
+        return replace(
+            nest, extents=(*nest.extents, 2), values=values, reads=reads, writes=writes, order=(*nest.order, axis)
+        )
 
     def _accesses(self, access: Access) -> Sequence[Access]:
         buffer = access.buffer
@@ -78,8 +109,7 @@ class _Splitter:
                 replace(buffer, dtype=dtype, strides=tuple([stride // 2 for stride in strides])) for _ in range(2)
             ]
             return [access._replace(buffer=plane) for plane in self._buffers.setdefault(buffer, planes)]
-        (paired,) = self._buffers.setdefault(buffer, [as_parts(buffer)])
-        return [Access(paired, (*access.indices, Index(part)), access.indirect) for part in range(2)]
+        return [self._paired(access, Index(part)) for part in range(2)]
 
     def _nest(self, nest: Nest, values: Sequence[Value], writes: Sequence[Access]) -> Nest:
         used = sorted({value.attr for value in walk(values) if value.op in ("load", "position")})
@@ -95,6 +125,11 @@ class _Splitter:
         order = walk(nest.values)
         if not any(value.dtype.is_complex for value in order):
             return [nest]
+        if all(buffer.dtype.is_complex and buffer.role != "temporary" for buffer in nest.written):
+            paired = [value for value in order if value.dtype.is_complex]
+            takes_apart = any(a.dtype.is_complex for v in order if not v.dtype.is_complex for a in v.args)
+            if nest.written and not takes_apart and all(_is_alike_in_parts(value, nest) for value in paired):
+                return [self._along_parts(nest)]
         parts: dict[Value, Sequence[Value]] = {}
         for value in order:
             parts[value] = _parts(value, [parts[arg] for arg in value.args])

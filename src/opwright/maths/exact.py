@@ -49,6 +49,12 @@ def nearest_product(a: Value, b: float) -> tuple[Value, Value]:
     return shifted.bits, shifted - rounder
 
 
+def is_beyond(x: Value, reach: int) -> Value:
+    """Whether |x| is NaN or outside [2**-reach, 2**reach), in one comparison."""
+    place = x.dtype.fraction_bits + 1
+    return (x.unsigned_bits << 1) - (x.dtype.bias - reach << place) >= 2 * reach << place
+
+
 def needs_low_parts(x: Value) -> bool:
     """Whether a function must carry rounding errors along to stay within its bound: float64's is the tighter."""
     return x.dtype is FLOAT64

@@ -60,3 +60,16 @@ def power(x: Value, y: Value) -> Value:
 def half_power(x: Value) -> Value:
     """pow(x, 0.5), which unlike the root is positive at -0 and at -inf."""
     return select(x.eq(-math.inf), math.inf, scalar.sqrt(x) + 0)
+
+
+def inverse_half_power(x: Value) -> Value:
+    """pow(x, -0.5), which is positive there too."""
+    return select(x.eq(-math.inf), 0, rsqrt(x + 0))
+
+
+def cube(x: Value) -> Value:
+    rough = x * x * x
+    if not needs_low_parts(x):
+        return rough
+    square, low = two_product(x, x)
+    return select(abs(rough) < math.inf, fma(square, x, low * x), rough)

@@ -5,20 +5,23 @@ A partial is written as for a real op, in terms of the complex derivative.
 
 from __future__ import annotations
 
+import builtins
 import math
 from collections.abc import Sequence
 
-from opwright.dtypes import INT64, DType
+from opwright.dtypes import DType
 from opwright.graph.elementwise import Elementwise, cast, from_parts, partwise, times_i
 from opwright.graph.node import Node
-from opwright.graph.reducer import Monoid, Reducer, State
+from opwright.graph.reducer import State
 from opwright.maths import analytic, pairs, scalar
+from opwright.maths.exact import is_beyond
 from opwright.maths.pairs import Pair
 from opwright.maths.scalar import Value, select
 from opwright.ops import exponential
 from opwright.ops.arithmetic import abs, conj, gate, imag, real, square, where
 from opwright.ops.define import ELEMENTWISE, helper
 from opwright.ops.logic import equal
+from opwright.ops.reducers import scaled_product
 from opwright.ops.trigonometric import cos, cosh
 
 _RECORDS = {name: listing.record for name, listing in ELEMENTWISE.items()}
@@ -117,29 +120,18 @@ def _normalised(re: Value, im: Value) -> State:
     return *pairs.scaled(z, -exponent), exponent
 
 
-def _settled(product: State) -> State:
-    re, im, exponent = _normalised(product[0], product[1])
-    return re, im, product[2] + exponent.to(product[2].dtype)
-
-
-def _multiplied(a: State, b: State) -> State:
-    return *pairs.product(Pair(a[0], a[1]), Pair(b[0], b[1])), a[2] + b[2]
-
-
-_FACTORS = Monoid(lambda dtype: (1, 0, 0), _multiplied, _settled)
-
-
-def _factors(re: Value, im: Value) -> State:
-    re, im, exponent = _settled(_FACTORS.fold(*_normalised(re, im)))
-    return re, im, exponent.to(INT64)
-
-
 def _rescaled(part: Value, exponent: Value) -> Value:
     limit = 2 * part.dtype.bias - 4  # beyond it the result is 0 or infinite anyway
     return pairs.scaled(Pair(part, part), scalar.lesser(scalar.greater(exponent, -limit), limit).to(part.dtype)).re
 
 
-_PRODUCT = Reducer("complex_prod", _factors, lambda a, b: _settled(_multiplied(a, b)), 32, 24)
+_PRODUCT = scaled_product(
+    "complex_prod",
+    lambda a, b: pairs.product(Pair(*a), Pair(*b)),
+    _normalised,
+    lambda re, im: is_beyond(builtins.abs(re) + builtins.abs(im), re.dtype.bias - 2 * re.dtype.fraction_bits),
+    14,
+)
 _rescale = helper(_rescaled, cost=10, types=_giving_real)
 
 

@@ -261,12 +261,12 @@ def _pad(x: Node, value: Node, pad_width: Any) -> Node:
         "pad", [before + n + after for n, (before, after) in zip(x.shape, widths, strict=True)]
     )
     corner, fill = [before for before, _ in widths], _converted(value, x.dtype, "pad")
-    pieces = [(corner, cast(x, x.dtype, "pad"))]
+    pieces = []
     for axis, (before, after) in enumerate(widths):
         for start, extent in ((0, before), (before + x.shape[axis], after)):
             border = shapes.broadcast_to(fill, (*x.shape[:axis], extent, *shape[axis + 1 :]))
             pieces.append(([*corner[:axis], start, *[0] * (x.ndim - axis - 1)], border))
-    return _tiled(shape, x.dtype, pieces)
+    return _tiled(shape, x.dtype, [*pieces, (corner, cast(x, x.dtype, "pad"))])  # next to the borders of its rows
 
 
 @builtin(1)

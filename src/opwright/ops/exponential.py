@@ -108,6 +108,11 @@ def _by_exponent(t: Node, result: Node, x: Node, y: Node) -> Node:
 _power = Elementwise("pow", power.power, counting, 60, (_by_base, _by_exponent))
 half_power = helper(power.half_power, lambda t, result, x: t / (2 * result), cost=12)
 _SPECIAL_POWERS = {2: square, 0.5: half_power, -1: lambda x: 1 / x}
+_REAL_POWERS = {
+    3: helper(power.cube, lambda t, _, x: t * (3 * square(x)), cost=3, types=counting),
+    -0.5: helper(power.inverse_half_power, lambda t, result, x: t * (-0.5 * result / (x + 0)), cost=18),
+}
+_QUICK_POWERS = _SPECIAL_POWERS | _REAL_POWERS
 ELEMENTWISE["pow"] = Listing(_power, 2, False)
 
 
@@ -127,7 +132,9 @@ def _pow(x: Node, y: Node) -> Node:
 
 def _special_pow(x: Node, y: float) -> Node:
     base = cast(x, _pow(x, as_node(y)).dtype)
-    result: Node = _SPECIAL_POWERS[y](base)  # type: ignore[operator]
+    if base.dtype.is_complex and y in _REAL_POWERS:
+        return _power(base, y)
+    result: Node = _QUICK_POWERS[y](base)  # type: ignore[operator]
     return result
 
 
@@ -136,7 +143,7 @@ _general, _special = Entry("pow", _pow, elementwise=True), Entry("pow", _special
 
 @builtin(2)
 def pow(x: Array, y: Array, *, out: Array | None = None, accumulate: bool = False) -> Array:
-    """x to the power y. The Python numbers 2, 0.5 and -1 are as fast as a product, a root and a quotient."""
-    if type(y) in (int, float) and y in _SPECIAL_POWERS:
+    """x to the power y. The Python numbers 2, 3, 0.5, -0.5 and -1 are as fast as products, roots and quotients."""
+    if type(y) in (int, float) and y in _QUICK_POWERS:
         return _special.call((y,), out, accumulate, x)
     return _general.call((), out, accumulate, x, y)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from operator import itemgetter
 
-from opwright.dtypes import FLOAT32, INT64, DType
+from opwright.dtypes import FLOAT32, INT64, UINT8, DType
 from opwright.graph.reducer import Monoid, Reducer, State, monoid
 from opwright.maths import combine, exp, scalar
-from opwright.maths.exact import two_sum
-from opwright.maths.scalar import Value, greater, lesser, select
+from opwright.maths.exact import is_beyond, two_sum
+from opwright.maths.scalar import Value, greater, lesser, rarely_each, select
 
 
 def _lowest(dtype: DType) -> float:
@@ -28,10 +29,6 @@ _LEAST = monoid(_highest, lambda total, term: lesser(term, total))
 _ANY_NAN = monoid(lambda dtype: 0, lambda total, term: select(term.ne(term), term, total))
 
 
-def _plain(name: str, kind: Monoid, steps: int) -> Reducer:
-    return Reducer(name, kind.fold, kind.combine, steps)
-
-
 def _compensated(a: State, b: State) -> State:
     """The sum of two (high, low) pairs. `low` is NaN once `high` is not finite."""
     high, error = two_sum(a[0], b[0])
@@ -48,7 +45,9 @@ def _interleaved(a: State, b: State) -> State:
     return [item for pair in zip(a, b, strict=True) for item in pair]
 
 
-SUM = _plain("sum", _SUM, 256)  # for integers, and for a few terms
+SUM = Reducer("sum", _SUM.fold, _SUM.combine, 256)  # for integers, and for a few terms
+# LLVM keeps a long vector of truths one to a register, unless the CPU has mask registers.
+ANY = Reducer("any", lambda x: [_GREATEST.fold(x.to(UINT8))[0].ne(0)], _SUM.combine, 256, is_final=itemgetter(0))
 # Runs of 16, as in NumPy's pairwise sum; then pairwise across lanes, and without loss across tiles.
 LONG_SUM = Reducer("long_sum", lambda x: (*_SUM.fold(x), x.like(0)), lambda a, b: _renormalised(_compensated(a, b)), 16)
 # Two of those in one pass, for the parts of complex numbers. The state has both high parts first.
@@ -59,8 +58,8 @@ LONG_SUMS = Reducer(
     LONG_SUM.steps,
     2,
 )
-PRODUCT = _plain("prod", _PRODUCT, 256)
-PEAK = _plain("peak", _GREATEST, 64)
+PRODUCT = Reducer("prod", _PRODUCT.fold, _PRODUCT.combine, 256)
+PEAK = Reducer("peak", _GREATEST.fold, _GREATEST.combine, 64)
 
 
 def _extreme(kind: Monoid, x: Value) -> Value:
@@ -75,25 +74,30 @@ MAX = Reducer("max", lambda x: [_extreme(_GREATEST, x)], lambda a, b: [combine.m
 MIN = Reducer("min", lambda x: [_extreme(_LEAST, x)], lambda a, b: [combine.minimum(a[0], b[0])], 32, 3)
 
 
-def _position_of(name: str, kind: Monoid, beats: Callable[[Value, Value], Value]) -> Reducer:
-    """The state is (the extreme, its first position). NaN beats everything."""
+def _position_of(name: str, kind: Monoid, holds_against: Callable[..., Value]) -> Reducer:
+    """The state is (the extreme, its first position). NaN beats everything, and if nothing beats the start, it is 0."""
 
-    def tile(x: Value, position: Value) -> State:
+    def wins(p: Value, q: Value) -> Value:
+        return ~holds_against(q, p) & q.eq(q)
+
+    def merge(a: State, b: State) -> State:
+        keep = wins(a[0], b[0]) | (~wins(b[0], a[0]) & (a[1] < b[1]))
+        return select(keep, a[0], b[0]), select(keep, a[1], b[1])
+
+    def extend(a: State, b: State) -> State:
+        take = wins(b[0], a[0])
+        return select(take, b[0], a[0]), select(take, b[1], a[1])
+
+    def at_once(x: Value, position: Value) -> State:
         found = _extreme(kind, x)
         return found, *_LEAST.fold(select(x.eq(found) | x.ne(x), position, position.dtype.largest))
 
-    def merge(a: State, b: State) -> State:
-        def wins(p: State, q: State) -> Value:
-            return beats(p[0], q[0]) | (p[0].ne(p[0]) & q[0].eq(q[0]))
-
-        keep = wins(a, b) | (~wins(b, a) & (a[1] < b[1]))
-        return select(keep, a[0], b[0]), select(keep, a[1], b[1])
-
-    return Reducer(name, tile, merge, 32, 7)
+    first = Monoid(lambda dtype: (*kind.identity(dtype), 0), merge, extend=extend, at_once=at_once)
+    return Reducer(name, first.fold, merge, 256, 5)
 
 
-ARGMAX = _position_of("argmax", _GREATEST, Value.__gt__)
-ARGMIN = _position_of("argmin", _LEAST, Value.__lt__)
+ARGMAX = _position_of("argmax", _GREATEST, Value.__ge__)
+ARGMIN = _position_of("argmin", _LEAST, Value.__le__)
 
 
 def _exponentials(x: Value) -> State:
@@ -149,19 +153,36 @@ def split_exponent(x: Value) -> tuple[Value, Value]:
     return scalar.ldexp(x, -exponent), exponent
 
 
-def _settled(product: State) -> State:
-    mantissa, exponent = split_exponent(product[0])
-    return mantissa, product[1] + exponent.to(product[1].dtype)
+def scaled_product(
+    name: str,
+    multiply: Callable[[State, State], State],
+    split: Callable[..., State],
+    is_unsafe: Callable[..., Value],
+    cost: int,
+) -> Reducer:
+    """The state is a number's parts and an exponent, so that no order of the factors overflows or underflows.
+
+    `split` takes an exponent out of the parts. That is done only where a plain product `is_unsafe`, and after a tile.
+    """
+
+    def settled(state: State) -> State:
+        *parts, exponent = split(*state[:-1])
+        return *parts, state[-1] + exponent.to(state[-1].dtype)
+
+    def plain(a: State, b: State) -> State:
+        return *multiply(a[:-1], b[:-1]), a[-1] + b[-1]
+
+    def combine(a: State, b: State) -> State:
+        return rarely_each(is_unsafe(*plain(a, b)[:-1]), plain(settled(a), settled(b)), plain(a, b))
+
+    def tile(*parts: Value) -> State:
+        factors = Monoid(lambda dtype: (1, *[0] * len(parts)), combine)
+        *product, exponent = settled(factors.fold(*parts, parts[0].like(-0.0)))  # adding this costs nothing
+        return *product, exponent.to(INT64)
+
+    return Reducer(name, tile, lambda a, b: settled(plain(a, b)), 256, cost)
 
 
-_SCALED_PRODUCT = Monoid(lambda dtype: (1, 0), lambda a, b: (a[0] * b[0], a[1] + b[1]), _settled)
-
-
-def _factors(x: Value) -> State:
-    """(mantissa, exponent), so that no order of the factors overflows or underflows on the way."""
-    mantissa, exponent = _settled(_SCALED_PRODUCT.fold(*split_exponent(x)))
-    return mantissa, exponent.to(INT64)
-
-
-# 96 mantissas are below 2**96, which leaves room to combine accumulators that have been settled with one that has not.
-SCALED_PRODUCT = Reducer("scaled_prod", _factors, lambda a, b: _settled(_SCALED_PRODUCT.combine(a, b)), 96, 6)
+SCALED_PRODUCT = scaled_product(
+    "scaled_prod", lambda a, b: [a[0] * b[0]], split_exponent, lambda x: is_beyond(x, x.dtype.bias - 1), 5
+)

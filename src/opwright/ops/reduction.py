@@ -119,7 +119,7 @@ def total(x: Node, axes: Axes) -> Node:
         sums = reducers.LONG_SUMS(axes, *parts)
         return from_parts(*[_as_sum(sums[i], part, axes) for i, part in enumerate(parts)])
     reducer = reducers.LONG_SUM if x.dtype.is_float and count(x, axes) > SMALL else reducers.SUM
-    return _as_sum(reducer(axes, x)[0], x, axes)
+    return _as_sum((reducers.ANY if x.dtype is BOOL else reducer)(axes, x)[0], x, axes)
 
 
 def _as_sum(result: Node, x: Node, axes: Axes) -> Node:
@@ -196,6 +196,8 @@ def _extreme(reducer: Reducer, x: Node, axes: Axes) -> Node:
         return mean
 
     _require_elements(reducer.name, x, axes)
+    if x.dtype is BOOL:  # which may end early
+        return total(x, axes) if reducer is reducers.MAX else ~total(~x, axes)
     return with_tangent(reducer(axes, x)[0], x, tangent)
 
 

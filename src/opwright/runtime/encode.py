@@ -9,6 +9,7 @@ from typing import Any
 
 from opwright.backends.cpu import launches, tiling
 from opwright.backends.cpu.launches import Launches, Sum, TileVariable, Variable
+from opwright.backends.cpu.tiling import Cut
 from opwright.graph.recording import Apply, Operand, Output
 from opwright.kernels.job import Job
 from opwright.kernels.nest import Buffer
@@ -38,6 +39,11 @@ def _resolved(argument: Sum, operands: int, captured: Sequence[int]) -> Sum:
     return argument
 
 
+def _lengths(cut: Cut, flat_length: int | None) -> int:
+    """How many times a flat plan's length an axis is: twice if it has the parts of complex numbers."""
+    return cut.extent // flat_length if flat_length else 0
+
+
 def _launch(launch: launches.Launch, operands: int, captured: Sequence[int], flat_length: int | None) -> list[int]:
     cuts, total, _ = launch.tiling
     tiles = math.prod(cut.extent / cut.tile for cut in cuts)
@@ -48,7 +54,7 @@ def _launch(launch: launches.Launch, operands: int, captured: Sequence[int], fla
     words[Launch.PARALLEL_BLOCKS] = max(2, math.ceil(tiling.PARALLEL_NS / block_time) + bool(flat_length))
     words[Launch.TILE_NANOSECONDS] = int(min(total / tiles, 1e9)) + 1
     for cut in reversed(cuts):
-        words += (-1 if cut.extent == flat_length else cut.extent, cut.tile, cut.tiles_per_chunk)
+        words += (-_lengths(cut, flat_length) or cut.extent, cut.tile, cut.tiles_per_chunk)
     for _, library, sums in launch.calls:
         arguments = [_resolved(argument, operands, captured) for argument in sums]
         terms = [
@@ -80,7 +86,7 @@ def _lone_length(work: Launches, flat_length: int | None) -> int:
         return -1
     cuts, nanoseconds, _ = work.steps[0].tiling
     if flat_length:
-        return cuts[0].tile if [cut.extent for cut in cuts] == [flat_length] else -1
+        return cuts[0].tile // _lengths(cuts[0], flat_length) if len(cuts) == 1 else -1
     return -1 if cuts or nanoseconds > tiling.PARALLEL_NS else 0
 
 

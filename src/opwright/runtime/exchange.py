@@ -91,5 +91,5 @@ class Exchange:
         """
         library = ctypes.CDLL(extension)
         for position, name in () if _is_forked() else _OPENMP.items():
-            self._words[position] = ctypes.cast(library[name], ctypes.c_void_p).value
+            self._words[position] = ctypes.cast(library[name], ctypes.c_void_p).value or 0
         os.register_at_fork(after_in_child=functools.partial(self._words.__setitem__, Library.PARALLEL, 0))

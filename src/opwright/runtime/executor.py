@@ -38,7 +38,7 @@ def _cut(launch: Word, position: Word) -> Word:
 
 
 def _extent(code: Code, cut: Word, slots: Word) -> Word:
-    return code.select(cut[Cut.EXTENT] < 0, slots[Slot.LENGTH], cut[Cut.EXTENT])
+    return code.select(cut[Cut.EXTENT] < 0, slots[Slot.LENGTH] * cut[Cut.EXTENT] * -1, cut[Cut.EXTENT])
 
 
 def _chunks(code: Code, cut: Word, slots: Word) -> Word:
@@ -64,7 +64,7 @@ def _poll_signals(code: Code) -> None:
 
 
 def _run_calls(code: Code, launch: Word, slots: Word, variables: Word, arguments: Word) -> Word:
-    """Whether a check failed. No call follows that, as it might take what was left unwritten for indices."""
+    """A `Status`. No call follows a failed check, as it might take what was left unwritten for indices."""
     failed = Cell(code, 0)
     cursor = Cell(code, _cut(launch, launch[Launch.CUTS]))
     with code.filled_range(0, launch[Launch.CALLS]), code.when(failed.value.eq(0)):
@@ -105,8 +105,8 @@ def _run_block(code: Code) -> None:
         with each_cut() as (cut, tile):
             tile[_START] = (tile[_CHUNK] * cut[Cut.TILES_PER_CHUNK] + tile[_STEP]) * cut[Cut.TILE]
             tile[_SIZE] = code.min(cut[Cut.TILE], _extent(code, cut, slots) - tile[_START])
-        with code.when(_run_calls(code, launch, slots, variables, arguments)):
-            (job + 8 * _Job.STATUS).atomic("max", Status.FAILED_CHECK)
+        with code.when(status := _run_calls(code, launch, slots, variables, arguments)):
+            (job + 8 * _Job.STATUS).atomic("max", status)
         with code.when(thread.eq(0)), code.when(job[_Job.THREAD_STATE]):
             code.call("poll_signals", job, launch[Launch.TILE_NANOSECONDS])
         carry = Cell(code, 1)
@@ -153,6 +153,7 @@ def _run_launches(code: Code, job: Word, plan: Word, slots: Word, time: Word) ->
             stop_if(block.value >= blocks.value)
             stop_if(code.call("run_block", job, block.value, 0))
             block.value += 1
+        job[_Job.STATUS] *= job[_Job.STATUS].ne(Status.FINISHED)
         cursor.value, left.value = launch + launch[Launch.WORDS] * 8, left.value - 1
 
 
@@ -161,10 +162,10 @@ def _run_lone_tile(code: Code, plan: Word, slots: Word) -> None:
     launch, variables = plan + 8 * Header.SIZE, code.stack((1 + len(TILE_VARIABLES)) * 8)
     tile, arguments = variables + 8, code.stack((launch[Launch.MOST_ARGUMENTS] + _COPIED_WORDS) * 8)
     tile[_START] = tile[_CHUNK] = tile[_STEP] = 0
-    tile[_SIZE] = slots[Slot.LENGTH]
+    tile[_SIZE] = _extent(code, _cut(launch, code.word(0)), slots)  # unused if there is no cut
     with default_float_mode(code):
         failed = _run_calls(code, launch, slots, variables, arguments)
-    code.give(code.select(failed, Status.FAILED_CHECK, Status.DONE))
+    code.give(code.select(failed.eq(Status.FAILED_CHECK), Status.FAILED_CHECK, Status.DONE))
 
 
 def _run_plan(code: Code) -> None:

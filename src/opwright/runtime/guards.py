@@ -28,21 +28,24 @@ def _has_items(code: Code, container: Word, items: Word) -> Word:
     return differs.value.eq(0)
 
 
+def _found(code: Code, guard: Guard, holder: Word, detail: Word, expected: Word) -> Word:
+    if guard is Guard.NAME:
+        return code.call("PyDict_GetItem", holder, detail)
+    if guard is Guard.CELL:
+        return objects.cell_contents(holder)
+    if guard is Guard.ITEMS:
+        return _has_items(code, holder, expected) * expected
+    return code.call("PyFunction_GetCode" if guard is Guard.CODE else "PyFunction_GetDefaults", holder)
+
+
 def _hold(code: Code) -> None:
     """hold(guards): they are a tuple that starts with bytes, which have four words for each `Guard`."""
     words = objects.tuple_items(code.args[0])[0]
     with code.range(0, objects.length(words), 32) as offset:
         kind, holder, detail, expected = ((objects.bytes_data(words) + offset)[i] for i in range(4))
-        finders = {
-            Guard.NAME: lambda: code.call("PyDict_GetItem", holder, detail),
-            Guard.CODE: lambda: code.call("PyFunction_GetCode", holder),
-            Guard.DEFAULTS: lambda: code.call("PyFunction_GetDefaults", holder),
-            Guard.CELL: lambda: objects.cell_contents(holder),
-            Guard.ITEMS: lambda: _has_items(code, holder, expected) * expected,
-        }
-        for guard, find in finders.items():
+        for guard in Guard:
             with code.when(kind.eq(guard)):
-                code.give_if(find().ne(expected), 0)
+                code.give_if(_found(code, guard, holder, detail, expected).ne(expected), 0)
     code.give(1)
 
 

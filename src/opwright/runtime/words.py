@@ -47,7 +47,7 @@ class Launch(IntEnum):
 
 
 class Cut(IntEnum):
-    EXTENT = 0  # -1 is the length of a flat plan
+    EXTENT = 0  # -n is n times the length of a flat plan
     TILE = 1
     TILES_PER_CHUNK = 2
     SIZE = 3
@@ -110,8 +110,9 @@ class Argument(IntEnum):
 
 class Status(IntEnum):
     DONE = 0
-    FAILED_CHECK = 1
-    RAISED = 2  # a Python exception is set
+    FINISHED = 1  # the rest of a launch is not needed; this and the next are what kernels return
+    FAILED_CHECK = 2
+    RAISED = 3  # a Python exception is set
 
 
 class Plan(IntEnum):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from llvmlite import ir
 
 from opwright.backends.cpu import primitives, vectors
-from opwright.backends.cpu.code import Code, Number, Word
+from opwright.backends.cpu.code import Cell, Code, Number, Word
 from opwright.backends.cpu.memory import LINE, Memory, Span
 from opwright.backends.cpu.schedule import Place, Program
 from opwright.backends.cpu.target import Target
@@ -18,12 +18,13 @@ from opwright.kernels.dependence import bit_mask, dependence
 from opwright.maths import portable
 from opwright.maths.scalar import Rewriter, Value, eager_args, walk
 
-FAILED = 1
+FINISHED, FAILED = 1, 2  # what a function may return besides 0
 _ROW_BYTES_AHEAD = 8192  # in a gather or a scatter: enough lines in flight to cover the latency of memory
 _MOST_ROWS_AHEAD = 32
 _PREFETCHED_BYTES = 1024  # of a row; by its end the hardware has noticed the stream
 # Smaller results are likely to be in cache for their reader; larger ones would only push the input out.
 _BYPASS_CACHE_BYTES = 24 << 20
+_LEAST_ALIGNED = 512  # elements in a row for which one more masked step pays
 
 
 def _is_position(select: Value) -> bool:
@@ -217,6 +218,13 @@ class Frame:
             with self.code.when(misfit.eq(0)):
                 self.code.call("llvm.x86.sse.sfence", result=VOID)
 
+    def prefetch_step(self, number: int, distance: Word) -> None:
+        """As many lines as the present step takes of a stream, so many bytes further on."""
+        stream = self.streams[number]
+        if stream.dtype and not stream.indirect:
+            for line in range(0, self.span.width * (stream.step or 0) * stream.dtype.itemsize, LINE):
+                self.memory.prefetch(self.addresses[number] + distance + line)
+
     def rows_ahead(self) -> Word:
         sizes = [stream.dtype.itemsize for stream in self.streams if stream.dtype and stream.indirect]
         row = self.code.min(self.extents[-1] * max(sizes), _PREFETCHED_BYTES)
@@ -264,13 +272,29 @@ class Frame:
             with self.moved(axis, position, span=Span(lanes, code.min(count - position, lanes))):
                 body(position)
 
+    @contextmanager
+    def _in_parts(self, count: Word) -> Iterator[Word]:
+        """A long row of results is cut where a cache line starts, so that no later store straddles two."""
+        code, program, stream = self.code, self.program, self.program.streams[-1]
+        if program.effect.kind != "store" or not program.registers or stream.dtype is None or (stream.step or 0) < 1:
+            yield count
+            return
+        head = (code.word(0) - self.addresses[-1] & LINE - 1) // (stream.dtype.itemsize * (stream.step or 1))
+        start, end = Cell(code, 0), Cell(code, code.select((count >= _LEAST_ALIGNED) & head.ne(0), head, count))
+        with code.loop() as leave_if:
+            with self.moved(self.rank - 1, start.value, binds=False):
+                yield end.value - start.value
+            leave_if(end.value.eq(count))
+            start.value, end.value = end.value, count
+
     def vector_loop(self, count: Word, body: Callable[[Word], None]) -> None:
         program, start = self.program, self.code.word(0)
         if not program.row:
-            return self.steps(count, body, program.lanes, program.lanes * program.registers)
+            with self._in_parts(count) as length:
+                return self.steps(length, body, program.lanes, program.lanes * program.registers)
         # A masked store is the faster, except that a load of the same row soon after would have to wait for it.
         width = program.row if program.effect.kind == "scatter" else 1 << (program.row - 1).bit_length()
-        span = Span(width, None if width == program.row else self.extents[-1])
+        span = Span(width, None if width == program.row else program.row)
         with self.moved(self.rank - 1, start, span=span):
             body(start)
 

@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from opwright.backends.cpu import counting, jit, tiling
@@ -147,8 +147,15 @@ def _lengthened(cut: Cut) -> Cut:
     return cut._replace(tile=min(cut.tile * _LONGER_TILES, cut.extent)) if cut.chunks == 1 else cut
 
 
+def _ending_early(scheduled: Scheduled) -> Scheduled:
+    program, reducer = scheduled.program, scheduled.program.effect.reducer
+    is_possible = reducer and reducer.is_final and all(program.reduced) and len(program.copies) == 1
+    return scheduled._replace(program=replace(program, ends_early=True)) if is_possible else scheduled
+
+
 def _stages(kernel: Kernel, threads: int) -> list[_Stage]:
     nests = [schedule(loops, host_target()) for loops in merged_loops(kernel)]
+    nests = [_ending_early(nests[0])] if len(nests) == 1 else nests
     tiles = tiling.tile(nests)
     if tiles.is_poor and len(kernel.parts) > 1:
         return [stage for part in kernel.parts for stage in _stages(part, threads)]
@@ -243,7 +250,8 @@ class _Binder:
             return Sum(0, [("length", sum(buffer.dtype.itemsize for buffer in written))])
         if len(written) != 1 or written[0].role == "temporary" or any(r.buffer is written[0] for r in loops.reads):
             return Sum(0)
-        return Sum(0, [("length", written[0].dtype.itemsize)]) if self.flat_length else Sum(written[0].nbytes)
+        size = written[0].nbytes
+        return Sum(0, [("length", size // self.flat_length)]) if self.flat_length else Sum(size)
 
     def arguments(self, loops: Loops) -> list[Sum]:
         """In the order that `Program` describes."""

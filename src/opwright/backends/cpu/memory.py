@@ -10,11 +10,11 @@ from llvmlite import ir
 
 from opwright import dtypes
 from opwright.backends.cpu import vectors
-from opwright.backends.cpu.code import Code, Number, Word
+from opwright.backends.cpu.code import Code, Number, Variable, Word
 from opwright.backends.cpu.schedule import Stream
 from opwright.backends.cpu.transpose import bytes_of, unzipped, zipped
 from opwright.backends.cpu.vectors import I32, I64, POINTER, VOID, Register, call, shuffle, suffix
-from opwright.dtypes import BOOL, INT64, UINT8, DType
+from opwright.dtypes import BOOL, INT64, UINT8, UINT32, DType
 
 LINE = 64  # bytes in a cache line
 
@@ -23,7 +23,7 @@ class Span(NamedTuple):
     """The lanes of one step."""
 
     width: int
-    used: Word | None = None  # from 1 to `width`; None is all of them
+    used: Number | None = None  # up to `width`; None is all of them
 
 
 def _stored_type(stream: Stream) -> DType:
@@ -36,21 +36,16 @@ class Memory:
         self.code, self.builder = code, code.builder
         self._counter = dtypes.signed(min(32, max(8, 8 * vector_bytes // lanes)))  # lanes of it fill one register
         self._has_mask_registers = vector_bytes == 64
+        self._masks_words_only = vector_bytes == 32
 
     def spread(self, word: Word, width: int, dtype: DType = INT64) -> Register:
         scalar = word.narrow(vectors.element_type(dtype))
         return vectors.spread(self.builder, vectors.from_scalar(self.builder, scalar), width)
 
-    def first_lanes(self, count: Number, width: int) -> Register:
-        """A mask of `count` lanes, which may be negative or more than there are."""
-        if isinstance(count, int):
-            return vectors.sequence([lane < count for lane in range(width)], BOOL)
-        return self.mask(Span(width, self.code.max(self.code.min(count, width), 0)))
-
     def mask(self, span: Span) -> Register:
         width, used = span
-        if used is None:
-            return self.first_lanes(width, width)
+        if not isinstance(used, Word):
+            return vectors.sequence([used is None or lane < used for lane in range(width)], BOOL)
         if self._has_mask_registers and 8 <= width <= 64:
             bits = call(self.builder, "llvm.x86.bmi.bzhi.64", I64, I64(-1), used.register)
             return self.builder.bitcast(self.builder.trunc(bits, ir.IntType(width)), vectors.vector_type(BOOL, width))
@@ -100,10 +95,38 @@ class Memory:
         return self.builder.inttoptr(addresses, ir.VectorType(POINTER, addresses.type.count))
 
     def _run(self, address: Word, dtype: DType, width: int, count: Number) -> Register:
-        """The first `count` of `width` neighbouring elements."""
+        """The first `count` of `width` neighbouring elements, as `Span.used` has them."""
         if isinstance(count, int) and count >= width:
             return address.load(vectors.vector_type(dtype, width))
-        return self._masked_read("load", address.pointer, dtype, self.first_lanes(count, width))
+        if isinstance(count, int) and count > 0 and not self._has_mask_registers:
+            piece = 1 << count.bit_length() - 1
+            ends = [self._run(address + at * dtype.itemsize, dtype, piece, piece) for at in (0, count - piece)]
+            picks = [i if i < piece else min(i, count - 1) + 2 * piece - count for i in range(width)]
+            return shuffle(self.builder, ends[0], ends[1], picks)
+        if self._masks_words_only and dtype.itemsize < 4 <= width * dtype.itemsize and not isinstance(count, int):
+            found = Variable(self.code, vectors.poison(vectors.vector_type(dtype, width)))
+            with self.code.either(count.eq(width)) as (whole, part):
+                with whole:
+                    found.set(self._run(address, dtype, width, width))
+                with part:
+                    found.set(self._run_of_words(address, dtype, width, count))
+            return found.get()
+        return self._masked_read("load", address.pointer, dtype, self.mask(Span(width, count)))
+
+    def _clamped(self, count: Number, width: int) -> Number:
+        return count if isinstance(count, int) else self.code.max(self.code.min(count, width), 0)
+
+    def _run_of_words(self, address: Word, dtype: DType, width: int, count: Word) -> Register:
+        """The whole 32-bit words under a mask, and in each other word the elements that are left over."""
+        code, size, words = self.code, dtype.itemsize, width * dtype.itemsize // 4
+        end, rest = count * size, code.word(0)
+        for offset in range(0, 4 - size, size):
+            element = code.select(count, address + code.min((end & -4) + offset, end - size), code.stack(size))
+            rest |= code.word(element.load(ir.IntType(dtype.bits))) << 8 * offset
+        mask = self.mask(Span(words, end >> 2))
+        whole = self._masked_read("load", address.pointer, UINT32, mask)
+        patched = self.builder.select(mask, whole, self.spread(rest, words, UINT32))
+        return self.builder.bitcast(patched, vectors.vector_type(dtype, width))
 
     def gather(self, stream: Stream, addresses: Register, span: Span) -> Register:
         raw = self._masked_read("gather", self._pointers(addresses), _stored_type(stream), self.mask(span))
@@ -115,7 +138,10 @@ class Memory:
         used: Number = width if span.used is None else span.used
         count = (used - 1) * step + min(reach - record * step + 1, step)
         first = address + record * step * dtype.itemsize
-        pieces = [self._run(first + i * width * dtype.itemsize, dtype, width, count - i * width) for i in range(step)]
+        pieces = [
+            self._run(first + start * dtype.itemsize, dtype, width, self._clamped(count - start, width))
+            for start in range(0, step * width, width)
+        ]
         return [self._decoded(field, stream) for field in unzipped(self.builder, pieces)]
 
     def load(self, stream: Stream, address: Word, stride: Word, offset: int, span: Span, reach: int = 0) -> Register:
@@ -134,15 +160,43 @@ class Memory:
             lowest = address - (width - 1) * dtype.itemsize
             raw = self._reversed(self._masked_read("load", lowest.pointer, dtype, self._reversed(self.mask(span))))
         elif step and span.used is not None:
-            raw = self._masked_read("load", address.pointer, dtype, self.mask(span))
+            raw = self._run(address, dtype, width, span.used)
         else:
             raw = address.load(vectors.vector_type(dtype, width if step else 1))
         return self._decoded(raw, stream)
 
+    def _put_first(self, address: Word, raw: Register, count: Number) -> None:
+        """Without mask registers a masked store is slow, or for short types missing, so two moves overlap."""
+        code, width, size = self.code, raw.type.count, bytes_of(raw.type.element)
+        if self._has_mask_registers:
+            return self._masked_write("store", address.pointer, raw, self.mask(Span(width, count)))
+        if isinstance(count, int):
+            piece = 1 << max(count, 1).bit_length() - 1
+            for start in sorted({0, count - piece} if count > 0 else ()):
+                (address + start * size).store(vectors.part(self.builder, raw, start, piece))
+            return
+        with code.either(count.eq(width)) as (whole, part):
+            with whole:
+                address.store(raw)
+            with part:
+                if self._masks_words_only and size >= 4:
+                    self._masked_write("store", address.pointer, raw, self.mask(Span(width, count)))
+                else:
+                    self._put_ends(address, raw, count * size)
+
+    def _put_ends(self, address: Word, raw: Register, length: Word) -> None:
+        code, size = self.code, bytes_of(raw.type.element)
+        spilled = code.stack(raw.type.count * size)
+        spilled.store(raw)
+        for power in range(size.bit_length() - 1, (raw.type.count * size - 1).bit_length()):
+            with code.when((length >> power).eq(1)):
+                for offset in (code.word(0), length - (1 << power)):
+                    (address + offset).store((spilled + offset).load(vectors.vector_type(UINT8, 1 << power)))
+
     def _put_run(self, address: Word, raw: Register, count: Number, misfit: Word | None) -> None:
         width = raw.type.count
         if not isinstance(count, int) or count < width:
-            self._masked_write("store", address.pointer, raw, self.first_lanes(count, width))
+            self._put_first(address, raw, self._clamped(count, width))
         elif misfit is None:
             address.store(raw)
         else:
@@ -172,7 +226,7 @@ class Memory:
             at: self._encoded(vectors.spread(self.builder, column, width), stream) for at, column in columns.items()
         }
         if step == 1 and span.used is not None and list(raws) == [0]:
-            return self._masked_write("store", address.pointer, raws[0], self.mask(span))
+            return self._put_first(address, raws[0], span.used)
         if step and sorted(raws) == list(range(step)):
             for i, piece in enumerate(zipped(self.builder, [raws[offset] for offset in range(step)])):
                 self._put_run(address + i * width * size, piece, used * step - i * width, misfit)
@@ -184,5 +238,8 @@ class Memory:
             elif step == -1:
                 lowest = (first - (width - 1) * size).pointer
                 self._masked_write("store", lowest, self._reversed(raw), self._reversed(self.mask(span)))
+            elif span.used is None:
+                for lane in range(width):
+                    (first + stride * lane).store(vectors.lane(self.builder, raw, lane))
             else:
                 self._masked_write("scatter", self._pointers(self.ramp(first, stride, width)), raw, self.mask(span))

@@ -11,9 +11,9 @@ from opwright import dtypes
 from opwright.backends.cpu import vectors
 from opwright.backends.cpu.target import Target
 from opwright.backends.cpu.vectors import I32, I64, POINTER, Builder, Register, call, suffix
-from opwright.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, DType
+from opwright.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
 from opwright.maths import portable
-from opwright.maths.scalar import Value, eager_args, rarely, walk
+from opwright.maths.scalar import Value, eager_args, greater, rarely, walk
 
 # LLVM builder methods for floating, signed, and unsigned or bool operands.
 _BINARY = {
@@ -48,6 +48,16 @@ def is_native(target: Target, value: Value) -> bool:
 
 def _column(dtype: DType) -> int:
     return 0 if dtype.is_float else 1 if dtype.kind == "signed" else 2
+
+
+def _divided_as_floats(a: Value, b: Value) -> Value:
+    """No vector instruction divides integers. The quotient of exact floats rounds across no integer."""
+    floating = FLOAT32 if a.dtype.bits <= 16 else FLOAT64
+    top, bottom = a.to(floating), b.to(floating)
+    quotient = (top / bottom).to(a.dtype)
+    if a.dtype.bits < 64:
+        return quotient
+    return rarely(greater(abs(top), abs(bottom)) >= 2.0**53, Value("div", a.dtype, (a, b), "lane by lane"), quotient)
 
 
 class Emitter:
@@ -95,6 +105,8 @@ class Emitter:
         lanes = self._lanes(value.args)
         args = [self(arg, lanes) for arg in value.args]
         result = vectors.vector_type(value.dtype, lanes)
+        if op == "div" and value.dtype.is_integer and lanes > 1 and value.attr is None:
+            return self(_divided_as_floats(*value.args), lanes)
         if op in _BINARY:
             return getattr(builder, _BINARY[op][_column(value.dtype)])(*args)
         if op in _RELATIONS:

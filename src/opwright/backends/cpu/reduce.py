@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 from opwright.backends.cpu import vectors
 from opwright.backends.cpu.code import Cell, Variable, Word
-from opwright.backends.cpu.frame import Frame
-from opwright.backends.cpu.memory import LINE
+from opwright.backends.cpu.frame import FINISHED, Frame
 from opwright.backends.cpu.vectors import Register
 from opwright.maths.scalar import Value, walk
 
@@ -49,7 +48,15 @@ class Reduction:
         # Rows along which the lanes run may be short, so a tile takes several if they meet in one state.
         self.is_stacked = self.along and frame.program.reduced[-2:-1] == (True,)
         room = (self.widest + frame.program.lanes) * reducer.steps
-        self.kept = {operand: frame.code.stack(room * operand.dtype.itemsize) for operand in self.operands}
+        self.kept = {
+            operand: frame.code.stack(room * operand.dtype.itemsize)
+            for operand, value in self.operands.items()
+            if len(self.needed[operand]) > 1 and not self._is_plain_load(value)
+        }
+
+    def _is_plain_load(self, value: Value) -> bool:
+        """Whether reading it again is as quick as reading a copy."""
+        return self.along and value.op == "load" and not value.args and self.frame.streams[value.attr.stream].step == 1
 
     def run(self) -> None:
         frame, code, steps = self.frame, self.frame.code, self.reducer.steps
@@ -104,14 +111,8 @@ class Reduction:
         frame = self.frame
         written = {place.stream for copy in frame.program.copies for place in copy.writes}
         for number, stream in enumerate(frame.streams):
-            if (
-                stream.dtype
-                and not stream.indirect
-                and all(stream.moves[self.axis - self.is_stacked :])
-                and number not in written
-            ):
-                for line in range(0, frame.span.width * (stream.step or 0) * stream.dtype.itemsize, LINE):
-                    frame.memory.prefetch(frame.addresses[number] + self.ahead[number] + line)
+            if all(stream.moves[self.axis - self.is_stacked :]) and number not in written:
+                frame.prefetch_step(number, self.ahead[number])
 
     def _tile(self, count: Word, seen: Word) -> None:
         frame = self.frame
@@ -128,13 +129,16 @@ class Reduction:
                 merged = frame.apply(self.reducer.merge, [item.dtype for item in self.states[0]], earlier, registers)
                 for variable, register in zip(variables, merged, strict=True):
                     variable.set(register)
-        frame.store([[variable.get() for variable in variables] for variables in totals])
+        results = [[variable.get() for variable in variables] for variables in totals]
+        frame.store(results)
+        if frame.program.ends_early and (is_final := self.reducer.is_final):
+            (final,) = frame.apply(lambda state: [is_final(state)], [item.dtype for item in self.states[0]], results[0])
+            frame.code.give_if(frame.scalar(final), FINISHED)
 
     def _combined(self, fold: Value, a: Sequence[Register], b: Sequence[Register]) -> list[Register]:
         return self.frame.apply(fold.attr.combine, [term.dtype for term in fold.args], a, b)
 
     def _narrowed(self, fold: Value, totals: Sequence[Register], width: int) -> Sequence[Register]:
-        totals = self.frame.apply(fold.attr.settle, [term.dtype for term in fold.args], totals)
         while (half := totals[0].type.count // 2) >= width:
             low, high = ([vectors.part(self.frame.builder, t, start, half) for t in totals] for start in (0, half))
             totals = self._combined(fold, low, high)
@@ -154,17 +158,21 @@ class Reduction:
             if depth == len(self.passes) and self.reducer.cost > 1:  # the hardware keeps up with a plain sum
                 self._prefetch()
             for operand, value in self.operands.items():
-                slot = self.kept[operand] + element.value * operand.dtype.itemsize
-                if depth == min(self.needed[operand], default=0):
+                if depth not in self.needed[operand]:
+                    continue
+                slot = self.kept[operand] + element.value * operand.dtype.itemsize if operand in self.kept else None
+                if slot is None or depth == min(self.needed[operand]):
                     frame.emit.known[operand] = frame.emit(value, width)
-                    if len(self.needed[operand]) > 1:
+                    if slot is not None:
                         slot.store(frame.emit.known[operand])
-                elif depth in self.needed[operand]:
+                else:
                     frame.emit.known[operand] = slot.load(vectors.vector_type(operand.dtype, width))
             element.value += width
             for fold, variables in totals[width].items():
                 before = [variable.get() for variable in variables]
-                after = self._combined(fold, before, [frame.emit(term, width) for term in fold.args])
+                combine = (not self.is_stacked and fold.attr.extend) or fold.attr.combine
+                types, terms = [term.dtype for term in fold.args], [frame.emit(term, width) for term in fold.args]
+                after = frame.apply(combine, types, before, terms)
                 for variable, old, new in zip(variables, before, after, strict=True):
                     masked = self.along and frame.span.used is not None
                     variable.set(frame.builder.select(frame.memory.mask(frame.span), new, old) if masked else new)
@@ -178,7 +186,24 @@ class Reduction:
             with code.filled_range(0, count) as position, frame.moved(self.axis, position):
                 step(position)
         for fold in folds:
-            total, *wider = ([variable.get() for variable in group[fold]] for group in totals.values())
-            if wider:
-                total = self._combined(fold, self._narrowed(fold, wider[0], lanes), total)
-            frame.emit.known[fold] = self._narrowed(fold, total, 1 if self.along else frame.span.width)
+            groups = [[variable.get() for variable in group[fold]] for group in totals.values()]
+            frame.emit.known[fold] = self._total(fold, groups)
+
+    def _total(self, fold: Value, groups: Sequence[Sequence[Register]]) -> Sequence[Register]:
+        """Of the masked steps' accumulators, and those of the wide steps if there are any."""
+        frame = self.frame
+        if self.along and fold.attr.at_once:
+            given = [frame.expand(Value("given", term.dtype, (), object())) for term in fold.args]
+            state = [frame.expand(item) for item in fold.attr.at_once(*given)]
+            for inner in [value for value in walk(state) if value.op == "fold"]:
+                terms = []
+                for group in groups:
+                    with frame.emit.scope():
+                        frame.emit.known.update(zip(given, group, strict=True))
+                        terms.append([frame.emit(term) for term in inner.args])
+                frame.emit.known[inner] = self._total(inner, terms)
+            return [frame.emit(item) for item in state]
+        total, *wider = groups
+        if wider:
+            total = self._combined(fold, self._narrowed(fold, wider[0], frame.program.lanes), total)
+        return self._narrowed(fold, total, 1 if self.along else frame.span.width)

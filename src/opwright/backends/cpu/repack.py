@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
+from opwright.kernels.dependence import dependence
 from opwright.kernels.nest import Access, Buffer, Effect, Index, Nest
-from opwright.maths.scalar import Value
+from opwright.maths.scalar import Value, walk
+
+_LEAST_GATHERED = 2  # times each element, on average
 
 
 def _likely_vector_axis(nest: Nest) -> int | None:
@@ -27,6 +31,23 @@ def _copy(source: Buffer, innermost: int) -> Nest:
     return Nest(source.shape, frozenset(), Effect("store"), (value,), reads, writes, order=tuple(order))
 
 
+def _is_reread(position: int, nest: Nest, vector: int | None) -> bool:
+    """A gather counts if it takes whole rows along the vector axis."""
+    read = nest.reads[position]
+    if not (read.buffer and read.indirect):
+        return not nest.large_axes <= read.axes
+    indices = [i for value in walk(nest.values) if value.op == "load" and value.attr == position for i in value.args]
+    is_row = not any(dependence(indices, lambda value: vector in nest.reads[value.attr].axes).values())
+    return is_row and math.prod(nest.extents) >= _LEAST_GATHERED * math.prod(read.buffer.shape)
+
+
+def _continues(read: Access, nest: Nest, vector: int) -> bool:
+    """Whether the axes that lie between a read's lanes will merge with the vector axis."""
+    strides = read.address(len(nest.extents)).strides
+    between = [axis for axis, stride in enumerate(strides) if 0 < abs(stride) < abs(strides[vector])]
+    return bool(between) and all(nest.go_together(axis, vector) for axis in between)
+
+
 def repacked(nests: Sequence[Nest]) -> list[Nest]:
     copies: dict[tuple[Buffer, int], Nest] = {}
     result = []
@@ -35,10 +56,11 @@ def repacked(nests: Sequence[Nest]) -> list[Nest]:
         vector = _likely_vector_axis(nest) if len(large) > 1 else None
         for position, read in enumerate(nest.reads if vector is not None else ()):
             buffer = read.buffer
-            if buffer is None or buffer.recomputed or buffer in nest.written or read.indirect or large <= read.axes:
+            if buffer is None or buffer.recomputed or buffer in nest.written or not _is_reread(position, nest, vector):
                 continue
             for dimension, stride in enumerate(buffer.strides or ()):
-                if read.plain_axis(dimension, nest.extents) == vector and abs(stride) > buffer.dtype.itemsize:
+                is_spread = read.plain_axis(dimension, nest.extents) == vector and abs(stride) > buffer.dtype.itemsize
+                if is_spread and not _continues(read, nest, vector or 0):
                     if (buffer, dimension) not in copies:
                         copies[buffer, dimension] = _copy(buffer, dimension)
                         result.append(copies[buffer, dimension])

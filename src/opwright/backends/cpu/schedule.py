@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import NamedTuple
 
 from opwright.backends.cpu.target import Target
@@ -29,6 +30,7 @@ _SHUFFLE = 1.5
 _FINDING_A_ROW = 7
 _INDEXED = 3.0  # each lane of a gather or a scatter
 _ACROSS_LANES = 12  # combining the lanes of a reduction
+_FAR_APART = 256  # bytes between lanes, from which each also misses the cache more often
 _SHORT_ROW = 6  # starting a loop that runs once
 
 
@@ -75,12 +77,14 @@ class Program:
     registers: int  # in each step of the main loop; 0 if the masked loop does everything
     row: int = 0  # the extent of the last axis, if it is compiled in
     index_axis: int = -1  # of a scatter: the last along which it cannot update whole vectors
+    ends_early: bool = False  # whether its launch has nothing more to do once the one state is final
 
     @property
     def text(self) -> str:
         header = (self.effect, self.reduced, self.streams, self.numbers, self.lanes, self.registers)
         body = spell_values([value for copy in self.copies for value in (*copy.values, *copy.faults)])
-        return f"{header} {self.row} {self.index_axis} {[(c.writes, len(c.faults)) for c in self.copies]}\n{body}"
+        writes = [(copy.writes, len(copy.faults)) for copy in self.copies]
+        return f"{header} {self.row} {self.index_axis} {self.ends_early} {writes}\n{body}"
 
 
 class Scheduled(NamedTuple):
@@ -137,10 +141,11 @@ class _Scheduler:
         return max(self.nest.cost - _FINDING_A_ROW * found, 0)
 
     def is_fixed_row(self, axis: int) -> bool:
-        """A short row that an index picks is moved as one vector of just its length, which needs no mask or loop."""
+        """Each of many short rows is moved as one vector of just its length, which needs no loop."""
         loops, kind = self.loops, self.nest.effect.kind
         jumps = [jumps for jumps in (*self.jumps, self.scatter_jumps) if jumps]
-        is_row = bool(jumps) and not any(each >> axis & 1 for each in jumps) and not loops.reduced[axis]
+        is_row = not any(each >> axis & 1 for each in jumps) and not loops.reduced[axis]
+        is_row = is_row and (bool(jumps) or max(loops.extents) > SMALL)
         return is_row and 1 < loops.extents[axis] <= SMALL and kind in ("store", "scatter")
 
     def unrolled_axes(self, vector: int) -> list[int]:
@@ -186,9 +191,11 @@ class _Scheduler:
             together = copies * sum(other.buffer is address.buffer for other in loops.reads) if not is_write else copies
             if slow or (is_write and step > together):
                 each = lanes * (_INDEXED if address.indirect else 2.0 if is_write else 1.0)
+                each += lanes * (abs(address.strides[axis]) >= _FAR_APART)
             else:
                 each = 0.5 if step == 0 else 1 if step <= 1 else max(_shuffles(step), step / together)
-            cost += each / (8 if is_write and reduces else 1)
+            is_hoisted = reduces and not loops.reduced[axis] and not any(compress(address.strides, loops.reduced))
+            cost += each / (8 if is_hoisted or (is_write and reduces) else 1)
         along = reduces and loops.reduced[axis]
         if extent > SMALL:
             return (cost + along * _ACROSS_LANES / 8) / lanes

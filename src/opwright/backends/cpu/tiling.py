@@ -26,6 +26,7 @@ _LEAST_ALONG_LINE = 16  # elements of an axis along which some access runs throu
 _BLOCKS = 64  # enough to balance the threads of a large machine
 _FEW_BLOCKS = 8
 _LEAST_PER_PARTIAL_STATE = 256  # elements, so that merging the states costs little
+_NS_PER_PARTIAL_BYTE = 2  # or of work, of which storing and merging a state's byte is then a fiftieth
 _MOST_PARTIAL_BYTES = 16 << 20
 PARALLEL_NS = 4000  # handing work to a waiting thread takes about a tenth of this
 
@@ -66,6 +67,8 @@ def nanoseconds(scheduled: Scheduled) -> float:
 
 
 def _least_tile(axis: int, nests: Sequence[Scheduled], times: Sequence[float]) -> int:
+    if any(program.row and loops.shared[-1] == axis for program, loops in nests):
+        return SMALL  # its extent is compiled in
     on_lanes = sum([time for (_, loops), time in zip(nests, times, strict=True) if loops.shared[-1] == axis])
     if on_lanes * _LEAST_ALONG_LINE > sum(times):
         extent = next(loops.extents[-1] for _, loops in nests if loops.shared[-1] == axis)
@@ -85,7 +88,7 @@ def _least_tile(axis: int, nests: Sequence[Scheduled], times: Sequence[float]) -
     return least
 
 
-def _chunked(cuts: list[Cut], nests: Sequence[Scheduled]) -> list[Cut]:
+def _chunked(cuts: list[Cut], nests: Sequence[Scheduled], total: float) -> list[Cut]:
     """Each chunk of a reduced axis has its own partial states, so there are only as many as the threads need."""
     states: dict[int, int] = {}
     serial = set()
@@ -102,7 +105,8 @@ def _chunked(cuts: list[Cut], nests: Sequence[Scheduled]) -> list[Cut]:
         if cut.axis in states:
             room = _MOST_PARTIAL_BYTES // (states[cut.axis] * partials)
             few = min(_FEW_BLOCKS // blocks, cut.extent * _FEW_BLOCKS // _LEAST_PER_PARTIAL_STATE)
-            worthwhile = max(cut.extent // _LEAST_PER_PARTIAL_STATE, few)
+            affordable = int(total / (partials * (states[cut.axis] * _NS_PER_PARTIAL_BYTE + _TILE_NS)))
+            worthwhile = max(cut.extent // _LEAST_PER_PARTIAL_STATE, few, affordable)
             wanted = min(-(-_BLOCKS // blocks), worthwhile, room)
             chunks = 1 if cut.axis in serial else max(wanted, 1)
             cut = cut._replace(tiles_per_chunk=-(-cut.chunks // chunks))
@@ -138,7 +142,7 @@ def tile(nests: Sequence[Scheduled]) -> Tiling:
             cuts.append(Cut(axis, extent, size))
             shrink *= size / extent
             reused_bytes = reused_bytes * size // extent if extent > SMALL else reused_bytes
-    cuts = _chunked(cuts, nests)
+    cuts = _chunked(cuts, nests, total)
     starved = math.prod(cut.chunks for cut in cuts) < min(_FEW_BLOCKS, total / (4 * _TILE_NS * len(nests)))
     recomputes = any(buffer.recomputed for buffer in seen)
     return Tiling(cuts, total, starved or (reused_bytes > _MOST_TILE_BYTES and not recomputes))

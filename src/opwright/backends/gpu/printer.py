@@ -173,7 +173,7 @@ class Running:
                 combined = printer.apply(fold.attr.combine, types, totals, [printer(term) for term in fold.args])
                 with source.block(f"if ({filled(step)} >> {k} & 1)"):
                     printer.assign(totals, combined)
-            printer.known[fold] = " ".join(printer.apply(fold.attr.settle, types, totals))
+            printer.known[fold] = " ".join(totals)
         bind("0")  # without a fold, the tile is one element
         names = [printer(item) for item in fresh]
         with printer.when(self._seen):
