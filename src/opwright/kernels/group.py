@@ -181,6 +181,16 @@ def _holding(part: Kernel) -> Kernel:
     return kernel
 
 
+def divided(kernel: Kernel) -> list[Kernel]:
+    """Its parts, of which neighbours stay together only where that costs neither an axis."""
+    found = [_holding(kernel.parts[0])]
+    for part in kernel.parts[1:]:
+        keeps_all = len(_matching_axes(found[-1], part)) == len(found[-1].shared) == len(part.shared)
+        if not (keeps_all and _joined(found[-1], part)):
+            found.append(_holding(part))
+    return [*map(_unwrapped, found)] if len(found) > 1 else kernel.parts
+
+
 def _siblings(parts: Sequence[Kernel], depths: dict[Kernel, int]) -> list[Kernel]:
     """Shallow parts first. Those of one depth that recompute the same buffer go together, and are placed as one."""
     bundles: list[Kernel] = []

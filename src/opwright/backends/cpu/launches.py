@@ -18,7 +18,7 @@ from opwright.dtypes import DType
 from opwright.graph.reducer import Reducer
 from opwright.graph.sizes import SMALL
 from opwright.kernels.checks import with_checks_inside
-from opwright.kernels.group import Kernel, group
+from opwright.kernels.group import Kernel, divided, group
 from opwright.kernels.loops import Loops, merged_loops
 from opwright.kernels.nest import Address, Buffer, Nest
 from opwright.kernels.partials import merging_loops
@@ -158,7 +158,7 @@ def _stages(kernel: Kernel, threads: int) -> list[_Stage]:
     nests = [_ending_early(nests[0])] if len(nests) == 1 else nests
     tiles = tiling.tile(nests)
     if tiles.is_poor and len(kernel.parts) > 1:
-        return [stage for part in kernel.parts for stage in _stages(part, threads)]
+        return [stage for part in divided(kernel) for stage in _stages(part, threads)]
     if nests[-1].program.effect.kind == "scatter":
         tiles = _with_owners(nests[-1], _in_input_order(nests[-1].loops, tiles), threads)
         if len(nests) == 1:  # nothing has to stay in cache, and each tile starts its prefetching cold

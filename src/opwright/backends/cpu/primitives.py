@@ -160,12 +160,11 @@ class Emitter:
         builder = self.builder
         result = vectors.vector_type(dtype, vector.type.count)
         halves = ir.VectorType(ir.HalfType(), vector.type.count)
+        # Unfenced, LLVM would work on half values, a lane at a time, or call a helper that is not there.
         if source is FLOAT16:
-            return builder.fpext(builder.bitcast(vector, halves), result)
+            return vectors.fenced(builder, builder.fpext(builder.bitcast(vector, halves), result))
         if dtype is FLOAT16:
-            # LLVM would merge this with a conversion before it, into a call of a helper that is not there.
-            fenced = call(builder, f"llvm.arithmetic.fence.{suffix(vector.type)}", vector.type, vector)
-            return builder.bitcast(builder.fptrunc(fenced, halves), result)
+            return builder.bitcast(builder.fptrunc(vectors.fenced(builder, vector), halves), result)
         if source.is_float and dtype.is_float:
             return (builder.fpext if dtype.bits > source.bits else builder.fptrunc)(vector, result)
         if source.is_float:

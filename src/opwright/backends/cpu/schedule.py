@@ -155,15 +155,12 @@ class _Scheduler:
         found, cost = [], self.nest.cost + 1
         for axis in reversed(range(len(loops.extents))):
             fills = any(0 < a.strides[axis] < a.strides[vector] for a in gapped)
-            free = not loops.reduced[axis] and not self.scatter_jumps >> axis & 1
-            if fills and free and loops.extents[axis] <= SMALL and cost * loops.extents[axis] <= _MOST_UNROLLED_COST:
+            is_row = self.scatter_jumps >> vector & 1 and not found  # which each lane then finds once
+            free = axis != vector and not loops.reduced[axis] and not self.scatter_jumps >> axis & 1
+            short = loops.extents[axis] <= SMALL and cost * loops.extents[axis] <= _MOST_UNROLLED_COST
+            if (fills or is_row) and free and short:
                 found.append(axis)
                 cost *= loops.extents[axis]
-        if self.scatter_jumps >> vector & 1:  # each lane finds its row once
-            last = len(loops.extents) - 1
-            short = loops.extents[last] <= SMALL and cost * loops.extents[last] <= _MOST_UNROLLED_COST
-            if short and last not in found and not loops.reduced[last] and not self.scatter_jumps >> last & 1:
-                found.append(last)
         return found
 
     def is_lane_by_lane(self, axis: int) -> list[bool]:

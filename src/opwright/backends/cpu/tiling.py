@@ -23,6 +23,7 @@ _NEIGHBOURS = 16  # in a long chain of nests, a buffer is mostly read within thi
 _LEAST_ALONG_LANES = 256  # elements; a multiple of every vector width
 _FEW_ALONG_LANES = 64  # enough where each element takes long, which leaves the threads more blocks
 _LEAST_ALONG_LINE = 16  # elements of an axis along which some access runs through a cache line
+_LINE = 64  # bytes
 _BLOCKS = 64  # enough to balance the threads of a large machine
 _FEW_BLOCKS = 8
 _LEAST_PER_PARTIAL_STATE = 256  # elements, so that merging the states costs little
@@ -81,7 +82,7 @@ def _least_tile(axis: int, nests: Sequence[Scheduled], times: Sequence[float]) -
         if own == len(loops.extents) - 1:
             continue
         addresses = zip(program.streams, (*loops.reads, *loops.writes), strict=True)
-        if any(s.dtype and s.step is None and 0 < abs(a.strides[own]) <= s.dtype.itemsize for s, a in addresses):
+        if any(s.dtype and 0 < abs(a.strides[own]) < min(abs(a.strides[-1]), _LINE // 2) for s, a in addresses):
             least = max(least, _LEAST_ALONG_LINE)
         if reducer and loops.reduced[own] and own == len(loops.extents) - 2:
             least = max(least, min(reducer.steps, 16))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from opwright.backends.cpu import vectors
-from opwright.backends.cpu.vectors import Builder, LLVMType, Register, call, shuffle, suffix
+from opwright.backends.cpu.vectors import Builder, LLVMType, Register, shuffle
 from opwright.dtypes import FLOAT32
 
 _LEAST_ROTATED = 5  # fields; fewer take no more shuffles when they are collected piece by piece
@@ -23,8 +23,7 @@ def _shared(builder: Builder, first: Register, second: Register | None, picks: S
     if size < 16 or size & (size - 1):
         return result
     kind = vectors.vector_type(FLOAT32, size // 4)
-    fenced = call(builder, f"llvm.arithmetic.fence.{suffix(kind)}", kind, builder.bitcast(result, kind))
-    return builder.bitcast(fenced, result.type)
+    return builder.bitcast(vectors.fenced(builder, builder.bitcast(result, kind)), result.type)
 
 
 def _collected(builder: Builder, pieces: Sequence[Register], sources: Sequence[tuple[int, int]]) -> Register:

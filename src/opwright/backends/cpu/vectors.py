@@ -156,6 +156,11 @@ def call(builder: Builder, name: str, result: LLVMType, *args: Register) -> Regi
     return builder.call(function, args)
 
 
+def fenced(builder: Builder, vector: Register) -> Register:
+    """A floating vector that LLVM does not look through."""
+    return call(builder, f"llvm.arithmetic.fence.{suffix(vector.type)}", vector.type, vector)
+
+
 def any_lane(builder: Builder, mask: Register) -> Register:
     bits = ir.IntType(mask.type.count)
     return builder.icmp_unsigned("!=", builder.bitcast(mask, bits), bits(0))
