@@ -128,6 +128,13 @@ def _starves(kernel: Kernel, part: Kernel, matches: dict[int, int]) -> bool:
     return all(any(part.axes[nest][axis] in nest.reduced for nest in part.nests) for axis in matches.values())
 
 
+def _hampers(kernel: Kernel, part: Kernel, matches: dict[int, int]) -> bool:
+    """Whether a far smaller part, which only reads what the kernel reads, would take an axis from it."""
+    if len(matches) == len(kernel.shared) or not kernel.written.isdisjoint(part.dimensions):
+        return False
+    return max(len(nest.large_axes) for nest in part.nests) < len(kernel.nests[0].large_axes)
+
+
 def _unwrapped(kernel: Kernel) -> Kernel:
     return kernel.parts[0] if len(kernel.parts) == 1 else kernel
 
@@ -169,7 +176,7 @@ def _joined(kernel: Kernel, part: Kernel) -> bool:
         return False
     matches = _matching_axes(kernel, part)
     fits = any(kernel.shared[axis] > SMALL for axis in matches)
-    fits = fits and not _starves(kernel, part, matches) and not _outgrows_cache(kernel, part, matches)
+    fits = fits and not any(harms(kernel, part, matches) for harms in (_starves, _outgrows_cache, _hampers))
     if fits:
         _join(kernel, part, matches)
     return fits

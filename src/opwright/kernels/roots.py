@@ -15,6 +15,7 @@ _CHEAP = 8  # in each of a few nests
 _CHEAP_STEP = 1  # in a long chain of stored values, so that the steps of a loop are cut alike and share their kernels
 _CHEAP_APART = 24  # in each of a few kernels, for a value that would be stored only tile by tile
 _CHEAP_ONCE = 24  # for a single number, which is computed outside the loops
+_MUCH_SHORTER = 4  # times
 _LONG_CHAIN = 3  # stored values
 _MOST_COST = 400  # LLVM's time grows faster than a nest's size
 _MOST_DEPTH = 100  # lowering recurses
@@ -129,7 +130,9 @@ def choose_roots(order: Sequence[Node], results: Sequence[Node], enlarged: Conta
         is_step = links[node] >= _LONG_CHAIN and node not in enlarged and node.size > 1
         worth_storing = node in reused and alone > (_CHEAP_STEP if is_step else reused[node])
         narrowed = node.op == "iota" and node.dtype is not INT64  # counted in 64 bits, it would halve the lanes
-        if _always_stored(node) or too_large or worth_storing or narrowed:
+        # Its reader may run much later, and the far larger operand would have to be kept until then.
+        frees_operand = copies >= _MUCH_SHORTER and node.args[0] in roots and sizes.rank(node) > 1
+        if _always_stored(node) or too_large or worth_storing or narrowed or frees_operand:
             roots.add(node)
             links[node] += node.op == "map"
             alone = cost = deep = 0

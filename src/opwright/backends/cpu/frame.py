@@ -74,6 +74,7 @@ class Frame:
         roots = [*[value for values in self.values for value in values], *self._faults]
         self.masks = dependence(roots, lambda value: bit_mask(program.streams[value.attr.stream].moves))
         self._eager = [value for value in walk(roots, (), eager_args) if value.op != "constant"]
+        self._jumps: dict[tuple[int | Value, ...], Value] = {}  # as what each is known
         self._reach: dict[int, int] = {}
         for value in self.masks:
             if value.op == "load":
@@ -89,6 +90,8 @@ class Frame:
         for value in self._eager:
             if not self.masks[value] & ~self.bound:
                 self.emit(value)
+            elif value.op == "load" and value.args and not any(self.masks[i] & ~self.bound for i in value.args):
+                self.jump(value.attr.stream, value.args)
 
     def _check(self, fault: Value) -> None:
         builder, failing = self.builder, self.emit(fault)
@@ -139,13 +142,15 @@ class Frame:
 
     def jump(self, stream: int, indices: Sequence[Value]) -> Register:
         """How far indirect indices move an address."""
-        width = max([1, *[self.emit(index).type.count for index in indices]])
-        total = vectors.uniform(0, INT64, width)
-        for index, stride in zip(indices, self.indirect_strides[stream], strict=True):
-            total = self.builder.add(
-                total, self.builder.mul(self.emit(index, width), self.memory.spread(stride, width))
-            )
-        return total
+        key = self._jumps.setdefault((stream, *indices), Value("jump", INT64))
+        if key not in self.emit.known:
+            width = max([1, *[self.emit(index).type.count for index in indices]])
+            total = vectors.uniform(0, INT64, width)
+            for index, stride in zip(indices, self.indirect_strides[stream], strict=True):
+                step = self.builder.mul(self.emit(index, width), self.memory.spread(stride, width))
+                total = self.builder.add(total, step)
+            self.emit.known[key] = total
+        return self.emit.known[key]
 
     def lane_addresses(self, stream: int, offset: int, jump: Register) -> Register:
         width = self.span.width
