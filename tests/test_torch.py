@@ -65,6 +65,21 @@ def test_out_is_written_in_place_and_autograd_sees_it():
         ow.exp(x, out=torch.empty_like(x))
 
 
+def test_a_repeated_call_with_out_still_sees_overlap_accumulation_and_inference():
+    for _ in range(3):
+        for start in (40, 20, 1, 0):
+            for accumulate in (False, True):
+                memory = torch.arange(80.0)
+                x, out = memory[:20], memory[start : start + 20]
+                expected, version = -x + out * accumulate, memory._version
+                assert ow.negative(x, out=out, accumulate=accumulate) is out
+                assert torch.equal(out, expected) and memory._version > version
+        with torch.inference_mode():
+            frozen = ow.negative(x, out=torch.empty(20))
+        with torch.no_grad(), pytest.raises(ValueError, match="inference mode"):
+            ow.negative(x, out=frozen)
+
+
 def test_an_input_stays_resizable():
     x = normal(5)
     ow.exp(x)

@@ -11,6 +11,7 @@ from opwright.dtypes import INT64, DType
 from opwright.graph.node import Node, Pick, Shape
 
 MAX_RANK = 64  # NumPy's limit
+_SEQUENCES = (tuple, list, range)
 
 
 class AxisError(ValueError, IndexError):
@@ -18,6 +19,8 @@ class AxisError(ValueError, IndexError):
 
 
 def integer(op: str, name: str, value: Any) -> int:
+    if type(value) is int:
+        return value
     is_array = hasattr(value, "dtype") and (len(getattr(value, "shape", ())) > 0 or "int" not in str(value.dtype))
     if isinstance(value, bool) or is_array or not hasattr(value, "__index__"):
         raise TypeError(f"{op}: {name} must be an integer, but it is {value!r}")
@@ -26,8 +29,8 @@ def integer(op: str, name: str, value: Any) -> int:
 
 def integers(op: str, name: str, values: Any) -> tuple[int, ...]:
     """One integer or a sequence of them."""
-    many = isinstance(values, tuple | list | range) or getattr(values, "ndim", 0) == 1
-    return tuple(integer(op, name, value) for value in (values if many else (values,)))
+    many = isinstance(values, _SEQUENCES) or getattr(values, "ndim", 0) == 1
+    return tuple([integer(op, name, value) for value in (values if many else (values,))])
 
 
 def checked_shape(op: str, shape: Any) -> Shape:
@@ -49,7 +52,7 @@ def checked_axes(op: str, axes: Any, ndim: int) -> tuple[int, ...]:
     """None is all of them."""
     if axes is None:
         return tuple(range(ndim))
-    found = tuple(checked_axis(op, axis, ndim) for axis in integers(op, "axis", axes))
+    found = tuple([checked_axis(op, axis, ndim) for axis in integers(op, "axis", axes)])
     if len(set(found)) < len(found):
         raise ValueError(f"{op}: the axes {axes} name an axis twice; give each once")
     return found

@@ -44,16 +44,23 @@ def mixed(op: str, found: Iterable[Host]) -> Exception:
     return ValueError(f"{op}: the arrays are on {names}; move them to one device of one library")
 
 
+@functools.cache
+def _views_backwards(kind: type) -> bool | None:
+    return _VIEWS_BACKWARDS.get(getattr(module_of(kind), "__name__", "").rpartition(".")[2])
+
+
 def sliced(array: Any, key: Sequence[slice]) -> Any:
     """A view by the array's own library, or None if it has no such view."""
-    library = getattr(module_of(array.__class__), "__name__", "").rpartition(".")[2]
-    if library not in _VIEWS_BACKWARDS:
+    backwards, plain = _views_backwards(array.__class__), []
+    if backwards is None:
         return None
-    ranges = [range(extent)[part] for extent, part in zip(array.shape, key, strict=True)]
-    if not all(ranges) or (any(r.step < 0 < len(r) - 1 for r in ranges) and not _VIEWS_BACKWARDS[library]):
-        return None
-    steps = [range(r.start, r.start + 1) if len(r) == 1 else r for r in ranges]
-    return array[tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in steps)] if key else array
+    for extent, part in zip(array.shape, key, strict=True):
+        taken = range(extent)[part]
+        taken = range(taken.start, taken.start + 1) if len(taken) == 1 else taken
+        if not taken or (taken.step < 0 and not backwards):
+            return None
+        plain.append(slice(taken.start, taken.stop if taken.stop >= 0 else None, taken.step))
+    return array[tuple(plain)] if key else array
 
 
 def signatures(operands: Sequence[Any]) -> Hashable:

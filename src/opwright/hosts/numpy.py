@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any
 
@@ -15,6 +16,8 @@ from opwright.graph.shapes import MAX_RANK
 from opwright.hosts.host import Plan, Work
 from opwright.kernels.nest import Buffer
 from opwright.runtime.plan import CpuPlan
+
+_parsed = functools.lru_cache(maxsize=1024)(dtypes.parse)  # NumPy takes microseconds to name a type
 
 
 def _holds(thing: Any, kind: type, depth: int) -> bool:
@@ -48,8 +51,7 @@ class NumPyHost:
         return self.adopt(op, out)
 
     def describe(self, op: str, array: Any) -> Buffer:
-        dtype = dtypes.BY_NAME.get(array.dtype.name) or dtypes.parse(op, array.dtype)
-        return Buffer(array.shape, dtype, array.strides, "input", swapped=not array.dtype.isnative)
+        return Buffer(array.shape, _parsed(op, array.dtype), array.strides, "input", swapped=not array.dtype.isnative)
 
     def address(self, array: Any) -> tuple[object, int]:
         return None, array.ctypes.data

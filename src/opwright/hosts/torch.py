@@ -29,11 +29,17 @@ from opwright.runtime.exchange import Exchange
 _TYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.WITH_COMPLEX}
 _OURS = {theirs: dtype for dtype, theirs in _TYPES.items()}
 _is_outside_forward_mode = functools.partial(vars(forward_ad).get, "_current_level")  # it is then -1, and inside 0
+
+
+def _is_read_only(tensor: Any) -> bool:
+    return bool(tensor.is_inference() and not torch.is_inference_mode_enabled())
+
+
 _exchange = Exchange(
     (torch.Tensor, torch.nn.Parameter),
     [operator.attrgetter("requires_grad"), torch.Tensor.is_neg],
     [torch.is_grad_enabled, _is_outside_forward_mode, torch._C._is_tracing, torch._C._len_torch_dispatch_stack],
-    [torch.Tensor.is_conj],
+    [torch.Tensor.is_conj, _is_read_only],
 )
 if sys.platform == "linux" and torch.backends.openmp.is_available():
     _exchange.borrow_threads(torch._C.__file__)
@@ -99,7 +105,7 @@ class TorchHost(ForeignHost):
     def adopt_out(self, op: str, out: Any) -> Any:
         if super().adopt_out(op, out) is not out:
             raise ValueError(f"{op}: out is a lazily negated or conjugated view; pass out.resolve_neg().resolve_conj()")
-        if out.is_inference() and not torch.is_inference_mode_enabled():
+        if _is_read_only(out):
             raise ValueError(f"{op}: out was made in inference mode and cannot be written outside it; clone it")
         return out
 

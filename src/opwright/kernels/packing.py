@@ -14,5 +14,9 @@ def row_major(buffer: Buffer) -> Buffer:
 
 
 def is_row_major(buffer: Buffer) -> bool:
-    triples = zip(buffer.shape, buffer.strides or (), row_major(buffer).strides or (), strict=True)
-    return not buffer.nbytes or all(extent == 1 or given == wanted for extent, given, wanted in triples)
+    packed = buffer.dtype.itemsize
+    for extent, stride in zip(buffer.shape[::-1], (buffer.strides or ())[::-1], strict=True):
+        if extent != 1 and stride != packed:
+            return not buffer.nbytes
+        packed *= extent
+    return True

@@ -252,18 +252,18 @@ def take_along_axis(
     return call((axis, mode), out, accumulate, x, indices)
 
 
-def _slices(op: str, ndim: int, *lists: Any) -> tuple[builtins.slice, ...]:
-    axes, starts, ends, strides = (
-        shapes.integers(op, name, items)
-        for name, items in zip(("axes", "starts", "ends", "strides"), lists, strict=True)
-    )
+def _slices(op: str, ndim: int, axes: Any, starts: Any, ends: Any, strides: Any) -> list[builtins.slice]:
+    axes, key = shapes.checked_axes(op, shapes.integers(op, "axes", axes), ndim), [_WHOLE] * ndim
+    starts, ends = shapes.integers(op, "starts", starts), shapes.integers(op, "ends", ends)
+    strides = (1,) * len(axes) if op == "slice" else shapes.integers(op, "strides", strides)
     if not len(axes) == len(starts) == len(ends) == len(strides):
         lengths = ", ".join(str(len(items)) for items in (axes, starts, ends, strides)[: 3 if op == "slice" else 4])
         raise ValueError(f"{op}: the lists must be equally long, but their lengths are {lengths}")
     if 0 in strides:
         raise ValueError(f"{op}: a stride cannot be 0, but the strides are {list(strides)}")
-    chosen = dict(zip(shapes.checked_axes(op, axes, ndim), map(builtins.slice, starts, ends, strides), strict=True))
-    return tuple(chosen.get(axis, _WHOLE) for axis in range(ndim))
+    for position, axis in enumerate(axes):
+        key[axis] = builtins.slice(starts[position], ends[position], strides[position])
+    return key
 
 
 def _sliced(x: Node, op: str, *lists: Any) -> Node:
@@ -273,24 +273,6 @@ def _sliced(x: Node, op: str, *lists: Any) -> Node:
 
 
 _copied_slice = Entry("slice", _sliced)
-
-
-def _plain_view(x: Array, axes: Any, starts: Any, ends: Any, strides: Any) -> Array | None:
-    """The usual call, with no more checks than NumPy's own. None leaves it to `_slice` to serve or to refuse."""
-    if type(x) is not np.ndarray or type(axes) not in (list, tuple):
-        return None
-    key: list[Any] = [_WHOLE] * x.ndim
-    try:
-        if not len(axes) == len(starts) == len(ends) == len(strides) > 0:
-            return None
-        for position, axis in enumerate(axes):
-            start, end, step = starts[position], ends[position], strides[position]
-            if not (type(axis) is type(start) is type(end) is type(step) is int and key[axis] is _WHOLE):
-                return None
-            key[axis] = builtins.slice(start, end, step)
-        return x[tuple(key)]
-    except (TypeError, ValueError, LookupError):
-        return None
 
 
 def _slice(op: str, x: Array, out: Array | None, accumulate: bool, *lists: Any) -> Array:
@@ -315,9 +297,7 @@ def slice(
     accumulate: bool = False,
 ) -> Array:
     """A view of x from each start up to each end along the axes, clamped as Python's slices are."""
-    strides = [1] * len(axes if type(axes) in (list, tuple) else shapes.integers("slice", "axes", axes))
-    view = None if out is not None or accumulate else _plain_view(x, axes, starts, ends, strides)
-    return _slice("slice", x, out, accumulate, axes, starts, ends, strides) if view is None else view
+    return _slice("slice", x, out, accumulate, axes, starts, ends, None)
 
 
 @builtin(1)
@@ -332,5 +312,4 @@ def strided_slice(
     accumulate: bool = False,
 ) -> Array:
     """As `slice`, with a step for each axis, which may be negative."""
-    view = None if out is not None or accumulate else _plain_view(x, axes, starts, ends, strides)
-    return _slice("strided_slice", x, out, accumulate, axes, starts, ends, strides) if view is None else view
+    return _slice("strided_slice", x, out, accumulate, axes, starts, ends, strides)

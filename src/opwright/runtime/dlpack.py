@@ -15,7 +15,7 @@ from opwright.runtime.objects import release, retained
 from opwright.runtime.words import Argument
 
 _MOST_AXES = 64
-_MOST_OPERANDS = 24  # their description is on the stack
+_MOST_ARGUMENTS = 27  # their description is on the stack
 _CPU = 1  # a device type, with index 0
 _VERSION = 1  # 1.0
 _COMPLEX = 5  # a type code
@@ -70,26 +70,32 @@ def _probe(code: Code) -> None:
 
 
 def _describe_tensors(code: Code) -> None:
-    """describe_tensors(state, operands, count, key): where the key ends, or 0. An error may be set."""
-    state, operands, count, start = code.args
+    """describe_tensors(state, arguments, count, key): where the key ends, or 0. An error may be set."""
+    state, arguments, count, start = code.args
     items, tensor, key = objects.tuple_items(state), code.stack(8 * _Tensor.SIZE), keys.Key(code, start)
-    interface = objects.bytes_data(items[Shortcut.SETTINGS])[0]
-    key.add(interface, code.call("probe", items[Shortcut.MODES], 0, 0))
-    code.give_if(start[1] < 0, 0)
-    with code.range(0, count) as position:
-        thing = operands[position]
+    interface, out = objects.bytes_data(items[Shortcut.SETTINGS])[0], [Cell(code, 0) for _ in keys.Extent._fields]
+    key.add(interface, code.call("probe", items[Shortcut.MODES], 0, 0), arguments[Argument.ACCUMULATE])
+    code.give_if((start[1] < 0) | objects.has_type(arguments[Argument.ACCUMULATE], "PyBool_Type").eq(0), 0)
+    with code.range(Argument.OUT, count) as position:
+        thing, is_out = arguments[position], position.eq(Argument.OUT)
         is_tensor = thing[1].eq(items[Shortcut.CLASS]) | thing[1].eq(items[Shortcut.SUBCLASS])
         with code.either(is_tensor) as (described, other):
             with described:
                 code.give_if(code.call(interface[_Interface.DESCRIBE_OBJECT], thing, tensor, result=I32), 0)
                 kind, first = tensor[_Tensor.RANK_AND_TYPE], tensor[_Tensor.DATA] + tensor[_Tensor.OFFSET]
-                code.give_if((kind & 0xFFFFFFFF > _MOST_AXES) | tensor[_Tensor.DATA].eq(0), 0)
-                probes = items[code.select((kind >> 32 & 255).eq(_COMPLEX), Shortcut.COMPLEX_FLAGS, Shortcut.FLAGS)]
-                flags = code.call("probe", probes, operands + position * 8, 1)
+                rank, shape, strides = kind & 0xFFFFFFFF, tensor[_Tensor.SHAPE], tensor[_Tensor.STRIDES]
+                code.give_if((rank > _MOST_AXES) | tensor[_Tensor.DATA].eq(0), 0)
+                is_unusual, size = (kind >> 32 & 255).eq(_COMPLEX) | is_out, _itemsize(tensor)
+                probes = items[code.select(is_unusual, Shortcut.MORE_FLAGS, Shortcut.FLAGS)]
+                flags = code.call("probe", probes, arguments + position * 8, 1)
                 code.give_if(flags < 0, 0)
-                key.add(kind, tensor[_Tensor.DEVICE], flags, first & (_itemsize(tensor) - 1))
-                with code.range(0, kind & 0xFFFFFFFF) as axis:
-                    key.add(tensor[_Tensor.SHAPE][axis], tensor[_Tensor.STRIDES][axis])
+                extent = keys.extent_of(code, first, size, rank, shape, strides, size)
+                for cell, word in zip(out, extent, strict=True):
+                    cell.value = code.select(is_out, word, cell.value)
+                to_out = keys.relation(code, extent, keys.Extent(*[cell.value for cell in out]))
+                key.add(kind, tensor[_Tensor.DEVICE], flags * 4 + to_out, first & (size - 1))
+                with code.range(0, rank) as axis:
+                    key.add(shape[axis], strides[axis])
             with other:
                 keys.describe_number(code, thing, key)
     code.give(key.cursor.value)
@@ -98,12 +104,9 @@ def _describe_tensors(code: Code) -> None:
 def _key(code: Code) -> None:
     """key(static, out, accumulate, *operands): bytes that are equal for calls that can share a plan, or None."""
     state, arguments, count = code.args
-    start, end = code.stack((keys.STATIC_WORDS + 2 + _MOST_OPERANDS * (4 + 2 * _MOST_AXES)) * 8), Cell(code, 0)
-    is_plain = objects.is_none(arguments[Argument.OUT]) & arguments[Argument.ACCUMULATE].eq(
-        code.symbol("_Py_FalseStruct")
-    )
-    with code.when(is_plain & (count <= Argument.SIZE + _MOST_OPERANDS)):
-        end.value = code.call("describe_tensors", state, arguments + 8 * Argument.SIZE, count - Argument.SIZE, start)
+    start, end = code.stack((keys.STATIC_WORDS + 3 + _MOST_ARGUMENTS * (4 + 2 * _MOST_AXES)) * 8), Cell(code, 0)
+    with code.when(count <= _MOST_ARGUMENTS):
+        end.value = code.call("describe_tensors", state, arguments, count, start)
     with code.when(end.value):
         end.value = code.call(
             "describe_static", arguments[Argument.STATIC], end.value, end.value + 8 * keys.STATIC_WORDS

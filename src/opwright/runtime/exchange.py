@@ -32,7 +32,7 @@ class Shortcut(IntEnum):
     CLASS = 1
     SUBCLASS = 2
     FLAGS = 3
-    COMPLEX_FLAGS = 4
+    MORE_FLAGS = 4
     MODES = 5
     PLANS = 6  # by key, each as a tuple that starts with it
     OTHERWISE = 7
@@ -58,12 +58,12 @@ def _is_forked() -> bool:
 class Exchange:
     """For a class with `__dlpack_c_exchange_api__`, and one subclass that behaves as it does.
 
-    Calls share a plan only if the truths of `flags(tensor)` and of `modes()` agree, and for a complex tensor those of
-    `complex_flags(tensor)` too. Viewers and wrappers check nothing.
+    Calls share a plan only if the truths of `flags(tensor)` and of `modes()` agree, and for `out` and complex tensors
+    those of `more_flags(tensor)` too. Viewers and wrappers check nothing.
     """
 
     def __init__(
-        self, kinds: tuple[Any, Any], flags: Sequence[Any], modes: Sequence[Any], complex_flags: Sequence[Any] = ()
+        self, kinds: tuple[Any, Any], flags: Sequence[Any], modes: Sequence[Any], more_flags: Sequence[Any] = ()
     ) -> None:
         interface, functions = capsule_address(kinds[0].__dlpack_c_exchange_api__, b"dlpack_exchange_api"), _functions()
         self._words = (ctypes.c_uint64 * len(Library))(interface)
@@ -71,7 +71,7 @@ class Exchange:
             self._words[position] = functions.library[name]
         self.address = ctypes.addressof(self._words)
         settings = functools.partial(struct.pack, "QQ", interface)
-        self._state = (settings(0), *kinds, tuple(flags), (*flags, *complex_flags), tuple(modes))
+        self._state = (settings(0), *kinds, tuple(flags), (*flags, *more_flags), tuple(modes))
         self.key = functions.bind("key", self._state)
         self.viewer = functools.cache(lambda dtype: functions.bind("view", settings(id(dtype.numpy))))
         self.wrapper = functools.cache(lambda dtype: functions.bind("wrap", settings(self.type_word(dtype))))

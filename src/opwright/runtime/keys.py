@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from opwright.backends.cpu import vectors
 from opwright.backends.cpu.code import Cell, Code, Number, Word
@@ -61,17 +61,32 @@ def describe_static(code: Code) -> None:
     code.give(key.cursor.value)
 
 
+class Extent(NamedTuple):
+    """Of an array's memory."""
+
+    first: Word  # the address of its first element
+    low: Word
+    high: Word
+
+
+def extent_of(code: Code, first: Word, itemsize: Word, rank: Word, shape: Word, strides: Word, unit: Number) -> Extent:
+    low, high = Cell(code, first), Cell(code, first + itemsize)
+    with code.range(0, rank) as axis:
+        reach = strides[axis] * unit * (shape[axis] - 1)
+        low.value, high.value = low.value + code.min(reach, 0), high.value + code.max(reach, 0)
+    return Extent(first, low.value, high.value)
+
+
+def relation(code: Code, a: Extent, b: Extent) -> Word:
+    """By their bounds, as `numpy.may_share_memory` tells it."""
+    touching = code.select(a.first.eq(b.first), _SAME_START, _OVERLAPPING)
+    return code.select((a.high <= b.low) | (b.high <= a.low), _APART, touching)
+
+
 def _overlap(code: Code) -> None:
-    """overlap(array, array): by their bounds, as `numpy.may_share_memory` tells it."""
-    arrays, bounds = [Array(thing) for thing in code.args], []
-    for array in arrays:
-        low, high = Cell(code, array.data), Cell(code, array.data + array.itemsize)
-        with code.range(0, array.rank) as axis:
-            reach = array.strides[axis] * (array.shape[axis] - 1)
-            low.value, high.value = low.value + code.min(reach, 0), high.value + code.max(reach, 0)
-        bounds.append((low.value, high.value))
-    code.give_if((bounds[0][1] <= bounds[1][0]) | (bounds[1][1] <= bounds[0][0]), _APART)
-    code.give(code.select(arrays[0].data.eq(arrays[1].data), _SAME_START, _OVERLAPPING))
+    """overlap(array, array): their `relation`."""
+    extents = [extent_of(code, x.data, x.itemsize, x.rank, x.shape, x.strides, 1) for x in map(Array, code.args)]
+    code.give(relation(code, *extents))
 
 
 def _flat_model(code: Code) -> None:
@@ -133,11 +148,11 @@ def _describe(code: Code) -> None:
         thing = arguments[position]
         with code.either(has_type(thing, "PyArray_Type")) as (is_array, otherwise):
             with is_array:
-                array, relation = Array(thing), Cell(code, 0)
+                array, to_out = Array(thing), Cell(code, 0)
                 with code.when(is_none(out).eq(0)):
                     writeable = (array.flags & objects.WRITEABLE).ne(0)
-                    relation.value = code.select(position.eq(Argument.OUT), writeable, code.call("overlap", thing, out))
-                key.add(array.type_and_byte_order, code.select(flat, array.rank.ne(0), array.rank) * 4 + relation.value)
+                    to_out.value = code.select(position.eq(Argument.OUT), writeable, code.call("overlap", thing, out))
+                key.add(array.type_and_byte_order, code.select(flat, array.rank.ne(0), array.rank) * 4 + to_out.value)
                 with code.range(0, code.select(flat, 0, array.rank)) as axis:
                     key.add(array.shape[axis], array.strides[axis])
             with otherwise:

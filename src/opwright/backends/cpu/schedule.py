@@ -284,7 +284,9 @@ def schedule(loops: Loops, target: Target, vector: int | None = None) -> Schedul
         for address in (*reads, *writes)
     ]
     cost = scheduler.work(vector) * len(points)
-    vectors = sum([max(stream.step or 0, 1) for stream in streams if stream.step != 0])  # that a step of one register loads and stores
+    vectors = sum(
+        [max(stream.step or 0, 1) for stream in streams if stream.step != 0]
+    )  # that a step of one register loads and stores
     one_register = any(scheduler.is_lane_by_lane(vector)) or vectors > 8
     is_flat_map = nest.effect.kind == "store" and len(order) == 1 and len(nest.reads) == 1 and target.name == "avx512"
     light = _LIGHT_FLAT_MAP if is_flat_map else _LIGHT
