@@ -258,6 +258,19 @@ def test_unchanged_settings_and_attributes_are_not_traced_again(monkeypatch):
         assert_allclose(found, expected, rtol=1e-6)
 
 
+def test_repeated_calls_tell_structures_apart():
+    pair = collections.namedtuple("pair", "a b")
+    f = ow.op(lambda p: p["a"] - 2 * p["b"] if isinstance(p, dict) else p[0] - 3 * p[1])
+    for _ in range(3):
+        assert_array_equal(f({"a": X, "b": 2 * X}), X - 2 * (2 * X))
+        assert_array_equal(f({"b": X, "a": 2 * X}), 0 * X)
+        assert_array_equal(f({"a": X, "b": [1.0]}), X - np.array([2.0]))
+        assert_array_equal(f({"a": X, "b": 1.0}), X - 2)
+        for kind in (tuple, list, pair._make):
+            assert_array_equal(f(kind([X, X])), X - 3 * X)
+        assert f([1.0, 2.0]) == -5
+
+
 def test_a_list_that_every_trace_changes():
     seen = []
     f = ow.op(lambda x: seen.append(0) or x * len(seen))

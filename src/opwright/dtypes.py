@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -131,8 +132,22 @@ def unsigned(bits: int) -> DType:
     return BY_NAME[f"uint{bits}"]
 
 
+_parsed: dict[Any, DType] = {}
+
+
 def parse(op: str, given: Any) -> DType:
     """A type as NumPy, PyTorch or Paddle spells it."""
+    try:
+        return _parsed[type(given), given]  # naming a type takes microseconds
+    except (KeyError, TypeError):
+        pass
+    dtype = _parse(op, given)
+    with contextlib.suppress(TypeError):
+        _parsed[type(given), given] = dtype
+    return dtype
+
+
+def _parse(op: str, given: Any) -> DType:
     name = str(given).rpartition(".")[2].lower()
     if name not in BY_NAME:
         try:

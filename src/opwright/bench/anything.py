@@ -213,8 +213,10 @@ def _single(random: Random, family: str, size: int, layout: str) -> Case:
     make, ops = _FAMILIES[family]
     op = one_of(random, ops)
     types = {str(dtype) for dtype in supported_types(op if op in OPS else "scatter_reduce")}
-    if op == "conj" or op == "imag":
+    if op in ("conj", "imag"):
         types = {"complex64", "complex128"}
+    elif op == "positive":
+        types -= {"bool"}  # NumPy has no reference for it
     elif op in ("scatter max", "argmax", "argmin", "max", "min"):
         types -= {"complex64", "complex128"}
     dtype = weighted(random, {name: weight for name, weight in _TYPES.items() if name in types})

@@ -62,8 +62,7 @@ class _ByGrad(_OnArrays):
 
 class _ByName(_OnArrays):
     def value(self, case: Case, arguments: Sequence[Any]) -> Call:
-        name, args = self.function(case).__name__, (*map(self.held, arguments), *case.attributes)
-        return lambda: ow.kernel(name)(*args)
+        return functools.partial(ow.kernel(self.function(case).__name__), *map(self.held, arguments), *case.attributes)
 
     def gradient_alone(self, case: Case, arguments: Sequence[Any]) -> Call:
         name, (*arrays, cotangent) = self.function(case).__name__, map(self.held, arguments)

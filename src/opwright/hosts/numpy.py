@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from typing import Any
 
@@ -16,8 +15,6 @@ from opwright.graph.shapes import MAX_RANK
 from opwright.hosts.host import Plan, Work
 from opwright.kernels.nest import Buffer
 from opwright.runtime.plan import CpuPlan
-
-_parsed = functools.lru_cache(maxsize=1024)(dtypes.parse)  # NumPy takes microseconds to name a type
 
 
 def _holds(thing: Any, kind: type, depth: int) -> bool:
@@ -51,7 +48,9 @@ class NumPyHost:
         return self.adopt(op, out)
 
     def describe(self, op: str, array: Any) -> Buffer:
-        return Buffer(array.shape, _parsed(op, array.dtype), array.strides, "input", swapped=not array.dtype.isnative)
+        return Buffer(
+            array.shape, dtypes.parse(op, array.dtype), array.strides, "input", swapped=not array.dtype.isnative
+        )
 
     def address(self, array: Any) -> tuple[object, int]:
         return None, array.ctypes.data

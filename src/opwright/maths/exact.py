@@ -49,6 +49,11 @@ def nearest_product(a: Value, b: float) -> tuple[Value, Value]:
     return shifted.bits, shifted - rounder
 
 
+def _compared_twice(x: Value, reach: int) -> Value:
+    return ~((abs(x) >= 2.0**-reach) & (abs(x) < 2.0**reach))
+
+
+@textbook.form(_compared_twice)
 def is_beyond(x: Value, reach: int) -> Value:
     """Whether |x| is NaN or outside [2**-reach, 2**reach), in one comparison."""
     place = x.dtype.fraction_bits + 1

@@ -21,7 +21,6 @@ from opwright.ops.arithmetic import where
 from opwright.ops.define import Array, helper
 from opwright.ops.logic import equal, isinf
 
-_HASHABLE = (np.dtype, type, str)
 _MOST_CHOSEN = 4  # arrays in a stack; each takes one select for each of them
 
 
@@ -91,15 +90,12 @@ def _full(value: Node, shape: Any, dtype: DType) -> Node:
     )
 
 
-_parsed = functools.lru_cache(maxsize=256)(dtypes.parse)
-
-
 def _dtype_of(op: str, thing: Any, dtype: Any) -> DType:
     if dtype is None:
         if type(thing) is float:
             return FLOAT64
         dtype = thing.dtype if hasattr(thing, "dtype") else np.asarray(thing).dtype
-    return _parsed(op, dtype) if isinstance(dtype, _HASHABLE) else dtypes.parse(op, dtype)
+    return dtypes.parse(op, dtype)
 
 
 @builtin(0)

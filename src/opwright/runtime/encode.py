@@ -13,7 +13,7 @@ from opwright.backends.cpu.tiling import Cut
 from opwright.graph.recording import Apply, Operand, Output
 from opwright.kernels.job import Job
 from opwright.kernels.nest import Buffer
-from opwright.runtime.words import TILE_VARIABLES, Argument, Header, Launch, Result, Slot
+from opwright.runtime.words import STACK_ARENA_BYTES, TILE_VARIABLES, Argument, Header, Launch, Result, Slot
 
 _NAMED = {"arena": Slot.ARENA, "length": Slot.LENGTH, "scratch": ~0}
 
@@ -82,7 +82,7 @@ def _result_steps(form: Any, positions: Mapping[Output, int]) -> list[int]:
 
 
 def _lone_length(work: Launches, flat_length: int | None) -> int:
-    if len(work.steps) != 1 or work.arena_bytes or work.scratch_bytes or any(work.counts):
+    if len(work.steps) != 1 or work.arena_bytes + work.scratch_bytes > STACK_ARENA_BYTES or any(work.counts):
         return -1
     cuts, nanoseconds, _ = work.steps[0].tiling
     if flat_length:

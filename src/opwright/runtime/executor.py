@@ -13,11 +13,10 @@ from opwright.backends.cpu.code import Cell, Code, Word
 from opwright.backends.cpu.vectors import I32, I64, VOID
 from opwright.runtime import workers
 from opwright.runtime.float_mode import default_float_mode
-from opwright.runtime.words import TILE_VARIABLES, Call, Cut, Header, Launch, Slot, Status
+from opwright.runtime.words import STACK_ARENA_BYTES, TILE_VARIABLES, Call, Cut, Header, Launch, Slot, Status
 
 _RELEASE_GIL_NS = 10_000  # shorter work ends before another thread could start
 _POLL_NS = 20_000_000  # of estimated work between looks for Ctrl-C; estimates can be ten times too low
-_STACK_ARENA_BYTES = 8192
 _COPIED_WORDS = 4  # at a time; the end of a plan has at least three words after the last call
 
 _START, _SIZE, _CHUNK, _STEP = range(len(TILE_VARIABLES))
@@ -65,9 +64,9 @@ def _poll_signals(code: Code) -> None:
 
 def _run_calls(code: Code, launch: Word, slots: Word, variables: Word, arguments: Word) -> Word:
     """A `Status`. No call follows a failed check, as it might take what was left unwritten for indices."""
-    failed = Cell(code, 0)
+    status = Cell(code, 0)
     cursor = Cell(code, _cut(launch, launch[Launch.CUTS]))
-    with code.filled_range(0, launch[Launch.CALLS]), code.when(failed.value.eq(0)):
+    with code.filled_range(0, launch[Launch.CALLS]), code.when(status.value.ne(Status.FAILED_CHECK)):
         call = cursor.value
         constants = call + 8 * Call.SIZE
         with code.filled_range(0, call[Call.ARGUMENTS] * 8, 8 * _COPIED_WORDS) as offset:
@@ -77,8 +76,8 @@ def _run_calls(code: Code, launch: Word, slots: Word, variables: Word, arguments
         with code.range(terms, cursor.value, 24) as term:
             source = code.select(term[1] < 0, variables + (term[1] ^ -1) * 8, slots + term[1] * 8)
             arguments[term[0]] += source[0] * term[2]
-        failed.value = code.call(call[Call.FUNCTION], arguments)
-    return failed.value
+        status.value = code.call(call[Call.FUNCTION], arguments)
+    return status.value
 
 
 def _run_block(code: Code) -> None:
@@ -158,23 +157,24 @@ def _run_launches(code: Code, job: Word, plan: Word, slots: Word, time: Word) ->
 
 
 def _run_lone_tile(code: Code, plan: Word, slots: Word) -> None:
-    """Most small calls need no job, no blocks and no arena."""
+    """Most small calls need no job and no blocks."""
     launch, variables = plan + 8 * Header.SIZE, code.stack((1 + len(TILE_VARIABLES)) * 8)
     tile, arguments = variables + 8, code.stack((launch[Launch.MOST_ARGUMENTS] + _COPIED_WORDS) * 8)
+    variables[0] = slots[Slot.ARENA] + plan[Header.SCRATCH_AT]
     tile[_START] = tile[_CHUNK] = tile[_STEP] = 0
     tile[_SIZE] = _extent(code, _cut(launch, code.word(0)), slots)  # unused if there is no cut
     with default_float_mode(code):
-        failed = _run_calls(code, launch, slots, variables, arguments)
-    code.give(code.select(failed.eq(Status.FAILED_CHECK), Status.FAILED_CHECK, Status.DONE))
+        status = _run_calls(code, launch, slots, variables, arguments)
+    code.give(code.select(status.eq(Status.FAILED_CHECK), Status.FAILED_CHECK, Status.DONE))
 
 
 def _run_plan(code: Code) -> None:
     """run_plan(plan, slots): a `Status`. The caller holds the GIL."""
     plan, slots = code.args
+    slots[Slot.ARENA] = code.stack(STACK_ARENA_BYTES)
     with code.when(slots[Slot.LENGTH] <= plan[Header.LONE_LENGTH]):
         _run_lone_tile(code, plan, slots)
-    job, pooled = code.stack(8 * _Job.SIZE), plan[Header.ARENA_BYTES] > _STACK_ARENA_BYTES
-    slots[Slot.ARENA] = code.stack(_STACK_ARENA_BYTES)
+    job, pooled = code.stack(8 * _Job.SIZE), plan[Header.ARENA_BYTES] > STACK_ARENA_BYTES
     with code.when(pooled):
         slots[Slot.ARENA] = code.call("pool_allocate", 0, plan[Header.ARENA_BYTES])
         with code.when(slots[Slot.ARENA].eq(0)):

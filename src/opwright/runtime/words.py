@@ -20,7 +20,7 @@ class Header(IntEnum):
     RESULT_AT = 9
     COUNTS_AT = 10  # in the arena
     COUNTS = 11  # if there are any, the arrays are made just before the last launch, with their total as the length
-    LONE_LENGTH = 12  # up to this length the plan is one tile of one launch, with no arena; -1 if it never is
+    LONE_LENGTH = 12  # up to this length it is one tile of one launch, with its arena on the stack; -1 if never
     LIBRARY = 13  # the address of a `Library` if the arrays are its tensors; 0 for NumPy's
     SIZE = 14
 
@@ -66,6 +66,7 @@ class Call(IntEnum):
     SIZE = 3
 
 
+STACK_ARENA_BYTES = 8192
 TILE_VARIABLES = ("start", "size", "chunk", "step")
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from opwright.transforms.record import array_parameters
 
 Attributes = tuple[tuple[str, Any], ...]
 
+PLAIN = ((), None, ())  # what is static in a call with operands alone
 _MOST_LAYOUTS = 64
 _MOST_CHANGES = 8  # then lists and dictionaries count as mutable, since tracing each call is quicker than planning it
 
@@ -55,6 +56,20 @@ def unpacked(args: Sequence[Any], arrays: int | None) -> tuple[list[Any], Layout
     fixed = tuple([(i, leaf) for i, leaf in enumerate(leaves) if not is_operand(leaf)])
     layout = Layout(structure, fixed) if fixed or any(structure.children) else None
     return list(filter(is_operand, leaves)), _followed_by(layout, len(leaves) - len(fixed), args[arrays:])
+
+
+def _outline(items: Iterable[Any], leaves: list[Any]) -> tuple[Any, ...]:
+    """All that `unpacked` goes by, found in a fraction of its time if the containers are plain."""
+    outline: list[Any] = []
+    for item in items:
+        outline.append(kind := type(item))
+        if kind is dict:
+            outline += (tuple(item), _outline(item.values(), leaves))
+        elif kind is tuple or kind is list:
+            outline.append(_outline(item, leaves))
+        else:
+            leaves.append(item)
+    return tuple(outline)
 
 
 def packed(operands: Sequence[Any], layout: Layout | None) -> tuple[Any, ...]:
@@ -114,6 +129,7 @@ class FunctionEntry(Entry):
         self.rules: tuple[Callable[..., Any], ...] = ()  # a host's autograd keeps their traces with the plans
         self._captures: Captures | None = None
         self._layouts: dict[Layout, Layout] = {}
+        self._outlines: dict[tuple[Any, ...], Layout] = {}
         self._changes = 0
         self._state[State.ON_CHANGE] = self.refresh
         if not remembers:
@@ -149,6 +165,18 @@ class FunctionEntry(Entry):
             self._layouts.clear()
         return self._layouts.setdefault(layout, layout)
 
+    def _remember_outline(self, args: Sequence[Any], operands: Sequence[Any], layout: Layout) -> None:
+        leaves: list[Any] = []
+        outline = _outline(args, leaves)
+        if list(map(id, leaves)) == list(map(id, operands)) and len(self._outlines) < _MOST_LAYOUTS:
+            self._outlines[outline] = layout
+
+    def _missed(self, key: bytes | None, static: Any, out: Any, accumulate: Any, *args: Any) -> Any:
+        leaves: list[Any] = []
+        if self._outlines and static is PLAIN and (layout := self._outlines.get(_outline(args, leaves))):
+            return self.call(((), layout, ()), out, accumulate, *leaves)
+        return super()._missed(key, static, out, accumulate, *args)
+
     def miss(self, key: bytes | None, static: Any, out: Any, accumulate: Any, *args: Any) -> Any:
         attributes, layout, fixed = static
         if layout is not None:
@@ -162,5 +190,7 @@ class FunctionEntry(Entry):
         if layout is None and len(named) == len(attributes):
             return super().miss(key, static, out, accumulate, *operands)
         if self.remembers and (layout is None or (known := self._known(layout))):
+            if layout and known and not attributes and not fixed:
+                self._remember_outline(args, operands, known)
             return self.call((static[0], layout and known, fixed), out, accumulate, *operands)
         return super().miss(None, static, out, accumulate, *operands)

@@ -15,7 +15,7 @@ from opwright.graph import shapes, traced, trees
 from opwright.graph.differentiate import Rule, Tangents, alias, derived, differentiable_args
 from opwright.graph.node import Node, walk
 from opwright.ops.define import like
-from opwright.transforms.function import Attributes, FunctionEntry, Layout, call_on_nodes, packed
+from opwright.transforms.function import PLAIN, Attributes, FunctionEntry, Layout, call_on_nodes, packed
 from opwright.transforms.record import Record, array_parameters, record_of
 
 
@@ -42,14 +42,13 @@ def _parameters(function: Callable[..., Any]) -> tuple[tuple[str, ...], tuple[st
 def callable_for(entry: FunctionEntry, model: Callable[..., Any]) -> Any:
     """A plain function that calls `entry`."""
     positional, names = _parameters(entry.source)
-    unattributed, takes_out = ((), None, ()), "out" not in names
-    arrays = sys.maxsize if entry.arrays is None else entry.arrays
+    arrays, takes_out = sys.maxsize if entry.arrays is None else entry.arrays, "out" not in names
 
     def call(*args: Any, **attributes: Any) -> Any:
         run = entry.call  # faster than calling it as a method
         if not attributes:
             if len(args) <= arrays:
-                return run(unattributed, None, False, *args)
+                return run(PLAIN, None, False, *args)
             return run(((), None, args[arrays:]), None, False, *args[:arrays])
         while len(args) < len(positional) and positional[len(args)] in attributes:  # a run-time value, even by name
             args = (*args, attributes.pop(positional[len(args)]))

@@ -68,6 +68,14 @@ class Launches:
     scratch_bytes: int = 0  # for each thread
     counts: tuple[int, int] = (0, 0)  # where the arena has counts that decide the results' length, and how many
 
+    def add(self, launch: Launch, apart: bool) -> None:
+        """Kernels of one tile follow each other in one launch, which saves a tiny call a third of its time."""
+        if self.steps and not (apart or launch.tiling.cuts or self.steps[-1].tiling.cuts):
+            tiles, calls = self.steps.pop()
+            time = tiles.nanoseconds + launch.tiling.nanoseconds
+            launch = Launch(tiles._replace(nanoseconds=time), calls + launch.calls)
+        self.steps.append(launch)
+
 
 class _Keyed(str):
     """A program's text, which is what identifies it, carrying the program along."""
@@ -96,7 +104,7 @@ def compiled(program: Program) -> Any:
     return _load(_keyed(program))
 
 
-@dataclass
+@dataclass(eq=False)
 class _Stage:
     """A kernel with its schedules and tiles chosen."""
 
@@ -296,6 +304,6 @@ def launches(nests: Sequence[Nest], threads: int, flat_length: int | None = None
     for stage, mine in zip(stages, local, strict=True):
         binder = _Binder(stage, mine, arena, flat_length)
         calls = [Call(nest, compiled(nest.program), binder.arguments(nest.loops)) for nest in stage.nests]
-        result.steps.append(Launch(stage.tiling, calls))
+        result.add(Launch(stage.tiling, calls), apart=stage in ending[-1:])
         result.scratch_bytes = max(result.scratch_bytes, binder.scratch.size)
     return result

@@ -32,12 +32,14 @@ def _copy(source: Buffer, innermost: int) -> Nest:
 
 
 def _is_reread(position: int, nest: Nest, vector: int | None) -> bool:
-    """A gather counts if it takes whole rows along the vector axis."""
+    """A gather counts if it takes whole rows along the vector axis, and writes them as rows."""
     read = nest.reads[position]
     if not (read.buffer and read.indirect):
         return not nest.large_axes <= read.axes
     indices = [i for value in walk(nest.values) if value.op == "load" and value.attr == position for i in value.args]
     is_row = not any(dependence(indices, lambda value: vector in nest.reads[value.attr].axes).values())
+    strides = nest.writes[0].address(len(nest.extents)).strides if nest.writes else (0,) * len(nest.extents)
+    is_row = is_row and vector is not None and abs(strides[vector]) == min(map(abs, filter(None, strides)), default=0)
     return is_row and math.prod(nest.extents) >= _LEAST_GATHERED * math.prod(read.buffer.shape)
 
 

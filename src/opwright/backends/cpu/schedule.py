@@ -152,7 +152,8 @@ class _Scheduler:
         """Short axes whose elements lie between those of neighbouring lanes."""
         loops = self.loops
         gapped = [a for a in (*loops.reads, *loops.writes) if (_step(a, vector) or 0) > 1]
-        found, cost = [], self.nest.cost + 1
+        found: list[int] = []
+        cost = self.nest.cost + 1
         for axis in reversed(range(len(loops.extents))):
             fills = any(0 < a.strides[axis] < a.strides[vector] for a in gapped)
             is_row = self.scatter_jumps >> vector & 1 and not found  # which each lane then finds once
@@ -284,9 +285,7 @@ def schedule(loops: Loops, target: Target, vector: int | None = None) -> Schedul
         for address in (*reads, *writes)
     ]
     cost = scheduler.work(vector) * len(points)
-    vectors = sum(
-        [max(stream.step or 0, 1) for stream in streams if stream.step != 0]
-    )  # that a step of one register loads and stores
+    vectors = sum([abs(stream.step or 1) for stream in streams if stream.step != 0])  # moved in a step of one register
     one_register = any(scheduler.is_lane_by_lane(vector)) or vectors > 8
     is_flat_map = nest.effect.kind == "store" and len(order) == 1 and len(nest.reads) == 1 and target.name == "avx512"
     light = _LIGHT_FLAT_MAP if is_flat_map else _LIGHT
