@@ -1,6 +1,7 @@
-"""`python -m tools.manual [BENCH.json]` rewrites the generated parts of the manual.
+"""`python -m tools.manual [RANDOM FAMILIES AVX2]` rewrites the generated parts of the manual.
 
-The op reference comes from the package. The chart and the tables of speed come from `opwright bench --json`.
+The op reference comes from the package. The chart and the tables of speed come from the JSON files of the three
+runs of `opwright bench` that the performance page describes.
 """
 
 import inspect
@@ -14,6 +15,8 @@ from pathlib import Path
 
 import opwright as ow
 from opwright import dtypes
+from opwright.bench.anything import VIEWS
+from opwright.bench.run import with_total
 from opwright.bench.timing import Result
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -96,36 +99,39 @@ def chart(groups):
     return "\n".join([*parts, "</svg>", ""])
 
 
-def tables(run, groups):
-    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+def _groups(run):
+    groups = defaultdict(list)
+    for row in run["results"]:
+        groups[row["group"]].append(Result(**row))
+    return groups
+
+
+def tables(run):
+    groups, versions = _groups(run), ", ".join(f"{name} {version}" for name, version in run["versions"].items())
     lines = [f"Seed {run['seed']}, {run['threads']} threads, {run['cpu']} with {run['code']} code; {versions}.", ""]
-    lines += ["| Group | Cases | Geometric mean | Worst |", "|---|--:|--:|--:|"]
-    for group, results in groups.items():
+    lines += ["| Group | Cases | Geometric mean | Worst | Under 0.9 |", "|---|--:|--:|--:|--:|"]
+    for group, results in with_total(groups).items():
         ratios = [result.ratio for result in results]
-        lines.append(f"| {group} | {len(ratios)} | {statistics.geometric_mean(ratios):.2f} | {min(ratios):.2f} |")
-    lines += [
-        "",
-        "Every case that lost:",
-        "",
-        "| Group | Case | Ours, µs | Fastest peer | Ratio |",
-        "|---|---|--:|---|--:|",
-    ]
-    for result in sorted((r for results in groups.values() for r in results if r.ratio < 1), key=lambda r: r.ratio):
-        cells = result.group, result.name, f"{result.seconds['opwright'] * 1e6:.4g}", result.fastest_peer
-        lines.append(f"| {' | '.join(cells)} | {result.ratio:.2f} |")
-    return "\n".join(lines)
+        mean, behind = statistics.geometric_mean(ratios), sum(ratio < 0.9 for ratio in ratios)
+        lines.append(f"| {group} | {len(ratios)} | {mean:.2f} | {min(ratios):.2f} | {behind} |")
+    losses = sorted((r for results in groups.values() for r in results if r.ratio < 1), key=lambda r: r.ratio)
+    lines += ["", f"<details><summary>Every case that lost ({len(losses)})</summary>", ""]
+    lines += ["| Case | Ours, µs | Fastest peer | Ratio |", "|---|--:|---|--:|"]
+    for result in losses:
+        cells = result.name, f"{result.seconds['opwright'] * 1e6:.4g}", result.fastest_peer, f"{result.ratio:.2f}"
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join([*lines, "", "</details>"])
 
 
-def main(report=None):
+def main(*reports):
     (DOCS / "reference.md").write_text(reference())
-    if report:
-        run, groups = json.loads(Path(report).read_text()), defaultdict(list)
-        for row in run["results"]:
-            groups[row["group"]].append(Result(**row))
-        (DOCS / "images" / "speed.svg").write_text(chart(groups))
-        page = DOCS / "performance.md"
-        generated = f"<!-- generated -->\n{tables(run, groups)}\n<!-- end -->"
-        page.write_text(re.sub(r"<!-- generated -->.*<!-- end -->", lambda _: generated, page.read_text(), flags=re.S))
+    if reports:
+        runs, page = [json.loads(Path(report).read_text()) for report in reports], DOCS / "performance.md"
+        charted = _groups(runs[0]) | _groups(runs[1])
+        (DOCS / "images" / "speed.svg").write_text(chart({g: rs for g, rs in charted.items() if g != VIEWS}))
+        sections = (f"<!-- generated -->\n{tables(run)}\n<!-- end -->" for run in runs)
+        text = re.sub(r"<!-- generated -->.*?<!-- end -->", lambda _: next(sections), page.read_text(), flags=re.S)
+        page.write_text(text)
 
 
 if __name__ == "__main__":

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opwright import dtypes
-from opwright.bench.case import Random, View, between, new_seed, one_of, repeated, weighted
+from opwright.bench.case import Random, View, between, one_of, repeated, weighted
 
 Span = tuple[float, float]
 
 _RANKS = {1: 3, 2: 4, 3: 2, 4: 1}
+TYPES: dict[str, float] = {"float32": 16, "float64": 8, "float16": 3, "bfloat16": 3, "complex64": 1, "complex128": 1}
+TYPES |= {"bool": 1, "int32": 2, "int64": 2, "uint8": 1}
+TYPES |= dict.fromkeys(("int8", "int16", "uint16", "uint32", "uint64"), 0.3)
 LAYOUTS = {"packed": 10, "transposed": 3, "stepped": 2, "windowed": 2, "reversed": 1, "broadcast": 1}
 
 
@@ -58,7 +62,8 @@ class Operand(NamedTuple):
     values: str = "usual"
     layout: str = "packed"
 
-    def made(self, seed: int) -> Any:
+    def made(self, seed: int, position: int) -> Any:
+        """The operands of one case are laid out alike, and differ in their values."""
         random = np.random.default_rng(seed)
         shape, key = list(self.shape), [slice(None)] * len(self.shape)
         order = list(range(len(shape)))
@@ -76,10 +81,18 @@ class Operand(NamedTuple):
             key[axis] = slice(None, None, -1)
         elif self.layout == "broadcast":
             shape[axis] = 1
-        values = np.random.default_rng(new_seed(random))
+        values = np.random.default_rng([seed, position])
         base = repeated(
             lambda size: _numbers(values, size, dtypes.BY_NAME[self.dtype], self.span, self.values),
             tuple(shape[i] for i in order),
             self.dtype,
         ).transpose(np.argsort(order))
         return base if self.layout in ("packed", "transposed") else View(base, tuple(key), self.shape)
+
+
+def made(operands: Sequence[Any], seed: int) -> list[Any]:
+    """From `Operand`s, functions of a random generator, and numbers."""
+    return [
+        x.made(seed, position) if isinstance(x, Operand) else x(np.random.default_rng(seed)) if callable(x) else x
+        for position, x in enumerate(operands)
+    ]

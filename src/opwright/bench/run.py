@@ -17,7 +17,7 @@ from rich.table import Table
 
 import opwright as ow
 from opwright.backends.cpu.target import host_target
-from opwright.bench import anything, elementwise, fused, indexing, peers, reductions
+from opwright.bench import anything, chains, elementwise, fused, indexing, peers, reductions
 from opwright.bench.interfaces import OURS
 from opwright.bench.timing import COPY, OUT, Result, measure
 
@@ -39,9 +39,15 @@ def _details(group: str, results: Sequence[Result]) -> Table:
     return table
 
 
+def with_total(groups: dict[str, list[Result]]) -> dict[str, list[Result]]:
+    apart = (anything.VIEWS, chains.GROUP)
+    single = [r for rs in groups.values() for r in rs if r.group.startswith("random") and r.group not in apart]
+    return groups | ({"random single ops, views aside": single} if single else {})
+
+
 def _summary(groups: dict[str, list[Result]]) -> Table:
     table = Table("group", "cases", "geometric mean", "worst", "", title="fastest peer's time over ours", box=None)
-    for group, results in groups.items():
+    for group, results in with_total(groups).items():
         worst, mean = min(results, key=lambda r: r.ratio), statistics.geometric_mean(r.ratio for r in results)
         table.add_row(group, str(len(results)), f"{mean:.2f}", f"{worst.ratio:.2f}", worst.name)
     return table
@@ -59,6 +65,7 @@ def run(pattern: str, seed: int, names: Sequence[str] | None, report: Path | Non
             f"bench: no case matches {pattern!r}; they are named like {everything[0].group}: {everything[0].name}"
         )
     os.environ.setdefault("OMP_NUM_THREADS", str(ow.get_num_threads()))  # or Paddle would set it to 1, for all
+    os.environ.setdefault("GLOG_minloglevel", "2")  # Paddle would log each promotion of a type
     others = [peers.PEERS[name]() for name in names or peers.installed()]
     versions = {peer.name: metadata.version(peer.distribution) for peer in others}
     setting = {"seed": seed, "threads": ow.get_num_threads(), "cpu": host_target().cpu, "code": host_target().name}
@@ -73,6 +80,7 @@ def run(pattern: str, seed: int, names: Sequence[str] | None, report: Path | Non
             if result := measure(case, others):
                 groups.setdefault(case.group, []).append(result)
             progress.advance(task)
+    groups = groups if count is None else dict(sorted(groups.items()))
     for group, results in groups.items():
         console.print(_details(group, results), "")
     console.print(_summary(groups))

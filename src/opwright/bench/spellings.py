@@ -205,6 +205,11 @@ _FORMS: dict[str, dict[str, Form]] = {
 }
 
 
+def has_reference(op: str) -> bool:
+    """A new op is timed as soon as NumPy has its name, or it has forms here."""
+    return op in _FORMS or hasattr(np, op)
+
+
 def spellings(op: str) -> Spellings:
     forms = _USUAL | _FORMS.get(op, {})
     return {
