@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -94,6 +95,11 @@ class DType:
         if self.is_float:
             return ((2 << self.fraction_bits) - 1) << (self.bias - self.fraction_bits)
         return 1 if self.kind == "bool" else self.smallest + (1 << self.bits) - 1
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        """The least and the greatest value of a real type, which for a floating one are infinite."""
+        return (-math.inf, math.inf) if self.is_float else (self.smallest, self.largest)
 
 
 BOOL = DType("bool", "bool", 1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 import warnings
 from collections.abc import Callable, Sequence
@@ -20,7 +19,7 @@ from opwright.dtypes import DType
 from opwright.graph.context import Check
 from opwright.graph.node import Node, Pick, walk
 from opwright.graph.reducer import Reducer
-from opwright.maths.combine import COMBINE
+from opwright.maths.combine import COMBINE, identity
 from opwright.ops.define import ELEMENTWISE
 
 
@@ -119,10 +118,7 @@ class Lazy:
         """Every block of the updates goes into a blank copy of every block of the base, and the copies are merged."""
         (base, updates, *indices), (picks, combine), dtype = node.args, node.attr, node.dtype.working
         start = self._stored(base)
-        ends = (-math.inf, math.inf) if dtype.is_float else (dtype.smallest, dtype.largest)
-        finish = functools.partial(
-            tasks.scattered, picks, combine, {"sum": -0.0, "max": ends[0], "min": ends[1]}[combine]
-        )
+        finish = functools.partial(tasks.scattered, picks, combine, identity(combine, dtype))
         meeting = [axis for axis in range(updates.ndim) if axis not in [pick.axis for pick in picks]]
         labels = [~d if pick.axis is None else pick.axis for d, pick in enumerate(picks)]
         ranges = [

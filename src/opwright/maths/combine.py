@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from opwright.dtypes import BOOL
+from opwright.dtypes import BOOL, DType
 from opwright.maths.scalar import Value, greater, lesser, select
 
 
@@ -26,3 +26,9 @@ def minimum(a: Value, b: Value) -> Value:
 
 
 COMBINE: dict[str, Callable[[Value, Value], Value]] = {"sum": add, "max": maximum, "min": minimum}
+
+
+def identity(combine: str, dtype: DType) -> float:
+    """What leaves any value as it is when combined with it. Adding +0.0 would change -0.0."""
+    least, greatest = dtype.ends
+    return {"sum": -0.0, "max": least, "min": greatest}[combine]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -167,7 +166,7 @@ def _clip(x: Node, low: Node | None, high: Node | None) -> Node:
     dtype = context.habit().common([node for node in (given("clip", x), low, high) if node is not None])
     if dtype.is_complex:
         refuse_complex("clip", dtype)
-    least, most = (-math.inf, math.inf) if dtype.is_float else (dtype.smallest, dtype.largest)
+    least, most = dtype.ends
 
     def bound(node: Node | None, limit: float) -> Node:
         """As in NumPy, an integer beyond the type's range on the harmless side is no bound."""
