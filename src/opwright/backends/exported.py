@@ -13,7 +13,7 @@ from opwright.kernels.nest import Address, Buffer, Nest
 from opwright.kernels.passed import passer
 from opwright.maths import portable
 from opwright.maths.combine import COMBINE
-from opwright.maths.scalar import Rewriter, Value, constant, select, walk
+from opwright.maths.scalar import Rewriter, Value, as_select, constant, walk
 
 
 class Exported(NamedTuple):
@@ -24,8 +24,7 @@ class Exported(NamedTuple):
 
 def _plainer(numbers: Sequence[int], value: Value) -> Value | None:
     if value.op == "item":  # of a `rarely`
-        condition, *sides = value.args[0].args
-        return select(condition, sides[len(sides) // 2 + value.attr], sides[value.attr])
+        return as_select(value)
     if value.op != "number":
         return None
     bits = numbers[value.attr]

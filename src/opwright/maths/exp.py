@@ -73,7 +73,7 @@ def exp_nonpositive(x: Value, scale: float = 1) -> Value:
     return power(greater(-reach(x.dtype), x), None, scale).value
 
 
-@textbook.form(lambda x: textbook.library("pow", x.like(2), x))
+@textbook.form(textbook.exp2)
 def exp2(x: Value) -> Value:
     x = clamped(x, reach(x.dtype) * 1.5)
     n, head, error = _table(x + _rounder(x.dtype))

@@ -254,6 +254,12 @@ def rarely(condition: Value, rare: Operand, usual: Value) -> Value:
     return rarely_each(condition, (usual.like(rare),), (usual,))[0]
 
 
+def as_select(item: Value) -> Value:
+    """An item of a `rarely`, for a device that cannot branch."""
+    condition, *sides = item.args[0].args
+    return select(condition, sides[len(sides) // 2 + item.attr], sides[item.attr])
+
+
 def eager_args(value: Value) -> tuple[Value, ...]:
     """The arguments that are needed whichever way a `rarely` goes."""
     return value.args[: len(value.args) // 2 + 1] if value.op == "rarely" else value.args

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
 
-from opwright.maths.scalar import Value
+from opwright.maths.scalar import Value, floor, select
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -40,3 +40,26 @@ def form(plain: Callable[..., _Result]) -> Callable[[Callable[_Arguments, _Resul
         return either
 
     return decorate
+
+
+def exp2(x: Value) -> Value:
+    return library("pow", x.like(2), x)
+
+
+def _exponent(x: Value) -> Value:
+    near = floor(library("log2", abs(x)))
+    return select(exp2(near) > abs(x), near - 1, near)  # the logarithm may have been rounded up
+
+
+def _ldexp(x: Value, n: Value) -> Value:
+    half = floor(n * 0.5)
+    return x * exp2(half) * exp2(floor(n) - half)
+
+
+# The primitives that libraries lack
+EXPANSIONS: dict[str, Callable[..., Value]] = {
+    "fma": lambda a, b, c: a * b + c,
+    "exponent": _exponent,
+    "ldexp": _ldexp,
+    "mantissa": lambda x: _ldexp(abs(x), -_exponent(x)),
+}
