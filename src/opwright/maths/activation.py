@@ -47,9 +47,8 @@ def _times_sigmoid_slope(x: Value, gate: Value, rate: Value) -> Value:
     """Given the gate at |x|, and |x| times its slope there. The slopes at x and -x add up to 1."""
     small = exp.power(greater(-exp.reach(x.dtype), -gate))
     head = ldexp(small.head, small.n)
-    crossing = fma(
-        head, small.rest, (1 - lesser(4 * exp.reach(x.dtype), rate)) + head
-    )  # the sum is exact near its zero
+    limited = lesser(4 * exp.reach(x.dtype), rate)
+    crossing = fma(head, small.rest, (1 - limited) + head)  # the sum is exact near its zero
     left = ldexp(small.unscaled * crossing / fma(small.value, small.value + 2, 1), small.n)
     return select(x < 0, left, 1 - left)
 

@@ -60,7 +60,7 @@ def expm1(z: Pair) -> Pair:
 def _log_modulus(z: Pair, re_low: Value | None = None) -> Value:
     """The squares are added exactly, as they may be close to 1."""
     zero, is_extreme = z.re.like(0), ~pairs.is_moderate(z)
-    rare = (*z.times(pairs.power_of_two(-pairs.binade(z))), pairs.binade(z))
+    rare = (*pairs.near_one(z), pairs.binade(z))
     re, im, doublings = rarely_each(is_extreme, rare, (*z, zero))
     (first, first_low), (second, second_low) = two_product(re, re), two_product(im, im)
     total, error = two_sum(first, second)

@@ -76,6 +76,11 @@ def power_of_two(n: Value) -> Value:
     return ldexp(n.like(1), n)
 
 
+def near_one(z: Pair) -> Pair:
+    """z / 2**binade(z), whose parts can be squared whatever its size was."""
+    return z.times(power_of_two(-binade(z)))
+
+
 def scaled(z: Pair, n: Value) -> Pair:
     """z * 2**n, for n up to twice the range of exponents."""
     half = scalar.floor(n * 0.5)
@@ -91,16 +96,18 @@ def squared_length(z: Pair) -> Value:
     return z.re * z.re + z.im * z.im
 
 
-def modulus(z: Pair) -> Value:
-    def length(w: Pair) -> Value:
-        return scalar.sqrt(fma(w.re, w.re, w.im * w.im))
+def _length(z: Pair) -> Value:
+    """For a moderate z."""
+    return scalar.sqrt(fma(z.re, z.re, z.im * z.im))
 
-    rare = length(z.times(power_of_two(-binade(z)))) * power_of_two(binade(z))
-    return scalar.rarely(~is_moderate(z), select(is_infinite(z), math.inf, rare), length(z))
+
+def modulus(z: Pair) -> Value:
+    rare = _length(near_one(z)) * power_of_two(binade(z))
+    return scalar.rarely(~is_moderate(z), select(is_infinite(z), math.inf, rare), _length(z))
 
 
 def sign(z: Pair) -> Pair:
-    w = either(is_infinite(z) & ~is_nan(z), direction(z), z.times(power_of_two(-binade(z))))
+    w = either(is_infinite(z) & ~is_nan(z), direction(z), near_one(z))
     size = select(is_zero(z), 1, scalar.sqrt(squared_length(w)))
     return Pair(w.re / size, w.im / size)
 
@@ -127,7 +134,7 @@ def _ratio(a: Pair, b: Pair) -> Pair:
 
 
 def divide(a: Pair, b: Pair) -> Pair:
-    rare = scaled(_ratio(*[z.times(power_of_two(-binade(z))) for z in (a, b)]), binade(a) - binade(b))
+    rare = scaled(_ratio(near_one(a), near_one(b)), binade(a) - binade(b))
     infinite = product(direction(a), conjugate(b)).times(math.inf)
     rare = either(is_infinite(a) & is_within(b, math.inf), infinite, rare)
     vanishing = product(a.times(0.25), conjugate(direction(b))).times(0)
@@ -142,7 +149,7 @@ def reciprocal(z: Pair) -> Pair:
 
 def sqrt(z: Pair) -> Pair:
     def larger_root(w: Pair) -> Value:
-        return scalar.sqrt(0.5 * (abs(w.re) + scalar.sqrt(fma(w.re, w.re, w.im * w.im))))
+        return scalar.sqrt(0.5 * (abs(w.re) + _length(w)))
 
     def arranged(root: Value, other: Value) -> Pair:
         return Pair(select(z.re < 0, other, root), copysign(select(z.re < 0, root, other), z.im))
