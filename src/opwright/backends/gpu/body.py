@@ -9,7 +9,7 @@ from opwright.backends.gpu.printer import Printer, outside_loops
 from opwright.backends.gpu.source import Source
 from opwright.dtypes import BOOL, DType
 from opwright.graph.sizes import SMALL
-from opwright.kernels.dependence import dependence
+from opwright.kernels.dependence import bit_mask, dependence
 from opwright.kernels.loops import Loops
 from opwright.kernels.nest import Address, Buffer
 from opwright.kernels.passed import passer
@@ -22,7 +22,7 @@ def axes_mask(axes: Sequence[int]) -> int:
 
 def changes(loops: Loops, roots: Sequence[Value]) -> dict[Value, int]:
     """For each value, a bit for each axis along which it changes."""
-    moving = [axes_mask([axis for axis, stride in enumerate(read.strides) if stride]) for read in loops.reads]
+    moving = [bit_mask(read.strides) for read in loops.reads]
     return dependence(roots, lambda value: moving[value.attr])
 
 

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 
 from opwright.backends.gpu.body import Body
 from opwright.backends.gpu.dialect import Dialect
-from opwright.backends.gpu.sort import pointer
 from opwright.backends.gpu.source import THREADS, Launch, Source, ceiling
 from opwright.dtypes import INT64
 from opwright.kernels.loops import Loops
@@ -56,24 +55,24 @@ class _Compaction:
         with self._runs(Body(source, self._loops, self._numbers)) as (_, kept):
             source.do(f"{count} += popcount({kept})")
         total = _running_sum(source, count)[1]
-        source.do(f"if (THREAD == 0) {pointer(source, self._counts, 'i64')}[GROUP] = {total}")
+        source.do(f"if (THREAD == 0) {source.pointer(self._counts, 'i64')}[GROUP] = {total}")
         return source.launch(self._groups, "count the kept points")
 
     def add_up(self) -> Launch:
         source = Source(self._dialect)
-        counts, total, groups = pointer(source, self._counts, "i64"), source.let("i64", "0"), source.word(self._groups)
+        counts, total, groups = source.pointer(self._counts, "i64"), source.let("i64", "0"), source.word(self._groups)
         with source.loop(0, groups, THREADS) as start:
             is_inside = f"{start} + THREAD < {groups}"
             earlier, whole = _running_sum(source, source.let("i64", f"{is_inside} ? {counts}[{start} + THREAD] : 0"))
             source.do(f"if ({is_inside}) {counts}[{start} + THREAD] = {total} + {earlier}", f"{total} += {whole}")
-        source.do(f"if (THREAD == 0) *{pointer(source, self._total, 'i64')} = {total}")
+        source.do(f"if (THREAD == 0) *{source.pointer(self._total, 'i64')} = {total}")
         return source.launch(1, "add the counts up")
 
     def write(self, summary: str) -> Launch:
         """Another queue may change the input after it was counted, so the total is checked again."""
         source = Source(self._dialect)
-        body, total = Body(source, self._loops, self._numbers), pointer(source, self._total, "i64")
-        row = source.let("i64", f"{pointer(source, self._counts, 'i64')}[GROUP]", "row")
+        body, total = Body(source, self._loops, self._numbers), source.pointer(self._total, "i64")
+        row = source.let("i64", f"{source.pointer(self._counts, 'i64')}[GROUP]", "row")
         with self._runs(body) as (start, kept):
             earlier, whole = _running_sum(source, source.let("i64", f"popcount({kept})"))
             mine = source.let("i64", f"{row} + {earlier}", "row")

@@ -106,12 +106,8 @@ def teams_for(nests: Sequence[Rows]) -> Teams:
     if across:
         size = min(tiles, idle, THREADS // min(_WARP, _power_of_two(rows.count)))
     else:  # a row that is read again should be over before it has left the cache
-        size = min(
-            THREADS,
-            max(
-                tiles // (_TILES_EACH if len(nests) == 1 else _REVISITED_TILES_EACH), min(tiles, max(_LEAST_TEAM, idle))
-            ),
-        )
+        tiles_each = _TILES_EACH if len(nests) == 1 else _REVISITED_TILES_EACH
+        size = min(THREADS, max(tiles // tiles_each, min(tiles, max(_LEAST_TEAM, idle))))
     size = _power_of_two(size)
     parts = max(1, min(2 * idle // size, tiles // (size * _TILES_EACH))) if len(nests) == 1 else 1
     part_pieces = ceiling(tiles, parts * size) * size * steps

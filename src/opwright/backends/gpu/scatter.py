@@ -12,7 +12,6 @@ from dataclasses import replace
 
 from opwright.backends.gpu.body import Body, changes, element_at
 from opwright.backends.gpu.dialect import Dialect, stored_name, type_name
-from opwright.backends.gpu.sort import pointer
 from opwright.backends.gpu.source import FULL, THREADS, Launch, Source, ceiling
 from opwright.dtypes import INT64, UINT64
 from opwright.kernels.loops import Loops
@@ -28,56 +27,56 @@ class Scatter:
     """An entry has its destination's key above `item_bits`, and the item's number below."""
 
     def __init__(self, dialect: Dialect, loops: Loops, numbers: Container[Buffer | None]) -> None:
-        self._dialect, self._loops, self._numbers = dialect, loops, numbers
+        self.dialect, self.loops, self.numbers = dialect, loops, numbers
         self._indices = loops.nest.values[1:]
         masks, axes = changes(loops, self._indices), range(len(loops.extents))
-        self._item_axes = [a for a in axes if loops.reduced[a] or any(masks[i] >> a & 1 for i in self._indices)]
-        self._column_axes = [axis for axis in axes if axis not in self._item_axes]
-        self._items, self._columns = self._size(self._item_axes), self._size(self._column_axes)
-        self._kept = [axis for axis in self._item_axes if not loops.reduced[axis]]
+        self.item_axes = [a for a in axes if loops.reduced[a] or any(masks[i] >> a & 1 for i in self._indices)]
+        self.column_axes = [axis for axis in axes if axis not in self.item_axes]
+        self.items, self.columns = self._size(self.item_axes), self._size(self.column_axes)
+        self._kept = [axis for axis in self.item_axes if not loops.reduced[axis]]
         target = loops.nest.written[0]
         self._radices = [target.shape[dimension] for dimension, _ in loops.nest.writes[0].indirect]
-        self._skipped = self._size(self._kept) * math.prod(self._radices)  # the key after the last
-        self.item_bits = (self._items - 1).bit_length()
-        self.entry_bits = self.item_bits + self._skipped.bit_length()
+        self.skipped = self._size(self._kept) * math.prod(self._radices)  # the key after the last
+        self.item_bits = (self.items - 1).bit_length()
+        self.entry_bits = self.item_bits + self.skipped.bit_length()
         if self.entry_bits > 64:
-            raise ValueError(f"a scatter of {self._items} items to {self._skipped} places is too large for a GPU")
-        self.entries = Buffer((self._items,), UINT64)
-        self._chunk = min(max(self._items * self._columns // (2 * FULL), _SHORTEST_CHUNK), _LONGEST_CHUNK)
-        self._carries = Buffer((ceiling(self._items, self._chunk), self._columns), target.dtype)
+            raise ValueError(f"a scatter of {self.items} items to {self.skipped} places is too large for a GPU")
+        self.entries = Buffer((self.items,), UINT64)
+        self.chunk = min(max(self.items * self.columns // (2 * FULL), _SHORTEST_CHUNK), _LONGEST_CHUNK)
+        self.carries = Buffer((ceiling(self.items, self.chunk), self.columns), target.dtype)
 
     def _size(self, axes: Sequence[int]) -> int:
-        return math.prod(self._loops.extents[axis] for axis in axes)
+        return math.prod(self.loops.extents[axis] for axis in axes)
 
     def _position(self, axes: Sequence[int], unit: int = 1) -> tuple[int, ...]:
         """The strides of a row-major position in the box of `axes`."""
-        return tuple(unit * self._size([a for a in axes if a > axis]) * (axis in axes) for axis in self._item_axes)
+        return tuple(unit * self._size([a for a in axes if a > axis]) * (axis in axes) for axis in self.item_axes)
 
     def listing(self) -> Loops:
         """The nest that writes the entries."""
-        loops, numbers = self._loops, list(self._loops.nest.numbers)
+        loops, numbers = self.loops, list(self.loops.nest.numbers)
 
         def number(value: int) -> Value:
             numbers.append(value)
             return Value("number", INT64, (), len(numbers) - 1)
 
-        reads = [read._replace(strides=tuple(read.strides[axis] for axis in self._item_axes)) for read in loops.reads]
+        reads = [read._replace(strides=tuple(read.strides[axis] for axis in self.item_axes)) for read in loops.reads]
         key, item = (Value("position", INT64, (), len(reads) + i) for i in range(2))
-        reads += [Address(None, 0, self._position(axes), ()) for axes in (self._kept, self._item_axes)]
+        reads += [Address(None, 0, self._position(axes), ()) for axes in (self._kept, self.item_axes)]
         for index, radix in zip(self._indices, self._radices, strict=True):
             key = key * number(radix) + index
         for index in self._indices:
-            key = select(index < 0, number(self._skipped), key)
+            key = select(index < 0, number(self.skipped), key)
         entry = ((key << number(self.item_bits)) | item).view(UINT64)
         nest = replace(loops.nest, effect=Effect("store"), values=(entry,), numbers=numbers)
-        write = Address(self.entries, 0, self._position(self._item_axes, UINT64.itemsize), ())
-        extents = [loops.extents[axis] for axis in self._item_axes]
+        write = Address(self.entries, 0, self._position(self.item_axes, UINT64.itemsize), ())
+        extents = [loops.extents[axis] for axis in self.item_axes]
         if not extents:
             reads, write, extents = [r._replace(strides=(0,)) for r in reads], write._replace(strides=(0,)), [1]
         return Loops(nest, extents, [False] * len(extents), [None] * len(extents), reads, [write])
 
     def launches(self, entries: Buffer, summary: str) -> list[Launch]:
-        groups = ceiling(math.prod(self._carries.shape), THREADS)
+        groups = ceiling(math.prod(self.carries.shape), THREADS)
         runs, carries = _Chunk(self, entries), _Chunk(self, entries)
         runs.combine_runs()
         carries.carry_over()
@@ -85,27 +84,29 @@ class Scatter:
 
 
 class _Chunk:
+    """One column of one chunk, as the code of its thread."""
+
     def __init__(self, scatter: Scatter, entries: Buffer) -> None:
-        self.source = source = Source(scatter._dialect)
-        self.body, self._scatter = Body(source, scatter._loops, scatter._numbers), scatter
+        self.source = source = Source(scatter.dialect)
+        self.body, self._scatter = Body(source, scatter.loops, scatter.numbers), scatter
         self._dtype = self.body.values[0].dtype
         self._thread = source.let("i64", f"(i64)GROUP * {THREADS} + THREAD", "thread")
-        self._columns, self._length = source.word(scatter._columns), source.word(scatter._chunk)
-        self._items, self._bits = source.word(scatter._items), source.word(scatter.item_bits)
-        self._skipped = source.word(scatter._skipped)
+        self._columns, self._length = source.word(scatter.columns), source.word(scatter.chunk)
+        self._items, self._bits = source.word(scatter.items), source.word(scatter.item_bits)
+        self._skipped = source.word(scatter.skipped)
         chunk, column = source.unflattened(self._thread, ["", self._columns])
         self._first = source.let("i64", f"{chunk} * {self._length}", "first")
         source.do(f"if ({self._first} >= {self._items}) return")
-        self.body.move(scatter._column_axes, column)
-        self._entries = pointer(source, entries, "u64")
-        self._carries = pointer(source, scatter._carries, stored_name(self._dtype))
+        self.body.move(scatter.column_axes, column)
+        self._entries = source.pointer(entries, "u64")
+        self._carries = source.pointer(scatter.carries, stored_name(self._dtype))
 
     def _key(self, position: str) -> str:
         return f"(i64)({self._entries}[{position}] >> {self._bits})"
 
     def _enter(self, position: str) -> None:
         item = self.source.let("i64", f"{self._entries}[{position}] & (((u64)1 << {self._bits}) - 1)", "item")
-        self.body.move(self._scatter._item_axes, item)
+        self.body.move(self._scatter.item_axes, item)
 
     def _destination(self) -> str:
         return self.body.address(self.body.loops.writes[0], self.body.values[1:])
@@ -154,10 +155,8 @@ class _Chunk:
             source.do(f"if ({self._key(middle)} == {key}) {low} = {middle}", f"else {high} = {middle}")
         self._enter(first)
         target = element_at(source.let("GLOBAL char*", self._destination(), "target"), self._dtype)
-        total, count = (
-            source.let(type_name(self._dtype), target, "total"),
-            source.let("i64", f"divide({low} - {first}, {length}) + 1"),
-        )
+        total = source.let(type_name(self._dtype), target, "total")
+        count = source.let("i64", f"divide({low} - {first}, {length}) + 1")
         source.line("#pragma unroll 16")
         with source.loop(0, count) as chunk, self.body.print.scope():
             self._combine(total, f"{self._carries}[{self._thread} + {chunk} * {self._columns}]")

@@ -21,14 +21,10 @@ _TILE = _DIGITS * _RUN
 _MOST_GROUPS = 768  # every group adds up the counts of all
 
 
-def pointer(source: Source, buffer: Buffer, kind: str) -> str:
-    return source.let(f"GLOBAL {kind}*", f"(GLOBAL {kind}*){source.buffer(buffer)}", "p")
-
-
 class _Pass:
     def __init__(self, dialect: Dialect, entries: Buffer, counts: Buffer, shift: int) -> None:
         self._source = source = Source(dialect, _DIGITS)
-        self._entries, self._counts = pointer(source, entries, "u64"), pointer(source, counts, "i64")
+        self._entries, self._counts = source.pointer(entries, "u64"), source.pointer(counts, "i64")
         self._shift, self._groups = source.word(shift), counts.shape[0]
         length = source.word(ceiling(entries.shape[0], self._groups * _TILE) * _TILE)
         self._first = source.let("i64", f"GROUP * {length}", "first")
@@ -87,7 +83,7 @@ class _Pass:
 
     def move(self, target: Buffer) -> Launch:
         """A tile is put in order in the group's memory, so that entries with one digit are written together."""
-        source, moved = self._source, pointer(self._source, target, "u64")
+        source, moved = self._source, self._source.pointer(target, "u64")
         everywhere, following = source.let("i64", "0", "everywhere"), source.let("i64", "0", "following")
         source.line("#pragma unroll 16")
         with source.loop(0, source.word(self._groups)) as group:

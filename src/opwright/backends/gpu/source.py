@@ -99,6 +99,10 @@ class Source:
     def buffer(self, buffer: Buffer) -> str:
         return self._buffers.setdefault(buffer, f"b{len(self._buffers)}")
 
+    def pointer(self, buffer: Buffer, kind: str) -> str:
+        """A variable that points to the buffer's elements."""
+        return self.let(f"GLOBAL {kind}*", f"(GLOBAL {kind}*){self.buffer(buffer)}", "p")
+
     def number(self, buffer: Buffer, dtype: DType) -> str:
         return self._numbers.setdefault((buffer, dtype), f"n{len(self._numbers)}")
 

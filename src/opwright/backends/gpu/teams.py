@@ -54,14 +54,8 @@ class _Pass:
     def _skew(self) -> str:
         """How far a row starts into a piece, if pieces are aligned in the array that is read or written first."""
         loops, source = self.body.loops, self.source
-        lead = next(
-            (
-                a
-                for a in (*loops.reads, *loops.writes)
-                if self._is_vector(a) and any(a.strides[i] for i in self.rows.outer)
-            ),
-            None,
-        )
+        vectors = filter(self._is_vector, (*loops.reads, *loops.writes))
+        lead = next((address for address in vectors if any(address.strides[axis] for axis in self.rows.outer)), None)
         if lead is None or len(self.rows.inner) != 1 or self.rows.length <= SMALL:
             return "0"
         steps = [
@@ -81,13 +75,9 @@ class _Pass:
             body.point[axis] = name
         start = body.point[self.last] = source.let("i64", f"{body.point[self.last]} * {self.width} - {self.skew}", "i")
         before_end = f"(1 << (i32)min({body.extent(self.last)} - {start}, (i64){self.width})) - 1"
-        return (
-            "1"
-            if self.width == 1
-            else before_end
-            if self.skew == "0"
-            else f"{before_end} & ~0u << ({piece} ? 0 : {self.skew})"
-        )
+        if self.width == 1:
+            return "1"
+        return before_end if self.skew == "0" else f"{before_end} & ~0u << ({piece} ? 0 : {self.skew})"
 
     @contextmanager
     def _compute(self, loaded: dict[Value, str], filled: str) -> Iterator[tuple[str, list[str]]]:
