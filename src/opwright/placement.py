@@ -7,11 +7,10 @@ import sys
 from typing import Any
 
 from opwright import hosts
+from opwright.backends.vendor.tables import TABLES
 from opwright.hosts import plugins
 from opwright.hosts.foreign import ForeignHost
 from opwright.hosts.numpy import NUMPY
-
-_VENDOR_KINDS = ("npu", "xpu")
 
 
 def _count(kind: str) -> int:
@@ -23,14 +22,14 @@ def _count(kind: str) -> int:
         from opwright.backends.gpu import cuda
 
         return cuda.count()
-    if kind in _VENDOR_KINDS and (module := getattr(sys.modules.get("torch"), kind, None)):
+    if kind in TABLES and (module := getattr(sys.modules.get("torch"), kind, None)):
         return int(module.device_count())
     return len(plugins.devices(kind))
 
 
 def devices() -> list[str]:
     """The devices that can run ops here. An NPU or XPU is listed once PyTorch has been imported."""
-    kinds = ("opencl", "cuda", *_VENDOR_KINDS, *plugins.names())
+    kinds = ("opencl", "cuda", *TABLES, *plugins.names())
     return ["cpu", *[f"{kind}:{index}" for kind in kinds for index in range(_count(kind))]]
 
 
@@ -47,7 +46,7 @@ def host_for(op: str, device: Any, library: str = "numpy") -> Any:
         return importlib.import_module("opwright.hosts.pyopencl").host_at(index)
     if kind == "cuda" and library != "torch" and importlib.util.find_spec("cupy"):
         return importlib.import_module("opwright.hosts.cupy").host_at(index)
-    if kind in ("cuda", *_VENDOR_KINDS) or (is_cpu and library == "torch"):
+    if kind in ("cuda", *TABLES) or (is_cpu and library == "torch"):
         place = importlib.import_module("torch").device("cpu" if is_cpu else f"{kind}:{index}")
         return importlib.import_module("opwright.hosts.torch").host_at(place)
     return NUMPY if is_cpu else plugins.host_at(kind, index)

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from opwright import dtypes as types
 from opwright import overrides
+from opwright.backends.capabilities import COMPACTING_OPS
 from opwright.backends.vendor.tables import TABLES
 from opwright.entry import forget_plans
 from opwright.graph.node import Node
 from opwright.hosts import plugins
 from opwright.ops.define import ELEMENTWISE
-from opwright.registry import kernel, kernel_names, supported_types
+from opwright.registry import forward_name, kernel, kernel_names, supported_types
 from opwright.transforms.function import packed
 from opwright.transforms.record import array_parameters, record_of
 
@@ -104,10 +105,10 @@ def support() -> list[Row]:
     declared = {name: device.capabilities.dtypes for name in plugins.names() for device in plugins.devices(name)[:1]}
     rows = {Row(tuned.name, key.backend, key.layout, key.dtype.name) for key, tuned in overrides.kernels.items()}
     for name in kernel_names():
-        forward = name.removesuffix("_grad").removesuffix("_double")
+        forward = forward_name(name)
         backends = dict.fromkeys(_GENERATED, types.WITH_COMPLEX) | {
             kind: table.types(forward) for kind, table in TABLES.items()
         }
-        for backend, allowed in (backends | (declared if forward not in plugins.LEFT_TO_THE_CPU else {})).items():
+        for backend, allowed in (backends | (declared if forward not in COMPACTING_OPS else {})).items():
             rows |= {Row(name, backend, "any", dtype.name) for dtype in supported_types(name) if dtype in allowed}
     return sorted(rows, key=lambda row: (*row[:3], types.WITH_COMPLEX.index(types.BY_NAME[row.dtype])))

@@ -155,11 +155,16 @@ def kernel(name: str) -> Callable[..., Any]:
     return function
 
 
+def forward_name(name: str) -> str:
+    """The op that a kernel belongs to, such as "exp" for "exp_double_grad"."""
+    return name.removesuffix("_grad").removesuffix("_double")
+
+
 @functools.cache
 def supported_types(name: str) -> Sequence[dtypes.DType]:
     """Found by tracing, so that the table cannot disagree with the op."""
     if name not in OPS:
-        forward = supported_types(name.removesuffix("_grad").removesuffix("_double"))
+        forward = supported_types(forward_name(name))
         return [dtype for dtype in forward if dtype.is_inexact] or dtypes.FLOATING
     if name not in ELEMENTWISE:
         return dtypes.ALL if name in REAL_ONLY else dtypes.WITH_COMPLEX

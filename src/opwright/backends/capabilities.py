@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 from opwright import dtypes
 from opwright.dtypes import DType
 
+# The shapes of their results depend on the data, so plug-ins and vendor libraries leave them to the CPU.
+COMPACTING_OPS = ("nonzero", "argwhere")
+
 
 @dataclass(frozen=True)
 class Capabilities:

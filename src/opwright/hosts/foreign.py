@@ -107,7 +107,7 @@ def _warn_once(message: str) -> None:
     warnings.warn(f"{message}, so it runs on the CPU (OPWRIGHT_FALLBACK=error forbids this)", FallbackWarning, 2)
 
 
-def announce_fallback(message: str, supported: str) -> None:
+def _announce_fallback(message: str, supported: str) -> None:
     policy = os.environ.get("OPWRIGHT_FALLBACK") or "warn"
     if policy not in ("warn", "error"):
         raise ValueError(f"OPWRIGHT_FALLBACK is {policy!r}; set it to 'warn' or 'error', or leave it unset")
@@ -121,8 +121,8 @@ class FallbackPlan:
 
     falls_back = True  # so its results are packed by rows, whatever the job says
 
-    def __init__(self, work: Work, host: ForeignHost, lack: str, supported: str) -> None:
-        self._work, self._host, self._supported = work, host, supported
+    def __init__(self, work: Work, host: ForeignHost, lack: str) -> None:
+        self._work, self._host, self._supported = work, host, ", ".join(map(str, host.capabilities.dtypes))
         self._message = f"{work.op}: {host.name} has no kernel for {lack}"
         moved = replace(work, host=NUMPY, form=Apply(None, work.recording.outputs), captured=())
         moved.inputs, moved.out = [*map(row_major, work.inputs)], work.out and row_major(work.out)
@@ -132,7 +132,7 @@ class FallbackPlan:
         return self._host.to_numpy(thing).copy("C") if self._host.owns(thing) else thing
 
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
-        announce_fallback(self._message, self._supported)
+        _announce_fallback(self._message, self._supported)
         given = map(self._downloaded, (*operands, *self._work.captured))
         results = self._plan((), self._downloaded(out), accumulate, *given)
         arrays = [self._host.from_numpy(array.copy("C")) for array in results]

@@ -37,7 +37,7 @@ class GpuHost(ForeignHost):
     def plan(self, work: Work) -> Plan:
         plan = GpuPlan(work, self)
         if FLOAT64 not in self.capabilities.dtypes and plan.uses_float64:
-            return FallbackPlan(work, self, "float64", ", ".join(map(str, self.capabilities.dtypes)))
+            return FallbackPlan(work, self, "float64")
         return plan.compiled()
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from opwright import dtypes, plugin
+from opwright.backends.capabilities import COMPACTING_OPS
 from opwright.backends.exported import exported
 from opwright.graph import promotion
 from opwright.graph.external import Destination
@@ -21,8 +22,6 @@ from opwright.kernels.packing import row_major
 from opwright.kernels.printer import spell_nest
 from opwright.kernels.space import extremes
 from opwright.maths.scalar import rounded
-
-LEFT_TO_THE_CPU = ("nonzero", "argwhere")
 
 
 @functools.cache
@@ -77,14 +76,15 @@ class PluginHost(ForeignHost):
         return self.wrapped(memory, row_major(NUMPY.describe("to_device", array)))
 
     def plan(self, work: Work) -> Plan:
-        supported, plan = ", ".join(map(str, self.capabilities.dtypes)), None
         if work.uses_complex:
-            return FallbackPlan(work, self, "complex numbers", supported)
-        if all(nest.effect.kind in ("store", "reduce", "scatter", "require") for nest in work.job.nests):
-            plan = _PluginPlan(work, self)
-        lacks = [dtype.name for dtype in dtypes.FLOATING if dtype not in self.capabilities.dtypes]
-        lacks = [name for name in lacks if name in plan.types] if plan else [" or ".join(LEFT_TO_THE_CPU)]
-        return plan.compiled() if plan and not lacks else FallbackPlan(work, self, lacks[0], supported)
+            return FallbackPlan(work, self, "complex numbers")
+        if any(nest.effect.kind == "compact" for nest in work.job.nests):
+            return FallbackPlan(work, self, " or ".join(COMPACTING_OPS))
+        plan = _PluginPlan(work, self)
+        for dtype in dtypes.FLOATING:
+            if dtype not in self.capabilities.dtypes and dtype.name in plan.types:
+                return FallbackPlan(work, self, dtype.name)
+        return plan.compiled()
 
 
 class _PluginPlan:

@@ -33,7 +33,7 @@ class VendorHost(ForeignHost):
                 raise Lack("complex numbers")
             return _VendorPlan(work, self)
         except Lack as lack:
-            return FallbackPlan(work, self, str(lack), ", ".join(map(str, self.capabilities.dtypes)))
+            return FallbackPlan(work, self, str(lack))
 
 
 class _VendorPlan:
