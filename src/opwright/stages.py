@@ -11,7 +11,7 @@ from opwright.graph import sizes
 from opwright.graph.context import Check
 from opwright.graph.external import Call
 from opwright.graph.node import Node, walk
-from opwright.graph.recording import OUT, Apply, Output, Recording, assembled
+from opwright.graph.recording import OUT, Apply, Output, Recording, assembled, nodes_of
 from opwright.graph.simplify import simplify
 from opwright.hosts.host import Plan, Work
 from opwright.kernels.nest import Buffer
@@ -26,12 +26,8 @@ class _Stage(NamedTuple):
     explain: Callable[[bool], str]
 
 
-def _checked(checks: Sequence[Check]) -> list[Node]:
-    return [node for check in checks for node in (check.bad, check.values)]
-
-
 def _graph(recording: Recording) -> list[Node]:
-    return walk([*[output.node for output in recording.outputs], *_checked(recording.checks)])
+    return walk(nodes_of(recording.outputs, recording.checks))
 
 
 def has_stages(recording: Recording) -> bool:
@@ -65,7 +61,7 @@ def _packed(work: Work, node: Node, array: Any) -> Any:
         )
     if not found.swapped and is_row_major(found):
         return array
-    recording = Recording(None, [Output(Node("input", node.shape, node.dtype, (), 0))], [], [], False)
+    recording = Recording(None, [Output(Node("input", node.shape, node.dtype, (), 0))])
     copying = Work(work.op, work.host, recording, recording.outputs[0], [found], packed=1)
     return work.host.plan(copying)((), None, False, array)
 
@@ -99,13 +95,13 @@ class _StagedPlan:
         self, outputs: Sequence[Output], checks: Sequence[Check] = (), out: Buffer | None = None
     ) -> tuple[Work, list[int]]:
         """The work that computes `outputs` from what is stored so far, and which arrays it takes."""
-        work, wanted = self._work, [*[output.node for output in outputs], *_checked(checks)]
+        work, wanted = self._work, nodes_of(outputs, checks)
         taken = [node for node in self._unstored(wanted) if node in self._slots]
         slots = [self._slots[node] for node in taken]
         inputs = {node: Node("input", node.shape, node.dtype, (), i) for i, node in enumerate(taken)}
         nodes = iter(simplify(wanted, inputs))
         moved = [replace(output, node=next(nodes)) for output in outputs]
-        recording = Recording(None, moved, [Check(next(nodes), next(nodes), c.error) for c in checks], [], False)
+        recording = Recording(None, moved, [Check(next(nodes), next(nodes), c.error) for c in checks])
         buffers = [replace(self._buffers[slot], role="input", position=i) for i, slot in enumerate(slots)]
         numbers = frozenset(i for i, slot in enumerate(slots) if slot in work.numbers)
         return Work(work.op, work.host, recording, Apply(None, moved), buffers, numbers, out), slots

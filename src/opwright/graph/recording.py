@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,8 @@ from opwright.graph.simplify import fingerprint, simplify
 from opwright.graph.stencils import gather_stencils
 
 OUT = -1  # the position of `out` among the inputs
-_KINDS = (
-    "bool",
-    "unsigned",
-    "signed",
-    "float",
-    "complex",
-)  # a result may go into an `out` of its own kind or a later one
+# A result may go into an `out` of its own kind or a later one.
+_KINDS = ("bool", "unsigned", "signed", "float", "complex")
 
 
 @dataclass(eq=False)
@@ -85,15 +80,24 @@ class Recording:
 
     form: Any
     outputs: list[Output]
-    checks: list[Check]
-    captured: list[Any]
-    read_a_number: bool  # whether the graph holds only for the value that a Python number had
+    checks: list[Check] = field(default_factory=list)
+    captured: list[Any] = field(default_factory=list)
+    read_a_number: bool = False  # whether the graph holds only for the value that a Python number had
+
+    @property
+    def computed(self) -> list[Node]:
+        """What every call computes. A check's values are needed only once it has failed."""
+        return [*[output.node for output in self.outputs], *[check.bad for check in self.checks]]
 
     @property
     def fingerprint(self) -> Hashable:
-        nodes = [*[output.node for output in self.outputs], *[check.bad for check in self.checks]]
         errors = [str(check.error((0,) * check.bad.ndim, 0)) for check in self.checks]  # each names its own op
-        return fingerprint(nodes), tuple([output.read_only for output in self.outputs]), *errors
+        return fingerprint(self.computed), tuple([output.read_only for output in self.outputs]), *errors
+
+
+def nodes_of(outputs: Sequence[Output], checks: Sequence[Check]) -> list[Node]:
+    """The outputs' nodes, and then the two of each check."""
+    return [*[output.node for output in outputs], *[node for check in checks for node in (check.bad, check.values)]]
 
 
 def require_kind(op: str, name: str, values: Node, target_name: str, target: Node) -> None:
@@ -143,8 +147,7 @@ def record(
     with context.tracing(trace):
         form = form_of(function())
     outputs = list(dict.fromkeys(_outputs(form)))
-    checked = [node for check in trace.checks for node in (check.bad, check.values)]
-    simple = simplify([*[output.node for output in outputs], *checked])
+    simple = simplify(nodes_of(outputs, trace.checks))
     with context.tracing(trace):
         simple = gather_stencils(simple)
     for output, node in zip(outputs, simple, strict=False):

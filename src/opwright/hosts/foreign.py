@@ -76,7 +76,7 @@ class ForeignHost:
         source, target = (as_parts(buffer) if buffer.dtype.is_complex else buffer for buffer in (source, target))
         bits = dtypes.unsigned(source.dtype.bits)
         output = Output(Node("input", source.shape, bits, (), 0))
-        work = Work("copy", self, Recording(None, [output], [], [], False), output, [replace(source, dtype=bits)])
+        work = Work("copy", self, Recording(None, [output]), output, [replace(source, dtype=bits)])
         work.out = replace(target, dtype=bits, role="out")
         self.plan(work)((), out, False, values)
 

@@ -75,14 +75,13 @@ class Work:
 
     @property
     def uses_complex(self) -> bool:
-        roots = [*[output.node for output in self.recording.outputs], *[check.bad for check in self.recording.checks]]
-        return any(node.dtype.is_complex for node in walk(roots))
+        return any(node.dtype.is_complex for node in walk(self.recording.computed))
 
     def raise_first(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> NoReturn:
         """A kernel reports only that a check failed, so compute each check's arrays to say where."""
         for check in self.recording.checks:
             outputs = [Output(check.bad), Output(check.values)]
-            recording = Recording(None, outputs, [], [], False)
+            recording = Recording(None, outputs)
             work = replace(self, recording=recording, form=Apply(None, outputs), out=None, whole=False)
             bad, values = map(self.host.to_numpy, self.host.plan(work)((), None, False, *operands))
             if bad.any():

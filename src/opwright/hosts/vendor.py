@@ -40,9 +40,7 @@ class _VendorPlan:
     def __init__(self, work: Work, host: VendorHost) -> None:
         self._work, self._host = work, host
         self._program = Program(host.library, host.table, len(work.inputs) + 1)
-        translation, recording = Translation(self._program, work.numbers), work.recording
-        self._wanted = [translation.result(output.node) for output in recording.outputs]
-        self._wanted += [translation.result(check.bad) for check in recording.checks]
+        self._wanted = list(map(Translation(self._program, work.numbers).result, work.recording.computed))
 
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
         work, host = self._work, self._host
