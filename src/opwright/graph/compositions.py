@@ -68,6 +68,10 @@ def tensordot(a: Any, b: Any, axes: Any = 2, axis: Any = None) -> Any:
     return apply("einsum", f"{left},{''.join(right)}->{''.join(kept)}", a, b)
 
 
+def ceil(x: Any) -> Any:
+    return -apply("floor", -x)
+
+
 def rint(x: Any) -> Any:
     """The nearest integer, with ties to the even one."""
     below = apply("floor", x)

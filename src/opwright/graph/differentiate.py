@@ -308,6 +308,21 @@ def _is_elementwise(y: Node, x: Node) -> bool:
     return y in active and all(node.op == "map" for node in order) and y.shape == x.shape
 
 
+def _through_all_results(node: Node, ct: Cotangent, active: set[Node], totals: _Totals) -> None:
+    """The last of an op's results takes the cotangents of the others along, so that its rule runs once."""
+    results, vjp = node.attr.together
+    given = [ct if result is node else totals.pop(result, None) for result in results]
+    seed = alias(ct.value)
+    joints = vjp([seed if each is ct else each.value if each else None for each in given])
+    has_one_mask = ct.mask is not None and sum(each is not None for each in given) == 1
+    for operand, joint in zip(node.args[1:], joints, strict=True):
+        if joint is not None and operand in active:
+            if has_one_mask and _is_elementwise(joint, seed):
+                totals.add(operand, Cotangent(OPS["where"](ct.mask, _like(joint, operand), 0), ct.mask))
+            else:
+                totals.add(operand, Cotangent(_like(joint, operand)))
+
+
 def _through_rule(node: Node, ct: Cotangent, active: set[Node], totals: _Totals) -> None:
     rule: Rule = node.attr
     operands = node.args[1:]
@@ -317,17 +332,7 @@ def _through_rule(node: Node, ct: Cotangent, active: set[Node], totals: _Totals)
                 totals.add(operand, masked)
         return
     if rule.together:
-        results, vjp = rule.together
-        given = [ct if result is node else totals.pop(result, None) for result in results]
-        seed = alias(ct.value)
-        joints = vjp([seed if each is ct else each.value if each else None for each in given])
-        has_one_mask = ct.mask is not None and sum(each is not None for each in given) == 1
-        for operand, joint in zip(operands, joints, strict=True):
-            if joint is not None and operand in active:
-                if has_one_mask and _is_elementwise(joint, seed):
-                    totals.add(operand, Cotangent(OPS["where"](ct.mask, _like(joint, operand), 0), ct.mask))
-                else:
-                    totals.add(operand, Cotangent(_like(joint, operand)))
+        _through_all_results(node, ct, active, totals)
         return
     if rule.vjp:
         masks: Tangents = [None] * len(operands)

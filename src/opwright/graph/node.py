@@ -12,6 +12,7 @@
 | reduce   | operands, of one shape  | (`Reducer`, axes); the reduced axes stay, with extent 1       |
 | state    | a reduce                | which item of the reducer's state                             |
 | scatter  | base, updates, indices  | (a `Pick` for each axis of the base, how to combine)          |
+| compact  | mask                    | which axis's coordinates of its true elements; None for all   |
 | external | operands                | the Python function that computes it from stored arrays       |
 | derived  | result, operands        | the `Rule` that differentiates the result                     |
 """

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from opwright.dtypes import BOOL, INT64, UINT64, DType
 from opwright.graph import context, shapes
 from opwright.graph.context import Check
+from opwright.graph.elementwise import TypeRule
 from opwright.graph.node import Node
 from opwright.maths.scalar import Value, select
 from opwright.ops.define import helper
@@ -37,7 +38,7 @@ def _is_bad_index(index: Value, extent: Value) -> Value:
     return ~_inside(_from_either_end(index, extent), extent)
 
 
-def _giving(result: DType) -> Callable[[str, Sequence[Node]], tuple[Sequence[DType], DType]]:
+def _giving(result: DType) -> TypeRule:
     return lambda op, nodes: ([nodes[0].dtype, INT64], result)
 
 
