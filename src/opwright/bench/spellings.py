@@ -33,18 +33,24 @@ def _torch_prod(x: Any, axis: Any) -> Any:
     return functools.reduce(type(x).prod, sorted(axis, reverse=True), x)
 
 
-def _along_one_axis(path: str, most: float = math.inf) -> Callable[[Any], Function]:
+def _along_one_axis(path: str) -> Callable[[Any], Function]:
     def spelled(library: Any) -> Function:
         function = operator.attrgetter(path)(library)
-
-        def along(x: Any, axis: Any) -> Any:
-            if most < math.inf and math.prod(x.shape) * math.prod(x.shape[i] for i in _axes(x, axis)) > most:
-                raise NotImplementedError("its time grows with the square of the axis, to minutes")
-            return function(x.reshape([-1]), 0).reshape(x.shape) if axis is None else function(x, axis)
-
-        return along
+        return lambda x, axis: function(x.reshape([-1]), 0).reshape(x.shape) if axis is None else function(x, axis)
 
     return spelled
+
+
+def _unless_slow(spelled: Callable[[Any], Function], gradient_only: bool = False) -> Callable[[Any], Function]:
+    """For Paddle's ops whose time grows with the square of the axis, to hours."""
+
+    def guarded(function: Function, x: Any, axis: Any) -> Any:
+        is_quadratic = not (gradient_only and x.stop_gradient)
+        if is_quadratic and math.prod(x.shape) * math.prod(x.shape[i] for i in _axes(x, axis)) > 10_000_000:
+            raise NotImplementedError
+        return function(x, axis)
+
+    return lambda paddle: functools.partial(guarded, spelled(paddle))
 
 
 def _numpy_scatter(x: Any, index: Any, updates: Any, axis: int = 0, ufunc: Any = np.add) -> Any:
@@ -130,8 +136,8 @@ _FORMS: dict[str, dict[str, Form]] = {
         "torch": lambda torch: lambda x, axis: torch.var(x, axis, correction=0),
         "paddle": lambda paddle: lambda x, axis: paddle.var(x, axis, False),
     },
-    "max": {"numpy": "maximum.reduce", "torch": "amax"},
-    "min": {"numpy": "minimum.reduce", "torch": "amin"},
+    "max": {"numpy": "maximum.reduce", "torch": "amax", "paddle": _unless_slow(operator.attrgetter("max"), True)},
+    "min": {"numpy": "minimum.reduce", "torch": "amin", "paddle": _unless_slow(operator.attrgetter("min"), True)},
     "argmax": {"numpy": "ndarray.argmax"},
     "argmin": {"numpy": "ndarray.argmin"},
     "any": {"numpy": "logical_or.reduce"},
@@ -158,7 +164,7 @@ _FORMS: dict[str, dict[str, Form]] = {
         **_NEURAL,
         "scipy": "{}",
         "torch": _along_one_axis("log_softmax"),
-        "paddle": _along_one_axis("nn.functional.log_softmax", 10_000_000),
+        "paddle": _unless_slow(_along_one_axis("nn.functional.log_softmax")),
     },
     "take": {
         "numpy": "ndarray.take",
