@@ -211,6 +211,7 @@ def _changing_things(monkeypatch):
     monkeypatch.setitem(sys.modules, "package", types.ModuleType("package"))
     monkeypatch.setitem(sys.modules, "package.inner", module)
     get, settings, holder = mapping.get, Settings(), Holder()
+    bound = functools.partial(defaulted, factor=1.0)
     return {
         "closure": (ow.op(lambda x: x * number), rebind),
         "array": (ow.op(lambda x: x * (array + 0)), lambda: array.fill(3)),
@@ -227,6 +228,7 @@ def _changing_things(monkeypatch):
         "named tuple": (functools.partial(ow.op(lambda h, x: x * h.factor()), holder), rebind),
         "default": (ow.op(defaulted), lambda: defaulted.__kwdefaults__.update(factor=3.0)),
         "partial": (ow.op(functools.partial(np.multiply, array)), lambda: array.fill(3)),
+        "keyword of a partial": (ow.op(lambda x: bound(x)), lambda: bound.keywords.update(factor=3.0)),
         "enum": (ow.op(lambda x: x * mode.factor()), rebind),
         "import": (ow.op(imports), lambda: setattr(module, "factor", 3.0)),
         "attribute of an op": (ow.op(lambda x: x * tagged.factor), lambda: setattr(tagged, "factor", 3.0)),
@@ -276,6 +278,27 @@ def test_a_list_that_every_trace_changes():
     f = ow.op(lambda x: seen.append(0) or x * len(seen))
     for count in range(1, 20):
         assert_array_equal(f(X), count * X)
+
+
+def test_a_list_that_a_trace_changes_and_the_caller_restores():
+    queue = []
+    f = ow.op(lambda x: x * queue.pop(0))
+    for factor in (2.0, 2.0, 3.0):
+        queue.append(factor)
+        assert_array_equal(f(X), factor * X)
+
+
+def test_an_op_on_a_familiar_structure_may_close_over_a_traced_value():
+    weight = 2.0
+    f = ow.op(lambda p: p["x"] * weight)
+    f({"x": X}), f({"x": X})
+
+    def loss(w):
+        nonlocal weight
+        weight = w
+        return f({"x": X}).sum()
+
+    assert_allclose(ow.grad(loss)(np.array(3.0)), X.sum(), rtol=1e-6)
 
 
 def test_a_global_that_comes_to_hide_a_builtin(monkeypatch):

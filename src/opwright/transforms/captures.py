@@ -56,6 +56,14 @@ def _contents(cell: CellType) -> Any:
         return _Missing
 
 
+def _encoded(guards: list[tuple[Guard, Any, Any, Any]]) -> tuple[bytes, Any]:
+    words = [(kind, *[0 if x is _Missing else id(x) for x in objects]) for kind, *objects in guards]
+    return array.array("Q", itertools.chain(*words)).tobytes(), guards
+
+
+BROKEN = _encoded([(Guard.CELL, CellType(), None, None)])  # guards that never hold
+
+
 class Captures:
     """`is_fixed` says whether all is immutable or watched. If so, a trace holds for as long as `is_unchanged()`."""
 
@@ -78,8 +86,7 @@ class Captures:
             for space, name in pending:
                 done.add((id(space), name))
                 self._watch(space, name)
-        words = [(kind, *[0 if x is _Missing else id(x) for x in objects]) for kind, *objects in self._guards]
-        self.guards = array.array("Q", itertools.chain(*words)).tobytes(), self._guards
+        self.guards = _encoded(self._guards)
         self.is_unchanged = runtime().bind("guards_hold", self.guards)
 
     def _watch(self, space: Mapping[str, Any], name: str) -> None:
@@ -109,7 +116,8 @@ class Captures:
         elif isinstance(thing, type) and thing.__bases__ == (tuple,) and not is_library:
             self.is_fixed &= all(map(_is_generated, vars(thing).values()))  # a named tuple without methods
         elif isinstance(thing, functools.partial):
-            self._visit((thing.func, thing.args, tuple(thing.keywords.values())))
+            self._visit((thing.func, thing.args))
+            self._visit_container(thing.keywords)
         elif isinstance(thing, BuiltinFunctionType) and not isinstance(thing.__self__, ModuleType | type | None):
             self._visit(thing.__self__)  # a bound method, such as a dictionary's get
         elif is_library and (isinstance(thing, ModuleType | BuiltinFunctionType | type) or _is_plain_function(thing)):

@@ -15,7 +15,7 @@ from opwright.graph.node import Node, Operators
 from opwright.graph.traced import Traced
 from opwright.request import NUMBERS
 from opwright.runtime.words import State
-from opwright.transforms.captures import Captures
+from opwright.transforms.captures import BROKEN, Captures
 from opwright.transforms.record import array_parameters
 
 Attributes = tuple[tuple[str, Any], ...]
@@ -122,7 +122,10 @@ class FunctionEntry(Entry):
     ) -> None:
         def function(*arguments: Any) -> Any:
             *nodes, attributes, layout, fixed = arguments
-            return transform(source, nodes, _followed_by(layout, len(nodes), fixed), attributes)
+            result = transform(source, nodes, _followed_by(layout, len(nodes), fixed), attributes)
+            if self._captures and not self._captures.is_unchanged():  # a plan would not change it again
+                self._captures, self._state[State.GUARDS] = None, BROKEN
+            return result
 
         super().__init__(name, function)
         self.source, self.transform, self.remembers, self.arrays = source, transform, remembers, arrays
@@ -173,7 +176,8 @@ class FunctionEntry(Entry):
 
     def _missed(self, key: bytes | None, static: Any, out: Any, accumulate: Any, *args: Any) -> Any:
         leaves: list[Any] = []
-        if self._outlines and static is PLAIN and (layout := self._outlines.get(_outline(args, leaves))):
+        is_outlined = self._outlines and static is PLAIN and not context.is_tracing()
+        if is_outlined and (layout := self._outlines.get(_outline(args, leaves))):
             return self.call(((), layout, ()), out, accumulate, *leaves)
         return super()._missed(key, static, out, accumulate, *args)
 
