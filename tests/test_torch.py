@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 import opwright as ow
 from opwright import dtypes
 from opwright.hosts import compiled
+from opwright.runtime.exchange import Exchange
 
 SCALE = 2.0
 
@@ -173,6 +174,7 @@ def test_torch_func():
     x = normal(5)
     second = torch.func.grad(lambda x: torch.func.grad(lambda x: ow.sin(x).sum())(x).sum())
     torch.testing.assert_close(second(x), -x.sin())
+    torch.testing.assert_close(torch.func.vjp(ow.sin, x)[1](x)[0], x * x.cos())
     with pytest.raises(RuntimeError, match="vmap"):
         torch.vmap(ow.sin)(x)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
@@ -291,6 +293,11 @@ def test_results_and_their_memory_are_released():
         assert (kept == -1).all()
 
     processes.run(child)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="threads are borrowed only there")
+def test_a_library_whose_openmp_is_not_found_lends_no_threads():
+    Exchange((torch.Tensor, torch.Tensor), [], []).borrow_threads("libm.so.6")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="looks at threads through /proc")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._C._functorch import is_functorch_wrapped_tensor
+from torch._C._functorch import is_functorch_wrapped_tensor, unwrap_if_dead
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
@@ -92,6 +92,7 @@ class TorchHost(ForeignHost):
     def adopt(self, op: str, thing: Any) -> Any:
         if not self.owns(thing):
             return super().adopt(op, thing)
+        thing = unwrap_if_dead(thing)  # the pullback of torch.func.vjp runs after its transform has ended
         if thing.layout is not torch.strided or thing.is_nested or (thing._python_dispatch and not is_fake(thing)):
             raise TypeError(f"{op}: this {type(thing).__name__} has no plain memory; pass a dense, ordinary tensor")
         if _is_traced_by_example(thing):

@@ -89,7 +89,11 @@ class Exchange:
 
         A forked child has lost them without OpenMP's knowing, and would wait for them for ever.
         """
-        library = ctypes.CDLL(extension)
-        for position, name in () if _is_forked() else _OPENMP.items():
-            self._words[position] = ctypes.cast(library[name], ctypes.c_void_p).value or 0
+        try:
+            library = ctypes.CDLL(extension)
+            functions = {} if _is_forked() else {position: library[name] for position, name in _OPENMP.items()}
+        except (OSError, AttributeError):  # /proc is not mounted, or OpenMP is linked in and hidden
+            return
+        for position, function in functions.items():
+            self._words[position] = ctypes.cast(function, ctypes.c_void_p).value or 0
         os.register_at_fork(after_in_child=functools.partial(self._words.__setitem__, Library.PARALLEL, 0))
