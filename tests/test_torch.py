@@ -243,6 +243,25 @@ def test_backward_never_uses_a_stale_rule():
     assert slopes() == [[5] * 3] * 3
 
 
+@pytest.mark.parametrize("is_attribute", [True, False])
+def test_a_rule_that_ran_while_a_list_was_changed_leaves_no_stale_plan(is_attribute):
+    x, factors = normal(3, grad=True), [2.0]
+    f = ow.op(lambda x, *, given=None: x * x)
+    if is_attribute:
+        f.vjp(lambda primals, y, cotangent, *, given: cotangent * given[0])
+    else:
+        f.vjp(lambda primals, y, cotangent, *, given: cotangent * factors[0])
+
+    def loss():
+        return f(x, given=factors if is_attribute else None).sum()
+
+    pending, factors[0] = [loss(), loss()], 3.0
+    for earlier in pending:
+        torch.autograd.grad(earlier, x)
+    factors[0] = 2.0
+    assert torch.autograd.grad(loss(), x)[0].tolist() == [2] * 3
+
+
 def test_a_result_that_passes_no_gradient_is_outside_autograd():
     x = normal(3, grad=True)
     assert not ow.stop_gradient(x).requires_grad

@@ -102,6 +102,7 @@ class Entry:
         self.name, self.function, self.is_elementwise = name, function, elementwise
         self._is_first_call = shares_plans  # such an entry is often used once, so its own plan is not yet worthwhile
         self.call: Callable[..., Any] = self._first_call
+        self.is_unchanged: Callable[[], bool] = lambda: True  # of what the function reads besides its arguments
         self._state: list[Any] = [{}, self._missed, _NO_PLAN, elementwise, None, None]
         self._described: dict[Hashable, Plan] = {}  # for the calls that generated code cannot describe
         self._shortcuts: dict[bytes, tuple[Any, ...]] = {}  # for other libraries' tensors
@@ -123,7 +124,7 @@ class Entry:
 
     def is_repeatable(self, static: Any) -> bool:
         """Whether tracing again would give the same graph."""
-        return True
+        return self.is_unchanged()
 
     def _missed(self, key: bytes | None, static: Any, out: Any, accumulate: Any, *operands: Any) -> Any:
         if self._described and (plan := self._described.get(_quick(key, static, out, accumulate, operands))):
@@ -179,9 +180,10 @@ class Entry:
         if plan is None:
             if key and key[0] == KEY_IS_FLAT and description:
                 request.flatten(_FLAT_EXAMPLE)
+            kept = _copied(static) if spelling else static  # a rule may look at a list long after this call
             recording = request.record(
                 lambda *nodes: self._applied(
-                    [as_node(baked[i]) if i in baked else n for i, n in enumerate(nodes)], static
+                    [as_node(baked[i]) if i in baked else n for i, n in enumerate(nodes)], kept
                 )
             )
             # An error must give the position in the real shape, and an external function must see that shape.
@@ -193,7 +195,7 @@ class Entry:
             if not description or recording.read_a_number or is_first_call:
                 return self._run_once(request, recording)
             if request.needs_gradient:
-                plan = RecordedPlan(request, recording, self._shared_plan(request, recording), _backward)
+                plan = RecordedPlan(request, recording, self._shared_plan(request, recording), self._backward)
             else:
                 plan = request.plan(recording, recording.form, True, self.is_elementwise)
             if key and isinstance(plan, CpuPlan):
@@ -223,7 +225,7 @@ class Entry:
         plan = self._shared_plan(request, recording)
         if request.needs_gradient:
             operands = request.operands[: len(request.operands) - len(recording.captured)]
-            return RecordedPlan(request, recording, plan, _backward)((), None, False, *operands)
+            return RecordedPlan(request, recording, plan, self._backward)((), None, False, *operands)
         arrays = plan((), request.out, request.accumulate, *request.operands)
         return assembled(recording.form, dict(zip(recording.outputs, arrays, strict=True)), request.operands)
 
@@ -237,9 +239,11 @@ class Entry:
             _remember(_by_fingerprint, key, plan)
         return plan
 
-
-def _backward(name: str, function: Callable[..., Any]) -> Entry:
-    return Entry(name, function, shares_plans=True)
+    def _backward(self, name: str, function: Callable[..., Any]) -> Entry:
+        """Rules are traced later, and their plan is kept only if they then read what they would have read now."""
+        backward = Entry(name, function, shares_plans=True)
+        backward.is_unchanged = self.is_unchanged
+        return backward
 
 
 def entry(function: Callable[..., Any]) -> Entry:

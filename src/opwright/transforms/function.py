@@ -155,6 +155,7 @@ class FunctionEntry(Entry):
             captures = Captures(self.source, *self.rules, watches_containers=self._changes <= _MOST_CHANGES)
             self.forget()
             self._captures, self._state[State.GUARDS] = captures, captures.guards
+            self.is_unchanged = captures.is_unchanged
         return captures
 
     def is_repeatable(self, static: Any) -> bool:
