@@ -120,6 +120,8 @@ class FunctionEntry(Entry):
     def __init__(
         self, name: str, source: Callable[..., Any], transform: Transform, remembers: bool, arrays: int | None
     ) -> None:
+        self._captures: Captures | None = None
+
         def function(*arguments: Any) -> Any:
             *nodes, attributes, layout, fixed = arguments
             result = transform(source, nodes, _followed_by(layout, len(nodes), fixed), attributes)
@@ -130,7 +132,6 @@ class FunctionEntry(Entry):
         super().__init__(name, function)
         self.source, self.transform, self.remembers, self.arrays = source, transform, remembers, arrays
         self.rules: tuple[Callable[..., Any], ...] = ()  # a host's autograd keeps their traces with the plans
-        self._captures: Captures | None = None
         self._layouts: dict[Layout, Layout] = {}
         self._outlines: dict[tuple[Any, ...], Layout] = {}
         self._changes = 0
