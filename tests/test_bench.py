@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import opwright as ow
-from opwright.bench import anything, peers, timing
+from opwright.bench import anything, peers, spellings, timing, works
 from opwright.bench.interfaces import OURS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -14,6 +14,12 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 def _numbers(result):
     first = result[0] if isinstance(result, tuple) else result
     return np.asarray(ow.to_numpy(first.detach()) if torch.is_tensor(first) else first).astype(complex).ravel()
+
+
+def test_every_op_is_drawn():
+    drawn = {op for family in works.FAMILIES for op in family.ops if spellings.has_reference(op)}
+    built_in = {name for name in ow.__all__ if ".ops." in getattr(ow, name).__module__}
+    assert built_in - drawn == {"dot", "einsum", "scatter_reduce"}  # as matmul, "scatter sum" and "scatter max"
 
 
 @pytest.mark.parametrize("seed", range(100))

@@ -331,7 +331,7 @@ def check():
     import opwright as ow
     assert (ow.exp(x).numpy().view("int32") == 3940).all()
 
-def in_child():
+def in_child(check=check):
     if (pid := os.fork()) == 0:
         faulthandler.dump_traceback_later(60, exit=True)
         check()
@@ -344,5 +344,7 @@ for _ in range(20):
     check()
 assert len(os.listdir("/proc/self/task")) == threads
 in_child()
+check()
+in_child(lambda: (x + x).sum())  # PyTorch's own ops, which would hang if its threads had been left running
 """
     subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"OPWRIGHT_NUM_THREADS": "2"})

@@ -14,7 +14,7 @@ from opwright.graph import differentiate, shapes, trees
 from opwright.graph.node import Node, walk
 from opwright.graph.recording import Apply, Output, Recording, assembled
 from opwright.hosts.host import Plan
-from opwright.request import NUMBERS, Request
+from opwright.request import Request, is_bare
 
 
 def _gradients(op: str, result: Any, *arguments: Any) -> tuple[Node | None, ...]:
@@ -71,7 +71,7 @@ class RecordedPlan:
             return call((needs,), None, False, *operands, *cotangents)
 
         forward = functools.partial(getattr(plan, "direct", None) or plan, (), None, False)
-        is_array = [not (operand is None or type(operand) in NUMBERS) for operand in request.operands]
+        is_array = [not is_bare(operand) for operand in request.operands]
         self._run = run = host.recording(forward, backward, is_array)
         if type(recording.form) is Output and not self._constants and not recording.captured:
             self.direct = lambda static, out, accumulate, *operands: run(*operands)[0]

@@ -18,7 +18,7 @@ from opwright.graph.node import OPS, Operators
 from opwright.graph.recording import Apply, Recording, assembled
 from opwright.graph.traced import Traced
 from opwright.hosts.host import Plan
-from opwright.request import NUMBERS, Request
+from opwright.request import NUMBERS, Request, is_bare
 from opwright.runtime.native import runtime
 from opwright.runtime.plan import CpuPlan
 from opwright.runtime.words import KEY_IS_FLAT, State
@@ -109,6 +109,11 @@ class Entry:
         self._exchanges: set[Any] = set()
         _entries.add(self)
 
+    @property
+    def owner(self) -> Hashable:
+        """What a kernel is registered for."""
+        return self.name
+
     def bound(self) -> Callable[..., Any]:
         self.call = runtime().bind("dispatch", self._state)
         return self.call
@@ -141,7 +146,7 @@ class Entry:
                 return self.traced(static, out, bool(accumulate), operands, boxes)
         host = hosts.host_of(self.name, (out, *operands))
         plain_out = None if out is None else host.adopt_out(self.name, out)
-        plain = [o if o is None or type(o) in NUMBERS else host.adopt(self.name, o) for o in operands]
+        plain = [o if is_bare(o) else host.adopt(self.name, o) for o in operands]
         spelling = _spelling(static) if self.is_repeatable(static) else None
         known = spelling and (_statics.get(spelling) or _remember(_statics, spelling, _copied(static), _MOST_STATICS))
         # Generated code tells attributes apart by identity, so call again with the ones that it has seen.
@@ -155,8 +160,7 @@ class Entry:
 
     def _applied(self, nodes: Sequence[Any], static: Any) -> Any:
         result = self.function(*nodes, *static)
-        owner = self if hasattr(self, "source") else self.name  # a user's op may have a built-in op's name
-        return overrides.overridden(owner, nodes, static, result) if overrides.kernels else result
+        return overrides.overridden(self.owner, nodes, static, result) if overrides.kernels else result
 
     def traced(self, static: Any, out: Any, accumulate: bool, operands: Sequence[Any], boxes: bool) -> Any:
         nodes = [None if o is None else traced.unboxed(o) for o in operands]
@@ -174,7 +178,7 @@ class Entry:
             for position in overwritten:
                 operands[position] = copy(operands[position])
             return self.call(static, out, request.accumulate, *operands)
-        classes = [(type(o), o < 0, max(o, ~o).bit_length()) if type(o) is int else type(o) for o in operands]
+        classes = [hosts.integer_class(o) if type(o) is int else type(o) for o in operands]
         description = spelling and not baked and (spelling, request.signature, request.needs_gradient, *classes)
         plan = self._described.get(description)
         if plan is None:

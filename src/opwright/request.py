@@ -25,6 +25,11 @@ from opwright.stages import plan_for
 NUMBERS = (bool, int, float, complex)
 
 
+def is_bare(operand: Any) -> bool:
+    """Whether it is a Python number or None, which belong to no host."""
+    return operand is None or type(operand) in NUMBERS
+
+
 def _is_baked(thing: Any, host: Host) -> bool:
     """Whether a number cannot be passed at run time, and so is part of the graph."""
     if type(thing) is complex:
@@ -63,7 +68,7 @@ class Request:
             raise ValueError(f"{op}: several elements of out share their memory; pass an array that has its own")
 
     def _describe(self, operand: Any, position: int) -> Buffer:
-        if operand is None or type(operand) in NUMBERS:
+        if is_bare(operand):
             return Buffer((), number_type(operand), (), "input", position)
         return replace(self.host.describe(self.op, operand), position=position)
 
@@ -75,7 +80,7 @@ class Request:
         low, high = extremes(self.target, first)
         found = []
         for operand, buffer in zip(self.operands, self.inputs, strict=True):
-            if operand is None or type(operand) in NUMBERS or not buffer.nbytes:
+            if is_bare(operand) or not buffer.nbytes:
                 continue
             other, start = self.host.address(operand)
             begin, end = extremes(buffer, start)
@@ -132,7 +137,7 @@ class Request:
             is_contiguous.reset(layouts)
 
     def plan(self, recording: Recording, form: Any, keeps_captured: bool, whole: bool = False) -> Plan:
-        numbers = frozenset(i for i, o in enumerate(self.operands) if o is None or type(o) in NUMBERS)
+        numbers = frozenset(i for i, o in enumerate(self.operands) if is_bare(o))
         graph = replace(recording, form=None, captured=[])  # a plan must not keep this call's arrays alive
         work = Work(self.op, self.host, graph, form, self.inputs, numbers, self.target)
         work.captured, work.whole, work.flat_length = recording.captured * keeps_captured, whole, self.flat_length

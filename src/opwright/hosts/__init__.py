@@ -71,10 +71,15 @@ def signatures(operands: Sequence[Any]) -> Hashable:
     return found if all(found) else None
 
 
+def integer_class(number: int) -> Hashable:
+    """Equal for Python integers that the same types can hold."""
+    return number < 0, max(number, ~number).bit_length()
+
+
 @functools.cache
 def _signer(kind: type) -> Callable[[Any], Hashable]:
-    if kind is int:  # which types can hold it
-        return lambda number: (number < 0, (~number if number < 0 else number).bit_length())
+    if kind is int:
+        return integer_class
     if kind in (float, bool, type(None)):
         return type
     return getattr(module_of(kind), "signature", lambda array: None)

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from opwright.backends.gpu.device import Device, Place
 from opwright.backends.gpu.launches import launches
-from opwright.dtypes import FLOAT32, FLOAT64, UINT8, DType
+from opwright.dtypes import FLOAT64, UINT8
 from opwright.graph.recording import Output
 from opwright.hosts.foreign import FallbackPlan, ForeignHost, result_of
 from opwright.hosts.host import Plan, Work
 from opwright.kernels.nest import Buffer
-from opwright.maths.scalar import rounded
+from opwright.maths.scalar import as_word
 
 
 class GpuHost(ForeignHost):
@@ -39,13 +38,6 @@ class GpuHost(ForeignHost):
         if FLOAT64 not in self.capabilities.dtypes and plan.uses_float64:
             return FallbackPlan(work, self, "float64")
         return plan.compiled()
-
-
-def _bits(number: Any, dtype: DType) -> int:
-    if not dtype.is_float:
-        return int(number)
-    packed = struct.pack("<f4x", rounded(number, dtype)) if dtype is FLOAT32 else struct.pack("<d", number)
-    return int.from_bytes(packed, "little", signed=True)
 
 
 class GpuPlan:
@@ -84,7 +76,7 @@ class GpuPlan:
     def _launch(self, part: slice, queue: Any, places: Sequence[Any], given: Sequence[Any]) -> None:
         for run, located, numbers in self._launches[part]:
             buffers = [(places[slot][0], places[slot][1] + offset) for slot, offset in located]
-            run(queue, buffers, [_bits(given[buffer.position], dtype) for buffer, dtype in numbers])
+            run(queue, buffers, [as_word(given[buffer.position], dtype) for buffer, dtype in numbers])
 
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
         host, device, given = self._host, self._device, (*operands, *self._work.captured, out)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import struct
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from opwright.dtypes import BOOL, FLOAT32, INT64, DType
+from opwright.dtypes import BOOL, INT64, DType
 from opwright.graph import shapes, sizes
 from opwright.graph.node import Node, Pick, Shape, walk
 from opwright.kernels import indices
@@ -30,12 +29,6 @@ _MOST_BODIES = 1024
 def _is_baked(number: float) -> bool:
     """Other numbers are arguments of the kernel, so that changing one compiles nothing."""
     return not math.isfinite(number) or (abs(number) <= sizes.SMALL and (2 * number) % 1 == 0)
-
-
-def _bits(number: float, dtype: DType) -> int:
-    if not dtype.is_float:
-        return int(scalar.rounded(number, INT64))
-    return int.from_bytes(struct.pack("<f" if dtype is FLOAT32 else "<d", number), "little", signed=True)
 
 
 def _interned(values: Sequence[Value]) -> tuple[Value, ...]:
@@ -75,7 +68,7 @@ class _NestBuilder:
         key = (repr(exact), dtype)
         if key not in self._constants:
             self._constants[key] = Value("number", dtype, (), len(self.numbers))
-            self.numbers.append(_bits(exact, dtype))
+            self.numbers.append(scalar.as_word(exact, dtype))
         return self._constants[key]
 
     def access(self, buffer: Buffer | None, point: Point) -> tuple[Access, tuple[Value, ...]]:

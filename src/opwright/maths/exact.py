@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from opwright.dtypes import FLOAT64
 from opwright.maths import textbook
-from opwright.maths.scalar import Operand, Value, fma
+from opwright.maths.scalar import Operand, Value, exponent, fma, greater, lesser
 
 
 def two_sum(a: Value, b: Value) -> tuple[Value, Value]:
@@ -47,6 +47,12 @@ def nearest_product(a: Value, b: float) -> tuple[Value, Value]:
     rounder = 1.5 * 2.0**a.dtype.fraction_bits
     shifted = fma(a, b, rounder)
     return shifted.bits, shifted - rounder
+
+
+def binade_of(size: Value) -> Value:
+    """The exponent e of a number from 0 up, within the range in which 2**e and 2**-e are normal."""
+    limit = 2.0 ** (size.dtype.bias - 1)
+    return exponent(lesser(greater(size, 1 / limit), limit))
 
 
 def _compared_twice(x: Value, reach: int) -> Value:

@@ -6,7 +6,8 @@ import math
 from typing import NamedTuple
 
 from opwright.maths import scalar
-from opwright.maths.scalar import Value, copysign, fma, greater, ldexp, lesser, rarely_each, select
+from opwright.maths.exact import binade_of
+from opwright.maths.scalar import Value, copysign, fma, greater, ldexp, rarely_each, select
 
 
 class Pair(NamedTuple):
@@ -67,9 +68,7 @@ def is_moderate(z: Pair) -> Value:
 
 
 def binade(z: Pair) -> Value:
-    """The exponent of the larger part, within the range in which 2**e and 2**-e are normal."""
-    limit = 2.0 ** (z.re.dtype.bias - 1)
-    return scalar.exponent(lesser(greater(larger_part(z), 1 / limit), limit))
+    return binade_of(larger_part(z))
 
 
 def power_of_two(n: Value) -> Value:

@@ -173,6 +173,11 @@ def constant_bits(number: float, dtype: DType) -> int:
     return int.from_bytes(struct.pack("<f" if dtype is FLOAT32 else "<d", number), "little")
 
 
+def as_word(number: float, dtype: DType) -> int:
+    """A number as a kernel's argument: a signed 64-bit word with its bits at the low end."""
+    return int(rounded(constant_bits(rounded(number, dtype), dtype) if dtype.is_float else number, dtypes.INT64))
+
+
 def _alike(*operands: Operand) -> tuple[Value, ...]:
     model = next(operand for operand in operands if isinstance(operand, Value))
     return tuple(map(model.like, operands))

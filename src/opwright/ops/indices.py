@@ -26,6 +26,7 @@ def _from_either_end(index: Value, extent: Value) -> Value:
 
 
 def _position_or_skip(index: Value, extent: Value) -> Value:
+    """The CPU's schedules know this form, and drop its guard once the check has passed."""
     return select(_inside(index.to(INT64), extent), index.to(INT64), -1)
 
 

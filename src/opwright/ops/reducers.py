@@ -6,26 +6,17 @@ import math
 from collections.abc import Callable
 from operator import itemgetter
 
-from opwright.dtypes import FLOAT32, INT64, UINT8, DType
+from opwright.dtypes import FLOAT32, INT64, UINT8
 from opwright.graph.reducer import Monoid, Reducer, State, monoid
 from opwright.maths import combine, exp, scalar
-from opwright.maths.exact import is_beyond, two_sum
+from opwright.maths.exact import binade_of, is_beyond, two_sum
 from opwright.maths.scalar import Value, greater, lesser, rarely_each, select
-
-
-def _lowest(dtype: DType) -> float:
-    return -math.inf if dtype.is_float else dtype.smallest
-
-
-def _highest(dtype: DType) -> float:
-    return math.inf if dtype.is_float else dtype.largest
-
 
 _SUM = monoid(lambda dtype: 0, combine.add)
 _PRODUCT = monoid(lambda dtype: 1, combine.multiply)
 # These two may drop a NaN, which makes them one instruction.
-_GREATEST = monoid(_lowest, lambda total, term: greater(term, total))
-_LEAST = monoid(_highest, lambda total, term: lesser(term, total))
+_GREATEST = monoid(lambda dtype: dtype.ends[0], lambda total, term: greater(term, total))
+_LEAST = monoid(lambda dtype: dtype.ends[1], lambda total, term: lesser(term, total))
 _ANY_NAN = monoid(lambda dtype: 0, lambda total, term: select(term.ne(term), term, total))
 
 
@@ -124,15 +115,9 @@ def _scaled_into(a: State, b: State, factor: Callable[[Value], Value]) -> State:
 LOGSUMEXP = Reducer("logsumexp", _exponentials, lambda a, b: _scaled_into(a, b, exp.exp_nonpositive), 32, 18)
 
 
-def _binade(x: Value) -> Value:
-    """The exponent of x, or that of the nearest normal number whose reciprocal is normal too."""
-    limit = 2.0 ** (x.dtype.bias - 1)
-    return scalar.exponent(lesser(greater(abs(x), 1 / limit), limit))
-
-
 def _squares(x: Value) -> State:
     """(e, high, low), where the last two add up to the sum of (x / 2**e)**2."""
-    binade = _binade(_GREATEST.fold(abs(x))[0])
+    binade = binade_of(_GREATEST.fold(abs(x))[0])
     scaled = x * scalar.ldexp(x.like(1), -binade)
     return binade, *_SUM.fold(scaled * scaled), x.like(0)
 

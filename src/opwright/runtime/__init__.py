@@ -1,1 +1,1 @@
-"""Plans, the generated executor, the kernel cache and the buffer pool."""
+"""Plans, and the generated code that finds and runs them: entry point, executor, threads and buffer pool."""

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from opwright.backends.cpu.code import Cell, Code, Word
+from opwright.backends.cpu.status import Status
 from opwright.backends.cpu.vectors import I32, VOID
 from opwright.runtime import keys, objects
-from opwright.runtime.objects import has_type, is_none, release, retained
-from opwright.runtime.words import Argument, Array, Header, Library, Plan, Result, Slot, State, Status
+from opwright.runtime.objects import called, has_type, is_none, release, retained
+from opwright.runtime.words import Argument, Array, Header, Library, Plan, Result, Slot, State
 
 _NUMPY_TRACE_DOMAIN = 389047  # `numpy.lib.tracemalloc_domain`
 
@@ -137,14 +138,10 @@ def _execute(code: Code) -> None:
             code.give_if(wanted.eq(1) & steps[0].eq(1) & steps[1].eq(Result.ARRAY), arrays[0])
             result.value = code.call("assemble", steps, arguments, arrays)
         with code.when(status.eq(Status.FAILED_CHECK)):
-            result.value = _call(code, objects.tuple_items(holder)[Plan.ON_FAILURE], arguments, count)
+            result.value = called(code, objects.tuple_items(holder)[Plan.ON_FAILURE], arguments, count)
     with code.range(0, wanted) as position:
         release(code, arrays[position])
     code.give(result.value)
-
-
-def _call(code: Code, function: Word, arguments: Word, count: Word) -> Word:
-    return code.call("PyObject_Vectorcall", function, arguments, count, 0)
 
 
 def _dispatch(code: Code) -> None:
@@ -152,7 +149,7 @@ def _dispatch(code: Code) -> None:
     state, arguments, count = code.args
     items = objects.list_items(state)
     with code.when(is_none(items[State.GUARDS]).eq(0)), code.when(code.call("hold", items[State.GUARDS]).eq(0)):
-        answer = _call(code, items[State.ON_CHANGE], arguments, code.word(0))
+        answer = called(code, items[State.ON_CHANGE], arguments, 0)
         code.give_if(answer.eq(0), 0)
         release(code, answer)
     model = Cell(code, 0)
@@ -180,7 +177,7 @@ def _dispatch(code: Code) -> None:
             extended = code.stack((count + 1) * 8)
             extended[0] = spelled.value
             code.call("memcpy", extended + 8, arguments, count * 8)
-            result = _call(code, items[State.ON_MISS], extended, count + 1)
+            result = called(code, items[State.ON_MISS], extended, count + 1)
             release(code, spelled.value)
             code.give(result)
         release(code, spelled.value)

@@ -9,12 +9,12 @@ from llvmlite import ir
 
 from opwright.backends.cpu.code import Cell, Code, Word
 from opwright.backends.cpu.vectors import I32, VOID
+from opwright.graph.shapes import MAX_RANK
 from opwright.runtime import keys, objects
 from opwright.runtime.exchange import Shortcut
-from opwright.runtime.objects import release, retained
+from opwright.runtime.objects import called, release, retained
 from opwright.runtime.words import Argument
 
-_MOST_AXES = 64
 _MOST_ARGUMENTS = 27  # their description is on the stack
 _CPU = 1  # a device type, with index 0
 _VERSION = 1  # 1.0
@@ -53,16 +53,12 @@ def _itemsize(tensor: Word) -> Word:
     return tensor[_Tensor.RANK_AND_TYPE] >> 43 & 31
 
 
-def _call(code: Code, function: Word, arguments: Word, count: Word | int) -> Word:
-    return code.call("PyObject_Vectorcall", function, arguments, count, 0)
-
-
 def _probe(code: Code) -> None:
     """probe(functions, arguments, count): a bit for each function's truth; -1 if one has raised an error."""
     functions, arguments, count = code.args
     bits = Cell(code, 0)
     with code.range(0, objects.length(functions)) as position:
-        answer = _call(code, objects.tuple_items(functions)[position], arguments, count)
+        answer = called(code, objects.tuple_items(functions)[position], arguments, count)
         code.give_if(answer.eq(0), -1)
         bits.value = bits.value * 2 + code.call("PyObject_IsTrue", answer, result=I32).ne(0)
         release(code, answer)
@@ -84,7 +80,7 @@ def _describe_tensors(code: Code) -> None:
                 code.give_if(code.call(interface[_Interface.DESCRIBE_OBJECT], thing, tensor, result=I32), 0)
                 kind, first = tensor[_Tensor.RANK_AND_TYPE], tensor[_Tensor.DATA] + tensor[_Tensor.OFFSET]
                 rank, shape, strides = kind & 0xFFFFFFFF, tensor[_Tensor.SHAPE], tensor[_Tensor.STRIDES]
-                code.give_if((rank > _MOST_AXES) | tensor[_Tensor.DATA].eq(0), 0)
+                code.give_if((rank > MAX_RANK) | tensor[_Tensor.DATA].eq(0), 0)
                 is_unusual, size = (kind >> 32 & 255).eq(_COMPLEX) | is_out, _itemsize(tensor)
                 probes = items[code.select(is_unusual, Shortcut.MORE_FLAGS, Shortcut.FLAGS)]
                 flags = code.call("probe", probes, arguments + position * 8, 1)
@@ -104,7 +100,7 @@ def _describe_tensors(code: Code) -> None:
 def _key(code: Code) -> None:
     """key(static, out, accumulate, *operands): bytes that are equal for calls that can share a plan, or None."""
     state, arguments, count = code.args
-    start, end = code.stack((keys.STATIC_WORDS + 3 + _MOST_ARGUMENTS * (4 + 2 * _MOST_AXES)) * 8), Cell(code, 0)
+    start, end = code.stack((keys.STATIC_WORDS + 3 + _MOST_ARGUMENTS * (4 + 2 * MAX_RANK)) * 8), Cell(code, 0)
     with code.when(count <= _MOST_ARGUMENTS):
         end.value = code.call("describe_tensors", state, arguments, count, start)
     with code.when(end.value):
@@ -125,8 +121,8 @@ def _shortcut(code: Code) -> None:
     plan = retained(code, code.call("PyDict_GetItem", items[Shortcut.PLANS], key))
     release(code, key)
     with code.when(plan.eq(0)):
-        code.give(_call(code, items[Shortcut.OTHERWISE], arguments, count))
-    result = _call(code, objects.tuple_items(plan)[0], arguments + 8, count - 1)
+        code.give(called(code, items[Shortcut.OTHERWISE], arguments, count))
+    result = called(code, objects.tuple_items(plan)[0], arguments + 8, count - 1)
     release(code, plan)
     code.give(result)
 
@@ -140,10 +136,10 @@ def _find_data(code: Code) -> None:
 
 def _view(code: Code) -> None:
     """view(tensor): a NumPy array on its memory, which is the CPU's. It is bound to the array's descriptor."""
-    tensor, strides = code.stack(8 * _Tensor.SIZE), code.stack(8 * _MOST_AXES)
+    tensor, strides = code.stack(8 * _Tensor.SIZE), code.stack(8 * MAX_RANK)
     code.give_if(code.call(_setting(code, 0)[_Interface.DESCRIBE_OBJECT], code.args[1], tensor, result=I32), 0)
     rank, itemsize = tensor[_Tensor.RANK_AND_TYPE] & 0xFFFFFFFF, _itemsize(tensor)
-    with code.range(0, code.min(rank, _MOST_AXES)) as axis:  # NumPy refuses more
+    with code.range(0, code.min(rank, MAX_RANK)) as axis:  # NumPy refuses more
         strides[axis] = tensor[_Tensor.STRIDES][axis] * itemsize
     kind, descriptor = code.symbol("PyArray_Type"), retained(code, _setting(code, 1))
     data = tensor[_Tensor.DATA] + tensor[_Tensor.OFFSET]

@@ -22,6 +22,7 @@ _HELPERS = {Library.FIND: "find_data", Library.MAKE: "make_tensor"}
 _OPENMP = {Library.PARALLEL: "GOMP_parallel", Library.THREAD: "omp_get_thread_num", Library.TEAM: "omp_get_max_threads"}
 _TYPE_CODES = {"signed": 0, "unsigned": 1, "float": 2, "complex": 5, "bool": 6}
 _BFLOAT_CODE = 4
+_PAUSE_SOFTLY = 1  # settings are kept; libgomp ends only the calling thread's team
 _FORKED_WITHOUT_EXEC = 0x40  # among Linux's flags for a process
 
 
@@ -87,13 +88,18 @@ class Exchange:
     def borrow_threads(self, extension: str) -> None:
         """Work on the threads of the OpenMP that a shared library links on Linux. They spin, and would hold up ours.
 
-        A forked child has lost them without OpenMP's knowing, and would wait for them for ever.
+        A forked child has lost them without OpenMP's knowing, and would wait for them for ever. So a child does not
+        borrow, and they are ended before a fork, or our use of them would hang the library's own ops there.
         """
         try:
             library = ctypes.CDLL(extension)
             functions = {} if _is_forked() else {position: library[name] for position, name in _OPENMP.items()}
-        except (OSError, AttributeError):  # /proc is not mounted, or OpenMP is linked in and hidden
+            pause = library["omp_pause_resource_all"]
+        except (OSError, AttributeError):  # /proc is not mounted, or OpenMP is old or hidden
             return
         for position, function in functions.items():
             self._words[position] = ctypes.cast(function, ctypes.c_void_p).value or 0
-        os.register_at_fork(after_in_child=functools.partial(self._words.__setitem__, Library.PARALLEL, 0))
+        os.register_at_fork(
+            before=lambda: self._words[Library.PARALLEL] and pause(_PAUSE_SOFTLY),
+            after_in_child=functools.partial(self._words.__setitem__, Library.PARALLEL, 0),
+        )

@@ -10,10 +10,11 @@ from typing import Any
 from llvmlite import ir
 
 from opwright.backends.cpu.code import Cell, Code, Word
+from opwright.backends.cpu.status import Status
 from opwright.backends.cpu.vectors import I32, I64, VOID
 from opwright.runtime import workers
 from opwright.runtime.float_mode import default_float_mode
-from opwright.runtime.words import STACK_ARENA_BYTES, TILE_VARIABLES, Call, Cut, Header, Launch, Slot, Status
+from opwright.runtime.words import STACK_ARENA_BYTES, TILE_VARIABLES, Call, Cut, Header, Launch, Slot
 
 _RELEASE_GIL_NS = 10_000  # shorter work ends before another thread could start
 _POLL_NS = 20_000_000  # of estimated work between looks for Ctrl-C; estimates can be ten times too low

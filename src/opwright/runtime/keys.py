@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from opwright.backends.cpu import vectors
 from opwright.backends.cpu.code import Cell, Code, Number, Word
 from opwright.backends.cpu.vectors import I1, I32, I64
+from opwright.graph.shapes import MAX_RANK
 from opwright.runtime import objects
 from opwright.runtime.objects import Array, has_type, is_none
 from opwright.runtime.words import KEY_IS_FLAT, Argument
 
 STATIC_WORDS = 512
-_MOST_AXES = 64  # NumPy's limit
 _FEW_ARGUMENTS = 8  # for these, allowing the most axes is quicker than counting them
 _NONE, _BOOL, _FLOAT, _INT, _TUPLE, _LIST = range(1, 7)  # no address or type description is this small
 _APART, _SAME_START, _OVERLAPPING = range(3)
@@ -112,9 +112,9 @@ def _flat_model(code: Code) -> None:
 
 def room_for_key(code: Code, arguments: Word, count: Word) -> Word:
     """Stack for the most that `describe` writes."""
-    total = Cell(code, STATIC_WORDS + 2 + count * (2 + 2 * _MOST_AXES))
+    total = Cell(code, STATIC_WORDS + 2 + count * (2 + 2 * MAX_RANK))
     with code.when(count > _FEW_ARGUMENTS, likely=False), code.filled_range(Argument.OUT, count) as position:
-        total.value -= 2 * _MOST_AXES
+        total.value -= 2 * MAX_RANK
         with code.when(has_type(arguments[position], "PyArray_Type")):
             total.value += Array(arguments[position]).rank * 2
     return code.stack(total.value * 8)

@@ -42,6 +42,11 @@ def cell_contents(thing: Word) -> Word:
     return thing[2]
 
 
+def called(code: Code, function: Word, arguments: Word, count: Word | int) -> Word:
+    """A new reference to the result, or 0."""
+    return code.call("PyObject_Vectorcall", function, arguments, count, 0)
+
+
 def retained(code: Code, thing: Word) -> Word:
     code.call("Py_IncRef", thing, result=VOID)
     return thing

@@ -109,13 +109,6 @@ class Argument(IntEnum):
     SIZE = 3
 
 
-class Status(IntEnum):
-    DONE = 0
-    FINISHED = 1  # the rest of a launch is not needed; this and the next are what kernels return
-    FAILED_CHECK = 2
-    RAISED = 3  # a Python exception is set
-
-
 class Plan(IntEnum):
     """The items of the tuple that holds a plan."""
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opwright import hosts
-from opwright.request import NUMBERS, Request
+from opwright.request import Request, is_bare
 from opwright.transforms.function import bound_positionally, call_on_nodes, unpacked
 from opwright.transforms.gradients import name_of
 from opwright.transforms.record import array_parameters, record_of
@@ -19,7 +19,7 @@ def explain(f: Callable[..., Any], *args: Any, code: bool = False, **attributes:
     arguments, named = bound_positionally(f, args, attributes)
     operands, layout = unpacked(arguments, array_parameters(f))
     host = hosts.host_of(name, operands)
-    plain = [o if o is None or type(o) in NUMBERS else host.adopt(name, o) for o in operands]
+    plain = [o if is_bare(o) else host.adopt(name, o) for o in operands]
     request = Request(name, host, None, False, plain)
     recording = request.record(lambda *nodes: call_on_nodes(f, nodes, layout, tuple(named.items())))
     return f"{name}\n{request.plan(recording, recording.form, True).explain(code)}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from opwright.entry import Entry
 from opwright.graph import context, traced, trees
 from opwright.graph.node import Node, Operators
 from opwright.graph.traced import Traced
-from opwright.request import NUMBERS
+from opwright.request import NUMBERS, is_bare
 from opwright.runtime.words import State
 from opwright.transforms.captures import BROKEN, Captures
 from opwright.transforms.record import array_parameters
@@ -33,7 +33,7 @@ class Layout(NamedTuple):
 
 
 def is_operand(leaf: Any) -> bool:
-    if leaf is None or type(leaf) in NUMBERS or isinstance(leaf, list | np.generic | Operators):
+    if is_bare(leaf) or isinstance(leaf, list | np.generic | Operators):
         return True
     return hasattr(leaf, "shape") and not isinstance(leaf, type | np.dtype)
 
@@ -64,7 +64,7 @@ def _outline(items: Iterable[Any], leaves: list[Any]) -> tuple[Any, ...]:
     for item in items:
         outline.append(kind := type(item))
         if kind is dict:
-            outline += (tuple(item), _outline(item.values(), leaves))
+            outline += (tuple(item), tuple(map(type, item)), _outline(item.values(), leaves))
         elif kind is tuple or kind is list:
             outline.append(_outline(item, leaves))
         else:
@@ -143,6 +143,10 @@ class FunctionEntry(Entry):
         """cloudpickle copies an op that cannot be imported, but plans belong to their process."""
         arguments = self.name, self.source, self.transform, self.remembers, self.arrays
         return FunctionEntry, arguments, {"rules": self.rules}
+
+    @property
+    def owner(self) -> Hashable:
+        return self  # a user's op may have a built-in op's name
 
     def set_rules(self, *rules: Callable[..., Any]) -> None:
         self.rules, self._captures = rules, None

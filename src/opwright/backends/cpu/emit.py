@@ -25,7 +25,7 @@ _SCHEDULES: dict[str, Callable[[Frame], None]] = {
 
 
 def module_for(program: Program, target: Target, name: str) -> Any:
-    """A module whose one function takes the address of the arguments, and returns 0 for its launch to go on."""
+    """A module whose one function takes the address of the arguments, and returns a `Status`."""
     module = ir.Module()
     code = Code(module, name, 1)
     _SCHEDULES[program.effect.kind](Frame(program, code, target))

@@ -11,6 +11,7 @@ from opwright.backends.cpu import primitives, vectors
 from opwright.backends.cpu.code import Cell, Code, Number, Word
 from opwright.backends.cpu.memory import LINE, Memory, Span
 from opwright.backends.cpu.schedule import Place, Program
+from opwright.backends.cpu.status import Status
 from opwright.backends.cpu.target import Target
 from opwright.backends.cpu.vectors import VOID, Register
 from opwright.dtypes import INT32, INT64, UINT64, DType
@@ -18,7 +19,6 @@ from opwright.kernels.dependence import bit_mask, dependence
 from opwright.maths import portable
 from opwright.maths.scalar import Rewriter, Value, eager_args, walk
 
-FINISHED, FAILED = 1, 2  # what a function may return besides 0
 _ROW_BYTES_AHEAD = 8192  # in a gather or a scatter: enough lines in flight to cover the latency of memory
 _MOST_ROWS_AHEAD = 32
 _PREFETCHED_BYTES = 1024  # of a row; by its end the hardware has noticed the stream
@@ -98,7 +98,7 @@ class Frame:
         if failing.type.count > 1:
             failing = builder.and_(failing, self.memory.mask(self.span))
         with self.code.when(self.code.word(vectors.any_lane(builder, failing)), likely=False):
-            self.code.give(FAILED)
+            self.code.give(Status.FAILED_CHECK)
         # A position that would have been -1 is now known not to be. Clearing its sign lets LLVM drop the guards.
         for value in self._eager:
             if value.op == "select" and fault.op == "xor" and value.args[0] is fault.args[0] and _is_position(value):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -179,7 +180,7 @@ def _stages(kernel: Kernel, threads: int) -> list[_Stage]:
         ]
         if reducer is None or (states[0].recomputed and not any(a is not None for a, _ in reduced)):
             continue
-        copies = functools.reduce(int.__mul__, [c.chunks for c in tiles.cuts if c.axis in dict(reduced)], 1)
+        copies = math.prod(cut.chunks for cut in tiles.cuts if cut.axis in dict(reduced))
         if copies == 1 and max(extent for _, extent in reduced) <= SMALL:
             continue
         _compile_merge(reducer, tuple([state.dtype for state in states]))

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from opwright.backends.cpu import vectors
 from opwright.backends.cpu.code import Cell, Variable, Word
-from opwright.backends.cpu.frame import FINISHED, Frame
+from opwright.backends.cpu.frame import Frame
+from opwright.backends.cpu.status import Status
 from opwright.backends.cpu.vectors import Register
 from opwright.maths.scalar import Value, walk
 
@@ -133,7 +134,7 @@ class Reduction:
         frame.store(results)
         if frame.program.ends_early and (is_final := self.reducer.is_final):
             (final,) = frame.apply(lambda state: [is_final(state)], [item.dtype for item in self.states[0]], results[0])
-            frame.code.give_if(frame.scalar(final), FINISHED)
+            frame.code.give_if(frame.scalar(final), Status.FINISHED)
 
     def _combined(self, fold: Value, a: Sequence[Register], b: Sequence[Register]) -> list[Register]:
         return self.frame.apply(fold.attr.combine, [term.dtype for term in fold.args], a, b)
