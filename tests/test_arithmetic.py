@@ -295,3 +295,15 @@ def test_the_quick_powers_are_as_right_as_the_others(dtype, exponent):
     usual = np.linspace(0.25, 9, 50, dtype=dtype)
     slope = ow.grad(lambda x: (x**exponent).sum())(usual)
     np.testing.assert_allclose(slope, exponent * usual.astype(np.longdouble) ** (exponent - 1), 4 * np.finfo(dtype).eps)
+
+
+def test_a_negative_integer_exponent_is_found_in_every_packed_shape():
+    for shape in ((5,), (3, 7), (400_000,), (2, 3, 50_000)):
+        x, y, out = np.full(shape, 2), np.full(shape, 3), np.zeros(shape, int)
+        assert (ow.pow(x, y) == 8).all() and (ow.pow(x, y, out=out) == 8).all() and (ow.pow(2, y) == 8).all()
+        y.flat[-1] = -4
+        for arguments in ((x, y), (2, y), (x, np.array(-4))):
+            for target in (None, out):
+                with pytest.raises(ValueError, match="power -4"):
+                    ow.pow(*arguments, out=target)
+        assert (out == 8).all()

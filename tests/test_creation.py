@@ -119,3 +119,9 @@ def test_a_number_passed_at_run_time_is_checked_too(dtype, good, bad):
     for value in bad:
         with pytest.raises(ValueError, match=f"full_like: {dtype} cannot hold"):
             fill(x, value)
+
+
+def test_padding_keeps_the_memory_order():
+    x = np.arange(600.0).reshape(20, 30)
+    assert ow.pad(x, 2).flags.c_contiguous and ow.pad(x.T, 2).flags.f_contiguous
+    assert (ow.pad(x.T, 2) == np.pad(x.T, 2)).all()

@@ -190,8 +190,7 @@ class Entry:
                     [as_node(baked[i]) if i in baked else n for i, n in enumerate(nodes)], kept
                 )
             )
-            # An error must give the position in the real shape, and an external function must see that shape.
-            if request.flat_length and (recording.checks or has_stages(recording)):
+            if request.flat_length and has_stages(recording):  # an external function must see the real shape
                 return self._run(
                     None, spelling, static, Request(self.name, request.host, out, request.accumulate, operands)
                 )

@@ -126,8 +126,8 @@ def calls_for(case: Case, peers: Sequence[Peer]) -> dict[str, Call]:
             call = interfaces.call_for(peer, case, arguments)
             if not _is_narrower(call(), model):
                 calls[peer.name] = call
-        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError, IndexError, OSError):
-            continue  # it lacks the op, the type, the layout or gradients
+        except Exception:  # it lacks the op, the type, the layout or gradients, and each library says so in its own way
+            continue
     if case.shows_out:
         calls[OUT] = ours.into_out(case, arguments)
     return calls | {COPY: copying([x for x in touched if isinstance(x, np.ndarray)])}

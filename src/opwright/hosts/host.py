@@ -82,7 +82,7 @@ class Work:
         for check in self.recording.checks:
             outputs = [Output(check.bad), Output(check.values)]
             recording = Recording(None, outputs)
-            work = replace(self, recording=recording, form=Apply(None, outputs), out=None, whole=False)
+            work = replace(self, recording=recording, form=Apply(None, outputs), out=None)
             bad, values = map(self.host.to_numpy, self.host.plan(work)((), None, False, *operands))
             if bad.any():
                 position = tuple(map(int, np.unravel_index(bad.argmax(), bad.shape)))

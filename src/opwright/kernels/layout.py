@@ -73,7 +73,13 @@ def lay_out(nests: Sequence[Nest]) -> None:
     scattered = {buffer for nest in nests if nest.effect.kind == "scatter" for buffer in nest.written}
     in_rows = {buffer for nest in nests for buffer in _in_rows(nest)}
     awkward = _awkward_extents(nests)
-    for nest in nests:
+    last_writers = {buffer: nest for nest in nests for buffer in nest.written}
+
+    def only_fills_in(nest: Nest) -> bool:
+        """Such as a border, which has no order of its own to give its buffer."""
+        return not any(read.axes for read in nest.reads) and any(last_writers[b] is not nest for b in nest.written)
+
+    for nest in sorted(nests, key=only_fills_in):
         nest.order = _memory_order(nest)
         for write in nest.writes:
             buffer = write.buffer

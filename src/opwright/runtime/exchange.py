@@ -19,7 +19,12 @@ from opwright.runtime.words import Library
 
 _CONVENTIONS = {"view": METH_O, "wrap": METH_O, "key": METH_FASTCALL, "shortcut": METH_FASTCALL}
 _HELPERS = {Library.FIND: "find_data", Library.MAKE: "make_tensor"}
-_OPENMP = {Library.PARALLEL: "GOMP_parallel", Library.THREAD: "omp_get_thread_num", Library.TEAM: "omp_get_max_threads"}
+_OPENMP = {
+    Library.PARALLEL: "GOMP_parallel",
+    Library.THREAD: "omp_get_thread_num",
+    Library.TEAM: "omp_get_num_threads",
+    Library.MOST_THREADS: "omp_get_max_threads",
+}
 _TYPE_CODES = {"signed": 0, "unsigned": 1, "float": 2, "complex": 5, "bool": 6}
 _BFLOAT_CODE = 4
 _PAUSE_SOFTLY = 1  # settings are kept; libgomp ends only the calling thread's team

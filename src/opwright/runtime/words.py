@@ -32,6 +32,7 @@ class Library(IntEnum):
     PARALLEL = 3  # OpenMP's functions, if its threads may be borrowed
     THREAD = 4
     TEAM = 5
+    MOST_THREADS = 6
 
 
 class Launch(IntEnum):

@@ -36,6 +36,7 @@ class _Crew(IntEnum):
     JOB = 1
     THREADS = 2
     CALLER_CPU = 3
+    GUESTS = 4  # the borrowed threads that have arrived
     BUSY = _LINE
     STARTED = _LINE + 1
     MAIN_THREAD = _LINE + 2
@@ -147,6 +148,16 @@ def _start_workers(code: Code, threads: Word) -> None:
         crew[_Crew.STARTED] = thread
 
 
+def _keep_off(code: Code, thread: Word, cpu: Word, for_good: bool) -> None:
+    """Move a thread to any of the present thread's CPUs but one. An empty set is refused, and changes nothing."""
+    allowed, is_known = code.stack(_CPU_SET_BYTES), (cpu - 1).below(8 * _CPU_SET_BYTES)
+    with code.when(is_known), code.when(code.call("sched_getaffinity", 0, _CPU_SET_BYTES, allowed, result=I32).eq(0)):
+        word = allowed[(cpu - 1) >> 6]
+        for bits in [word & ((code.word(1) << ((cpu - 1) & 63)) ^ -1), *[word] * (not for_good)]:
+            allowed[(cpu - 1) >> 6] = bits
+            code.call("pthread_setaffinity_np", thread, _CPU_SET_BYTES, allowed, result=I32)
+
+
 def _wake(code: Code) -> None:
     """wake(member, the caller's CPU)
 
@@ -155,12 +166,9 @@ def _wake(code: Code) -> None:
     """
     member, cpu = code.args
     if _PLACES_THREADS:
-        with code.when(cpu.ne(member[_Member.AVOIDED_CPU]) & (cpu - 1).below(8 * _CPU_SET_BYTES)):
-            member[_Member.AVOIDED_CPU], allowed = cpu, code.stack(_CPU_SET_BYTES)
-            with code.when(code.call("sched_getaffinity", 0, _CPU_SET_BYTES, allowed, result=I32).eq(0)):
-                allowed[(cpu - 1) >> 6] &= (code.word(1) << ((cpu - 1) & 63)) ^ -1
-                # An empty set is refused, and changes nothing.
-                code.call("pthread_setaffinity_np", member[_Member.THREAD], _CPU_SET_BYTES, allowed, result=I32)
+        with code.when(cpu.ne(member[_Member.AVOIDED_CPU])):
+            member[_Member.AVOIDED_CPU] = cpu
+            _keep_off(code, member[_Member.THREAD], cpu, for_good=True)
     code.give(code.call("PyThread_release_lock", member[_Member.LOCK], result=VOID))
 
 
@@ -180,10 +188,22 @@ def _wake_sleepers(code: Code, threads: Word, nanoseconds: Word) -> None:
 
 
 def _guest(code: Code) -> None:
-    """guest(library): what each of OpenMP's threads runs."""
-    crew, thread = code.symbol("crew"), code.call(code.args[0][Library.THREAD], result=I32)
+    """guest(library): what each of OpenMP's threads runs.
+
+    Two of them on one CPU would spin in turn at its barrier, for milliseconds. So the caller waits here, where it
+    yields, and one that finds itself on the caller's CPU moves.
+    """
+    (library,), crew, spins = code.args, code.symbol("crew"), Cell(code, 0)
+    thread, arrived = code.call(library[Library.THREAD], result=I32), _field(crew, _Crew.GUESTS)
+    if _PLACES_THREADS:
+        with code.when(thread.ne(0) & _cpu(code).eq(crew[_Crew.CALLER_CPU])):
+            _keep_off(code, code.call("PyThread_get_thread_ident"), crew[_Crew.CALLER_CPU], for_good=False)
+    arrived.atomic("add", 1)
     with code.when(thread < crew[_Crew.THREADS]), default_float_mode(code):
         code.call("work", crew[_Crew.JOB], thread, crew[_Crew.THREADS])
+    with code.when(thread.eq(0)), code.loop() as leave_if:
+        leave_if(arrived.atomic_load() >= code.call(library[Library.TEAM], result=I32))
+        _spin(code, spins)
     code.give(0)
 
 
@@ -191,7 +211,8 @@ def _borrow(code: Code, library: Word, threads: Word, nanoseconds: Word) -> None
     """Any other thread would get a team of its own, and a long job has to look for Ctrl-C while it waits."""
     with code.when(library), code.when(library[Library.PARALLEL]):  # noqa: SIM117
         with code.when(is_main_thread(code) & (nanoseconds < _MOST_BORROWED_NS)):
-            with code.when(code.call(library[Library.TEAM], result=I32) >= threads):
+            with code.when(code.call(library[Library.MOST_THREADS], result=I32) >= threads):
+                code.symbol("crew")[_Crew.GUESTS] = 0
                 # The team keeps its size, since OpenMP would end and start threads to change it.
                 code.call(library[Library.PARALLEL], code.symbol("guest"), library, 0, 0, result=VOID)
                 _field(code.symbol("crew"), _Crew.BUSY).atomic("xchg", 0)
