@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -62,12 +63,9 @@ def _spelling(static: Any) -> Any:
     return (type(static), static, repr(static)) if is_immutable(static) else None
 
 
-def _quick(key: bytes | None, static: Any, out: Any, accumulate: Any, operands: Sequence[Any]) -> Hashable:
-    """A key for a call whose plan runs in Python, or None."""
-    if key is not None:
-        signatures: Any = key[0] != KEY_IS_FLAT and key
-    else:
-        signatures = out is None and not accumulate and hosts.signatures(operands)
+def _quick(static: Any, out: Any, accumulate: Any, operands: Sequence[Any]) -> Hashable:
+    """A key for a call that generated code cannot describe, or None."""
+    signatures = out is None and not accumulate and hosts.signatures(operands)
     if not signatures or static == ():
         return signatures or None
     return (spelling, signatures) if (spelling := _spelling(static)) else None
@@ -103,10 +101,9 @@ class Entry:
         self._is_first_call = shares_plans  # such an entry is often used once, so its own plan is not yet worthwhile
         self.call: Callable[..., Any] = self._first_call
         self.is_unchanged: Callable[[], bool] = lambda: True  # of what the function reads besides its arguments
-        self._state: list[Any] = [{}, self._missed, _NO_PLAN, elementwise, None, None]
+        self._state: list[Any] = [{}, self._missed, _NO_PLAN, elementwise, None, None, b""]
         self._described: dict[Hashable, Plan] = {}  # for the calls that generated code cannot describe
-        self._shortcuts: dict[bytes, tuple[Any, ...]] = {}  # for other libraries' tensors
-        self._exchanges: set[Any] = set()
+        self._libraries: set[int] = set()
         _entries.add(self)
 
     @property
@@ -125,14 +122,13 @@ class Entry:
         self._state[State.PLANS].clear()
         self._state[State.LATEST] = _NO_PLAN
         self._described.clear()
-        self._shortcuts.clear()
 
     def is_repeatable(self, static: Any) -> bool:
         """Whether tracing again would give the same graph."""
         return self.is_unchanged()
 
     def _missed(self, key: bytes | None, static: Any, out: Any, accumulate: Any, *operands: Any) -> Any:
-        if self._described and (plan := self._described.get(_quick(key, static, out, accumulate, operands))):
+        if self._described and not key and (plan := self._described.get(_quick(static, out, accumulate, operands))):
             return plan(static, out, accumulate, *operands)
         return self.miss(key, static, out, accumulate, *operands)
 
@@ -180,7 +176,7 @@ class Entry:
             return self.call(static, out, request.accumulate, *operands)
         classes = [hosts.integer_class(o) if type(o) is int else type(o) for o in operands]
         description = spelling and not baked and (spelling, request.signature, request.needs_gradient, *classes)
-        plan = self._described.get(description)
+        plan = None if key else self._described.get(description)
         if plan is None:
             if key and key[0] == KEY_IS_FLAT and description:
                 request.flatten(_FLAT_EXAMPLE)
@@ -201,24 +197,19 @@ class Entry:
                 plan = RecordedPlan(request, recording, self._shared_plan(request, recording), self._backward)
             else:
                 plan = request.plan(recording, recording.form, True, self.is_elementwise)
-            if key and isinstance(plan, CpuPlan):
-                # The key holds the addresses of the attributes, so they must live as long as it does.
-                _remember(self._state[State.PLANS], key, (*plan.holder(key), _statics.get(spelling, static)))
-            else:
+            if not key:
                 _remember(self._described, description, plan)
-        if not isinstance(plan, CpuPlan) and (quick := _quick(key, static, out, request.accumulate, operands)):
+        arguments = static, out, request.accumulate, *operands
+        if not key and (exchange := getattr(request.host, "exchange", None)) and (key := exchange.key(*arguments)):
+            self._libraries.add(exchange.address)
+            self._state[State.LIBRARIES] = array.array("Q", self._libraries).tobytes()
+        if key:
+            holder = plan.holder(key) if isinstance(plan, CpuPlan) else (getattr(plan, "direct", plan), key)
+            # The key holds the addresses of the attributes, so they must live as long as it does.
+            _remember(self._state[State.PLANS], key, (*holder, _copied(static)))
+        elif quick := _quick(static, out, request.accumulate, operands):
             _remember(self._described, quick, plan)
-        if exchange := getattr(request.host, "exchange", None):
-            self._add_shortcut(exchange, plan, static, out, request.accumulate, *operands)
-        return plan(static, out, request.accumulate, *operands)
-
-    def _add_shortcut(self, exchange: Any, plan: Plan, static: Any, *arguments: Any) -> None:
-        """The key holds the addresses of the attributes, so they are kept with it."""
-        if key := exchange.key(static, *arguments):
-            _remember(self._shortcuts, key, (getattr(plan, "direct", None) or plan, _copied(static)))
-            if exchange not in self._exchanges:
-                self._exchanges.add(exchange)
-                self._state[State.ON_MISS] = exchange.shortcut(self._shortcuts, self._state[State.ON_MISS])
+        return plan(*arguments)
 
     def _run_once(self, request: Request, recording: Recording) -> Any:
         """The function was traced for this call alone, but an equal graph may have been planned before."""
@@ -257,8 +248,8 @@ def entry(function: Callable[..., Any]) -> Entry:
 _copy = Entry("copy", lambda x: cast(x, x.dtype), elementwise=True)
 
 
-def copy(array: Any) -> Any:
-    return _copy.call((), None, False, array)
+def copy(source: Any) -> Any:
+    return _copy.call((), None, False, source)
 
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

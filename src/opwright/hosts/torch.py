@@ -31,15 +31,12 @@ _OURS = {theirs: dtype for dtype, theirs in _TYPES.items()}
 _is_outside_forward_mode = functools.partial(vars(forward_ad).get, "_current_level")  # it is then -1, and inside 0
 
 
-def _is_read_only(tensor: Any) -> bool:
-    return bool(tensor.is_inference() and not torch.is_inference_mode_enabled())
-
-
 _exchange = Exchange(
     (torch.Tensor, torch.nn.Parameter),
     [operator.attrgetter("requires_grad"), torch.Tensor.is_neg],
-    [torch.is_grad_enabled, _is_outside_forward_mode, torch._C._is_tracing, torch._C._len_torch_dispatch_stack],
-    [torch.Tensor.is_conj, _is_read_only],
+    [_is_outside_forward_mode, torch._C._is_tracing, torch._C._len_torch_dispatch_stack],
+    [torch.Tensor.is_conj, torch.Tensor.is_inference],
+    [torch.is_grad_enabled, torch.is_inference_mode_enabled],
 )
 if sys.platform == "linux" and torch.backends.openmp.is_available():
     _exchange.borrow_threads(torch._C.__file__)
@@ -58,8 +55,7 @@ def _recording(forward: Callable[..., Any], backward: Backward, is_tensor: Seque
         if numbers:
             context.numbers = [(position, operands[position]) for position in numbers]
             operands = [*itertools.compress(operands, is_tensor)]
-        context.save_for_backward(*operands)
-        context.set_materialize_grads(False)
+        context.to_save, context.materialize_grads = tuple(operands), False  # all that their setters do
 
     def kept_and_run(context: Any, *operands: Any) -> Any:
         keep(context, operands)
@@ -73,7 +69,9 @@ def _recording(forward: Callable[..., Any], backward: Backward, is_tensor: Seque
 
     def function(**methods: Any) -> Any:
         static = {name: staticmethod(method) for name, method in methods.items()}
-        return type("Opwright", (torch.autograd.Function,), {**static, "backward": staticmethod(pulled_back)})
+        made: Any = type("Opwright", (torch.autograd.Function,), {**static, "backward": staticmethod(pulled_back)})
+        made._backward_cls.apply = pulled_back  # which would otherwise search for it on every call
+        return made
 
     # Without the Python that only torch.func needs, which makes its form several times slower to call
     quickly = super(torch.autograd.Function, function(forward=kept_and_run)).apply
@@ -106,7 +104,7 @@ class TorchHost(ForeignHost):
     def adopt_out(self, op: str, out: Any) -> Any:
         if super().adopt_out(op, out) is not out:
             raise ValueError(f"{op}: out is a lazily negated or conjugated view; pass out.resolve_neg().resolve_conj()")
-        if _is_read_only(out):
+        if out.is_inference() and not torch.is_inference_mode_enabled():
             raise ValueError(f"{op}: out was made in inference mode and cannot be written outside it; clone it")
         return out
 
@@ -130,7 +128,7 @@ class TorchHost(ForeignHost):
         return torch.from_numpy(array).to(self.place)
 
     def wrote(self, arrays: Sequence[Any], queue: Any) -> None:
-        torch.autograd.graph.increment_version(arrays)
+        torch._C._increment_version(arrays)  # the public wrapper takes as long again
 
     def synchronize(self) -> None:
         torch.get_device_module(self.place).synchronize(self.place)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,7 +11,6 @@ from opwright.graph.recording import Apply, Output
 from opwright.hosts.foreign import ForeignHost, result_of
 from opwright.hosts.host import Plan, Work
 from opwright.hosts.numpy import NUMPY
-from opwright.runtime.native import runtime
 from opwright.runtime.plan import CpuPlan
 
 
@@ -29,7 +27,12 @@ class ViewedHost(ForeignHost):
         return self.wrapper(NUMPY.describe("to_device", array).dtype)(array)
 
     def plan(self, work: Work) -> Plan:
-        return _TensorPlan(work, self)
+        form = Apply(self._written, [work.form, *work.recording.outputs]) if work.out else work.form
+        return CpuPlan(work.job, form, work.raise_first, _views(work, self)[1], None, self.exchange)
+
+    def _written(self, result: Any, out: Any) -> Any:
+        self.wrote((out,), None)
+        return result
 
     def plan_on_views(self, work: Work, planner: Callable[[Work], Plan]) -> Plan:
         return _ViewedPlan(work, self, planner)
@@ -40,21 +43,6 @@ def _views(work: Work, host: ViewedHost) -> tuple[list[Any], list[Any]]:
     viewers = [None if buffer.position in work.numbers else host.viewer(buffer.dtype) for buffer in work.inputs]
     given = len(viewers) - len(work.captured)
     return viewers[:given], [view(array) for view, array in zip(viewers[given:], work.captured, strict=True) if view]
-
-
-class _TensorPlan:
-    """`direct` is the same call without any Python, which only a write to `out` needs."""
-
-    def __init__(self, work: Work, host: ViewedHost) -> None:
-        plan = CpuPlan(work.job, work.form, work.raise_first, _views(work, host)[1], None, host.exchange)
-        self._host, self._run, self.explain = host, functools.partial(runtime().run, plan.holder(b"")), plan.explain
-        self.direct = None if work.out else self._run
-
-    def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
-        result = self._run(static, out, accumulate, *operands)
-        if out is not None:
-            self._host.wrote([out], None)
-        return result
 
 
 class _ViewedPlan:

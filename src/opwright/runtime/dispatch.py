@@ -7,9 +7,9 @@ from typing import Any
 from opwright.backends.cpu.code import Cell, Code, Word
 from opwright.backends.cpu.status import Status
 from opwright.backends.cpu.vectors import I32, VOID
-from opwright.runtime import keys, objects
+from opwright.runtime import keys, objects, pool
 from opwright.runtime.objects import called, has_type, is_none, release, retained
-from opwright.runtime.words import Argument, Array, Header, Library, Plan, Result, Slot, State
+from opwright.runtime.words import MOST_TENSOR_ARGUMENTS, Argument, Array, Header, Library, Plan, Result, Slot, State
 
 _NUMPY_TRACE_DOMAIN = 389047  # `numpy.lib.tracemalloc_domain`
 
@@ -26,15 +26,16 @@ def _new_array(code: Code) -> None:
         counted = code.stack(16)  # it has two axes at most, and then a stride follows the first
         counted[0], counted[1] = length, shape.value[1]
         shape.value, size.value = counted, size.value * length
-    data = Cell(code, 0)
-    with code.when(size.value | library):  # even for the smallest, the pool is quicker than NumPy's way to its own
-        data.value = address[0] = code.call("pool_allocate", 0, size.value)
-    layout = rank.value, shape.value, strides.value
+    data, layout = Cell(code, 0), (rank.value, shape.value, strides.value)
+    # Even for the smallest array, the pool is quicker than NumPy's way to its own.
+    is_pooled = size.value >= code.select(library, pool.LARGE_BYTES, 1)
+    with code.when(is_pooled):
+        data.value = code.call("pool_allocate", 0, size.value)
     with code.when(library):
-        with code.when(data.value.eq(0)):
+        with code.when(is_pooled & data.value.eq(0)):
             code.give(code.call("PyErr_NoMemory"))
-        kind = description[Array.DESCRIPTOR]
-        code.give(code.call(library[Library.MAKE], library[Library.INTERFACE], kind, *layout, data.value, 0))
+        kind, address[0] = description[Array.DESCRIPTOR], data.value
+        code.give(code.call(library[Library.MAKE], library[Library.INTERFACE], kind, *layout, size.value, address, 0))
     kind, descriptor = code.symbol("PyArray_Type"), retained(code, description[Array.DESCRIPTOR])
     # If the pool has failed, so does NumPy, with its own message.
     array = code.call("PyArray_NewFromDescr", kind, descriptor, *layout, data.value, 0, 0)
@@ -91,8 +92,9 @@ def _assemble(code: Code) -> None:
     code.give(stack[0])
 
 
-def _address(code: Code, thing: Word, library: Word, spare: Word) -> Word:
-    """Where an operand's elements are. A Python integer or bool is copied to `spare`."""
+def _address(code: Code, position: Word, library: Word, spare: Word) -> Word:
+    """Where the elements of an argument of `execute` are. A Python integer or bool is copied to `spare`."""
+    thing, noted = code.args[1][position], code.args[4]
     address = Cell(code, objects.float_data(thing))
     with code.either(has_type(thing, "PyArray_Type"), likely=True) as (is_array, otherwise):
         with is_array:
@@ -102,15 +104,22 @@ def _address(code: Code, thing: Word, library: Word, spare: Word) -> Word:
             with code.when(is_integer):
                 spare[0], address.value = keys.small_integer(code, thing)[0], spare
             with code.when(library), code.when((is_integer | has_type(thing, "PyFloat_Type") | is_none(thing)).eq(0)):
-                address.value = code.call(library[Library.FIND], library[Library.INTERFACE], thing)
+                with code.either(noted) as (is_noted, is_new):
+                    with is_noted:
+                        address.value = noted[position]
+                    with is_new:
+                        address.value = code.call(library[Library.FIND], library[Library.INTERFACE], thing)
                 code.give_if(address.value.eq(-1), 0)
     return address.value
 
 
 def _execute(code: Code) -> None:
-    """execute(plan, arguments, count, flat model): the call's result, or 0."""
-    holder, arguments, count, model = code.args
-    plan = objects.bytes_data(objects.tuple_items(holder)[Plan.WORDS])
+    """execute(plan, arguments, count, flat model, the tensors' addresses if known): the call's result, or 0."""
+    holder, arguments, count, model, _ = code.args
+    words = objects.tuple_items(holder)[Plan.WORDS]
+    with code.when(has_type(words, "PyBytes_Type").eq(0)):
+        code.give(called(code, words, arguments, count))
+    plan = objects.bytes_data(words)
     operands, wanted = count - Argument.SIZE, plan[Header.ARRAYS]
     slots = code.stack((Slot.SIZE + operands * 2 + wanted * 2) * 8)
     arrays = slots + (Slot.SIZE + operands + wanted) * 8
@@ -120,10 +129,10 @@ def _execute(code: Code) -> None:
         slots[Slot.LENGTH] *= objects.Array(model).shape[axis]
     library = plan[Header.LIBRARY]
     with code.when(is_none(arguments[Argument.OUT]).eq(0)):
-        slots[Slot.OUT] = _address(code, arguments[Argument.OUT], library, numbers)
+        slots[Slot.OUT] = _address(code, code.word(Argument.OUT), library, numbers)
     with code.range(0, operands) as position:
         spare = numbers + position * 8
-        slots[Slot.SIZE + position] = _address(code, arguments[Argument.SIZE + position], library, spare)
+        slots[Slot.SIZE + position] = _address(code, Argument.SIZE + position, library, spare)
 
     slots[Slot.NEW_ARRAYS] = arrays - wanted * 8
     with code.range(0, wanted) as position:
@@ -144,6 +153,23 @@ def _execute(code: Code) -> None:
     code.give(result.value)
 
 
+def _described(code: Code, model: Word) -> tuple[Word, Word, Word]:
+    """Where the key of a call to `dispatch` starts and ends, and the addresses of its tensors if it has some."""
+    state, arguments, count = code.args
+    key, addresses, turn = Cell(code, keys.room_for_key(code, arguments, count)), Cell(code, 0), Cell(code, 0)
+    end = Cell(code, code.call("describe", arguments, count, model, key.value))
+    with code.loop() as leave_if:
+        libraries = objects.list_items(state)[State.LIBRARIES]  # a probe may let another thread replace them
+        leave_if(end.value | (turn.value * 8 >= objects.length(libraries)))
+        library, turn.value = objects.bytes_data(libraries)[turn.value], turn.value + 1
+        key.value = code.stack(code.word(keys.TENSOR_KEY_BYTES))
+        addresses.value = code.stack(8 * MOST_TENSOR_ARGUMENTS)
+        end.value = code.call(library[Library.DESCRIBE], library, arguments, count, key.value, addresses.value)
+        with code.when(end.value.eq(0)):
+            code.call("PyErr_Clear", result=VOID)  # a tensor without plain memory; Python has a better message
+    return key.value, end.value, addresses.value
+
+
 def _dispatch(code: Code) -> None:
     """dispatch(state, arguments, count): a METH_FASTCALL function."""
     state, arguments, count = code.args
@@ -155,8 +181,7 @@ def _dispatch(code: Code) -> None:
     model = Cell(code, 0)
     with code.when(items[State.IS_ELEMENTWISE].eq(code.symbol("_Py_TrueStruct"))):
         model.value = code.call("flat_model", arguments, count)
-    key = keys.room_for_key(code, arguments, count)
-    end = code.call("describe", arguments, count, model.value, key)
+    key, end, addresses = _described(code, model.value)
     plan, latest = Cell(code, 0), objects.tuple_items(items[State.LATEST])[Plan.KEY]
     with code.when(objects.length(latest).eq(end - key) & end.ne(0), likely=True):
         # Word by word: memcmp's wide loads would stall on the narrow stores that have just made the key.
@@ -175,7 +200,7 @@ def _dispatch(code: Code) -> None:
                 spelled.value = retained(code, code.symbol("_Py_NoneStruct"))
         with code.when(plan.value.eq(0)):
             extended = code.stack((count + 1) * 8)
-            extended[0] = spelled.value
+            extended[0] = code.select(addresses, code.symbol("_Py_NoneStruct"), spelled.value)
             code.call("memcpy", extended + 8, arguments, count * 8)
             result = called(code, items[State.ON_MISS], extended, count + 1)
             release(code, spelled.value)
@@ -184,7 +209,7 @@ def _dispatch(code: Code) -> None:
     retained(code, plan.value)  # another thread may evict it while the GIL is released
     with code.when(plan.value.ne(items[State.LATEST]), likely=False):
         code.call("PyList_SetItem", state, State.LATEST, retained(code, plan.value), result=I32)
-    result = code.call("execute", plan.value, arguments, count, model.value)
+    result = code.call("execute", plan.value, arguments, count, model.value, addresses)
     release(code, plan.value)
     code.give(result)
 
@@ -193,13 +218,13 @@ def _run(code: Code) -> None:
     """run(None, arguments, count): a METH_FASTCALL function whose first argument is the plan to run."""
     _, arguments, count = code.args
     model = code.call("flat_model", arguments + 8, count - 1)
-    code.give(code.call("execute", arguments[0], arguments + 8, count - 1, model))
+    code.give(code.call("execute", arguments[0], arguments + 8, count - 1, model, 0))
 
 
 def define(module: Any) -> None:
     _new_array(Code(module, "new_array", 5))
     _new_arrays(Code(module, "new_arrays", 3))
     _assemble(Code(module, "assemble", 3))
-    _execute(Code(module, "execute", 4))
+    _execute(Code(module, "execute", 5))
     _dispatch(Code(module, "dispatch", 3))
     _run(Code(module, "run", 3))

@@ -11,14 +11,14 @@ from opwright.backends.cpu.code import Cell, Code, Word
 from opwright.backends.cpu.vectors import I32, VOID
 from opwright.graph.shapes import MAX_RANK
 from opwright.runtime import keys, objects
-from opwright.runtime.exchange import Shortcut
+from opwright.runtime.exchange import Probes
 from opwright.runtime.objects import called, release, retained
-from opwright.runtime.words import Argument
+from opwright.runtime.words import MOST_TENSOR_ARGUMENTS, Argument, Library
 
-_MOST_ARGUMENTS = 27  # their description is on the stack
 _CPU = 1  # a device type, with index 0
 _VERSION = 1  # 1.0
 _COMPLEX = 5  # a type code
+_ALIGNMENT = 64
 
 
 class _Interface(IntEnum):
@@ -45,7 +45,7 @@ class _Managed(IntEnum):
 
 
 def _setting(code: Code, position: int) -> Word:
-    """Each function is bound to bytes: the interface's address, and what it needs to know of the type."""
+    """A word of the bytes that the function is bound to."""
     return objects.bytes_data(code.args[0])[position]
 
 
@@ -60,21 +60,33 @@ def _probe(code: Code) -> None:
     with code.range(0, objects.length(functions)) as position:
         answer = called(code, objects.tuple_items(functions)[position], arguments, count)
         code.give_if(answer.eq(0), -1)
-        bits.value = bits.value * 2 + code.call("PyObject_IsTrue", answer, result=I32).ne(0)
+        bits.value *= 2
+        with code.when(answer.ne(code.symbol("_Py_FalseStruct"))):
+            bits.value += code.call("PyObject_IsTrue", answer, result=I32).ne(0)
         release(code, answer)
     code.give(bits.value)
 
 
 def _describe_tensors(code: Code) -> None:
-    """describe_tensors(state, arguments, count, key): where the key ends, or 0. An error may be set."""
-    state, arguments, count, start = code.args
-    items, tensor, key = objects.tuple_items(state), code.stack(8 * _Tensor.SIZE), keys.Key(code, start)
-    interface, out = objects.bytes_data(items[Shortcut.SETTINGS])[0], [Cell(code, 0) for _ in keys.Extent._fields]
-    key.add(interface, code.call("probe", items[Shortcut.MODES], 0, 0), arguments[Argument.ACCUMULATE])
-    code.give_if((start[1] < 0) | objects.has_type(arguments[Argument.ACCUMULATE], "PyBool_Type").eq(0), 0)
+    """describe_tensors(library, arguments, count, key, addresses): where the key ends, or 0 and perhaps an error.
+
+    It notes where the elements of each tensor among the arguments are.
+    """
+    library, arguments, count, start, addresses = code.args
+    items, tensor, key = (
+        objects.tuple_items(library[Library.PROBES]),
+        code.stack(8 * _Tensor.SIZE),
+        keys.Key(code, start),
+    )
+    interface, out, flagged = library[Library.INTERFACE], [Cell(code, 0) for _ in keys.Extent._fields], Cell(code, 0)
+    code.give_if(
+        (count > MOST_TENSOR_ARGUMENTS) | objects.has_type(arguments[Argument.ACCUMULATE], "PyBool_Type").eq(0), 0
+    )
+    key.add(interface, code.call("probe", items[Probes.MODES], 0, 0), 0, arguments[Argument.ACCUMULATE])
+    code.give_if(start[1] < 0, 0)
     with code.range(Argument.OUT, count) as position:
         thing, is_out = arguments[position], position.eq(Argument.OUT)
-        is_tensor = thing[1].eq(items[Shortcut.CLASS]) | thing[1].eq(items[Shortcut.SUBCLASS])
+        is_tensor = thing[1].eq(items[Probes.CLASS]) | thing[1].eq(items[Probes.SUBCLASS])
         with code.either(is_tensor) as (described, other):
             with described:
                 code.give_if(code.call(interface[_Interface.DESCRIBE_OBJECT], thing, tensor, result=I32), 0)
@@ -82,9 +94,10 @@ def _describe_tensors(code: Code) -> None:
                 rank, shape, strides = kind & 0xFFFFFFFF, tensor[_Tensor.SHAPE], tensor[_Tensor.STRIDES]
                 code.give_if((rank > MAX_RANK) | tensor[_Tensor.DATA].eq(0), 0)
                 is_unusual, size = (kind >> 32 & 255).eq(_COMPLEX) | is_out, _itemsize(tensor)
-                probes = items[code.select(is_unusual, Shortcut.MORE_FLAGS, Shortcut.FLAGS)]
+                probes = items[code.select(is_unusual, Probes.MORE_FLAGS, Probes.FLAGS)]
                 flags = code.call("probe", probes, arguments + position * 8, 1)
                 code.give_if(flags < 0, 0)
+                flagged.value, addresses[position] = flagged.value | flags, first
                 extent = keys.extent_of(code, first, size, rank, shape, strides, size)
                 for cell, word in zip(out, extent, strict=True):
                     cell.value = code.select(is_out, word, cell.value)
@@ -94,37 +107,22 @@ def _describe_tensors(code: Code) -> None:
                     key.add(shape[axis], strides[axis])
             with other:
                 keys.describe_number(code, thing, key)
-    code.give(key.cursor.value)
+    with code.when(flagged.value):
+        start[2] = code.call("probe", items[Probes.MORE_MODES], 0, 0)
+        code.give_if(start[2] < 0, 0)
+    end = key.cursor.value
+    code.give(code.call("describe_static", arguments[Argument.STATIC], end, end + 8 * keys.STATIC_WORDS))
 
 
 def _key(code: Code) -> None:
-    """key(static, out, accumulate, *operands): bytes that are equal for calls that can share a plan, or None."""
-    state, arguments, count = code.args
-    start, end = code.stack((keys.STATIC_WORDS + 3 + _MOST_ARGUMENTS * (4 + 2 * MAX_RANK)) * 8), Cell(code, 0)
-    with code.when(count <= _MOST_ARGUMENTS):
-        end.value = code.call("describe_tensors", state, arguments, count, start)
-    with code.when(end.value):
-        end.value = code.call(
-            "describe_static", arguments[Argument.STATIC], end.value, end.value + 8 * keys.STATIC_WORDS
-        )
-    with code.when(end.value.eq(0)):
-        code.call("PyErr_Clear", result=VOID)  # a tensor without plain memory; Python has a better message
+    """key(static, out, accumulate, *operands): the key as bytes, or None. It is bound to the library's address."""
+    _, arguments, count = code.args
+    start, addresses = code.stack(keys.TENSOR_KEY_BYTES), code.stack(8 * MOST_TENSOR_ARGUMENTS)
+    end = code.call("describe_tensors", _setting(code, 0), arguments, count, start, addresses)
+    with code.when(end.eq(0)):
+        code.call("PyErr_Clear", result=VOID)
         code.give(retained(code, code.symbol("_Py_NoneStruct")))
-    code.give(code.call("PyBytes_FromStringAndSize", start, end.value - start))
-
-
-def _shortcut(code: Code) -> None:
-    """shortcut(NumPy's key, static, out, accumulate, *operands): runs the plan for the call, if there is one."""
-    state, arguments, count = code.args
-    items, key = objects.tuple_items(state), code.call("key", state, arguments + 8, count - 1)
-    code.give_if(key.eq(0), 0)
-    plan = retained(code, code.call("PyDict_GetItem", items[Shortcut.PLANS], key))
-    release(code, key)
-    with code.when(plan.eq(0)):
-        code.give(called(code, items[Shortcut.OTHERWISE], arguments, count))
-    result = called(code, objects.tuple_items(plan)[0], arguments + 8, count - 1)
-    release(code, plan)
-    code.give(result)
+    code.give(code.call("PyBytes_FromStringAndSize", start, end - start))
 
 
 def _find_data(code: Code) -> None:
@@ -135,7 +133,7 @@ def _find_data(code: Code) -> None:
 
 
 def _view(code: Code) -> None:
-    """view(tensor): a NumPy array on its memory, which is the CPU's. It is bound to the array's descriptor."""
+    """view(tensor): a NumPy array on its memory, which is the CPU's. It is bound to the interface and a descriptor."""
     tensor, strides = code.stack(8 * _Tensor.SIZE), code.stack(8 * MAX_RANK)
     code.give_if(code.call(_setting(code, 0)[_Interface.DESCRIBE_OBJECT], code.args[1], tensor, result=I32), 0)
     rank, itemsize = tensor[_Tensor.RANK_AND_TYPE] & 0xFFFFFFFF, _itemsize(tensor)
@@ -166,17 +164,20 @@ def _delete(code: Code) -> None:
 
 
 def _make_tensor(code: Code) -> None:
-    """make_tensor(interface, type, rank, shape, strides in bytes, data, owner): a reference, or 0.
+    """make_tensor(interface, type, rank, shape, strides in bytes, bytes, where the data's address is, owner).
 
-    It takes over the reference to the owner; without one, the data is the pool's.
+    It gives a reference, or 0. It takes over the reference to the owner; without one, the data is the pool's. If there
+    is no data yet, it comes in one piece with the description, so that freeing them does not need the GIL.
     """
-    (interface, kind, rank, extents, steps, data, owner), made = code.args, code.stack(8)
-    managed = code.call("malloc", (rank * 2 + _Managed.TENSOR + _Tensor.SIZE) * 8)
+    (interface, kind, rank, extents, steps, size, address, owner), made = code.args, code.stack(8)
+    header, is_joined = (rank * 2 + _Managed.TENSOR + _Tensor.SIZE) * 8, (address[0] | owner).eq(0)
+    managed = code.call("malloc", header + is_joined * (size + _ALIGNMENT))
     with code.when(managed.eq(0)):
-        _disown(code, owner, data)
+        _disown(code, owner, address[0])
         code.give(code.call("PyErr_NoMemory"))
-    managed[_Managed.VERSION], managed[_Managed.FLAGS] = _VERSION, 0
-    managed[_Managed.CONTEXT], managed[_Managed.DELETER] = owner, code.symbol("delete")
+    data = address[0] = code.select(is_joined, managed + header + (_ALIGNMENT - 1) & -_ALIGNMENT, address[0])
+    managed[_Managed.VERSION], managed[_Managed.FLAGS], managed[_Managed.CONTEXT] = _VERSION, 0, owner
+    managed[_Managed.DELETER] = code.select(is_joined, code.symbol("free"), code.symbol("delete"))
     tensor = managed + 8 * _Managed.TENSOR
     shape = tensor[_Tensor.SHAPE] = tensor + 8 * _Tensor.SIZE
     strides = tensor[_Tensor.STRIDES] = shape + rank * 8
@@ -189,22 +190,22 @@ def _make_tensor(code: Code) -> None:
 
 
 def _wrap(code: Code) -> None:
-    """wrap(array): a tensor on its memory. It is bound to DLPack's word for the type."""
+    """wrap(array): a tensor on its memory. It is bound to the interface and DLPack's word for the type."""
     array, owner = objects.Array(code.args[1]), retained(code, code.args[1])
-    layout = array.rank, array.shape, array.strides
-    code.give(code.call("make_tensor", _setting(code, 0), _setting(code, 1), *layout, array.data, owner))
+    layout, address = (array.rank, array.shape, array.strides), code.stack(8)
+    address[0] = array.data
+    code.give(code.call("make_tensor", _setting(code, 0), _setting(code, 1), *layout, 0, address, owner))
 
 
 def module() -> Any:
     made = ir.Module()
     keys.describe_static(Code(made, "describe_static", 3))
     _probe(Code(made, "probe", 3))
-    _describe_tensors(Code(made, "describe_tensors", 4))
+    _describe_tensors(Code(made, "describe_tensors", 5))
     _key(Code(made, "key", 3))
-    _shortcut(Code(made, "shortcut", 3))
     _find_data(Code(made, "find_data", 2))
     _view(Code(made, "view", 2))
     _delete(Code(made, "delete", 1))
-    _make_tensor(Code(made, "make_tensor", 7))
+    _make_tensor(Code(made, "make_tensor", 8))
     _wrap(Code(made, "wrap", 2))
     return made

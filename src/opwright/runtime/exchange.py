@@ -6,7 +6,7 @@ import ctypes
 import functools
 import os
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,8 @@ from opwright.runtime.interpreter import METH_FASTCALL, METH_O, Functions, capsu
 from opwright.runtime.native import runtime
 from opwright.runtime.words import Library
 
-_CONVENTIONS = {"view": METH_O, "wrap": METH_O, "key": METH_FASTCALL, "shortcut": METH_FASTCALL}
-_HELPERS = {Library.FIND: "find_data", Library.MAKE: "make_tensor"}
+_CONVENTIONS = {"view": METH_O, "wrap": METH_O, "key": METH_FASTCALL}
+_HELPERS = {Library.FIND: "find_data", Library.MAKE: "make_tensor", Library.DESCRIBE: "describe_tensors"}
 _OPENMP = {
     Library.PARALLEL: "GOMP_parallel",
     Library.THREAD: "omp_get_thread_num",
@@ -31,17 +31,15 @@ _PAUSE_SOFTLY = 1  # settings are kept; libgomp ends only the calling thread's t
 _FORKED_WITHOUT_EXEC = 0x40  # among Linux's flags for a process
 
 
-class Shortcut(IntEnum):
-    """The items of the tuple that `key` and `shortcut` are bound to."""
+class Probes(IntEnum):
+    """The items of a library's tuple; see `Exchange`."""
 
-    SETTINGS = 0
-    CLASS = 1
-    SUBCLASS = 2
-    FLAGS = 3
-    MORE_FLAGS = 4
-    MODES = 5
-    PLANS = 6  # by key, each as a tuple that starts with it
-    OTHERWISE = 7
+    CLASS = 0
+    SUBCLASS = 1
+    FLAGS = 2
+    MORE_FLAGS = 3
+    MODES = 4
+    MORE_MODES = 5
 
 
 @functools.cache
@@ -64,12 +62,17 @@ def _is_forked() -> bool:
 class Exchange:
     """For a class with `__dlpack_c_exchange_api__`, and one subclass that behaves as it does.
 
-    Calls share a plan only if the truths of `flags(tensor)` and of `modes()` agree, and for `out` and complex tensors
-    those of `more_flags(tensor)` too. Viewers and wrappers check nothing.
+    Calls share a plan only if the truths of `flags(tensor)` and of `modes()` agree; for `out` and complex tensors those
+    of `more_flags(tensor)` too; and if any flag is set, those of `more_modes()`. Viewers and wrappers check nothing.
     """
 
     def __init__(
-        self, kinds: tuple[Any, Any], flags: Sequence[Any], modes: Sequence[Any], more_flags: Sequence[Any] = ()
+        self,
+        kinds: tuple[Any, Any],
+        flags: Sequence[Any],
+        modes: Sequence[Any],
+        more_flags: Sequence[Any] = (),
+        more_modes: Sequence[Any] = (),
     ) -> None:
         interface, functions = capsule_address(kinds[0].__dlpack_c_exchange_api__, b"dlpack_exchange_api"), _functions()
         self._words = (ctypes.c_uint64 * len(Library))(interface)
@@ -77,18 +80,15 @@ class Exchange:
             self._words[position] = functions.library[name]
         self.address = ctypes.addressof(self._words)
         settings = functools.partial(struct.pack, "QQ", interface)
-        self._state = (settings(0), *kinds, tuple(flags), (*flags, *more_flags), tuple(modes))
-        self.key = functions.bind("key", self._state)
+        self._probes = (*kinds, tuple(flags), (*flags, *more_flags), tuple(modes), tuple(more_modes))
+        self._words[Library.PROBES] = id(self._probes)
+        self.key = functions.bind("key", struct.pack("Q", self.address))
         self.viewer = functools.cache(lambda dtype: functions.bind("view", settings(id(dtype.numpy))))
         self.wrapper = functools.cache(lambda dtype: functions.bind("wrap", settings(self.type_word(dtype))))
 
     @staticmethod
     def type_word(dtype: DType) -> int:
         return (_BFLOAT_CODE if dtype is BFLOAT16 else _TYPE_CODES[dtype.kind]) | dtype.bits << 8 | 1 << 16
-
-    def shortcut(self, plans: dict[Any, Any], otherwise: Callable[..., Any]) -> Callable[..., Any]:
-        """What an entry's generated function calls when the operands are not NumPy's."""
-        return _functions().bind("shortcut", (*self._state, plans, otherwise))
 
     def borrow_threads(self, extension: str) -> None:
         """Work on the threads of the OpenMP that a shared library links on Linux. They spin, and would hold up ours.

@@ -10,9 +10,10 @@ from opwright.backends.cpu.vectors import I1, I32, I64
 from opwright.graph.shapes import MAX_RANK
 from opwright.runtime import objects
 from opwright.runtime.objects import Array, has_type, is_none
-from opwright.runtime.words import KEY_IS_FLAT, Argument
+from opwright.runtime.words import KEY_IS_FLAT, MOST_TENSOR_ARGUMENTS, Argument
 
 STATIC_WORDS = 512
+TENSOR_KEY_BYTES = 8 * (STATIC_WORDS + 4 + MOST_TENSOR_ARGUMENTS * (4 + 2 * MAX_RANK))
 _FEW_ARGUMENTS = 8  # for these, allowing the most axes is quicker than counting them
 _NONE, _BOOL, _FLOAT, _INT, _TUPLE, _LIST = range(1, 7)  # no address or type description is this small
 _APART, _SAME_START, _OVERLAPPING = range(3)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,13 +31,14 @@ class CpuPlan:
         addresses = [array.ctypes.data for array in captured]
         self._words = encode(self._work, job, addresses, form, self._threads, flat_length, exchange)
         self._kept_alive = (form, captured, [call.library for step in self._work.steps for call in step.calls])
+        self.direct = functools.partial(runtime().run, self.holder(b""))  # a call without any Python
 
     def holder(self, key: bytes) -> tuple[Any, ...]:
         """What the generated code runs; see `words.Plan`."""
         return self._words, key, self._on_failure, self._kept_alive
 
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
-        return runtime().run(self.holder(b""), static, out, accumulate, *operands)
+        return self.direct(static, out, accumulate, *operands)
 
     def explain(self, code: bool) -> str:
         target, work = host_target(), self._work

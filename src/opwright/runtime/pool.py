@@ -15,7 +15,7 @@ from opwright.backends.cpu.vectors import I32, I64, VOID
 
 MOST_BYTES = 520 << 20
 # Small buffers have a shelf of their own, so that a burst of them does not push out the large ones.
-_LARGE_BYTES = 32 << 10
+LARGE_BYTES = 32 << 10
 _MOST_LARGE, _MOST_SMALL = 64, 16
 _LINE = 64
 _HUGE_PAGE_BYTES = 4 << 20  # where NumPy also starts to ask for huge pages
@@ -34,7 +34,7 @@ def zeroed_words(module: Any, name: str, count: int) -> None:
 
 
 def _shelf(code: Code, size: Word) -> Word:
-    return code.select(size < _LARGE_BYTES, code.symbol("small_shelf"), code.symbol("large_shelf"))
+    return code.select(size < LARGE_BYTES, code.symbol("small_shelf"), code.symbol("large_shelf"))
 
 
 def _take(code: Code, shelf: Word, position: Word | int) -> Word:
@@ -68,7 +68,7 @@ def _allocate(code: Code) -> None:
         spare = shelf[_IDLE + position][_CAPACITY] - size
         with code.when(spare.below((size >> 2) + 1)):
             code.give(_take(code, shelf, position))
-    period = code.select(size < _LARGE_BYTES, _LINE, _PAGE)
+    period = code.select(size < LARGE_BYTES, _LINE, _PAGE)
     allocation = Cell(code, code.call("malloc", size + period + 16))
     with code.when(allocation.value.eq(0)):
         code.call("pool_empty")
@@ -92,7 +92,7 @@ def _release(code: Code) -> None:
     shelf[_IDLE + shelf[_COUNT]] = buffer
     shelf[_COUNT] += 1
     shelf[_TOTAL] += buffer[_CAPACITY]
-    _free_oldest(code, shelf, MOST_BYTES, code.select(buffer[_CAPACITY] < _LARGE_BYTES, _MOST_SMALL, _MOST_LARGE))
+    _free_oldest(code, shelf, MOST_BYTES, code.select(buffer[_CAPACITY] < LARGE_BYTES, _MOST_SMALL, _MOST_LARGE))
     code.give(0)
 
 

@@ -29,10 +29,12 @@ class Library(IntEnum):
     INTERFACE = 0  # DLPack's
     FIND = 1  # `dlpack.find_data`
     MAKE = 2  # `dlpack.make_tensor`
-    PARALLEL = 3  # OpenMP's functions, if its threads may be borrowed
-    THREAD = 4
-    TEAM = 5
-    MOST_THREADS = 6
+    DESCRIBE = 3  # `dlpack.describe_tensors`
+    PROBES = 4  # the tuple that it goes by
+    PARALLEL = 5  # OpenMP's functions, if its threads may be borrowed
+    THREAD = 6
+    TEAM = 7
+    MOST_THREADS = 8
 
 
 class Launch(IntEnum):
@@ -113,7 +115,7 @@ class Argument(IntEnum):
 class Plan(IntEnum):
     """The items of the tuple that holds a plan."""
 
-    WORDS = 0
+    WORDS = 0  # or else a function of the call's arguments
     KEY = 1
     ON_FAILURE = 2  # called with the call's arguments, to raise the error
     KEPT_ALIVE = 3
@@ -123,11 +125,12 @@ class State(IntEnum):
     """The items of the list that an entry's generated function is bound to."""
 
     PLANS = 0  # a dictionary by key
-    ON_MISS = 1  # called with the key, or None, and the call's arguments
+    ON_MISS = 1  # called with the key of NumPy operands, or None, and the call's arguments
     LATEST = 2  # a plan
     IS_ELEMENTWISE = 3
     GUARDS = 4  # see `guards`; None if there are none
     ON_CHANGE = 5  # called first if they do not hold
+    LIBRARIES = 6  # as bytes, the address of each `Library` whose tensors it has met
 
 
 class Guard(IntEnum):
@@ -141,3 +144,4 @@ class Guard(IntEnum):
 
 
 KEY_IS_FLAT = 1  # the first word of a key
+MOST_TENSOR_ARGUMENTS = 27  # their description is on the stack

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -138,6 +139,11 @@ class FunctionEntry(Entry):
         self._state[State.ON_CHANGE] = self.refresh
         if not remembers:
             self.call = lambda *arguments: self.miss(None, *arguments)
+        self.call_plainly = functools.partial(self.call, PLAIN, None, False)  # quicker than joining the arguments
+
+    def bound(self) -> Callable[..., Any]:
+        self.call_plainly = functools.partial(super().bound(), PLAIN, None, False)
+        return self.call
 
     def __reduce__(self) -> tuple[Any, ...]:
         """cloudpickle copies an op that cannot be imported, but plans belong to their process."""

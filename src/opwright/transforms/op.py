@@ -15,7 +15,7 @@ from opwright.graph import shapes, traced, trees
 from opwright.graph.differentiate import Rule, Tangents, alias, derived, differentiable_args
 from opwright.graph.node import Node, walk
 from opwright.ops.define import like
-from opwright.transforms.function import PLAIN, Attributes, FunctionEntry, Layout, call_on_nodes, packed
+from opwright.transforms.function import Attributes, FunctionEntry, Layout, call_on_nodes, packed
 from opwright.transforms.record import Record, array_parameters, record_of
 
 
@@ -43,19 +43,20 @@ def callable_for(entry: FunctionEntry, model: Callable[..., Any]) -> Any:
     """A plain function that calls `entry`."""
     positional, names = _parameters(entry.source)
     arrays, takes_out = sys.maxsize if entry.arrays is None else entry.arrays, "out" not in names
+    takes_all = entry.arrays is None
 
     def call(*args: Any, **attributes: Any) -> Any:
-        run = entry.call  # faster than calling it as a method
+        if not attributes and (takes_all or len(args) <= arrays):
+            run = entry.call_plainly  # faster than calling it as a method
+            return run(*args)
         if not attributes:
-            if len(args) <= arrays:
-                return run(PLAIN, None, False, *args)
-            return run(((), None, args[arrays:]), None, False, *args[:arrays])
+            return entry.call(((), None, args[arrays:]), None, False, *args[:arrays])
         while len(args) < len(positional) and positional[len(args)] in attributes:  # a run-time value, even by name
             args = (*args, attributes.pop(positional[len(args)]))
         out, accumulate = (
             (attributes.pop("out", None), attributes.pop("accumulate", False)) if takes_out else (None, False)
         )
-        return run((tuple(attributes.items()), None, args[arrays:]), out, accumulate, *args[:arrays])
+        return entry.call((tuple(attributes.items()), None, args[arrays:]), out, accumulate, *args[:arrays])
 
     function: Any = like(call, model) if inspect.isfunction(model) else call
     functools.update_wrapper(function, model, updated=())
