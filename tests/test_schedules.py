@@ -85,3 +85,15 @@ def test_a_bad_index_is_never_followed(row, side):
             ow.take(x, index, 0)
         with pytest.raises(IndexError):
             ow.scatter_reduce(x, index, updates)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "uint8"])
+@pytest.mark.parametrize("name", ["sum", "max", "argmin", "norm", "prod", "logsumexp"])
+def test_a_row_has_the_same_bits_alone_and_among_many(name, dtype):
+    """A gradient recomputes such results in tiles of another size, and compares them with the forward pass's."""
+    random, op = np.random.default_rng(0), getattr(ow, name)
+    for length in (17, 32, 63, 64, 65, 129, 256, 257, 1024):
+        x = fenced(random.uniform(0.5, 3, (random.integers(65, 130), length)).astype(dtype), "after")
+        if dtype != "uint8":
+            x[3], x[20, -1], x[21, 0], x[40, 5] = 0, np.nan, np.inf, np.finfo(dtype).max / 2
+        assert_same(op(x, 1), np.array([op(row) for row in x]))

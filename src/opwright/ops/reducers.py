@@ -122,12 +122,19 @@ def _squares(x: Value) -> State:
     return binade, *_SUM.fold(scaled * scaled), x.like(0)
 
 
+def _unscaled_squares(x: Value) -> State:
+    """Within this range no square has overflowed, none that has underflowed matters, and states merge safely."""
+    (total,) = _SUM.fold(x * x)
+    return x.like(0), total, x.like(0), is_beyond(total, x.dtype.bias // 2)
+
+
 SQUARES = Reducer(
     "squares",
     _squares,
     lambda a, b: _scaled_into(a, b, lambda gap: scalar.ldexp(gap.like(1), greater(2 * gap, 1 - gap.dtype.bias))),
     16,
     5,
+    guess=_unscaled_squares,
 )
 
 
@@ -144,6 +151,7 @@ def scaled_product(
     split: Callable[..., State],
     is_unsafe: Callable[..., Value],
     cost: int,
+    guess: Callable[..., State] | None = None,
 ) -> Reducer:
     """The state is a number's parts and an exponent, so that no order of the factors overflows or underflows.
 
@@ -165,9 +173,32 @@ def scaled_product(
         *product, exponent = settled(factors.fold(*parts, parts[0].like(-0.0)))  # adding this costs nothing
         return *product, exponent.to(INT64)
 
-    return Reducer(name, tile, lambda a, b: settled(plain(a, b)), 256, cost)
+    return Reducer(name, tile, lambda a, b: settled(plain(a, b)), 256, cost, guess=guess)
+
+
+def _watched_step(a: State, b: State) -> State:
+    product = a[0] * b[0]
+    return product, lesser(abs(product), a[1])
+
+
+# The second item is the least size of any product on the way.
+_WATCHED_PRODUCT = Monoid(
+    lambda dtype: (1, 1), lambda a, b: _watched_step((a[0], lesser(a[1], b[1])), b), _watched_step
+)
+
+
+def _plain_product(x: Value) -> State:
+    """An overflow shows at the end, but an underflow need not."""
+    product, least = _WATCHED_PRODUCT.fold(x, x.like(math.inf))
+    mantissa, exponent = split_exponent(product)
+    return mantissa, exponent.to(INT64), ~((least >= 2.0 ** (1 - x.dtype.bias)) & (abs(product) < math.inf))
 
 
 SCALED_PRODUCT = scaled_product(
-    "scaled_prod", lambda a, b: [a[0] * b[0]], split_exponent, lambda x: is_beyond(x, x.dtype.bias - 1), 5
+    "scaled_prod",
+    lambda a, b: [a[0] * b[0]],
+    split_exponent,
+    lambda x: is_beyond(x, x.dtype.bias - 1),
+    5,
+    _plain_product,
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeAlias
 
 from llvmlite import ir
 
@@ -24,7 +25,10 @@ _MOST_ROWS_AHEAD = 32
 _PREFETCHED_BYTES = 1024  # of a row; by its end the hardware has noticed the stream
 # Smaller results are likely to be in cache for their reader; larger ones would only push the input out.
 _BYPASS_CACHE_BYTES = 24 << 20
+_BATCH_ROWS = 16
 _LEAST_ALIGNED = 512  # elements in a row for which one more masked step pays
+
+Loop: TypeAlias = Callable[[Callable[[Word], None]], None]  # it runs a body, which is given the position
 
 
 def _is_position(select: Value) -> bool:
@@ -118,10 +122,9 @@ class Frame:
         self.checks = outer
 
     @contextmanager
-    def lanes_along(self, axis: int) -> Iterator[None]:
-        """Put the axis of a scatter's indices on the lanes for a while."""
-        self.lane_axis = axis
-        self.streams = tuple([stream._replace(step=stream.index_step) for stream in self.streams])
+    def lanes_along_second_axis(self) -> Iterator[None]:
+        self.lane_axis = self.program.second_axis
+        self.streams = tuple([stream._replace(step=stream.second_step) for stream in self.streams])
         yield
         self.lane_axis, self.streams = self.rank - 1, self.program.streams
 
@@ -201,8 +204,8 @@ class Frame:
     def load_written(self, place: Place, jump: Number = 0) -> Register:
         stream, offset = place
         reach = max(other.offset for copy in self.program.copies for other in copy.writes if other.stream == stream)
-        address, stride = self.addresses[stream] + jump, self.strides[stream][-1]
-        return self.memory.load(self.program.streams[stream], address, stride, offset, self.span, reach)
+        address, stride = self.addresses[stream] + jump, self.strides[stream][self.lane_axis]
+        return self.memory.load(self.streams[stream], address, stride, offset, self.span, reach)
 
     def store(self, results: Sequence[Sequence[Register]], jump: Number = 0, misfit: Word | None = None) -> None:
         """Write the results of each copy."""
@@ -211,8 +214,8 @@ class Frame:
             for (stream, offset), register in zip(copy.writes, registers, strict=True):
                 columns.setdefault(stream, {})[offset] = register
         for stream, vectors_at in columns.items():
-            address, stride = self.addresses[stream] + jump, self.strides[stream][-1]
-            self.memory.store(self.program.streams[stream], address, stride, vectors_at, self.span, misfit)
+            address, stride = self.addresses[stream] + jump, self.strides[stream][self.lane_axis]
+            self.memory.store(self.streams[stream], address, stride, vectors_at, self.span, misfit)
 
     def store_all(self, loops: Callable[[Callable[[Word], None]], None]) -> None:
         """Run `loops` around a body that writes each value."""
@@ -277,6 +280,28 @@ class Frame:
             with self.moved(axis, position, span=Span(lanes, code.min(count - position, lanes))):
                 body(position)
 
+    def steps_of_rows(
+        self, rows: Word, count: Word, whole: Callable[[Word, Loop], None], masked: Callable[[Word, Word], None]
+    ) -> None:
+        """As `steps`, for neighbouring rows. `whole(row, loop)` runs the wide steps of one; then each masked step goes
+        through all rows, as `masked(row, position)`. A short row then has no loop of its own to start.
+        """
+        code, axis, lanes = self.code, self.rank - 1, self.program.lanes
+        wide = lanes * self.program.registers
+        done = count & -wide
+
+        def loop(body: Callable[[Word], None]) -> None:
+            with code.filled_range(0, done, wide) as position, self.moved(axis, position, span=Span(wide)):
+                body(position)
+
+        if wide:
+            with code.when(done), code.filled_range(0, rows) as row, self.moved(axis - 1, row):
+                whole(row, loop)
+        with code.range(done, count, lanes) as position:  # noqa: SIM117
+            with self.moved(axis, position, span=Span(lanes, code.min(count - position, lanes))):
+                with code.filled_range(0, rows) as row, self.moved(axis - 1, row):
+                    masked(row, position)
+
     @contextmanager
     def _in_parts(self, count: Word) -> Iterator[Word]:
         """A long row of results is cut where a cache line starts, so that no later store straddles two."""
@@ -303,5 +328,16 @@ class Frame:
         with self.moved(self.rank - 1, start, span=span):
             body(start)
 
+    def _batches(self, body: Callable[[Word], None]) -> None:
+        code, count, rows = self.code, self.extents[-1], self.extents[-2]
+        size = code.select(count < _LEAST_ALIGNED, _BATCH_ROWS, 1)
+        with code.filled_range(0, rows, size) as start, self.moved(self.rank - 2, start, binds=False):
+            batch = code.min(rows - start, size)
+            with self._in_parts(count) as length:
+                self.steps_of_rows(batch, length, lambda _, loop: loop(body), lambda _, position: body(position))
+
     def all_loops(self, body: Callable[[Word], None], positions: Sequence[Word] = ()) -> None:
+        # An indexed row would be found again for each step.
+        if self.rank - len(positions) > 1 and not self.program.row and not any(s.indirect for s in self.streams):
+            return self.outer_loops(self.rank - 2, lambda _: self._batches(body), positions)
         self.outer_loops(self.rank - 1, lambda _: self.vector_loop(self.extents[-1], body), positions)

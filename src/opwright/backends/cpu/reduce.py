@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from opwright.backends.cpu import vectors
 from opwright.backends.cpu.code import Cell, Variable, Word
 from opwright.backends.cpu.frame import Frame
+from opwright.backends.cpu.passes import Pass, Way, way_to
 from opwright.backends.cpu.status import Status
 from opwright.backends.cpu.vectors import Register
+from opwright.graph.reducer import State
 from opwright.maths.scalar import Value, walk
 
 # The last pass over a tile prefetches a later one, or memory would stand idle while the maths runs.
-_AHEAD_BYTES = 4096
+AHEAD_BYTES = 4096
 _MOST_AHEAD_BYTES = 256 << 10  # longer rows are followed along their length, or the cache would drop them unused
 _AHEAD_IN_ROW_BYTES = 512
+
+Totals: TypeAlias = dict[Value, list[Variable]]  # the accumulators of each fold
 
 
 class Reduction:
@@ -32,28 +40,24 @@ class Reduction:
             for copy, values in enumerate(frame.values)
             for position, value in enumerate(values)
         }
-        given = iter(self.operands)
-        self.states = [[frame.expand(item) for item in reducer.tile(*[next(given) for _ in v])] for v in frame.values]
-        depths: dict[Value, int] = {}
-        self.passes: dict[int, list[Value]] = {}
-        for value in walk([item for state in self.states for item in state]):
-            depths[value] = max([depths[arg] for arg in value.args], default=0) + (value.op == "fold")
-            if value.op == "fold":
-                self.passes.setdefault(depths[value], []).append(value)
-        self.needed: dict[Value, set[int]] = {operand: set() for operand in self.operands}  # by which passes
-        for depth, folds in self.passes.items():
-            terms = [term for fold in folds for term in fold.args]
-            for value in self.operands.keys() & walk(terms, args_of=lambda v: () if v.op == "fold" else v.args):
-                self.needed[value].add(depth)
+        self.sure = self._way(reducer.tile)
+        self.guess = self._way(reducer.guess) if reducer.guess else None
+        self.types = [item.dtype for item in self.sure.states[0]]
         self.widest = frame.program.lanes * max(frame.program.registers, 1)
         # Rows along which the lanes run may be short, so a tile takes several if they meet in one state.
         self.is_stacked = self.along and frame.program.reduced[-2:-1] == (True,)
         room = (self.widest + frame.program.lanes) * reducer.steps
-        self.kept = {
-            operand: frame.code.stack(room * operand.dtype.itemsize)
-            for operand, value in self.operands.items()
-            if len(self.needed[operand]) > 1 and not self._is_plain_load(value)
-        }
+        self.kept = self._stacks(room)
+
+    def _way(self, tile: Callable[..., State]) -> Way:
+        frame, given = self.frame, iter(self.operands)
+        states = [[frame.expand(item) for item in tile(*[next(given) for _ in values])] for values in frame.values]
+        costly = {operand for operand, value in self.operands.items() if not self._is_plain_load(value)}
+        return way_to(states, self.operands, costly)
+
+    def _stacks(self, room: int) -> dict[Value, Word]:
+        passes = [each for way in (self.sure, self.guess) if way for each in way.passes]
+        return {v: self.frame.code.stack(room * v.dtype.itemsize) for each in passes for v in each.keeps}
 
     def _is_plain_load(self, value: Value) -> bool:
         """Whether reading it again is as quick as reading a copy."""
@@ -66,7 +70,7 @@ class Reduction:
 
         def tiles(seen: Word) -> None:
             extent = frame.extents[self.axis]
-            with code.filled_range(0, extent, size) as start, frame.moved(self.axis, start, not self.passes):
+            with code.filled_range(0, extent, size) as start, frame.moved(self.axis, start, not self.sure.passes):
                 count = code.min(extent - start, size)
                 if self.along:
                     self._tile(count, seen | start)
@@ -74,9 +78,7 @@ class Reduction:
                     frame.vector_loop(frame.extents[-1], lambda _: self._tile(count, seen | start))
 
         def within(positions: Sequence[Word]) -> None:
-            seen = frame.seen
-            for position, reduced in zip(positions, frame.program.reduced, strict=False):
-                seen = seen | position if reduced else seen
+            seen = self._seen(positions)
             if not self.is_stacked:
                 return tiles(seen)
             with code.filled_range(0, frame.extents[-2], most_rows) as start, frame.moved(self.axis - 1, start, False):
@@ -86,6 +88,12 @@ class Reduction:
         most_rows = self._most_rows()
         self.ahead = [self._ahead(strides, most_rows) for strides in frame.strides]
         frame.outer_loops(self.axis - self.is_stacked, within)
+
+    def _seen(self, positions: Sequence[Word]) -> Word:
+        """Whether the states in memory hold earlier tiles, at a place in the outer loops."""
+        return functools.reduce(
+            operator.or_, itertools.compress(positions, self.frame.program.reduced), self.frame.seen
+        )
 
     def _most_rows(self) -> Word:
         """Of a tile, such that neither the wide accumulators nor the masked ones take too many terms."""
@@ -99,14 +107,14 @@ class Reduction:
     def _ahead(self, strides: Sequence[Word], rows: Word) -> Word:
         """How far from an element its like in a tile soon to come is."""
         if self.along and not self.is_stacked:
-            return self.frame.code.word(_AHEAD_BYTES)
+            return self.frame.code.word(AHEAD_BYTES)
         distance, code = strides[-2] * rows, self.frame.code
         if self.along:
-            distance = code.select(rows > 1, distance, _AHEAD_BYTES)
+            distance = code.select(rows > 1, distance, AHEAD_BYTES)
         else:
-            distance = code.select(distance < _MOST_AHEAD_BYTES, code.max(distance, _AHEAD_BYTES), _AHEAD_IN_ROW_BYTES)
+            distance = code.select(distance < _MOST_AHEAD_BYTES, code.max(distance, AHEAD_BYTES), _AHEAD_IN_ROW_BYTES)
         # A single pass is short enough to be slowed by lines that the cache had anyway.
-        return distance if len(self.passes) > 1 else distance * self.frame.is_far
+        return distance if len((self.guess or self.sure).passes) > 1 else distance * self.frame.is_far
 
     def _prefetch(self) -> None:
         frame = self.frame
@@ -117,23 +125,45 @@ class Reduction:
 
     def _tile(self, count: Word, seen: Word) -> None:
         frame = self.frame
-        for depth, folds in sorted(self.passes.items()):
-            self._fold(folds, count, depth)
-        if not self.passes:
+        if not self.sure.passes:
             frame.emit.known.update({operand: frame.emit(value) for operand, value in self.operands.items()})
         width = 1 if self.along else frame.span.width
-        fresh = [[frame.emit(item, width) for item in state] for state in self.states]
-        totals = [[Variable(frame.code, register) for register in registers] for registers in fresh]
+        self._merge(self._states(lambda each: self._fold(each, count), width), seen)
+
+    def _states(self, run: Callable[[Pass], None], width: int) -> list[list[Variable]]:
+        """Of a tile, for each copy."""
+        frame, code, builder = self.frame, self.frame.code, self.frame.builder
+
+        def by(way: Way) -> list[list[Register]]:
+            for each in way.passes:
+                run(each)
+            return [[frame.emit(item, width) for item in state] for state in way.states]
+
+        found = by(self.guess or self.sure)
+        states = [[Variable(code, register) for register in state[: len(self.types)]] for state in found]
+        if self.guess:
+            doubted = functools.reduce(builder.or_, [state[-1] for state in found])
+            doubted = builder.and_(doubted, frame.memory.mask(frame.span)) if width > 1 else doubted
+            with code.when(code.word(vectors.any_lane(builder, doubted)), likely=False), frame.emit.scope():
+                for variables, guessed, state in zip(states, found, by(self.sure), strict=True):
+                    for variable, register in zip(variables, state, strict=True):
+                        variable.set(builder.select(guessed[-1], register, variable.get()))
+        return states
+
+    def _merge(self, totals: Sequence[Sequence[Variable]], seen: Word) -> None:
+        frame = self.frame
         with frame.code.when(seen), frame.emit.scope():
-            for copy, registers, variables in zip(frame.program.copies, fresh, totals, strict=True):
+            for copy, variables in zip(frame.program.copies, totals, strict=True):
                 earlier = [frame.load_written(place) for place in copy.writes]
-                merged = frame.apply(self.reducer.merge, [item.dtype for item in self.states[0]], earlier, registers)
+                merged = frame.apply(
+                    self.reducer.merge, self.types, earlier, [variable.get() for variable in variables]
+                )
                 for variable, register in zip(variables, merged, strict=True):
                     variable.set(register)
         results = [[variable.get() for variable in variables] for variables in totals]
         frame.store(results)
         if frame.program.ends_early and (is_final := self.reducer.is_final):
-            (final,) = frame.apply(lambda state: [is_final(state)], [item.dtype for item in self.states[0]], results[0])
+            (final,) = frame.apply(lambda state: [is_final(state)], self.types, results[0])
             frame.code.give_if(frame.scalar(final), Status.FINISHED)
 
     def _combined(self, fold: Value, a: Sequence[Register], b: Sequence[Register]) -> list[Register]:
@@ -145,38 +175,42 @@ class Reduction:
             totals = self._combined(fold, low, high)
         return totals
 
-    def _fold(self, folds: Sequence[Value], count: Word, depth: int) -> None:
-        frame, code, lanes = self.frame, self.frame.code, self.frame.program.lanes
-        widths = {self.widest, lanes} if self.along else {frame.span.width}
-        totals = {
-            width: {fold: [Variable(code, frame.emit(v, width)) for v in fold.attr.start(fold.args)] for fold in folds}
-            for width in sorted(widths)
+    def _start(self, folds: Sequence[Value], width: int) -> Totals:
+        frame = self.frame
+        return {
+            fold: [Variable(frame.code, frame.emit(v, width)) for v in fold.attr.start(fold.args)] for fold in folds
         }
-        element = Cell(code, 0)
+
+    def _step(self, totals: Totals, current: Pass, element: Word) -> None:
+        """`element` is the step's place among the kept operands."""
+        frame, width = self.frame, self.frame.span.width
+        if current.is_last and self.reducer.cost > 1:  # the hardware keeps up with a plain sum
+            self._prefetch()
+        for operand in current.computes:
+            frame.emit.known[operand] = frame.emit(self.operands[operand], width)
+        for operand in (*current.keeps, *current.reloads):
+            slot = self.kept[operand] + element * operand.dtype.itemsize
+            if operand in current.keeps:
+                slot.store(frame.emit.known[operand])
+            else:
+                frame.emit.known[operand] = slot.load(vectors.vector_type(operand.dtype, width))
+        for fold, variables in totals.items():
+            before = [variable.get() for variable in variables]
+            combine = (not self.is_stacked and fold.attr.extend) or fold.attr.combine
+            types, terms = [term.dtype for term in fold.args], [frame.emit(term, width) for term in fold.args]
+            after = frame.apply(combine, types, before, terms)
+            for variable, old, new in zip(variables, before, after, strict=True):
+                masked = self.along and frame.span.used is not None
+                variable.set(frame.builder.select(frame.memory.mask(frame.span), new, old) if masked else new)
+
+    def _fold(self, current: Pass, count: Word) -> None:
+        frame, code, folds = self.frame, self.frame.code, current.folds
+        widths = {self.widest, frame.program.lanes} if self.along else {frame.span.width}
+        totals, element = {width: self._start(folds, width) for width in sorted(widths)}, Cell(code, 0)
 
         def step(_: Word) -> None:
-            width = frame.span.width
-            if depth == len(self.passes) and self.reducer.cost > 1:  # the hardware keeps up with a plain sum
-                self._prefetch()
-            for operand, value in self.operands.items():
-                if depth not in self.needed[operand]:
-                    continue
-                slot = self.kept[operand] + element.value * operand.dtype.itemsize if operand in self.kept else None
-                if slot is None or depth == min(self.needed[operand]):
-                    frame.emit.known[operand] = frame.emit(value, width)
-                    if slot is not None:
-                        slot.store(frame.emit.known[operand])
-                else:
-                    frame.emit.known[operand] = slot.load(vectors.vector_type(operand.dtype, width))
-            element.value += width
-            for fold, variables in totals[width].items():
-                before = [variable.get() for variable in variables]
-                combine = (not self.is_stacked and fold.attr.extend) or fold.attr.combine
-                types, terms = [term.dtype for term in fold.args], [frame.emit(term, width) for term in fold.args]
-                after = frame.apply(combine, types, before, terms)
-                for variable, old, new in zip(variables, before, after, strict=True):
-                    masked = self.along and frame.span.used is not None
-                    variable.set(frame.builder.select(frame.memory.mask(frame.span), new, old) if masked else new)
+            self._step(totals[frame.span.width], current, element.value)
+            element.value += frame.span.width
 
         if self.is_stacked:
             with code.filled_range(0, self.rows) as row, frame.moved(self.axis - 1, row):

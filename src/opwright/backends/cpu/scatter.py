@@ -12,6 +12,7 @@ from opwright.backends.cpu import bits, vectors
 from opwright.backends.cpu.code import Cell, Variable, Word
 from opwright.backends.cpu.frame import Frame
 from opwright.backends.cpu.memory import Span
+from opwright.backends.cpu.schedule import plain_stream
 from opwright.backends.cpu.vectors import Register
 from opwright.dtypes import INT64, UINT8
 from opwright.maths.combine import COMBINE
@@ -30,14 +31,14 @@ class Scatter:
         self.indices = frame.values[0][1:]
         self.dtype = frame.values[0][0].dtype
         self.stream = frame.program.copies[0].writes[0].stream
-        self.axis = frame.program.index_axis
+        self.axis = frame.program.second_axis
         self.by_rows = self.axis < frame.rank - 1
         self.jumps, self.bits = self.code.stack(_BATCH * 8), self.code.stack(_BATCH // 8)
         self.listed = self.code.stack(_BATCH * 2 + bits.SPARE_BYTES)
         self.updates = [self.code.stack(_BATCH * self.dtype.itemsize) for _ in frame.values if not self.by_rows]
         self.unsampled = Cell(self.code, 0)
         self.single = frame.streams[self.stream]._replace(step=0)
-        self.packed = self.single._replace(step=1, swapped=False)
+        self.packed = plain_stream(self.dtype, 1)
 
     def _combined(self, old: Register, update: Register) -> Register:
         name = self.frame.program.effect.combine
@@ -69,7 +70,7 @@ class Scatter:
         with code.filled_range(0, extent, _BATCH) as start, frame.moved(self.axis, start, binds=False):
             length = code.min(extent - start, _BATCH)
             self.bits.store(vectors.uniform(0, UINT8, _BATCH // 8))
-            with frame.lanes_along(self.axis):
+            with frame.lanes_along_second_axis():
                 frame.steps(length, self._find, 8, 8 if frame.program.registers else 0)  # a byte of bits each
             if self.by_rows:
                 self._rows(length, outer)
@@ -143,7 +144,7 @@ class Scatter:
         def matches(jumps: Register, jump: Word) -> Word:
             return bits.packed(code, builder.icmp_signed("==", jumps, memory.spread(jump, jumps.type.count)))
 
-        spacing, stream = length // _SAMPLES, self.single._replace(dtype=INT64, swapped=False, step=None)
+        spacing, stream = length // _SAMPLES, plain_stream(INT64, None)
         samples = memory.load(stream, self.jumps, spacing * 8, 0, Span(_SAMPLES))
         most, busiest = Cell(code, 0), Cell(code, 0)
         with code.filled_range(0, _SAMPLES // 2) as sample:

@@ -42,7 +42,12 @@ class Stream(NamedTuple):
     step: int | None  # in elements along the vector axis; None unless it is -1, 0 or small
     moves: tuple[bool, ...]  # along each axis
     indirect: int
-    index_step: int | None = None  # as `step`, along the axis of a scatter's indices
+    second_step: int | None = None  # as `step`, along the program's second axis
+
+
+def plain_stream(dtype: DType, step: int | None) -> Stream:
+    """For memory that a schedule keeps for itself."""
+    return Stream(dtype, False, step, (), 0)
 
 
 class Place(NamedTuple):
@@ -76,7 +81,8 @@ class Program:
     lanes: int  # in one register
     registers: int  # in each step of the main loop; 0 if the masked loop does everything
     row: int = 0  # the extent of the last axis, if it is compiled in
-    index_axis: int = -1  # of a scatter: the last along which it cannot update whole vectors
+    # On the lanes for a while: the last axis along which a scatter cannot update whole vectors, or a reduction's rows
+    second_axis: int = -1
     ends_early: bool = False  # whether its launch has nothing more to do once the one state is final
 
     @property
@@ -84,7 +90,7 @@ class Program:
         header = (self.effect, self.reduced, self.streams, self.numbers, self.lanes, self.registers)
         body = spell_values([value for copy in self.copies for value in (*copy.values, *copy.faults)])
         writes = [(copy.writes, len(copy.faults)) for copy in self.copies]
-        return f"{header} {self.row} {self.index_axis} {self.ends_early} {writes}\n{body}"
+        return f"{header} {self.row} {self.second_axis} {self.ends_early} {writes}\n{body}"
 
 
 class Scheduled(NamedTuple):
@@ -266,10 +272,12 @@ def schedule(loops: Loops, target: Target, vector: int | None = None) -> Schedul
         values, faults = _placed(nest.values, nest.faults, read)
         return Copy((), (), values + faults) if nest.effect.kind == "require" else Copy(values, places, faults)
 
-    index_axis = -1
+    second_axis = -1
     if nest.effect.kind == "scatter":
         jumping = [place for place, axis in enumerate(order) if scheduler.scatter_jumps >> axis & 1]
-        index_axis = len(order) - 1 if loops.reduced[vector] else max(jumping, default=-1)
+        second_axis = len(order) - 1 if loops.reduced[vector] else max(jumping, default=-1)
+    elif nest.effect.kind == "reduce" and loops.reduced[vector] and outer and not loops.reduced[outer[-1]]:
+        second_axis = len(outer) - 1 if loops.extents[outer[-1]] > SMALL else -1
 
     streams = [
         Stream(
@@ -278,8 +286,8 @@ def schedule(loops: Loops, target: Target, vector: int | None = None) -> Schedul
             _step(address, -1),
             tuple([stride != 0 for stride in address.strides]),
             len(address.indirect),
-            _step(address, index_axis)
-            if index_axis >= 0 and (index_axis == len(order) - 1 or not address.strides[-1])
+            _step(address, second_axis)
+            if second_axis >= 0 and (second_axis == len(order) - 1 or not address.strides[-1])
             else None,
         )
         for address in (*reads, *writes)
@@ -294,7 +302,7 @@ def schedule(loops: Loops, target: Target, vector: int | None = None) -> Schedul
     copies = tuple(map(body, range(len(points))))
     lanes, row = scheduler.lanes(vector), loops.extents[vector] * scheduler.is_fixed_row(vector)
     program = Program(
-        nest.effect, tuple(reduced), tuple(streams), copies, len(nest.numbers), lanes, registers, row, index_axis
+        nest.effect, tuple(reduced), tuple(streams), copies, len(nest.numbers), lanes, registers, row, second_axis
     )
     extents, shared = [loops.extents[axis] for axis in order], [loops.shared[axis] for axis in order]
     return Scheduled(

@@ -38,6 +38,13 @@ def _collected(builder: Builder, pieces: Sequence[Register], sources: Sequence[t
     return result if picks == list(range(width)) else shuffle(builder, result, None, picks)
 
 
+def crossed(builder: Builder, first: Register, second: Register, size: int) -> tuple[Register, Register]:
+    """One step of a transposition: the even blocks of `size` lanes from both in turn, and then the odd ones."""
+    width = first.type.count
+    even = [lane + (width - size if lane & size else 0) for lane in range(width)]
+    return shuffle(builder, first, second, even), shuffle(builder, first, second, [pick + size for pick in even])
+
+
 def _can_rotate(count: int, width: int) -> bool:
     """If so, no two elements of a field are in the same lane: they can be blended together, and then put in order."""
     return count >= _LEAST_ROTATED and math.gcd(count, width) == 1

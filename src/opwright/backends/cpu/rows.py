@@ -1,0 +1,143 @@
+"""The reduce schedule for many short rows, where crossing the lanes of each would take longer than reading it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from opwright.backends.cpu import vectors
+from opwright.backends.cpu.code import Code, Number, Variable, Word
+from opwright.backends.cpu.frame import Frame, Loop
+from opwright.backends.cpu.memory import Span
+from opwright.backends.cpu.passes import Pass, within_pass
+from opwright.backends.cpu.reduce import AHEAD_BYTES, Reduction
+from opwright.backends.cpu.schedule import plain_stream
+from opwright.backends.cpu.transpose import crossed
+from opwright.backends.cpu.vectors import Register
+from opwright.dtypes import DType
+from opwright.maths.scalar import Value, walk
+
+_MOST_VECTORS = 16  # in a row, so that a batch stays in the first-level cache between passes
+
+
+class _Slots:
+    """On the stack, the accumulators of each fold for each row."""
+
+    def __init__(self, code: Code, folds: Sequence[Value], lanes: int) -> None:
+        self._lanes = lanes
+        self._stacks = {
+            fold: [(code.stack(lanes * lanes * term.dtype.itemsize), term.dtype) for term in fold.args]
+            for fold in folds
+        }
+
+    def _places(self, fold: Value, row: Number) -> list[tuple[Word, DType]]:
+        return [(stack + row * self._lanes * dtype.itemsize, dtype) for stack, dtype in self._stacks[fold]]
+
+    def __getitem__(self, key: tuple[Value, Number]) -> list[Register]:
+        return [address.load(vectors.vector_type(dtype, self._lanes)) for address, dtype in self._places(*key)]
+
+    def __setitem__(self, key: tuple[Value, Number], registers: Sequence[Register]) -> None:
+        for (address, _), register in zip(self._places(*key), registers, strict=True):
+            address.store(register)
+
+
+class _Rows(Reduction):
+    """A batch has a row for each lane. Their accumulators are transposed as they are combined, which leaves one vector
+    with every row's total. The order of the terms is that of `Reduction`, so either gives the same bits.
+    """
+
+    def __init__(self, frame: Frame) -> None:
+        super().__init__(frame)
+        self.lanes = frame.program.lanes
+        self.longest = self.lanes * min(_MOST_VECTORS, self.reducer.steps)
+        self.kept = self._stacks(self.lanes * self.longest)
+
+    def run(self) -> None:
+        frame, code, axis, lanes = self.frame, self.frame.code, self.axis - 1, self.lanes
+
+        def batches(positions: Sequence[Word]) -> None:
+            with code.filled_range(0, frame.extents[axis], lanes) as start:
+                rows = code.min(frame.extents[axis] - start, lanes)
+                with frame.moved(axis, start, False, Span(lanes, rows)):
+                    states = self._states(lambda each: self._pass(each, rows), lanes)
+                    with frame.lanes_along_second_axis():
+                        self._merge(states, self._seen(positions))
+
+        self.ahead = [code.max(strides[axis] * lanes, AHEAD_BYTES) for strides in frame.strides]
+        frame.outer_loops(axis, batches)
+
+    def _from_earlier_passes(self, folds: Sequence[Value]) -> list[Value]:
+        """The values that are one for each row, and meet its elements."""
+        terms = [term for fold in folds for term in fold.args]
+        of_rows: set[Value] = set()
+        of_elements = set(self.operands)
+        for value in within_pass(folds):
+            if value.op != "fold" and not of_elements.isdisjoint(value.args):
+                of_elements.add(value)
+            elif value.op == "fold" or not of_rows.isdisjoint(value.args):
+                of_rows.add(value)
+        met = [*terms, *[arg for value in walk(terms, of_rows) for arg in value.args]]
+        return [value for value in dict.fromkeys(met) if value in of_rows]
+
+    def _handing_over(self, folds: Sequence[Value]) -> Callable[[Word], None]:
+        """A function that gives one row its own lane of what the earlier passes have found."""
+        frame, stacks = self.frame, {}
+        for value in self._from_earlier_passes(folds):
+            address = stacks[value] = frame.code.stack(self.lanes * value.dtype.itemsize)
+            frame.memory.store(plain_stream(value.dtype, 1), address, address, {0: frame.emit(value)}, Span(self.lanes))
+
+        def hand_over(row: Word) -> None:
+            for value, address in stacks.items():
+                mine = address + row * value.dtype.itemsize
+                frame.emit.known[value] = frame.memory.load(plain_stream(value.dtype, 0), mine, mine, 0, Span(1))
+
+        return hand_over
+
+    def _pass(self, current: Pass, rows: Word) -> None:
+        frame, code, lanes, folds = self.frame, self.frame.code, self.lanes, current.folds
+        hand_over, masked = self._handing_over(folds), _Slots(code, folds, lanes)
+        wide = _Slots(code, folds, lanes) if self.widest > lanes else masked
+
+        def wide_steps(row: Word, loop: Loop) -> None:
+            hand_over(row)
+            totals = self._start(folds, self.widest)
+            loop(lambda position: self._step(totals, current, row * self.longest + position))
+            for fold, variables in totals.items():
+                wide[fold, row] = self._narrowed(fold, [variable.get() for variable in variables], lanes)
+
+        def masked_step(row: Word, position: Word) -> None:
+            hand_over(row)
+            totals = {fold: [Variable(code, register) for register in masked[fold, row]] for fold in folds}
+            self._step(totals, current, row * self.longest + position)
+            for fold, variables in totals.items():
+                masked[fold, row] = [variable.get() for variable in variables]
+
+        for fold, lane in itertools.product(folds, range(lanes)):
+            masked[fold, lane] = [frame.emit(value, lanes) for value in fold.attr.start(fold.args)]
+        frame.steps_of_rows(rows, frame.extents[-1], wide_steps, masked_step)
+        if wide is not masked:
+            with code.when(frame.extents[-1] >= self.widest), code.filled_range(0, rows) as row, frame.emit.scope():
+                for fold in folds:
+                    masked[fold, row] = self._combined(fold, wide[fold, row], masked[fold, row])
+        for size in (lanes >> level for level in range(1, lanes.bit_length())):
+            with code.filled_range(0, size) as row, frame.emit.scope():
+                for fold in folds:
+                    pairs = zip(masked[fold, row], masked[fold, row + size], strict=True)
+                    even, odd = zip(*[crossed(frame.builder, *pair, size) for pair in pairs], strict=True)
+                    masked[fold, row] = self._combined(fold, even, odd)
+        frame.emit.known.update({fold: masked[fold, 0] for fold in folds})
+
+
+def run(frame: Frame) -> None:
+    """One function serves rows of any length."""
+    if frame.program.second_axis < 0:
+        return Reduction(frame).run()
+    rows = _Rows(frame)
+    with frame.code.either((frame.extents[-1] <= rows.longest) & (frame.extents[-2] > rows.lanes // 4)) as (
+        short,
+        long,
+    ):
+        with short, frame.emit.scope():
+            rows.run()
+        with long:
+            Reduction(frame).run()
