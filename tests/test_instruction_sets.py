@@ -69,9 +69,22 @@ def tails_and_short_rows():
                     assert_same(ow.concatenate([x, x], 1, out=fenced(np.zeros_like(joined), side)), joined)
 
 
+def blocks_and_batches():
+    from layouts import assert_same, fenced
+
+    random = np.random.default_rng(0)
+    for dtype in ("bool", "uint8", ">i2", "float32", "int64", "complex64", "complex128"):
+        for side in ("before", "after"):
+            for shape in [(17, 17), (63, 65), (64, 19), (129, 131), (300, 257), (3, 70, 33)]:
+                x, y = (fenced(random.integers(0, 5, s).astype(dtype), side) for s in (shape, shape[::-1]))
+                assert_same(ow.multiply(x, y.T, out=fenced(np.zeros_like(x * x), side)), x * y.T)
+                assert_same(ow.sum(x, -1, out=fenced(0 * x.sum(-1), side)), x.sum(-1))
+
+
 @pytest.mark.parametrize("name", ["", "avx2", "generic"])
-def test_no_instruction_set_reaches_past_an_array(name):
-    processes.run(tails_and_short_rows, OPWRIGHT_CPU=name)
+@pytest.mark.parametrize("check", [tails_and_short_rows, blocks_and_batches])
+def test_no_instruction_set_reaches_past_an_array(name, check):
+    processes.run(check, OPWRIGHT_CPU=name)
 
 
 def test_an_unknown_instruction_set_is_an_error():

@@ -263,6 +263,23 @@ def test_a_product_does_not_overflow_on_the_way(dtype):
         assert_same(ow.prod(np.ascontiguousarray(x[::-1].T), -1), np.ones(shape[1:], dtype))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("length", [200, 40_000])
+def test_plain_arithmetic_is_not_trusted_near_the_ends_of_the_range(dtype, transposed, length):
+    info, random = np.finfo(dtype), np.random.default_rng(0)
+    factors, terms = np.ones((20, length), dtype), random.uniform(1, 2, (20, length)).astype(dtype)
+    # In one lane, the product sinks among the subnormals and loses bits, and then comes back.
+    factors[7, 0:193:64] = info.tiny * 1.2345678, 2.0**-20, 2.0**20, 1 / info.tiny
+    for row, power in enumerate([0.9, 0.5, 0.26, 0.24, -0.24, -0.26, -0.5, -0.9]):
+        terms[row] *= 2.0 ** int(power * info.maxexp)
+        terms[row + 8, length // 2 :] = terms[row, length // 2 :]
+    if transposed:
+        factors, terms = np.asfortranarray(factors), np.asfortranarray(terms)
+    assert_close(ow.prod(factors, 1), factors.astype(WIDE).prod(1), dtype, 1)
+    assert_close(ow.norm(terms, 1), np.sqrt((terms.astype(WIDE) ** 2).sum(1)), dtype, 3)
+
+
 def test_the_first_extreme_wins():
     for x, axis, place in along_every_path(f32([1, 5, 5]), 1):
         assert ow.argmax(x, axis)[place] == np.argmax(x, axis)[place]

@@ -97,3 +97,16 @@ def test_a_row_has_the_same_bits_alone_and_among_many(name, dtype):
         if dtype != "uint8":
             x[3], x[20, -1], x[21, 0], x[40, 5] = 0, np.nan, np.inf, np.finfo(dtype).max / 2
         assert_same(op(x, 1), np.array([op(row) for row in x]))
+
+
+@pytest.mark.parametrize("row", [4, 10, 40, 300])
+def test_operands_in_two_memory_orders(row):
+    random = np.random.default_rng(0)
+    x, updates = (np.asfortranarray(random.integers(9, size=(n, row)).astype(np.float32)) for n in (700, 3001))
+    index, expected = random.integers(700, size=3001), x.copy("C")
+    np.add.at(expected, index, updates)
+    assert_same(ow.scatter_reduce(x, index, updates), expected)
+    assert_same(ow.take(x, index, 0), x[index])
+    assert_same(ow.op(lambda a, b: (a * b).sum(1))(expected, x), (expected * x).sum(1))
+    others = [x + shift for shift in range(6)]  # more than are staged
+    assert_same(ow.op(lambda *arrays: sum(arrays))(*others, out=expected), sum(others))

@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 from opwright.graph.sizes import SMALL
 from opwright.kernels.nest import Access, Buffer, Nest
 
-_LEAST_ROW = 4  # a shorter row is worth less as a vector than its elements are across rows
+LEAST_ROW = 4  # a shorter row is worth less as a vector than its elements are across rows
 _FULL_ROW = 12  # it fills its lanes well enough even where rows cannot be merged
 
 
@@ -39,7 +39,7 @@ def _in_rows(nest: Nest) -> list[Buffer]:
     """The buffers that a nest moves through together with the short rows that it finds by index."""
     accesses = (*nest.reads, *nest.writes)
     rows = {axis for access in accesses if access.indirect for axis, _ in access.indices[-1].terms}
-    rows = {axis for axis in rows if _LEAST_ROW <= nest.extents[axis] <= SMALL}
+    rows = {axis for axis in rows if LEAST_ROW <= nest.extents[axis] <= SMALL}
     return [access.buffer for access in accesses if access.buffer and rows and rows & access.axes]
 
 

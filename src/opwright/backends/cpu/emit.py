@@ -7,7 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from opwright.backends.cpu import compact, rows
+from opwright.backends.cpu import compact, rows, staging
 from opwright.backends.cpu.code import Code
 from opwright.backends.cpu.frame import Frame
 from opwright.backends.cpu.scatter import Scatter
@@ -15,7 +15,7 @@ from opwright.backends.cpu.schedule import Program
 from opwright.backends.cpu.target import Target
 
 _SCHEDULES: dict[str, Callable[[Frame], None]] = {
-    "store": lambda frame: frame.store_all(frame.all_loops),
+    "store": staging.run,
     "require": lambda frame: frame.all_loops(lambda _: None),  # a frame looks for faults by itself
     "reduce": rows.run,
     "scatter": lambda frame: Scatter(frame).run(),

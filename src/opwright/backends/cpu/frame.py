@@ -66,7 +66,7 @@ class Frame:
         for stream in program.streams:
             self.addresses.append(next(words))
             strides = [next(words) if moves else code.word(0) for moves in stream.moves]
-            if stream.dtype and stream.step is not None:
+            if stream.dtype and stream.step is not None and not stream.is_staged:
                 strides[-1] = code.word(stream.step * stream.dtype.itemsize)
             self.strides.append(strides)
             self.indirect_strides.append([next(words) for _ in range(stream.indirect)])
@@ -328,8 +328,9 @@ class Frame:
         with self.moved(self.rank - 1, start, span=span):
             body(start)
 
-    def _batches(self, body: Callable[[Word], None]) -> None:
-        code, count, rows = self.code, self.extents[-1], self.extents[-2]
+    def batches(self, rows: Word, count: Word, body: Callable[[Word], None]) -> None:
+        """The last two loops of a map."""
+        code = self.code
         size = code.select(count < _LEAST_ALIGNED, _BATCH_ROWS, 1)
         with code.filled_range(0, rows, size) as start, self.moved(self.rank - 2, start, binds=False):
             batch = code.min(rows - start, size)
@@ -339,5 +340,7 @@ class Frame:
     def all_loops(self, body: Callable[[Word], None], positions: Sequence[Word] = ()) -> None:
         # An indexed row would be found again for each step.
         if self.rank - len(positions) > 1 and not self.program.row and not any(s.indirect for s in self.streams):
-            return self.outer_loops(self.rank - 2, lambda _: self._batches(body), positions)
+            return self.outer_loops(
+                self.rank - 2, lambda _: self.batches(self.extents[-2], self.extents[-1], body), positions
+            )
         self.outer_loops(self.rank - 1, lambda _: self.vector_loop(self.extents[-1], body), positions)

@@ -24,11 +24,14 @@ _MOST_UNROLLED_COST = 400  # instructions, which compile time limits
 _HEAVY = 150  # a body this long has enough independent work without a second vector, and is compiled once
 _LIGHT = 6  # a body this short is mostly loop overhead
 _LIGHT_FLAT_MAP = 50  # with no short rows and 32 registers, four chains of maths hide more latency than two
+_MOST_STAGED = 4  # streams, each of which takes stack
+STAGED_ROWS = 128  # in a block; shorter runs would leave memory waiting
 
 # What a vector costs, in instructions
 _SHUFFLE = 1.5
 _FINDING_A_ROW = 7
 _INDEXED = 3.0  # each lane of a gather or a scatter
+_STAGED = 6
 _ACROSS_LANES = 12  # combining the lanes of a reduction
 _FAR_APART = 256  # bytes between lanes, from which each also misses the cache more often
 _SHORT_ROW = 6  # starting a loop that runs once
@@ -43,6 +46,7 @@ class Stream(NamedTuple):
     moves: tuple[bool, ...]  # along each axis
     indirect: int
     second_step: int | None = None  # as `step`, along the program's second axis
+    is_staged: bool = False  # whether blocks of it are transposed onto the stack, where it has `step`
 
 
 def plain_stream(dtype: DType, step: int | None) -> Stream:
@@ -81,7 +85,8 @@ class Program:
     lanes: int  # in one register
     registers: int  # in each step of the main loop; 0 if the masked loop does everything
     row: int = 0  # the extent of the last axis, if it is compiled in
-    # On the lanes for a while: the last axis along which a scatter cannot update whole vectors, or a reduction's rows
+    # On the lanes for a while: the last along which a scatter cannot update whole vectors, a reduction's rows, or the
+    # one along which staged streams are packed
     second_axis: int = -1
     ends_early: bool = False  # whether its launch has nothing more to do once the one state is final
 
@@ -105,6 +110,11 @@ def _step(address: Address, axis: int) -> int | None:
         return None
     step, misfit = divmod(address.strides[axis], address.buffer.dtype.itemsize)
     return step if not misfit and -1 <= step <= SMALL else None
+
+
+def _crosses(read: Address, vector: int, axis: int) -> bool:
+    """A step of 2 is that of the parts of complex numbers."""
+    return _step(read, vector) is None and _step(read, axis) in (1, 2)
 
 
 def _shuffles(step: int) -> float:
@@ -170,11 +180,21 @@ class _Scheduler:
                 cost *= loops.extents[axis]
         return found
 
+    def crossing_axis(self, vector: int) -> int | None:
+        """A long axis along which a map has packed reads whose lanes lie far apart."""
+        loops = self.loops
+        if self.nest.effect.kind != "store" or any(self.jumps) or loops.extents[vector] <= SMALL:
+            return None
+        long = [axis for axis, extent in enumerate(loops.extents) if extent > SMALL]
+        return next((axis for read in loops.reads for axis in long if _crosses(read, vector, axis)), None)
+
     def is_lane_by_lane(self, axis: int) -> list[bool]:
         """For each read and then each write, whether its lanes have to be moved one at a time."""
-        loops = self.loops
+        loops, crossing = self.loops, self.crossing_axis(axis)
         reads = [
-            read.buffer is not None and (bool(jumps >> axis & 1) or _step(read, axis) is None)
+            read.buffer is not None
+            and (bool(jumps >> axis & 1) or _step(read, axis) is None)
+            and not (crossing is not None and _crosses(read, axis, crossing))
             for read, jumps in zip(loops.reads, self.jumps, strict=True)
         ]
         if self.nest.effect.kind == "scatter":
@@ -196,6 +216,8 @@ class _Scheduler:
             if slow or (is_write and step > together):
                 each = lanes * (_INDEXED if address.indirect else 2.0 if is_write else 1.0)
                 each += lanes * (abs(address.strides[axis]) >= _FAR_APART)
+            elif address.buffer and _step(address, axis) is None:
+                each = _STAGED
             else:
                 each = 0.5 if step == 0 else 1 if step <= 1 else max(_shuffles(step), step / together)
             is_hoisted = reduces and not loops.reduced[axis] and not any(compress(address.strides, loops.reduced))
@@ -247,6 +269,13 @@ def _placed(values: tuple[Value, ...], faults: tuple[Value, ...], places: tuple[
     return [tuple(map(rewrite, values)), tuple(map(rewrite, faults))]
 
 
+def _staged(reads: Sequence[Address], places: Sequence[Place]) -> list[int]:
+    """The streams that cross the lanes along the last axis but one, and of which every byte is read."""
+    crossing = [number for number, read in enumerate(reads) if _crosses(read, -1, -2)]
+    offsets = {number: {place.offset for place in places if place.stream == number} for number in crossing}
+    return [n for n in crossing if offsets[n] == set(range(_step(reads[n], -2) or 0))][:_MOST_STAGED]
+
+
 def schedule(loops: Loops, target: Target, vector: int | None = None) -> Scheduled:
     nest, scheduler = loops.nest, _Scheduler(loops, target)
     vector = scheduler.vector_axis() if vector is None else vector
@@ -255,6 +284,8 @@ def schedule(loops: Loops, target: Target, vector: int | None = None) -> Schedul
     if nest.effect.kind == "reduce" and (stepped := [axis for axis in outer if loops.reduced[axis]]):
         tiled = max(stepped, key=lambda axis: (loops.extents[axis] > SMALL, axis))
         outer = [*[axis for axis in outer if axis != tiled], tiled]
+    if (crossing := scheduler.crossing_axis(vector)) is not None:
+        outer = [*[axis for axis in outer if axis != crossing], crossing]
     order = [*outer, vector]
 
     def at(address: Address, point: Sequence[int]) -> Address:
@@ -292,6 +323,9 @@ def schedule(loops: Loops, target: Target, vector: int | None = None) -> Schedul
         )
         for address in (*reads, *writes)
     ]
+    for number in _staged(reads, read_places) if crossing is not None else ():
+        streams[number] = streams[number]._replace(step=_step(reads[number], -2), is_staged=True)
+        second_axis = len(order) - 2
     cost = scheduler.work(vector) * len(points)
     vectors = sum([abs(stream.step or 1) for stream in streams if stream.step != 0])  # moved in a step of one register
     one_register = any(scheduler.is_lane_by_lane(vector)) or vectors > 8

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opwright.backends.cpu.schedule import Scheduled
+from opwright.backends.cpu.schedule import STAGED_ROWS, Scheduled
 from opwright.graph.sizes import SMALL
 
 _NS_PER_INSTRUCTION = 0.25  # of a vector instruction
@@ -81,6 +81,8 @@ def _least_tile(axis: int, nests: Sequence[Scheduled], times: Sequence[float]) -
         own, reducer = loops.shared.index(axis), program.effect.reducer
         if own == len(loops.extents) - 1:
             continue
+        if own == program.second_axis and any(stream.is_staged for stream in program.streams):
+            least = max(least, STAGED_ROWS)
         addresses = zip(program.streams, (*loops.reads, *loops.writes), strict=True)
         if any(s.dtype and 0 < abs(a.strides[own]) < min(abs(a.strides[-1]), _LINE // 2) for s, a in addresses):
             least = max(least, _LEAST_ALONG_LINE)

@@ -45,6 +45,23 @@ def crossed(builder: Builder, first: Register, second: Register, size: int) -> t
     return shuffle(builder, first, second, even), shuffle(builder, first, second, [pick + size for pick in even])
 
 
+def transposed(builder: Builder, rows: Sequence[Register], record: int) -> Sequence[Register]:
+    """Each square of as many records as there are rows, by itself. A record has `record` lanes."""
+    count, width = len(rows), rows[0].type.count
+    side = count * record
+    low = [
+        start + source + lane
+        for square in range(0, width, side)
+        for start in range(square, square + side // 2, record)
+        for source in (0, width)
+        for lane in range(record)
+    ]
+    for _ in range(count.bit_length() - 1):
+        pairs = zip(rows[: count // 2], rows[count // 2 :], strict=True)
+        rows = [shuffle(builder, a, b, [pick + half for pick in low]) for a, b in pairs for half in (0, side // 2)]
+    return rows
+
+
 def _can_rotate(count: int, width: int) -> bool:
     """If so, no two elements of a field are in the same lane: they can be blended together, and then put in order."""
     return count >= _LEAST_ROTATED and math.gcd(count, width) == 1

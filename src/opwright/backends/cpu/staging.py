@@ -1,0 +1,81 @@
+"""The map schedule. Operands in another memory order are transposed onto the stack, a block at a time."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from opwright import dtypes
+from opwright.backends.cpu import vectors
+from opwright.backends.cpu.code import Word
+from opwright.backends.cpu.frame import Frame
+from opwright.backends.cpu.memory import LINE
+from opwright.backends.cpu.schedule import STAGED_ROWS, Stream
+from opwright.backends.cpu.transpose import transposed
+
+_ROW_BYTES = 1024  # of all stages together
+_LEAST_COLUMNS, _MOST_COLUMNS = 16, 128
+_MOST_SIDE = 16  # of a square that is transposed in registers
+
+
+def _record_bytes(stream: Stream) -> int:
+    assert stream.dtype and stream.step
+    return stream.dtype.itemsize * stream.step
+
+
+class _Stage:
+    """A block of one stream."""
+
+    def __init__(self, frame: Frame, number: int, columns: int) -> None:
+        self.frame, self.number, self.size = frame, number, _record_bytes(frame.streams[number])
+        self.pitch = columns * self.size + LINE  # rows that are a power of two apart would compete for the cache
+        self.start = frame.code.stack(STAGED_ROWS * self.pitch)
+
+    def fill(self, rows: Word, columns: Word) -> None:
+        frame, code, size = self.frame, self.frame.code, self.size
+        first, stride = frame.addresses[self.number], frame.strides[self.number][-1]
+        unit = dtypes.unsigned(8 * min(size, 8))
+        units, run = size // unit.itemsize, frame.target.vector_bytes // size
+        side = min(run, _MOST_SIDE) if frame.target.name == "avx512" else 16 // size  # shuffles stay within 16 bytes
+        with code.either(rows >= run) as (in_vectors, one_by_one):
+            with in_vectors, code.filled_range(0, columns, side) as column:
+                sources = [first + code.min(column + i, columns - 1) * stride for i in range(side)]
+                with code.filled_range(0, rows, run) as wanted:
+                    row = code.min(wanted, rows - run)  # the last vectors overlap those before
+                    loaded = [(source + row * size).load(vectors.vector_type(unit, run * units)) for source in sources]
+                    corner = self.start + row * self.pitch + column * size
+                    for i, vector in enumerate(transposed(frame.builder, loaded, units)):
+                        for square in range(0, run, side):
+                            piece = vectors.part(frame.builder, vector, square * units, side * units)
+                            (corner + (square + i) * self.pitch).store(piece)
+            with one_by_one, code.filled_range(0, rows) as row, code.filled_range(0, columns) as column:
+                record = (first + row * size + column * stride).load(vectors.vector_type(unit, units))
+                (self.start + row * self.pitch + column * size).store(record)
+
+
+def _staged_loops(frame: Frame, body: Callable[[Word], None]) -> None:
+    code, axis, (rows, columns) = frame.code, frame.rank - 2, frame.extents[-2:]
+    staged = {number: _record_bytes(stream) for number, stream in enumerate(frame.streams) if stream.is_staged}
+    width = min(max(_ROW_BYTES >> (sum(staged.values()) - 1).bit_length(), _LEAST_COLUMNS), _MOST_COLUMNS)
+    stages = [_Stage(frame, number, width) for number in staged]
+
+    def block(rows: Word, columns: Word) -> None:
+        strides, frame.strides = frame.strides, [*frame.strides]
+        for stage in stages:
+            stage.fill(rows, columns)
+            frame.addresses[stage.number] = stage.start
+            frame.strides[stage.number] = [*strides[stage.number][:-2], code.word(stage.pitch), code.word(stage.size)]
+        frame.batches(rows, columns, body)
+        frame.strides = strides
+
+    def blocks(_: object) -> None:
+        with code.filled_range(0, rows, STAGED_ROWS) as row, frame.moved(axis, row, binds=False):  # noqa: SIM117
+            with code.filled_range(0, columns, width) as column, frame.moved(axis + 1, column, binds=False):
+                block(code.min(rows - row, STAGED_ROWS), code.min(columns - column, width))
+
+    frame.outer_loops(axis, blocks)
+
+
+def run(frame: Frame) -> None:
+    is_staged = any(stream.is_staged for stream in frame.streams)
+    frame.store_all(functools.partial(_staged_loops, frame) if is_staged else frame.all_loops)
