@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from opwright.graph.node import Node
 from opwright.graph.recording import Output, Recording
 from opwright.kernels.compact import counted_buffer, lower_compact
+from opwright.kernels.distinct import repeats, without_repeats
 from opwright.kernels.layout import lay_out
 from opwright.kernels.lower import lower
 from opwright.kernels.nest import Buffer, Nest
@@ -23,6 +25,20 @@ def _changes_nothing(nest: Nest) -> bool:
     return nest.effect.kind == "store" and nest.reads == nest.writes and [v.op for v in nest.values] == ["load"]
 
 
+def _lowered(
+    inputs: Sequence[Buffer], results: Sequence[tuple[Node, Buffer]], faults: Sequence[Node], whole: bool
+) -> list[Nest]:
+    if any(map(repeats, inputs)):
+        nodes = without_repeats([*[node for node, _ in results], *faults], inputs)
+        results, faults = (
+            [(node, buffer) for node, (_, buffer) in zip(nodes, results, strict=False)],
+            nodes[len(results) :],
+        )
+        # Only an operand without repeats can be `out` as well.
+        whole = whole and any(b.shape and not repeats(b) for b in inputs if b.role == "input")
+    return lower(inputs, results, faults, whole)
+
+
 def job_for(recording: Recording, inputs: Sequence[Buffer], out: Buffer | None, whole: bool = False) -> Job:
     counts = any(output.node.op == "compact" for output in recording.outputs)
     arrays = {
@@ -35,7 +51,7 @@ def job_for(recording: Recording, inputs: Sequence[Buffer], out: Buffer | None, 
     if counts:
         nests = lower_compact(inputs, results)
     else:
-        nests = lower([*inputs, *([out] if out else [])], results, [check.bad for check in recording.checks], whole)
+        nests = _lowered([*inputs, *([out] if out else [])], results, [check.bad for check in recording.checks], whole)
     nests = [nest for nest in nests if not _changes_nothing(nest)]
     lay_out(nests)
     for buffer in arrays.values():

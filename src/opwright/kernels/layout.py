@@ -62,6 +62,8 @@ def _dimension_order(nest: Nest, write: Access, buffer: Buffer, awkward: Contain
     ranked = sorted(moving, key=lambda d: max(nest.order.index(axis) for axis, _ in write.indices[d].terms))
     for place, dimension in zip(moving, ranked, strict=True):
         order[place] = dimension
+    if ranked != moving:  # no order is expected then, and the arrays of a stack are best kept apart
+        order.sort(key=moving.__contains__)
     short = [extent for extent in buffer.shape if 1 < extent <= SMALL]
     if any(extent in awkward for extent in short) and all(written.role == "temporary" for written in nest.written):
         order.sort(key=lambda dimension: buffer.shape[dimension] > SMALL)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from opwright.maths import exp, scalar
+from opwright.maths import exp, scalar, textbook
 from opwright.maths.exact import needs_low_parts, two_product
 from opwright.maths.log import precise_log
 from opwright.maths.scalar import Value, copysign, fma, rarely, select
@@ -65,6 +65,13 @@ def half_power(x: Value) -> Value:
 def inverse_half_power(x: Value) -> Value:
     """pow(x, -0.5), which is positive there too."""
     return select(x.eq(-math.inf), 0, rsqrt(x + 0))
+
+
+@textbook.form(lambda x, y: textbook.library("pow", x, y))
+def power_by_number(x: Value, y: Value) -> Value:
+    """For a floating x, and a y that is the same everywhere and often small and whole."""
+    product = select(y.eq(3), cube(x), select(y.eq(2), x * x, x))
+    return rarely(y.ne(1) & y.ne(2) & y.ne(3), _real_power(x, y), product)
 
 
 def cube(x: Value) -> Value:

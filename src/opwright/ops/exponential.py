@@ -9,6 +9,7 @@ from opwright.graph import context
 from opwright.graph.context import Check
 from opwright.graph.elementwise import Elementwise, as_node, cast, floating
 from opwright.graph.node import Node
+from opwright.graph.traced import Traced
 from opwright.maths import exp as exponentials
 from opwright.maths import log as logarithms
 from opwright.maths import power, scalar
@@ -96,7 +97,8 @@ def rsqrt(x: Value) -> Value:
 
 
 def _by_base(t: Node, result: Node, x: Node, y: Node) -> Node:
-    share: Node = t * (y * _power(x, where(equal(y, 0) & equal(x, 0), 1, y - 1)))
+    record = _by_number if result.attr is _by_number else _power
+    share: Node = t * (y * record(x, where(equal(y, 0) & equal(x, 0), 1, y - 1)))
     return share
 
 
@@ -106,6 +108,7 @@ def _by_exponent(t: Node, result: Node, x: Node, y: Node) -> Node:
 
 
 _power = Elementwise("pow", power.power, counting, 60, (_by_base, _by_exponent))
+_by_number = helper(power.power_by_number, _by_base, _by_exponent, cost=60, types=counting)
 half_power = helper(power.half_power, lambda t, result, x: t / (2 * result), cost=12)
 _SPECIAL_POWERS = {2: square, 0.5: half_power, -1: lambda x: 1 / x}
 _REAL_POWERS = {
@@ -138,6 +141,13 @@ def _special_pow(x: Node, y: float) -> Node:
     return result
 
 
+def _pow_by_number(x: Node, y: Node) -> Node:
+    """A Python number that a user's op is given, whose value only the kernel sees."""
+    result = _pow(x, y)
+    return _by_number(x, y) if result.dtype.is_float else result
+
+
+_traced = Entry("pow", _pow_by_number, elementwise=True)
 _general, _special = Entry("pow", _pow, elementwise=True), Entry("pow", _special_pow, elementwise=True)
 
 
@@ -146,4 +156,6 @@ def pow(x: Array, y: Array, *, out: Array | None = None, accumulate: bool = Fals
     """x to the power y. The Python numbers 2, 3, 0.5, -0.5 and -1 are as fast as products, roots and quotients."""
     if type(y) in (int, float) and y in _QUICK_POWERS:
         return _special.call((y,), out, accumulate, x)
+    if type(y) is Traced and y.node.number is not None:
+        return _traced.call((), out, accumulate, x, y)
     return _general.call((), out, accumulate, x, y)

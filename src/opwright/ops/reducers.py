@@ -118,7 +118,8 @@ LOGSUMEXP = Reducer("logsumexp", _exponentials, lambda a, b: _scaled_into(a, b, 
 def _squares(x: Value) -> State:
     """(e, high, low), where the last two add up to the sum of (x / 2**e)**2."""
     binade = binade_of(_GREATEST.fold(abs(x))[0])
-    scaled = x * scalar.ldexp(x.like(1), -binade)
+    negligible = abs(x) < scalar.ldexp(x.like(1), binade) * 2.0 ** (1 - x.dtype.bias // 2)  # subnormal squares are slow
+    scaled = select(negligible, 0, x) * scalar.ldexp(x.like(1), -binade)
     return binade, *_SUM.fold(scaled * scaled), x.like(0)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from opwright.backends.cpu import bits
 from opwright.backends.cpu.code import Cell, Word
 from opwright.backends.cpu.frame import Frame
+from opwright.backends.cpu.maps import Map
 from opwright.backends.cpu.memory import Span
 
 _BATCH = 2048  # its list of positions stays in the first-level cache
@@ -49,4 +50,5 @@ def run(frame: Frame) -> None:
     if frame.program.effect.combine == "mark":
         _mark(frame)
     else:
-        frame.store_all(lambda store: _write(frame, store))
+        _write(frame, (stores := Map(frame)).step)
+        stores.finish()

@@ -7,15 +7,16 @@ from typing import Any
 
 from llvmlite import ir
 
-from opwright.backends.cpu import compact, rows, staging
+from opwright.backends.cpu import compact, rows
 from opwright.backends.cpu.code import Code
 from opwright.backends.cpu.frame import Frame
+from opwright.backends.cpu.maps import Map
 from opwright.backends.cpu.scatter import Scatter
 from opwright.backends.cpu.schedule import Program
 from opwright.backends.cpu.target import Target
 
 _SCHEDULES: dict[str, Callable[[Frame], None]] = {
-    "store": staging.run,
+    "store": lambda frame: Map(frame).run(),
     "require": lambda frame: frame.all_loops(lambda _: None),  # a frame looks for faults by itself
     "reduce": rows.run,
     "scatter": lambda frame: Scatter(frame).run(),

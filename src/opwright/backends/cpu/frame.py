@@ -14,7 +14,7 @@ from opwright.backends.cpu.memory import LINE, Memory, Span
 from opwright.backends.cpu.schedule import Place, Program
 from opwright.backends.cpu.status import Status
 from opwright.backends.cpu.target import Target
-from opwright.backends.cpu.vectors import VOID, Register
+from opwright.backends.cpu.vectors import Register
 from opwright.dtypes import INT32, INT64, UINT64, DType
 from opwright.kernels.dependence import bit_mask, dependence
 from opwright.maths import portable
@@ -23,10 +23,7 @@ from opwright.maths.scalar import Rewriter, Value, eager_args, walk
 _ROW_BYTES_AHEAD = 8192  # in a gather or a scatter: enough lines in flight to cover the latency of memory
 _MOST_ROWS_AHEAD = 32
 _PREFETCHED_BYTES = 1024  # of a row; by its end the hardware has noticed the stream
-# Smaller results are likely to be in cache for their reader; larger ones would only push the input out.
-_BYPASS_CACHE_BYTES = 24 << 20
-_BATCH_ROWS = 16
-_LEAST_ALIGNED = 512  # elements in a row for which one more masked step pays
+LEAST_ALIGNED = 512  # elements in a row for which one more masked step pays
 
 Loop: TypeAlias = Callable[[Callable[[Word], None]], None]  # it runs a body, which is given the position
 
@@ -79,10 +76,10 @@ class Frame:
         self.masks = dependence(roots, lambda value: bit_mask(program.streams[value.attr.stream].moves))
         self._eager = [value for value in walk(roots, (), eager_args) if value.op != "constant"]
         self._jumps: dict[tuple[int | Value, ...], Value] = {}  # as what each is known
-        self._reach: dict[int, int] = {}
+        self.loaded: dict[int, int] = {}  # the largest offset that is read of each stream
         for value in self.masks:
             if value.op == "load":
-                self._reach[value.attr.stream] = max(self._reach.get(value.attr.stream, 0), value.attr.offset)
+                self.loaded[value.attr.stream] = max(self.loaded.get(value.attr.stream, 0), value.attr.offset)
         self.bound = 0  # a bit for each axis whose loop is open
         self.checks = True  # whether the loops that are open now have to look for faults
         self._hoist(-1)
@@ -183,7 +180,7 @@ class Frame:
             # Loads of one record share their shuffles. The expander gives the same value for the same record.
             record = self.expand(Value("record", stream.dtype, value.args, (index, offset // stream.step)))
             if record not in self.emit.known:
-                fields = self.memory.fields(stream, address, offset // stream.step, self.span, self._reach[index])
+                fields = self.memory.fields(stream, address, offset // stream.step, self.span, self.loaded[index])
                 self.emit.known[record] = fields
             return self.emit.known[record][offset % stream.step]
         stride = self.strides[index][self.lane_axis]
@@ -216,15 +213,6 @@ class Frame:
         for stream, vectors_at in columns.items():
             address, stride = self.addresses[stream] + jump, self.strides[stream][self.lane_axis]
             self.memory.store(self.streams[stream], address, stride, vectors_at, self.span, misfit)
-
-    def store_all(self, loops: Callable[[Callable[[Word], None]], None]) -> None:
-        """Run `loops` around a body that writes each value."""
-        may_bypass = self.target.is_x86 and not self.program.row
-        misfit = self.written_bytes < _BYPASS_CACHE_BYTES if may_bypass else None
-        loops(lambda _: self.store([[self.emit(value) for value in values] for values in self.values], misfit=misfit))
-        if misfit is not None:
-            with self.code.when(misfit.eq(0)):
-                self.code.call("llvm.x86.sse.sfence", result=VOID)
 
     def prefetch_step(self, number: int, distance: Word) -> None:
         """As many lines as the present step takes of a stream, so many bytes further on."""
@@ -303,14 +291,14 @@ class Frame:
                     masked(row, position)
 
     @contextmanager
-    def _in_parts(self, count: Word) -> Iterator[Word]:
+    def in_parts(self, count: Word) -> Iterator[Word]:
         """A long row of results is cut where a cache line starts, so that no later store straddles two."""
         code, program, stream = self.code, self.program, self.program.streams[-1]
         if program.effect.kind != "store" or not program.registers or stream.dtype is None or (stream.step or 0) < 1:
             yield count
             return
         head = (code.word(0) - self.addresses[-1] & LINE - 1) // (stream.dtype.itemsize * (stream.step or 1))
-        start, end = Cell(code, 0), Cell(code, code.select((count >= _LEAST_ALIGNED) & head.ne(0), head, count))
+        start, end = Cell(code, 0), Cell(code, code.select((count >= LEAST_ALIGNED) & head.ne(0), head, count))
         with code.loop() as leave_if:
             with self.moved(self.rank - 1, start.value, binds=False):
                 yield end.value - start.value
@@ -320,7 +308,7 @@ class Frame:
     def vector_loop(self, count: Word, body: Callable[[Word], None]) -> None:
         program, start = self.program, self.code.word(0)
         if not program.row:
-            with self._in_parts(count) as length:
+            with self.in_parts(count) as length:
                 return self.steps(length, body, program.lanes, program.lanes * program.registers)
         # A masked store is the faster, except that a load of the same row soon after would have to wait for it.
         width = program.row if program.effect.kind == "scatter" else 1 << (program.row - 1).bit_length()
@@ -328,19 +316,5 @@ class Frame:
         with self.moved(self.rank - 1, start, span=span):
             body(start)
 
-    def batches(self, rows: Word, count: Word, body: Callable[[Word], None]) -> None:
-        """The last two loops of a map."""
-        code = self.code
-        size = code.select(count < _LEAST_ALIGNED, _BATCH_ROWS, 1)
-        with code.filled_range(0, rows, size) as start, self.moved(self.rank - 2, start, binds=False):
-            batch = code.min(rows - start, size)
-            with self._in_parts(count) as length:
-                self.steps_of_rows(batch, length, lambda _, loop: loop(body), lambda _, position: body(position))
-
     def all_loops(self, body: Callable[[Word], None], positions: Sequence[Word] = ()) -> None:
-        # An indexed row would be found again for each step.
-        if self.rank - len(positions) > 1 and not self.program.row and not any(s.indirect for s in self.streams):
-            return self.outer_loops(
-                self.rank - 2, lambda _: self.batches(self.extents[-2], self.extents[-1], body), positions
-            )
         self.outer_loops(self.rank - 1, lambda _: self.vector_loop(self.extents[-1], body), positions)

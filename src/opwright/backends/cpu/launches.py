@@ -193,9 +193,11 @@ def _stages(kernel: Kernel, threads: int) -> list[_Stage]:
 
 def _is_far(loops: Loops) -> bool:
     """Whether some rows are likely to be missing from the cache when they are needed."""
-    if loops.nest.effect.reducer and any(read.buffer and read.buffer.nbytes > _UNCACHED_BYTES for read in loops.reads):
-        return True
     is_scatter, accesses = loops.nest.effect.kind == "scatter", (*loops.reads, *loops.writes)
+    if loops.nest.effect.reducer or not any(access.indirect for access in accesses):
+        streamed = {read.buffer for read in loops.reads if read.buffer and not read.buffer.recomputed}
+        if sum(buffer.nbytes for buffer in streamed) > _UNCACHED_BYTES:
+            return True
     long_rows = loops.extents[-1] > SMALL and not (is_scatter and loops.reduced[-1])
     sizes = [a.buffer.nbytes for a in accesses if a.buffer and (a.indirect or (is_scatter and long_rows))]
     return max(sizes, default=0) > (_FAR_ROWS_BYTES if long_rows else _FAR_BYTES)

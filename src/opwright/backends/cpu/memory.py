@@ -193,6 +193,11 @@ class Memory:
                 for offset in (code.word(0), length - (1 << power)):
                     (address + offset).store((spilled + offset).load(vectors.vector_type(UINT8, 1 << power)))
 
+    def bypass(self, address: Word, raw: Register) -> None:
+        """An aligned store that goes round the cache."""
+        store = self.builder.store(raw, address.pointer, align=min(LINE, raw.type.count * bytes_of(raw.type.element)))
+        store.set_metadata("nontemporal", self.code.module.add_metadata([I32(1)]))
+
     def _put_run(self, address: Word, raw: Register, count: Number, misfit: Word | None) -> None:
         width = raw.type.count
         if not isinstance(count, int) or count < width:
@@ -200,13 +205,12 @@ class Memory:
         elif misfit is None:
             address.store(raw)
         else:
-            alignment = min(64, width * bytes_of(raw.type.element))
+            alignment = min(LINE, width * bytes_of(raw.type.element))
             with self.code.either((address | misfit) & (alignment - 1), likely=True) as (cached, bypassing):
                 with cached:
                     address.store(raw)
                 with bypassing:
-                    store = self.builder.store(raw, address.pointer, align=alignment)
-                    store.set_metadata("nontemporal", self.code.module.add_metadata([I32(1)]))
+                    self.bypass(address, raw)
                     # LLVM would otherwise merge the two stores.
                     self.builder.asm(ir.FunctionType(VOID, []), "", "~{memory}", [], True)
 

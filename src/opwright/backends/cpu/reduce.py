@@ -21,6 +21,7 @@ from opwright.maths.scalar import Value, walk
 AHEAD_BYTES = 4096
 _MOST_AHEAD_BYTES = 256 << 10  # longer rows are followed along their length, or the cache would drop them unused
 _AHEAD_IN_ROW_BYTES = 512
+_UNGUESSED = 7  # tiles after a guess that failed
 
 Totals: TypeAlias = dict[Value, list[Variable]]  # the accumulators of each fold
 
@@ -42,6 +43,8 @@ class Reduction:
         }
         self.sure = self._way(reducer.tile)
         self.guess = self._way(reducer.guess) if reducer.guess else None
+        self.unguessed = Cell(frame.code, 0)
+        self.prefetches = reducer.cost > 1  # the hardware keeps up with a plain sum
         self.types = [item.dtype for item in self.sure.states[0]]
         self.widest = frame.program.lanes * max(frame.program.registers, 1)
         # Rows along which the lanes run may be short, so a tile takes several if they meet in one state.
@@ -139,16 +142,22 @@ class Reduction:
                 run(each)
             return [[frame.emit(item, width) for item in state] for state in way.states]
 
-        found = by(self.guess or self.sure)
-        states = [[Variable(code, register) for register in state[: len(self.types)]] for state in found]
-        if self.guess:
-            doubted = functools.reduce(builder.or_, [state[-1] for state in found])
-            doubted = builder.and_(doubted, frame.memory.mask(frame.span)) if width > 1 else doubted
-            with code.when(code.word(vectors.any_lane(builder, doubted)), likely=False), frame.emit.scope():
-                for variables, guessed, state in zip(states, found, by(self.sure), strict=True):
-                    for variable, register in zip(variables, state, strict=True):
-                        variable.set(builder.select(guessed[-1], register, variable.get()))
-        return states
+        if self.guess is None:
+            return [[Variable(code, register) for register in state] for state in by(self.sure)]
+        # The last item of each is whether it is in doubt.
+        states = [[Variable(code, vectors.uniform(1, v.dtype, width)) for v in state] for state in self.guess.states]
+        self.unguessed.value -= 1
+        with code.when(self.unguessed.value < 0, likely=True), frame.emit.scope():
+            for variable, register in zip(itertools.chain(*states), itertools.chain(*by(self.guess)), strict=True):
+                variable.set(register)
+        doubted = functools.reduce(builder.or_, [state[-1].get() for state in states])
+        doubted = builder.and_(doubted, frame.memory.mask(frame.span)) if width > 1 else doubted
+        with code.when(code.word(vectors.any_lane(builder, doubted)), likely=False), frame.emit.scope():
+            self.unguessed.value = code.select(self.unguessed.value < 0, _UNGUESSED, self.unguessed.value)
+            for (*variables, in_doubt), state in zip(states, by(self.sure), strict=True):
+                for variable, register in zip(variables, state, strict=True):
+                    variable.set(builder.select(in_doubt.get(), register, variable.get()))
+        return [state[:-1] for state in states]
 
     def _merge(self, totals: Sequence[Sequence[Variable]], seen: Word) -> None:
         frame = self.frame
@@ -184,7 +193,7 @@ class Reduction:
     def _step(self, totals: Totals, current: Pass, element: Word) -> None:
         """`element` is the step's place among the kept operands."""
         frame, width = self.frame, self.frame.span.width
-        if current.is_last and self.reducer.cost > 1:  # the hardware keeps up with a plain sum
+        if current.is_last and self.prefetches:
             self._prefetch()
         for operand in current.computes:
             frame.emit.known[operand] = frame.emit(self.operands[operand], width)

@@ -17,7 +17,8 @@ from opwright.backends.cpu.vectors import Register
 from opwright.dtypes import DType
 from opwright.maths.scalar import Value, walk
 
-_MOST_VECTORS = 16  # in a row, so that a batch stays in the first-level cache between passes
+_MOST_VECTORS = 48  # in a row; beyond that, crossing its lanes hardly counts
+_MOST_REVISITED = 16  # so that a batch stays in the first-level cache between passes
 
 
 class _Slots:
@@ -48,8 +49,9 @@ class _Rows(Reduction):
 
     def __init__(self, frame: Frame) -> None:
         super().__init__(frame)
-        self.lanes = frame.program.lanes
-        self.longest = self.lanes * min(_MOST_VECTORS, self.reducer.steps)
+        self.lanes, self.prefetches = frame.program.lanes, True
+        has_one_pass = len((self.guess or self.sure).passes) == 1 and not self.kept
+        self.longest = self.lanes * min(_MOST_VECTORS if has_one_pass else _MOST_REVISITED, self.reducer.steps)
         self.kept = self._stacks(self.lanes * self.longest)
 
     def run(self) -> None:

@@ -1,8 +1,7 @@
-"""The map schedule. Operands in another memory order are transposed onto the stack, a block at a time."""
+"""A map's operands in another memory order are transposed onto the stack, a block at a time."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 
 from opwright import dtypes
@@ -53,7 +52,8 @@ class _Stage:
                 (self.start + row * self.pitch + column * size).store(record)
 
 
-def _staged_loops(frame: Frame, body: Callable[[Word], None]) -> None:
+def in_blocks(frame: Frame, loops: Callable[[Word, Word], None]) -> None:
+    """`loops(rows, columns)` runs through one block."""
     code, axis, (rows, columns) = frame.code, frame.rank - 2, frame.extents[-2:]
     staged = {number: _record_bytes(stream) for number, stream in enumerate(frame.streams) if stream.is_staged}
     width = min(max(_ROW_BYTES >> (sum(staged.values()) - 1).bit_length(), _LEAST_COLUMNS), _MOST_COLUMNS)
@@ -65,7 +65,7 @@ def _staged_loops(frame: Frame, body: Callable[[Word], None]) -> None:
             stage.fill(rows, columns)
             frame.addresses[stage.number] = stage.start
             frame.strides[stage.number] = [*strides[stage.number][:-2], code.word(stage.pitch), code.word(stage.size)]
-        frame.batches(rows, columns, body)
+        loops(rows, columns)
         frame.strides = strides
 
     def blocks(_: object) -> None:
@@ -74,8 +74,3 @@ def _staged_loops(frame: Frame, body: Callable[[Word], None]) -> None:
                 block(code.min(rows - row, STAGED_ROWS), code.min(columns - column, width))
 
     frame.outer_loops(axis, blocks)
-
-
-def run(frame: Frame) -> None:
-    is_staged = any(stream.is_staged for stream in frame.streams)
-    frame.store_all(functools.partial(_staged_loops, frame) if is_staged else frame.all_loops)

@@ -1,0 +1,106 @@
+"""The map schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from opwright.backends.cpu import staging, vectors
+from opwright.backends.cpu.code import Word
+from opwright.backends.cpu.frame import LEAST_ALIGNED, Frame
+from opwright.backends.cpu.memory import LINE
+from opwright.backends.cpu.vectors import VOID
+from opwright.dtypes import UINT8
+from opwright.graph.sizes import SMALL
+
+# Smaller results are likely to be in cache for their reader; larger ones would only push the input out.
+_BYPASS_CACHE_BYTES = 24 << 20
+_ALONE = 2  # times as large, if there is no input of its size
+_BATCH_ELEMENTS = 2048  # at most, so that its lines stay in the first-level cache between steps
+_FEW_ROWS = _BATCH_ELEMENTS // LEAST_ALIGNED
+_COLLECTED_BYTES = 32 << 10
+_LEAST_AHEAD_BYTES = 2048
+
+
+class Map:
+    def __init__(self, frame: Frame) -> None:
+        self.frame, self.code = frame, frame.code
+        streams_in = any(all(frame.streams[stream].moves) for stream in frame.loaded)
+        limit = _BYPASS_CACHE_BYTES * (1 if streams_in else _ALONE)
+        self.is_large = frame.written_bytes >= limit if frame.target.is_x86 else self.code.word(0)
+        self.bypasses = self.is_large  # whether aligned stores now go round the cache
+
+    def run(self) -> None:
+        frame = self.frame
+        if any(stream.is_staged for stream in frame.streams):
+            staging.in_blocks(frame, self._batches)
+        elif frame.rank == 1 or any(stream.indirect for stream in frame.streams):  # it would be found for each step
+            frame.all_loops(self.step)
+        else:
+            frame.outer_loops(frame.rank - 2, lambda _: self._batches(frame.extents[-2], frame.extents[-1]))
+        self.finish()
+
+    def finish(self) -> None:
+        if self.frame.target.is_x86:
+            with self.code.when(self.is_large):
+                self.code.call("llvm.x86.sse.sfence", result=VOID)
+
+    def step(self, *_: Word) -> None:
+        frame = self.frame
+        misfit = self.bypasses.eq(0) if frame.target.is_x86 and not frame.program.row else None
+        frame.store([[frame.emit(value) for value in values] for values in frame.values], misfit=misfit)
+
+    def _batches(self, rows: Word, count: Word) -> None:
+        frame, code, axis = self.frame, self.code, self.frame.rank - 2
+        size = code.word(_BATCH_ELEMENTS // SMALL)
+        if not frame.program.row:  # a long row is cut where its own lines start
+            size = code.select(
+                count < LEAST_ALIGNED, code.select(count < _BATCH_ELEMENTS // SMALL, SMALL, _FEW_ROWS), 1
+            )
+        with code.filled_range(0, rows, size) as start, frame.moved(axis, start, binds=False):
+            batch = code.min(rows - start, size)
+            with code.when(frame.is_far & (size > 1)):
+                self._prefetch(size)
+            with self._collected(batch, count):
+                if frame.program.row:
+                    with code.filled_range(0, batch) as row, frame.moved(axis, row):
+                        frame.vector_loop(count, self.step)
+                else:
+                    with frame.in_parts(count) as length:
+                        frame.steps_of_rows(batch, length, lambda _, loop: loop(self.step), self.step)
+
+    def _prefetch(self, size: Word) -> None:
+        """The next batch. The hardware does not follow the order in which one is read."""
+        frame, code = self.frame, self.code
+        for number in frame.loaded:
+            stream = frame.streams[number]
+            if all(stream.moves[-2:]) and (stream.step or 0) > 0 and not stream.is_staged:
+                span = frame.strides[number][-2] * size
+                with code.when(span <= _COLLECTED_BYTES), code.range(0, span, LINE) as offset:
+                    frame.memory.prefetch(frame.addresses[number] + code.max(span, _LEAST_AHEAD_BYTES) + offset)
+
+    @contextmanager
+    def _collected(self, rows: Word, count: Word) -> Iterator[None]:
+        """Short rows seldom start a cache line. So those of a large result meet on the stack, and leave it together."""
+        frame, code, number = self.frame, self.code, len(self.frame.streams) - 1
+        step, places = frame.streams[number].step or 0, {p for copy in frame.program.copies for p in copy.writes}
+        if not frame.target.is_x86 or places != {(number, offset) for offset in range(step)}:
+            yield
+            return
+        target, (*_, pitch, stride) = frame.addresses[number], frame.strides[number]
+        length = rows * pitch
+        collects = self.is_large & pitch.eq(count * stride) & (rows > 1) & (length <= _COLLECTED_BYTES)
+        if not frame.program.row:
+            collects &= ((target | pitch) & LINE - 1).ne(0)
+        source = code.stack(_COLLECTED_BYTES + LINE) + (target & LINE - 1)
+        frame.addresses = [*frame.addresses[:number], code.select(collects, source, target)]
+        self.bypasses = self.is_large & collects.eq(0)
+        yield
+        with code.when(collects):
+            head = code.min(code.word(0) - target & LINE - 1, length)
+            end = head + (length - head & -LINE)
+            with code.range(head, end, LINE) as offset:
+                frame.memory.bypass(target + offset, (source + offset).load(vectors.vector_type(UINT8, LINE)))
+            for start, stop in (code.word(0), head), (end, length):
+                with code.when(stop > start):
+                    code.call("memcpy", target + start, source + start, stop - start)

@@ -1,0 +1,54 @@
+"""Computes each distinct element once, where inputs repeat theirs by a stride of 0."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from opwright.graph import shapes
+from opwright.graph.node import Node, Pick, Shape, walk
+from opwright.graph.simplify import simplify
+from opwright.kernels.nest import Buffer
+
+
+def _repeating(buffer: Buffer) -> list[int]:
+    return [axis for axis, stride in enumerate(buffer.strides or ()) if not stride and buffer.shape[axis] > 1]
+
+
+def repeats(buffer: Buffer) -> bool:
+    return bool(buffer.nbytes and _repeating(buffer))
+
+
+def _common_shape(node: Node, args: Sequence[Node]) -> Shape:
+    return shapes.broadcast_shapes(node.op, [(1,) * node.ndim, *[arg.shape for arg in args]])
+
+
+def _shrunk(node: Node, args: Sequence[Node], inputs: Sequence[Buffer]) -> Node:
+    """`node` on shrunk arguments, with an extent of 1 along each axis that then changes nothing."""
+    if node.op == "input":
+        axes = _repeating(inputs[node.attr])
+        picks = [Pick(0, None if axis in axes else axis) for axis in range(node.ndim)]
+        return shapes.view(node, picks, shapes.reduced_shape(node.shape, axes))
+    if node.op == "constant":
+        return shapes.constant(node.attr, node.dtype, (1,) * node.ndim)
+    if node.op in ("map", "state"):
+        return Node(node.op, _common_shape(node, args), node.dtype, tuple(args), node.attr)
+    if node.op == "view" and len(args) == 1:
+        picks = [Pick() if extent == 1 else pick for pick, extent in zip(node.attr, args[0].shape, strict=True)]
+        unused = [axis for axis in range(node.ndim) if all(pick.axis != axis for pick in picks)]
+        return shapes.view(args[0], picks, shapes.reduced_shape(node.shape, unused))
+    if node.op == "reduce":
+        axes, whole = node.attr[1], node.args[0].shape
+        shape = tuple([whole[axis] if axis in axes else n for axis, n in enumerate(_common_shape(node, args))])
+        operands = tuple([shapes.broadcast_to(arg, shape) for arg in args])
+        return Node(node.op, shapes.reduced_shape(shape, axes), node.dtype, operands, node.attr)
+    return node.with_args(
+        tuple([shapes.broadcast_to(new, old.shape) for new, old in zip(args, node.args, strict=True)])
+    )
+
+
+def without_repeats(roots: Sequence[Node], inputs: Sequence[Buffer]) -> list[Node]:
+    """The same values, spread out only at the end."""
+    shrunk: dict[Node, Node] = {}
+    for node in walk(roots):
+        shrunk[node] = _shrunk(node, [shrunk[arg] for arg in node.args], inputs) if node.size else node
+    return simplify([shapes.broadcast_to(shrunk[root], root.shape) for root in roots])
