@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from layouts import assert_same
 
 import opwright as ow
 
@@ -45,3 +46,15 @@ def test_ordinary_integer_arithmetic_is_traced_once():
 
 def test_a_list_of_numpy_scalars_is_an_array():
     np.testing.assert_array_equal(ow.op(lambda x: x * 2)(list(X)), X * 2, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_run_time_exponent_gives_the_bits_of_a_direct_call(dtype):
+    x = np.array([*np.random.default_rng(0).uniform(-9, 9, 500), 0, -0.0, np.inf, -np.inf, np.nan], dtype)
+    power = ow.op(lambda x, p: x**p)
+    slope = ow.grad(lambda x, p: power(x, p).sum())
+    for p in (2, 3, 3.0, 4, 2.5, 0):
+        assert_same(power(x, p), ow.pow(x, p))
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_allclose(slope(x[:500], p), p * x[:500].astype(float) ** (p - 1), rtol=3e-7)
+    assert_same(power(x, 1), x)

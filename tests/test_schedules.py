@@ -110,3 +110,26 @@ def test_operands_in_two_memory_orders(row):
     assert_same(ow.op(lambda a, b: (a * b).sum(1))(expected, x), (expected * x).sum(1))
     others = [x + shift for shift in range(6)]  # more than are staged
     assert_same(ow.op(lambda *arrays: sum(arrays))(*others, out=expected), sum(others))
+
+
+@pytest.mark.parametrize("distinct", [(1, 40, 50), (30, 1, 50), (30, 40, 1), (1, 1, 1)])
+def test_elements_that_a_broadcast_repeats_are_computed_once(distinct):
+    random = np.random.default_rng(0)
+    x, y = np.broadcast_to(random.integers(-3, 4, distinct).astype(float), (30, 40, 50)), random.random((30, 40, 50))
+    index, packed = random.integers(40, size=25), x.copy()
+    mixed = ow.op(lambda x, y: (ow.exp(x.T)[5:] + y.T[5:], ow.take(x * 2, index, 1), (x * x).reshape(60, -1).sum(0)))
+    for found, expected in zip(mixed(x, y), mixed(packed, y), strict=True):
+        assert_same(found, expected)
+    for axis in (0, 2, (0, 1), None):
+        for op in (ow.sum, ow.argmax, ow.softmax):
+            np.testing.assert_allclose(op(x, axis), op(packed, axis), rtol=1e-14)
+    assert_same(ow.sin(x, out=y.copy(), accumulate=True), y + ow.sin(packed))
+    assert distinct == (1, 1, 1) or "30 x 40 x 50: input0 -> result0; fused: sin" not in ow.explain(ow.sin, x)
+
+
+@pytest.mark.parametrize(("row", "dtype"), [(3, "float64"), (21, "float32"), (131, "int16"), (20, "complex64")])
+def test_short_rows_of_a_result_too_large_for_the_cache(row, dtype):
+    rows = (25 << 20) // (row * np.dtype(dtype).itemsize) + 1
+    x, bias = np.resize(np.arange(1009).astype(dtype), (rows, row)), np.arange(row).astype(dtype)
+    for side in ("before", "after"):
+        assert np.array_equal(ow.add(x, bias, out=fenced(np.zeros_like(x), side)), x + bias)

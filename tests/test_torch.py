@@ -348,3 +348,29 @@ check()
 in_child(lambda: (x + x).sum())  # PyTorch's own ops, which would hang if its threads had been left running
 """
     subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"OPWRIGHT_NUM_THREADS": "2"})
+
+
+VIEWING = {
+    "add": lambda m, x, y: m.add(x, y),
+    "sum": lambda m, x, y: m.sum(x, 1),
+    "whole sum": lambda m, x, y: m.sum(x),
+    "concatenate": lambda m, x, y: m.concatenate([x, y], 1),
+    "stack": lambda m, x, y: m.stack([x, y], 1),
+}
+
+
+@pytest.mark.parametrize("name", VIEWING)
+def test_a_gradient_that_only_moves_its_cotangent_is_a_view_of_it(name):
+    def derivatives(library):
+        torch.manual_seed(0)
+        x, y = (torch.rand(20, 30, dtype=torch.float64, requires_grad=True) for _ in range(2))
+        result = VIEWING[name](library, x, y)
+        cotangent = torch.rand(result.shape[::-1], dtype=torch.float64).permute(*range(result.ndim)[::-1] or [()])
+        (first,) = torch.autograd.grad(result, x, cotangent.requires_grad_(), create_graph=True)
+        assert first.untyped_storage().data_ptr() == cotangent.untyped_storage().data_ptr()
+        for _ in range(2):  # adding to a gradient must not change the cotangent
+            result.backward(cotangent.detach(), retain_graph=True)
+        return first, *torch.autograd.grad((first * x).sum(), cotangent), x.grad, cotangent
+
+    for ours, theirs in zip(derivatives(ow), derivatives(torch), strict=True):
+        assert torch.equal(ours, theirs)

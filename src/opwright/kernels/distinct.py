@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from opwright.graph import shapes
+from opwright.graph import shapes, sizes
 from opwright.graph.node import Node, Pick, Shape, walk
 from opwright.graph.simplify import simplify
 from opwright.kernels.nest import Buffer
@@ -40,7 +40,9 @@ def _shrunk(node: Node, args: Sequence[Node], inputs: Sequence[Buffer]) -> Node:
         axes, whole = node.attr[1], node.args[0].shape
         shape = tuple([whole[axis] if axis in axes else n for axis, n in enumerate(_common_shape(node, args))])
         operands = tuple([shapes.broadcast_to(arg, shape) for arg in args])
-        return Node(node.op, shapes.reduced_shape(shape, axes), node.dtype, operands, node.attr)
+        fewer = Node(node.op, shapes.reduced_shape(shape, axes), node.dtype, operands, node.attr)
+        if sizes.is_short(fewer) == sizes.is_short(node):  # or its terms would meet in another order
+            return fewer
     return node.with_args(
         tuple([shapes.broadcast_to(new, old.shape) for new, old in zip(args, node.args, strict=True)])
     )

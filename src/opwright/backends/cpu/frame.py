@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import TypeAlias
 
 from llvmlite import ir
@@ -23,6 +24,8 @@ from opwright.maths.scalar import Rewriter, Value, eager_args, walk
 _ROW_BYTES_AHEAD = 8192  # in a gather or a scatter: enough lines in flight to cover the latency of memory
 _MOST_ROWS_AHEAD = 32
 _PREFETCHED_BYTES = 1024  # of a row; by its end the hardware has noticed the stream
+UNCACHED_BYTES = 24 << 20  # about what the last-level cache holds
+AHEAD_BYTES = 4096  # in a stream: enough to cover the latency of memory
 LEAST_ALIGNED = 512  # elements in a row for which one more masked step pays
 
 Loop: TypeAlias = Callable[[Callable[[Word], None]], None]  # it runs a body, which is given the position
@@ -57,7 +60,8 @@ class Frame:
         self.extents = [next(words) for _ in range(self.rank)]
         if program.row:
             self.extents[-1] = code.word(program.row)
-        self.seen, self.written_bytes, self.is_far, self.first_owned, self.owned = (next(words) for _ in range(5))
+        self.seen, self.written_bytes, read_bytes, self.is_far, self.first_owned, self.owned = islice(words, 6)
+        self.is_uncached = read_bytes > UNCACHED_BYTES
         self._numbers = [next(words) for _ in range(program.numbers)]
         self.addresses, self.strides, self.indirect_strides = [], [], []
         for stream in program.streams:
@@ -214,12 +218,12 @@ class Frame:
             address, stride = self.addresses[stream] + jump, self.strides[stream][self.lane_axis]
             self.memory.store(self.streams[stream], address, stride, vectors_at, self.span, misfit)
 
-    def prefetch_step(self, number: int, distance: Word) -> None:
+    def prefetch_step(self, number: int, distance: Number, level: int = 1) -> None:
         """As many lines as the present step takes of a stream, so many bytes further on."""
         stream = self.streams[number]
         if stream.dtype and not stream.indirect:
             for line in range(0, self.span.width * (stream.step or 0) * stream.dtype.itemsize, LINE):
-                self.memory.prefetch(self.addresses[number] + distance + line)
+                self.memory.prefetch(self.addresses[number] + distance + line, level)
 
     def rows_ahead(self) -> Word:
         sizes = [stream.dtype.itemsize for stream in self.streams if stream.dtype and stream.indirect]

@@ -30,7 +30,6 @@ _OWNERS = -1  # the axis of a scatter's destinations
 _LOADED_NESTS = 4096  # beyond these, code stays loaded only while a plan uses it
 _FAR_BYTES = 1 << 20  # about what the second-level cache holds
 _FAR_ROWS_BYTES = 6 << 20  # long rows come from the last-level cache fast enough
-_UNCACHED_BYTES = 24 << 20  # about what the last-level cache holds
 _LONGER_TILES = 8  # times; still short enough for Ctrl-C
 _COSTLY_UPDATE = 40  # instructions
 
@@ -194,10 +193,6 @@ def _stages(kernel: Kernel, threads: int) -> list[_Stage]:
 def _is_far(loops: Loops) -> bool:
     """Whether some rows are likely to be missing from the cache when they are needed."""
     is_scatter, accesses = loops.nest.effect.kind == "scatter", (*loops.reads, *loops.writes)
-    if loops.nest.effect.reducer or not any(access.indirect for access in accesses):
-        streamed = {read.buffer for read in loops.reads if read.buffer and not read.buffer.recomputed}
-        if sum(buffer.nbytes for buffer in streamed) > _UNCACHED_BYTES:
-            return True
     long_rows = loops.extents[-1] > SMALL and not (is_scatter and loops.reduced[-1])
     sizes = [a.buffer.nbytes for a in accesses if a.buffer and (a.indirect or (is_scatter and long_rows))]
     return max(sizes, default=0) > (_FAR_ROWS_BYTES if long_rows else _FAR_BYTES)
@@ -261,7 +256,13 @@ class _Binder:
             return Sum(0, [("length", sum(buffer.dtype.itemsize for buffer in written))])
         if len(written) != 1 or written[0].role == "temporary" or any(r.buffer is written[0] for r in loops.reads):
             return Sum(0)
-        size = written[0].nbytes
+        return self._bytes(written[0].nbytes)
+
+    def _read_bytes(self, loops: Loops) -> Sum:
+        buffers = {read.buffer for read in loops.reads if read.buffer and not read.indirect} - self.folds.keys()
+        return self._bytes(min(sum(buffer.nbytes for buffer in buffers), 1 << 62))  # a broadcast has any size
+
+    def _bytes(self, size: int) -> Sum:
         return Sum(0, [("length", size // self.flat_length)]) if self.flat_length else Sum(size)
 
     def arguments(self, loops: Loops) -> list[Sum]:
@@ -273,7 +274,12 @@ class _Binder:
 
         sums = [of_tile(axis, "size", extent) for axis, extent in zip(loops.shared, loops.extents, strict=True)]
         steps = [of_tile(axis, "step", 0).terms for axis in itertools.compress(loops.shared, loops.reduced)]
-        sums += [Sum(0, [*itertools.chain(*steps)]), self._streamed_bytes(loops), Sum(_is_far(loops))]
+        sums += [
+            Sum(0, [*itertools.chain(*steps)]),
+            self._streamed_bytes(loops),
+            self._read_bytes(loops),
+            Sum(_is_far(loops)),
+        ]
         sums += [of_tile(_OWNERS, "start", 0), of_tile(_OWNERS, "size", 0), *map(Sum, loops.nest.numbers)]
         for position, address in enumerate((*loops.reads, *loops.writes)):
             sums.append(self._pointer(address, loops, position >= len(loops.reads)))

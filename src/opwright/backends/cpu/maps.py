@@ -2,33 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from opwright.backends.cpu import staging, vectors
-from opwright.backends.cpu.code import Word
-from opwright.backends.cpu.frame import LEAST_ALIGNED, Frame
+from opwright.backends.cpu.code import Number, Word
+from opwright.backends.cpu.frame import AHEAD_BYTES, LEAST_ALIGNED, UNCACHED_BYTES, Frame
 from opwright.backends.cpu.memory import LINE
 from opwright.backends.cpu.vectors import VOID
 from opwright.dtypes import UINT8
 from opwright.graph.sizes import SMALL
 
-# Smaller results are likely to be in cache for their reader; larger ones would only push the input out.
-_BYPASS_CACHE_BYTES = 24 << 20
 _ALONE = 2  # times as large, if there is no input of its size
 _BATCH_ELEMENTS = 2048  # at most, so that its lines stay in the first-level cache between steps
 _FEW_ROWS = _BATCH_ELEMENTS // LEAST_ALIGNED
 _COLLECTED_BYTES = 32 << 10
-_LEAST_AHEAD_BYTES = 2048
+_MOST_AHEAD_BYTES = 64 << 10
 
 
 class Map:
     def __init__(self, frame: Frame) -> None:
         self.frame, self.code = frame, frame.code
+        # Smaller results are likely to be in cache for their reader; larger ones would only push the input out.
         streams_in = any(all(frame.streams[stream].moves) for stream in frame.loaded)
-        limit = _BYPASS_CACHE_BYTES * (1 if streams_in else _ALONE)
+        limit = UNCACHED_BYTES * (1 if streams_in else _ALONE)
         self.is_large = frame.written_bytes >= limit if frame.target.is_x86 else self.code.word(0)
         self.bypasses = self.is_large  # whether aligned stores now go round the cache
+        self.ahead = {number: self._ahead(frame.strides[number]) for number in frame.loaded}
+
+    def _ahead(self, strides: Sequence[Word]) -> Number:
+        """To the next tile if it follows this one, so that it arrives while an input that is in cache is read again."""
+        extents = self.frame.extents
+        if len(extents) != 2:
+            return AHEAD_BYTES
+        tile = extents[0] * strides[0]
+        follows = strides[0].eq(extents[1] * strides[1]) & (tile > AHEAD_BYTES) & (tile < _MOST_AHEAD_BYTES)
+        return self.code.select(follows, tile, AHEAD_BYTES)
 
     def run(self) -> None:
         frame = self.frame
@@ -47,6 +56,10 @@ class Map:
 
     def step(self, *_: Word) -> None:
         frame = self.frame
+        if frame.span.used is None and not frame.program.row:
+            with self.code.when(frame.is_uncached, likely=False):
+                for number in frame.loaded:
+                    frame.prefetch_step(number, self.ahead[number], level=2)
         misfit = self.bypasses.eq(0) if frame.target.is_x86 and not frame.program.row else None
         frame.store([[frame.emit(value) for value in values] for values in frame.values], misfit=misfit)
 
@@ -59,7 +72,7 @@ class Map:
             )
         with code.filled_range(0, rows, size) as start, frame.moved(axis, start, binds=False):
             batch = code.min(rows - start, size)
-            with code.when(frame.is_far & (size > 1)):
+            with code.when(frame.is_uncached & (size > 1)):
                 self._prefetch(size)
             with self._collected(batch, count):
                 if frame.program.row:
@@ -77,7 +90,7 @@ class Map:
             if all(stream.moves[-2:]) and (stream.step or 0) > 0 and not stream.is_staged:
                 span = frame.strides[number][-2] * size
                 with code.when(span <= _COLLECTED_BYTES), code.range(0, span, LINE) as offset:
-                    frame.memory.prefetch(frame.addresses[number] + code.max(span, _LEAST_AHEAD_BYTES) + offset)
+                    frame.memory.prefetch(frame.addresses[number] + code.max(span, AHEAD_BYTES) + offset, level=2)
 
     @contextmanager
     def _collected(self, rows: Word, count: Word) -> Iterator[None]:

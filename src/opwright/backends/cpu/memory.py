@@ -33,7 +33,7 @@ def _stored_type(stream: Stream) -> DType:
 
 class Memory:
     def __init__(self, code: Code, lanes: int, vector_bytes: int) -> None:
-        self.code, self.builder = code, code.builder
+        self.code, self.builder, self._vector_bytes = code, code.builder, vector_bytes
         self._counter = dtypes.signed(min(32, max(8, 8 * vector_bytes // lanes)))  # lanes of it fill one register
         self._has_mask_registers = vector_bytes == 64
         self._masks_words_only = vector_bytes == 32
@@ -57,9 +57,9 @@ class Memory:
         steps = self.builder.mul(vectors.sequence(range(width), dtype), self.spread(stride, width, dtype))
         return self.builder.add(self.spread(start, width, dtype), steps)
 
-    def prefetch(self, address: Word) -> None:
+    def prefetch(self, address: Word, level: int = 1) -> None:
         """Any address will do; nothing is read."""
-        call(self.builder, "llvm.prefetch.p0", VOID, address.pointer, I32(0), I32(3), I32(1))
+        call(self.builder, "llvm.prefetch.p0", VOID, address.pointer, I32(0), I32(4 - level), I32(1))
 
     def _reversed(self, vector: Register) -> Register:
         return shuffle(self.builder, vector, None, range(vector.type.count - 1, -1, -1))
@@ -94,10 +94,18 @@ class Memory:
     def _pointers(self, addresses: Register) -> Register:
         return self.builder.inttoptr(addresses, ir.VectorType(POINTER, addresses.type.count))
 
+    def _whole(self, address: Word, dtype: DType, width: int) -> Register:
+        """LLVM would load the last register first, which confuses the hardware's prefetching."""
+        piece = min(width, self._vector_bytes // dtype.itemsize) if width & (width - 1) == 0 else width
+        kind, starts = vectors.vector_type(dtype, piece), range(0, width * dtype.itemsize, piece * dtype.itemsize)
+        return vectors.join(
+            self.builder, [vectors.load_in_order(self.builder, (address + at).pointer, kind) for at in starts]
+        )
+
     def _run(self, address: Word, dtype: DType, width: int, count: Number) -> Register:
         """The first `count` of `width` neighbouring elements, as `Span.used` has them."""
         if isinstance(count, int) and count >= width:
-            return address.load(vectors.vector_type(dtype, width))
+            return self._whole(address, dtype, width)
         if isinstance(count, int) and count > 0 and not self._has_mask_registers:
             piece = 1 << count.bit_length() - 1
             ends = [self._run(address + at * dtype.itemsize, dtype, piece, piece) for at in (0, count - piece)]
@@ -162,7 +170,7 @@ class Memory:
         elif step and span.used is not None:
             raw = self._run(address, dtype, width, span.used)
         else:
-            raw = address.load(vectors.vector_type(dtype, width if step else 1))
+            raw = self._whole(address, dtype, width) if step else address.load(vectors.vector_type(dtype, 1))
         return self._decoded(raw, stream)
 
     def _put_first(self, address: Word, raw: Register, count: Number) -> None:

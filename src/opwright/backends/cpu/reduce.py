@@ -10,15 +10,13 @@ from typing import TypeAlias
 
 from opwright.backends.cpu import vectors
 from opwright.backends.cpu.code import Cell, Variable, Word
-from opwright.backends.cpu.frame import Frame
+from opwright.backends.cpu.frame import AHEAD_BYTES, Frame
 from opwright.backends.cpu.passes import Pass, Way, way_to
 from opwright.backends.cpu.status import Status
 from opwright.backends.cpu.vectors import Register
 from opwright.graph.reducer import State
 from opwright.maths.scalar import Value, walk
 
-# The last pass over a tile prefetches a later one, or memory would stand idle while the maths runs.
-AHEAD_BYTES = 4096
 _MOST_AHEAD_BYTES = 256 << 10  # longer rows are followed along their length, or the cache would drop them unused
 _AHEAD_IN_ROW_BYTES = 512
 _UNGUESSED = 7  # tiles after a guess that failed
@@ -44,7 +42,6 @@ class Reduction:
         self.sure = self._way(reducer.tile)
         self.guess = self._way(reducer.guess) if reducer.guess else None
         self.unguessed = Cell(frame.code, 0)
-        self.prefetches = reducer.cost > 1  # the hardware keeps up with a plain sum
         self.types = [item.dtype for item in self.sure.states[0]]
         self.widest = frame.program.lanes * max(frame.program.registers, 1)
         # Rows along which the lanes run may be short, so a tile takes several if they meet in one state.
@@ -116,15 +113,16 @@ class Reduction:
             distance = code.select(rows > 1, distance, AHEAD_BYTES)
         else:
             distance = code.select(distance < _MOST_AHEAD_BYTES, code.max(distance, AHEAD_BYTES), _AHEAD_IN_ROW_BYTES)
-        # A single pass is short enough to be slowed by lines that the cache had anyway.
-        return distance if len((self.guess or self.sure).passes) > 1 else distance * self.frame.is_far
+        return distance
 
     def _prefetch(self) -> None:
         frame = self.frame
         written = {place.stream for copy in frame.program.copies for place in copy.writes}
-        for number, stream in enumerate(frame.streams):
-            if all(stream.moves[self.axis - self.is_stacked :]) and number not in written:
-                frame.prefetch_step(number, self.ahead[number])
+        # A single pass is short enough to be slowed by lines that the cache had anyway.
+        with frame.code.when(frame.is_uncached | int(len((self.guess or self.sure).passes) > 1), likely=False):
+            for number, stream in enumerate(frame.streams):
+                if all(stream.moves[self.axis - self.is_stacked :]) and number not in written:
+                    frame.prefetch_step(number, self.ahead[number])
 
     def _tile(self, count: Word, seen: Word) -> None:
         frame = self.frame
@@ -193,7 +191,7 @@ class Reduction:
     def _step(self, totals: Totals, current: Pass, element: Word) -> None:
         """`element` is the step's place among the kept operands."""
         frame, width = self.frame, self.frame.span.width
-        if current.is_last and self.prefetches:
+        if current.is_last:  # or memory would stand idle while the maths runs
             self._prefetch()
         for operand in current.computes:
             frame.emit.known[operand] = frame.emit(self.operands[operand], width)

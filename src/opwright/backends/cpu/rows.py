@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 
 from opwright.backends.cpu import vectors
 from opwright.backends.cpu.code import Code, Number, Variable, Word
-from opwright.backends.cpu.frame import Frame, Loop
+from opwright.backends.cpu.frame import AHEAD_BYTES, Frame, Loop
 from opwright.backends.cpu.memory import Span
 from opwright.backends.cpu.passes import Pass, within_pass
-from opwright.backends.cpu.reduce import AHEAD_BYTES, Reduction
+from opwright.backends.cpu.reduce import Reduction
 from opwright.backends.cpu.schedule import plain_stream
 from opwright.backends.cpu.transpose import crossed
 from opwright.backends.cpu.vectors import Register
@@ -49,7 +49,7 @@ class _Rows(Reduction):
 
     def __init__(self, frame: Frame) -> None:
         super().__init__(frame)
-        self.lanes, self.prefetches = frame.program.lanes, True
+        self.lanes = frame.program.lanes
         has_one_pass = len((self.guess or self.sure).passes) == 1 and not self.kept
         self.longest = self.lanes * min(_MOST_VECTORS if has_one_pass else _MOST_REVISITED, self.reducer.steps)
         self.kept = self._stacks(self.lanes * self.longest)

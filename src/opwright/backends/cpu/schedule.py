@@ -71,10 +71,10 @@ class Copy(NamedTuple):
 class Program:
     """The loops run outermost first, and the last is on lanes. A reduction's tiles take its last two, if reduced.
 
-    The arguments are: an extent for each axis; whether the written states hold earlier tiles; the size of
-    the written buffer if it may bypass the cache; whether rows are worth prefetching; the first destination and
-    the number of destinations that this call owns; the numbers; and for each stream its address, a stride for
-    each axis along which it moves, and its indirect strides.
+    The arguments are: an extent for each axis; whether the written states hold earlier tiles; the size of the written
+    buffer if it may bypass the cache; that of the buffers that it reads through; whether indexed rows are worth
+    prefetching; the first destination and the number of destinations that this call owns; the numbers; and for each
+    stream its address, a stride for each axis along which it moves, and its indirect strides.
     """
 
     effect: Effect

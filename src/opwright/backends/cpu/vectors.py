@@ -166,6 +166,18 @@ def any_lane(builder: Builder, mask: Register) -> Register:
     return builder.icmp_unsigned("!=", builder.bitcast(mask, bits), bits(0))
 
 
+class _OrderedLoad(ir.Instruction):  # type: ignore[misc]
+    def descr(self, text: list[str]) -> None:
+        text.append(f"load volatile {self.type}, ptr {self.operands[0].get_reference()}, align 1\n")
+
+
+def load_in_order(builder: Builder, pointer: Register, kind: LLVMType) -> Register:
+    """LLVM keeps such loads in the order in which they are emitted."""
+    instruction = _OrderedLoad(builder.block, kind, "load", [pointer])
+    builder._insert(instruction)
+    return instruction
+
+
 class _Freeze(ir.Instruction):  # type: ignore[misc]
     def descr(self, text: list[str]) -> None:
         text.append(f"freeze {self.type} {self.operands[0].get_reference()}\n")
