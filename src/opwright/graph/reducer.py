@@ -50,7 +50,7 @@ class Reducer:
     steps: int  # the most terms that one accumulator may take within a tile
     cost: int = 1  # roughly the instructions for each element
     is_final: Callable[[State], Value] | None = None  # whether a state stays as it is when any bits are merged into it
-    # A quicker `tile`, with one more item: whether it is in doubt. Where it is not, both stand for the same value.
+    # A quicker `tile` for floats, with one more item: whether it is in doubt. If not, it stands for the same value.
     guess: Callable[..., State] | None = None
 
     def __repr__(self) -> str:

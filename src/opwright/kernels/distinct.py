@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from opwright.graph import shapes, sizes
 from opwright.graph.node import Node, Pick, Shape, walk
@@ -10,12 +11,10 @@ from opwright.graph.simplify import simplify
 from opwright.kernels.nest import Buffer
 
 
-def _repeating(buffer: Buffer) -> list[int]:
-    return [axis for axis, stride in enumerate(buffer.strides or ()) if not stride and buffer.shape[axis] > 1]
-
-
-def repeats(buffer: Buffer) -> bool:
-    return bool(buffer.nbytes and _repeating(buffer))
+def distinct_part(buffer: Buffer) -> Buffer:
+    """The buffer itself, if no stride repeats its elements."""
+    axes = [axis for axis, stride in enumerate(buffer.strides or ()) if not stride and buffer.shape[axis] > 1]
+    return replace(buffer, shape=shapes.reduced_shape(buffer.shape, axes)) if axes and buffer.nbytes else buffer
 
 
 def _common_shape(node: Node, args: Sequence[Node]) -> Shape:
@@ -25,9 +24,7 @@ def _common_shape(node: Node, args: Sequence[Node]) -> Shape:
 def _shrunk(node: Node, args: Sequence[Node], inputs: Sequence[Buffer]) -> Node:
     """`node` on shrunk arguments, with an extent of 1 along each axis that then changes nothing."""
     if node.op == "input":
-        axes = _repeating(inputs[node.attr])
-        picks = [Pick(0, None if axis in axes else axis) for axis in range(node.ndim)]
-        return shapes.view(node, picks, shapes.reduced_shape(node.shape, axes))
+        return Node(node.op, inputs[node.attr].shape, node.dtype, (), node.attr)
     if node.op == "constant":
         return shapes.constant(node.attr, node.dtype, (1,) * node.ndim)
     if node.op in ("map", "state"):
@@ -49,7 +46,7 @@ def _shrunk(node: Node, args: Sequence[Node], inputs: Sequence[Buffer]) -> Node:
 
 
 def without_repeats(roots: Sequence[Node], inputs: Sequence[Buffer]) -> list[Node]:
-    """The same values, spread out only at the end."""
+    """The same values from the inputs' distinct parts, spread out only at the end."""
     shrunk: dict[Node, Node] = {}
     for node in walk(roots):
         shrunk[node] = _shrunk(node, [shrunk[arg] for arg in node.args], inputs) if node.size else node

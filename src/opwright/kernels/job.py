@@ -8,7 +8,7 @@ from typing import NamedTuple
 from opwright.graph.node import Node
 from opwright.graph.recording import Output, Recording
 from opwright.kernels.compact import counted_buffer, lower_compact
-from opwright.kernels.distinct import repeats, without_repeats
+from opwright.kernels.distinct import distinct_part, without_repeats
 from opwright.kernels.layout import lay_out
 from opwright.kernels.lower import lower
 from opwright.kernels.nest import Buffer, Nest
@@ -26,17 +26,18 @@ def _changes_nothing(nest: Nest) -> bool:
 
 
 def _lowered(
-    inputs: Sequence[Buffer], results: Sequence[tuple[Node, Buffer]], faults: Sequence[Node], whole: bool
+    inputs: list[Buffer], results: Sequence[tuple[Node, Buffer]], faults: Sequence[Node], whole: bool
 ) -> list[Nest]:
-    if any(map(repeats, inputs)):
-        nodes = without_repeats([*[node for node, _ in results], *faults], inputs)
+    distinct = list(map(distinct_part, inputs))
+    if distinct != inputs:
+        nodes = without_repeats([*[node for node, _ in results], *faults], distinct)
         results, faults = (
             [(node, buffer) for node, (_, buffer) in zip(nodes, results, strict=False)],
             nodes[len(results) :],
         )
         # Only an operand without repeats can be `out` as well.
-        whole = whole and any(b.shape and not repeats(b) for b in inputs if b.role == "input")
-    return lower(inputs, results, faults, whole)
+        whole = whole and any(b.shape and b in inputs for b in distinct if b.role == "input")
+    return lower(distinct, results, faults, whole)
 
 
 def job_for(recording: Recording, inputs: Sequence[Buffer], out: Buffer | None, whole: bool = False) -> Job:

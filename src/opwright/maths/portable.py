@@ -14,10 +14,29 @@ def ldexp(x: Value, n: Value) -> Value:
 
     That needs |floor(n)| <= 2 * bias - 2 and x * 2**floor(n / 2) exact. A NaN x gives NaN for any n.
     """
-    dtype = x.dtype
+    first, second = _halves(n)
+    return x * first * second
+
+
+def _halves(n: Value) -> tuple[Value, Value]:
+    dtype = n.dtype
     both = (scalar.floor(n) + (2.0**dtype.fraction_bits + 2 * dtype.bias)).unsigned_bits  # lands in the low bits
     first, second = (part << dtype.fraction_bits for part in (both >> 1, both - (both >> 1)))
-    return x * first.view(dtype) * second.view(dtype)
+    return first.view(dtype), second.view(dtype)
+
+
+def ldexp_without_underflow(x: Value, n: Value) -> Value:
+    """The same, for a CPU on which a product that underflows takes many times as long. A sum rounds it instead."""
+    dtype, (first, second) = x.dtype, _halves(n)
+    half = x * first
+    least_normal = ((dtype.bias + 1 << dtype.fraction_bits) - second.unsigned_bits).view(dtype)  # before `second`
+    is_tiny = abs(half) < least_normal
+    tiny = ((abs(half) + least_normal).unsigned_bits - least_normal.unsigned_bits).view(dtype)
+    normal = select(is_tiny, 0, half) * second  # a select after this would let LLVM drop the one before it
+    extreme = (normal.bits | select(is_tiny, scalar.copysign(tiny, x), 0).bits).view(dtype)
+    whole = (scalar.floor(n) + (2.0**dtype.fraction_bits + dtype.bias)).unsigned_bits << dtype.fraction_bits
+    is_usual = abs(n) < dtype.bias - dtype.fraction_bits
+    return scalar.rarely(~is_usual, extreme, x * select(is_usual, whole.view(dtype), 0))
 
 
 def _normalised(x: Value) -> tuple[Value, Value]:
@@ -62,6 +81,15 @@ def _holds_bfloat16(x: Value, depth: int = 4) -> bool:
         return False
     places = x.args[0].args[1]
     return places.op == "constant" and places.number >= 16
+
+
+def _as_float16(x: Value) -> Value | None:
+    """A float32 value as a float16 one, if at most its sign has changed since it was that."""
+    if x.op == "convert" and x.args[0].dtype is FLOAT16:
+        return x.args[0]
+    if x.op not in ("neg", "abs") or (half := _as_float16(x.args[0])) is None:
+        return None
+    return (half.unsigned_bits ^ 0x8000 if x.op == "neg" else half.unsigned_bits & 0x7FFF).view(FLOAT16)
 
 
 def _widen_float16(x: Value) -> Value:
@@ -116,17 +144,20 @@ def convert_half(x: Value, dtype: DType) -> Value:
 _EXPANSIONS: dict[str, Callable[..., Value]] = {"ldexp": ldexp, "exponent": exponent, "mantissa": mantissa}
 
 
-def expander(is_native: Callable[[Value], bool]) -> Rewriter:
+def expander(is_native: Callable[[Value], bool], **others: Callable[..., Value]) -> Rewriter:
     """A rewriter that inlines calls and leaves only the optional primitives that `is_native` accepts."""
+    expansions = _EXPANSIONS | others
 
     def rule(value: Value) -> Value | None:
         if value.op == "call":
             inlined: Value = value.attr.body(*value.args)
             return inlined
-        if value.op in _EXPANSIONS and not is_native(value):
-            return _EXPANSIONS[value.op](*value.args)
+        if value.op in expansions and not is_native(value):
+            return expansions[value.op](*value.args)
         if value.op == "convert" and value.dtype is BFLOAT16 and _holds_bfloat16(value.args[0]):
             return (value.args[0].unsigned_bits >> 16).to(UINT16).view(BFLOAT16)
+        if value.op == "convert" and value.dtype is FLOAT16 and (half := _as_float16(value.args[0])) is not None:
+            return half
         if value.op == "convert" and (value.dtype.is_half or value.args[0].dtype.is_half):
             return None if is_native(value) else convert_half(value.args[0], value.dtype)
         return None

@@ -298,6 +298,9 @@ class Rewriter:
         self._result: dict[Value, Value] = {}
         self._shared: dict[Hashable, Value] = {}
 
+    def made(self) -> Iterable[Value]:
+        return self._shared.values()
+
     def __call__(self, root: Value) -> Value:
         result, shared = self._result, self._shared
         for value in walk((root,), result):

@@ -65,11 +65,8 @@ MAX = Reducer("max", lambda x: [_extreme(_GREATEST, x)], lambda a, b: [combine.m
 MIN = Reducer("min", lambda x: [_extreme(_LEAST, x)], lambda a, b: [combine.minimum(a[0], b[0])], 32, 3)
 
 
-def _position_of(name: str, kind: Monoid, holds_against: Callable[..., Value]) -> Reducer:
-    """The state is (the extreme, its first position). NaN beats everything, and if nothing beats the start, it is 0."""
-
-    def wins(p: Value, q: Value) -> Value:
-        return ~holds_against(q, p) & q.eq(q)
+def _first_best(kind: Monoid, wins: Callable[[Value, Value], Value], sees_nan: bool) -> Monoid:
+    """Of (value, position). If nothing beats the start, the position is 0."""
 
     def merge(a: State, b: State) -> State:
         keep = wins(a[0], b[0]) | (~wins(b[0], a[0]) & (a[1] < b[1]))
@@ -77,18 +74,33 @@ def _position_of(name: str, kind: Monoid, holds_against: Callable[..., Value]) -
 
     def extend(a: State, b: State) -> State:
         take = wins(b[0], a[0])
-        return select(take, b[0], a[0]), select(take, b[1], a[1])
+        # Then the next comparison need not wait for this one.
+        best = select(take, b[0], a[0]) if sees_nan and b[0].dtype.is_float else kind.combine(a, b)[0]
+        return best, select(take, b[1], a[1])
 
     def at_once(x: Value, position: Value) -> State:
-        found = _extreme(kind, x)
+        found = _extreme(kind, x) if sees_nan else kind.fold(x)[0]
         return found, *_LEAST.fold(select(x.eq(found) | x.ne(x), position, position.dtype.largest))
 
-    first = Monoid(lambda dtype: (*kind.identity(dtype), 0), merge, extend=extend, at_once=at_once)
-    return Reducer(name, first.fold, merge, 256, 5)
+    return Monoid(lambda dtype: (*kind.identity(dtype), 0), merge, extend=extend, at_once=at_once)
 
 
-ARGMAX = _position_of("argmax", _GREATEST, Value.__ge__)
-ARGMIN = _position_of("argmin", _LEAST, Value.__le__)
+def _position_of(name: str, kind: Monoid, beats: Callable[..., Value], holds_against: Callable[..., Value]) -> Reducer:
+    """The state is (the extreme, its first position). NaN beats everything."""
+    first, of_numbers = (
+        _first_best(kind, lambda p, q: ~holds_against(q, p) & q.eq(q), True),
+        _first_best(kind, beats, False),
+    )
+
+    def guess(x: Value, position: Value) -> State:
+        (total,) = _SUM.fold(x)  # the cheapest way to notice a NaN
+        return *of_numbers.fold(x, position), total.ne(total)
+
+    return Reducer(name, first.fold, first.combine, 256, 5, guess=guess)
+
+
+ARGMAX = _position_of("argmax", _GREATEST, Value.__gt__, Value.__ge__)
+ARGMIN = _position_of("argmin", _LEAST, Value.__lt__, Value.__le__)
 
 
 def _exponentials(x: Value) -> State:

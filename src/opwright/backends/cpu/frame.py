@@ -14,6 +14,7 @@ from opwright.backends.cpu.code import Cell, Code, Number, Word
 from opwright.backends.cpu.memory import LINE, Memory, Span
 from opwright.backends.cpu.schedule import Place, Program
 from opwright.backends.cpu.status import Status
+from opwright.backends.cpu.tables import Tables
 from opwright.backends.cpu.target import Target
 from opwright.backends.cpu.vectors import Register
 from opwright.dtypes import INT32, INT64, UINT64, DType
@@ -51,8 +52,10 @@ class Frame:
         self.rank, self.streams = len(program.reduced), program.streams
         self.lane_axis = self.rank - 1
         self.memory = Memory(code, program.lanes, target.vector_bytes)
-        self.emit = primitives.Emitter(code.builder, target, self._leaf)
-        self.expand = portable.expander(lambda value: primitives.is_native(target, value))
+        self.expand = portable.expander(
+            lambda value: primitives.is_native(target, value), ldexp=portable.ldexp_without_underflow
+        )
+        self.emit = primitives.Emitter(code.builder, target, self._leaf, Tables(code.builder, target, self.expand.made))
         self.values = [[self.expand(value) for value in copy.values] for copy in program.copies]
         self.span = Span(1)
 
@@ -67,8 +70,8 @@ class Frame:
         for stream in program.streams:
             self.addresses.append(next(words))
             strides = [next(words) if moves else code.word(0) for moves in stream.moves]
-            if stream.dtype and stream.step is not None and not stream.is_staged:
-                strides[-1] = code.word(stream.step * stream.dtype.itemsize)
+            if stream.step is not None and not stream.is_staged:
+                strides[-1] = code.word(stream.step * (stream.dtype.itemsize if stream.dtype else 1))
             self.strides.append(strides)
             self.indirect_strides.append([next(words) for _ in range(stream.indirect)])
 
@@ -85,6 +88,7 @@ class Frame:
             if value.op == "load":
                 self.loaded[value.attr.stream] = max(self.loaded.get(value.attr.stream, 0), value.attr.offset)
         self.bound = 0  # a bit for each axis whose loop is open
+        self.may_overlap: Word | None = None  # whether a last step may go back over elements, to fill its lanes
         self.checks = True  # whether the loops that are open now have to look for faults
         self._hoist(-1)
 
@@ -268,9 +272,17 @@ class Frame:
             done = count & -wide
             with code.range(0, done, wide) as position, self.moved(axis, position, span=Span(wide)):
                 body(position)
-        with code.range(done, count, lanes) as position:  # noqa: SIM117
-            with self.moved(axis, position, span=Span(lanes, code.min(count - position, lanes))):
-                body(position)
+        with self._masked_steps(done, count, lanes) as position:
+            body(position)
+
+    @contextmanager
+    def _masked_steps(self, start: Number, count: Word, lanes: int) -> Iterator[Word]:
+        code = self.code
+        with code.range(start, count, lanes) as position:
+            if self.may_overlap is not None:
+                position = code.select(self.may_overlap, code.max(code.min(position, count - lanes), 0), position)
+            with self.moved(self.lane_axis, position, span=Span(lanes, code.min(count - position, lanes))):
+                yield position
 
     def steps_of_rows(
         self, rows: Word, count: Word, whole: Callable[[Word, Loop], None], masked: Callable[[Word, Word], None]
@@ -289,10 +301,9 @@ class Frame:
         if wide:
             with code.when(done), code.filled_range(0, rows) as row, self.moved(axis - 1, row):
                 whole(row, loop)
-        with code.range(done, count, lanes) as position:  # noqa: SIM117
-            with self.moved(axis, position, span=Span(lanes, code.min(count - position, lanes))):
-                with code.filled_range(0, rows) as row, self.moved(axis - 1, row):
-                    masked(row, position)
+        with self._masked_steps(done, count, lanes) as position:  # noqa: SIM117
+            with code.filled_range(0, rows) as row, self.moved(axis - 1, row):
+                masked(row, position)
 
     @contextmanager
     def in_parts(self, count: Word) -> Iterator[Word]:

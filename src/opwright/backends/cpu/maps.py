@@ -17,6 +17,7 @@ _ALONE = 2  # times as large, if there is no input of its size
 _BATCH_ELEMENTS = 2048  # at most, so that its lines stay in the first-level cache between steps
 _FEW_ROWS = _BATCH_ELEMENTS // LEAST_ALIGNED
 _COLLECTED_BYTES = 32 << 10
+_RECORD_BYTES = 8 * SMALL
 _MOST_AHEAD_BYTES = 64 << 10
 
 
@@ -39,8 +40,20 @@ class Map:
         follows = strides[0].eq(extents[1] * strides[1]) & (tile > AHEAD_BYTES) & (tile < _MOST_AHEAD_BYTES)
         return self.code.select(follows, tile, AHEAD_BYTES)
 
+    def _is_apart(self) -> Word:
+        """Whether no result replaces an operand. The two streams would then start within a record of each other."""
+        frame, found = self.frame, self.code.word(1)
+        for written in {place.stream for copy in frame.program.copies for place in copy.writes}:
+            for read in frame.loaded:
+                found &= (
+                    (frame.addresses[read] - frame.addresses[written] + _RECORD_BYTES).below(2 * _RECORD_BYTES).eq(0)
+                )
+        return found
+
     def run(self) -> None:
         frame = self.frame
+        if frame.target.name != "avx512":  # only there are masked stores quick
+            frame.may_overlap = self._is_apart()
         if any(stream.is_staged for stream in frame.streams):
             staging.in_blocks(frame, self._batches)
         elif frame.rank == 1 or any(stream.indirect for stream in frame.streams):  # it would be found for each step
@@ -56,12 +69,12 @@ class Map:
 
     def step(self, *_: Word) -> None:
         frame = self.frame
+        misfit = self.bypasses.eq(0) if frame.target.is_x86 and not frame.program.row else None
+        frame.store([[frame.emit(value) for value in values] for values in frame.values], misfit=misfit)
         if frame.span.used is None and not frame.program.row:
             with self.code.when(frame.is_uncached, likely=False):
                 for number in frame.loaded:
                     frame.prefetch_step(number, self.ahead[number], level=2)
-        misfit = self.bypasses.eq(0) if frame.target.is_x86 and not frame.program.row else None
-        frame.store([[frame.emit(value) for value in values] for values in frame.values], misfit=misfit)
 
     def _batches(self, rows: Word, count: Word) -> None:
         frame, code, axis = self.frame, self.code, self.frame.rank - 2

@@ -12,8 +12,8 @@ from opwright import dtypes
 from opwright.backends.cpu import vectors
 from opwright.backends.cpu.code import Code, Number, Variable, Word
 from opwright.backends.cpu.schedule import Stream
-from opwright.backends.cpu.transpose import bytes_of, unzipped, zipped
-from opwright.backends.cpu.vectors import I32, I64, POINTER, VOID, Register, call, shuffle, suffix
+from opwright.backends.cpu.transpose import unzipped, zipped
+from opwright.backends.cpu.vectors import I32, I64, POINTER, VOID, Register, bytes_of, call, opaque, shuffle, suffix
 from opwright.dtypes import BOOL, INT64, UINT8, UINT32, DType
 
 LINE = 64  # bytes in a cache line
@@ -75,7 +75,9 @@ class Memory:
     def _encoded(self, vector: Register, stream: Stream) -> Register:
         kind = vectors.vector_type(_stored_type(stream), vector.type.count)
         if stream.dtype is BOOL:
-            return self.builder.zext(vector, kind)
+            # Without mask registers, truths would be carried to the store's own branch one by one.
+            raw = self.builder.zext(vector, kind)
+            return raw if self._has_mask_registers else opaque(self.builder, raw)
         raw = self.builder.bitcast(vector, kind)
         return call(self.builder, f"llvm.bswap.{suffix(kind)}", kind, raw) if stream.swapped else raw
 

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 
 from llvmlite import ir
 
-from opwright import dtypes
 from opwright.backends.cpu import vectors
+from opwright.backends.cpu.tables import Tables
 from opwright.backends.cpu.target import Target
-from opwright.backends.cpu.vectors import I32, I64, POINTER, Builder, Register, call, suffix
-from opwright.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
+from opwright.backends.cpu.vectors import I32, Builder, Register, call, suffix
+from opwright.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType
 from opwright.maths import portable
 from opwright.maths.scalar import Value, eager_args, greater, rarely, walk
 
@@ -34,7 +34,6 @@ _AVX512_NAMES = {"ldexp": "scalef", "exponent": "getexp", "mantissa": "getmant"}
 _CURRENT_ROUNDING = 4
 _MANTISSA_FROM_ONE_TO_TWO_UNSIGNED = 4
 _SUBNORMAL_CLASS = 0x20
-_REGISTER_TABLE_BYTES = 128
 
 
 def is_native(target: Target, value: Value) -> bool:
@@ -66,12 +65,12 @@ class Emitter:
     A value has one lane or `lanes`. `leaf` emits whatever is not a primitive, such as a load.
     """
 
-    def __init__(self, builder: Builder, target: Target, leaf: Callable[[Value], Register]) -> None:
+    def __init__(self, builder: Builder, target: Target, leaf: Callable[[Value], Register], tables: Tables) -> None:
         self.builder = builder
         self.target = target
         self.known: dict[Value, Register] = {}
         self._leaf = leaf
-        self._tables: dict[tuple[tuple[float, ...], DType], Register] = {}
+        self._tables = tables
 
     def __call__(self, root: Value, lanes: int = 1) -> Register:
         """`root`, spread to `lanes` if it is uniform."""
@@ -120,7 +119,8 @@ class Emitter:
         if op == "convert":
             return self._convert(args[0], value.args[0].dtype, value.dtype)
         if op == "lookup":
-            return self._lookup(value.attr, value.dtype, args[0], value.args[0].dtype)
+            self.known |= self._tables.found(value, args[0])
+            return self.known[value]
         if op == "bitcast":
             return builder.bitcast(args[0], result)
         return builder.select(*args) if op == "select" else builder.fneg(*args)
@@ -205,61 +205,6 @@ class Emitter:
             return call(self.builder, name, operands[0].type, *operands, *mode, *unmasked)
 
         return vectors.piecewise(self.builder, piece, lanes, *args)
-
-    def _lookup(self, table: tuple[float, ...], dtype: DType, index: Register, index_type: DType) -> Register:
-        builder, lanes = self.builder, index.type.count
-        in_registers = dtype.bits >= 32 and len(table) * dtype.itemsize <= _REGISTER_TABLE_BYTES
-        if in_registers and lanes > 1 and self.target.name == "avx512":
-            index = self._convert(index, index_type, dtypes.signed(dtype.bits))
-            return vectors.piecewise(builder, lambda i: self._permute(table, dtype, i), 512 // dtype.bits, index)
-        index = self._convert(index, index_type, INT32)
-        if in_registers and lanes > 1 and self.target.name == "avx2" and dtype is FLOAT32:
-            return vectors.piecewise(builder, lambda i: self._permute_and_blend(table, i), 8, index)
-        index = builder.and_(index, vectors.uniform(len(table) - 1, INT32, lanes))
-        element = vectors.element_type(dtype)
-        result = vectors.poison(vectors.vector_type(dtype, lanes))
-        for position in range(lanes):
-            offset = builder.zext(vectors.lane(builder, index, position), I64)
-            address = builder.gep(self._table(table, dtype), [offset], source_etype=element)
-            result = builder.insert_element(result, builder.load(address, typ=element), I32(position))
-        return result
-
-    def _table(self, table: tuple[float, ...], dtype: DType) -> Register:
-        if (table, dtype) not in self._tables:
-            entries = vectors.sequence(table, dtype)
-            module = self.builder.module
-            stored = ir.GlobalVariable(module, entries.type, module.get_unique_name("table"))
-            stored.initializer, stored.global_constant, stored.linkage, stored.align = (
-                entries,
-                True,
-                "private",
-                64,
-            )
-            self._tables[table, dtype] = vectors.Spelled(POINTER, stored.get_reference())
-        return self._tables[table, dtype]
-
-    def _permute(self, table: tuple[float, ...], dtype: DType, index: Register) -> Register:
-        """One AVX-512 permute, which reads only the index bits that it needs."""
-        lanes = index.type.count
-        result = vectors.vector_type(dtype, lanes)
-        if len(table) <= lanes:
-            kind = ("s" if dtype.bits == 32 else "d") + ("f" if dtype.is_float else "i")
-            entries = vectors.sequence(table * (lanes // len(table)), dtype)
-            return call(self.builder, f"llvm.x86.avx512.permvar.{kind}.512", result, entries, index)
-        kind = {32: ("d", "ps"), 64: ("q", "pd")}[dtype.bits][dtype.is_float]
-        low, high = vectors.sequence(table[:lanes], dtype), vectors.sequence(table[lanes:], dtype)
-        return call(self.builder, f"llvm.x86.avx512.vpermi2var.{kind}.512", result, low, index, high)
-
-    def _permute_and_blend(self, table: tuple[float, ...], index: Register) -> Register:
-        builder = self.builder
-        if len(table) <= 8:
-            entries = vectors.sequence(table * (8 // len(table)), FLOAT32)
-            return call(builder, "llvm.x86.avx2.permps", entries.type, entries, index)
-        half = len(table) // 2
-        bit_as_sign = builder.shl(index, vectors.uniform(32 - half.bit_length(), INT32, 8))
-        upper = builder.icmp_signed("<", bit_as_sign, vectors.uniform(0, INT32, 8))
-        low, high = self._permute_and_blend(table[:half], index), self._permute_and_blend(table[half:], index)
-        return builder.select(upper, high, low)
 
 
 _PRIMITIVES = {

@@ -40,7 +40,7 @@ class Reduction:
             for position, value in enumerate(values)
         }
         self.sure = self._way(reducer.tile)
-        self.guess = self._way(reducer.guess) if reducer.guess else None
+        self.guess = self._way(reducer.guess) if reducer.guess and frame.values[0][0].dtype.is_float else None
         self.unguessed = Cell(frame.code, 0)
         self.types = [item.dtype for item in self.sure.states[0]]
         self.widest = frame.program.lanes * max(frame.program.registers, 1)
@@ -191,8 +191,6 @@ class Reduction:
     def _step(self, totals: Totals, current: Pass, element: Word) -> None:
         """`element` is the step's place among the kept operands."""
         frame, width = self.frame, self.frame.span.width
-        if current.is_last:  # or memory would stand idle while the maths runs
-            self._prefetch()
         for operand in current.computes:
             frame.emit.known[operand] = frame.emit(self.operands[operand], width)
         for operand in (*current.keeps, *current.reloads):
@@ -209,11 +207,15 @@ class Reduction:
             for variable, old, new in zip(variables, before, after, strict=True):
                 masked = self.along and frame.span.used is not None
                 variable.set(frame.builder.select(frame.memory.mask(frame.span), new, old) if masked else new)
+        if current.is_last:  # or memory would stand idle while the maths runs
+            self._prefetch()
 
     def _fold(self, current: Pass, count: Word) -> None:
         frame, code, folds = self.frame, self.frame.code, current.folds
         widths = {self.widest, frame.program.lanes} if self.along else {frame.span.width}
         totals, element = {width: self._start(folds, width) for width in sorted(widths)}, Cell(code, 0)
+        for value in current.earlier:
+            frame.emit(value)
 
         def step(_: Word) -> None:
             self._step(totals[frame.span.width], current, element.value)

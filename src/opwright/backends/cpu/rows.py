@@ -9,13 +9,13 @@ from opwright.backends.cpu import vectors
 from opwright.backends.cpu.code import Code, Number, Variable, Word
 from opwright.backends.cpu.frame import AHEAD_BYTES, Frame, Loop
 from opwright.backends.cpu.memory import Span
-from opwright.backends.cpu.passes import Pass, within_pass
+from opwright.backends.cpu.passes import Pass
 from opwright.backends.cpu.reduce import Reduction
 from opwright.backends.cpu.schedule import plain_stream
 from opwright.backends.cpu.transpose import crossed
 from opwright.backends.cpu.vectors import Register
 from opwright.dtypes import DType
-from opwright.maths.scalar import Value, walk
+from opwright.maths.scalar import Value
 
 _MOST_VECTORS = 48  # in a row; beyond that, crossing its lanes hardly counts
 _MOST_REVISITED = 16  # so that a batch stays in the first-level cache between passes
@@ -68,23 +68,10 @@ class _Rows(Reduction):
         self.ahead = [code.max(strides[axis] * lanes, AHEAD_BYTES) for strides in frame.strides]
         frame.outer_loops(axis, batches)
 
-    def _from_earlier_passes(self, folds: Sequence[Value]) -> list[Value]:
-        """The values that are one for each row, and meet its elements."""
-        terms = [term for fold in folds for term in fold.args]
-        of_rows: set[Value] = set()
-        of_elements = set(self.operands)
-        for value in within_pass(folds):
-            if value.op != "fold" and not of_elements.isdisjoint(value.args):
-                of_elements.add(value)
-            elif value.op == "fold" or not of_rows.isdisjoint(value.args):
-                of_rows.add(value)
-        met = [*terms, *[arg for value in walk(terms, of_rows) for arg in value.args]]
-        return [value for value in dict.fromkeys(met) if value in of_rows]
-
-    def _handing_over(self, folds: Sequence[Value]) -> Callable[[Word], None]:
+    def _handing_over(self, current: Pass) -> Callable[[Word], None]:
         """A function that gives one row its own lane of what the earlier passes have found."""
         frame, stacks = self.frame, {}
-        for value in self._from_earlier_passes(folds):
+        for value in current.earlier:
             address = stacks[value] = frame.code.stack(self.lanes * value.dtype.itemsize)
             frame.memory.store(plain_stream(value.dtype, 1), address, address, {0: frame.emit(value)}, Span(self.lanes))
 
@@ -97,7 +84,7 @@ class _Rows(Reduction):
 
     def _pass(self, current: Pass, rows: Word) -> None:
         frame, code, lanes, folds = self.frame, self.frame.code, self.lanes, current.folds
-        hand_over, masked = self._handing_over(folds), _Slots(code, folds, lanes)
+        hand_over, masked = self._handing_over(current), _Slots(code, folds, lanes)
         wide = _Slots(code, folds, lanes) if self.widest > lanes else masked
 
         def wide_steps(row: Word, loop: Loop) -> None:

@@ -107,14 +107,14 @@ def _step(address: Address, axis: int) -> int | None:
     if not address.strides[axis]:
         return 0
     if address.buffer is None:
-        return None
+        return 1 if address.strides[axis] == 1 else None
     step, misfit = divmod(address.strides[axis], address.buffer.dtype.itemsize)
     return step if not misfit and -1 <= step <= SMALL else None
 
 
 def _crosses(read: Address, vector: int, axis: int) -> bool:
     """A step of 2 is that of the parts of complex numbers."""
-    return _step(read, vector) is None and _step(read, axis) in (1, 2)
+    return read.buffer is not None and _step(read, vector) is None and _step(read, axis) in (1, 2)
 
 
 def _shuffles(step: int) -> float:
@@ -331,6 +331,8 @@ def schedule(loops: Loops, target: Target, vector: int | None = None) -> Schedul
     one_register = any(scheduler.is_lane_by_lane(vector)) or vectors > 8
     is_flat_map = nest.effect.kind == "store" and len(order) == 1 and len(nest.reads) == 1 and target.name == "avx512"
     light = _LIGHT_FLAT_MAP if is_flat_map else _LIGHT
+    if nest.effect.reducer and len(nest.values) > 1 and target.name != "avx512":  # 16 registers hold no more states
+        light = 0
     registers = 0 if cost > _HEAVY else 1 if one_register else 4 if cost <= light else 2
     reduced = [loops.reduced[axis] for axis in order]
     copies = tuple(map(body, range(len(points))))

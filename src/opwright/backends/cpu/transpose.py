@@ -5,25 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from opwright.backends.cpu import vectors
-from opwright.backends.cpu.vectors import Builder, LLVMType, Register, shuffle
-from opwright.dtypes import FLOAT32
+from opwright.backends.cpu.vectors import Builder, Register, opaque, shuffle
 
 _LEAST_ROTATED = 5  # fields; fewer take no more shuffles when they are collected piece by piece
 
 
-def bytes_of(element: LLVMType) -> int:
-    return {"float": 4, "double": 8}.get(str(element)) or element.width // 8
-
-
 def _shared(builder: Builder, first: Register, second: Register | None, picks: Sequence[int]) -> Register:
     """A shuffle that LLVM may not fold into each of its users, which would triple their number."""
-    result = shuffle(builder, first, second, picks)
-    size = len(picks) * bytes_of(result.type.element)
-    if size < 16 or size & (size - 1):
-        return result
-    kind = vectors.vector_type(FLOAT32, size // 4)
-    return builder.bitcast(vectors.fenced(builder, builder.bitcast(result, kind)), result.type)
+    return opaque(builder, shuffle(builder, first, second, picks))
 
 
 def _collected(builder: Builder, pieces: Sequence[Register], sources: Sequence[tuple[int, int]]) -> Register:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-from opwright.dtypes import BOOL, FLOAT32, FLOAT64, DType
+from opwright.dtypes import BOOL, FLOAT32, FLOAT64, DType, signed
 
 # llvmlite has no type annotations.
 Builder: TypeAlias = Any
@@ -104,7 +104,9 @@ def spread(builder: Builder, vector: Register, lanes: int) -> Register:
     if vector.type.count == lanes:
         return vector
     if vector.type.element == I1:  # LLVM would shuffle it a bit at a time, inside the loop
-        return builder.bitcast(builder.sext(lane(builder, vector), ir.IntType(lanes)), vector_type(BOOL, lanes))
+        dtype = signed(max(128 >> (lanes - 1).bit_length(), 8))  # enough to fill a register
+        wide = opaque(builder, spread(builder, builder.sext(vector, vector_type(dtype, 1)), lanes))
+        return builder.icmp_signed("<", wide, uniform(0, dtype, lanes))
     return shuffle(builder, vector, None, [0] * lanes)
 
 
@@ -125,11 +127,13 @@ def part(builder: Builder, vector: Register, start: int, lanes: int) -> Register
 
 
 def join(builder: Builder, parts: Sequence[Register]) -> Register:
-    """Equal vectors, a power of two of them, end to end."""
+    """Equal vectors end to end."""
+    lanes = len(parts) * parts[0].type.count
     while len(parts) > 1:
+        parts = [*parts, *[poison(parts[0].type)] * (len(parts) % 2)]
         picks = range(2 * parts[0].type.count)
         parts = [shuffle(builder, parts[i], parts[i + 1], picks) for i in range(0, len(parts), 2)]
-    return parts[0]
+    return part(builder, parts[0], 0, lanes)
 
 
 def piecewise(builder: Builder, operation: Callable[..., Register], lanes: int, *vectors: Register) -> Register:
@@ -159,6 +163,19 @@ def call(builder: Builder, name: str, result: LLVMType, *args: Register) -> Regi
 def fenced(builder: Builder, vector: Register) -> Register:
     """A floating vector that LLVM does not look through."""
     return call(builder, f"llvm.arithmetic.fence.{suffix(vector.type)}", vector.type, vector)
+
+
+def bytes_of(element: LLVMType) -> int:
+    return {"float": 4, "double": 8}.get(str(element)) or element.width // 8
+
+
+def opaque(builder: Builder, vector: Register) -> Register:
+    """The same vector, which LLVM does not look through if it fills registers."""
+    size = vector.type.count * bytes_of(vector.type.element)
+    if size < 16 or size & (size - 1):
+        return vector
+    kind = vector_type(FLOAT32, size // 4)
+    return builder.bitcast(fenced(builder, builder.bitcast(vector, kind)), vector.type)
 
 
 def any_lane(builder: Builder, mask: Register) -> Register:
