@@ -140,9 +140,7 @@ class _NestBuilder:
         given = [self.value(index, point) for index in node.args[1:]]
         safe = [scalar.greater(index, 0) for index in given]
         value = self.value(node.args[0], self.picked(node.attr, point, safe))
-        for index in given:
-            value = select(index >= 0, value, 0)
-        return value
+        return select(functools.reduce(Value.__and__, [index >= 0 for index in given]), value, 0) if given else value
 
     def _reshaped(self, node: Node, point: Point) -> Value:
         source = node.args[0]

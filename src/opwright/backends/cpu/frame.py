@@ -74,6 +74,8 @@ class Frame:
                 strides[-1] = code.word(stream.step * (stream.dtype.itemsize if stream.dtype else 1))
             self.strides.append(strides)
             self.indirect_strides.append([next(words) for _ in range(stream.indirect)])
+            if stream.dtype and stream.indexes_elements:
+                self.indirect_strides[-1][-1] = code.word(stream.dtype.itemsize)
 
         self._faults = [self.expand(fault) for copy in program.copies for fault in copy.faults]
         if any(stream.dtype is None for stream in program.streams):

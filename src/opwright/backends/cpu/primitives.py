@@ -80,6 +80,9 @@ class Emitter:
             if value.op != "constant" and value not in self.known:
                 self.known[value] = self._emit(value)
         result = self.known[root]
+        if root.dtype is BOOL and result.type.count < lanes and self.target.name == "avx512":  # a move to a mask register
+            bits = self.builder.sext(vectors.lane(self.builder, result), ir.IntType(lanes))
+            return self.builder.bitcast(bits, vectors.vector_type(BOOL, lanes))
         return result if lanes == 1 else vectors.spread(self.builder, result, lanes)
 
     @contextmanager

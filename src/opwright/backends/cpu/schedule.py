@@ -46,6 +46,7 @@ class Stream(NamedTuple):
     moves: tuple[bool, ...]  # along each axis
     indirect: int
     second_step: int | None = None  # as `step`, along the program's second axis
+    indexes_elements: bool = False  # whether its last indirect stride is one element
     is_staged: bool = False  # whether blocks of it are transposed onto the stack, where it has `step`
 
 
@@ -320,6 +321,7 @@ def schedule(loops: Loops, target: Target, vector: int | None = None) -> Schedul
             _step(address, second_axis)
             if second_axis >= 0 and (second_axis == len(order) - 1 or not address.strides[-1])
             else None,
+            bool(address.buffer and address.indirect[-1:] == (address.buffer.dtype.itemsize,)),
         )
         for address in (*reads, *writes)
     ]
