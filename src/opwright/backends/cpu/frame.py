@@ -84,6 +84,8 @@ class Frame:
         roots = [*[value for values in self.values for value in values], *self._faults]
         self.masks = dependence(roots, lambda value: bit_mask(program.streams[value.attr.stream].moves))
         self._eager = [value for value in walk(roots, (), eager_args) if value.op != "constant"]
+        positions = [value for value in self._eager if value.op == "select" and _is_position(value)]
+        self.checked = {f: [p for p in positions if f.op == "xor" and p.args[0] is f.args[0]] for f in self._faults}
         self._jumps: dict[tuple[int | Value, ...], Value] = {}  # as what each is known
         self.loaded: dict[int, int] = {}  # the largest offset that is read of each stream
         for value in self.masks:
@@ -111,11 +113,9 @@ class Frame:
         with self.code.when(self.code.word(vectors.any_lane(builder, failing)), likely=False):
             self.code.give(Status.FAILED_CHECK)
         # A position that would have been -1 is now known not to be. Clearing its sign lets LLVM drop the guards.
-        for value in self._eager:
-            if value.op == "select" and fault.op == "xor" and value.args[0] is fault.args[0] and _is_position(value):
-                position = self.emit(value.args[1])
-                sign_cleared = vectors.uniform(INT64.largest, INT64, position.type.count)
-                self.emit.known[value] = builder.and_(position, sign_cleared)
+        for value in self.checked[fault]:
+            position = self.emit(value.args[1])
+            self.emit.known[value] = builder.and_(position, vectors.uniform(INT64.largest, INT64, position.type.count))
 
     def restart(self, addresses: list[Word]) -> None:
         """Start the streams elsewhere, and forget what was computed from them."""
@@ -150,17 +150,21 @@ class Frame:
             yield
         self.addresses, self.bound, self.span = outer
 
-    def jump(self, stream: int, indices: Sequence[Value]) -> Register:
+    def jump_of(self, stream: int, indices: Sequence[Value]) -> Value:
         """How far indirect indices move an address."""
-        key = self._jumps.setdefault((stream, *indices), Value("jump", INT64))
-        if key not in self.emit.known:
-            width = max([1, *[self.emit(index).type.count for index in indices]])
-            total = vectors.uniform(0, INT64, width)
-            for index, stride in zip(indices, self.indirect_strides[stream], strict=True):
-                step = self.builder.mul(self.emit(index, width), self.memory.spread(stride, width))
-                total = self.builder.add(total, step)
-            self.emit.known[key] = total
-        return self.emit.known[key]
+        return self._jumps.setdefault((stream, *indices), Value("jump", INT64, tuple(indices), stream))
+
+    def jump(self, stream: int, indices: Sequence[Value]) -> Register:
+        return self.emit(self.jump_of(stream, indices))
+
+    def _jump(self, stream: int, indices: Sequence[Value]) -> Register:
+        width = max([1, *[self.emit(index).type.count for index in indices]])
+        total = vectors.uniform(0, INT64, width)
+        for index, stride in zip(indices, self.indirect_strides[stream], strict=True):
+            total = self.builder.add(
+                total, self.builder.mul(self.emit(index, width), self.memory.spread(stride, width))
+            )
+        return total
 
     def lane_addresses(self, stream: int, offset: int, jump: Register) -> Register:
         width = self.span.width
@@ -172,6 +176,8 @@ class Frame:
 
     def _leaf(self, value: Value) -> Register:
         builder = self.builder
+        if value.op == "jump":
+            return self._jump(value.attr, value.args)
         if value.op == "number":
             bits = vectors.from_scalar(builder, self._numbers[value.attr].narrow(ir.IntType(value.dtype.bits)))
             return builder.bitcast(bits, vectors.vector_type(value.dtype, 1))
@@ -286,8 +292,21 @@ class Frame:
             with self.moved(self.lane_axis, position, span=Span(lanes, code.min(count - position, lanes))):
                 yield position
 
+    @contextmanager
+    def each_row(self, rows: Word, enter: Callable[[Word], None]) -> Iterator[Word]:
+        """The last loop but one. `enter(row)` may supply values, which are then not computed."""
+        with self.code.filled_range(0, rows) as row, self.emit.scope():
+            enter(row)
+            with self.moved(self.rank - 2, row):
+                yield row
+
     def steps_of_rows(
-        self, rows: Word, count: Word, whole: Callable[[Word, Loop], None], masked: Callable[[Word, Word], None]
+        self,
+        rows: Word,
+        count: Word,
+        enter: Callable[[Word], None],
+        whole: Callable[[Word, Loop], None],
+        masked: Callable[[Word, Word], None],
     ) -> None:
         """As `steps`, for neighbouring rows. `whole(row, loop)` runs the wide steps of one; then each masked step goes
         through all rows, as `masked(row, position)`. A short row then has no loop of its own to start.
@@ -301,11 +320,10 @@ class Frame:
                 body(position)
 
         if wide:
-            with code.when(done), code.filled_range(0, rows) as row, self.moved(axis - 1, row):
+            with code.when(done), self.each_row(rows, enter) as row:
                 whole(row, loop)
-        with self._masked_steps(done, count, lanes) as position:  # noqa: SIM117
-            with code.filled_range(0, rows) as row, self.moved(axis - 1, row):
-                masked(row, position)
+        with self._masked_steps(done, count, lanes) as position, self.each_row(rows, enter) as row:
+            masked(row, position)
 
     @contextmanager
     def in_parts(self, count: Word) -> Iterator[Word]:

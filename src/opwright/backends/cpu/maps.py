@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from opwright.backends.cpu import staging, vectors
 from opwright.backends.cpu.code import Number, Word
 from opwright.backends.cpu.frame import AHEAD_BYTES, LEAST_ALIGNED, UNCACHED_BYTES, Frame
+from opwright.backends.cpu.gather import Gather
 from opwright.backends.cpu.memory import LINE
 from opwright.backends.cpu.vectors import VOID
 from opwright.dtypes import UINT8
@@ -29,6 +30,7 @@ class Map:
         limit = UNCACHED_BYTES * (1 if streams_in else _ALONE)
         self.is_large = frame.written_bytes >= limit if frame.target.is_x86 else self.code.word(0)
         self.bypasses = self.is_large  # whether aligned stores now go round the cache
+        self.gather: Gather | None = None
         self.ahead = {number: self._ahead(frame.strides[number]) for number in frame.loaded}
 
     def _ahead(self, strides: Sequence[Word]) -> Number:
@@ -44,7 +46,7 @@ class Map:
         """Whether no result replaces an operand. The two streams would then start within a record of each other."""
         frame, found = self.frame, self.code.word(1)
         for written in {place.stream for copy in frame.program.copies for place in copy.writes}:
-            for read in frame.loaded:
+            for read in [read for read in frame.loaded if not frame.streams[read].indirect]:
                 found &= (
                     (frame.addresses[read] - frame.addresses[written] + _RECORD_BYTES).below(2 * _RECORD_BYTES).eq(0)
                 )
@@ -56,7 +58,10 @@ class Map:
             frame.may_overlap = self._is_apart()
         if any(stream.is_staged for stream in frame.streams):
             staging.in_blocks(frame, self._batches)
-        elif frame.rank == 1 or any(stream.indirect for stream in frame.streams):  # it would be found for each step
+        elif frame.program.second_axis >= 0:
+            self.gather = Gather(frame)
+            self.gather.in_blocks(self._batches)
+        elif frame.rank == 1 or any(stream.indirect for stream in frame.streams):
             frame.all_loops(self.step)
         else:
             frame.outer_loops(frame.rank - 2, lambda _: self._batches(frame.extents[-2], frame.extents[-1]))
@@ -87,20 +92,28 @@ class Map:
             batch = code.min(rows - start, size)
             with code.when(frame.is_uncached & (size > 1)):
                 self._prefetch(size)
+            if self.gather and not frame.program.row:  # short rows overlap by themselves
+                with code.when(frame.is_far):
+                    self.gather.prefetch(start, batch)
+
+            def enter(row: Word) -> None:
+                if self.gather:
+                    self.gather.enter(start + row)
+
             with self._collected(batch, count):
                 if frame.program.row:
-                    with code.filled_range(0, batch) as row, frame.moved(axis, row):
+                    with frame.each_row(batch, enter):
                         frame.vector_loop(count, self.step)
                 else:
                     with frame.in_parts(count) as length:
-                        frame.steps_of_rows(batch, length, lambda _, loop: loop(self.step), self.step)
+                        frame.steps_of_rows(batch, length, enter, lambda _, loop: loop(self.step), self.step)
 
     def _prefetch(self, size: Word) -> None:
         """The next batch. The hardware does not follow the order in which one is read."""
         frame, code = self.frame, self.code
         for number in frame.loaded:
             stream = frame.streams[number]
-            if all(stream.moves[-2:]) and (stream.step or 0) > 0 and not stream.is_staged:
+            if all(stream.moves[-2:]) and (stream.step or 0) > 0 and not (stream.is_staged or stream.indirect):
                 span = frame.strides[number][-2] * size
                 with code.when(span <= _COLLECTED_BYTES), code.range(0, span, LINE) as offset:
                     frame.memory.prefetch(frame.addresses[number] + code.max(span, AHEAD_BYTES) + offset, level=2)

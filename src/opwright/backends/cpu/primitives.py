@@ -80,10 +80,12 @@ class Emitter:
             if value.op != "constant" and value not in self.known:
                 self.known[value] = self._emit(value)
         result = self.known[root]
-        if root.dtype is BOOL and result.type.count < lanes and self.target.name == "avx512":  # a move to a mask register
+        if lanes == 1 or result.type.count == lanes:
+            return result
+        if root.dtype is BOOL and self.target.name == "avx512":  # one move to a mask register
             bits = self.builder.sext(vectors.lane(self.builder, result), ir.IntType(lanes))
             return self.builder.bitcast(bits, vectors.vector_type(BOOL, lanes))
-        return result if lanes == 1 else vectors.spread(self.builder, result, lanes)
+        return vectors.spread(self.builder, result, lanes)
 
     @contextmanager
     def scope(self) -> Iterator[None]:

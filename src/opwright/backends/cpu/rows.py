@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from opwright.backends.cpu import vectors
 from opwright.backends.cpu.code import Code, Number, Variable, Word
 from opwright.backends.cpu.frame import AHEAD_BYTES, Frame, Loop
+from opwright.backends.cpu.handover import Handover
 from opwright.backends.cpu.memory import Span
 from opwright.backends.cpu.passes import Pass
 from opwright.backends.cpu.reduce import Reduction
-from opwright.backends.cpu.schedule import plain_stream
 from opwright.backends.cpu.transpose import crossed
 from opwright.backends.cpu.vectors import Register
 from opwright.dtypes import DType
@@ -68,34 +68,19 @@ class _Rows(Reduction):
         self.ahead = [code.max(strides[axis] * lanes, AHEAD_BYTES) for strides in frame.strides]
         frame.outer_loops(axis, batches)
 
-    def _handing_over(self, current: Pass) -> Callable[[Word], None]:
-        """A function that gives one row its own lane of what the earlier passes have found."""
-        frame, stacks = self.frame, {}
-        for value in current.earlier:
-            address = stacks[value] = frame.code.stack(self.lanes * value.dtype.itemsize)
-            frame.memory.store(plain_stream(value.dtype, 1), address, address, {0: frame.emit(value)}, Span(self.lanes))
-
-        def hand_over(row: Word) -> None:
-            for value, address in stacks.items():
-                mine = address + row * value.dtype.itemsize
-                frame.emit.known[value] = frame.memory.load(plain_stream(value.dtype, 0), mine, mine, 0, Span(1))
-
-        return hand_over
-
     def _pass(self, current: Pass, rows: Word) -> None:
         frame, code, lanes, folds = self.frame, self.frame.code, self.lanes, current.folds
-        hand_over, masked = self._handing_over(current), _Slots(code, folds, lanes)
+        earlier, masked = Handover(frame, current.earlier, lanes), _Slots(code, folds, lanes)
+        earlier.put(0, lanes)
         wide = _Slots(code, folds, lanes) if self.widest > lanes else masked
 
         def wide_steps(row: Word, loop: Loop) -> None:
-            hand_over(row)
             totals = self._start(folds, self.widest)
             loop(lambda position: self._step(totals, current, row * self.longest + position))
             for fold, variables in totals.items():
                 wide[fold, row] = self._narrowed(fold, [variable.get() for variable in variables], lanes)
 
         def masked_step(row: Word, position: Word) -> None:
-            hand_over(row)
             totals = {fold: [Variable(code, register) for register in masked[fold, row]] for fold in folds}
             self._step(totals, current, row * self.longest + position)
             for fold, variables in totals.items():
@@ -103,7 +88,7 @@ class _Rows(Reduction):
 
         for fold, lane in itertools.product(folds, range(lanes)):
             masked[fold, lane] = [frame.emit(value, lanes) for value in fold.attr.start(fold.args)]
-        frame.steps_of_rows(rows, frame.extents[-1], wide_steps, masked_step)
+        frame.steps_of_rows(rows, frame.extents[-1], earlier.take, wide_steps, masked_step)
         if wide is not masked:
             with code.when(frame.extents[-1] >= self.widest), code.filled_range(0, rows) as row, frame.emit.scope():
                 for fold in folds:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -308,6 +309,9 @@ def schedule(loops: Loops, target: Target, vector: int | None = None) -> Schedul
     if nest.effect.kind == "scatter":
         jumping = [place for place, axis in enumerate(order) if scheduler.scatter_jumps >> axis & 1]
         second_axis = len(order) - 1 if loops.reduced[vector] else max(jumping, default=-1)
+    elif nest.effect.kind == "store" and outer and (jumping_at := functools.reduce(operator.or_, scheduler.jumps, 0)):
+        finds_rows = jumping_at >> outer[-1] & 1 and not jumping_at >> vector & 1 and loops.extents[outer[-1]] > SMALL
+        second_axis = len(outer) - 1 if finds_rows else -1
     elif nest.effect.kind == "reduce" and loops.reduced[vector] and outer and not loops.reduced[outer[-1]]:
         second_axis = len(outer) - 1 if loops.extents[outer[-1]] > SMALL else -1
 

@@ -1,0 +1,30 @@
+"""Values that are computed for many rows at once, with a row in each lane, and then used a row at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from opwright.backends.cpu.code import Number, Word
+from opwright.backends.cpu.frame import Frame
+from opwright.backends.cpu.memory import Span
+from opwright.backends.cpu.schedule import plain_stream
+from opwright.backends.cpu.vectors import Register
+from opwright.maths.scalar import Value
+
+
+class Handover:
+    def __init__(self, frame: Frame, values: Iterable[Value], rows: int) -> None:
+        self._frame = frame
+        self._stacks = {value: frame.code.stack(rows * value.dtype.itemsize) for value in values}
+
+    def put(self, first: Number, lanes: int) -> None:
+        for value, stack in self._stacks.items():
+            address, found = stack + first * value.dtype.itemsize, {0: self._frame.emit(value)}
+            self._frame.memory.store(plain_stream(value.dtype, 1), address, address, found, Span(lanes))
+
+    def of_row(self, value: Value, row: Word) -> Register:
+        address = self._stacks[value] + row * value.dtype.itemsize
+        return self._frame.memory.load(plain_stream(value.dtype, 0), address, address, 0, Span(1))
+
+    def take(self, row: Word) -> None:
+        self._frame.emit.known.update({value: self.of_row(value, row) for value in self._stacks})
