@@ -350,27 +350,24 @@ in_child(lambda: (x + x).sum())  # PyTorch's own ops, which would hang if its th
     subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"OPWRIGHT_NUM_THREADS": "2"})
 
 
-VIEWING = {
-    "add": lambda m, x, y: m.add(x, y),
-    "sum": lambda m, x, y: m.sum(x, 1),
-    "whole sum": lambda m, x, y: m.sum(x),
-    "concatenate": lambda m, x, y: m.concatenate([x, y], 1),
-    "stack": lambda m, x, y: m.stack([x, y], 1),
-}
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: ow.add(a[None], b),
+        lambda a, b: ow.sum(torch.stack([a, b]), 0),
+        lambda a, b: ow.concatenate([a, torch.ones(3)]) + ow.concatenate([b, torch.ones(3)]),
+    ],
+)
+def test_two_parameters_never_share_the_memory_of_their_gradients(function):
+    """They would if gradients were views of the cotangent, which autograd then adopts as they are."""
+    a, b = (torch.zeros(40, requires_grad=True) for _ in range(2))
+    for _ in range(2):
+        (function(a, b) * 2).sum().backward()
+    assert a.grad.tolist() == b.grad.tolist() == [4] * 40
 
 
-@pytest.mark.parametrize("name", VIEWING)
-def test_a_gradient_that_only_moves_its_cotangent_is_a_view_of_it(name):
-    def derivatives(library):
-        torch.manual_seed(0)
-        x, y = (torch.rand(20, 30, dtype=torch.float64, requires_grad=True) for _ in range(2))
-        result = VIEWING[name](library, x, y)
-        cotangent = torch.rand(result.shape[::-1], dtype=torch.float64).permute(*range(result.ndim)[::-1] or [()])
-        (first,) = torch.autograd.grad(result, x, cotangent.requires_grad_(), create_graph=True)
-        assert first.untyped_storage().data_ptr() == cotangent.untyped_storage().data_ptr()
-        for _ in range(2):  # adding to a gradient must not change the cotangent
-            result.backward(cotangent.detach(), retain_graph=True)
-        return first, *torch.autograd.grad((first * x).sum(), cotangent), x.grad, cotangent
-
-    for ours, theirs in zip(derivatives(ow), derivatives(torch), strict=True):
-        assert torch.equal(ours, theirs)
+@pytest.mark.parametrize("name", ["sum", "mean", "var", "prod", "norm", "logsumexp", "matmul"])
+def test_an_empty_batch_still_goes_backward(name):
+    x = torch.zeros(40, 0, requires_grad=True)
+    getattr(ow, name)(x, x.T if name == "matmul" else 1).sum().backward()
+    assert x.grad.shape == (40, 0)

@@ -7,34 +7,17 @@ It is a call like any other, and so is recorded in turn when a higher derivative
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opwright.graph import differentiate, shapes, sizes, trees
+from opwright.graph import differentiate, shapes, trees
 from opwright.graph.node import Node, walk
 from opwright.graph.recording import Apply, Output, Recording, assembled
-from opwright.graph.simplify import simplify
-from opwright.hosts.foreign import Viewing
-from opwright.hosts.host import Plan
+from opwright.hosts.host import Plan, directly
 from opwright.request import Request, is_bare
 
 
-def _shared(gradient: Node, cotangents: Sequence[Node | None], viewing: Viewing | None) -> Any:
-    """A gradient that is a view of a cotangent is left to the library, as a function of the cotangents."""
-    source = gradient
-    while source.op in ("view", "reshape", "derived"):
-        source = source.args[0]
-    if viewing is None or source not in cotangents or not sizes.rank(gradient):  # a tiny copy is quicker
-        return gradient
-    position, (simple,) = cotangents.index(source), simplify([gradient])
-    if simple is source:
-        return operator.itemgetter(position)
-    view = simple.op == "view" and simple.args == (source,) and viewing(simple.attr, simple.shape, source.shape)
-    return (lambda given: view(given[position])) if view else gradient
-
-
-def _gradients(op: str, result: Any, viewing: Viewing | None, *arguments: Any) -> tuple[Any, ...]:
+def _gradients(op: str, result: Any, *arguments: Any) -> tuple[Node | None, ...]:
     """The arguments are the operands, a cotangent for each array of the result, and which operands need one."""
     *given, needs = arguments
     if isinstance(result, Apply):
@@ -50,7 +33,7 @@ def _gradients(op: str, result: Any, viewing: Viewing | None, *arguments: Any) -
     totals: dict[int, Node] = {}
     for node, share in zip(inputs, shares, strict=True):
         totals[node.attr] = totals[node.attr] + share if node.attr in totals else share
-    return tuple([_shared(totals[i], given[len(needs) :], viewing) if i in totals else None for i in range(len(needs))])
+    return tuple(map(totals.get, range(len(needs))))
 
 
 def _sources(node: Node) -> Sequence[Node]:
@@ -81,15 +64,13 @@ class RecordedPlan:
         host: Any = request.host  # a foreign one, since it has autograd
         self._recording, self.explain = recording, plan.explain
         self._constants = _constants(request.result)
-        gradients = functools.partial(_gradients, request.op, request.result, host.viewing)
-        entry = entry_for(f"{request.op}_backward", gradients)
+        entry = entry_for(f"{request.op}_backward", functools.partial(_gradients, request.op, request.result))
 
         def backward(needs: Sequence[bool], operands: Sequence[Any], cotangents: Sequence[Any]) -> Any:
             call = entry.call
-            found = call((needs,), None, False, *operands, *cotangents)
-            return tuple([g(cotangents) if callable(g) else g for g in found]) if any(map(callable, found)) else found
+            return call((needs,), None, False, *operands, *cotangents)
 
-        forward = functools.partial(getattr(plan, "direct", None) or plan, (), None, False)
+        forward = functools.partial(directly(plan), (), None, False)
         is_array = [not is_bare(operand) for operand in request.operands]
         self._run = run = host.recording(forward, backward, is_array)
         if type(recording.form) is Output and not self._constants and not recording.captured:
@@ -97,7 +78,7 @@ class RecordedPlan:
 
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
         recording = self._recording
-        arrays = self._run(*operands, *recording.captured) if recording.outputs else ()
+        arrays = self._run(*operands, *recording.captured)
         if self._constants:
             arrays = [array.detach() if i in self._constants else array for i, array in enumerate(arrays)]
         return assembled(recording.form, dict(zip(recording.outputs, arrays, strict=True)), operands)

@@ -18,7 +18,7 @@ from opwright.graph.elementwise import as_node, cast
 from opwright.graph.node import OPS, Operators
 from opwright.graph.recording import Apply, Recording, assembled
 from opwright.graph.traced import Traced
-from opwright.hosts.host import Plan
+from opwright.hosts.host import Plan, directly
 from opwright.request import NUMBERS, Request, is_bare
 from opwright.runtime.native import runtime
 from opwright.runtime.plan import CpuPlan
@@ -176,9 +176,11 @@ class Entry:
             return self.call(static, out, request.accumulate, *operands)
         classes = [hosts.integer_class(o) if type(o) is int else type(o) for o in operands]
         description = spelling and not baked and (spelling, request.signature, request.needs_gradient, *classes)
-        plan = None if key else self._described.get(description)
+        is_flat = key and key[0] == KEY_IS_FLAT
+        plan = self._described.get(description) if is_flat or not key else None
+        key = None if plan else key  # that plan is for one shape, and a flat key for all
         if plan is None:
-            if key and key[0] == KEY_IS_FLAT and description:
+            if is_flat and description:
                 request.flatten(_FLAT_EXAMPLE)
             kept = _copied(static) if spelling else static  # a rule may look at a list long after this call
             recording = request.record(
@@ -199,17 +201,26 @@ class Entry:
                 plan = request.plan(recording, recording.form, True, self.is_elementwise)
             if not key:
                 _remember(self._described, description, plan)
-        arguments = static, out, request.accumulate, *operands
-        if not key and (exchange := getattr(request.host, "exchange", None)) and (key := exchange.key(*arguments)):
+        self._keep(plan, key, request.host, static, out, request.accumulate, *operands)
+        return plan(static, out, request.accumulate, *operands)
+
+    def _keep(
+        self, plan: Plan, key: bytes | None, host: Any, static: Any, out: Any, accumulate: bool, *operands: Any
+    ) -> None:
+        """Under NumPy's key, or that of another library's tensors, or else one that Python can make quickly."""
+        if (
+            not key
+            and (exchange := getattr(host, "exchange", None))
+            and (key := exchange.key(static, out, accumulate, *operands))
+        ):
             self._libraries.add(exchange.address)
             self._state[State.LIBRARIES] = array.array("Q", self._libraries).tobytes()
         if key:
-            holder = plan.holder(key) if isinstance(plan, CpuPlan) else (getattr(plan, "direct", plan), key)
+            holder = plan.holder(key) if isinstance(plan, CpuPlan) else (directly(plan), key)
             # The key holds the addresses of the attributes, so they must live as long as it does.
             _remember(self._state[State.PLANS], key, (*holder, _copied(static)))
-        elif quick := _quick(static, out, request.accumulate, operands):
+        elif quick := _quick(static, out, accumulate, operands):
             _remember(self._described, quick, plan)
-        return plan(*arguments)
 
     def _run_once(self, request: Request, recording: Recording) -> Any:
         """The function was traced for this call alone, but an equal graph may have been planned before."""

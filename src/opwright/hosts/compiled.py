@@ -74,8 +74,6 @@ def _(tensors: Sequence[Any], step: int) -> list[Any]:
 
 
 class CompiledTorch(eager.TorchHost):
-    viewing = None  # type: ignore[assignment]
-
     def __init__(self, device: Any) -> None:
         self._real = eager.host_at(device)
         super().__init__(device, self._real.destination.backend)

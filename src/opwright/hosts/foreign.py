@@ -12,7 +12,7 @@ from typing import Any
 from opwright import dtypes, hosts
 from opwright.backends.capabilities import Capabilities
 from opwright.graph.external import Destination
-from opwright.graph.node import Node, Pick, Shape
+from opwright.graph.node import Node
 from opwright.graph.promotion import Habit
 from opwright.graph.recording import Apply, Output, Recording, assembled
 from opwright.hosts.host import Plan, Work
@@ -23,8 +23,6 @@ from opwright.kernels.split import as_parts
 
 # (which operands need a gradient, the operands, the results' cotangents or None) -> a gradient or None for each operand
 Backward = Callable[[Sequence[bool], Sequence[Any], Sequence[Any]], Sequence[Any]]
-# (the picks of a view, its shape, that of its source) -> a function that makes it without a copy, or None
-Viewing = Callable[[Sequence[Pick], Shape, Shape], Callable[[Any], Any] | None]
 
 
 class FallbackWarning(UserWarning):
@@ -37,7 +35,6 @@ class ForeignHost:
     destination: Destination
     capabilities = Capabilities()
     exchange: Any = None  # an `Exchange`, if generated code can look at the library's arrays
-    viewing: Viewing | None = None  # if its autograd takes views as gradients
 
     def owns(self, thing: Any) -> bool:
         module = hosts.module_of(thing.__class__)

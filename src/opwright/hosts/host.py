@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Protocol
 
@@ -23,6 +23,11 @@ class Plan(Protocol):
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any: ...
 
     def explain(self, code: bool) -> str: ...
+
+
+def directly(plan: Plan) -> Callable[..., Any]:
+    """Some plans have the same call with less Python in it."""
+    return getattr(plan, "direct", plan)
 
 
 class Host(Protocol):

@@ -19,7 +19,6 @@ from opwright import dtypes
 from opwright.backends.vendor.library import TorchLibrary
 from opwright.graph import promotion
 from opwright.graph.external import Destination
-from opwright.graph.node import Pick, Shape
 from opwright.hosts.foreign import Backward, ForeignHost
 from opwright.hosts.gpu import GpuHost
 from opwright.hosts.vendor import VendorHost
@@ -81,27 +80,8 @@ def _recording(forward: Callable[..., Any], backward: Backward, is_tensor: Seque
     return lambda *operands: transformable().apply(*operands) if is_transformed() else quickly(*operands)
 
 
-def _viewing(picks: Sequence[Pick], shape: Shape, source: Shape) -> Callable[[Any], Any] | None:
-    """For a cut, followed by a broadcast."""
-    axes = [pick.axis for pick in picks if pick.axis is not None]
-    if axes != sorted(set(axes)) or any(pick.axis is not None and pick.step != 1 for pick in picks):
-        return None
-    cut = tuple([1 if pick.axis is None else shape[pick.axis] for pick in picks])
-    kept = tuple([n if axis in axes else 1 for axis, n in enumerate(shape)])
-    narrowed = [(d, picks[d].offset, n) for d, n in enumerate(cut) if n != source[d]]
-
-    def view(tensor: Any) -> Any:
-        for dimension, start, length in narrowed:
-            tensor = tensor.narrow(dimension, start, length)
-        tensor = tensor if cut == kept else tensor.view(*kept)
-        return tensor if kept == shape else tensor.expand(*shape)
-
-    return view
-
-
 class TorchHost(ForeignHost):
     habit, exchange = promotion.TORCH, _exchange
-    viewing = staticmethod(_viewing)
 
     def __init__(self, device: torch.device, backend: str) -> None:
         self.place, self.name = device, f"{device} (PyTorch)"

@@ -49,8 +49,9 @@ def count(x: Node, axes: Axes) -> int:
 
 
 def filled(x: Node, axes: Axes, number: float) -> Node:
-    """The result of a reduction over nothing."""
-    return shapes.constant(number, x.dtype, shapes.reduced_shape(x.shape, axes))
+    """The result of a reduction over nothing. It depends on x, or an empty batch would break a host's autograd."""
+    result = shapes.constant(number, x.dtype, shapes.reduced_shape(x.shape, axes))
+    return derived(result, [x], Rule(lambda *_: None, lambda *_: [shapes.zeros_like(x)]))
 
 
 def reduce(op: str, body: Body, x: Node, axis: Any, keepdims: Any, dtype: Any) -> Node:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from opwright.backends.cpu.code import Cell, Code, Word
+from opwright.backends.cpu.code import Cell, Code, Number, Word
 from opwright.backends.cpu.status import Status
 from opwright.backends.cpu.vectors import I32, VOID
 from opwright.runtime import keys, objects, pool
@@ -92,9 +92,9 @@ def _assemble(code: Code) -> None:
     code.give(stack[0])
 
 
-def _address(code: Code, position: Word, library: Word, spare: Word) -> Word:
-    """Where the elements of an argument of `execute` are. A Python integer or bool is copied to `spare`."""
-    thing, noted = code.args[1][position], code.args[4]
+def _address(code: Code, arguments: Word, noted: Word, position: Number, library: Word, spare: Word) -> Word:
+    """Where an operand's elements are. A Python integer or bool is copied to `spare`."""
+    thing = arguments[position]
     address = Cell(code, objects.float_data(thing))
     with code.either(has_type(thing, "PyArray_Type"), likely=True) as (is_array, otherwise):
         with is_array:
@@ -115,7 +115,7 @@ def _address(code: Code, position: Word, library: Word, spare: Word) -> Word:
 
 def _execute(code: Code) -> None:
     """execute(plan, arguments, count, flat model, the tensors' addresses if known): the call's result, or 0."""
-    holder, arguments, count, model, _ = code.args
+    holder, arguments, count, model, noted = code.args
     words = objects.tuple_items(holder)[Plan.WORDS]
     with code.when(has_type(words, "PyBytes_Type").eq(0)):
         code.give(called(code, words, arguments, count))
@@ -129,10 +129,10 @@ def _execute(code: Code) -> None:
         slots[Slot.LENGTH] *= objects.Array(model).shape[axis]
     library = plan[Header.LIBRARY]
     with code.when(is_none(arguments[Argument.OUT]).eq(0)):
-        slots[Slot.OUT] = _address(code, code.word(Argument.OUT), library, numbers)
+        slots[Slot.OUT] = _address(code, arguments, noted, Argument.OUT, library, numbers)
     with code.range(0, operands) as position:
         spare = numbers + position * 8
-        slots[Slot.SIZE + position] = _address(code, Argument.SIZE + position, library, spare)
+        slots[Slot.SIZE + position] = _address(code, arguments, noted, Argument.SIZE + position, library, spare)
 
     slots[Slot.NEW_ARRAYS] = arrays - wanted * 8
     with code.range(0, wanted) as position:
@@ -200,6 +200,7 @@ def _dispatch(code: Code) -> None:
                 spelled.value = retained(code, code.symbol("_Py_NoneStruct"))
         with code.when(plan.value.eq(0)):
             extended = code.stack((count + 1) * 8)
+            # Python makes the key of tensors itself, once it has adopted them.
             extended[0] = code.select(addresses, code.symbol("_Py_NoneStruct"), spelled.value)
             code.call("memcpy", extended + 8, arguments, count * 8)
             result = called(code, items[State.ON_MISS], extended, count + 1)

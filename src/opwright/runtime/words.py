@@ -144,4 +144,4 @@ class Guard(IntEnum):
 
 
 KEY_IS_FLAT = 1  # the first word of a key
-MOST_TENSOR_ARGUMENTS = 27  # their description is on the stack
+MOST_TENSOR_ARGUMENTS = Argument.SIZE + 24  # their description is on the stack

@@ -43,7 +43,7 @@ def callable_for(entry: FunctionEntry, model: Callable[..., Any]) -> Any:
     """A plain function that calls `entry`."""
     positional, names = _parameters(entry.source)
     arrays, takes_out = sys.maxsize if entry.arrays is None else entry.arrays, "out" not in names
-    takes_all = entry.arrays is None
+    takes_all = entry.arrays is None  # quicker to test than a length
 
     def call(*args: Any, **attributes: Any) -> Any:
         if not attributes and (takes_all or len(args) <= arrays):
