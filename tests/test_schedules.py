@@ -1,6 +1,7 @@
 """What every schedule promises: bits that depend on no thread count or address, and no access out of bounds."""
 
 import numpy as np
+import processes
 import pytest
 from layouts import assert_same, fenced, held
 
@@ -133,3 +134,32 @@ def test_short_rows_of_a_result_too_large_for_the_cache(row, dtype):
     x, bias = np.resize(np.arange(1009).astype(dtype), (rows, row)), np.arange(row).astype(dtype)
     for side in ("before", "after"):
         assert np.array_equal(ow.add(x, bias, out=fenced(np.zeros_like(x), side)), x + bias)
+
+
+def test_a_gather_of_rows_also_makes_the_checks_along_them():
+    x, index, exponents = np.full((50, 40), 2), np.arange(30), np.ones((30, 40), int)
+    exponents[3, 5] = -1
+    with pytest.raises(ValueError, match="power -1"):
+        ow.op(lambda x, i, y: x[i] ** y)(x, index, exponents)
+    with pytest.raises(IndexError):
+        ow.op(lambda x, i, j: (x[i] * (j >= 0), x[0][j]))(x, index, np.arange(1, 41))
+
+
+def test_kernels_need_little_stack():
+    def child():
+        import threading
+
+        x, found = np.ones((300, 300), complex), []
+
+        def work():
+            found.extend(
+                [ow.multiply(x, x.T).sum(), ow.add(x.real, x.real.T).sum(), ow.logsumexp(x.real[:, :40], 1).size]
+            )
+
+        work()
+        threading.stack_size(64 << 10)
+        (thread := threading.Thread(target=work)).start()
+        thread.join()
+        assert found == [90_000, 180_000, 300] * 2
+
+    processes.run(child, OPWRIGHT_NUM_THREADS="1")

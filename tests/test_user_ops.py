@@ -78,6 +78,30 @@ def test_new_sizes_and_numbers_compile_nothing(compiled):
     assert compiled() == before
 
 
+@pytest.mark.parametrize("row", [8, 50])
+def test_a_new_number_of_indices_compiles_nothing(compiled, row):
+    table = np.ones((row, 100), np.int16).T  # which is copied first if enough of its rows are taken
+    ow.take(table, np.zeros(20, int), 0)
+    before = compiled()
+    assert ow.take(table, np.zeros(300, int), 0).sum() == 300 * row
+    assert compiled() == before
+
+
+def test_a_registered_elementwise_kernel_is_traced_once_for_each_shape(monkeypatch):
+    traces, record = [], ow.request.Request.record
+    monkeypatch.setattr(ow.overrides, "kernels", {})
+    monkeypatch.setattr(ow.request.Request, "record", lambda *args: traces.append(1) or record(*args))
+    ow.register_kernel("tan", backend="cpu")(lambda x: x + 1)
+    try:
+        counts = []
+        for _ in range(3):
+            assert [ow.tan(np.ones(n)).sum() for n in (5, 7)] == [10, 14]
+            counts.append(len(traces))
+        assert len(set(counts)) == 1
+    finally:
+        ow.entry.forget_plans()
+
+
 def test_an_op_is_traced_once(monkeypatch):
     traces = []
     monkeypatch.setitem(ow.graph.node.OPS, "multiply", lambda a, b: traces.append(1) or ow.multiply(a, b))

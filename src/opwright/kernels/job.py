@@ -35,7 +35,7 @@ def _lowered(
             [(node, buffer) for node, (_, buffer) in zip(nodes, results, strict=False)],
             nodes[len(results) :],
         )
-        # Only an operand without repeats can be `out` as well.
+        # One nest is needed only for work in place, and an operand with repeats cannot be `out` as well.
         whole = whole and any(b.shape and b in inputs for b in distinct if b.role == "input")
     return lower(distinct, results, faults, whole)
 

@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from opwright.backends.cpu import primitives, vectors
 from opwright.backends.cpu.code import Cell, Code, Number, Word
-from opwright.backends.cpu.memory import LINE, Memory, Span
+from opwright.backends.cpu.memory import LINE, Memory, Span, to_next_line
 from opwright.backends.cpu.schedule import Place, Program
 from opwright.backends.cpu.status import Status
 from opwright.backends.cpu.tables import Tables
@@ -33,7 +33,10 @@ Loop: TypeAlias = Callable[[Callable[[Word], None]], None]  # it runs a body, wh
 
 
 def _is_position(select: Value) -> bool:
-    """Whether it is an index where that is below a bound as an unsigned number, and -1 elsewhere."""
+    """Whether it is an index where that is below a bound as an unsigned number, and -1 elsewhere.
+
+    `ops.indices` makes these. If they change their form, checked gathers only become slower.
+    """
     inside, index, otherwise = select.args
     is_guard = inside.op == "lt" and inside.args[0].dtype is UINT64
     return is_guard and index.dtype is INT64 and otherwise.op == "constant" and otherwise.number == -1
@@ -63,7 +66,8 @@ class Frame:
         self.extents = [next(words) for _ in range(self.rank)]
         if program.row:
             self.extents[-1] = code.word(program.row)
-        self.seen, self.written_bytes, read_bytes, self.is_far, self.first_owned, self.owned = islice(words, 6)
+        self.seen, self.written_bytes, read_bytes, self.is_far = islice(words, 4)
+        self.first_owned, self.owned, self.stages = islice(words, 3)
         self.is_uncached = read_bytes > UNCACHED_BYTES
         self._numbers = [next(words) for _ in range(program.numbers)]
         self.addresses, self.strides, self.indirect_strides = [], [], []
@@ -332,7 +336,7 @@ class Frame:
         if program.effect.kind != "store" or not program.registers or stream.dtype is None or (stream.step or 0) < 1:
             yield count
             return
-        head = (code.word(0) - self.addresses[-1] & LINE - 1) // (stream.dtype.itemsize * (stream.step or 1))
+        head = to_next_line(self.addresses[-1]) // (stream.dtype.itemsize * (stream.step or 1))
         start, end = Cell(code, 0), Cell(code, code.select((count >= LEAST_ALIGNED) & head.ne(0), head, count))
         with code.loop() as leave_if:
             with self.moved(self.rank - 1, start.value, binds=False):

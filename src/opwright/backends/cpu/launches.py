@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from opwright.backends.cpu import counting, jit, tiling
 from opwright.backends.cpu.repack import repacked
-from opwright.backends.cpu.schedule import Program, Scheduled, schedule
+from opwright.backends.cpu.schedule import STAGE_BYTES, Program, Scheduled, schedule
 from opwright.backends.cpu.target import host_target
 from opwright.backends.cpu.tiling import Cut, Tiling
 from opwright.dtypes import DType
@@ -265,7 +265,7 @@ class _Binder:
     def _bytes(self, size: int) -> Sum:
         return Sum(0, [("length", size // self.flat_length)]) if self.flat_length else Sum(size)
 
-    def arguments(self, loops: Loops) -> list[Sum]:
+    def arguments(self, program: Program, loops: Loops) -> list[Sum]:
         """In the order that `Program` describes."""
         cut_at = {cut.axis: position for position, cut in enumerate(self.cuts)}
 
@@ -280,7 +280,8 @@ class _Binder:
             self._read_bytes(loops),
             Sum(_is_far(loops)),
         ]
-        sums += [of_tile(_OWNERS, "start", 0), of_tile(_OWNERS, "size", 0), *map(Sum, loops.nest.numbers)]
+        sums += [of_tile(_OWNERS, "start", 0), of_tile(_OWNERS, "size", 0)]
+        sums += [Sum(self.scratch.size, [("scratch", 1)] * program.is_staged), *map(Sum, loops.nest.numbers)]
         for position, address in enumerate((*loops.reads, *loops.writes)):
             sums.append(self._pointer(address, loops, position >= len(loops.reads)))
             strides = (*filter(None, address.strides), *address.indirect)
@@ -302,7 +303,12 @@ def launches(nests: Sequence[Nest], threads: int, flat_length: int | None = None
         *nests, compact = counting.with_packed_mask(nests)
         *passes, counts = counting.passes(compact)
         ending = [_Stage([scheduled], tiles, {}, per_tile) for scheduled, tiles, per_tile in passes]
-    stages = [stage for kernel in group(repacked(with_checks_inside(nests))) for stage in _stages(kernel, threads)]
+    stages, *others = (
+        [s for kernel in group(way) for s in _stages(kernel, threads)] for way in repacked(with_checks_inside(nests))
+    )
+    for unused in itertools.chain(*others):  # so that no other size compiles
+        for nest in unused.nests:
+            compiled(nest.program)
     stages += ending
     stages_using = Counter(buffer for stage in stages for buffer in set(stage.buffers))
     local = [_local_buffers(stage, stages_using) for stage in stages]
@@ -312,7 +318,8 @@ def launches(nests: Sequence[Nest], threads: int, flat_length: int | None = None
     result = Launches(arena_bytes=arena.size, counts=(arena.offsets[counts], counts.shape[0]) if ending else (0, 0))
     for stage, mine in zip(stages, local, strict=True):
         binder = _Binder(stage, mine, arena, flat_length)
-        calls = [Call(nest, compiled(nest.program), binder.arguments(nest.loops)) for nest in stage.nests]
+        calls = [Call(nest, compiled(nest.program), binder.arguments(*nest)) for nest in stage.nests]
         result.add(Launch(stage.tiling, calls), apart=stage in ending[-1:])
-        result.scratch_bytes = max(result.scratch_bytes, binder.scratch.size)
+        stage_bytes = STAGE_BYTES * any(nest.program.is_staged for nest in stage.nests)
+        result.scratch_bytes = max(result.scratch_bytes, binder.scratch.size + stage_bytes)
     return result

@@ -9,14 +9,13 @@ from opwright.backends.cpu import staging, vectors
 from opwright.backends.cpu.code import Number, Word
 from opwright.backends.cpu.frame import AHEAD_BYTES, LEAST_ALIGNED, UNCACHED_BYTES, Frame
 from opwright.backends.cpu.gather import Gather
-from opwright.backends.cpu.memory import LINE
+from opwright.backends.cpu.memory import LINE, to_next_line
 from opwright.backends.cpu.vectors import VOID
 from opwright.dtypes import UINT8
 from opwright.graph.sizes import SMALL
 
 _ALONE = 2  # times as large, if there is no input of its size
 _BATCH_ELEMENTS = 2048  # at most, so that its lines stay in the first-level cache between steps
-_FEW_ROWS = _BATCH_ELEMENTS // LEAST_ALIGNED
 _COLLECTED_BYTES = 32 << 10
 _RECORD_BYTES = 8 * SMALL
 _MOST_AHEAD_BYTES = 64 << 10
@@ -30,6 +29,7 @@ class Map:
         limit = UNCACHED_BYTES * (1 if streams_in else _ALONE)
         self.is_large = frame.written_bytes >= limit if frame.target.is_x86 else self.code.word(0)
         self.bypasses = self.is_large  # whether aligned stores now go round the cache
+        self.collecting = self.code.stack(self.is_large * (_COLLECTED_BYTES + LINE) * int(frame.rank > 1))
         self.gather: Gather | None = None
         self.ahead = {number: self._ahead(frame.strides[number]) for number in frame.loaded}
 
@@ -47,16 +47,15 @@ class Map:
         frame, found = self.frame, self.code.word(1)
         for written in {place.stream for copy in frame.program.copies for place in copy.writes}:
             for read in [read for read in frame.loaded if not frame.streams[read].indirect]:
-                found &= (
-                    (frame.addresses[read] - frame.addresses[written] + _RECORD_BYTES).below(2 * _RECORD_BYTES).eq(0)
-                )
+                distance = frame.addresses[read] - frame.addresses[written]
+                found &= (distance >= _RECORD_BYTES) | (distance <= -_RECORD_BYTES)
         return found
 
     def run(self) -> None:
         frame = self.frame
         if frame.target.name != "avx512":  # only there are masked stores quick
             frame.may_overlap = self._is_apart()
-        if any(stream.is_staged for stream in frame.streams):
+        if frame.program.is_staged:
             staging.in_blocks(frame, self._batches)
         elif frame.program.second_axis >= 0:
             self.gather = Gather(frame)
@@ -83,11 +82,9 @@ class Map:
 
     def _batches(self, rows: Word, count: Word) -> None:
         frame, code, axis = self.frame, self.code, self.frame.rank - 2
-        size = code.word(_BATCH_ELEMENTS // SMALL)
-        if not frame.program.row:  # a long row is cut where its own lines start
-            size = code.select(
-                count < LEAST_ALIGNED, code.select(count < _BATCH_ELEMENTS // SMALL, SMALL, _FEW_ROWS), 1
-            )
+        several = code.select(count < _BATCH_ELEMENTS // SMALL, SMALL, _BATCH_ELEMENTS // LEAST_ALIGNED)
+        several = code.select(count < LEAST_ALIGNED, several, 1)  # a long row is cut where its own lines start
+        size = code.word(_BATCH_ELEMENTS // SMALL) if frame.program.row else several
         with code.filled_range(0, rows, size) as start, frame.moved(axis, start, binds=False):
             batch = code.min(rows - start, size)
             with code.when(frame.is_uncached & (size > 1)):
@@ -130,14 +127,14 @@ class Map:
         length = rows * pitch
         collects = self.is_large & pitch.eq(count * stride) & (rows > 1) & (length <= _COLLECTED_BYTES)
         if not frame.program.row:
-            collects &= ((target | pitch) & LINE - 1).ne(0)
-        source = code.stack(_COLLECTED_BYTES + LINE) + (target & LINE - 1)
+            collects &= ((target | pitch) & (LINE - 1)).ne(0)
+        source = self.collecting + (target & (LINE - 1))
         frame.addresses = [*frame.addresses[:number], code.select(collects, source, target)]
         self.bypasses = self.is_large & collects.eq(0)
-        yield
+        yield  # the loop that is open restores the addresses
         with code.when(collects):
-            head = code.min(code.word(0) - target & LINE - 1, length)
-            end = head + (length - head & -LINE)
+            head = code.min(to_next_line(target), length)
+            end = head + ((length - head) & -LINE)
             with code.range(head, end, LINE) as offset:
                 frame.memory.bypass(target + offset, (source + offset).load(vectors.vector_type(UINT8, LINE)))
             for start, stop in (code.word(0), head), (end, length):

@@ -26,6 +26,10 @@ class Span(NamedTuple):
     used: Number | None = None  # up to `width`; None is all of them
 
 
+def to_next_line(address: Word) -> Word:
+    return (address * -1) & (LINE - 1)
+
+
 def _stored_type(stream: Stream) -> DType:
     assert stream.dtype is not None
     return UINT8 if stream.dtype is BOOL else dtypes.unsigned(stream.dtype.bits) if stream.swapped else stream.dtype

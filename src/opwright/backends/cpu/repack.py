@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from opwright.graph.sizes import SMALL
 from opwright.kernels.layout import LEAST_ROW
@@ -58,8 +59,11 @@ def _continues(read: Access, nest: Nest, vector: int) -> bool:
     return bool(between) and all(nest.go_together(axis, vector) for axis in between)
 
 
-def _wanted(read: Access, buffer: Buffer, nest: Nest, inner: Sequence[int]) -> tuple[Order, bool] | None:
-    """The order of a copy that has the axes `inner` innermost, and whether it is made tile by tile; or None."""
+def _wanted(read: Access, buffer: Buffer, nest: Nest, inner: Sequence[int], flips: bool) -> tuple[Order, bool] | None:
+    """The order of a copy that has the axes `inner` innermost, and whether it is made tile by tile; or None.
+
+    With `flips`, a table is copied only if too few rows are taken from it.
+    """
     vector, size, strides = inner[-1], buffer.dtype.itemsize, read.address(len(nest.extents)).strides
     axes = [read.plain_axis(dimension, nest.extents) for dimension in range(len(buffer.shape))]
     if vector not in axes or abs(strides[vector]) <= size:
@@ -67,7 +71,7 @@ def _wanted(read: Access, buffer: Buffer, nest: Nest, inner: Sequence[int]) -> t
     order = tuple(sorted(range(len(axes)), key=lambda d: [None, *inner].index(axes[d]) if axes[d] in inner else 0))
     elements, covered = math.prod(buffer.shape), math.prod(nest.extents[axis] for axis in read.axes)
     if read.indirect:
-        return (order, False) if math.prod(nest.extents) >= _LEAST_GATHERED * elements else None
+        return (order, False) if (math.prod(nest.extents) >= _LEAST_GATHERED * elements) != flips else None
     if _continues(read, nest, vector) or elements > SMALL * covered:
         return None
     if not nest.large_axes <= read.axes:
@@ -79,20 +83,28 @@ def _wanted(read: Access, buffer: Buffer, nest: Nest, inner: Sequence[int]) -> t
     return (order, True) if is_whole and is_transposed and not is_plain and vector not in _index_axes(nest) else None
 
 
-def repacked(nests: Sequence[Nest]) -> list[Nest]:
+def _with_copies(nests: Sequence[Nest], flips: bool) -> tuple[list[Nest], set[tuple[Buffer, Order, bool]]]:
     copies: dict[tuple[Buffer, Order, bool], Nest] = {}
     result = []
     for nest in nests:
-        row = _row(nest) if nest.large_axes else []
+        row, reads = _row(nest) if nest.large_axes else [], list(nest.reads)
         vector = _likely_vector_axis(nest) if len(nest.large_axes) > 1 and not row else None
         for position, read in enumerate(nest.reads if row or vector is not None else ()):
             buffer = read.buffer
             if buffer is None or buffer.recomputed or buffer in nest.written or (read.indirect and not row):
                 continue
-            if wanted := _wanted(read, buffer, nest, row or [vector or 0]):
+            if wanted := _wanted(read, buffer, nest, row or [vector or 0], flips):
                 if (key := (buffer, *wanted)) not in copies:
                     copies[key] = _copy(*key)
                     result.append(copies[key])
-                nest.reads[position] = read._replace(buffer=copies[key].written[0])
-        result.append(nest)
-    return result
+                reads[position] = read._replace(buffer=copies[key].written[0])
+        result.append(nest if reads == nest.reads else replace(nest, reads=reads))
+    return result, set(copies)
+
+
+def repacked(nests: Sequence[Nest]) -> list[list[Nest]]:
+    """The nests to run; and then those for another number of indices, if they differ."""
+    chosen, copied = _with_copies(nests, False)
+    gathers = any(read.indirect for nest in nests for read in nest.reads)
+    other, otherwise = _with_copies(nests, True) if gathers else (chosen, copied)
+    return [chosen] if copied == otherwise else [chosen, other]

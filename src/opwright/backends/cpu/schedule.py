@@ -25,8 +25,10 @@ _MOST_UNROLLED_COST = 400  # instructions, which compile time limits
 _HEAVY = 150  # a body this long has enough independent work without a second vector, and is compiled once
 _LIGHT = 6  # a body this short is mostly loop overhead
 _LIGHT_FLAT_MAP = 50  # with no short rows and 32 registers, four chains of maths hide more latency than two
-_MOST_STAGED = 4  # streams, each of which takes stack
+_MOST_STAGED = 4  # streams
 STAGED_ROWS = 128  # in a block; shorter runs would leave memory waiting
+STAGED_ROW_BYTES = 1024  # of all streams together
+STAGE_BYTES = STAGED_ROWS * (STAGED_ROW_BYTES + 64 * _MOST_STAGED)  # with a line of padding for each
 
 # What a vector costs, in instructions
 _SHUFFLE = 1.5
@@ -48,7 +50,7 @@ class Stream(NamedTuple):
     indirect: int
     second_step: int | None = None  # as `step`, along the program's second axis
     indexes_elements: bool = False  # whether its last indirect stride is one element
-    is_staged: bool = False  # whether blocks of it are transposed onto the stack, where it has `step`
+    is_staged: bool = False  # whether blocks of it are transposed into the thread's scratch, where it has `step`
 
 
 def plain_stream(dtype: DType, step: int | None) -> Stream:
@@ -75,8 +77,8 @@ class Program:
 
     The arguments are: an extent for each axis; whether the written states hold earlier tiles; the size of the written
     buffer if it may bypass the cache; that of the buffers that it reads through; whether indexed rows are worth
-    prefetching; the first destination and the number of destinations that this call owns; the numbers; and for each
-    stream its address, a stride for each axis along which it moves, and its indirect strides.
+    prefetching; the first destination and the number of destinations that this call owns; where its stages are; the
+    numbers; and for each stream its address, a stride for each axis along which it moves, and its indirect strides.
     """
 
     effect: Effect
@@ -87,10 +89,14 @@ class Program:
     lanes: int  # in one register
     registers: int  # in each step of the main loop; 0 if the masked loop does everything
     row: int = 0  # the extent of the last axis, if it is compiled in
-    # On the lanes for a while: the last along which a scatter cannot update whole vectors, a reduction's rows, or the
-    # one along which staged streams are packed
+    # On the lanes for a while: the last along which a scatter cannot update whole vectors; or that of the rows of a
+    # reduction or a gather
     second_axis: int = -1
     ends_early: bool = False  # whether its launch has nothing more to do once the one state is final
+
+    @property
+    def is_staged(self) -> bool:
+        return any(stream.is_staged for stream in self.streams)
 
     @property
     def text(self) -> str:
@@ -231,6 +237,24 @@ class _Scheduler:
         start = 0 if self.is_fixed_row(axis) else _SHORT_ROW / 2 if reduces and not along else _SHORT_ROW
         return (cost * math.ceil(extent / lanes) + start + along * _ACROSS_LANES) / extent
 
+    def second_axis(self, order: Sequence[int]) -> int:
+        """The place in `order` of the axis that is on the lanes for a while, or -1."""
+        loops, kind, vector = self.loops, self.nest.effect.kind, order[-1]
+        if kind == "scatter":
+            jumping = [place for place, axis in enumerate(order) if self.scatter_jumps >> axis & 1]
+            return len(order) - 1 if loops.reduced[vector] else max(jumping, default=-1)
+        if len(order) < 2 or loops.extents[rows := order[-2]] <= SMALL:
+            return -1
+        # Rows are found and checked before the loop along them is open.
+        jumps = functools.reduce(operator.or_, self.jumps, 0)
+        changes = functools.reduce(operator.or_, [self.masks[fault] for fault in self.nest.faults], jumps)
+        gathers_rows = kind == "store" and jumps >> rows & 1 and not changes >> vector & 1
+        return (
+            len(order) - 2
+            if gathers_rows or (kind == "reduce" and loops.reduced[vector] and not loops.reduced[rows])
+            else -1
+        )
+
     def vector_axis(self) -> int:
         extents = self.loops.extents
         if len(extents) == 1 or max(extents) <= SMALL:
@@ -305,16 +329,7 @@ def schedule(loops: Loops, target: Target, vector: int | None = None) -> Schedul
         values, faults = _placed(nest.values, nest.faults, read)
         return Copy((), (), values + faults) if nest.effect.kind == "require" else Copy(values, places, faults)
 
-    second_axis = -1
-    if nest.effect.kind == "scatter":
-        jumping = [place for place, axis in enumerate(order) if scheduler.scatter_jumps >> axis & 1]
-        second_axis = len(order) - 1 if loops.reduced[vector] else max(jumping, default=-1)
-    elif nest.effect.kind == "store" and outer and (jumping_at := functools.reduce(operator.or_, scheduler.jumps, 0)):
-        finds_rows = jumping_at >> outer[-1] & 1 and not jumping_at >> vector & 1 and loops.extents[outer[-1]] > SMALL
-        second_axis = len(outer) - 1 if finds_rows else -1
-    elif nest.effect.kind == "reduce" and loops.reduced[vector] and outer and not loops.reduced[outer[-1]]:
-        second_axis = len(outer) - 1 if loops.extents[outer[-1]] > SMALL else -1
-
+    second_axis = scheduler.second_axis(order)
     streams = [
         Stream(
             address.buffer.dtype if address.buffer else None,
@@ -331,7 +346,6 @@ def schedule(loops: Loops, target: Target, vector: int | None = None) -> Schedul
     ]
     for number in _staged(reads, read_places) if crossing is not None else ():
         streams[number] = streams[number]._replace(step=_step(reads[number], -2), is_staged=True)
-        second_axis = len(order) - 2
     cost = scheduler.work(vector) * len(points)
     vectors = sum([abs(stream.step or 1) for stream in streams if stream.step != 0])  # moved in a step of one register
     one_register = any(scheduler.is_lane_by_lane(vector)) or vectors > 8

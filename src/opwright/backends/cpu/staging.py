@@ -1,4 +1,4 @@
-"""A map's operands in another memory order are transposed onto the stack, a block at a time."""
+"""A map's operands in another memory order are transposed into the thread's scratch, a block at a time."""
 
 from __future__ import annotations
 
@@ -9,11 +9,10 @@ from opwright.backends.cpu import vectors
 from opwright.backends.cpu.code import Word
 from opwright.backends.cpu.frame import Frame
 from opwright.backends.cpu.memory import LINE
-from opwright.backends.cpu.schedule import STAGED_ROWS, Stream
+from opwright.backends.cpu.schedule import STAGED_ROW_BYTES, STAGED_ROWS, Stream
 from opwright.backends.cpu.transpose import transposed
 
-_ROW_BYTES = 1024  # of all stages together
-_LEAST_COLUMNS, _MOST_COLUMNS = 16, 128
+_MOST_COLUMNS = 128
 _MOST_SIDE = 16  # of a square that is transposed in registers
 
 
@@ -25,10 +24,10 @@ def _record_bytes(stream: Stream) -> int:
 class _Stage:
     """A block of one stream."""
 
-    def __init__(self, frame: Frame, number: int, columns: int) -> None:
+    def __init__(self, frame: Frame, number: int, columns: int, start: Word) -> None:
         self.frame, self.number, self.size = frame, number, _record_bytes(frame.streams[number])
         self.pitch = columns * self.size + LINE  # rows that are a power of two apart would compete for the cache
-        self.start = frame.code.stack(STAGED_ROWS * self.pitch)
+        self.start = start
 
     def fill(self, rows: Word, columns: Word) -> None:
         frame, code, size = self.frame, self.frame.code, self.size
@@ -56,8 +55,10 @@ def in_blocks(frame: Frame, loops: Callable[[Word, Word], None]) -> None:
     """`loops(rows, columns)` runs through one block."""
     code, axis, (rows, columns) = frame.code, frame.rank - 2, frame.extents[-2:]
     staged = {number: _record_bytes(stream) for number, stream in enumerate(frame.streams) if stream.is_staged}
-    width = min(max(_ROW_BYTES >> (sum(staged.values()) - 1).bit_length(), _LEAST_COLUMNS), _MOST_COLUMNS)
-    stages = [_Stage(frame, number, width) for number in staged]
+    width = min(STAGED_ROW_BYTES >> (sum(staged.values()) - 1).bit_length(), _MOST_COLUMNS)
+    stages: list[_Stage] = []
+    for number in staged:
+        stages.append(_Stage(frame, number, width, frame.stages + STAGED_ROWS * sum(stage.pitch for stage in stages)))
 
     def block(rows: Word, columns: Word) -> None:
         strides, frame.strides = frame.strides, [*frame.strides]

@@ -81,7 +81,7 @@ def _least_tile(axis: int, nests: Sequence[Scheduled], times: Sequence[float]) -
         own, reducer = loops.shared.index(axis), program.effect.reducer
         if own == len(loops.extents) - 1:
             continue
-        if own == program.second_axis and any(stream.is_staged for stream in program.streams):
+        if own == len(loops.extents) - 2 and program.is_staged:
             least = max(least, STAGED_ROWS)
         addresses = zip(program.streams, (*loops.reads, *loops.writes), strict=True)
         if any(s.dtype and 0 < abs(a.strides[own]) < min(abs(a.strides[-1]), _LINE // 2) for s, a in addresses):
