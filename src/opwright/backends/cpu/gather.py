@@ -44,11 +44,16 @@ class Gather:
             with code.filled_range(0, extent, _ROWS) as start, frame.moved(self.axis, start, binds=False):
                 self.rows = code.min(extent - start, _ROWS)
                 with frame.lanes_along_second_axis():
-                    frame.steps(self.rows, lambda position: self.found.put(position, _LANES), _LANES, 0)
+                    frame.steps(self.rows, self._find, _LANES, 0)
                 with frame.unchecked():
                     loops(self.rows, frame.extents[-1])
 
         frame.outer_loops(self.axis, blocks)
+
+    def _find(self, position: Word) -> None:
+        self.found.put(position, _LANES)
+        for number in self.frame.loaded:  # to arrive while this block is gathered
+            self.frame.prefetch_step(number, self.frame.strides[number][self.axis] * _ROWS)
 
     def enter(self, row: Word) -> None:
         self.found.take(row)

@@ -10,6 +10,7 @@ from opwright.backends.cpu.code import Number, Word
 from opwright.backends.cpu.frame import AHEAD_BYTES, LEAST_ALIGNED, UNCACHED_BYTES, Frame
 from opwright.backends.cpu.gather import Gather
 from opwright.backends.cpu.memory import LINE, to_next_line
+from opwright.backends.cpu.schedule import Stream
 from opwright.backends.cpu.vectors import VOID
 from opwright.dtypes import UINT8
 from opwright.graph.sizes import SMALL
@@ -29,18 +30,26 @@ class Map:
         limit = UNCACHED_BYTES * (1 if streams_in else _ALONE)
         self.is_large = frame.written_bytes >= limit if frame.target.is_x86 else self.code.word(0)
         self.bypasses = self.is_large  # whether aligned stores now go round the cache
-        self.collecting = self.code.stack(self.is_large * (_COLLECTED_BYTES + LINE) * int(frame.rank > 1))
+        if frame.rank > 1:
+            self.collecting = self.code.stack(self.is_large * (_COLLECTED_BYTES + LINE))
         self.gather: Gather | None = None
-        self.ahead = {number: self._ahead(frame.strides[number]) for number in frame.loaded}
+        self.streamed = [n for n in frame.loaded if self._is_streamed(frame.streams[n])]
+        self.prefetches = frame.is_uncached  # and only if the lines that follow are soon needed
+        for number in self.streamed if frame.rank > 1 else ():
+            pitch, row = frame.strides[number][-2], frame.strides[number][-1] * frame.extents[-1]
+            self.prefetches &= ((pitch < 2 * row) & (frame.extents[-2] > 1)) | (row > 2 * AHEAD_BYTES)
+        self.ahead = {number: self._ahead(frame.strides[number]) for number in self.streamed}
+
+    def _is_streamed(self, stream: Stream) -> bool:
+        gathers = any(other.indirect for other in self.frame.streams)  # their loads need every slot for a miss
+        return all(stream.moves[-2:]) and (stream.step or 0) > 0 and not stream.is_staged and not gathers
 
     def _ahead(self, strides: Sequence[Word]) -> Number:
         """To the next tile if it follows this one, so that it arrives while an input that is in cache is read again."""
-        extents = self.frame.extents
-        if len(extents) != 2:
+        if self.frame.rank != 2:
             return AHEAD_BYTES
-        tile = extents[0] * strides[0]
-        follows = strides[0].eq(extents[1] * strides[1]) & (tile > AHEAD_BYTES) & (tile < _MOST_AHEAD_BYTES)
-        return self.code.select(follows, tile, AHEAD_BYTES)
+        tile = self.frame.extents[0] * strides[0]
+        return self.code.select((tile > AHEAD_BYTES) & (tile < _MOST_AHEAD_BYTES), tile, AHEAD_BYTES)
 
     def _is_apart(self) -> Word:
         """Whether no result replaces an operand. The two streams would then start within a record of each other."""
@@ -75,9 +84,9 @@ class Map:
         frame = self.frame
         misfit = self.bypasses.eq(0) if frame.target.is_x86 and not frame.program.row else None
         frame.store([[frame.emit(value) for value in values] for values in frame.values], misfit=misfit)
-        if frame.span.used is None and not frame.program.row:
-            with self.code.when(frame.is_uncached, likely=False):
-                for number in frame.loaded:
+        if frame.span.used is None and not frame.program.row and self.streamed:
+            with self.code.when(self.prefetches, likely=False):
+                for number in self.streamed:
                     frame.prefetch_step(number, self.ahead[number], level=2)
 
     def _batches(self, rows: Word, count: Word) -> None:
@@ -87,7 +96,7 @@ class Map:
         size = code.word(_BATCH_ELEMENTS // SMALL) if frame.program.row else several
         with code.filled_range(0, rows, size) as start, frame.moved(axis, start, binds=False):
             batch = code.min(rows - start, size)
-            with code.when(frame.is_uncached & (size > 1)):
+            with code.when(self.prefetches & (size > 1)):
                 self._prefetch(size)
             if self.gather and not frame.program.row:  # short rows overlap by themselves
                 with code.when(frame.is_far):
@@ -108,12 +117,10 @@ class Map:
     def _prefetch(self, size: Word) -> None:
         """The next batch. The hardware does not follow the order in which one is read."""
         frame, code = self.frame, self.code
-        for number in frame.loaded:
-            stream = frame.streams[number]
-            if all(stream.moves[-2:]) and (stream.step or 0) > 0 and not (stream.is_staged or stream.indirect):
-                span = frame.strides[number][-2] * size
-                with code.when(span <= _COLLECTED_BYTES), code.range(0, span, LINE) as offset:
-                    frame.memory.prefetch(frame.addresses[number] + code.max(span, AHEAD_BYTES) + offset, level=2)
+        for number in self.streamed:
+            span = frame.strides[number][-2] * size
+            with code.range(0, span, LINE) as offset:
+                frame.memory.prefetch(frame.addresses[number] + code.max(span, AHEAD_BYTES) + offset, level=2)
 
     @contextmanager
     def _collected(self, rows: Word, count: Word) -> Iterator[None]:

@@ -37,7 +37,7 @@ def _stored_type(stream: Stream) -> DType:
 
 class Memory:
     def __init__(self, code: Code, lanes: int, vector_bytes: int) -> None:
-        self.code, self.builder, self._vector_bytes = code, code.builder, vector_bytes
+        self.code, self.builder, self._lanes = code, code.builder, lanes
         self._counter = dtypes.signed(min(32, max(8, 8 * vector_bytes // lanes)))  # lanes of it fill one register
         self._has_mask_registers = vector_bytes == 64
         self._masks_words_only = vector_bytes == 32
@@ -102,7 +102,7 @@ class Memory:
 
     def _whole(self, address: Word, dtype: DType, width: int) -> Register:
         """LLVM would load the last register first, which confuses the hardware's prefetching."""
-        piece = min(width, self._vector_bytes // dtype.itemsize) if width & (width - 1) == 0 else width
+        piece = min(width, self._lanes) if width & (width - 1) == 0 else width
         kind, starts = vectors.vector_type(dtype, piece), range(0, width * dtype.itemsize, piece * dtype.itemsize)
         return vectors.join(
             self.builder, [vectors.load_in_order(self.builder, (address + at).pointer, kind) for at in starts]

@@ -207,7 +207,8 @@ class Reduction:
             for variable, old, new in zip(variables, before, after, strict=True):
                 masked = self.along and frame.span.used is not None
                 variable.set(frame.builder.select(frame.memory.mask(frame.span), new, old) if masked else new)
-        if current.is_last:  # or memory would stand idle while the maths runs
+        # Or memory would stand idle while the maths runs. The hardware keeps up with a plain sum of columns.
+        if current.is_last and (self.along or self.reducer.cost > 1):
             self._prefetch()
 
     def _fold(self, current: Pass, count: Word) -> None:

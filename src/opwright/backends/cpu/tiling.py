@@ -23,6 +23,7 @@ _NEIGHBOURS = 16  # in a long chain of nests, a buffer is mostly read within thi
 _LEAST_ALONG_LANES = 256  # elements; a multiple of every vector width
 _FEW_ALONG_LANES = 64  # enough where each element takes long, which leaves the threads more blocks
 _LEAST_ALONG_LINE = 16  # elements of an axis along which some access runs through a cache line
+_SHORT_ROW, _LEAST_ROWS = 512, 4  # a map starts such rows in batches
 _LINE = 64  # bytes
 _BLOCKS = 64  # enough to balance the threads of a large machine
 _FEW_BLOCKS = 8
@@ -83,6 +84,8 @@ def _least_tile(axis: int, nests: Sequence[Scheduled], times: Sequence[float]) -
             continue
         if own == len(loops.extents) - 2 and program.is_staged:
             least = max(least, STAGED_ROWS)
+        if own == len(loops.extents) - 2 > 0 and program.effect.kind == "store" and loops.extents[-1] < _SHORT_ROW:
+            least = max(least, _LEAST_ROWS)
         addresses = zip(program.streams, (*loops.reads, *loops.writes), strict=True)
         if any(s.dtype and 0 < abs(a.strides[own]) < min(abs(a.strides[-1]), _LINE // 2) for s, a in addresses):
             least = max(least, _LEAST_ALONG_LINE)
