@@ -43,3 +43,9 @@ def test_out_and_checks_come_last():
 def test_a_result_of_the_wrong_shape_is_refused():
     with pytest.raises(TypeError, match=r"must return float64 of shape \(40, 30\)"):
         ow.op(lambda x: outside(lambda x: x[:1], x) + 1)(X)
+
+
+def test_a_large_product_of_truths_is_exact():
+    a, b = (np.random.default_rng(0).random(shape) < 0.1 for shape in ((40, 70), (70, 50)))
+    found = ow.matmul(a, b)
+    assert found.dtype == bool and np.array_equal(found, a @ b)

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from opwright.dtypes import BOOL, FLOAT32
 from opwright.entry import builtin, entry
 from opwright.graph import context, shapes
 from opwright.graph.differentiate import Cotangent, Rule, Tangents, derived, unbroadcast
@@ -72,6 +73,9 @@ def _stays_linear(a: Node, b: Node, result_size: int) -> bool:
 
 def _by_host(a: Node, b: Node, summed: Sequence[int]) -> Node | None:
     """The sum of a * b over some axes, which stay, if it is a product of matrices with three long sides."""
+    if a.dtype is BOOL:  # a count may be rounded, but never to 0
+        counts = _by_host(cast(a, FLOAT32), cast(b, FLOAT32), summed)
+        return None if counts is None else cast(counts, BOOL)
     kinds: dict[tuple[bool, bool], list[int]] = {(True, True): [], (True, False): [], (False, True): []}
     for axis, (m, n) in enumerate(zip(a.shape, b.shape, strict=True)):
         if axis in summed and m != n:

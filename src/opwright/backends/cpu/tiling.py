@@ -121,6 +121,14 @@ def _chunked(cuts: list[Cut], nests: Sequence[Scheduled], total: float) -> list[
     return result
 
 
+def _lie_apart(nests: Sequence[Scheduled]) -> bool:
+    """Whether they only write arrays one after another, so that tiles would cut their rows for nothing."""
+    reads = [buffer for _, loops in nests for buffer in {read.buffer for read in loops.reads}]
+    written = {buffer for _, loops in nests for buffer in loops.nest.written}
+    only_join = len(written) == 1 and len(set(reads) - written) == len(reads)
+    return only_join and all(len(loops.extents) > 1 and loops.shared[0] is None for _, loops in nests)
+
+
 def tile(nests: Sequence[Scheduled]) -> Tiling:
     times = list(map(nanoseconds, nests))
     total, last = sum(times), nests[times.index(max(times))].loops
@@ -151,4 +159,4 @@ def tile(nests: Sequence[Scheduled]) -> Tiling:
     cuts = _chunked(cuts, nests, total)
     starved = math.prod(cut.chunks for cut in cuts) < min(_FEW_BLOCKS, total / (4 * _TILE_NS * len(nests)))
     recomputes = any(buffer.recomputed for buffer in seen)
-    return Tiling(cuts, total, starved or (reused_bytes > _MOST_TILE_BYTES and not recomputes))
+    return Tiling(cuts, total, starved or _lie_apart(nests) or (reused_bytes > _MOST_TILE_BYTES and not recomputes))
