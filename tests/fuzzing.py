@@ -145,7 +145,9 @@ def _check_out(random, name, args, options, result, expected):
         _widened(out, out.dtype) + (expected if result.dtype.name in TOLERANCES else result) if accumulate else expected
     )
     assert getattr(ow, name)(*args, **options, out=out, accumulate=accumulate) is out
-    scale = 8 * TOLERANCES.get(result.dtype.name, 0)  # the sum may cancel
+    scale = 8 * TOLERANCES.get(result.dtype.name, 0)
+    if accumulate and scale and wanted.size == 1 and 0 < abs(wanted).sum() < np.inf:  # a lone sum may cancel
+        scale *= max(1, abs(expected).sum() / abs(wanted).sum() / 8)
     assert_close("out", np.asarray(out.astype(result.dtype)), np.asarray(wanted), scale)
 
 
