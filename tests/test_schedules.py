@@ -122,8 +122,19 @@ def test_elements_that_a_broadcast_repeats_are_computed_once(distinct):
     for found, expected in zip(mixed(x, y), mixed(packed, y), strict=True):
         assert_same(found, expected)
     for axis in (0, 2, (0, 1), None):
-        for op in (ow.sum, ow.argmax, ow.softmax):
-            np.testing.assert_allclose(op(x, axis), op(packed, axis), rtol=1e-14)
+        for op in (
+            ow.sum,
+            ow.var,
+            ow.min,
+            ow.any,
+            ow.argmax,
+            ow.softmax,
+            ow.grad(lambda x, *, axis: ow.max(x, axis).sum()),
+        ):
+            np.testing.assert_allclose(op(x, axis=axis), op(packed, axis=axis), rtol=1e-14)
+        for dtype in (np.int8, np.complex64):
+            typed = np.broadcast_to(x[: distinct[0], : distinct[1], : distinct[2]].astype(dtype), x.shape)
+            assert np.array_equal(ow.sum(typed, axis, dtype=dtype), typed.sum(axis, dtype))
     assert_same(ow.sin(x, out=y.copy(), accumulate=True), y + ow.sin(packed))
     assert distinct == (1, 1, 1) or "30 x 40 x 50: input0 -> result0; fused: sin" not in ow.explain(ow.sin, x)
 

@@ -52,6 +52,7 @@ class Reducer:
     is_final: Callable[[State], Value] | None = None  # whether a state stays as it is when any bits are merged into it
     # A quicker `tile` for floats, with one more item: whether it is in doubt. If not, it stands for the same value.
     guess: Callable[..., State] | None = None
+    repeated: Callable[[Node, int], Node] | None = None  # an item of the state if every element comes so many times
 
     def __repr__(self) -> str:
         return self.name

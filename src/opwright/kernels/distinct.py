@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -27,6 +28,9 @@ def _shrunk(node: Node, args: Sequence[Node], inputs: Sequence[Buffer]) -> Node:
         return Node(node.op, inputs[node.attr].shape, node.dtype, (), node.attr)
     if node.op == "constant":
         return shapes.constant(node.attr, node.dtype, (1,) * node.ndim)
+    if node.op == "state" and (times := sizes.count(node.args[0]) // sizes.count(args[0])) > 1:
+        item: Node = args[0].attr[0].repeated(Node(node.op, args[0].shape, node.dtype, tuple(args), node.attr), times)
+        return item
     if node.op in ("map", "state"):
         return Node(node.op, _common_shape(node, args), node.dtype, tuple(args), node.attr)
     if node.op == "view" and len(args) == 1:
@@ -34,11 +38,16 @@ def _shrunk(node: Node, args: Sequence[Node], inputs: Sequence[Buffer]) -> Node:
         unused = [axis for axis in range(node.ndim) if all(pick.axis != axis for pick in picks)]
         return shapes.view(args[0], picks, shapes.reduced_shape(node.shape, unused))
     if node.op == "reduce":
-        axes, whole = node.attr[1], node.args[0].shape
-        shape = tuple([whole[axis] if axis in axes else n for axis, n in enumerate(_common_shape(node, args))])
+        (reducer, axes), whole, common = node.attr, node.args[0].shape, _common_shape(node, args)
+        skips = (
+            reducer.repeated
+            and not sizes.is_short(node)
+            and sizes.count(node) > sizes.SMALL * math.prod(common[a] for a in axes)
+        )
+        shape = common if skips else tuple([whole[axis] if axis in axes else n for axis, n in enumerate(common)])
         operands = tuple([shapes.broadcast_to(arg, shape) for arg in args])
         fewer = Node(node.op, shapes.reduced_shape(shape, axes), node.dtype, operands, node.attr)
-        if sizes.is_short(fewer) == sizes.is_short(node):  # or its terms would meet in another order
+        if skips or sizes.is_short(fewer) == sizes.is_short(node):  # or its terms would meet in another order
             return fewer
     return node.with_args(
         tuple([shapes.broadcast_to(new, old.shape) for new, old in zip(args, node.args, strict=True)])

@@ -6,7 +6,10 @@ import math
 from collections.abc import Callable
 from operator import itemgetter
 
-from opwright.dtypes import FLOAT32, INT64, UINT8
+from opwright.dtypes import ALL, FLOAT32, INT64, UINT8
+from opwright.graph import shapes
+from opwright.graph.elementwise import Elementwise, same
+from opwright.graph.node import Node
 from opwright.graph.reducer import Monoid, Reducer, State, monoid
 from opwright.maths import combine, exp, scalar
 from opwright.maths.exact import binade_of, is_beyond, two_sum
@@ -36,11 +39,35 @@ def _interleaved(a: State, b: State) -> State:
     return [item for pair in zip(a, b, strict=True) for item in pair]
 
 
-SUM = Reducer("sum", _SUM.fold, _SUM.combine, 256)  # for integers, and for a few terms
+_times = Elementwise("times", combine.multiply, same(ALL))
+
+
+def _multiplied(item: Node, times: int) -> Node:
+    return Node("map", item.shape, item.dtype, (item, shapes.constant(times, item.dtype)), _times)
+
+
+def _unchanged(item: Node, times: int) -> Node:
+    return item
+
+
+SUM = Reducer("sum", _SUM.fold, _SUM.combine, 256, repeated=_multiplied)  # for integers, and for a few terms
 # LLVM keeps a long vector of truths one to a register, unless the CPU has mask registers.
-ANY = Reducer("any", lambda x: [_GREATEST.fold(x.to(UINT8))[0].ne(0)], _SUM.combine, 256, is_final=itemgetter(0))
+ANY = Reducer(
+    "any",
+    lambda x: [_GREATEST.fold(x.to(UINT8))[0].ne(0)],
+    _SUM.combine,
+    256,
+    is_final=itemgetter(0),
+    repeated=_unchanged,
+)
 # Runs of 16, as in NumPy's pairwise sum; then pairwise across lanes, and without loss across tiles.
-LONG_SUM = Reducer("long_sum", lambda x: (*_SUM.fold(x), x.like(0)), lambda a, b: _renormalised(_compensated(a, b)), 16)
+LONG_SUM = Reducer(
+    "long_sum",
+    lambda x: (*_SUM.fold(x), x.like(0)),
+    lambda a, b: _renormalised(_compensated(a, b)),
+    16,
+    repeated=_multiplied,
+)
 # Two of those in one pass, for the parts of complex numbers. The state has both high parts first.
 LONG_SUMS = Reducer(
     "long_sums",
@@ -48,9 +75,10 @@ LONG_SUMS = Reducer(
     lambda a, b: _interleaved(LONG_SUM.merge(a[::2], b[::2]), LONG_SUM.merge(a[1::2], b[1::2])),
     LONG_SUM.steps,
     2,
+    repeated=_multiplied,
 )
 PRODUCT = Reducer("prod", _PRODUCT.fold, _PRODUCT.combine, 256)
-PEAK = Reducer("peak", _GREATEST.fold, _GREATEST.combine, 64)
+PEAK = Reducer("peak", _GREATEST.fold, _GREATEST.combine, 64, repeated=_unchanged)
 
 
 def _extreme(kind: Monoid, x: Value) -> Value:
@@ -61,8 +89,12 @@ def _extreme(kind: Monoid, x: Value) -> Value:
     return select(nan.ne(nan), nan, found)
 
 
-MAX = Reducer("max", lambda x: [_extreme(_GREATEST, x)], lambda a, b: [combine.maximum(a[0], b[0])], 32, 3)
-MIN = Reducer("min", lambda x: [_extreme(_LEAST, x)], lambda a, b: [combine.minimum(a[0], b[0])], 32, 3)
+MAX = Reducer(
+    "max", lambda x: [_extreme(_GREATEST, x)], lambda a, b: [combine.maximum(a[0], b[0])], 32, 3, repeated=_unchanged
+)
+MIN = Reducer(
+    "min", lambda x: [_extreme(_LEAST, x)], lambda a, b: [combine.minimum(a[0], b[0])], 32, 3, repeated=_unchanged
+)
 
 
 def _first_best(kind: Monoid, wins: Callable[[Value, Value], Value], sees_nan: bool) -> Monoid:
