@@ -40,9 +40,10 @@ class Map:
             self.prefetches &= ((pitch < 2 * row) & (frame.extents[-2] > 1)) | (row > 2 * AHEAD_BYTES)
         self.ahead = {number: self._ahead(frame.strides[number]) for number in self.streamed}
 
-    def _is_streamed(self, stream: Stream) -> bool:
-        gathers = any(other.indirect for other in self.frame.streams)  # their loads need every slot for a miss
-        return all(stream.moves[-2:]) and (stream.step or 0) > 0 and not stream.is_staged and not gathers
+    @staticmethod
+    def _is_streamed(stream: Stream) -> bool:
+        is_plain = not (stream.is_staged or stream.indirect)
+        return is_plain and all(stream.moves[-2:]) and (stream.step or 0) > 0
 
     def _ahead(self, strides: Sequence[Word]) -> Number:
         """To the next tile if it follows this one, so that it arrives while an input that is in cache is read again."""

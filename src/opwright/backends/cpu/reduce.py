@@ -110,7 +110,9 @@ class Reduction:
             return self.frame.code.word(AHEAD_BYTES)
         distance, code = strides[-2] * rows, self.frame.code
         if self.along:
-            distance = code.select(rows > 1, distance, AHEAD_BYTES)
+            few = code.min(rows, code.word(AHEAD_BYTES) // (self.frame.extents[-1] * self.types[0].itemsize) + 1)
+            is_revisited = len((self.guess or self.sure).passes) > 1
+            distance = code.select(rows > 1, distance if is_revisited else strides[-2] * few, AHEAD_BYTES)
         else:
             distance = code.select(distance < _MOST_AHEAD_BYTES, code.max(distance, AHEAD_BYTES), _AHEAD_IN_ROW_BYTES)
         return distance
