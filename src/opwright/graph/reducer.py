@@ -87,7 +87,7 @@ class Reducer:
         for value in walk(state, operands):
             if value.op == "fold":
                 terms = [[copy[arg] for arg in value.args] for copy in copies]
-                totals[value] = functools.reduce(value.attr.combine, terms)
+                totals[value] = functools.reduce(value.attr.extend or value.attr.combine, terms)
                 continue
             for copy in copies:
                 if value.op == "item" and value.args[0] in totals:

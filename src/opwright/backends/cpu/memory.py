@@ -170,6 +170,12 @@ class Memory:
             raw = vectors.poison(vectors.vector_type(dtype, width))
             for lane in range(width):
                 raw = self.builder.insert_element(raw, (address + stride * lane).load(raw.type.element), I32(lane))
+        elif step == -1 and self._masks_words_only and dtype.itemsize < 4 and isinstance(span.used, Word):
+            # No instruction masks such elements, so they are moved to the top lanes by way of the stack.
+            spare, run = self.code.stack(2 * width * dtype.itemsize), address - (span.used - 1) * dtype.itemsize
+            spare.store(vectors.uniform(1, dtype, width))
+            (spare + width * dtype.itemsize - span.used * dtype.itemsize).store(self._run(run, dtype, width, span.used))
+            raw = self._reversed(spare.load(vectors.vector_type(dtype, width)))
         elif step == -1:
             lowest = address - (width - 1) * dtype.itemsize
             raw = self._reversed(self._masked_read("load", lowest.pointer, dtype, self._reversed(self.mask(span))))
