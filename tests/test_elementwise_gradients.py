@@ -9,6 +9,7 @@ import pytest
 from references import assert_identical
 
 import opwright as ow
+from opwright.ops.define import ELEMENTWISE
 
 INSIDE = [-0.9, -0.3, 0, 0.2, 0.7]
 POSITIVE = [0.01, 0.4, 1, 3, 50]
@@ -156,7 +157,7 @@ def test_a_gradient_has_the_shape_and_type_of_its_operand():
 def test_gradient_kernels(name):
     function, points = SMOOTH[name]
     x, dout = np.array(points, np.float64), np.linspace(1, 2, len(points))
-    given = getattr(ow, name)(x) if name in ("exp", "exp2") else x
+    given = getattr(ow, name)(x) if ELEMENTWISE[name].takes_result else x
     np.testing.assert_allclose(ow.kernel(f"{name}_grad")(given, dout), dout * exact(function, points, 1), 1e-13, 1e-16)
 
 
@@ -171,11 +172,26 @@ def test_gradient_kernels_take_out_and_can_be_pickled(name):
     assert pickle.loads(pickle.dumps(kernel)) is kernel
 
 
-def test_second_gradient_kernels():
-    x, dout, ddx = np.random.default_rng(0).standard_normal((3, 50))
+@pytest.mark.parametrize("name", SMOOTH)
+def test_second_gradient_kernels(name):
+    (function, points), takes_result = SMOOTH[name], ELEMENTWISE[name].takes_result
+    x, (dout, ddx) = np.array(points, np.float64), np.random.default_rng(0).standard_normal((2, len(points)))
+    slope, curvature = (np.array(exact(function, points, order)) for order in (1, 2))
+    found = ow.kernel(f"{name}_double_grad")(getattr(ow, name)(x) if takes_result else x, dout, ddx)
+    expected = dout * ddx * (curvature / slope if takes_result else curvature), slope * ddx
+    np.testing.assert_allclose(found, expected, rtol=1e-12, atol=1e-15)
+
+
+def test_a_second_gradient_kernel_without_dout():
+    x, ddx = np.random.default_rng(0).standard_normal((2, 50))
     assert_identical(ow.kernel("relu_double_grad")(ow.relu(x), ddx), np.where(x > 0, ddx, 0))
-    expected = -np.sin(x) * dout * ddx, np.cos(x) * ddx
-    np.testing.assert_allclose(ow.kernel("sin_double_grad")(x, dout, ddx), expected, rtol=1e-14)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex64])
+def test_a_power_of_zero_is_flat_everywhere(dtype):
+    limits = np.finfo(dtype)
+    x = np.array([0, limits.smallest_subnormal, limits.tiny / 4, limits.tiny / 2, -2, INF, NAN], dtype)
+    np.testing.assert_array_equal(ow.vjp(ow.pow, x, np.zeros_like(x))[1](np.ones_like(x))[0], 0)
 
 
 def test_bad_requests_for_gradient_kernels():

@@ -112,3 +112,11 @@ def test_paddle_splits_by_sizes():
 def test_a_traced_paddle_tensor_has_paddles_type():
     halved = ow.op(lambda x: x / x.itemsize if x.dtype == paddle.float32 else x)
     np.testing.assert_array_equal(halved(paddle.to_tensor(X)).numpy(), X / 4)
+
+
+def test_complex64_on_jax_needs_no_64_bit_types():
+    with jax.enable_x64(False):
+        z = jax.numpy.asarray(np.array([1 + 2j, 3], np.complex64))
+        by_array, by_number = ow.vjp(ow.multiply, z, 2.0)[1](z)
+    np.testing.assert_array_equal(by_array, 2 * np.asarray(z))
+    assert (by_number.dtype, by_number) == (np.float32, 14)

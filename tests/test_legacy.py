@@ -45,3 +45,13 @@ def test_named_arrays_have_named_gradients():
 def test_paddles_mul_is_not_taken_for_an_elementwise_product():
     with pytest.raises(ValueError, match="no op named 'mul'"):
         ow.run_op("mul", {"X": X, "Y": X})
+
+
+def test_double_gradients_follow_the_attributes():
+    x, dout, ddx = np.random.default_rng(0).standard_normal((3, 20))
+    slope = 1 / (1 + np.exp(-2 * x))
+    found = ow.run_op("softplus_double_grad", {"X": x, "DOut": dout, "DDX": ddx}, {"beta": 2})
+    np.testing.assert_allclose(found["DX"], 2 * slope * (1 - slope) * dout * ddx, rtol=1e-12)
+    np.testing.assert_allclose(found["DDOut"], slope * ddx, rtol=1e-12)
+    alone = ow.run_op("gelu_double_grad", {"X": x, "DDX": ddx}, {"approximate": True})["DDOut"]
+    np.testing.assert_array_equal(alone, ow.vjp(ow.gelu, x, approximate="tanh")[1](ddx)[0])

@@ -58,3 +58,14 @@ def test_a_run_time_exponent_gives_the_bits_of_a_direct_call(dtype):
         with np.errstate(invalid="ignore"):
             np.testing.assert_allclose(slope(x[:500], p), p * x[:500].astype(float) ** (p - 1), rtol=3e-7)
     assert_same(power(x, 1), x)
+
+
+@pytest.mark.parametrize("number", [0.5, 2])
+@pytest.mark.parametrize(
+    "factor", [lambda t: 1j * t, lambda t: (t * 1j) ** 2, lambda t: (1j * t).imag, lambda t: t.real]
+)
+def test_complex_arithmetic_on_numbers_widens_no_array(factor, number):
+    z = np.array([1 + 2j, -3j], np.complex64)
+    result = ow.op(lambda z, t: z * factor(t))(z, number)
+    assert result.dtype == np.complex64
+    np.testing.assert_allclose(result, z * factor(number), atol=1e-6)

@@ -366,3 +366,10 @@ def test_positions_among_many_ties(dtype):
             for axis in (None, 0, -1):
                 assert_same(ow.argmax(y, axis), np.argmax(y, axis))
                 assert_same(ow.argmin(y, axis), np.argmin(y, axis))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32", "float16"])
+def test_any_and_all_convert_a_truth(dtype):
+    x = np.array([[1.0, -1], [0, 0.25], [0, 0]])
+    for ours, right in (ow.any, np.any), (ow.all, np.all):
+        np.testing.assert_array_equal(ours(x, 1, dtype=dtype), right(x, 1).astype(dtype), strict=True)

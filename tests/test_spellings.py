@@ -184,3 +184,9 @@ def test_an_axis_that_is_no_integer_names_the_op(axis):
 def test_bad_einsum(subscripts):
     with pytest.raises(ValueError, match="einsum"):
         ow.einsum(subscripts, np.ones((2, 3)), np.ones((3, 4)))
+
+
+def test_torch_equal_compares_whole_arrays():
+    torch = pytest.importorskip("torch")
+    same, x = ow.op(lambda a, b: torch.equal(a, b)), torch.arange(3.0)
+    assert [bool(same(x, other)) for other in (x.clone(), x * 2, x[:1])] == [True, False, False]

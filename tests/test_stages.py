@@ -49,3 +49,8 @@ def test_a_large_product_of_truths_is_exact():
     a, b = (np.random.default_rng(0).random(shape) < 0.1 for shape in ((40, 70), (70, 50)))
     found = ow.matmul(a, b)
     assert found.dtype == bool and np.array_equal(found, a @ b)
+
+
+def test_an_op_without_operands_does_not_return_a_temporary():
+    result = ow.op(lambda: ow.matmul(*[ow.full((32, 32), 2.0)] * 2) + 1)()
+    np.testing.assert_array_equal(result, np.full((32, 32), 129.0))

@@ -464,3 +464,15 @@ def test_nothing_keeps_arguments_captured_arrays_or_ops_alive():
     references = use()
     gc.collect()
     assert [reference() for reference in references] == [None] * 3
+
+
+def integrand(x):
+    return x * x
+
+
+def test_a_name_that_only_contains_rand_is_not_taken_for_randomness(monkeypatch):
+    traces, record = [], ow.request.Request.record
+    monkeypatch.setattr(ow.request.Request, "record", lambda *args: traces.append(1) or record(*args))
+    area = ow.op(lambda x: integrand(x).sum())
+    assert [area(np.arange(4.0)) for _ in range(3)] == [14] * 3
+    assert len(traces) == 1

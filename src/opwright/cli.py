@@ -29,6 +29,8 @@ def _cache(arguments: argparse.Namespace) -> None:
 
 def _bench(arguments: argparse.Namespace) -> None:
     if arguments.device == "cuda":
+        if arguments.peers or arguments.json or arguments.random is not None:
+            raise ValueError("bench: --peers, --json and --random are for the CPU; leave them out with --device cuda")
         from opwright.bench import cuda
 
         return cuda.run(arguments.pattern, arguments.seed)

@@ -208,15 +208,26 @@ def _backward(op: str, inputs: Mapping[str, Any], attributes: Mapping[str, Any])
     return {slot + _GRAD: gradient for slot, gradient in found.items()}
 
 
+def _second_backward(op: str, inputs: Mapping[str, Any], attributes: Mapping[str, Any]) -> dict[str, Any]:
+    forward = op.removesuffix("_grad_grad").removesuffix("_double_grad")
+    name = _our_name(forward)
+    second, point, ddx = kernel(f"{name}_double_grad"), _point(op, name, inputs), _slot(op, inputs, "DDX")
+    takes_result = ELEMENTWISE[name].takes_result
+
+    def first(x: Any, dout: Any) -> Any:
+        return vjp(lambda x: _forward(forward, {"X": x}, attributes), x)[1](dout)[0]
+
+    has_attributes = not takes_result and not _IGNORED.issuperset(attributes)
+    if "DOut" not in inputs:
+        return {"DDOut": (first if has_attributes else second)(point, ddx)}
+    found = vjp(first, point, inputs["DOut"])[1](ddx) if has_attributes else second(point, inputs["DOut"], ddx)
+    return dict(zip(("DOutNew" if takes_result else "DX", "DDOut"), found, strict=True))
+
+
 def run_op(op: str, inputs: Mapping[str, Any], attributes: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Run an op as Paddle names it, and give its results by slot. Gradient ops take and give slots such as X@GRAD."""
     if op.endswith(("_grad_grad", "_double_grad")):
-        name = _our_name(op.removesuffix("_grad_grad").removesuffix("_double_grad"))
-        second, point, ddx = kernel(f"{name}_double_grad"), _point(op, name, inputs), _slot(op, inputs, "DDX")
-        if "DOut" not in inputs:
-            return {"DDOut": second(point, ddx)}
-        slots = ("DOutNew" if ELEMENTWISE[name].takes_result else "DX", "DDOut")
-        return dict(zip(slots, second(point, inputs["DOut"], ddx), strict=True))
+        return _second_backward(op, inputs, attributes or {})
     if op.endswith("_grad"):
         return _backward(op, inputs, attributes or {})
     return {_RESULTS.get(_our_name(op), "Out"): _forward(op, inputs, attributes or {})}

@@ -78,7 +78,7 @@ class _StagedPlan:
                 self._add_external(node, costly)
         self._results: dict[Output, int] = {}  # those that a stage has already made
         for output in () if work.out else work.recording.outputs:
-            slot = self._slots.get(output.node, 0)
+            slot = self._slots.get(output.node, -1)
             if slot >= len(work.inputs) and not output.read_only and slot not in self._results.values():
                 self._results[output] = slot
         self._rest = [output for output in work.recording.outputs if output not in self._results]

@@ -74,7 +74,7 @@ def turn(call: Call) -> float:
     while (spent := timer.timeit(calls)) < _TURN_SECONDS / 4:  # also wakes the threads and fills the caches
         calls *= 4
     if spent > 20 * _TURN_SECONDS:
-        return spent
+        return spent / calls
     calls = max(1, round(calls * _TURN_SECONDS / spent))
     return timer.timeit(calls) / calls
 

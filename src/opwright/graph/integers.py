@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from opwright.dtypes import BOOL, INT64, DType
 from opwright.graph import context
@@ -38,7 +39,7 @@ def value_of(node: Node) -> int | None:
     return values[node]
 
 
-def _as_number(node: Node, number: float) -> Node:
+def _as_number(node: Node, number: Any) -> Node:
     """A copy that stands for a Python number."""
     copy = node.with_args(node.args)
     copy.number = number
@@ -89,7 +90,7 @@ def operate(name: str, operands: Sequence[Node]) -> Node:
     result: Node = OPS[name](*operands)
     if result.dtype.is_integer:
         return _integer_result(name, operands, result)
-    return _as_number(result, False if result.dtype is BOOL else 0.0)
+    return _as_number(result, False if result.dtype is BOOL else 0j if result.dtype.is_complex else 0.0)
 
 
 def _integer_result(name: str, operands: Sequence[Node], result: Node) -> Node:

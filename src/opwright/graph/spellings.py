@@ -125,7 +125,7 @@ def _expand(x: Any, *shape: Any) -> Any:
 
 
 def _transpose(x: Any, *axes: Any) -> Any:
-    """PyTorch's swaps two axes. With a higher rank or a negative first axis of -2, no other is meant."""
+    """PyTorch's swaps two axes. NumPy's would refuse two axes of a higher rank, and do nothing for (-2, -1)."""
     if len(axes) == 2 and (x.ndim > 2 or axes[0] == -2 or host_is("torch")):
         return apply("swapaxes", x, *axes)
     return apply("transpose", x, _sequence(axes) if axes else None)
@@ -276,6 +276,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "vstack": lambda arrays: apply("concatenate", [a.reshape(1, -1) if a.ndim < 2 else a for a in arrays]),
     "column_stack": lambda arrays: apply("concatenate", [a.reshape(-1, 1) if a.ndim < 2 else a for a in arrays], 1),
     "trunc": lambda x: apply("where", x < 0, compositions.ceil(x), apply("floor", x)),
+    "torch.equal": lambda a, b: a.shape == b.shape and apply("all", a == b),
     ".type_as": lambda x, other: apply("astype", x, other.dtype),
     **{name: _spread(name) for name in ("np.var", "np.std", ".var", ".std", "torch.var", "torch.std")},
     **{
@@ -290,8 +291,8 @@ _OTHERS: dict[str, Callable[..., Any]] = {
 PROPERTIES: dict[str, Callable[[Any], Any]] = {
     "T": lambda x: apply("transpose", x),
     "mT": lambda x: apply("swapaxes", x, -2, -1),
-    "real": lambda x: apply("real", x),
-    "imag": lambda x: apply("imag", x),
+    "real": lambda x: x._operate("real", x),
+    "imag": lambda x: x._operate("imag", x),
     "itemsize": lambda x: x.node.dtype.itemsize,
     "device": lambda x: destination.get().backend,
 }

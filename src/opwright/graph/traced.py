@@ -114,7 +114,7 @@ class Traced(Operators):
 
     def _operate(self, name: str, *operands: Any) -> Any:
         numbers = [o.node.number if isinstance(o, Traced) else o for o in operands]
-        if all(type(number) in (bool, int, float) for number in numbers):
+        if all(type(number) in (bool, int, float, complex) for number in numbers):
             return Traced(integers.operate(name, list(map(unboxed, operands))))
         return OPS[name](*operands)
 

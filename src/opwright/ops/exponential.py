@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from opwright.entry import Entry, builtin
 from opwright.graph import context
@@ -15,7 +16,7 @@ from opwright.maths import log as logarithms
 from opwright.maths import power, scalar
 from opwright.maths.scalar import Value
 from opwright.ops.activation import sigmoid
-from opwright.ops.arithmetic import counting, gate, minimum, square, where
+from opwright.ops.arithmetic import abs, counting, gate, minimum, square, where
 from opwright.ops.define import ELEMENTWISE, Array, Listing, binary, helper, unary
 from opwright.ops.logic import equal, isinf
 
@@ -28,7 +29,7 @@ def exp(x: Value) -> Value:
     return exponentials.exp(x)
 
 
-_exp2_slope = helper(exponentials.exp2_slope, None, lambda t, slope, *_: t * (slope * _LN2), cost=2)
+_exp2_slope = helper(exponentials.exp2_slope, lambda t, *_: t * _LN2, None, cost=2)
 
 
 @unary(floating, lambda t, result, x: t * _exp2_slope(result, x), cost=13, takes_result=True)
@@ -98,7 +99,8 @@ def rsqrt(x: Value) -> Value:
 
 def _by_base(t: Node, result: Node, x: Node, y: Node) -> Node:
     record = _by_number if result.attr is _by_number else _power
-    share: Node = t * (y * record(x, where(equal(y, 0) & equal(x, 0), 1, y - 1)))
+    has_inverse = abs(x) > 2.0 ** -(x.dtype.part.working.bias + 1)  # or 0 times 1 / x would be NaN
+    share: Node = t * (y * record(x, where(equal(y, 0) & ~has_inverse, 0, y - 1)))
     return share
 
 
@@ -110,12 +112,14 @@ def _by_exponent(t: Node, result: Node, x: Node, y: Node) -> Node:
 _power = Elementwise("pow", power.power, counting, 60, (_by_base, _by_exponent))
 _by_number = helper(power.power_by_number, _by_base, _by_exponent, cost=60, types=counting)
 half_power = helper(power.half_power, lambda t, result, x: t / (2 * result), cost=12)
-_SPECIAL_POWERS = {2: square, 0.5: half_power, -1: lambda x: 1 / x}
-_REAL_POWERS = {
+_QUICK_POWERS: dict[float, Callable[[Node], Node]] = {
+    2: square,
+    0.5: half_power,
+    -1: lambda x: 1 / x,
     3: helper(power.cube, lambda t, _, x: t * (3 * square(x)), cost=3, types=counting),
     -0.5: helper(power.inverse_half_power, lambda t, result, x: t * (-0.5 * result / (x + 0)), cost=18),
 }
-_QUICK_POWERS = _SPECIAL_POWERS | _REAL_POWERS
+_ONLY_FOR_REALS = (3, -0.5)
 ELEMENTWISE["pow"] = Listing(_power, 2, False)
 
 
@@ -133,12 +137,9 @@ def _pow(x: Node, y: Node) -> Node:
     return result
 
 
-def _special_pow(x: Node, y: float) -> Node:
+def _quick_pow(x: Node, y: float) -> Node:
     base = cast(x, _pow(x, as_node(y)).dtype)
-    if base.dtype.is_complex and y in _REAL_POWERS:
-        return _power(base, y)
-    result: Node = _QUICK_POWERS[y](base)  # type: ignore[operator]
-    return result
+    return _power(base, y) if base.dtype.is_complex and y in _ONLY_FOR_REALS else _QUICK_POWERS[y](base)
 
 
 def _pow_by_number(x: Node, y: Node) -> Node:
@@ -147,15 +148,14 @@ def _pow_by_number(x: Node, y: Node) -> Node:
     return _by_number(x, y) if result.dtype.is_float else result
 
 
-_traced = Entry("pow", _pow_by_number, elementwise=True)
-_general, _special = Entry("pow", _pow, elementwise=True), Entry("pow", _special_pow, elementwise=True)
+_general, _quick, _by_argument = (Entry("pow", body, elementwise=True) for body in (_pow, _quick_pow, _pow_by_number))
 
 
 @builtin(2)
 def pow(x: Array, y: Array, *, out: Array | None = None, accumulate: bool = False) -> Array:
     """x to the power y. The Python numbers 2, 3, 0.5, -0.5 and -1 are as fast as products, roots and quotients."""
     if type(y) in (int, float) and y in _QUICK_POWERS:
-        return _special.call((y,), out, accumulate, x)
+        return _quick.call((y,), out, accumulate, x)
     if type(y) is Traced and y.node.number is not None:
-        return _traced.call((), out, accumulate, x, y)
+        return _by_argument.call((), out, accumulate, x, y)
     return _general.call((), out, accumulate, x, y)

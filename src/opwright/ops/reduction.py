@@ -61,6 +61,8 @@ def reduce(op: str, body: Body, x: Node, axis: Any, keepdims: Any, dtype: Any) -
         refuse_complex(op, x.dtype)
     natural = REDUCTIONS[op](x.dtype)
     wanted = natural if dtype is None else dtypes.parse(op, dtype)
+    if natural is BOOL and wanted is not BOOL:
+        return rounded(reduce(op, body, x, axis, keepdims, None), wanted)
     if wanted is not natural and not wanted.is_inexact and REDUCTIONS[op](INT64) is not INT64:
         raise TypeError(f"{op}: dtype is {wanted}, but the result is floating; use a floating type")
     inside = wanted

@@ -16,6 +16,7 @@ from opwright.kernels.nest import Buffer
 from opwright.runtime.words import STACK_ARENA_BYTES, TILE_VARIABLES, Argument, Header, Launch, Result, Slot
 
 _NAMED = {"arena": Slot.ARENA, "length": Slot.LENGTH, "scratch": ~0}
+_ANY_LENGTH = 1 << 62
 
 
 def _variable(variable: Variable, cuts: int, operands: int) -> int:
@@ -87,7 +88,7 @@ def _lone_length(work: Launches, flat_length: int | None) -> int:
     cuts, nanoseconds, _ = work.steps[0].tiling
     if flat_length:
         return cuts[0].tile // _lengths(cuts[0], flat_length) if len(cuts) == 1 else -1
-    return -1 if cuts or nanoseconds > tiling.PARALLEL_NS else 0
+    return -1 if cuts or nanoseconds > tiling.PARALLEL_NS else _ANY_LENGTH
 
 
 def encode(
@@ -109,7 +110,7 @@ def encode(
     words[Header.LIBRARY] = exchange.address if exchange else 0
     time = sum(step.tiling.nanoseconds for step in work.steps)
     if flat_length:
-        words[Header.PICOSECONDS_EACH] = math.ceil(1000 * time / flat_length)
+        words[Header.PICOSECONDS_EACH] = math.ceil(1024 * time / flat_length)
     else:
         words[Header.NANOSECONDS] = int(min(time, 1 << 60))
     words[Header.LONE_LENGTH] = _lone_length(work, flat_length)

@@ -13,7 +13,7 @@ class Header(IntEnum):
     SCRATCH_BYTES = 2
     THREADS = 3
     NANOSECONDS = 4  # a rough time on one thread
-    PICOSECONDS_EACH = 5  # more time, for each element of a flat plan
+    PICOSECONDS_EACH = 5  # more time, for each element of a flat plan; 1024 make a nanosecond
     LAUNCHES = 6
     ARRAYS = 7
     ARRAYS_AT = 8  # in words from the header
@@ -113,12 +113,11 @@ class Argument(IntEnum):
 
 
 class Plan(IntEnum):
-    """The items of the tuple that holds a plan."""
+    """The items of the tuple that holds a plan. Any others are only kept alive."""
 
     WORDS = 0  # or else a function of the call's arguments
     KEY = 1
     ON_FAILURE = 2  # called with the call's arguments, to raise the error
-    KEPT_ALIVE = 3
 
 
 class State(IntEnum):

@@ -39,7 +39,7 @@ _OP_FIELDS = {"jvp", "vjp", "opwright"}  # its record stands for these
 
 
 def _is_impure(name: str) -> bool:
-    return name in _IMPURE_NAMES or "rand" in name
+    return name in _IMPURE_NAMES or "_rand" in f"_{name}"  # but not "operand"
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

@@ -52,7 +52,7 @@ def is_floating(leaf: Any) -> bool:
 def gradients_of(outputs: Sequence[Node], cotangents: Sequence[Node], variables: Sequence[Node]) -> list[Node]:
     """JAX may lack float64, so there a Python number's gradient has it only if a result does."""
     gradients = differentiate.pull_back(outputs, cotangents, variables)
-    if not spellings.host_is("jax") or any(y.dtype.itemsize >= FLOAT64.itemsize for y in outputs):
+    if not spellings.host_is("jax") or any(y.dtype.part is FLOAT64 for y in outputs):
         return gradients
     return [cast(g, FLOAT32) if type(x.number) is float else g for x, g in zip(variables, gradients, strict=True)]
 

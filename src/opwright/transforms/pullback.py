@@ -46,7 +46,7 @@ def _saved(outputs: Sequence[Node], gradients: Sequence[Node], probes: Sequence[
     for node in order:
         long = node.op == "state" and not sizes.is_short(node.args[0]) and node not in large
         scattered = node.op == "scatter" and node.attr[1] != "place" and not node.dtype.is_half
-        is_narrowed = node.dtype.itemsize == 8 and spellings.host_is("jax")  # so it cannot be one of its arrays
+        is_narrowed = node.dtype.part.itemsize == 8 and spellings.host_is("jax")  # so it cannot be one of its arrays
         if ((long or scattered) and not is_narrowed) or node.op == "external":
             kept.add(node)
     reached = walk(gradients, lambda node: () if node in kept else node.args)
