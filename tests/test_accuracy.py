@@ -163,7 +163,7 @@ def test_numpys_validation_sets(name):
 
 
 @each_wide_float
-@pytest.mark.parametrize("name", [*ACTIVATIONS, "gelu tanh"])
+@pytest.mark.parametrize("name", ["sigmoid", "silu", "softplus", "erf", "gelu", "gelu tanh"])
 def test_activations_are_at_least_as_accurate_as_pytorchs(name, dtype):
     torch = pytest.importorskip("torch")
     reference, options = (GELU_TANH, {"approximate": "tanh"}) if name == "gelu tanh" else (ACTIVATIONS[name], {})
@@ -183,7 +183,7 @@ def test_activations_are_at_least_as_accurate_as_pytorchs(name, dtype):
 
 
 @each_wide_float
-@pytest.mark.parametrize("name", ["sigmoid", "softplus", "erf"])
+@pytest.mark.parametrize("name", [name for name in ACTIVATIONS if name not in ("silu", "gelu")])
 def test_the_slopes_of_activations_that_have_no_zero(name, dtype):
     x = sample(dtype, 50_000)
     exact = ACTIVATIONS[name].slope(widened(x))

@@ -6,7 +6,7 @@ import pickle
 import mpmath
 import numpy as np
 import pytest
-from references import assert_identical
+from references import ACTIVATIONS, UNARY, assert_identical
 
 import opwright as ow
 from opwright.ops.define import ELEMENTWISE
@@ -74,6 +74,10 @@ def assert_derivatives(op, function, points):
 @pytest.mark.parametrize("name", SMOOTH)
 def test_derivatives_to_third_order_in_both_modes(name):
     assert_derivatives(getattr(ow, name), *SMOOTH[name])
+
+
+def test_every_function_with_a_reference_has_its_higher_derivatives_checked():
+    assert {*UNARY, *ACTIVATIONS} <= set(SMOOTH)
 
 
 def test_derivatives_of_the_tanh_form_of_gelu():

@@ -39,7 +39,7 @@ def test_unloaded_code_gives_its_memory_back():
     def child():
         import pathlib
 
-        from opwright.backends.cpu import launches
+        from opwright.backends.cpu import loading
 
         def executable_bytes():
             rows = [line.split() for line in pathlib.Path("/proc/self/maps").read_text().splitlines()]
@@ -50,7 +50,7 @@ def test_unloaded_code_gives_its_memory_back():
         for _ in range(30):
             assert ow.exp(np.zeros(3)).tolist() == [1, 1, 1]
             ow.empty_cache()
-            launches._load.cache_clear()
+            loading._load.cache_clear()
             found.append(executable_bytes())
         assert 0 < found[-1] <= found[1]
 

@@ -21,7 +21,7 @@ import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opwright as ow
-from opwright.backends.cpu import launches
+from opwright.backends.cpu import loading
 
 X = np.linspace(0.5, 2, 20)
 SCALE = 2.0
@@ -42,7 +42,7 @@ def clouds(n, m):
 @pytest.fixture
 def compiled():
     """How many kernels have been compiled or read from the disk."""
-    return lambda: launches._load.cache_info().misses
+    return lambda: loading._load.cache_info().misses
 
 
 @pytest.mark.parametrize("axis", [0, 1])

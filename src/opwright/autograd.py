@@ -12,7 +12,7 @@ from typing import Any
 
 from opwright.graph import differentiate, shapes, trees
 from opwright.graph.node import Node, walk
-from opwright.graph.recording import Apply, Output, Recording, assembled
+from opwright.graph.recording import Apply, Output, Recording
 from opwright.hosts.host import Plan, directly
 from opwright.request import Request, is_bare
 
@@ -81,4 +81,4 @@ class RecordedPlan:
         arrays = self._run(*operands, *recording.captured)
         if self._constants:
             arrays = [array.detach() if i in self._constants else array for i, array in enumerate(arrays)]
-        return assembled(recording.form, dict(zip(recording.outputs, arrays, strict=True)), operands)
+        return recording.assembled(recording.form, arrays, operands)

@@ -16,7 +16,7 @@ from opwright.dynamo import make_compilable
 from opwright.graph import context, integers, traced, trees
 from opwright.graph.elementwise import as_node, cast
 from opwright.graph.node import OPS, Operators
-from opwright.graph.recording import Apply, Recording, assembled
+from opwright.graph.recording import Apply, Recording
 from opwright.graph.traced import Traced
 from opwright.hosts.host import Plan, directly
 from opwright.request import NUMBERS, Request, is_bare
@@ -27,7 +27,7 @@ from opwright.stages import has_stages
 
 _MOST_PLANS = 256  # for each op, and for functions that are traced on every call
 _MOST_STATICS = 4096
-_FLAT_EXAMPLE = (1 << 24) + 1
+_FLAT_EXAMPLE = (1 << 24) + 1  # elements: enough to be cut into tiles as any larger array is
 _EXACT = frozenset([type(None), bool, int, str])  # equal values of these types behave alike
 _NO_PLAN = (b"", b"")
 
@@ -92,17 +92,19 @@ class Entry:
     """`call(static, out, accumulate, *operands)` runs `function(*nodes, *static)` on the operands.
 
     An elementwise function is compiled whole, may work in place, and has one plan for all packed shapes.
+    An op whose tiny calls count first reads `call` into a variable, or CPython would look for a method in vain.
     """
 
     def __init__(
         self, name: str, function: Callable[..., Any], elementwise: bool = False, shares_plans: bool = False
     ) -> None:
         self.name, self.function, self.is_elementwise = name, function, elementwise
-        self._is_first_call = shares_plans  # such an entry is often used once, so its own plan is not yet worthwhile
-        self.call: Callable[..., Any] = self._first_call
+        self._defers_plan = shares_plans  # such an entry is often used once, so its own plan is not yet worthwhile
+        self.call: Callable[..., Any] = self._bind_and_call
         self.is_unchanged: Callable[[], bool] = lambda: True  # of what the function reads besides its arguments
         self._state: list[Any] = [{}, self._missed, _NO_PLAN, elementwise, None, None, b""]
-        self._described: dict[Hashable, Plan] = {}  # for the calls that generated code cannot describe
+        self._by_quick_key: dict[Hashable, Plan] = {}  # for the calls that generated code cannot describe
+        self._by_description: dict[Hashable, Plan] = {}  # their plans again, for calls that only Python finds alike
         self._libraries: set[int] = set()
         _entries.add(self)
 
@@ -115,20 +117,22 @@ class Entry:
         self.call = runtime().bind("dispatch", self._state)
         return self.call
 
-    def _first_call(self, *arguments: Any) -> Any:
+    def _bind_and_call(self, *arguments: Any) -> Any:
         return self.bound()(*arguments)
 
     def forget(self) -> None:
         self._state[State.PLANS].clear()
         self._state[State.LATEST] = _NO_PLAN
-        self._described.clear()
+        self._by_quick_key.clear()
+        self._by_description.clear()
 
     def is_repeatable(self, static: Any) -> bool:
         """Whether tracing again would give the same graph."""
         return self.is_unchanged()
 
     def _missed(self, key: bytes | None, static: Any, out: Any, accumulate: Any, *operands: Any) -> Any:
-        if self._described and not key and (plan := self._described.get(_quick(static, out, accumulate, operands))):
+        plans = self._by_quick_key
+        if plans and not key and (plan := plans.get(_quick(static, out, accumulate, operands))):
             return plan(static, out, accumulate, *operands)
         return self.miss(key, static, out, accumulate, *operands)
 
@@ -177,7 +181,7 @@ class Entry:
         classes = [hosts.integer_class(o) if type(o) is int else type(o) for o in operands]
         description = spelling and not baked and (spelling, request.signature, request.needs_gradient, *classes)
         is_flat = key and key[0] == KEY_IS_FLAT
-        plan = self._described.get(description) if is_flat or not key else None
+        plan = self._by_description.get(description) if is_flat or not key else None
         key = None if plan else key  # that plan is for one shape, and a flat key for all
         if plan is None:
             if is_flat and description:
@@ -192,15 +196,15 @@ class Entry:
                 return self._run(
                     None, spelling, static, Request(self.name, request.host, out, request.accumulate, operands)
                 )
-            is_first_call, self._is_first_call = self._is_first_call, False
-            if not description or recording.read_a_number or is_first_call:
+            defers_plan, self._defers_plan = self._defers_plan, False
+            if not description or recording.read_a_number or defers_plan:
                 return self._run_once(request, recording)
             if request.needs_gradient:
                 plan = RecordedPlan(request, recording, self._shared_plan(request, recording), self._backward)
             else:
                 plan = request.plan(recording, recording.form, True, self.is_elementwise)
             if not key:
-                _remember(self._described, description, plan)
+                _remember(self._by_description, description, plan)
         self._keep(plan, key, request.host, static, out, request.accumulate, *operands)
         return plan(static, out, request.accumulate, *operands)
 
@@ -220,7 +224,7 @@ class Entry:
             # The key holds the addresses of the attributes, so they must live as long as it does.
             _remember(self._state[State.PLANS], key, (*holder, _copied(static)))
         elif quick := _quick(static, out, accumulate, operands):
-            _remember(self._described, quick, plan)
+            _remember(self._by_quick_key, quick, plan)
 
     def _run_once(self, request: Request, recording: Recording) -> Any:
         """The function was traced for this call alone, but an equal graph may have been planned before."""
@@ -232,7 +236,7 @@ class Entry:
             operands = request.operands[: len(request.operands) - len(recording.captured)]
             return RecordedPlan(request, recording, plan, self._backward)((), None, False, *operands)
         arrays = plan((), request.out, request.accumulate, *request.operands)
-        return assembled(recording.form, dict(zip(recording.outputs, arrays, strict=True)), request.operands)
+        return recording.assembled(recording.form, arrays, request.operands)
 
     def _shared_plan(self, request: Request, recording: Recording) -> Plan:
         """It takes the captured arrays as operands, and gives a tuple."""

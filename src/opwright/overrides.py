@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from opwright.dtypes import BOOL, DType
 from opwright.graph import trees
-from opwright.graph.differentiate import Cotangent, Rule, derived
+from opwright.graph.cotangents import Cotangent
+from opwright.graph.differentiate import Rule, derived
 from opwright.graph.external import Call, destination, external
 from opwright.graph.node import OPS, Node
 

@@ -17,7 +17,7 @@ from opwright.graph.elementwise import cast
 from opwright.graph.node import OPS, Node
 from opwright.graph.promotion import NUMPY
 from opwright.ops.define import ELEMENTWISE, Array
-from opwright.ops.reduction import REAL_ONLY, REDUCTIONS
+from opwright.ops.reduction import REDUCTIONS
 from opwright.transforms.op import fused, op
 from opwright.transforms.pullback import vjp
 
@@ -166,14 +166,14 @@ def supported_types(name: str) -> Sequence[dtypes.DType]:
     if name not in OPS:
         forward = supported_types(forward_name(name))
         return [dtype for dtype in forward if dtype.is_inexact] or dtypes.FLOATING
-    if name not in ELEMENTWISE:
-        return dtypes.ALL if name in REAL_ONLY else dtypes.WITH_COMPLEX
-    record, arity, _ = ELEMENTWISE[name]
+    if name not in (*ELEMENTWISE, *REDUCTIONS, "argmax", "argmin"):  # the others move or multiply elements
+        return dtypes.WITH_COMPLEX
+    function, arity = ELEMENTWISE[name][:2] if name in ELEMENTWISE else (OPS[name], 1)
 
     def accepts(dtype: dtypes.DType) -> bool:
         try:
             with context.tracing(context.Trace(NUMPY, traced.unboxed)):
-                return record(*[Node("input", (1,), dtype)] * arity) is not None
+                return function(*[Node("input", (1,), dtype)] * arity) is not None
         except TypeError:
             return False
 

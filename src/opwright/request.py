@@ -17,8 +17,7 @@ from opwright.graph.recording import OUT, Recording, record, written_to
 from opwright.hosts.host import Host, Plan, Work
 from opwright.hosts.numpy import NUMPY
 from opwright.kernels.nest import Buffer
-from opwright.kernels.packing import is_row_major
-from opwright.kernels.space import extremes
+from opwright.kernels.packing import extremes, is_row_major
 from opwright.overrides import is_contiguous
 from opwright.stages import plan_for
 

@@ -43,13 +43,6 @@ def plan_for(work: Work) -> Plan:
     return plan
 
 
-def _costly(order: Sequence[Node]) -> set[Node]:
-    """What a later stage should read rather than compute again."""
-    large = sizes.enlarged(order, {node for node in order if node.op == "external"})
-    states = {node for node in order if node.op == "state" and not sizes.is_short(node.args[0]) and node not in large}
-    return states | {node for node in order if node.op == "scatter" and node.args[2:] and not node.dtype.is_half}
-
-
 def _packed(work: Work, node: Node, array: Any) -> Any:
     """What an external function returned, with the layout that later stages were planned for."""
     array = work.host.adopt(work.op, array)
@@ -72,7 +65,7 @@ class _StagedPlan:
         self._buffers = list(work.inputs)
         self._slots = {node: node.attr for node in order if node.op == "input" and node.attr != OUT}
         self._stages: list[_Stage] = []
-        costly = _costly(order)
+        costly = sizes.worth_keeping(order, {node for node in order if node.op == "external"})
         for node in order:
             if node.op == "external":
                 self._add_external(node, costly)

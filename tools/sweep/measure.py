@@ -67,8 +67,8 @@ def _peers(name):
     if importlib.util.find_spec("torch"):
         import torch
 
-        function = getattr(torch, name, None) or getattr(torch.nn.functional, name)
-        found["PyTorch"] = lambda *inputs: function(*map(torch.from_numpy, inputs)).numpy()
+        if function := getattr(torch, name, None) or getattr(torch.nn.functional, name, None):
+            found["PyTorch"] = lambda *inputs: function(*map(torch.from_numpy, inputs)).numpy()
     return found
 
 

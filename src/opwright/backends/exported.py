@@ -51,7 +51,7 @@ def _program(results: Sequence[Value], arguments: dict[Any, int]) -> plugin.Prog
 
 
 def exported(nest: Nest, numbers: Container[Buffer | None]) -> Exported:
-    kind, reducer, combine = nest.effect
+    kind, reducer, combine, _ = nest.effect
     assert kind != "compact"
     reads, writes = ([access.address(len(nest.extents)) for access in part] for part in (nest.reads, nest.writes))
     stages = (

@@ -2,7 +2,7 @@
 
 | op       | args                    | attr                                                          |
 |----------|-------------------------|---------------------------------------------------------------|
-| input    |                         | its position among the arguments                              |
+| input    |                         | its position among the arguments, or another label            |
 | constant |                         | the number in every element                                   |
 | blank    |                         | (zeros that are never written, since a scatter covers them)   |
 | iota     |                         |                                                               |
@@ -15,6 +15,8 @@
 | compact  | mask                    | which axis's coordinates of its true elements; None for all   |
 | external | operands                | the Python function that computes it from stored arrays       |
 | derived  | result, operands        | the `Rule` that differentiates the result                     |
+
+A node does not change, except that a gradient's own zeros become blank once its pieces cover them.
 """
 
 from __future__ import annotations
@@ -43,6 +45,10 @@ class Pick(NamedTuple):
     axis: int | None = None
     step: int = 1
     indirect: bool = False  # at the value of the next index array instead, where -1 is nowhere
+
+    @classmethod
+    def of_range(cls, taken: range, axis: int) -> Pick:
+        return cls(taken.start, axis, taken.step if len(taken) > 1 else 1)
 
     def span(self, shape: Shape) -> tuple[int, int]:
         """The least and the greatest position that a view of `shape` reads, if it is direct."""

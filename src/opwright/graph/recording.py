@@ -89,6 +89,10 @@ class Recording:
         """What every call computes. A check's values are needed only once it has failed."""
         return [*[output.node for output in self.outputs], *[check.bad for check in self.checks]]
 
+    def assembled(self, form: Any, arrays: Sequence[Any], operands: Sequence[Any]) -> Any:
+        """A call's result, from an array for each output."""
+        return assembled(form, dict(zip(self.outputs, arrays, strict=True)), operands)
+
     @property
     def fingerprint(self) -> Hashable:
         errors = [str(check.error((0,) * check.bad.ndim, 0)) for check in self.checks]  # each names its own op

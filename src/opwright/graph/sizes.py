@@ -89,3 +89,10 @@ def enlarged(order: Sequence[Node], stored: Container[Node]) -> set[Node]:
         else:
             costs[node] = cost
     return set(costs)
+
+
+def worth_keeping(order: Sequence[Node], stored: Container[Node]) -> set[Node]:
+    """What a later plan should read rather than compute again. A half type would be rounded on the way."""
+    large = enlarged(order, stored)
+    states = {node for node in order if node.op == "state" and not is_short(node.args[0]) and node not in large}
+    return states | {node for node in order if node.op == "scatter" and node.args[2:] and not node.dtype.is_half}

@@ -41,7 +41,7 @@ def _adds_a_piece(node: Node) -> bool:
     if node.attr[1] == "place" and base.args:  # that base may be unwritten where the piece goes
         return False
     return piece.ndim == node.ndim and all(
-        pick == Pick(pick.offset, axis) and (n == extent or extent - SMALL // 2 <= n > SMALL)
+        pick == Pick(pick.offset, axis) and (n == extent or (n > SMALL and extent - n <= SMALL // 2))
         for axis, (pick, n, extent) in enumerate(zip(node.attr[0], piece.shape, node.shape, strict=True))
     )
 

@@ -14,7 +14,7 @@ from opwright.backends.capabilities import Capabilities
 from opwright.graph.external import Destination
 from opwright.graph.node import Node
 from opwright.graph.promotion import Habit
-from opwright.graph.recording import Apply, Output, Recording, assembled
+from opwright.graph.recording import Apply, Output, Recording
 from opwright.hosts.host import Plan, Work
 from opwright.hosts.numpy import NUMPY
 from opwright.kernels.nest import Buffer
@@ -99,7 +99,7 @@ class ForeignHost:
 
 
 def result_of(work: Work, arrays: Sequence[Any], operands: Sequence[Any]) -> Any:
-    return assembled(work.form, dict(zip(work.recording.outputs, arrays, strict=True)), operands)
+    return work.recording.assembled(work.form, arrays, operands)
 
 
 @functools.cache

@@ -17,6 +17,7 @@ from opwright.graph.recording import Apply, Output, Recording
 from opwright.kernels.job import Job, job_for
 from opwright.kernels.nest import Buffer
 from opwright.kernels.split import split_complex
+from opwright.kernels.unread import without_unread
 
 
 class Plan(Protocol):
@@ -75,8 +76,8 @@ class Work:
     def job(self) -> Job:
         job = job_for(self.recording, self.inputs, self.out, self.whole)
         for buffer in list(job.arrays.values())[: self.packed]:
-            buffer.lay_out(range(len(buffer.shape)))
-        return job._replace(nests=split_complex(job.nests))
+            buffer.lay_out()
+        return job._replace(nests=list(map(without_unread, split_complex(job.nests))))
 
     @property
     def uses_complex(self) -> bool:

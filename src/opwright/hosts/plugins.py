@@ -18,9 +18,9 @@ from opwright.hosts.host import Plan, Work
 from opwright.hosts.numpy import NUMPY
 from opwright.kernels.group import group
 from opwright.kernels.nest import Buffer
-from opwright.kernels.packing import row_major
+from opwright.kernels.packing import extremes, row_major
+from opwright.kernels.passed import number_buffers
 from opwright.kernels.printer import spell_nest
-from opwright.kernels.space import extremes
 from opwright.maths.scalar import rounded
 
 
@@ -92,8 +92,7 @@ class _PluginPlan:
         self._work, self._host = work, host
         # In this order, every check comes before the first write to `out`.
         self._nests = list(dict.fromkeys(nest for kernel in group(work.job.nests) for nest in kernel.nests))
-        read = [buffer for nest in self._nests for buffer in nest.buffers]
-        numbers = {buffer for buffer in read if buffer.role == "input" and buffer.position in work.numbers}
+        numbers = number_buffers(self._nests, work.numbers)
         self._steps = [exported(nest, numbers) for nest in self._nests]
         self._uses = Counter(buffer for step in self._steps for buffer in step.buffers)
         self.types = {instruction.dtype for step in self._steps for instruction in step.kernel.body.instructions}

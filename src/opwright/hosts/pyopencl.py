@@ -16,7 +16,7 @@ from opwright.graph.external import Destination
 from opwright.hosts.gpu import GpuHost
 from opwright.hosts.numpy import NUMPY
 from opwright.kernels.nest import Buffer
-from opwright.kernels.space import extremes
+from opwright.kernels.packing import extremes
 
 
 class PyOpenCLHost(GpuHost):

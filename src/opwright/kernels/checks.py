@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opwright.kernels.nest import Access, Index, Nest
+from opwright.kernels.nest import Access, Index, Nest, renumbered
 from opwright.maths.scalar import Value, walk
 
 _MOST_FAULTS = 256  # the same objects let later caches recognise a nest
@@ -27,17 +27,13 @@ def _same_elements(wanted: Access, check: Nest, read: Access, nest: Nest) -> boo
 
 def _visits_everywhere(nest: Nest, position: int) -> bool:
     """A scatter looks only at the indices of an update that it skips."""
-    values = nest.values[1:] if nest.effect.kind == "scatter" else nest.values
+    values = nest.scatter_indices or nest.values
     return any(value.op == "load" and value.attr == position for value in walk(values))
 
 
 @functools.lru_cache(maxsize=_MOST_FAULTS)
 def _renumbered(fault: Value, read: int, numbers: tuple[tuple[int, int], ...]) -> Value:
-    moved: dict[Value, Value] = {}
-    for value in walk([fault]):
-        attr = read if value.op == "load" else dict(numbers)[value.attr] if value.op == "number" else value.attr
-        moved[value] = Value(value.op, value.dtype, tuple([moved[arg] for arg in value.args]), attr)
-    return moved[fault]
+    return renumbered([fault], lambda _: read, dict(numbers).__getitem__)[0]
 
 
 def _with_check(nest: Nest, check: Nest, read: int) -> Nest:

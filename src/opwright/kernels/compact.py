@@ -19,7 +19,7 @@ from opwright.maths.scalar import Value
 def counted_buffer(node: Node, position: int) -> Buffer:
     shape = node.shape if node.attr is not None else (*node.shape, node.args[0].ndim)
     buffer = Buffer(shape, INT64, None, "result", position, counted=True)
-    buffer.lay_out(range(len(shape)))
+    buffer.lay_out()
     return buffer
 
 
@@ -38,9 +38,9 @@ def lower_compact(inputs: Sequence[Buffer], results: Sequence[tuple[Node, Buffer
     """The nest that would store the mask becomes the compact nest."""
     (mask,) = results[0][0].args
     stored = Buffer(mask.shape, BOOL)
-    stored.lay_out(range(mask.ndim))
+    stored.lay_out()
     *earlier, nest = lower(inputs, [(mask, stored)], [], whole=True)
-    strides = nest.writes[0].address(len(nest.extents)).strides
+    strides = nest.strides(nest.writes[0])
     reads, numbers = [*nest.reads, Access(None, (Index(0, tuple(enumerate(strides))),))], list(nest.numbers)
     coordinates = _coordinates(Value("position", INT64, (), len(nest.reads)), mask.shape, numbers)
     values, writes = list(nest.values), []

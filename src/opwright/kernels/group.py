@@ -49,7 +49,7 @@ class Kernel:
     written: set[Buffer] = field(default_factory=set)
 
     def note(self, nest: Nest) -> None:
-        for access in (*nest.reads, *nest.writes):
+        for access in nest.accesses:
             if access.buffer:
                 plain = _runs(access, nest.extents)
                 found = {shared: plain[axis] for shared, axis in self.axes[nest].items() if axis in plain}
@@ -88,9 +88,7 @@ def _smallest_kernel(nest: Nest, producers: dict[Buffer, Nest], position: dict[N
 def _spans_a_nest(buffer: Buffer, part: Kernel) -> bool:
     """Whether sharing `buffer` saves a pass over as much data as one of the part's nests has."""
     return buffer.recomputed or any(
-        access.buffer is buffer and nest.large_axes <= access.axes
-        for nest in part.nests
-        for access in (*nest.reads, *nest.writes)
+        access.buffer is buffer and nest.large_axes <= access.axes for nest in part.nests for access in nest.accesses
     )
 
 

@@ -57,5 +57,5 @@ def job_for(recording: Recording, inputs: Sequence[Buffer], out: Buffer | None, 
     lay_out(nests)
     for buffer in arrays.values():
         if buffer.strides is None:  # it is empty, so no nest writes it
-            buffer.lay_out(range(len(buffer.shape)))
+            buffer.lay_out()
     return Job(nests, len(inputs), arrays)

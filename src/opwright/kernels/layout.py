@@ -20,7 +20,7 @@ def _memory_order(nest: Nest) -> tuple[int, ...]:
     rank, large = len(nest.extents), nest.large_axes
     if rank < 2:
         return tuple(range(rank))
-    strides = [access.address(rank).strides for access in _laid_out([*nest.reads, *nest.writes])]
+    strides = [access.address(rank).strides for access in _laid_out(nest.accesses)]
     strides.sort(key=lambda steps: -sum(steps[axis] != 0 for axis in large))
     order: list[int] = []
     for axis in range(rank):
@@ -37,7 +37,7 @@ def _memory_order(nest: Nest) -> tuple[int, ...]:
 
 def _in_rows(nest: Nest) -> list[Buffer]:
     """The buffers that a nest moves through together with the short rows that it finds by index."""
-    accesses = (*nest.reads, *nest.writes)
+    accesses = nest.accesses
     rows = {axis for access in accesses if access.indirect for axis, _ in access.indices[-1].terms}
     rows = {axis for axis in rows if LEAST_ROW <= nest.extents[axis] <= SMALL}
     return [access.buffer for access in accesses if access.buffer and rows and rows & access.axes]
@@ -87,6 +87,6 @@ def lay_out(nests: Sequence[Nest]) -> None:
             buffer = write.buffer
             if buffer and buffer.strides is None:
                 if buffer in scattered:  # an index should find its row in one piece
-                    buffer.lay_out(range(len(buffer.shape)))
+                    buffer.lay_out()
                 else:
                     buffer.lay_out(_dimension_order(nest, write, buffer, () if buffer in in_rows else awkward))

@@ -22,9 +22,18 @@ class Loops:
     reads: list[Address]
     writes: list[Address]
 
+    @property
+    def addresses(self) -> list[Address]:
+        return self.reads + self.writes
+
+    @property
+    def meeting(self) -> list[tuple[int | None, int]]:
+        """The kernel's number and the extent of each reduced axis."""
+        return list(itertools.compress(zip(self.shared, self.extents, strict=True), self.reduced))
+
 
 def _addresses(nest: Nest) -> list[Address]:
-    return [access.address(len(nest.extents)) for access in (*nest.reads, *nest.writes)]
+    return [access.address(len(nest.extents)) for access in nest.accesses]
 
 
 def _order(nest: Nest) -> list[int]:

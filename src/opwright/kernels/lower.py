@@ -146,7 +146,7 @@ class _NestBuilder:
         source = node.args[0]
         if source.op == "input" and is_row_major(buffer := self._buffers[source][0]):
             alias = replace(buffer, shape=node.shape)
-            alias.lay_out(range(node.ndim))
+            alias.lay_out()
             self._buffers[node] = [alias]
             return self.load(alias, point)
         mapped = [_ZERO] * source.ndim

@@ -12,15 +12,15 @@ A nest's values are scalar IR with three more leaves, none of which holds a size
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from opwright.dtypes import DType
 from opwright.graph.node import Shape
 from opwright.graph.reducer import Reducer
 from opwright.graph.sizes import SMALL
-from opwright.maths.scalar import Value
+from opwright.maths.scalar import Rewriter, Value, walk
 
 
 @dataclass(eq=False)
@@ -40,17 +40,17 @@ class Buffer:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def lay_out(self, order: Sequence[int]) -> None:
-        """Pack the dimensions with the first of `order` outermost."""
-        strides, stride = [0] * len(order), self.dtype.itemsize
-        for dimension in reversed(order):
+    def lay_out(self, order: Sequence[int] = ()) -> None:
+        """Pack the dimensions with the first of `order` outermost, or else by rows."""
+        strides, stride = [0] * len(self.shape), self.dtype.itemsize
+        for dimension in reversed(order or range(len(self.shape))):
             strides[dimension] = stride
             stride *= max(self.shape[dimension], 1)
         self.strides = tuple(strides)
 
 
 class Index(NamedTuple):
-    """offset + the sum of coefficient * axis. While lowering, an int64 `Value` can stand for an axis."""
+    """offset + the sum of coefficient * axis."""
 
     offset: int = 0
     terms: tuple[tuple[int, int], ...] = ()  # (axis, coefficient)
@@ -62,6 +62,11 @@ class Access(NamedTuple):
     buffer: Buffer | None  # without one, the only index is itself the value
     indices: tuple[Index, ...]
     indirect: tuple[tuple[int, int], ...] = ()  # (dimension, coefficient) of each index known only at run time
+
+    @classmethod
+    def whole(cls, buffer: Buffer) -> Access:
+        """For a nest with the buffer's own axes."""
+        return cls(buffer, tuple([Index(0, ((axis, 1),)) for axis in range(len(buffer.shape))]))
 
     def plain_axis(self, dimension: int, extents: Sequence[int] | None) -> int | None:
         """The axis that runs once over a dimension, or with `extents` over the whole, if that is all of its index."""
@@ -109,7 +114,8 @@ class Effect(NamedTuple):
 
     kind: Literal["store", "reduce", "scatter", "require", "compact"]
     reducer: Reducer | None = None
-    combine: str = ""
+    combine: str = ""  # for a scatter, a key of `COMBINE`
+    phase: str = ""  # which pass of a compact nest, once a backend has split it
 
 
 @dataclass(eq=False)
@@ -131,9 +137,21 @@ class Nest:
     def large_axes(self) -> set[int]:
         return {axis for axis, extent in enumerate(self.extents) if extent > SMALL}
 
+    @property
+    def accesses(self) -> list[Access]:
+        return self.reads + self.writes
+
+    @property
+    def scatter_indices(self) -> tuple[Value, ...]:
+        return self.values[1:] if self.effect.kind == "scatter" else ()
+
+    def strides(self, access: Access) -> tuple[int, ...]:
+        """In bytes, along each axis."""
+        return access.address(len(self.extents)).strides
+
     def go_together(self, axis: int, other: int) -> bool:
         """Whether the reduction and each access have both axes or neither, so that the two may merge."""
-        groups = [self.reduced, *[access.axes for access in (*self.reads, *self.writes)]]
+        groups = [self.reduced, *[access.axes for access in self.accesses]]
         return all((axis in axes) == (other in axes) for axes in groups)
 
     @property
@@ -142,4 +160,16 @@ class Nest:
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [access.buffer for access in (*self.reads, *self.writes) if access.buffer]
+        return [access.buffer for access in self.accesses if access.buffer]
+
+
+def renumbered(
+    values: Sequence[Value], read: Callable[[Any], Any], number: Callable[[int], int] = lambda same: same
+) -> tuple[Value, ...]:
+    """The values with other names for their reads and their numbers, and with equal nodes shared."""
+    names = {"load": read, "position": read, "number": number}
+    moved: dict[Value, Value] = {}
+    for value in walk(values):
+        attr = names[value.op](value.attr) if value.op in names else value.attr
+        moved[value] = Value(value.op, value.dtype, tuple([moved[arg] for arg in value.args]), attr)
+    return tuple(map(Rewriter(), [moved[value] for value in values]))

@@ -1,4 +1,4 @@
-"""Buffers that are packed by rows."""
+"""How a buffer lies in memory."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from opwright.kernels.nest import Buffer
 
 def row_major(buffer: Buffer) -> Buffer:
     packed = replace(buffer, swapped=False)
-    packed.lay_out(range(len(buffer.shape)))
+    packed.lay_out()
     return packed
 
 
@@ -20,3 +20,9 @@ def is_row_major(buffer: Buffer) -> bool:
             return not buffer.nbytes
         packed *= extent
     return True
+
+
+def extremes(buffer: Buffer, first: int) -> tuple[int, int]:
+    """Where its bytes begin and end, if its first element is at `first`."""
+    reaches = [stride * (extent - 1) for stride, extent in zip(buffer.strides or (), buffer.shape, strict=True)]
+    return first + sum(min(r, 0) for r in reaches), first + sum(max(r, 0) for r in reaches) + buffer.dtype.itemsize

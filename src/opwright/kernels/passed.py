@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 
 from opwright.dtypes import FLOAT32, FLOAT64
-from opwright.kernels.nest import Address, Buffer
+from opwright.kernels.nest import Address, Buffer, Nest
 from opwright.maths.scalar import Rewriter, Value
 
 
@@ -22,3 +22,7 @@ def passer(reads: Sequence[Address], numbers: Container[Buffer | None]) -> Rewri
         return Value("passed", FLOAT32, (), value.args[0].attr) if narrows and value.args[0].op == "passed" else None
 
     return Rewriter(rule)
+
+
+def number_buffers(nests: Sequence[Nest], positions: Container[int]) -> set[Buffer]:
+    return {b for nest in nests for b in nest.buffers if b.role == "input" and b.position in positions}

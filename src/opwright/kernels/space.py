@@ -7,12 +7,6 @@ from collections.abc import Iterable, Sequence
 from opwright.kernels.nest import Buffer
 
 
-def extremes(buffer: Buffer, first: int) -> tuple[int, int]:
-    """Where its bytes begin and end, if its first element is at `first`."""
-    reaches = [stride * (extent - 1) for stride, extent in zip(buffer.strides or (), buffer.shape, strict=True)]
-    return first + sum(min(r, 0) for r in reaches), first + sum(max(r, 0) for r in reaches) + buffer.dtype.itemsize
-
-
 class Space:
     """Hands out offsets, and takes them back for buffers of the same size."""
 

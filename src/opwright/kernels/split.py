@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from opwright.graph.elementwise import Elementwise
-from opwright.kernels.nest import Access, Buffer, Index, Nest
+from opwright.kernels.nest import Access, Buffer, Index, Nest, renumbered
 from opwright.maths.pairs import Pair
 from opwright.maths.scalar import Rewriter, Value, constant, select, walk
 
@@ -113,13 +113,8 @@ class _Splitter:
 
     def _nest(self, nest: Nest, values: Sequence[Value], writes: Sequence[Access]) -> Nest:
         used = sorted({value.attr for value in walk(values) if value.op in ("load", "position")})
-
-        def numbered(value: Value) -> Value | None:
-            is_read = value.op in ("load", "position") and isinstance(value.attr, tuple)
-            return Value(value.op, value.dtype, value.args, used.index(value.attr)) if is_read else None
-
         reads = [self._accesses(nest.reads[read])[part] for read, part in used]
-        return replace(nest, values=tuple(map(Rewriter(numbered), values)), reads=reads, writes=[*writes])
+        return replace(nest, values=renumbered(values, used.index), reads=reads, writes=[*writes])
 
     def __call__(self, nest: Nest) -> list[Nest]:
         order = walk(nest.values)

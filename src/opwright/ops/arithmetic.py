@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -209,3 +210,9 @@ def where(condition: Array, x: Array, y: Array, *, out: Array | None = None, acc
 def astype(x: Array, dtype: Any, *, out: Array | None = None, accumulate: bool = False) -> Array:
     """x converted, with one rounding. Floats become integers towards zero, and NaN becomes 0."""
     return _astype.call((dtype,), out, accumulate, x)
+
+
+def as_divisor(size: Node) -> Node:
+    """A modulus or a norm, such that a gradient that is divided by it is 0 at 0."""
+    divisor: Node = where(OPS["equal"](size, 0), math.inf, size)
+    return divisor

@@ -18,7 +18,7 @@ from opwright.maths.exact import is_beyond
 from opwright.maths.pairs import Pair
 from opwright.maths.scalar import Value, select
 from opwright.ops import exponential
-from opwright.ops.arithmetic import abs, conj, gate, imag, real, square, where
+from opwright.ops.arithmetic import abs, as_divisor, conj, gate, imag, real, square, where
 from opwright.ops.define import ELEMENTWISE, helper
 from opwright.ops.logic import equal
 from opwright.ops.reducers import scaled_product
@@ -43,20 +43,14 @@ _RECORDS["real"].for_complex(lambda z: z.re, 0, types=_giving_real)
 _RECORDS["imag"].for_complex(lambda z: z.im, 0, lambda t, _, z: -times_i(cast(t, z.dtype)), types=_giving_real)
 
 
-def _nonzero_size(size: Node) -> Node:
-    """As for a real number, the gradients of abs and sign at 0 are 0."""
-    divisor: Node = where(equal(size, 0), math.inf, size)
-    return divisor
-
-
 _RECORDS["abs"].for_complex(
     pairs.modulus,
     16,
-    lambda t, size, z: t * from_parts(real(z) / _nonzero_size(size), -imag(z) / _nonzero_size(size)),
+    lambda t, size, z: t * from_parts(real(z) / as_divisor(size), -imag(z) / as_divisor(size)),
     types=_giving_real,
 )
 _RECORDS["sign"].for_complex(
-    pairs.sign, 32, lambda t, unit, z: times_i(unit) * (imag(conj(unit) * t) / _nonzero_size(abs(z))), is_symmetric=True
+    pairs.sign, 32, lambda t, unit, z: times_i(unit) * (imag(conj(unit) * t) / as_divisor(abs(z))), is_symmetric=True
 )
 
 _RECORDS["equal"].for_complex(lambda a, b: a.re.eq(b.re) & a.im.eq(b.im), 3)

@@ -12,7 +12,8 @@ from typing import Any
 from opwright.dtypes import BOOL, FLOAT32
 from opwright.entry import builtin, entry
 from opwright.graph import context, shapes
-from opwright.graph.differentiate import Cotangent, Rule, Tangents, derived, unbroadcast
+from opwright.graph.cotangents import Cotangent, unbroadcast
+from opwright.graph.differentiate import Rule, Tangents, derived, sum_of
 from opwright.graph.elementwise import cast
 from opwright.graph.external import destination, external
 from opwright.graph.node import OPS, Node, Pick, walk
@@ -35,11 +36,9 @@ def host_product(a: Node, b: Node) -> Node:
     """a @ b for stacks of matrices of one rank and one floating type that is not a half type."""
     shape = (*shapes.broadcast_shapes("matmul", [a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1])
 
-    def tangent(_: Node, tangents: Tangents) -> Node:
+    def tangent(_: Node, tangents: Tangents) -> Node | None:
         ta, tb = tangents
-        left, right = None if ta is None else host_product(ta, b), None if tb is None else host_product(a, tb)
-        both: Node = left if right is None else right if left is None else left + right  # type: ignore[assignment]
-        return both
+        return sum_of([None if ta is None else host_product(ta, b), None if tb is None else host_product(a, tb)])
 
     def shares(ct: Node, a: Node, b: Node) -> list[Node]:
         return [host_product(ct, _swapped(b)), host_product(_swapped(a), ct)]

@@ -56,7 +56,11 @@ def unary(
     takes_result: bool = False,
     keeps_zeros: bool = False,
 ) -> Callable[[Callable[[Value], Value]], Unary]:
-    """`derivative(t, result, x)` is t times the slope."""
+    """`derivative(t, result, x)` is t times the slope.
+
+    With `takes_result`, the gradient kernel by name is given the result alone. It passes NaN as x, so x may only refine
+    what the result decides. See `Elementwise` for the rest.
+    """
 
     def define(body: Callable[[Value], Value]) -> Unary:
         record = Elementwise(body.__name__, body, types, cost, [derivative], keeps_zeros)
@@ -64,7 +68,7 @@ def unary(
         entry = Entry(record.name, record, elementwise=True)
 
         def op(x: Array, *, out: Array | None = None, accumulate: bool = False) -> Array:
-            call = entry.call  # CPython looks for a method in vain, and slowly, if this is called in one step
+            call = entry.call
             return call((), out, accumulate, x)
 
         public: Unary = builtin(1)(like(op, body))

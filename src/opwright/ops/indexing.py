@@ -268,7 +268,7 @@ def _slices(op: str, ndim: int, axes: Any, starts: Any, ends: Any, strides: Any)
 
 def _sliced(x: Node, op: str, *lists: Any) -> Node:
     ranges = [range(n)[part] for n, part in zip(given(op, x).shape, _slices(op, x.ndim, *lists), strict=True)]
-    picks = [Pick(r.start, axis, r.step if len(r) > 1 else 1) for axis, r in enumerate(ranges)]
+    picks = [Pick.of_range(taken, axis) for axis, taken in enumerate(ranges)]
     return shapes.view(x, picks, tuple(map(len, ranges)))
 
 

@@ -140,7 +140,7 @@ def bitwise_invert(x: Value) -> Value:
 @unary(same(ALL, BOOL))
 def isnan(x: Value) -> Value:
     """Whether x is NaN."""
-    return x.ne(x)
+    return x.ne(x) if x.dtype.is_float else constant(False, BOOL)
 
 
 @unary(same(ALL, BOOL))

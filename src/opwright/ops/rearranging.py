@@ -178,7 +178,7 @@ def subscript(x: Node, key: Any) -> Node:
         axis, extent = len(picks), x.shape[len(picks)]
         if isinstance(item, slice):
             chosen = range(extent)[item]
-            picks.append(Pick(chosen.start, len(shape), chosen.step if len(chosen) > 1 else 1))
+            picks.append(Pick.of_range(chosen, len(shape)))
             shape.append(len(chosen))
         elif isinstance(item, Node):
             picks.append(Pick(indirect=True))

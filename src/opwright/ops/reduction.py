@@ -12,14 +12,14 @@ from opwright.dtypes import BOOL, INT32, INT64, DType
 from opwright.entry import Entry, builtin
 from opwright.graph import context, shapes
 from opwright.graph.differentiate import Rule, derived, with_tangent
-from opwright.graph.elementwise import cast, from_parts, given, refuse_complex, rounded
+from opwright.graph.elementwise import cast, from_parts, given, rounded
 from opwright.graph.node import OPS, Node
 from opwright.graph.reducer import Reducer
 from opwright.graph.sizes import SMALL
 from opwright.maths import scalar
 from opwright.maths.scalar import Value
 from opwright.ops import reducers
-from opwright.ops.arithmetic import gate, imag, real, square, where
+from opwright.ops.arithmetic import as_divisor, gate, imag, real, square
 from opwright.ops.define import Array, helper, like
 from opwright.ops.logic import equal, isnan
 
@@ -28,7 +28,6 @@ AxisArgument: TypeAlias = int | Sequence[int] | None
 Body: TypeAlias = Callable[..., Node]  # (x, axes) -> the result, with the reduced axes kept
 
 REDUCTIONS: dict[str, Callable[[DType], DType]] = {}  # the result's type for each
-REAL_ONLY = {"max", "min", "argmax", "argmin", "logsumexp", "softmax", "log_softmax"}
 
 
 class Reduction(Protocol):
@@ -57,8 +56,6 @@ def filled(x: Node, axes: Axes, number: float) -> Node:
 def reduce(op: str, body: Body, x: Node, axis: Any, keepdims: Any, dtype: Any) -> Node:
     """Check the arguments, and run `body` in the more precise of the input's and the result's type."""
     axes = shapes.checked_axes(op, axis, given(op, x).ndim)
-    if x.dtype.is_complex and op in REAL_ONLY:
-        refuse_complex(op, x.dtype)
     natural = REDUCTIONS[op](x.dtype)
     wanted = natural if dtype is None else dtypes.parse(op, dtype)
     if natural is BOOL and wanted is not BOOL:
@@ -273,6 +270,4 @@ def norm(x: Node, axes: Axes) -> Node:
         return filled(x, axes, 0)
     x = OPS["abs"](x) if x.dtype.is_complex else x
     binade, squares, _ = reducers.SQUARES(axes, x)
-    return with_tangent(
-        _root(binade, squares), x, lambda t, size: total(t * (x / where(equal(size, 0), math.inf, size)), axes)
-    )
+    return with_tangent(_root(binade, squares), x, lambda t, size: total(t * (x / as_divisor(size)), axes))

@@ -10,7 +10,7 @@ from opwright.entry import Entry, builtin
 from opwright.graph import context, shapes
 from opwright.graph.context import Check
 from opwright.graph.differentiate import Rule, derived, with_tangent
-from opwright.graph.elementwise import cast, given
+from opwright.graph.elementwise import cast, given, refuse_complex
 from opwright.graph.node import Node
 from opwright.maths import exp, log
 from opwright.maths.scalar import Value, greater, select
@@ -21,7 +21,7 @@ from opwright.ops.exponential import exp as exponential
 from opwright.ops.exponential import log as logarithm
 from opwright.ops.exponential import log1p
 from opwright.ops.logic import equal
-from opwright.ops.reduction import REDUCTIONS, Axes, AxisArgument, count, filled, quotient_type, reduce, total
+from opwright.ops.reduction import REDUCTIONS, Axes, AxisArgument, Body, count, filled, quotient_type, reduce, total
 
 
 def _below_peak(x: Value, peak: Value) -> Value:
@@ -100,9 +100,15 @@ def _or_zero(tangent: Node | None) -> Any:
     return 0 if tangent is None else tangent
 
 
+def _of_reals(op: str, body: Body, x: Node, *options: Any) -> Node:
+    if given(op, x).dtype.is_complex:
+        refuse_complex(op, x.dtype)
+    return reduce(op, body, x, *options)
+
+
 def _any_logsumexp(x: Node, b: Node | None, axis: Any, keepdims: Any, dtype: Any) -> Node:
     if b is None:
-        return reduce("logsumexp", _logsumexp, x, axis, keepdims, dtype)
+        return _of_reals("logsumexp", _logsumexp, x, axis, keepdims, dtype)
     context.current().checks.append(Check(b < 0, b, _negative_weight))
     shape = shapes.broadcast_shapes("logsumexp", [given("logsumexp", x).shape, b.shape])
 
@@ -110,7 +116,7 @@ def _any_logsumexp(x: Node, b: Node | None, axis: Any, keepdims: Any, dtype: Any
         return _weighted(x, shapes.broadcast_to(cast(b, x.dtype), shape), axes)
 
     both = shapes.broadcast_to(cast(x, context.habit().common([x, b])), shape)
-    return reduce("logsumexp", body, both, axis, keepdims, dtype)
+    return _of_reals("logsumexp", body, both, axis, keepdims, dtype)
 
 
 def _softmax(x: Node, axes: Axes) -> Node:
@@ -130,8 +136,8 @@ def _log_softmax(x: Node, axes: Axes) -> Node:
 
 REDUCTIONS.update(logsumexp=quotient_type, softmax=quotient_type, log_softmax=quotient_type)
 _logsumexp_entry = Entry("logsumexp", _any_logsumexp)
-_softmax_entry = Entry("softmax", lambda x, axis, dtype: reduce("softmax", _softmax, x, axis, True, dtype))
-_log_entry = Entry("log_softmax", lambda x, axis, dtype: reduce("log_softmax", _log_softmax, x, axis, True, dtype))
+_softmax_entry = Entry("softmax", lambda x, axis, dtype: _of_reals("softmax", _softmax, x, axis, True, dtype))
+_log_entry = Entry("log_softmax", lambda x, axis, dtype: _of_reals("log_softmax", _log_softmax, x, axis, True, dtype))
 
 
 @builtin(1)

@@ -7,8 +7,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opwright.backends.cpu import launches, tiling
-from opwright.backends.cpu.launches import Launches, Sum, TileVariable, Variable
+from opwright.backends.cpu import launches, loading, tiling
+from opwright.backends.cpu.arguments import Sum, TileVariable, Variable
+from opwright.backends.cpu.launches import Launches
 from opwright.backends.cpu.tiling import Cut
 from opwright.graph.recording import Apply, Operand, Output
 from opwright.kernels.job import Job
@@ -64,7 +65,7 @@ def _launch(launch: launches.Launch, operands: int, captured: Sequence[int], fla
             for variable, coefficient in argument.terms
             if coefficient
         ]
-        words += (library[launches.ENTRY], len(arguments), len(terms))
+        words += (library[loading.ENTRY], len(arguments), len(terms))
         words += [argument.constant for argument in arguments]
         words += [word for term in terms for word in term]
     words[Launch.WORDS] = len(words)

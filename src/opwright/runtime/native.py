@@ -11,7 +11,8 @@ from opwright.backends.cpu import jit
 from opwright.runtime.interpreter import METH_FASTCALL, Functions, numpy_symbols, python_api
 
 _ALLOCATOR = ("pool_allocate", "pool_allocate_zeros", "pool_resize", "pool_release")
-_EXPORTS = ("dispatch", "run", "guards_hold", "run_plan", "pool_empty", "start_afresh", *_ALLOCATOR)
+_METHODS = ("dispatch", "run", "guards_hold")
+_EXPORTS = (*_METHODS, "pool_empty", "start_afresh", *_ALLOCATOR)
 
 
 class _Handler(ctypes.Structure):
@@ -46,7 +47,7 @@ class Runtime:
         self._handler.functions[:] = [library[name] for name in _ALLOCATOR]
         new_capsule = python_api("PyCapsule_New", thing, pointer, ctypes.c_char_p, pointer)
         self._capsule.value = new_capsule(ctypes.addressof(self._handler), self._capsule_name, None)
-        self.bind = Functions(library, dict.fromkeys(_EXPORTS[:3], METH_FASTCALL)).bind
+        self.bind = Functions(library, dict.fromkeys(_METHODS, METH_FASTCALL)).bind
         self.run = self.bind("run", None)
         self.release_address = library["pool_release"]
         self.empty_pool = ctypes.PYFUNCTYPE(None)(library["pool_empty"])

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opwright.backends.cpu import jit, launches
+from opwright.backends.cpu import jit, launches, loading
 from opwright.backends.cpu.target import host_target
 from opwright.kernels.job import Job
 from opwright.kernels.nest import Buffer
@@ -58,5 +58,5 @@ class CpuPlan:
                 if code:
                     from opwright.backends.cpu import emit
 
-                    lines += [program.text, jit.assembly(emit.module_for(program, target, launches.ENTRY), target)]
+                    lines += [program.text, jit.assembly(emit.module_for(program, target, loading.ENTRY), target)]
         return "\n".join(lines)

@@ -11,13 +11,13 @@ from typing import Any
 from llvmlite import ir
 
 from opwright.backends.cpu.code import Cell, Code, Word
+from opwright.backends.cpu.target import LINE
 from opwright.backends.cpu.vectors import I32, I64, VOID
 
 MOST_BYTES = 520 << 20
 # Small buffers have a shelf of their own, so that a burst of them does not push out the large ones.
 LARGE_BYTES = 32 << 10
 _MOST_LARGE, _MOST_SMALL = 64, 16
-_LINE = 64
 _HUGE_PAGE_BYTES = 4 << 20  # where NumPy also starts to ask for huge pages
 _PAGE = 4096
 # Other large arrays start near the beginning of a page. A store just ahead of a load, modulo the page size,
@@ -68,7 +68,7 @@ def _allocate(code: Code) -> None:
         spare = shelf[_IDLE + position][_CAPACITY] - size
         with code.when(spare.below((size >> 2) + 1)):
             code.give(_take(code, shelf, position))
-    period = code.select(size < LARGE_BYTES, _LINE, _PAGE)
+    period = code.select(size < LARGE_BYTES, LINE, _PAGE)
     allocation = Cell(code, code.call("malloc", size + period + 16))
     with code.when(allocation.value.eq(0)):
         code.call("pool_empty")

@@ -28,7 +28,7 @@ _PLACES_THREADS = sys.platform == "linux"
 
 # The gate counts the workers inside in its low bits, and the jobs so far in its high bits.
 _OPEN, _NEXT_JOB = 1 << 16, 1 << 17
-_LINE = 16  # words; neighbouring cache lines are fetched in pairs
+_LINE_PAIR = 16  # words; neighbouring cache lines are fetched in pairs
 
 
 class _Crew(IntEnum):
@@ -37,11 +37,11 @@ class _Crew(IntEnum):
     THREADS = 2
     CALLER_CPU = 3
     GUESTS = 4  # the borrowed threads that have arrived
-    BUSY = _LINE
-    STARTED = _LINE + 1
-    MAIN_THREAD = _LINE + 2
-    LAST_SKIPPED = _LINE + 3  # when a job last did without a sleeping worker
-    SIZE = 2 * _LINE  # a `_Member` for each thread follows, the caller's first
+    BUSY = _LINE_PAIR
+    STARTED = _LINE_PAIR + 1
+    MAIN_THREAD = _LINE_PAIR + 2
+    LAST_SKIPPED = _LINE_PAIR + 3  # when a job last did without a sleeping worker
+    SIZE = 2 * _LINE_PAIR  # a `_Member` for each thread follows, the caller's first
 
 
 class _Member(IntEnum):
@@ -58,7 +58,7 @@ def _field(base: Word, position: int) -> Word:
 
 
 def _member(code: Code, thread: Word) -> Word:
-    return _field(code.symbol("crew"), _Crew.SIZE) + thread * (8 * _LINE)
+    return _field(code.symbol("crew"), _Crew.SIZE) + thread * (8 * _LINE_PAIR)
 
 
 def _spin(code: Code, spins: Cell) -> None:
@@ -246,13 +246,13 @@ def _share(code: Code) -> None:
 
 def _start_afresh(code: Code) -> None:
     """start_afresh(main thread): a new process has no workers, even if it is a fork of one that had."""
-    code.call("memset", code.symbol("crew"), 0, 8 * (_Crew.SIZE + MOST_THREADS * _LINE))
+    code.call("memset", code.symbol("crew"), 0, 8 * (_Crew.SIZE + MOST_THREADS * _LINE_PAIR))
     code.symbol("crew")[_Crew.MAIN_THREAD] = code.args[0]
     code.give(0)
 
 
 def define(module: Any) -> None:
-    zeroed_words(module, "crew", _Crew.SIZE + MOST_THREADS * _LINE)
+    zeroed_words(module, "crew", _Crew.SIZE + MOST_THREADS * _LINE_PAIR)
     _work(Code(module, "work", 3))
     _worker(Code(module, "worker", 1))
     _wake(Code(module, "wake", 2))

@@ -10,9 +10,11 @@ import numpy as np
 
 from opwright import dtypes
 from opwright.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, UINT64, DType
+from opwright.graph.elementwise import floating
 from opwright.graph.node import OPS
 from opwright.hosts.foreign import ForeignHost
 from opwright.ops.define import ELEMENTWISE
+from opwright.ops.reduction import REDUCTIONS
 from opwright.placement import to_numpy
 from opwright.registry import kernel, supported_types
 from opwright.testing.accuracy import sample, ulp_error
@@ -88,8 +90,7 @@ def _elementwise() -> Iterator[Case]:
 
     for name, (record, arity, _) in ELEMENTWISE.items():
         for dtype in supported_types(name):
-            is_real_function = record.cost > 8 and name not in ("pow", "floor_divide", "remainder")
-            if dtype.is_float or (dtype in _WHOLE_TYPES and not is_real_function and name != "divide"):
+            if dtype.is_float or (dtype in _WHOLE_TYPES and record.types is not floating and name != "divide"):
                 yield case(name, name, OPS[name], dtype, arity)
         if arity == 1 and any(record.partials) and name != "gelu":
             yield case(name, f"{name}_grad", kernel(f"{name}_grad"), FLOAT32, 2)
@@ -130,7 +131,7 @@ def _reductions() -> Iterator[Case]:
             yield _checked(
                 f"{name} {shape} {axis}", FLOAT32, OPS[name], _arrays(FLOAT32, shape), axis=axis, checks=checks
             )
-    for name in ("sum", "mean", "var", "prod", "max", "min", "argmax", "argmin", "any", "all", "norm", "log_softmax"):
+    for name in [name for name in (*REDUCTIONS, "argmax", "argmin") if name not in ("logsumexp", "softmax")]:
         for dtype in (FLOAT64, FLOAT32, BFLOAT16, *[INT32] * (name not in ("mean", "var", "norm", "log_softmax"))):
             checks = ("gradients",) * (dtype is not BFLOAT16)
             for axis in (0, 1):

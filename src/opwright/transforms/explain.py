@@ -8,8 +8,7 @@ from typing import Any
 from opwright import hosts
 from opwright.request import Request, is_bare
 from opwright.transforms.function import bound_positionally, call_on_nodes, unpacked
-from opwright.transforms.gradients import name_of
-from opwright.transforms.record import array_parameters, record_of
+from opwright.transforms.record import array_parameters, name_of, record_of
 
 
 def explain(f: Callable[..., Any], *args: Any, code: bool = False, **attributes: Any) -> str:

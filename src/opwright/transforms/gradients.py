@@ -14,11 +14,7 @@ from opwright.graph.node import Node
 from opwright.request import NUMBERS
 from opwright.transforms.function import Attributes, FunctionEntry, Layout, Transform, packed, result_nodes
 from opwright.transforms.op import callable_for
-from opwright.transforms.record import array_parameters, record_of
-
-
-def name_of(function: Any) -> str:
-    return str(getattr(function, "__name__", type(function).__name__))
+from opwright.transforms.record import array_parameters, name_of, record_of
 
 
 def _taking_anything(function: Callable[..., Any], /, *args: Any, **attributes: Any) -> Any:

@@ -16,7 +16,7 @@ from opwright.graph.differentiate import Rule, Tangents, alias, derived, differe
 from opwright.graph.node import Node, walk
 from opwright.ops.define import like
 from opwright.transforms.function import Attributes, FunctionEntry, Layout, call_on_nodes, packed
-from opwright.transforms.record import Record, array_parameters, record_of
+from opwright.transforms.record import Record, array_parameters, name_of, record_of
 
 
 class Op(Protocol):
@@ -155,7 +155,7 @@ def fused(function: Callable[..., Any], arrays: int | None) -> Op:
     """Positional arguments after the first `arrays` are fixed at compile time too."""
     if not callable(function):
         raise TypeError(f"op: it decorates a function, but got {type(function).__name__}")
-    name = getattr(function, "__name__", type(function).__name__)
+    name = name_of(function)
     rules: dict[str, Callable[..., Any]] = {}
 
     def transform(

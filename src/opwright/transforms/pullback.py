@@ -41,14 +41,10 @@ def _cotangent_leaves(results: trees.Structure, floating: Sequence[bool], cotang
 def _saved(outputs: Sequence[Node], gradients: Sequence[Node], probes: Sequence[Node]) -> list[Node]:
     """What the backward pass reads: inputs, results, and what is costly and small. It recomputes the rest."""
     order = walk(outputs)
-    large = sizes.enlarged(order, outputs)
     kept = {node for node in outputs if node.args and not node.dtype.is_half}  # a half result has been rounded
-    for node in order:
-        long = node.op == "state" and not sizes.is_short(node.args[0]) and node not in large
-        scattered = node.op == "scatter" and node.attr[1] != "place" and not node.dtype.is_half
-        is_narrowed = node.dtype.part.itemsize == 8 and spellings.host_is("jax")  # so it cannot be one of its arrays
-        if ((long or scattered) and not is_narrowed) or node.op == "external":
-            kept.add(node)
+    kept |= {node for node in order if node.op == "external"}
+    widest = 4 if spellings.host_is("jax") else 8  # bytes; JAX would narrow its arrays
+    kept |= {node for node in sizes.worth_keeping(order, outputs) if node.dtype.part.itemsize <= widest}
     reached = walk(gradients, lambda node: () if node in kept else node.args)
     return [node for node in reached if node in kept or (node.op == "input" and node not in probes)]
 

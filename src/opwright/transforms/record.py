@@ -30,3 +30,7 @@ def record_of(function: Any) -> Record | None:
     if isinstance(record, Record) and record.function is function:
         return record
     return None if array_parameters(function) is None else Record(function)
+
+
+def name_of(function: Any) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))

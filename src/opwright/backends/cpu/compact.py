@@ -8,7 +8,6 @@ from opwright.backends.cpu import bits
 from opwright.backends.cpu.code import Cell, Word
 from opwright.backends.cpu.frame import Frame
 from opwright.backends.cpu.maps import Map
-from opwright.backends.cpu.memory import Span
 
 _BATCH = 2048  # its list of positions stays in the first-level cache
 _LINE_OF_RESULTS = 8  # of int64; only from a multiple of it can stores bypass the cache
@@ -37,17 +36,14 @@ def _write(frame: Frame, store: Callable[[Word], None]) -> None:
         with frame.emit.scope():
             frame.restart([listed, first + start, marks, counts, *moved])
             head = code.min(count, (code.word(0) - rank.value) & (_LINE_OF_RESULTS - 1))
-            lanes = frame.program.lanes
-            with code.range(0, head, lanes) as position:  # noqa: SIM117
-                with frame.moved(0, position, span=Span(lanes, code.min(head - position, lanes))):
-                    store(position)
+            frame.steps(head, store, frame.program.lanes, 0)
             with frame.moved(0, head, binds=False):
                 frame.vector_loop(count - head, store)
         rank.value += count
 
 
 def run(frame: Frame) -> None:
-    if frame.program.effect.combine == "mark":
+    if frame.program.effect.phase == "mark":
         _mark(frame)
     else:
         _write(frame, (stores := Map(frame)).step)

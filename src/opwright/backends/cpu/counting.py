@@ -12,12 +12,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from opwright.backends.cpu.schedule import Scheduled, schedule
+from opwright.backends.cpu.program import Scheduled
+from opwright.backends.cpu.schedule import schedule
 from opwright.backends.cpu.target import host_target
 from opwright.backends.cpu.tiling import Cut, Tiling, nanoseconds
 from opwright.dtypes import BOOL, FLOAT64, INT64, UINT16, UINT64
 from opwright.kernels.loops import Loops
-from opwright.kernels.nest import Access, Address, Buffer, Effect, Index, Nest
+from opwright.kernels.nest import Access, Address, Buffer, Effect, Nest
 from opwright.maths.scalar import Rewriter, Value, fma
 
 _GRAIN = 4096  # points; a tile has a multiple of it, so that no two share a line of marks
@@ -26,7 +27,7 @@ _MOST_TILE = 64 * _GRAIN
 _NS_PER_COLUMN = 0.05  # for each point, if about a third of them are kept
 
 
-class Pass(NamedTuple):
+class Phase(NamedTuple):
     scheduled: Scheduled
     tiling: Tiling
     per_tile: dict[Buffer | None, int]  # how far the streams that do not follow the points move from tile to tile
@@ -34,7 +35,7 @@ class Pass(NamedTuple):
 
 def _step_by_rows(read: Access, nest: Nest) -> int | None:
     """The one stride with which a read goes through all points in row-major order, if it is 0 or an element."""
-    strides, rows = (access.address(len(nest.extents)).strides for access in (read, nest.reads[-1]))
+    strides, rows = (nest.strides(access) for access in (read, nest.reads[-1]))
     steps = (0, read.buffer.dtype.itemsize) if read.buffer and not read.indirect else ()
     return next((step for step in steps if strides == tuple([step * stride for stride in rows])), None)
 
@@ -45,8 +46,8 @@ def with_packed_mask(nests: Sequence[Nest]) -> list[Nest]:
     if all(_step_by_rows(read, nest) is not None for read in nest.reads[:-1]):
         return list(nests)
     mask = Buffer(nest.extents, BOOL)
-    mask.lay_out(range(len(nest.extents)))
-    whole = Access(mask, tuple([Index(0, ((axis, 1),)) for axis in range(len(nest.extents))]))
+    mask.lay_out()
+    whole = Access.whole(mask)
     store = replace(nest, effect=Effect("store"), values=nest.values[:1], reads=nest.reads[:-1], writes=[whole])
     values = (Value("load", BOOL, (), 0), *nest.values[1:])
     return [*earlier, store, replace(nest, values=values, reads=[whole, nest.reads[-1]], cost=0)]
@@ -54,7 +55,7 @@ def with_packed_mask(nests: Sequence[Nest]) -> list[Nest]:
 
 def _from_list(value: Value) -> Value | None:
     """A point's number is its batch's plus an entry of a list. No vector instruction divides integers."""
-    if value.op == "position" and value.attr != "batch":
+    if value.op == "position" and value.attr != "batch":  # the mark keeps it from being replaced in turn
         return Value("load", UINT16, (), 0).to(INT64) + Value("position", INT64, (), "batch")
     if value.op == "div" and value.dtype is INT64:  # exact below 2**50, and so many marks could not be allocated
         dividend, inverse = value.args[0].to(FLOAT64), 1 / value.args[1].to(FLOAT64)
@@ -62,7 +63,7 @@ def _from_list(value: Value) -> Value | None:
     return None
 
 
-def passes(nest: Nest) -> tuple[Pass, Pass, Buffer]:
+def phases(nest: Nest) -> tuple[Phase, Phase, Buffer]:
     """And the buffer of the tiles' counts."""
     size, rank = math.prod(nest.extents), len(nest.extents)
     tile = min(_GRAIN * max(size // (_TILES * _GRAIN), 2), _MOST_TILE)
@@ -72,7 +73,7 @@ def passes(nest: Nest) -> tuple[Pass, Pass, Buffer]:
     per_tile: dict[Buffer | None, int] = {marks: tile // 8, counts: 8}
 
     def scheduled(name: str, values: Sequence[Value], reads: list[Address], writes: list[Address]) -> Scheduled:
-        part = replace(nest, effect=Effect("compact", None, name), values=tuple(values))
+        part = replace(nest, effect=Effect("compact", phase=name), values=tuple(values))
         part.writes = nest.writes if name == "write" else []
         return schedule(Loops(part, [size], [False], [0], reads, writes), host_target())
 
@@ -85,8 +86,8 @@ def passes(nest: Nest) -> tuple[Pass, Pass, Buffer]:
     writes = [Address(a.buffer, a.offset, a.indirect, ()) for a in (write.address(rank) for write in nest.writes)]
     write = scheduled("write", list(values), reads, writes)
     return (
-        Pass(mark, Tiling(cuts, nanoseconds(mark), False), per_tile),
-        Pass(
+        Phase(mark, Tiling(cuts, nanoseconds(mark), False), per_tile),
+        Phase(
             write,
             Tiling(cuts, size * _NS_PER_COLUMN * max(len(writes), 1), False),
             {**per_tile, None: tile, **dict.fromkeys(nest.written, 0)},

@@ -11,8 +11,8 @@ from opwright.backends.cpu import compact, rows
 from opwright.backends.cpu.code import Code
 from opwright.backends.cpu.frame import Frame
 from opwright.backends.cpu.maps import Map
+from opwright.backends.cpu.program import Program
 from opwright.backends.cpu.scatter import Scatter
-from opwright.backends.cpu.schedule import Program
 from opwright.backends.cpu.target import Target
 
 _SCHEDULES: dict[str, Callable[[Frame], None]] = {

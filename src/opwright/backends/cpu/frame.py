@@ -11,11 +11,11 @@ from llvmlite import ir
 
 from opwright.backends.cpu import primitives, vectors
 from opwright.backends.cpu.code import Cell, Code, Number, Word
-from opwright.backends.cpu.memory import LINE, Memory, Span, to_next_line
-from opwright.backends.cpu.schedule import Place, Program
+from opwright.backends.cpu.memory import Memory, Span, to_next_line
+from opwright.backends.cpu.program import LONG_ROW, Place, Program
 from opwright.backends.cpu.status import Status
 from opwright.backends.cpu.tables import Tables
-from opwright.backends.cpu.target import Target
+from opwright.backends.cpu.target import LINE, Target
 from opwright.backends.cpu.vectors import Register
 from opwright.dtypes import INT32, INT64, UINT64, DType
 from opwright.kernels.dependence import bit_mask, dependence
@@ -27,7 +27,7 @@ _MOST_ROWS_AHEAD = 32
 _PREFETCHED_BYTES = 1024  # of a row; by its end the hardware has noticed the stream
 UNCACHED_BYTES = 24 << 20  # about what the last-level cache holds
 AHEAD_BYTES = 4096  # in a stream: enough to cover the latency of memory
-LEAST_ALIGNED = 512  # elements in a row for which one more masked step pays
+
 
 Loop: TypeAlias = Callable[[Callable[[Word], None]], None]  # it runs a body, which is given the position
 
@@ -154,6 +154,12 @@ class Frame:
             yield
         self.addresses, self.bound, self.span = outer
 
+    @contextmanager
+    def batches(self, axis: int, extent: Word, size: Number, binds: bool = False) -> Iterator[tuple[Word, Word]]:
+        """A loop that moves to the start of each, and gives that and its length."""
+        with self.code.filled_range(0, extent, size) as start, self.moved(axis, start, binds):
+            yield start, self.code.min(extent - start, size)
+
     def jump_of(self, stream: int, indices: Sequence[Value]) -> Value:
         """How far indirect indices move an address."""
         return self._jumps.setdefault((stream, *indices), Value("jump", INT64, tuple(indices), stream))
@@ -220,7 +226,7 @@ class Frame:
 
     def load_written(self, place: Place, jump: Number = 0) -> Register:
         stream, offset = place
-        reach = max(other.offset for copy in self.program.copies for other in copy.writes if other.stream == stream)
+        reach = max(other.offset for other in self.program.written if other.stream == stream)
         address, stride = self.addresses[stream] + jump, self.strides[stream][self.lane_axis]
         return self.memory.load(self.streams[stream], address, stride, offset, self.span, reach)
 
@@ -337,7 +343,7 @@ class Frame:
             yield count
             return
         head = to_next_line(self.addresses[-1]) // (stream.dtype.itemsize * (stream.step or 1))
-        start, end = Cell(code, 0), Cell(code, code.select((count >= LEAST_ALIGNED) & head.ne(0), head, count))
+        start, end = Cell(code, 0), Cell(code, code.select((count >= LONG_ROW) & head.ne(0), head, count))
         with code.loop() as leave_if:
             with self.moved(self.rank - 1, start.value, binds=False):
                 yield end.value - start.value

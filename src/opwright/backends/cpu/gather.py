@@ -38,11 +38,10 @@ class Gather:
 
     def in_blocks(self, loops: Callable[[Word, Word], None]) -> None:
         """`loops(rows, columns)` runs through the rows that have been found."""
-        frame, code, extent = self.frame, self.frame.code, self.frame.extents[-2]
+        frame = self.frame
 
-        def blocks(_: object) -> None:
-            with code.filled_range(0, extent, _ROWS) as start, frame.moved(self.axis, start, binds=False):
-                self.rows = code.min(extent - start, _ROWS)
+        def blocks(positions: object) -> None:
+            with frame.batches(self.axis, frame.extents[-2], _ROWS) as (_, self.rows):
                 with frame.lanes_along_second_axis():
                     frame.steps(self.rows, self._find, _LANES, 0)
                 with frame.unchecked():

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 
 from opwright.backends.cpu.code import Number, Word
 from opwright.backends.cpu.frame import Frame
-from opwright.backends.cpu.memory import Span
-from opwright.backends.cpu.schedule import plain_stream
+from opwright.backends.cpu.program import plain_stream
 from opwright.backends.cpu.vectors import Register
 from opwright.maths.scalar import Value
 
@@ -19,12 +18,11 @@ class Handover:
 
     def put(self, first: Number, lanes: int) -> None:
         for value, stack in self._stacks.items():
-            address, found = stack + first * value.dtype.itemsize, {0: self._frame.emit(value)}
-            self._frame.memory.store(plain_stream(value.dtype, 1), address, address, found, Span(lanes))
+            address = stack + first * value.dtype.itemsize
+            self._frame.memory.store_packed(plain_stream(value.dtype), address, self._frame.emit(value), lanes)
 
     def of_row(self, value: Value, row: Word) -> Register:
-        address = self._stacks[value] + row * value.dtype.itemsize
-        return self._frame.memory.load(plain_stream(value.dtype, 0), address, address, 0, Span(1))
+        return self._frame.memory.load_one(plain_stream(value.dtype), self._stacks[value] + row * value.dtype.itemsize)
 
     def take(self, row: Word) -> None:
         self._frame.emit.known.update({value: self.of_row(value, row) for value in self._stacks})

@@ -7,16 +7,17 @@ from contextlib import contextmanager
 
 from opwright.backends.cpu import staging, vectors
 from opwright.backends.cpu.code import Number, Word
-from opwright.backends.cpu.frame import AHEAD_BYTES, LEAST_ALIGNED, UNCACHED_BYTES, Frame
+from opwright.backends.cpu.frame import AHEAD_BYTES, UNCACHED_BYTES, Frame
 from opwright.backends.cpu.gather import Gather
-from opwright.backends.cpu.memory import LINE, to_next_line
-from opwright.backends.cpu.schedule import Stream
+from opwright.backends.cpu.memory import to_next_line
+from opwright.backends.cpu.program import LEAST_BATCH, LONG_ROW, Stream
+from opwright.backends.cpu.target import LINE
 from opwright.backends.cpu.vectors import VOID
 from opwright.dtypes import UINT8
 from opwright.graph.sizes import SMALL
 
 _ALONE = 2  # times as large, if there is no input of its size
-_BATCH_ELEMENTS = 2048  # at most, so that its lines stay in the first-level cache between steps
+_BATCH_ELEMENTS = LEAST_BATCH * LONG_ROW  # at most, so that its lines stay in the first-level cache between steps
 _COLLECTED_BYTES = 32 << 10
 _RECORD_BYTES = 8 * SMALL
 _MOST_AHEAD_BYTES = 64 << 10
@@ -55,7 +56,7 @@ class Map:
     def _is_apart(self) -> Word:
         """Whether no result replaces an operand. The two streams would then start within a record of each other."""
         frame, found = self.frame, self.code.word(1)
-        for written in {place.stream for copy in frame.program.copies for place in copy.writes}:
+        for written in {place.stream for place in frame.program.written}:
             for read in [read for read in frame.loaded if not frame.streams[read].indirect]:
                 distance = frame.addresses[read] - frame.addresses[written]
                 found &= (distance >= _RECORD_BYTES) | (distance <= -_RECORD_BYTES)
@@ -92,11 +93,10 @@ class Map:
 
     def _batches(self, rows: Word, count: Word) -> None:
         frame, code, axis = self.frame, self.code, self.frame.rank - 2
-        several = code.select(count < _BATCH_ELEMENTS // SMALL, SMALL, _BATCH_ELEMENTS // LEAST_ALIGNED)
-        several = code.select(count < LEAST_ALIGNED, several, 1)  # a long row is cut where its own lines start
+        several = code.select(count < _BATCH_ELEMENTS // SMALL, SMALL, LEAST_BATCH)
+        several = code.select(count < LONG_ROW, several, 1)  # a long row is cut where its own lines start
         size = code.word(_BATCH_ELEMENTS // SMALL) if frame.program.row else several
-        with code.filled_range(0, rows, size) as start, frame.moved(axis, start, binds=False):
-            batch = code.min(rows - start, size)
+        with frame.batches(axis, rows, size) as (start, batch):
             with code.when(self.prefetches & (size > 1)):
                 self._prefetch(size)
             if self.gather and not frame.program.row:  # short rows overlap by themselves
@@ -127,8 +127,8 @@ class Map:
     def _collected(self, rows: Word, count: Word) -> Iterator[None]:
         """Short rows seldom start a cache line. So those of a large result meet on the stack, and leave it together."""
         frame, code, number = self.frame, self.code, len(self.frame.streams) - 1
-        step, places = frame.streams[number].step or 0, {p for copy in frame.program.copies for p in copy.writes}
-        if not frame.target.is_x86 or places != {(number, offset) for offset in range(step)}:
+        step = frame.streams[number].step or 0
+        if not frame.target.is_x86 or frame.program.written != {(number, offset) for offset in range(step)}:
             yield
             return
         target, (*_, pitch, stride) = frame.addresses[number], frame.strides[number]

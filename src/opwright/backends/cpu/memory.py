@@ -11,12 +11,11 @@ from llvmlite import ir
 from opwright import dtypes
 from opwright.backends.cpu import vectors
 from opwright.backends.cpu.code import Code, Number, Variable, Word
-from opwright.backends.cpu.schedule import Stream
+from opwright.backends.cpu.program import Stream
+from opwright.backends.cpu.target import LINE
 from opwright.backends.cpu.transpose import unzipped, zipped
 from opwright.backends.cpu.vectors import I32, I64, POINTER, VOID, Register, bytes_of, call, opaque, shuffle, suffix
 from opwright.dtypes import BOOL, INT64, UINT8, UINT32, DType
-
-LINE = 64  # bytes in a cache line
 
 
 class Span(NamedTuple):
@@ -24,6 +23,10 @@ class Span(NamedTuple):
 
     width: int
     used: Number | None = None  # up to `width`; None is all of them
+
+    @property
+    def length(self) -> Number:
+        return self.width if self.used is None else self.used
 
 
 def to_next_line(address: Word) -> Word:
@@ -149,8 +152,7 @@ class Memory:
     def fields(self, stream: Stream, address: Word, record: int, span: Span, reach: int) -> list[Register]:
         """The elements at each offset of one record of a stream with gaps. Nothing past the offset `reach` is read."""
         dtype, width, step = _stored_type(stream), span.width, stream.step or 0
-        used: Number = width if span.used is None else span.used
-        count = (used - 1) * step + min(reach - record * step + 1, step)
+        count = (span.length - 1) * step + min(reach - record * step + 1, step)
         first = address + record * step * dtype.itemsize
         pieces = [
             self._run(first + start * dtype.itemsize, dtype, width, self._clamped(count - start, width))
@@ -179,11 +181,15 @@ class Memory:
         elif step == -1:
             lowest = address - (width - 1) * dtype.itemsize
             raw = self._reversed(self._masked_read("load", lowest.pointer, dtype, self._reversed(self.mask(span))))
-        elif step and span.used is not None:
-            raw = self._run(address, dtype, width, span.used)
         else:
-            raw = self._whole(address, dtype, width) if step else address.load(vectors.vector_type(dtype, 1))
+            raw = self._run(address, dtype, width, span.length) if step else address.load(vectors.vector_type(dtype, 1))
         return self._decoded(raw, stream)
+
+    def load_one(self, stream: Stream, address: Word, offset: int = 0) -> Register:
+        return self.load(stream._replace(step=0), address, self.code.word(0), offset, Span(1))
+
+    def store_packed(self, stream: Stream, address: Word, vector: Register, lanes: int, offset: int = 0) -> None:
+        self.store(stream._replace(step=int(lanes > 1)), address, self.code.word(0), {offset: vector}, Span(lanes))
 
     def _put_first(self, address: Word, raw: Register, count: Number) -> None:
         """Without mask registers a masked store is slow, or for short types missing, so two moves overlap."""
@@ -245,11 +251,11 @@ class Memory:
     ) -> None:
         """Store a vector at each offset. Aligned ones bypass the cache if `misfit` is 0 rather than 1."""
         size, width, step = _stored_type(stream).itemsize, span.width if stream.step != 0 else 1, stream.step
-        used: Number = width if span.used is None or step == 0 else span.used
+        used = 1 if step == 0 else span.length
         raws = {
             at: self._encoded(vectors.spread(self.builder, column, width), stream) for at, column in columns.items()
         }
-        if step == 1 and span.used is not None and list(raws) == [0]:
+        if step == 1 and span.used is not None and list(raws) == [0]:  # the count needs no clamping
             return self._put_first(address, raws[0], span.used)
         if step and sorted(raws) == list(range(step)):
             for i, piece in enumerate(zipped(self.builder, [raws[offset] for offset in range(step)])):

@@ -41,13 +41,14 @@ class Reduction:
         }
         self.sure = self._way(reducer.tile)
         self.guess = self._way(reducer.guess) if reducer.guess and frame.values[0][0].dtype.is_float else None
+        self.is_revisited = len((self.guess or self.sure).passes) > 1
         self.unguessed = Cell(frame.code, 0)
         self.types = [item.dtype for item in self.sure.states[0]]
         self.widest = frame.program.lanes * max(frame.program.registers, 1)
         # Rows along which the lanes run may be short, so a tile takes several if they meet in one state.
         self.is_stacked = self.along and frame.program.reduced[-2:-1] == (True,)
-        room = (self.widest + frame.program.lanes) * reducer.steps
-        self.kept = self._stacks(room)
+        self.keeps = [value for way in (self.sure, self.guess) if way for each in way.passes for value in each.keeps]
+        self.kept = {value: frame.code.stack(self._most_kept() * value.dtype.itemsize) for value in self.keeps}
 
     def _way(self, tile: Callable[..., State]) -> Way:
         frame, given = self.frame, iter(self.operands)
@@ -55,23 +56,20 @@ class Reduction:
         costly = {operand for operand, value in self.operands.items() if not self._is_plain_load(value)}
         return way_to(states, self.operands, costly)
 
-    def _stacks(self, room: int) -> dict[Value, Word]:
-        passes = [each for way in (self.sure, self.guess) if way for each in way.passes]
-        return {v: self.frame.code.stack(room * v.dtype.itemsize) for each in passes for v in each.keeps}
+    def _most_kept(self) -> int:
+        """Elements of an operand, between the passes over a tile."""
+        return (self.widest + self.frame.program.lanes) * self.reducer.steps
 
     def _is_plain_load(self, value: Value) -> bool:
         """Whether reading it again is as quick as reading a copy."""
         return self.along and value.op == "load" and not value.args and self.frame.streams[value.attr.stream].step == 1
 
     def run(self) -> None:
-        frame, code, steps = self.frame, self.frame.code, self.reducer.steps
+        frame, steps = self.frame, self.reducer.steps
         size = steps * (self.widest if self.along else 1)
-        self.rows = code.word(1)
 
         def tiles(seen: Word) -> None:
-            extent = frame.extents[self.axis]
-            with code.filled_range(0, extent, size) as start, frame.moved(self.axis, start, not self.sure.passes):
-                count = code.min(extent - start, size)
+            with frame.batches(self.axis, frame.extents[self.axis], size, not self.sure.passes) as (start, count):
                 if self.along:
                     self._tile(count, seen | start)
                 else:
@@ -81,8 +79,7 @@ class Reduction:
             seen = self._seen(positions)
             if not self.is_stacked:
                 return tiles(seen)
-            with code.filled_range(0, frame.extents[-2], most_rows) as start, frame.moved(self.axis - 1, start, False):
-                self.rows = code.min(frame.extents[-2] - start, most_rows)
+            with frame.batches(self.axis - 1, frame.extents[-2], most_rows) as (start, self.rows):
                 tiles(seen | start)
 
         most_rows = self._most_rows()
@@ -111,17 +108,16 @@ class Reduction:
         distance, code = strides[-2] * rows, self.frame.code
         if self.along:
             few = code.min(rows, code.word(AHEAD_BYTES) // (self.frame.extents[-1] * self.types[0].itemsize) + 1)
-            is_revisited = len((self.guess or self.sure).passes) > 1
-            distance = code.select(rows > 1, distance if is_revisited else strides[-2] * few, AHEAD_BYTES)
+            distance = code.select(rows > 1, distance if self.is_revisited else strides[-2] * few, AHEAD_BYTES)
         else:
             distance = code.select(distance < _MOST_AHEAD_BYTES, code.max(distance, AHEAD_BYTES), _AHEAD_IN_ROW_BYTES)
         return distance
 
     def _prefetch(self) -> None:
         frame = self.frame
-        written = {place.stream for copy in frame.program.copies for place in copy.writes}
+        written = {place.stream for place in frame.program.written}
         # A single pass is short enough to be slowed by lines that the cache had anyway.
-        with frame.code.when(frame.is_uncached | int(len((self.guess or self.sure).passes) > 1), likely=False):
+        with frame.code.when(frame.is_uncached | int(self.is_revisited), likely=False):
             for number, stream in enumerate(frame.streams):
                 if all(stream.moves[self.axis - self.is_stacked :]) and number not in written:
                     frame.prefetch_step(number, self.ahead[number])

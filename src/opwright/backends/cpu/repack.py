@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from opwright.graph.sizes import SMALL
 from opwright.kernels.layout import LEAST_ROW
-from opwright.kernels.nest import Access, Buffer, Effect, Index, Nest
+from opwright.kernels.nest import Access, Buffer, Effect, Nest
 from opwright.maths.scalar import Value, walk
 
 _LEAST_GATHERED = 2  # times each element, on average
@@ -19,16 +19,16 @@ Order = tuple[int, ...]  # of a buffer's dimensions, outermost first
 def _index_axes(nest: Nest) -> set[int]:
     """Those along which some index changes."""
     indices = [index for value in walk(nest.values) if value.op == "load" for index in value.args]
-    indices += nest.values[1:] if nest.effect.kind == "scatter" else ()
+    indices += nest.scatter_indices
     return {axis for value in walk(indices) if value.op in ("load", "position") for axis in nest.reads[value.attr].axes}
 
 
 def _row(nest: Nest) -> list[int]:
     """The axes of the rows that indices find, outermost first, if those are written in one piece."""
-    found = {axis for access in (*nest.reads, *nest.writes) if access.indirect for axis in access.axes}
+    found = {axis for access in nest.accesses if access.indirect for axis in access.axes}
     if not found or nest.effect.kind not in ("store", "scatter"):
         return []
-    strides = nest.writes[0].address(len(nest.extents)).strides
+    strides = nest.strides(nest.writes[0])
     row = sorted(found - _index_axes(nest), key=lambda axis: -abs(strides[axis]))
     is_innermost = row and abs(strides[row[-1]]) == min(map(abs, filter(None, strides)), default=0)
     return row if is_innermost and math.prod(nest.extents[axis] for axis in row) >= LEAST_ROW else []
@@ -39,22 +39,21 @@ def _likely_vector_axis(nest: Nest) -> int | None:
     large, accesses = nest.large_axes, [*nest.writes, *nest.reads]  # a write wins a tie
     rows = [access for access in accesses if access.indirect and access.axes & large]
     widest = max(rows or accesses, key=lambda access: len(access.axes & large), default=None)
-    strides = widest.address(len(nest.extents)).strides if widest else ()
+    strides = nest.strides(widest) if widest else ()
     return min([axis for axis in large if strides and strides[axis]], key=lambda a: abs(strides[a]), default=None)
 
 
 def _copy(source: Buffer, order: Order, by_tiles: bool) -> Nest:
     packed = Buffer(source.shape, source.dtype, recomputed=by_tiles)
     packed.lay_out(order)
-    index = tuple(Index(0, ((d, 1),)) for d in range(len(source.shape)))
     value = Value("load", source.dtype, (), 0)
-    reads, writes = [Access(source, index)], [Access(packed, index)]
+    reads, writes = [Access.whole(source)], [Access.whole(packed)]
     return Nest(source.shape, frozenset(), Effect("store"), (value,), reads, writes, order=order)
 
 
 def _continues(read: Access, nest: Nest, vector: int) -> bool:
     """Whether the axes that lie between a read's lanes will merge with the vector axis."""
-    strides = read.address(len(nest.extents)).strides
+    strides = nest.strides(read)
     between = [axis for axis, stride in enumerate(strides) if 0 < abs(stride) < abs(strides[vector])]
     return bool(between) and all(nest.go_together(axis, vector) for axis in between)
 
@@ -64,7 +63,7 @@ def _wanted(read: Access, buffer: Buffer, nest: Nest, inner: Sequence[int], flip
 
     With `flips`, a table is copied only if too few rows are taken from it.
     """
-    vector, size, strides = inner[-1], buffer.dtype.itemsize, read.address(len(nest.extents)).strides
+    vector, size, strides = inner[-1], buffer.dtype.itemsize, nest.strides(read)
     axes = [read.plain_axis(dimension, nest.extents) for dimension in range(len(buffer.shape))]
     if vector not in axes or abs(strides[vector]) <= size:
         return None

@@ -47,12 +47,18 @@ class _Rows(Reduction):
     with every row's total. The order of the terms is that of `Reduction`, so either gives the same bits.
     """
 
-    def __init__(self, frame: Frame) -> None:
-        super().__init__(frame)
-        self.lanes = frame.program.lanes
-        has_one_pass = len((self.guess or self.sure).passes) == 1 and not self.kept
-        self.longest = self.lanes * min(_MOST_VECTORS if has_one_pass else _MOST_REVISITED, self.reducer.steps)
-        self.kept = self._stacks(self.lanes * self.longest)
+    @property
+    def lanes(self) -> int:
+        return self.frame.program.lanes
+
+    @property
+    def longest(self) -> int:
+        """Of the rows that it takes."""
+        vectors_in_row = _MOST_REVISITED if self.is_revisited or self.keeps else _MOST_VECTORS
+        return self.lanes * min(vectors_in_row, self.reducer.steps)
+
+    def _most_kept(self) -> int:
+        return self.lanes * self.longest
 
     def run(self) -> None:
         frame, code, axis, lanes = self.frame, self.frame.code, self.axis - 1, self.lanes
@@ -107,10 +113,8 @@ def run(frame: Frame) -> None:
     if frame.program.second_axis < 0:
         return Reduction(frame).run()
     rows = _Rows(frame)
-    with frame.code.either((frame.extents[-1] <= rows.longest) & (frame.extents[-2] > rows.lanes // 4)) as (
-        short,
-        long,
-    ):
+    are_short = (frame.extents[-1] <= rows.longest) & (frame.extents[-2] > rows.lanes // 4)
+    with frame.code.either(are_short) as (short, long):
         with short, frame.emit.scope():
             rows.run()
         with long:

@@ -12,7 +12,7 @@ from opwright.backends.cpu import bits, vectors
 from opwright.backends.cpu.code import Cell, Variable, Word
 from opwright.backends.cpu.frame import Frame
 from opwright.backends.cpu.memory import Span
-from opwright.backends.cpu.schedule import plain_stream
+from opwright.backends.cpu.program import plain_stream
 from opwright.backends.cpu.vectors import Register
 from opwright.dtypes import INT64, UINT8
 from opwright.maths.combine import COMBINE
@@ -37,8 +37,7 @@ class Scatter:
         self.listed = self.code.stack(_BATCH * 2 + bits.SPARE_BYTES)
         self.updates = [self.code.stack(_BATCH * self.dtype.itemsize) for _ in frame.values if not self.by_rows]
         self.unsampled = Cell(self.code, 0)
-        self.single = frame.streams[self.stream]._replace(step=0)
-        self.packed = plain_stream(self.dtype, 1)
+        self.packed = plain_stream(self.dtype)
 
     def _combined(self, old: Register, update: Register) -> Register:
         name = self.frame.program.effect.combine
@@ -66,9 +65,8 @@ class Scatter:
             self._update_row(frame.scalar(frame.jump(self.stream, self.indices)), [])
 
     def _batches(self, outer: Sequence[Word]) -> None:
-        frame, code, extent = self.frame, self.code, self.frame.extents[self.axis]
-        with code.filled_range(0, extent, _BATCH) as start, frame.moved(self.axis, start, binds=False):
-            length = code.min(extent - start, _BATCH)
+        frame = self.frame
+        with frame.batches(self.axis, frame.extents[self.axis], _BATCH) as (_, length):
             self.bits.store(vectors.uniform(0, UINT8, _BATCH // 8))
             with frame.lanes_along_second_axis():
                 frame.steps(length, self._find, 8, 8 if frame.program.registers else 0)  # a byte of bits each
@@ -90,8 +88,9 @@ class Scatter:
         owned = builder.and_(self._owned(width), frame.memory.mask(frame.span))
         (self.bits + (position >> 3)).store(builder.bitcast(owned, vectors.I8))
         for updates, values in zip(self.updates, frame.values, strict=False):
-            size = self.code.word(self.dtype.itemsize)
-            frame.memory.store(self.packed, updates + position * size, size, {0: frame.emit(values[0])}, Span(width))
+            frame.memory.store_packed(
+                self.packed, updates + position * self.dtype.itemsize, frame.emit(values[0]), width
+            )
 
     def _list(self, marks: Word, length: Word) -> Word:
         return bits.list_set(self.code, self.frame.target, marks, length, self.listed)
@@ -107,15 +106,15 @@ class Scatter:
                 update(bits.position(self.listed, entry))
 
     def _updates_at(self, position: Word) -> list[Register]:
-        addresses = [updates + position * self.dtype.itemsize for updates in self.updates]
-        return [self.frame.memory.load(self.packed, address, address, 0, Span(1)) for address in addresses]
+        return [self.frame.memory.load_one(self.packed, each + position * self.dtype.itemsize) for each in self.updates]
 
     def _update_elements(self, jump: Word, change: Callable[[list[Register]], list[Register]]) -> None:
         memory, places = self.frame.memory, [copy.writes[0] for copy in self.frame.program.copies]
+        written = self.frame.streams[self.stream]
         targets = [(self.frame.addresses[stream] + jump, offset) for stream, offset in places]
-        old = [memory.load(self.single, address, jump, offset, Span(1)) for address, offset in targets]
+        old = [memory.load_one(written, address, offset) for address, offset in targets]
         for (address, offset), new in zip(targets, change(old), strict=True):
-            memory.store(self.single, address, jump, {offset: new}, Span(1))
+            memory.store_packed(written, address, new, 1, offset)
 
     def _elements(self, length: Word) -> None:
         def update(position: Word) -> None:

@@ -1,4 +1,4 @@
-"""Maps a nest's axes to lanes, and strips it of sizes so that one compiled function serves them all."""
+"""Chooses by cost how a nest's axes go onto the lanes, and makes its program."""
 
 from __future__ import annotations
 
@@ -7,28 +7,23 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import compress
-from typing import NamedTuple
 
+from opwright.backends.cpu.program import MOST_STAGED, Copy, Place, Program, Scheduled, Stream
 from opwright.backends.cpu.target import Target
-from opwright.dtypes import DType
 from opwright.graph.sizes import SMALL
 from opwright.kernels.dependence import bit_mask, dependence
 from opwright.kernels.loops import Loops
-from opwright.kernels.nest import Address, Effect
-from opwright.kernels.printer import spell_values
-from opwright.maths.scalar import Rewriter, Value
+from opwright.kernels.nest import Address, renumbered
+from opwright.maths.scalar import Value
 
 _MOST_BODIES = 1024  # lowering interns them, so a new shape or a repeated step finds its own here
 _MOST_UNROLLED_COST = 400  # instructions, which compile time limits
 _HEAVY = 150  # a body this long has enough independent work without a second vector, and is compiled once
 _LIGHT = 6  # a body this short is mostly loop overhead
+_MOST_MOVED = 8  # vectors loaded and stored for one register of results; more keep the CPU busy by themselves
 _LIGHT_FLAT_MAP = 50  # with no short rows and 32 registers, four chains of maths hide more latency than two
-_MOST_STAGED = 4  # streams
-STAGED_ROWS = 128  # in a block; shorter runs would leave memory waiting
-STAGED_ROW_BYTES = 1024  # of all streams together
-STAGE_BYTES = STAGED_ROWS * (STAGED_ROW_BYTES + 64 * _MOST_STAGED)  # with a line of padding for each
 
 # What a vector costs, in instructions
 _SHUFFLE = 1.5
@@ -37,78 +32,7 @@ _INDEXED = 3.0  # each lane of a gather or a scatter
 _STAGED = 6
 _ACROSS_LANES = 12  # combining the lanes of a reduction
 _FAR_APART = 256  # bytes between lanes, from which each also misses the cache more often
-_SHORT_ROW = 6  # starting a loop that runs once
-
-
-class Stream(NamedTuple):
-    """Memory that the loops move through; several loads or stores may be at fixed distances from it."""
-
-    dtype: DType | None  # None for a position
-    swapped: bool
-    step: int | None  # in elements along the vector axis; None unless it is -1, 0 or small
-    moves: tuple[bool, ...]  # along each axis
-    indirect: int
-    second_step: int | None = None  # as `step`, along the program's second axis
-    indexes_elements: bool = False  # whether its last indirect stride is one element
-    is_staged: bool = False  # whether blocks of it are transposed into the thread's scratch, where it has `step`
-
-
-def plain_stream(dtype: DType, step: int | None) -> Stream:
-    """For memory that a schedule keeps for itself."""
-    return Stream(dtype, False, step, (), 0)
-
-
-class Place(NamedTuple):
-    stream: int
-    offset: int  # in elements
-
-
-class Copy(NamedTuple):
-    """The nest's body at one point of the unrolled axes. A load's attribute is now a `Place`."""
-
-    values: tuple[Value, ...]
-    writes: tuple[Place, ...]
-    faults: tuple[Value, ...]  # the call fails if one is true
-
-
-@dataclass(frozen=True)
-class Program:
-    """The loops run outermost first, and the last is on lanes. A reduction's tiles take its last two, if reduced.
-
-    The arguments are: an extent for each axis; whether the written states hold earlier tiles; the size of the written
-    buffer if it may bypass the cache; that of the buffers that it reads through; whether indexed rows are worth
-    prefetching; the first destination and the number of destinations that this call owns; where its stages are; the
-    numbers; and for each stream its address, a stride for each axis along which it moves, and its indirect strides.
-    """
-
-    effect: Effect
-    reduced: tuple[bool, ...]
-    streams: tuple[Stream, ...]
-    copies: tuple[Copy, ...]
-    numbers: int
-    lanes: int  # in one register
-    registers: int  # in each step of the main loop; 0 if the masked loop does everything
-    row: int = 0  # the extent of the last axis, if it is compiled in
-    # On the lanes for a while: the last along which a scatter cannot update whole vectors; or that of the rows of a
-    # reduction or a gather
-    second_axis: int = -1
-    ends_early: bool = False  # whether its launch has nothing more to do once the one state is final
-
-    @property
-    def is_staged(self) -> bool:
-        return any(stream.is_staged for stream in self.streams)
-
-    @property
-    def text(self) -> str:
-        header = (self.effect, self.reduced, self.streams, self.numbers, self.lanes, self.registers)
-        body = spell_values([value for copy in self.copies for value in (*copy.values, *copy.faults)])
-        writes = [(copy.writes, len(copy.faults)) for copy in self.copies]
-        return f"{header} {self.row} {self.second_axis} {self.ends_early} {writes}\n{body}"
-
-
-class Scheduled(NamedTuple):
-    program: Program
-    loops: Loops  # in the program's order; its reads and then its writes are the program's streams
+_STARTING_A_ROW = 6  # starting a loop that runs once
 
 
 def _step(address: Address, axis: int) -> int | None:
@@ -147,7 +71,7 @@ class _Scheduler:
                 for index in value.args:
                     self.jumps[value.attr] |= self.masks[index]
         self.scatter_jumps = 0
-        for index in self.nest.values[1:] if self.nest.effect.kind == "scatter" else ():
+        for index in self.nest.scatter_indices:
             self.scatter_jumps |= self.masks[index]
 
     def lanes(self, axis: int) -> int:
@@ -175,7 +99,7 @@ class _Scheduler:
     def unrolled_axes(self, vector: int) -> list[int]:
         """Short axes whose elements lie between those of neighbouring lanes."""
         loops = self.loops
-        gapped = [a for a in (*loops.reads, *loops.writes) if (_step(a, vector) or 0) > 1]
+        gapped = [a for a in loops.addresses if (_step(a, vector) or 0) > 1]
         found: list[int] = []
         cost = self.nest.cost + 1
         for axis in reversed(range(len(loops.extents))):
@@ -215,9 +139,7 @@ class _Scheduler:
         extent, copies = loops.extents[axis], math.prod(loops.extents[a] for a in self.unrolled_axes(axis))
         reduces = self.nest.effect.kind == "reduce"
         cost: float = self.nest.cost
-        for i, (address, slow) in enumerate(
-            zip((*loops.reads, *loops.writes), self.is_lane_by_lane(axis), strict=True)
-        ):
+        for i, (address, slow) in enumerate(zip(loops.addresses, self.is_lane_by_lane(axis), strict=True)):
             is_write = i >= len(loops.reads)
             step = _step(address, axis) or 0
             together = copies * sum(other.buffer is address.buffer for other in loops.reads) if not is_write else copies
@@ -234,7 +156,7 @@ class _Scheduler:
         if extent > SMALL:
             return (cost + along * _ACROSS_LANES / 8) / lanes
         # A reduction across the lanes has its own loop inside this one.
-        start = 0 if self.is_fixed_row(axis) else _SHORT_ROW / 2 if reduces and not along else _SHORT_ROW
+        start = 0 if self.is_fixed_row(axis) else _STARTING_A_ROW / 2 if reduces and not along else _STARTING_A_ROW
         return (cost * math.ceil(extent / lanes) + start + along * _ACROSS_LANES) / extent
 
     def second_axis(self, order: Sequence[int]) -> int:
@@ -254,6 +176,19 @@ class _Scheduler:
             if gathers_rows or (kind == "reduce" and loops.reduced[vector] and not loops.reduced[rows])
             else -1
         )
+
+    def registers(self, order: Sequence[int], streams: Sequence[Stream], copies: int) -> int:
+        """How many a step of the main loop takes; see `Program`."""
+        nest, cost, has_many = self.nest, self.work(order[-1]) * copies, self.target.name == "avx512"
+        if cost > _HEAVY:
+            return 0
+        moved = sum([abs(stream.step or 1) for stream in streams if stream.step != 0])
+        if any(self.is_lane_by_lane(order[-1])) or moved > _MOST_MOVED:
+            return 1
+        if nest.effect.reducer and len(nest.values) > 1 and not has_many:  # 16 registers hold no more states
+            return 2
+        is_flat_map = nest.effect.kind == "store" and len(order) == 1 and len(nest.reads) == 1 and has_many
+        return 4 if cost <= (_LIGHT_FLAT_MAP if is_flat_map else _LIGHT) else 2
 
     def vector_axis(self) -> int:
         extents = self.loops.extents
@@ -286,20 +221,15 @@ def _cluster(addresses: Sequence[Address], share_indirect: bool) -> tuple[list[A
 
 @functools.lru_cache(maxsize=_MOST_BODIES)
 def _placed(values: tuple[Value, ...], faults: tuple[Value, ...], places: tuple[Place, ...]) -> list[tuple[Value, ...]]:
-    def placed(value: Value) -> Value | None:
-        if value.op not in ("load", "position") or isinstance(value.attr, Place):
-            return None
-        return Value(value.op, value.dtype, value.args, places[value.attr])
-
-    rewrite = Rewriter(placed)
-    return [tuple(map(rewrite, values)), tuple(map(rewrite, faults))]
+    placed = renumbered(values + faults, places.__getitem__)
+    return [placed[: len(values)], placed[len(values) :]]
 
 
 def _staged(reads: Sequence[Address], places: Sequence[Place]) -> list[int]:
     """The streams that cross the lanes along the last axis but one, and of which every byte is read."""
     crossing = [number for number, read in enumerate(reads) if _crosses(read, -1, -2)]
     offsets = {number: {place.offset for place in places if place.stream == number} for number in crossing}
-    return [n for n in crossing if offsets[n] == set(range(_step(reads[n], -2) or 0))][:_MOST_STAGED]
+    return [n for n in crossing if offsets[n] == set(range(_step(reads[n], -2) or 0))][:MOST_STAGED]
 
 
 def schedule(loops: Loops, target: Target, vector: int | None = None) -> Scheduled:
@@ -346,14 +276,7 @@ def schedule(loops: Loops, target: Target, vector: int | None = None) -> Schedul
     ]
     for number in _staged(reads, read_places) if crossing is not None else ():
         streams[number] = streams[number]._replace(step=_step(reads[number], -2), is_staged=True)
-    cost = scheduler.work(vector) * len(points)
-    vectors = sum([abs(stream.step or 1) for stream in streams if stream.step != 0])  # moved in a step of one register
-    one_register = any(scheduler.is_lane_by_lane(vector)) or vectors > 8
-    is_flat_map = nest.effect.kind == "store" and len(order) == 1 and len(nest.reads) == 1 and target.name == "avx512"
-    light = _LIGHT_FLAT_MAP if is_flat_map else _LIGHT
-    if nest.effect.reducer and len(nest.values) > 1 and target.name != "avx512":  # 16 registers hold no more states
-        light = 0
-    registers = 0 if cost > _HEAVY else 1 if one_register else 4 if cost <= light else 2
+    registers = scheduler.registers(order, streams, len(points))
     reduced = [loops.reduced[axis] for axis in order]
     copies = tuple(map(body, range(len(points))))
     lanes, row = scheduler.lanes(vector), loops.extents[vector] * scheduler.is_fixed_row(vector)

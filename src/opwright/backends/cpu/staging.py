@@ -8,8 +8,8 @@ from opwright import dtypes
 from opwright.backends.cpu import vectors
 from opwright.backends.cpu.code import Word
 from opwright.backends.cpu.frame import Frame
-from opwright.backends.cpu.memory import LINE
-from opwright.backends.cpu.schedule import STAGED_ROW_BYTES, STAGED_ROWS, Stream
+from opwright.backends.cpu.program import STAGED_ROW_BYTES, STAGED_ROWS, Stream
+from opwright.backends.cpu.target import LINE
 from opwright.backends.cpu.transpose import transposed
 
 _MOST_COLUMNS = 128
@@ -69,9 +69,8 @@ def in_blocks(frame: Frame, loops: Callable[[Word, Word], None]) -> None:
         loops(rows, columns)
         frame.strides = strides
 
-    def blocks(_: object) -> None:
-        with code.filled_range(0, rows, STAGED_ROWS) as row, frame.moved(axis, row, binds=False):  # noqa: SIM117
-            with code.filled_range(0, columns, width) as column, frame.moved(axis + 1, column, binds=False):
-                block(code.min(rows - row, STAGED_ROWS), code.min(columns - column, width))
+    def blocks(positions: object) -> None:
+        with frame.batches(axis, rows, STAGED_ROWS) as (_, high), frame.batches(axis + 1, columns, width) as (_, wide):
+            block(high, wide)
 
     frame.outer_loops(axis, blocks)

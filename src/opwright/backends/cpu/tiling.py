@@ -10,7 +10,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opwright.backends.cpu.schedule import STAGED_ROWS, Scheduled
+from opwright.backends.cpu.program import LEAST_BATCH, LONG_ROW, STAGED_ROWS, Scheduled
+from opwright.backends.cpu.target import LINE
 from opwright.graph.sizes import SMALL
 
 _NS_PER_INSTRUCTION = 0.25  # of a vector instruction
@@ -23,8 +24,6 @@ _NEIGHBOURS = 16  # in a long chain of nests, a buffer is mostly read within thi
 _LEAST_ALONG_LANES = 256  # elements; a multiple of every vector width
 _FEW_ALONG_LANES = 64  # enough where each element takes long, which leaves the threads more blocks
 _LEAST_ALONG_LINE = 16  # elements of an axis along which some access runs through a cache line
-_SHORT_ROW, _LEAST_ROWS = 512, 4  # a map starts such rows in batches
-_LINE = 64  # bytes
 _BLOCKS = 64  # enough to balance the threads of a large machine
 _FEW_BLOCKS = 8
 _LEAST_PER_PARTIAL_STATE = 256  # elements, so that merging the states costs little
@@ -84,10 +83,10 @@ def _least_tile(axis: int, nests: Sequence[Scheduled], times: Sequence[float]) -
             continue
         if own == len(loops.extents) - 2 and program.is_staged:
             least = max(least, STAGED_ROWS)
-        if own == len(loops.extents) - 2 > 0 and program.effect.kind == "store" and loops.extents[-1] < _SHORT_ROW:
-            least = max(least, _LEAST_ROWS)
-        addresses = zip(program.streams, (*loops.reads, *loops.writes), strict=True)
-        if any(s.dtype and 0 < abs(a.strides[own]) < min(abs(a.strides[-1]), _LINE // 2) for s, a in addresses):
+        if own == len(loops.extents) - 2 > 0 and program.effect.kind == "store" and loops.extents[-1] < LONG_ROW:
+            least = max(least, LEAST_BATCH)
+        addresses = zip(program.streams, loops.addresses, strict=True)
+        if any(s.dtype and 0 < abs(a.strides[own]) < min(abs(a.strides[-1]), LINE // 2) for s, a in addresses):
             least = max(least, _LEAST_ALONG_LINE)
         if reducer and loops.reduced[own] and own == len(loops.extents) - 2:
             least = max(least, min(reducer.steps, 16))
@@ -131,10 +130,10 @@ def _lie_apart(nests: Sequence[Scheduled]) -> bool:
 
 def tile(nests: Sequence[Scheduled]) -> Tiling:
     times = list(map(nanoseconds, nests))
-    total, last = sum(times), nests[times.index(max(times))].loops
+    total, slowest = sum(times), nests[times.index(max(times))].loops
     extents = {
         axis: extent
-        for axis, extent in zip(last.shared, last.extents, strict=True)
+        for axis, extent in zip(slowest.shared, slowest.extents, strict=True)
         if axis is not None and all(axis in loops.shared for _, loops in nests)
     }
     # Only buffers that are touched twice have to stay in cache.

@@ -32,7 +32,6 @@ def stored_name(dtype: DType) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Dialect:
-    name: str
     types: Mapping[str, str]
     macros: Mapping[str, str]
     header: str
@@ -52,7 +51,6 @@ class Dialect:
 _FLOAT16_CONVERSIONS = {(FLOAT16, FLOAT32): "widen_half", (FLOAT32, FLOAT16): "round_half"}
 
 CUDA = Dialect(
-    "cuda",
     _CUDA_TYPES,
     {
         # Room for four groups at once caps the registers; more groups would spill, and fewer hide too little latency.
@@ -83,7 +81,6 @@ CUDA = Dialect(
 CUDA_BEFORE_AMPERE = replace(CUDA, conversions=_FLOAT16_CONVERSIONS)
 
 OPENCL = Dialect(
-    "opencl",
     _OPENCL_TYPES,
     {
         "KERNEL(threads)": "__kernel __attribute__((reqd_work_group_size(threads, 1, 1))) void",

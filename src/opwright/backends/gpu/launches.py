@@ -20,10 +20,12 @@ from opwright.kernels.group import Kernel, group
 from opwright.kernels.loops import Loops, merged_loops
 from opwright.kernels.nest import Buffer, Nest
 from opwright.kernels.partials import merging_loops
+from opwright.kernels.passed import number_buffers
 from opwright.kernels.printer import spell_nest
 from opwright.kernels.space import Space
 
 _MOST_BUFFERS = 48  # OpenCL promises only 1,024 bytes of parameters
+_MOST_UNSPLIT = 64  # elements of a row for each thread; sharing out so few would not pay for the second launch
 _LEAST_THREADS = FULL // 16  # with fewer, splitting the rows gains more than reading them twice loses
 
 
@@ -47,7 +49,7 @@ def _in_step(nests: Sequence[Loops]) -> list[Rows] | None:
         found = [Rows(loops, [loops.shared.index(axis) for axis in kept]) for loops in nests]
         return found if 1 < max(rows.length for rows in found) <= SMALL else None
     size, longest = teams_for(found).size, max(rows.length for rows in found)
-    return found if found[0].count * size >= _LEAST_THREADS or longest <= 64 * size else None
+    return found if found[0].count * size >= _LEAST_THREADS or longest <= _MOST_UNSPLIT * size else None
 
 
 class _Planner:
@@ -97,7 +99,7 @@ class _Planner:
 
 
 def launches(dialect: Dialect, nests: Sequence[Nest], number_positions: Container[int]) -> Launches:
-    numbers = {b for nest in nests for b in nest.buffers if b.role == "input" and b.position in number_positions}
+    numbers = number_buffers(nests, number_positions)
     planner, arena = _Planner(dialect, numbers), Space()
     nests = [replace(n, order=tuple(sorted(n.order))) if n.effect.kind == "compact" else n for n in nests]
     steps = [launch for kernel in group(inlined(nests)) for launch in planner.kernel(kernel)]

@@ -53,7 +53,7 @@ class Rows(NamedTuple):
         loops, reducer = self.loops, self.loops.nest.effect.reducer
         most = min(reducer.steps, _TILE) if reducer else _TILE
         most = _power_of_two(min(most, _TILE_COST // (loops.nest.cost + 1)))
-        sizes = [a.buffer.dtype.itemsize for a in (*loops.reads, *loops.writes) if a.buffer and self.is_packed(a)]
+        sizes = [a.buffer.dtype.itemsize for a in loops.addresses if a.buffer and self.is_packed(a)]
         width = min(most, PIECE_BYTES // max(sizes, default=PIECE_BYTES))
         if self.inner and (extent := loops.extents[self.inner[-1]]) <= SMALL:
             width = math.gcd(width, extent)
@@ -88,7 +88,7 @@ def _is_across(rows: Rows) -> bool:
     """Also where all that is read along a row is the same for every row, so that one load serves a warp."""
     loops = rows.loops
     large = [[axis for axis in axes if loops.extents[axis] > SMALL] for axes in (rows.outer, rows.inner)]
-    addresses = [address for address in (*loops.reads, *loops.writes) if address.buffer]
+    addresses = [address for address in loops.addresses if address.buffer]
     both = any(all(any(a.strides[axis] for axis in axes) for axes in large) or a.indirect for a in addresses)
     return len(loops.extents) - 1 in rows.outer or (all(large) and not both)
 

@@ -75,8 +75,8 @@ class Source:
         self.line("}")
 
     @contextmanager
-    def loop(self, start: object, stop: object, step: object = 1, stem: str = "i") -> Iterator[str]:
-        counter = self.fresh(stem)
+    def loop(self, start: object, stop: object, step: object = 1) -> Iterator[str]:
+        counter = self.fresh("i")
         with self.block(f"for (i64 {counter} = {start}; {counter} < {stop}; {counter} += {step})"):
             yield counter
 

@@ -54,7 +54,7 @@ class _Pass:
     def _skew(self) -> str:
         """How far a row starts into a piece, if pieces are aligned in the array that is read or written first."""
         loops, source = self.body.loops, self.source
-        vectors = filter(self._is_vector, (*loops.reads, *loops.writes))
+        vectors = filter(self._is_vector, loops.addresses)
         lead = next((address for address in vectors if any(address.strides[axis] for axis in self.rows.outer)), None)
         if lead is None or len(self.rows.inner) != 1 or self.rows.length <= SMALL:
             return "0"

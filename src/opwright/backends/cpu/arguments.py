@@ -1,0 +1,132 @@
+"""The arguments of a compiled nest, as sums that the executor evaluates for each tile."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from opwright.backends.cpu.program import Program
+from opwright.backends.cpu.tiled import FAR_BYTES, OWNERS, TiledKernel
+from opwright.backends.cpu.tiling import Cut
+from opwright.graph.sizes import SMALL
+from opwright.kernels.loops import Loops
+from opwright.kernels.nest import Address, Buffer
+from opwright.kernels.space import Space
+
+_FAR_ROWS_BYTES = 6 << 20  # long rows come from the last-level cache fast enough
+
+
+class TileVariable(NamedTuple):
+    """Something about the current tile along one cut: its "start", "size", "chunk", or "step" within the chunk."""
+
+    cut: int
+    name: str
+
+
+# A buffer's address, a `TileVariable`, "arena" or "scratch" (the thread's own), or "length": of a flat plan or a count
+Variable: TypeAlias = Hashable
+
+
+class Sum(NamedTuple):
+    constant: int
+    terms: Sequence[tuple[Variable, int]] = ()
+
+
+def _is_far(loops: Loops) -> bool:
+    """Whether some rows are likely to be missing from the cache when they are needed."""
+    is_scatter, accesses = loops.nest.effect.kind == "scatter", loops.addresses
+    long_rows = loops.extents[-1] > SMALL and not (is_scatter and loops.reduced[-1])
+    sizes = [a.buffer.nbytes for a in accesses if a.buffer and (a.indirect or (is_scatter and long_rows))]
+    return max(sizes, default=0) > (_FAR_ROWS_BYTES if long_rows else FAR_BYTES)
+
+
+class Binder:
+    """Makes the arguments of one kernel's nests."""
+
+    def __init__(self, kernel: TiledKernel, local: set[Buffer], arena: Space, flat_length: int | None) -> None:
+        self.kernel, self.arena, self.flat_length = kernel, arena, flat_length
+        self.cuts = kernel.tiling.cuts
+        # A local buffer holds one tile: (the bytes in the whole of a cut dimension, the bytes in a tile of it)
+        self.folds: dict[Buffer, list[tuple[int, int]]] = {}
+        for _, loops in kernel.nests:
+            for write in loops.writes:
+                if write.buffer and write.buffer in local:
+                    cuts = [(write.strides[loops.shared.index(cut.axis)], cut) for cut in self.cuts if self._folds(cut)]
+                    folds = [(stride * cut.extent, stride * cut.tile) for stride, cut in cuts]
+                    self.folds[write.buffer] = sorted(folds, reverse=True)
+        self.scratch = Space()
+        sizes = {buffer: self._folded(buffer, buffer.nbytes) for buffer in self.folds}
+        self.scratch.place([loops.nest.buffers for _, loops in kernel.nests], sizes)
+
+    @staticmethod
+    def _folds(cut: Cut) -> bool:
+        """A short dimension is kept whole, since its extent may be compiled into a stride."""
+        return cut.extent > SMALL and cut.axis != OWNERS
+
+    def _folded(self, buffer: Buffer | None, distance: int) -> int:
+        for whole, tile in self.folds.get(buffer, ()) if buffer else ():
+            distance -= (distance + whole // 2) // whole * (whole - tile)
+        return distance
+
+    def _pointer(self, address: Address, loops: Loops, is_write: bool) -> Sum:
+        buffer = address.buffer
+        offset = self._folded(buffer, address.offset)
+        terms: list[tuple[Variable, int]] = []
+        partial = self.kernel.partials.get(buffer) if buffer and is_write else None
+        distance = buffer.nbytes if buffer else 0
+        for position, cut in enumerate(self.cuts):
+            if cut.axis == OWNERS or (buffer in self.folds and self._folds(cut)):
+                continue
+            if buffer in self.kernel.per_tile:
+                terms.append((TileVariable(position, "chunk"), self.kernel.per_tile[buffer]))
+                continue
+            axis = loops.shared.index(cut.axis)
+            terms.append((TileVariable(position, "start"), self._folded(buffer, address.strides[axis])))
+            if partial and loops.reduced[axis]:
+                terms.append((TileVariable(position, "chunk"), distance))
+                distance *= cut.chunks
+        if buffer in self.folds:
+            return Sum(offset + self.scratch.offsets[buffer], [*terms, ("scratch", 1)])
+        if buffer and (partial or buffer.role == "temporary"):
+            return Sum(offset + self.arena.offsets[partial or buffer], [*terms, ("arena", 1)])
+        return Sum(offset, [*terms, (buffer, 1)] if buffer else terms)
+
+    def _streamed_bytes(self, loops: Loops) -> Sum:
+        """A result that the nest does not also read may bypass the cache."""
+        written = loops.nest.written
+        if written and written[0].counted:
+            return Sum(0, [("length", sum(buffer.dtype.itemsize for buffer in written))])
+        if len(written) != 1 or written[0].role == "temporary" or any(r.buffer is written[0] for r in loops.reads):
+            return Sum(0)
+        return self._bytes(written[0].nbytes)
+
+    def _read_bytes(self, loops: Loops) -> Sum:
+        buffers = {read.buffer for read in loops.reads if read.buffer and not read.indirect} - self.folds.keys()
+        return self._bytes(min(sum(buffer.nbytes for buffer in buffers), 1 << 62))  # a broadcast has any size
+
+    def _bytes(self, size: int) -> Sum:
+        return Sum(0, [("length", size // self.flat_length)]) if self.flat_length else Sum(size)
+
+    def arguments(self, program: Program, loops: Loops) -> list[Sum]:
+        """In the order that `Program` describes."""
+        cut_at = {cut.axis: position for position, cut in enumerate(self.cuts)}
+
+        def of_tile(axis: int | None, name: str, otherwise: int) -> Sum:
+            return Sum(0, [(TileVariable(cut_at[axis], name), 1)]) if axis in cut_at else Sum(otherwise)
+
+        sums = [of_tile(axis, "size", extent) for axis, extent in zip(loops.shared, loops.extents, strict=True)]
+        steps = [of_tile(axis, "step", 0).terms for axis in itertools.compress(loops.shared, loops.reduced)]
+        sums += [
+            Sum(0, [*itertools.chain(*steps)]),
+            self._streamed_bytes(loops),
+            self._read_bytes(loops),
+            Sum(_is_far(loops)),
+        ]
+        sums += [of_tile(OWNERS, "start", 0), of_tile(OWNERS, "size", 0)]
+        sums += [Sum(self.scratch.size, [("scratch", 1)] * program.is_staged), *map(Sum, loops.nest.numbers)]
+        for position, address in enumerate(loops.addresses):
+            sums.append(self._pointer(address, loops, position >= len(loops.reads)))
+            strides = (*filter(None, address.strides), *address.indirect)
+            sums += [Sum(self._folded(address.buffer, stride)) for stride in strides]
+        return sums
