@@ -125,3 +125,17 @@ def test_padding_keeps_the_memory_order():
     x = np.arange(600.0).reshape(20, 30)
     assert ow.pad(x, 2).flags.c_contiguous and ow.pad(x.T, 2).flags.f_contiguous
     assert (ow.pad(x.T, 2) == np.pad(x.T, 2)).all()
+
+
+@pytest.mark.parametrize("count", [2, 6, 7])
+def test_derivatives_of_a_stack_along_the_last_axis(count):
+    x, weights = np.arange(1.0, 41), np.arange(count) + 1.0
+
+    def powers(x):
+        return ow.stack([np.ones(40, np.int8), *[x**n for n in range(1, count)]], -1)
+
+    slopes = np.stack([n * x ** (n - 1) for n in range(count)], -1)
+    np.testing.assert_allclose(ow.jvp(powers, (x,), (np.ones(40),))[1], slopes, rtol=1e-14)
+    np.testing.assert_allclose(ow.grad(lambda x: (powers(x) * weights).sum())(x), slopes @ weights, rtol=1e-14)
+    first = ow.grad(lambda x: ow.where(weights == 1, ow.stack([x, *[ow.sqrt(-x)] * (count - 1)], -1), 0).sum())
+    assert_same(first(x), np.ones(40))

@@ -6,6 +6,7 @@ import pytest
 from layouts import assert_same, fenced, held
 
 import opwright as ow
+from opwright.backends.cpu.target import host_target
 
 
 @pytest.fixture
@@ -174,3 +175,18 @@ def test_kernels_need_little_stack():
         assert found == [90_000, 180_000, 300] * 2
 
     processes.run(child, OPWRIGHT_NUM_THREADS="1")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "uint8", "float64", "complex64"])
+def test_large_results_of_every_type_go_round_the_cache(dtype):
+    x, narrowed = np.resize(np.arange(251, dtype=np.float32), 26 << 20), ow.op(lambda x: ow.astype(x, dtype))
+    assert np.array_equal(narrowed(x), x.astype(dtype))
+    assert "movnt" in ow.explain(narrowed, x, code=True) or not host_target().is_x86
+
+
+@pytest.mark.parametrize("function", [ow.isnan, ow.isfinite, ow.ones_like])
+def test_an_operand_that_only_lends_its_layout_is_not_read(function):
+    x = np.arange(6000).reshape(6, 1000)[::-1, ::2].T
+    assert_same(function(x), getattr(np, function.__name__)(x))
+    assert function(x).flags.f_contiguous
+    assert "- -> result0" in ow.explain(function, x)

@@ -54,3 +54,11 @@ def test_a_large_product_of_truths_is_exact():
 def test_an_op_without_operands_does_not_return_a_temporary():
     result = ow.op(lambda: ow.matmul(*[ow.full((32, 32), 2.0)] * 2) + 1)()
     np.testing.assert_array_equal(result, np.full((32, 32), 129.0))
+
+
+def test_a_repeated_product_keeps_the_layout_that_later_stages_expect():
+    a, b = np.random.default_rng(0).integers(9, size=(2, 3, 4, 20, 20)).astype(float).transpose(0, 2, 1, 4, 3)
+    shifted = ow.op(lambda a, b: a @ b + 1)
+    for _ in range(3):
+        np.testing.assert_array_equal(shifted(a, b), a @ b + 1)
+        np.testing.assert_array_equal(ow.matmul(b[0, 0], a[0, 0]), b[0, 0] @ a[0, 0])

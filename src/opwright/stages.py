@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -80,6 +81,10 @@ class _StagedPlan:
         self._last_use = {slot: position for position, stage in enumerate(self._stages) for slot in stage.takes}
         for slot in (*range(len(work.inputs)), *self._final_takes, *self._results.values()):
             self._last_use[slot] = len(self._stages)
+        is_one_call = len(self._stages) == 1 and type(work.form) is Output and not self._rest
+        if is_one_call and not work.recording.checks and not work.captured:
+            run, takes, _ = self._stages[0]
+            self.direct = lambda static, out, accumulate, *operands: run(*[operands[slot] for slot in takes])[0]
 
     def _unstored(self, roots: Sequence[Node]) -> list[Node]:
         return walk(roots, lambda node: () if node in self._slots else node.args)
@@ -117,8 +122,16 @@ class _StagedPlan:
                 if not given.dtype.is_half:  # or it was rounded, which other readers must not see
                     self._slots[given] = len(self._buffers) - 1
 
+        is_packed = gives_list
+
         def run(*arrays: Any) -> list[Any]:
-            return [node.attr(*arrays) if gives_list else _packed(self._work, node, node.attr(*arrays))]
+            nonlocal is_packed
+            result = node.attr(*arrays)
+            if is_packed:
+                return [result]
+            packed = _packed(self._work, node, result)
+            is_packed = packed is result and node.attr is operator.matmul  # the same layouts give the same again
+            return [packed]
 
         line = (
             f"call the registered {node.attr.name}" if gives_list else f"get {node.dtype}{list(node.shape)} from Python"

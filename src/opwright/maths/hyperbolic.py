@@ -50,7 +50,8 @@ def sinh(x: Value) -> Value:
 def tanh(x: Value) -> Value:
     """1 - 2 / (e**2x + 1)"""
     size = abs(x)
-    grown = exp.power(2 * lesser(x.dtype.fraction_bits, size))
+    felt = select(size < 2.0**-30, 0, size)  # below that the result is x, and subnormal products would be slow
+    grown = exp.power(2 * lesser(x.dtype.fraction_bits, felt))
     if needs_low_parts(x):
         high, low = (ldexp(part, grown.n) for part in exact_fma(grown.head, grown.rest, grown.head))
         total, error = fast_two_sum(high, x.like(1))
@@ -60,7 +61,8 @@ def tanh(x: Value) -> Value:
         result = result + (result_low - share_low)
     else:
         result = 1 - 2 / (grown.value + 1)
-    return copysign(select(size < _TANH_SERIES[x.dtype], odd(size, TANH[x.dtype]), result), x)
+    series = fma(felt * (felt * felt), horner(felt * felt, TANH[x.dtype]), size)
+    return copysign(select(size < _TANH_SERIES[x.dtype], series, result), x)
 
 
 def _log_of_twice(size: Value) -> Value:

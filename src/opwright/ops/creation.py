@@ -14,6 +14,7 @@ from opwright.dtypes import BOOL, FLOAT64, INT64, DType
 from opwright.entry import Entry, builtin, entry
 from opwright.graph import context, shapes, traced
 from opwright.graph.context import Check
+from opwright.graph.differentiate import Rule, Tangents, derived
 from opwright.graph.elementwise import RangeError, cast, given, rounded
 from opwright.graph.node import Node, Pick, Shape
 from opwright.maths.scalar import Value
@@ -21,7 +22,7 @@ from opwright.ops.arithmetic import where
 from opwright.ops.define import Array, helper
 from opwright.ops.logic import equal, isinf
 
-_MOST_CHOSEN = 4  # arrays in a stack; each takes one select for each of them
+_MOST_CHOSEN = 6  # arrays in a stack; each takes one select for each of them
 
 
 @functools.cache
@@ -210,21 +211,32 @@ def concatenate(
     return call((axis,), out, accumulate, *(arrays if type(arrays) is list else _listed("concatenate", arrays)))
 
 
+def _interleaved(pieces: Sequence[Node]) -> Node:
+    """A stack along the last axis. Placing one array at a time would store its elements one by one."""
+    dtype, shape, position = context.habit().common(pieces), pieces[0].shape, shapes.iota((len(pieces),), 0)
+    result, *others = (shapes.reshape(cast(piece, dtype, "stack"), (*shape, 1)) for piece in pieces)
+    for number, piece in enumerate(others, 1):
+        result = where(equal(position, number), piece, result)
+
+    def tangent(_: Node, tangents: Tangents) -> Node:
+        return _interleaved([shapes.zeros_like(x) if t is None else t for x, t in zip(pieces, tangents, strict=True)])
+
+    def shares(_: Node, cotangent: Node) -> Tangents:
+        unmoved = [Pick(0, axis) for axis in range(len(shape))]
+        return [shapes.view(cotangent, [*unmoved, Pick(number)], shape) for number in range(len(pieces))]
+
+    return derived(result, pieces, Rule(tangent, shares, only_moves=True))
+
+
 @entry
 def _stack(*arguments: Any) -> Node:
     pieces = _arrays("stack", arguments)
     shape, at = pieces[0].shape, shapes.checked_axis("stack", arguments[-1], pieces[0].ndim + 1)
     if different := [piece.shape for piece in pieces if piece.shape != shape]:
         raise ValueError(f"stack: the arrays must have one shape, but there are {shape} and {different[0]}")
-    pieces = [shapes.reshape(piece, (*shape[:at], 1, *shape[at:])) for piece in pieces]
-    if not (0 < at == len(shape) and 1 < len(pieces) <= _MOST_CHOSEN):
-        return _joined("stack", pieces, at)
-    # Placing neighbouring elements one array at a time would store them one by one.
-    dtype, position = context.habit().common(pieces), shapes.iota((len(pieces),), 0)
-    result = cast(pieces[0], dtype, "stack")
-    for number, piece in enumerate(pieces[1:], 1):
-        result = where(equal(position, number), cast(piece, dtype, "stack"), result)
-    return result
+    if 0 < at == len(shape) and 1 < len(pieces) <= _MOST_CHOSEN:
+        return _interleaved(pieces)
+    return _joined("stack", [shapes.reshape(piece, (*shape[:at], 1, *shape[at:])) for piece in pieces], at)
 
 
 @builtin(1)

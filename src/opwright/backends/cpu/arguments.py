@@ -12,6 +12,7 @@ from opwright.backends.cpu.tiling import Cut
 from opwright.graph.sizes import SMALL
 from opwright.kernels.loops import Loops
 from opwright.kernels.nest import Address, Buffer
+from opwright.kernels.packing import extremes
 from opwright.kernels.space import Space
 
 _FAR_ROWS_BYTES = 6 << 20  # long rows come from the last-level cache fast enough
@@ -39,6 +40,12 @@ def _is_far(loops: Loops) -> bool:
     long_rows = loops.extents[-1] > SMALL and not (is_scatter and loops.reduced[-1])
     sizes = [a.buffer.nbytes for a in accesses if a.buffer and (a.indirect or (is_scatter and long_rows))]
     return max(sizes, default=0) > (_FAR_ROWS_BYTES if long_rows else FAR_BYTES)
+
+
+def _cached_bytes(buffer: Buffer) -> int:
+    """Roughly, since some of the gaps between its elements come along with them."""
+    low, high = extremes(buffer, 0) if buffer.strides else (0, buffer.nbytes)
+    return min(high - low, 2 * buffer.nbytes)
 
 
 class Binder:
@@ -97,13 +104,13 @@ class Binder:
         written = loops.nest.written
         if written and written[0].counted:
             return Sum(0, [("length", sum(buffer.dtype.itemsize for buffer in written))])
-        if len(written) != 1 or written[0].role == "temporary" or any(r.buffer is written[0] for r in loops.reads):
+        if len(set(written)) != 1 or written[0].role == "temporary" or any(r.buffer is written[0] for r in loops.reads):
             return Sum(0)
         return self._bytes(written[0].nbytes)
 
     def _read_bytes(self, loops: Loops) -> Sum:
         buffers = {read.buffer for read in loops.reads if read.buffer and not read.indirect} - self.folds.keys()
-        return self._bytes(min(sum(buffer.nbytes for buffer in buffers), 1 << 62))  # a broadcast has any size
+        return self._bytes(min(sum(map(_cached_bytes, buffers)), 1 << 62))  # a recomputed buffer has any size
 
     def _bytes(self, size: int) -> Sum:
         return Sum(0, [("length", size // self.flat_length)]) if self.flat_length else Sum(size)

@@ -97,8 +97,8 @@ class Map:
         several = code.select(count < LONG_ROW, several, 1)  # a long row is cut where its own lines start
         size = code.word(_BATCH_ELEMENTS // SMALL) if frame.program.row else several
         with frame.batches(axis, rows, size) as (start, batch):
-            with code.when(self.prefetches & (size > 1)):
-                self._prefetch(size)
+            with code.when(frame.is_uncached & (frame.extents[-2] > 1)):
+                self._prefetch(size, count)
             if self.gather and not frame.program.row:  # short rows overlap by themselves
                 with code.when(frame.is_far):
                     self.gather.prefetch(start, batch)
@@ -115,13 +115,19 @@ class Map:
                     with frame.in_parts(count) as length:
                         frame.steps_of_rows(batch, length, enter, lambda _, loop: loop(self.step), self.step)
 
-    def _prefetch(self, size: Word) -> None:
-        """The next batch. The hardware does not follow the order in which one is read."""
+    def _prefetch(self, size: Word, count: Word) -> None:
+        """A batch soon to come. The hardware follows neither the order in which one is read, nor rows far apart."""
         frame, code = self.frame, self.code
         for number in self.streamed:
-            span = frame.strides[number][-2] * size
-            with code.range(0, span, LINE) as offset:
-                frame.memory.prefetch(frame.addresses[number] + code.max(span, AHEAD_BYTES) + offset, level=2)
+            address, (*_, pitch, stride) = frame.addresses[number], frame.strides[number]
+            row = stride * count
+            with code.either(pitch.below(2 * row)) as (close, apart):
+                with close, code.range(0, pitch * size * (size > 1), LINE) as offset:
+                    frame.memory.prefetch(address + code.max(pitch * size, AHEAD_BYTES) + offset, level=2)
+                with apart, code.range(0, size * (row <= 2 * AHEAD_BYTES) * (count > SMALL)) as position:
+                    first = address + (position + code.max(size, code.word(AHEAD_BYTES) // row)) * pitch
+                    with code.filled_range(first & -LINE, first + row, LINE) as line:
+                        frame.memory.prefetch(line, level=2)
 
     @contextmanager
     def _collected(self, rows: Word, count: Word) -> Iterator[None]:

@@ -40,7 +40,7 @@ def _stored_type(stream: Stream) -> DType:
 
 class Memory:
     def __init__(self, code: Code, lanes: int, vector_bytes: int) -> None:
-        self.code, self.builder, self._lanes = code, code.builder, lanes
+        self.code, self.builder, self._lanes, self._vector_bytes = code, code.builder, lanes, vector_bytes
         self._counter = dtypes.signed(min(32, max(8, 8 * vector_bytes // lanes)))  # lanes of it fill one register
         self._has_mask_registers = vector_bytes == 64
         self._masks_words_only = vector_bytes == 32
@@ -220,9 +220,13 @@ class Memory:
                     (address + offset).store((spilled + offset).load(vectors.vector_type(UINT8, 1 << power)))
 
     def bypass(self, address: Word, raw: Register) -> None:
-        """An aligned store that goes round the cache."""
-        store = self.builder.store(raw, address.pointer, align=min(LINE, raw.type.count * bytes_of(raw.type.element)))
-        store.set_metadata("nontemporal", self.code.module.add_metadata([I32(1)]))
+        """An aligned store that goes round the cache. LLVM would forget that in splitting it or narrowing its value."""
+        size = bytes_of(raw.type.element)
+        lanes = min(raw.type.count, self._vector_bytes // size)
+        for start in range(0, raw.type.count, lanes):
+            piece = opaque(self.builder, vectors.part(self.builder, raw, start, lanes))
+            store = self.builder.store(piece, (address + start * size).pointer, align=lanes * size)
+            store.set_metadata("nontemporal", self.code.module.add_metadata([I32(1)]))
 
     def _put_run(self, address: Word, raw: Register, count: Number, misfit: Word | None) -> None:
         width = raw.type.count

@@ -13,6 +13,7 @@ from opwright.backends.cpu.target import LINE
 from opwright.backends.cpu.transpose import transposed
 
 _MOST_COLUMNS = 128
+_LEAST_AHEAD_BYTES = 256
 _MOST_SIDE = 16  # of a square that is transposed in registers
 
 
@@ -35,12 +36,17 @@ class _Stage:
         unit = dtypes.unsigned(8 * min(size, 8))
         units, run = size // unit.itemsize, frame.target.vector_bytes // size
         side = min(run, _MOST_SIDE) if frame.target.name == "avx512" else 16 // size  # shuffles stay within 16 bytes
+        # Then the next block goes on down the same columns, which are too many for the hardware to follow.
+        is_narrow, ahead = columns.eq(frame.extents[-1]), code.max(rows * size, _LEAST_AHEAD_BYTES)
         with code.either(rows >= run) as (in_vectors, one_by_one):
             with in_vectors, code.filled_range(0, columns, side) as column:
                 sources = [first + code.min(column + i, columns - 1) * stride for i in range(side)]
                 with code.filled_range(0, rows, run) as wanted:
                     row = code.min(wanted, rows - run)  # the last vectors overlap those before
                     loaded = [(source + row * size).load(vectors.vector_type(unit, run * units)) for source in sources]
+                    with code.when(is_narrow):
+                        for source in sources:
+                            frame.memory.prefetch(source + row * size + ahead, level=2)
                     corner = self.start + row * self.pitch + column * size
                     for i, vector in enumerate(transposed(frame.builder, loaded, units)):
                         for square in range(0, run, side):
