@@ -19,6 +19,7 @@ from opwright.graph.sizes import SMALL
 _ALONE = 2  # times as large, if there is no input of its size
 _BATCH_ELEMENTS = LEAST_BATCH * LONG_ROW  # at most, so that its lines stay in the first-level cache between steps
 _COLLECTED_BYTES = 32 << 10
+_BYTES_FOR_AN_INDEX, _MOST_INDEXED_BYTES = 2 * LINE, 16 << 10  # in a row that is worth fetching whole
 _RECORD_BYTES = 8 * SMALL
 _MOST_AHEAD_BYTES = 64 << 10
 
@@ -72,7 +73,7 @@ class Map:
             self.gather = Gather(frame)
             self.gather.in_blocks(self._batches)
         elif frame.rank == 1 or any(stream.indirect for stream in frame.streams):
-            frame.all_loops(self.step)
+            frame.outer_loops(frame.rank - 1, self._row)
         else:
             frame.outer_loops(frame.rank - 2, lambda _: self._batches(frame.extents[-2], frame.extents[-1]))
         self.finish()
@@ -90,6 +91,16 @@ class Map:
             with self.code.when(self.prefetches, likely=False):
                 for number in self.streamed:
                     frame.prefetch_step(number, self.ahead[number], level=2)
+
+    def _row(self, positions: Sequence[Word]) -> None:
+        """If each row gathers from a row of its own, the hardware sees no order in that, so a later one is fetched."""
+        frame, code, count = self.frame, self.code, self.frame.extents[-1]
+        for number in frame.loaded if positions else ():
+            if frame.streams[number].indirect and frame.streams[number].moves[-2:] == (True, False):
+                pitch, most = frame.strides[number][-2], code.min(count * _BYTES_FOR_AN_INDEX, _MOST_INDEXED_BYTES)
+                with code.range(0, pitch * (pitch <= most), LINE) as offset:
+                    frame.memory.prefetch(frame.addresses[number] + 2 * pitch + offset)
+        frame.vector_loop(count, self.step)
 
     def _batches(self, rows: Word, count: Word) -> None:
         frame, code, axis = self.frame, self.code, self.frame.rank - 2
