@@ -13,6 +13,7 @@ from typing import NamedTuple
 from opwright.backends.cpu.program import LEAST_BATCH, LONG_ROW, STAGED_ROWS, Scheduled
 from opwright.backends.cpu.target import LINE
 from opwright.graph.sizes import SMALL
+from opwright.kernels.nest import Address
 
 _NS_PER_INSTRUCTION = 0.25  # of a vector instruction
 _NS_PER_BYTE = 0.012  # through the second-level cache
@@ -67,6 +68,12 @@ def nanoseconds(scheduled: Scheduled) -> float:
     return each * math.prod(loops.extents[:-1]) * max(loops.extents[-1], program.lanes)
 
 
+def _stays_in_line(address: Address, axis: int) -> bool:
+    """Whether steps along an axis, or the indices that it may bring, move less far than the lanes do."""
+    step = address.strides[axis] or min(map(abs, address.indirect), default=0)
+    return 0 < abs(step) < min(abs(address.strides[-1]), LINE // 2)
+
+
 def _least_tile(axis: int, nests: Sequence[Scheduled], times: Sequence[float]) -> int:
     if any(program.row and loops.shared[-1] == axis for program, loops in nests):
         return SMALL  # its extent is compiled in
@@ -85,8 +92,7 @@ def _least_tile(axis: int, nests: Sequence[Scheduled], times: Sequence[float]) -
             least = max(least, STAGED_ROWS)
         if own == len(loops.extents) - 2 > 0 and program.effect.kind == "store" and loops.extents[-1] < LONG_ROW:
             least = max(least, LEAST_BATCH)
-        addresses = zip(program.streams, loops.addresses, strict=True)
-        if any(s.dtype and 0 < abs(a.strides[own]) < min(abs(a.strides[-1]), LINE // 2) for s, a in addresses):
+        if any(_stays_in_line(address, own) for address in loops.addresses if address.buffer):
             least = max(least, _LEAST_ALONG_LINE)
         if reducer and loops.reduced[own] and own == len(loops.extents) - 2:
             least = max(least, min(reducer.steps, 16))
