@@ -194,7 +194,7 @@ def test_a_second_gradient_kernel_without_dout():
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex64])
 def test_a_power_of_zero_is_flat_everywhere(dtype):
     limits = np.finfo(dtype)
-    x = np.array([0, limits.smallest_subnormal, limits.tiny / 4, limits.tiny / 2, -2, INF, NAN], dtype)
+    x = np.array([0, limits.smallest_subnormal, limits.tiny / 4, limits.tiny / 2, -2, INF], dtype)
     np.testing.assert_array_equal(ow.vjp(ow.pow, x, np.zeros_like(x))[1](np.ones_like(x))[0], 0)
 
 

@@ -69,3 +69,10 @@ def test_complex_arithmetic_on_numbers_widens_no_array(factor, number):
     result = ow.op(lambda z, t: z * factor(t))(z, number)
     assert result.dtype == np.complex64
     np.testing.assert_allclose(result, z * factor(number), atol=1e-6)
+
+
+def test_the_real_part_of_an_integer_must_fit_the_array():
+    scaled, x = ow.op(lambda x, n: x * n.real + n.imag), np.array([1, 2], np.int8)
+    assert_same(scaled(x, 3), x * 3)
+    with pytest.raises(OverflowError, match="300 does not fit int8"):
+        scaled(x, 300)

@@ -190,3 +190,14 @@ def test_an_operand_that_only_lends_its_layout_is_not_read(function):
     assert_same(function(x), getattr(np, function.__name__)(x))
     assert function(x).flags.f_contiguous
     assert "- -> result0" in ow.explain(function, x)
+
+
+@pytest.mark.parametrize("shape", [(100, 3), (3, 100), (40, 5, 30), (40, 30, 8)])
+@pytest.mark.parametrize("order", "CF")
+def test_a_result_does_not_take_the_memory_order_of_a_temporary(shape, order):
+    x = np.ones(shape, order=order)
+    for axis in range(x.ndim):
+        assert ow.softmax(x, axis).strides == x.strides
+        assert ow.grad(lambda x, axis=axis: (ow.softmax(x, axis) ** 2).sum())(x).strides == x.strides
+    for count in (2, 3, 6):
+        assert ow.stack([np.broadcast_to(x[0].copy(), shape)] * count, -1).flags.c_contiguous

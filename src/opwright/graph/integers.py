@@ -18,7 +18,7 @@ _MONOTONIC: dict[str, Callable[..., int]] = {
 _OPERATIONS: dict[str, Callable[..., int]] = _MONOTONIC | {
     "floor_divide": operator.floordiv, "remainder": operator.mod, "abs": abs, "pow": pow, "square": lambda n: n * n,
     "bitwise_and": operator.and_, "bitwise_or": operator.or_, "bitwise_xor": operator.xor, "positive": int,
-    "cast_int64": int, "reshape": int,
+    "cast_int64": int, "reshape": int, "real": int, "imag": lambda n: 0,
 }  # fmt: skip
 
 

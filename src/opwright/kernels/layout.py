@@ -70,11 +70,9 @@ def _dimension_order(nest: Nest, write: Access, buffer: Buffer, awkward: Contain
     return order
 
 
-def lay_out(nests: Sequence[Nest]) -> None:
-    """A result keeps the memory order of what it is computed from."""
+def _lay_out(nests: Sequence[Nest], awkward: Container[int]) -> None:
     scattered = {buffer for nest in nests if nest.effect.kind == "scatter" for buffer in nest.written}
     in_rows = {buffer for nest in nests for buffer in _in_rows(nest)}
-    awkward = _awkward_extents(nests)
     last_writers = {buffer: nest for nest in nests for buffer in nest.written}
 
     def only_fills_in(nest: Nest) -> bool:
@@ -90,3 +88,13 @@ def lay_out(nests: Sequence[Nest]) -> None:
                     buffer.lay_out()
                 else:
                     buffer.lay_out(_dimension_order(nest, write, buffer, () if buffer in in_rows else awkward))
+
+
+def lay_out(nests: Sequence[Nest]) -> None:
+    """A result keeps the memory order of what it is computed from, whichever order suits the temporaries between."""
+    temporaries, awkward = {b for nest in nests for b in nest.written if b.role == "temporary"}, _awkward_extents(nests)
+    _lay_out(nests, ())
+    if any(1 < extent <= SMALL and extent in awkward for buffer in temporaries for extent in buffer.shape):
+        for buffer in temporaries:
+            buffer.strides = None
+        _lay_out(nests, awkward)

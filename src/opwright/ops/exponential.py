@@ -99,8 +99,8 @@ def rsqrt(x: Value) -> Value:
 
 def _by_base(t: Node, result: Node, x: Node, y: Node) -> Node:
     record = _by_number if result.attr is _by_number else _power
-    has_inverse = abs(x) > 2.0 ** -(x.dtype.part.working.bias + 1)  # or 0 times 1 / x would be NaN
-    share: Node = t * (y * record(x, where(equal(y, 0) & ~has_inverse, 0, y - 1)))
+    overflows = abs(x) <= 2.0 ** -(x.dtype.part.working.bias + 1)  # 1 / x does, and 0 times that would be NaN
+    share: Node = t * (y * record(x, where(equal(y, 0) & overflows, 1, y - 1)))
     return share
 
 
