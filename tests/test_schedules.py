@@ -201,3 +201,9 @@ def test_a_result_does_not_take_the_memory_order_of_a_temporary(shape, order):
         assert ow.grad(lambda x, axis=axis: (ow.softmax(x, axis) ** 2).sum())(x).strides == x.strides
     for count in (2, 3, 6):
         assert ow.stack([np.broadcast_to(x[0].copy(), shape)] * count, -1).flags.c_contiguous
+
+
+def test_columns_of_an_array_too_large_for_the_cache():
+    x = np.resize(np.arange(1009, dtype=np.float32), (500, 9001))
+    assert_same(ow.argmax(x, 0), x.argmax(0))
+    assert_same(ow.sum(x, 0), x.sum(0, np.float64).astype(np.float32))

@@ -10,6 +10,7 @@ from opwright.graph import shapes
 from opwright.graph.differentiate import Rule, derived, push_forward, with_tangent
 from opwright.graph.elementwise import cast
 from opwright.graph.node import OPS, Node, Pick
+from opwright.graph.sizes import SMALL
 from opwright.maths import scalar
 from opwright.maths.scalar import Value, copysign, select
 from opwright.ops import reducers
@@ -87,5 +88,6 @@ def prod(x: Node, axes: Axes) -> Node:
         return with_tangent(complex_product(x, axes), x, lambda t, _: total(t * _others_along(x, axes), axes))
     if not x.dtype.is_float:
         return reducers.PRODUCT(axes, x)[0]
-    result = _scale(*reducers.SCALED_PRODUCT(axes, x))
+    reducer = reducers.SHORT_PRODUCT if count(x, axes) <= SMALL else reducers.SCALED_PRODUCT
+    result = _scale(*reducer(axes, x))
     return with_tangent(result, x, lambda t, _: total(t * _others(x, axes), axes))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from operator import itemgetter
@@ -197,10 +198,12 @@ def scaled_product(
     is_unsafe: Callable[..., Value],
     cost: int,
     guess: Callable[..., State] | None = None,
+    is_short: bool = False,
 ) -> Reducer:
     """The state is a number's parts and an exponent, so that no order of the factors overflows or underflows.
 
     `split` takes an exponent out of the parts. That is done only where a plain product `is_unsafe`, and after a tile.
+    If it `is_short`, the exponent stays floating, which leaves room for more lanes.
     """
 
     def settled(state: State) -> State:
@@ -216,7 +219,7 @@ def scaled_product(
     def tile(*parts: Value) -> State:
         factors = Monoid(lambda dtype: (1, *[0] * len(parts)), combine)
         *product, exponent = settled(factors.fold(*parts, parts[0].like(-0.0)))  # adding this costs nothing
-        return *product, exponent.to(INT64)
+        return *product, exponent if is_short else exponent.to(INT64)
 
     return Reducer(name, tile, lambda a, b: settled(plain(a, b)), 256, cost, guess=guess)
 
@@ -239,11 +242,12 @@ def _plain_product(x: Value) -> State:
     return mantissa, exponent.to(INT64), ~((least >= 2.0 ** (1 - x.dtype.bias)) & (abs(product) < math.inf))
 
 
-SCALED_PRODUCT = scaled_product(
-    "scaled_prod",
-    lambda a, b: [a[0] * b[0]],
-    split_exponent,
-    lambda x: is_beyond(x, x.dtype.bias - 1),
-    5,
-    _plain_product,
+_real_product = functools.partial(
+    scaled_product,
+    multiply=lambda a, b: [a[0] * b[0]],
+    split=split_exponent,
+    is_unsafe=lambda x: is_beyond(x, x.dtype.bias - 1),
+    cost=5,
 )
+SCALED_PRODUCT = _real_product("scaled_prod", guess=_plain_product)
+SHORT_PRODUCT = _real_product("short_prod", is_short=True)

@@ -24,6 +24,7 @@ _MOST_TILE_BYTES = 4 << 20  # beyond this nothing is still in cache for the next
 _NEIGHBOURS = 16  # in a long chain of nests, a buffer is mostly read within this many
 _LEAST_ALONG_LANES = 256  # elements; a multiple of every vector width
 _FEW_ALONG_LANES = 64  # enough where each element takes long, which leaves the threads more blocks
+_STREAMED_ALONG_LANES, _STREAMED_BYTES = 1024, 16 << 20  # memory gives shorter runs at half its speed
 _LEAST_ALONG_LINE = 16  # elements of an axis along which some access runs through a cache line
 _BLOCKS = 64  # enough to balance the threads of a large machine
 _FEW_BLOCKS = 8
@@ -74,11 +75,21 @@ def _stays_in_line(address: Address, axis: int) -> bool:
     return 0 < abs(step) < min(abs(address.strides[-1]), LINE // 2)
 
 
+def _streams_down_columns(nests: Sequence[Scheduled]) -> bool:
+    """Whether one reduction reads a large array for the others, so that narrow tiles would keep nothing in cache."""
+    large = [
+        loops for _, loops in nests if any(b.nbytes > _STREAMED_BYTES for b in loops.nest.buffers if not b.recomputed)
+    ]
+    return len(large) == 1 < len(nests) and large[0].nest.effect.kind == "reduce" and not large[0].reduced[-1]
+
+
 def _least_tile(axis: int, nests: Sequence[Scheduled], times: Sequence[float]) -> int:
     if any(program.row and loops.shared[-1] == axis for program, loops in nests):
         return SMALL  # its extent is compiled in
     on_lanes = sum([time for (_, loops), time in zip(nests, times, strict=True) if loops.shared[-1] == axis])
     if on_lanes * _LEAST_ALONG_LINE > sum(times):
+        if _streams_down_columns(nests):
+            return _STREAMED_ALONG_LANES
         extent = next(loops.extents[-1] for _, loops in nests if loops.shared[-1] == axis)
         is_heavy = on_lanes / len(nests) * _FEW_ALONG_LANES / extent > _TILE_NS / 8
         return _FEW_ALONG_LANES if is_heavy else _LEAST_ALONG_LANES
