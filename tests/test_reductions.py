@@ -373,3 +373,14 @@ def test_any_and_all_convert_a_truth(dtype):
     x = np.array([[1.0, -1], [0, 0.25], [0, 0]])
     for ours, right in (ow.any, np.any), (ow.all, np.all):
         np.testing.assert_array_equal(ours(x, 1, dtype=dtype), right(x, 1).astype(dtype), strict=True)
+
+
+@pytest.mark.parametrize("shape", [(3_000_000,), (7, 100_000), (3, 2, 70_000)])
+def test_a_row_of_truths_that_is_settled_early(shape):
+    random = np.random.default_rng(0)
+    for share in (0, 1e-5, 0.5):
+        x = random.random(shape) < share
+        for held in (x, x[..., ::-1], x.T, ~x):
+            for axis in (0, -1, None):
+                for name in ("argmax", "argmin", "any", "all"):
+                    assert_same(getattr(ow, name)(held, axis), getattr(np, name)(held, axis))

@@ -50,6 +50,7 @@ class Reducer:
     steps: int  # the most terms that one accumulator may take within a tile
     cost: int = 1  # roughly the instructions for each element
     is_final: Callable[[State], Value] | None = None  # whether a state stays as it is when any bits are merged into it
+    is_settled: Callable[[State], Value] | None = None  # the same for later elements alone; asked only of truths
     # A quicker `tile` for floats, with one more item: whether it is in doubt. If not, it stands for the same value.
     guess: Callable[..., State] | None = None
     repeated: Callable[[Node, int], Node] | None = None  # an item of the state if every element comes so many times

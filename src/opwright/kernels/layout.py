@@ -47,7 +47,7 @@ def _awkward_extents(nests: Sequence[Nest]) -> set[int]:
     """Of the short dimensions that some nest would have to shuffle if they were innermost."""
     found = set()
     for nest in nests:
-        for axis, extent in enumerate(nest.extents):
+        for axis, extent in enumerate(nest.extents if nest.large_axes else ()):
             is_short = extent < _FULL_ROW or (extent <= SMALL and axis in nest.reduced)
             if is_short and not any(nest.go_together(axis, other) for other in nest.large_axes):
                 found.add(extent)

@@ -59,6 +59,7 @@ ANY = Reducer(
     _SUM.combine,
     256,
     is_final=itemgetter(0),
+    is_settled=itemgetter(0),
     repeated=_unchanged,
 )
 # Runs of 16, as in NumPy's pairwise sum; then pairwise across lanes, and without loss across tiles.
@@ -129,7 +130,10 @@ def _position_of(name: str, kind: Monoid, beats: Callable[..., Value], holds_aga
         (total,) = _SUM.fold(x)  # the cheapest way to notice a NaN
         return *of_numbers.fold(x, position), total.ne(total)
 
-    return Reducer(name, first.fold, first.combine, 256, 5, guess=guess)
+    def is_settled(state: State) -> Value:
+        return beats(state[0], ~state[0])
+
+    return Reducer(name, first.fold, first.combine, 256, 5, is_settled=is_settled, guess=guess)
 
 
 ARGMAX = _position_of("argmax", _GREATEST, Value.__gt__, Value.__ge__)

@@ -14,6 +14,7 @@ from opwright.backends.cpu.frame import AHEAD_BYTES, Frame
 from opwright.backends.cpu.passes import Pass, Way, way_to
 from opwright.backends.cpu.status import Status
 from opwright.backends.cpu.vectors import Register
+from opwright.dtypes import BOOL
 from opwright.graph.reducer import State
 from opwright.maths.scalar import Value, walk
 
@@ -71,7 +72,8 @@ class Reduction:
         def tiles(seen: Word) -> None:
             with frame.batches(self.axis, frame.extents[self.axis], size, not self.sure.passes) as (start, count):
                 if self.along:
-                    self._tile(count, seen | start)
+                    with frame.code.when(self._is_open(seen | start)), frame.emit.scope():
+                        self._tile(count, seen | start)
                 else:
                     frame.vector_loop(frame.extents[-1], lambda _: self._tile(count, seen | start))
 
@@ -85,6 +87,16 @@ class Reduction:
         most_rows = self._most_rows()
         self.ahead = [self._ahead(strides, most_rows) for strides in frame.strides]
         frame.outer_loops(self.axis - self.is_stacked, within)
+
+    def _is_open(self, seen: Word) -> Word:
+        """Whether the rest of a row can still change its state."""
+        frame, program, is_settled = self.frame, self.frame.program, self.reducer.is_settled
+        is_open = Cell(frame.code, 1)
+        if is_settled and self.types[0] is BOOL and sum(program.reduced) == len(program.copies) == 1:
+            with frame.code.when(seen), frame.emit.scope():
+                earlier = [frame.load_written(place) for place in program.copies[0].writes]
+                is_open.value = frame.scalar(*frame.apply(lambda state: [~is_settled(state)], self.types, earlier))
+        return is_open.value
 
     def _seen(self, positions: Sequence[Word]) -> Word:
         """Whether the states in memory hold earlier tiles, at a place in the outer loops."""
