@@ -33,8 +33,9 @@ def _large(size: Value) -> Angle:
     count = (dtype.fraction_bits + 2 * _DIGIT_BITS - 1) // _DIGIT_BITS
     digits = [(whole << shift) & _DIGIT]
     digits += [(whole >> lesser(63, (i * _DIGIT_BITS - shift) & 127)) & _DIGIT for i in range(1, count)]
-    columns = _COLUMNS[dtype]
-    table = [lookup(TWO_OVER_PI_DIGITS[dtype], first.to(INT32) + k, INT32) for k in range(count + columns)]
+    columns, known = _COLUMNS[dtype], TWO_OVER_PI_DIGITS[dtype]
+    # Tables that share an index can be loaded together.
+    table = [lookup([*known[k:], *known[:k]], first.to(INT32), INT32) for k in range(count + columns)]
 
     carry = bits.like(0)
     fraction: list[Value] = []
