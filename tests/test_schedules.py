@@ -207,3 +207,13 @@ def test_columns_of_an_array_too_large_for_the_cache():
     x = np.resize(np.arange(1009, dtype=np.float32), (500, 9001))
     assert_same(ow.argmax(x, 0), x.argmax(0))
     assert_same(ow.sum(x, 0), x.sum(0, np.float64).astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.complex64])
+def test_one_index_into_an_operand_in_another_memory_order(dtype):
+    x, y = (np.random.default_rng(seed).integers(100, size=(5, 40, 50)).astype(dtype) for seed in range(2))
+    turned, added = np.ascontiguousarray(x.mT).mT, ow.op(lambda a, b, i: a[i] + b[0])
+    for index in (np.array(3), np.array(-1, np.int16)):
+        assert_same(ow.take(turned, index, 0, out=np.empty((40, 50), dtype)), x[index])
+        assert_same(added(turned, y, index), x[index] + y[0])
+        assert_same(added(y, turned, index), y[index] + x[0])

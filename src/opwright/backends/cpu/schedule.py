@@ -45,8 +45,8 @@ def _step(address: Address, axis: int) -> int | None:
 
 
 def _crosses(read: Address, vector: int, axis: int) -> bool:
-    """A step of 2 is that of the parts of complex numbers."""
-    return read.buffer is not None and _step(read, vector) is None and _step(read, axis) in (1, 2)
+    """A step of 2 is that of the parts of complex numbers. Staging follows no index, even one that never changes."""
+    return read.buffer is not None and not read.indirect and _step(read, vector) is None and _step(read, axis) in (1, 2)
 
 
 def _shuffles(step: int) -> float:
