@@ -13,7 +13,7 @@ from layouts import (
     random_shape,
     random_values,
 )
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, finfo
 from scipy import special
 
 import opwright as ow
@@ -118,6 +118,7 @@ def test_var_and_norm_agree_with_a_wider_type(seed):
     x, wide, dtype = held_somehow(values, random), widened(values), floating(values.dtype)
     assert_close(ow.norm(x, axis, keepdims=keepdims), np.sqrt((wide * wide).sum(axis, keepdims=keepdims)), dtype)
     assert_close(ow.var(x, axis), wide.var(axis), dtype, 6, (wide * wide).mean(axis))
+    assert_close(ow.std(x, axis), wide.std(axis), dtype, 6, np.sqrt((wide * wide).mean(axis)))
 
 
 @pytest.mark.parametrize("seed", range(500, 530))
@@ -384,3 +385,17 @@ def test_a_row_of_truths_that_is_settled_early(shape):
             for axis in (0, -1, None):
                 for name in ("argmax", "argmin", "any", "all"):
                     assert_same(getattr(ow, name)(held, axis), getattr(np, name)(held, axis))
+
+
+@pytest.mark.parametrize(("dtype", "edge"), [(np.float16, 65520), (bfloat16, 2.0**128 - 2.0**119)])
+def test_a_half_value_is_infinite_once_its_type_cannot_hold_it(dtype, edge):
+    largest = float(finfo(dtype).max)
+    h = np.array([largest, -largest, 1, NAN], dtype)
+    for step in (0, 0.49, 0.51):
+        added = np.array([step, -step, 0, 0]) * 2 * (edge - largest)
+        found = ow.op(lambda h, a: (ow.isinf(h + a), ow.isfinite(h + a)))(h, added.astype(dtype))
+        with np.errstate(over="ignore"):
+            right = h + added.astype(dtype)
+        assert_same(found[0], np.isinf(right))
+        assert_same(found[1], np.isfinite(right))
+        assert found[0][0] == (step > 0.5)

@@ -6,11 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 
 from opwright.dtypes import ALL, BOOL, FLOAT64, INT64, INTEGERS, UINT64, DType
+from opwright.entry import Entry, builtin
 from opwright.graph import context, shapes
-from opwright.graph.elementwise import cast, fits, rounded, same
+from opwright.graph.elementwise import Elementwise, cast, fits, given, rounded, same
 from opwright.graph.node import Node
 from opwright.maths.scalar import Value, constant, select
-from opwright.ops.define import binary, unary
+from opwright.ops.define import ELEMENTWISE, Array, Listing, binary, unary
 
 
 def _comparable(x: Node, y: Node) -> list[Node]:
@@ -143,13 +144,26 @@ def isnan(x: Value) -> Value:
     return x.ne(x) if x.dtype.is_float else constant(False, BOOL)
 
 
-@unary(same(ALL, BOOL))
-def isinf(x: Value) -> Value:
+def _size_test(name: str, body: Callable[[Value], Value]) -> Entry:
+    """A half value is held in float32 inside an op, so it shows that it has overflowed only once it is rounded."""
+    record = Elementwise(name, body, same(ALL, BOOL))
+    ELEMENTWISE[name] = Listing(record, 1, False)
+    return Entry(name, lambda x: record(x if given(name, x).op == "input" else rounded(x, x.dtype)), elementwise=True)
+
+
+_isinf = _size_test("isinf", lambda x: abs(x).eq(math.inf) if x.dtype.is_float else constant(False, BOOL))
+_isfinite = _size_test("isfinite", lambda x: abs(x) < math.inf if x.dtype.is_float else constant(True, BOOL))
+
+
+@builtin(1)
+def isinf(x: Array, *, out: Array | None = None, accumulate: bool = False) -> Array:
     """Whether x is infinite."""
-    return abs(x).eq(math.inf) if x.dtype.is_float else constant(False, BOOL)
+    call = _isinf.call
+    return call((), out, accumulate, x)
 
 
-@unary(same(ALL, BOOL))
-def isfinite(x: Value) -> Value:
+@builtin(1)
+def isfinite(x: Array, *, out: Array | None = None, accumulate: bool = False) -> Array:
     """Whether x is neither infinite nor NaN."""
-    return abs(x) < math.inf if x.dtype.is_float else constant(True, BOOL)
+    call = _isfinite.call
+    return call((), out, accumulate, x)
