@@ -48,6 +48,7 @@ FUNCTIONS = {
         lambda x, _: _scattered(np.minimum, x, _mixed(x)) ** 2,
     ),
     "strided_slice": (lambda x, _: ow.strided_slice(x, [0], [-1], [0], [-2]) ** 2, lambda x, _: x[-1:0:-2] ** 2),
+    "std": (ow.std, np.std),
     "pad": (lambda x, _: ow.pad(ow.concatenate([x, x * x]), 1) ** 2, lambda x, _: np.pad(np.r_[x, x * x], 1) ** 2),
 }
 SHAPES = [((5,), None), ((3, 40), 1), ((21, 3), -1), ((19, 18), 0), ((3, 17, 2), (0, 2))]

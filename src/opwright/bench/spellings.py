@@ -136,6 +136,11 @@ _FORMS: dict[str, dict[str, Form]] = {
         "torch": lambda torch: lambda x, axis: torch.var(x, axis, correction=0),
         "paddle": lambda paddle: lambda x, axis: paddle.var(x, axis, False),
     },
+    "std": {
+        "numpy": "ndarray.std",
+        "torch": lambda torch: lambda x, axis: torch.std(x, axis, correction=0),
+        "paddle": lambda paddle: lambda x, axis: paddle.std(x, axis, False),
+    },
     "max": {"numpy": "maximum.reduce", "torch": "amax", "paddle": _unless_slow(operator.attrgetter("max"), True)},
     "min": {"numpy": "minimum.reduce", "torch": "amin", "paddle": _unless_slow(operator.attrgetter("min"), True)},
     "argmax": {"numpy": "ndarray.argmax"},

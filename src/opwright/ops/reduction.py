@@ -19,7 +19,7 @@ from opwright.graph.sizes import SMALL
 from opwright.maths import scalar
 from opwright.maths.scalar import Value
 from opwright.ops import reducers
-from opwright.ops.arithmetic import as_divisor, gate, imag, real, square
+from opwright.ops.arithmetic import as_divisor, gate, imag, real
 from opwright.ops.define import Array, helper, like
 from opwright.ops.logic import equal, isnan
 
@@ -144,38 +144,6 @@ def mean(x: Node, axes: Axes) -> Node:
         return from_parts(*[part(total(x, axes)) / count(x, axes) for part in (real, imag)])
     average: Node = total(x, axes) / count(x, axes)
     return average
-
-
-def _variance(x: Node, axis: Any, keepdims: Any, ddof: float, dtype: Any) -> Node:
-    def body(x: Node, axes: Axes) -> Node:
-        if x.dtype.is_complex:
-            both: Node = body(real(x), axes) + body(imag(x), axes)
-            return both
-        deviations = x - total(x, axes) / count(x, axes)
-        variance: Node = total(square(deviations), axes) / builtins.max(count(x, axes) - ddof, 0)
-        return variance
-
-    return reduce("var", body, x, axis, keepdims, dtype)
-
-
-REDUCTIONS["var"] = real_quotient_type
-_var = Entry("var", _variance)
-
-
-@builtin(1)
-def var(
-    x: Array,
-    axis: AxisArgument = None,
-    *,
-    keepdims: bool = False,
-    ddof: float = 0,
-    dtype: Any = None,
-    out: Array | None = None,
-    accumulate: bool = False,
-) -> Array:
-    """The sum of squared deviations from the mean, over the count less `ddof`."""
-    call = _var.call
-    return call((axis, keepdims, ddof, dtype), out, accumulate, x)
 
 
 def _require_elements(op: str, x: Node, axes: Axes) -> None:

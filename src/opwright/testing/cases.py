@@ -132,7 +132,8 @@ def _reductions() -> Iterator[Case]:
                 f"{name} {shape} {axis}", FLOAT32, OPS[name], _arrays(FLOAT32, shape), axis=axis, checks=checks
             )
     for name in [name for name in (*REDUCTIONS, "argmax", "argmin") if name not in ("logsumexp", "softmax")]:
-        for dtype in (FLOAT64, FLOAT32, BFLOAT16, *[INT32] * (name not in ("mean", "var", "norm", "log_softmax"))):
+        integers = [] if name in ("mean", "var", "std", "norm", "log_softmax") else [INT32]
+        for dtype in (FLOAT64, FLOAT32, BFLOAT16, *integers):
             checks = ("gradients",) * (dtype is not BFLOAT16)
             for axis in (0, 1):
                 yield _checked(
