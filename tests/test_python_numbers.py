@@ -45,7 +45,7 @@ def test_ordinary_integer_arithmetic_is_traced_once():
 
 
 def test_a_list_of_numpy_scalars_is_an_array():
-    np.testing.assert_array_equal(ow.op(lambda x: x * 2)(list(X)), X * 2, strict=True)
+    np.testing.assert_array_equal(ow.op(lambda x: x * 2.0)(list(X)), X * 2, strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

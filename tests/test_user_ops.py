@@ -290,7 +290,7 @@ def test_repeated_calls_tell_structures_apart():
     for _ in range(3):
         assert_array_equal(f({"a": X, "b": 2 * X}), X - 2 * (2 * X))
         assert_array_equal(f({"b": X, "a": 2 * X}), 0 * X)
-        assert_array_equal(f({"a": X, "b": [1.0]}), X - np.array([2.0]))
+        assert_array_equal(f({"a": [1.0], "b": X}), 1 - 2 * X)
         assert_array_equal(f({"a": X, "b": 1.0}), X - 2)
         for kind in (tuple, list, pair._make):
             assert_array_equal(f(kind([X, X])), X - 3 * X)
@@ -385,7 +385,6 @@ def _stale_view(x):
         (lambda x: x[0].item(), "outside"),
         (lambda x: np.sort(x), "np.sort"),
         (lambda x: np.where(x > 1), "ow.where"),
-        (lambda x: x.add_(1), "x = x.add("),
         (lambda x: np.add.at(x * 2, [0], 1), "ow.scatter_nd_add"),
         (lambda x: np.exp(x, out=x), "a = a + b"),
         (_write_to_argument, "a = a + b"),

@@ -36,21 +36,13 @@ def _gradients(op: str, result: Any, *arguments: Any) -> tuple[Node | None, ...]
     return tuple(map(totals.get, range(len(needs))))
 
 
-def _sources(node: Node) -> Sequence[Node]:
-    """An operand without a partial only lends its shape, unless the op is a step function, whose gradient is 0."""
-    args = differentiate.differentiable_args(node)
-    if node.op == "map" and any(node.attr.partials):
-        return [arg for arg, partial in zip(args, node.attr.partials, strict=False) if partial]
-    return args
-
-
 def _constants(result: Any) -> list[int]:
     """The positions of the floating results that no gradient passes through, as with stop_gradient and zeros_like."""
     outputs = [leaf for leaf in trees.flatten(result)[0] if isinstance(leaf, Node)]
     active: set[Node] = set()
-    for node in walk(outputs, _sources):
+    for node in walk(outputs, differentiate.gradient_sources):
         is_variable = node.op == "input" and node.dtype.is_inexact and node.number is None
-        if is_variable or not active.isdisjoint(_sources(node)):
+        if is_variable or not active.isdisjoint(differentiate.gradient_sources(node)):
             active.add(node)
     return [position for position, y in enumerate(outputs) if y.dtype.is_inexact and y not in active]
 

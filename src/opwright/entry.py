@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -11,12 +12,14 @@ import numpy as np
 
 from opwright import hosts, overrides
 from opwright.autograd import RecordedPlan
+from opwright.choices import Choices
 from opwright.dtypes import DType
 from opwright.dynamo import make_compilable
-from opwright.graph import context, integers, traced, trees
+from opwright.graph import context, numbers, traced, trees
 from opwright.graph.elementwise import as_node, cast
-from opwright.graph.node import OPS, Operators
+from opwright.graph.node import OPS
 from opwright.graph.recording import Apply, Recording
+from opwright.graph.refusals import refuse
 from opwright.graph.traced import Traced
 from opwright.hosts.host import Plan, directly
 from opwright.request import NUMBERS, Request, is_bare
@@ -50,14 +53,14 @@ def is_immutable(thing: Any) -> bool:
     if isinstance(thing, tuple | frozenset):
         return all(map(is_immutable, thing))
     simple = (*NUMBERS, str, bytes, range, type, DType, np.dtype, np.number, np.bool_)
-    return thing is None or thing is ... or isinstance(thing, simple) or type(thing).__name__ == "dtype"
+    return thing is None or thing is ... or issubclass(type(thing), simple) or type(thing).__name__ == "dtype"
 
 
 def _spelling(static: Any) -> Any:
     """Equal only for attributes that behave alike, which 1, 1.0 and True do not. None if one is mutable."""
     if type(static) in _EXACT:
         return type(static), static
-    if isinstance(static, tuple | list):
+    if issubclass(type(static), tuple | list):
         items = tuple(map(_spelling, static))
         return None if None in items else (type(static), items)
     return (type(static), static, repr(static)) if is_immutable(static) else None
@@ -141,7 +144,7 @@ class Entry:
             raise ValueError(f"{self.name}: accumulate=True adds to out; pass out as well")
         if context.is_tracing() or isinstance(out, Traced) or any(isinstance(o, Traced) for o in operands):
             leaves = trees.flatten((static, out, operands))[0]
-            if any(isinstance(leaf, Operators) for leaf in leaves):
+            if any(map(traced.is_symbolic, leaves)):
                 boxes = any(isinstance(leaf, Traced) for leaf in leaves)
                 return self.traced(static, out, bool(accumulate), operands, boxes)
         host = hosts.host_of(self.name, (out, *operands))
@@ -164,11 +167,12 @@ class Entry:
 
     def traced(self, static: Any, out: Any, accumulate: bool, operands: Sequence[Any], boxes: bool) -> Any:
         nodes = [None if o is None else traced.unboxed(o) for o in operands]
-        result = self._applied(integers.settled(nodes) if boxes and self.is_elementwise else nodes, static)
+        result = self._applied(numbers.settled(nodes) if boxes and self.is_elementwise else nodes, static)
         if isinstance(out, Traced):
-            return out.assign(self.name, result, accumulate)
+            out.write(self.name, result, accumulate)
+            return out
         if out is not None:
-            traced.refuse("Writing a traced result into a concrete array", "return the result instead")
+            refuse("Writing a traced result into a concrete array", "return the result instead")
         return traced.boxed(result) if boxes else result
 
     def _run(self, key: bytes | None, spelling: Any, static: Any, request: Request) -> Any:
@@ -178,12 +182,12 @@ class Entry:
             for position in overwritten:
                 operands[position] = copy(operands[position])
             return self.call(static, out, request.accumulate, *operands)
-        classes = [hosts.integer_class(o) if type(o) is int else type(o) for o in operands]
-        description = spelling and not baked and (spelling, request.signature, request.needs_gradient, *classes)
+        description = spelling and not baked and (spelling, *request.description)
         is_flat = key and key[0] == KEY_IS_FLAT
-        plan = self._by_description.get(description) if is_flat or not key else None
-        key = None if plan else key  # that plan is for one shape, and a flat key for all
-        if plan is None:
+        plan = self._by_description.get(description)
+        key = None if plan and is_flat else key  # that plan is for one shape, and a flat key for all
+        choices = plan if isinstance(plan, Choices) else None
+        if plan is None or (choices and not choices.find(operands)):
             if is_flat and description:
                 request.flatten(_FLAT_EXAMPLE)
             kept = _copied(static) if spelling else static  # a rule may look at a list long after this call
@@ -197,26 +201,31 @@ class Entry:
                     None, spelling, static, Request(self.name, request.host, out, request.accumulate, operands)
                 )
             defers_plan, self._defers_plan = self._defers_plan, False
-            if not description or recording.read_a_number or defers_plan:
+            if not description or not recording.is_repeatable or defers_plan:
                 return self._run_once(request, recording)
             if request.needs_gradient:
                 plan = RecordedPlan(request, recording, self._shared_plan(request, recording), self._backward)
             else:
                 plan = request.plan(recording, recording.form, True, self.is_elementwise)
+            if recording.readings:
+                choices = choices or Choices(functools.partial(self.miss, None))
+                choices.add(recording.readings, plan)
+                self._keep(choices, key, request.host, static, out, request.accumulate, *operands)
+                _remember(self._by_description, description, choices)
+                return plan(static, out, request.accumulate, *operands)
             if not key:
                 _remember(self._by_description, description, plan)
         self._keep(plan, key, request.host, static, out, request.accumulate, *operands)
         return plan(static, out, request.accumulate, *operands)
 
+    def _exchange(self, host: Any) -> Any:
+        return getattr(host, "exchange", None)
+
     def _keep(
         self, plan: Plan, key: bytes | None, host: Any, static: Any, out: Any, accumulate: bool, *operands: Any
     ) -> None:
         """Under NumPy's key, or that of another library's tensors, or else one that Python can make quickly."""
-        if (
-            not key
-            and (exchange := getattr(host, "exchange", None))
-            and (key := exchange.key(static, out, accumulate, *operands))
-        ):
+        if not key and (exchange := self._exchange(host)) and (key := exchange.key(static, out, accumulate, *operands)):
             self._libraries.add(exchange.address)
             self._state[State.LIBRARIES] = array.array("Q", self._libraries).tobytes()
         if key:

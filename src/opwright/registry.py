@@ -60,12 +60,13 @@ def _second_gradient(name: str) -> Callable[..., Any]:
 
 
 def _pulled_back(
-    name: str, arrays: Sequence[Any], dout: Any, attributes: Sequence[Any], options: dict[str, Any]
+    name: str, arrays: Sequence[Any], dout: Node, attributes: Sequence[Any], options: dict[str, Any]
 ) -> Any:
     needs = options.pop("needs", None)
     result, pullback = vjp(lambda *given: OPS[name](*given, *attributes, **options), *arrays)
     _require_floating(f"{name}_grad", result.node)
-    gradients = pullback(dout.reshape(result.shape) if dout.size == result.size and dout.ndim != result.ndim else dout)
+    lacks_axes = dout.size == result.node.size and dout.ndim != result.ndim
+    gradients = pullback(shapes.reshape(dout, result.node.shape) if lacks_axes else dout)
     gradients = tuple(g for i, g in enumerate(gradients) if i not in _INDEX_POSITIONS.get(name, ()))
     if needs is not None and len(needs) != len(gradients):
         raise ValueError(f"{name}_grad: needs must have {len(gradients)} items, but it is {needs!r}")
@@ -93,7 +94,7 @@ def _general_gradient(name: str) -> Callable[..., Any]:
             arrays, rest = [args[2], *args[:2]], args[2:]
         if not rest:
             raise TypeError(f"{name}_grad: it takes the op's arrays{', its result' * takes_result} and dout")
-        return _pulled_back(name, arrays, traced.Traced(traced.strong(rest[0])), rest[1:], options)
+        return _pulled_back(name, arrays, traced.strong(rest[0]), rest[1:], options)
 
     return fused(gradient, count + takes_result + (name != "scatter_nd_add"))
 

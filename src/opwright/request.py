@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from opwright import hosts
 from opwright.dtypes import INT64
+from opwright.graph import context
 from opwright.graph.elementwise import number_type
 from opwright.graph.external import destination
 from opwright.graph.node import Node
@@ -102,35 +105,42 @@ class Request:
         return self.host, self.accumulate, *layouts
 
     @property
+    def description(self) -> tuple[Any, ...]:
+        """Equal for calls whose traces would see the same."""
+        kinds = [hosts.number_class(o) if is_bare(o) else self.host.requires_gradient(o) for o in self.operands]
+        return self.signature, self.needs_gradient, self.host.settings(), *kinds
+
+    @property
     def needs_gradient(self) -> bool:
         return any(map(self.host.needs_gradient, (self.out, *self.operands)))
 
     def _node(self, operand: Any, buffer: Buffer) -> Node | None:
         node = Node("input", buffer.shape, buffer.dtype, (), buffer.position)
         if type(operand) in NUMBERS:
-            node.number = operand
+            node.number, node.formula = operand, operator.itemgetter(buffer.position)
+        elif self.host.requires_gradient(operand):
+            context.current().variables.add(node)
         return None if operand is None else node
 
     def record(self, function: Callable[..., Any]) -> Recording:
         """Arrays that the function captures become further operands."""
-        nodes = list(map(self._node, self.operands, self.inputs))
 
         def run() -> Any:
-            result = self.result = function(*nodes)
+            result = self.result = function(*map(self._node, self.operands, self.inputs))
             if self.target is None:
                 return result
             out = Node("input", self.target.shape, self.target.dtype, (), OUT)
             return written_to(self.op, result, out, self.accumulate)
 
-        def adopt(thing: Any, position: int) -> tuple[Any, Any]:
+        def adopt(thing: Any) -> tuple[Any, Any]:
             self.operands.append(self.host.adopt(self.op, thing))
-            self.inputs.append(self._describe(self.operands[-1], position))
+            self.inputs.append(self._describe(self.operands[-1], len(self.inputs)))
             return self.operands[-1], self._node(self.operands[-1], self.inputs[-1])
 
         token = destination.set(self.host.destination)
         layouts = is_contiguous.set(lambda position: is_row_major(self.inputs[position]))
         try:
-            return record(run, len(nodes), self.host.habit, adopt)
+            return record(run, self.operands, self.host.habit, adopt)
         finally:
             destination.reset(token)
             is_contiguous.reset(layouts)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from opwright.graph.node import Node
+from opwright.graph.node import Formula, Node
 from opwright.graph.promotion import NUMPY, Habit
 
 
@@ -20,14 +20,34 @@ class Check(NamedTuple):
     error: Callable[[tuple[int, ...], Any], Exception]  # given the position, and the element of `values`
 
 
+class Reading(NamedTuple):
+    """Something that Python looked at while tracing. The graph holds only for calls with the same answer."""
+
+    ask: Formula
+    answer: Any
+
+
 @dataclass(eq=False)
 class Trace:
     habit: Habit
     capture: Callable[[Any], Node]  # turns an array that was not an argument into one more input
+    operands: Sequence[Any] = ()  # the real ones, followed by the captured arrays
     captured: list[Any] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
-    read_a_number: bool = False
+    readings: list[Reading] = field(default_factory=list)
+    is_repeatable: bool = True  # false once it has drawn random numbers, for example
     bounds: dict[Node, tuple[int, int]] = field(default_factory=dict)  # of integers computed from Python's
+    variables: set[Node] = field(default_factory=set)  # that a derivative may be taken with respect to
+    kinds: dict[Node, Any] = field(default_factory=dict)  # of the inputs that were NumPy's scalars or lists
+    box: Any = None  # makes a traced value of a `Variable`, once a user's function runs
+    resumed: list[Trace] = field(default_factory=list)  # earlier traces, whose values a derivative rule may use
+    refusal: Exception | None = None  # the latest
+
+    def read(self, ask: Formula) -> Any:
+        answer = ask(self.operands)
+        if all(ask is not reading.ask for reading in self.readings):
+            self.readings.append(Reading(ask, answer))
+        return answer
 
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from opwright.graph import shapes
+from opwright.graph import context, shapes
 from opwright.graph.cotangents import Cotangent, Totals, moved, unbroadcast
 from opwright.graph.elementwise import Elementwise, cast
 from opwright.graph.node import OPS, Node, walk
@@ -40,21 +40,45 @@ def with_tangent(result: Node, x: Node, tangent: Callable[[Node, Node], Node]) -
 
 def stop_gradient(x: Node) -> Node:
     node = derived(x, (), Rule())
-    node.number = x.number
+    node.number, node.formula = x.number, x.formula
     return node
 
 
 def alias(x: Node) -> Node:
     """The same values as a node of their own, so that a derivative can be taken with respect to it alone."""
     node = Node("reshape", x.shape, x.dtype, (x,))
-    node.number = x.number
+    node.number, node.formula = x.number, x.formula
     return node
+
+
+def variable(x: Node) -> Node:
+    """An alias that the trace knows to be differentiated, as a library's `requires_grad` would say."""
+    node = alias(x)
+    if x.number is not None and not x.formula:  # arithmetic on a constant would be left to Python
+        node.formula = lambda operands: x.number
+    context.current().variables.add(node)
+    return node
+
+
+def original(x: Node) -> Node:
+    """The node that x is an alias of."""
+    while x.op in ("reshape", "derived") and x.args[0].shape == x.shape:
+        x = x.args[0]
+    return x
 
 
 def differentiable_args(node: Node) -> Sequence[Node]:
     if not node.dtype.is_inexact:
         return ()
     return node.args[1:] if node.op == "derived" else node.args
+
+
+def gradient_sources(node: Node) -> Sequence[Node]:
+    """An operand without a partial only lends its shape, unless the op is a step function, whose gradient is 0."""
+    args = differentiable_args(node)
+    if node.op == "map" and any(node.attr.partials):
+        return [arg for arg, partial in zip(args, node.attr.partials, strict=False) if partial]
+    return args
 
 
 def _between(inputs: Sequence[Node], outputs: Sequence[Node]) -> tuple[list[Node], set[Node]]:

@@ -30,6 +30,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 from opwright.dtypes import DType
 
 Shape: TypeAlias = tuple[int, ...]
+Formula: TypeAlias = Callable[[Sequence[Any]], Any]  # gives a Python value from the operands of a call
 
 # Ops enter themselves here, so that the graph can use them without importing them.
 OPS: dict[str, Callable[..., Any]] = {}
@@ -102,7 +103,7 @@ class Operators:
 class Node(Operators):
     """An array that has not been computed. A node of a half type holds float32 values."""
 
-    __slots__ = ("args", "attr", "dtype", "ndim", "number", "op", "serial", "shape", "size")
+    __slots__ = ("args", "attr", "dtype", "formula", "ndim", "number", "op", "serial", "shape", "size")
 
     def __init__(self, op: str, shape: Shape, dtype: DType, args: tuple[Node, ...] = (), attr: Any = None) -> None:
         self.op = op
@@ -114,6 +115,7 @@ class Node(Operators):
         # Set if this stands for a Python number, which takes its type from arrays. It is a number of the same
         # kind that fits the same integer types.
         self.number: float | None = None
+        self.formula: Formula | None = None  # how Python computes that number, unless it is a constant
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.dtype}{list(self.shape)}>"

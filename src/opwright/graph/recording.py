@@ -10,7 +10,7 @@ import numpy as np
 
 from opwright import dtypes
 from opwright.graph import context, shapes, trees
-from opwright.graph.context import Check
+from opwright.graph.context import Check, Reading
 from opwright.graph.elementwise import cast, complex_constant, rounded
 from opwright.graph.node import Node
 from opwright.graph.promotion import Habit
@@ -82,7 +82,8 @@ class Recording:
     outputs: list[Output]
     checks: list[Check] = field(default_factory=list)
     captured: list[Any] = field(default_factory=list)
-    read_a_number: bool = False  # whether the graph holds only for the value that a Python number had
+    readings: list[Reading] = field(default_factory=list)
+    is_repeatable: bool = True  # whether tracing an equal call would give this graph again
 
     @property
     def computed(self) -> list[Node]:
@@ -130,9 +131,9 @@ def _broadcasts(result: Node, out: Node) -> bool:
 
 
 def record(
-    function: Callable[[], Any], operands: int, habit: Habit, adopt: Callable[[Any, int], tuple[Any, Node]]
+    function: Callable[[], Any], operands: Sequence[Any], habit: Habit, adopt: Callable[[Any], tuple[Any, Node]]
 ) -> Recording:
-    """`adopt` is given an array that is no operand and its position, and returns it as an input and its node."""
+    """`adopt` is given an array that is no operand. It adds it to them, and returns it as an input and its node."""
     nodes: dict[int, tuple[Any, Node]] = {}  # by identity, with the object to keep that valid
 
     def capture(thing: Any) -> Node:
@@ -142,12 +143,12 @@ def record(
                 return complex_constant(complex(thing), dtype)
             return shapes.constant(float(thing) if dtype.is_float else int(thing), dtype)
         if id(thing) not in nodes:
-            array, node = adopt(thing, operands + len(trace.captured))
+            array, node = adopt(thing)
             trace.captured.append(array)
             nodes[id(thing)] = thing, node
         return nodes[id(thing)][1]
 
-    trace = context.Trace(habit, capture)
+    trace = context.Trace(habit, capture, operands)
     with context.tracing(trace):
         form = form_of(function())
     outputs = list(dict.fromkeys(_outputs(form)))
@@ -158,4 +159,4 @@ def record(
         output.node = node
     pairs = zip(trace.checks, simple[len(outputs) :: 2], simple[len(outputs) + 1 :: 2], strict=True)
     checks = {bad: Check(bad, values, check.error) for check, bad, values in reversed(list(pairs))}
-    return Recording(form, outputs, list(checks.values())[::-1], trace.captured, trace.read_a_number)
+    return Recording(form, outputs, list(checks.values())[::-1], trace.captured, trace.readings, trace.is_repeatable)

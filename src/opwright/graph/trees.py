@@ -24,6 +24,10 @@ Structure: TypeAlias = Branch | None  # None is a leaf
 _BRANCHES = (tuple, list, dict)
 
 
+def _is_branch(item: Any) -> bool:
+    return issubclass(type(item), _BRANCHES)  # a traced list of numbers is a leaf, though it passes for a list
+
+
 def is_plain(structure: Structure) -> bool:
     """Whether equal structures are alike in every way, which those with the keys 1 and True are not."""
     if structure is None:
@@ -34,11 +38,11 @@ def is_plain(structure: Structure) -> bool:
 def _holds_only_numbers(tree: Any) -> bool:
     if type(tree) is list:
         return all(map(_holds_only_numbers, tree))
-    return type(tree) in (bool, int, float) or isinstance(tree, np.number | np.bool_)
+    return type(tree) in (bool, int, float) or issubclass(type(tree), np.number | np.bool_)
 
 
 def _visit(item: Any, leaves: list[Any], lists_are_arrays: bool) -> Structure:
-    if not isinstance(item, _BRANCHES) or (lists_are_arrays and type(item) is list and _holds_only_numbers(item)):
+    if not _is_branch(item) or (lists_are_arrays and type(item) is list and _holds_only_numbers(item)):
         leaves.append(item)
         return None
     if isinstance(item, dict):
@@ -64,7 +68,7 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
 
 
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    if not isinstance(tree, _BRANCHES):
+    if not _is_branch(tree):
         return function(tree)
     leaves, structure = flatten(tree)
     return unflatten(structure, map(function, leaves))

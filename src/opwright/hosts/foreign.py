@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -35,9 +35,10 @@ class ForeignHost:
     destination: Destination
     capabilities = Capabilities()
     exchange: Any = None  # an `Exchange`, if generated code can look at the library's arrays
+    function_exchange: Any = None  # a second one for users' functions, if they depend on more of its settings
 
     def owns(self, thing: Any) -> bool:
-        module = hosts.module_of(thing.__class__)
+        module = hosts.module_of(type(thing))
         return bool(module) and module.host_of(thing) is self
 
     def adopt(self, op: str, thing: Any) -> Any:
@@ -92,6 +93,12 @@ class ForeignHost:
 
     def needs_gradient(self, thing: Any) -> bool:
         return False
+
+    def requires_gradient(self, thing: Any) -> bool:
+        return False
+
+    def settings(self) -> Hashable:
+        return None
 
     def recording(self, forward: Callable[..., Any], backward: Backward, is_array: Sequence[bool]) -> Any:
         """A function like `forward`, from operands to a tuple of arrays, that is one step of the library's autograd."""

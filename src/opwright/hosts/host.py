@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Protocol
 
@@ -54,6 +54,12 @@ class Host(Protocol):
 
     def needs_gradient(self, thing: Any) -> bool:
         """Whether the library's autograd must see a call with this operand."""
+
+    def requires_gradient(self, thing: Any) -> bool:
+        """Whether an operand is marked as wanting a gradient, whether or not gradients are on."""
+
+    def settings(self) -> Hashable:
+        """The library's global settings that change what a user's function does."""
 
 
 @dataclass(eq=False)

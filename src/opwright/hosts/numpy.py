@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,15 @@ from opwright.graph.shapes import MAX_RANK
 from opwright.hosts.host import Plan, Work
 from opwright.kernels.nest import Buffer
 from opwright.runtime.plan import CpuPlan
+
+_HARMLESS = {
+    "__new__",
+    "__doc__",
+    "__module__",
+    "__repr__",
+    "__str__",
+    "__array_finalize__",
+}  # for a subclass to define
 
 
 def _holds(thing: Any, kind: type, depth: int) -> bool:
@@ -64,8 +74,20 @@ class NumPyHost:
     def needs_gradient(self, thing: Any) -> bool:
         return False
 
+    def requires_gradient(self, thing: Any) -> bool:
+        return False
+
+    def settings(self) -> Hashable:
+        return None
+
 
 NUMPY = NumPyHost()
+
+
+def is_plain(kind: type) -> bool:
+    """Whether the type's operators and methods are those of an ordinary array or scalar."""
+    overridden = {name for base in kind.__mro__ if base not in np.ndarray.__mro__ for name in vars(base)}
+    return issubclass(kind, np.generic | np.memmap) or overridden & vars(np.ndarray).keys() <= _HARMLESS
 
 
 def host_of(thing: Any) -> NumPyHost | None:

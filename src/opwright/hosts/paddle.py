@@ -84,7 +84,10 @@ class _Paddle(ForeignHost):
             array._bump_inplace_version()
 
     def needs_gradient(self, thing: Any) -> bool:
-        return isinstance(thing, paddle.Tensor) and not thing.stop_gradient and paddle.is_grad_enabled()
+        return self.requires_gradient(thing) and paddle.is_grad_enabled()
+
+    def requires_gradient(self, thing: Any) -> bool:
+        return isinstance(thing, paddle.Tensor) and not thing.stop_gradient
 
     def recording(self, forward: Callable[..., Any], backward: Backward, is_array: Sequence[bool]) -> Any:
         def recorded(*operands: Any) -> Any:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import itertools
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -26,18 +27,22 @@ from opwright.hosts.viewed import ViewedHost
 from opwright.kernels.nest import Buffer
 from opwright.runtime.exchange import Exchange
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _TYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.WITH_COMPLEX}
 _OURS = {theirs: dtype for dtype, theirs in _TYPES.items()}
 _is_outside_forward_mode = functools.partial(vars(forward_ad).get, "_current_level")  # it is then -1, and inside 0
 
 
-_exchange = Exchange(
-    (torch.Tensor, torch.nn.Parameter),
+_probed = functools.partial(
+    Exchange,
+    _PLAIN,
     [operator.attrgetter("requires_grad"), torch.Tensor.is_neg],
     [_is_outside_forward_mode, torch._C._is_tracing, torch._C._len_torch_dispatch_stack],
     [torch.Tensor.is_conj, torch.Tensor.is_inference],
     [torch.is_grad_enabled, torch.is_inference_mode_enabled],
 )
+_exchange = _probed()
+_function_exchange = _probed([torch.get_default_dtype, torch._C._is_any_autocast_enabled])
 if sys.platform == "linux" and torch.backends.openmp.is_available():
     _exchange.borrow_threads(torch._C.__file__)
 
@@ -81,7 +86,7 @@ def _recording(forward: Callable[..., Any], backward: Backward, is_tensor: Seque
 
 
 class TorchHost(ForeignHost):
-    habit, exchange = promotion.TORCH, _exchange
+    habit, exchange, function_exchange = promotion.TORCH, _exchange, _function_exchange
 
     def __init__(self, device: torch.device, backend: str) -> None:
         self.place, self.name = device, f"{device} (PyTorch)"
@@ -135,6 +140,12 @@ class TorchHost(ForeignHost):
 
     def needs_gradient(self, thing: Any) -> bool:
         return isinstance(thing, torch.Tensor) and _is_watched(thing)
+
+    def requires_gradient(self, thing: Any) -> bool:
+        return isinstance(thing, torch.Tensor) and bool(thing.requires_grad)
+
+    def settings(self) -> Hashable:
+        return torch.get_default_dtype(), torch._C._is_any_autocast_enabled()
 
     def recording(self, forward: Callable[..., Any], backward: Backward, is_array: Sequence[bool]) -> Any:
         return _recording(forward, backward, is_array)
@@ -196,6 +207,12 @@ def host_at(device: torch.device) -> ForeignHost:
     if device.type == "cuda" and torch.version.cuda:  # AMD's GPUs have the same name
         return CudaTorch(device)
     return CpuTorch(device, "cpu") if device.type == "cpu" else VendorTorch(device, device.type)
+
+
+def is_plain(kind: type) -> bool:
+    """Whether PyTorch's functions treat the type as an ordinary tensor."""
+    handler = inspect.getattr_static(kind, "__torch_function__")
+    return any(handler is inspect.getattr_static(plain, "__torch_function__") for plain in _PLAIN)
 
 
 def host_of(thing: Any) -> ForeignHost | None:

@@ -38,10 +38,12 @@ def _fill_value(op: str, value: Any, dtype: DType) -> Any:
     kind, low, high = _plainly_held(dtype)
     if type(value) in kind and low <= value <= high:
         return value
+    if isinstance(value, traced.Traced):
+        if value.node.number is not None and (dtype.is_float or dtype.is_integer):
+            _check_at_run_time(op, value.node, dtype)
+        return value
     if isinstance(value, np.generic | np.ndarray) and not value.shape:
         value = value.item()
-    if isinstance(value, traced.Traced) and value.node.number is not None and (dtype.is_float or dtype.is_integer):
-        _check_at_run_time(op, value.node, dtype)
     if not isinstance(value, int | float | complex):
         return value
     if dtype is BOOL:
@@ -95,6 +97,8 @@ def _dtype_of(op: str, thing: Any, dtype: Any) -> DType:
     if dtype is None:
         if type(thing) is float:
             return FLOAT64
+        if isinstance(thing, traced.Traced):
+            return thing.node.dtype
         dtype = thing.dtype if hasattr(thing, "dtype") else np.asarray(thing).dtype
     return dtypes.parse(op, dtype)
 
@@ -106,8 +110,8 @@ def full(
     """An array with one value everywhere. A value that the type cannot hold is an error."""
     chosen = _dtype_of("full", value, dtype)
     value = _fill_value("full", value, chosen)
-    if context.is_tracing() and out is None:  # so that no array is made
-        return traced.Traced(_full.function(traced.unboxed(value), shape, chosen))
+    if context.is_tracing() and context.current().box and out is None:  # so that no array is made
+        return traced.boxed(_full.function(traced.unboxed(value), shape, chosen))
     call = _full.call
     return call((shape, chosen), out, accumulate, value)
 

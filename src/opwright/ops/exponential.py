@@ -10,7 +10,7 @@ from opwright.graph import context
 from opwright.graph.context import Check
 from opwright.graph.elementwise import Elementwise, as_node, cast, floating
 from opwright.graph.node import Node
-from opwright.graph.traced import Traced
+from opwright.graph.traced import Traced, unboxed
 from opwright.maths import exp as exponentials
 from opwright.maths import log as logarithms
 from opwright.maths import power, scalar
@@ -156,6 +156,6 @@ def pow(x: Array, y: Array, *, out: Array | None = None, accumulate: bool = Fals
     """x to the power y. The Python numbers 2, 3, 0.5, -0.5 and -1 are as fast as products, roots and quotients."""
     if type(y) in (int, float) and y in _QUICK_POWERS:
         return _quick.call((y,), out, accumulate, x)
-    if type(y) is Traced and y.node.number is not None:
+    if isinstance(y, Traced | Node) and unboxed(y).formula:
         return _by_argument.call((), out, accumulate, x, y)
     return _general.call((), out, accumulate, x, y)

@@ -13,7 +13,7 @@ from opwright.entry import Entry, builtin, entry
 from opwright.graph import shapes
 from opwright.graph.differentiate import Rule, Tangents, derived
 from opwright.graph.elementwise import cast, given, refuse_complex
-from opwright.graph.node import Node, Pick, Shape
+from opwright.graph.node import OPS, Node, Pick, Shape
 from opwright.graph.recording import OUT, require_kind
 from opwright.graph.traced import Traced
 from opwright.ops import indices as index_arrays
@@ -276,7 +276,9 @@ _copied_slice = Entry("slice", _sliced)
 
 
 def _slice(op: str, x: Array, out: Array | None, accumulate: bool, *lists: Any) -> Array:
-    if out is None and not accumulate and isinstance(x, np.ndarray | Traced):
+    if out is None and not accumulate and isinstance(x, Traced):
+        return OPS["subscript"](x, (*_slices(op, x.node.ndim, *lists), ...))
+    if out is None and not accumulate and isinstance(x, np.ndarray):
         key: Any = (*_slices(op, x.ndim, *lists), ...)
         return x[key]
     if out is None and not accumulate and hasattr(x, "ndim"):  # noqa: SIM102

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from opwright.dtypes import BOOL
-from opwright.graph import shapes, traced, trees
+from opwright.graph import context, shapes, traced, trees
 from opwright.graph.node import OPS, Node, Pick
-from opwright.graph.traced import Traced
+from opwright.graph.refusals import refuse
+from opwright.graph.traced import Traced, Variable
 from opwright.ops.indexing import with_trailing_axes
 from opwright.ops.indices import element_of, positions
 
@@ -27,7 +28,7 @@ def _view_op(body: Callable[..., Node]) -> Callable[..., Node]:
         if isinstance(x, Node):
             return result
         gathers = body is subscript and (len(result.args) > 1 or np.ndarray in map(type, trees.flatten(args)[0]))
-        return Traced(result, x if isinstance(x, Traced) and not gathers else None)
+        return context.current().box(Variable(result, x.variable if isinstance(x, Traced) and not gathers else None))
 
     OPS[body.__name__] = op
     return body
@@ -97,7 +98,8 @@ def _split(x: Any, indices_or_sections: Any, axis: Any = 0) -> list[Any]:
         if cuts[0] < 1 or x.shape[at] % cuts[0]:
             raise ValueError(f"split: an axis of size {x.shape[at]} does not divide into {cuts[0]} equal sections")
         cuts = [x.shape[at] // cuts[0] * section for section in range(1, cuts[0])]
-    return [x[(*[slice(None)] * at, slice(*ends))] for ends in itertools.pairwise([None, *cuts, None])]
+    keys = [(*[slice(None)] * at, slice(*ends)) for ends in itertools.pairwise([None, *cuts, None])]
+    return [OPS["subscript"](x, key) for key in keys]
 
 
 OPS["split"] = _split
@@ -142,9 +144,7 @@ def _items(x: Node, key: Any) -> list[Any]:
             continue
         index = traced.unboxed(item)
         if index.dtype is BOOL:
-            traced.refuse(
-                "x[mask], whose shape depends on the data,", "use ow.where(mask, x, 0), or ow.nonzero outside"
-            )
+            refuse("x[mask], whose shape depends on the data,", "use ow.where(mask, x, 0), or ow.nonzero outside")
         items.append(
             int(index.attr) if index.op == "constant" and not index.shape and index.dtype.is_integer else index
         )

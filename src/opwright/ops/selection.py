@@ -7,15 +7,16 @@ from typing import Any
 
 from opwright.dtypes import BOOL, INT64
 from opwright.entry import Entry, builtin
-from opwright.graph import shapes, traced
+from opwright.graph import shapes
 from opwright.graph.elementwise import cast, given
 from opwright.graph.node import Node
+from opwright.graph.refusals import refuse
 from opwright.ops.define import Array
 
 
 class _Untraceable(Entry):
     def traced(self, static: Any, out: Any, accumulate: bool, operands: Sequence[Any], boxes: bool) -> Any:
-        traced.refuse(f"{self.name}, whose shape depends on the data,", "use ow.where(x != 0, ...), or call it outside")
+        refuse(f"{self.name}, whose shape depends on the data,", "use ow.where(x != 0, ...), or call it outside")
 
 
 def _coordinates(x: Node, axis: int | None) -> Node:

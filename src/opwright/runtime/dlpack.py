@@ -84,6 +84,11 @@ def _describe_tensors(code: Code) -> None:
     )
     key.add(interface, code.call("probe", items[Probes.MODES], 0, 0), 0, arguments[Argument.ACCUMULATE])
     code.give_if(start[1] < 0, 0)
+    with code.range(0, objects.length(items[Probes.SETTINGS])) as position:
+        setting = called(code, objects.tuple_items(items[Probes.SETTINGS])[position], arguments, 0)
+        code.give_if(setting.eq(0), 0)
+        key.add(setting)
+        release(code, setting)
     with code.range(Argument.OUT, count) as position:
         thing, is_out = arguments[position], position.eq(Argument.OUT)
         is_tensor = thing[1].eq(items[Probes.CLASS]) | thing[1].eq(items[Probes.SUBCLASS])

@@ -40,6 +40,7 @@ class Probes(IntEnum):
     MORE_FLAGS = 3
     MODES = 4
     MORE_MODES = 5
+    SETTINGS = 6
 
 
 @functools.cache
@@ -63,7 +64,8 @@ class Exchange:
     """For a class with `__dlpack_c_exchange_api__`, and one subclass that behaves as it does.
 
     Calls share a plan only if the truths of `flags(tensor)` and of `modes()` agree; for `out` and complex tensors those
-    of `more_flags(tensor)` too; and if any flag is set, those of `more_modes()`. Viewers and wrappers check nothing.
+    of `more_flags(tensor)` too; and if any flag is set, those of `more_modes()`. Each of `settings()` must give the
+    very same object, and one that lives for ever. Viewers and wrappers check nothing.
     """
 
     def __init__(
@@ -73,18 +75,19 @@ class Exchange:
         modes: Sequence[Any],
         more_flags: Sequence[Any] = (),
         more_modes: Sequence[Any] = (),
+        settings: Sequence[Any] = (),
     ) -> None:
         interface, functions = capsule_address(kinds[0].__dlpack_c_exchange_api__, b"dlpack_exchange_api"), _functions()
         self._words = (ctypes.c_uint64 * len(Library))(interface)
         for position, name in _HELPERS.items():
             self._words[position] = functions.library[name]
         self.address = ctypes.addressof(self._words)
-        settings = functools.partial(struct.pack, "QQ", interface)
-        self._probes = (*kinds, tuple(flags), (*flags, *more_flags), tuple(modes), tuple(more_modes))
+        words = functools.partial(struct.pack, "QQ", interface)
+        self._probes = (*kinds, tuple(flags), (*flags, *more_flags), tuple(modes), tuple(more_modes), tuple(settings))
         self._words[Library.PROBES] = id(self._probes)
         self.key = functions.bind("key", struct.pack("Q", self.address))
-        self.viewer = functools.cache(lambda dtype: functions.bind("view", settings(id(dtype.numpy))))
-        self.wrapper = functools.cache(lambda dtype: functions.bind("wrap", settings(self.type_word(dtype))))
+        self.viewer = functools.cache(lambda dtype: functions.bind("view", words(id(dtype.numpy))))
+        self.wrapper = functools.cache(lambda dtype: functions.bind("wrap", words(self.type_word(dtype))))
 
     @staticmethod
     def type_word(dtype: DType) -> int:

@@ -13,9 +13,10 @@ from opwright.runtime.objects import Array, has_type, is_none
 from opwright.runtime.words import KEY_IS_FLAT, MOST_TENSOR_ARGUMENTS, Argument
 
 STATIC_WORDS = 512
-TENSOR_KEY_BYTES = 8 * (STATIC_WORDS + 4 + MOST_TENSOR_ARGUMENTS * (4 + 2 * MAX_RANK))
+_MOST_SETTINGS = 4  # of a library
+TENSOR_KEY_BYTES = 8 * (STATIC_WORDS + 4 + _MOST_SETTINGS + MOST_TENSOR_ARGUMENTS * (4 + 2 * MAX_RANK))
 _FEW_ARGUMENTS = 8  # for these, allowing the most axes is quicker than counting them
-_NONE, _BOOL, _FLOAT, _INT, _TUPLE, _LIST = range(1, 7)  # no address or type description is this small
+_NONE, _BOOL, _TRUE, _FLOAT, _INT, _TUPLE, _LIST = range(1, 8)  # no address or type description is this small
 _APART, _SAME_START, _OVERLAPPING = range(3)
 
 
@@ -122,7 +123,7 @@ def room_for_key(code: Code, arguments: Word, count: Word) -> Word:
 
 
 def describe_number(code: Code, thing: Word, key: Key) -> None:
-    """Its value is read at run time; only which integer types can hold it matters here."""
+    """Its value is read at run time; only which integer types can hold it matters here, or which bool it is."""
     with code.either(has_type(thing, "PyLong_Type")) as (integer, other):
         with integer:
             value, overflow = small_integer(code, thing)
@@ -134,7 +135,7 @@ def describe_number(code: Code, thing: Word, key: Key) -> None:
             tag = is_none(thing) * _NONE + has_type(thing, "PyBool_Type") * _BOOL
             tag += has_type(thing, "PyFloat_Type") * _FLOAT
             code.give_if(tag.eq(0), 0)
-            key.add(tag)
+            key.add(code.select(thing.eq(code.symbol("_Py_TrueStruct")), _TRUE, tag))
 
 
 def _describe(code: Code) -> None:

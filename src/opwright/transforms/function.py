@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opwright.entry import Entry
-from opwright.graph import context, traced, trees
-from opwright.graph.node import Node, Operators
-from opwright.graph.traced import Traced
-from opwright.request import NUMBERS, is_bare
+from opwright.frontend.calling import call_traced
+from opwright.frontend.operands import Kind, is_operand, kind_of, require_plain
+from opwright.graph import context, trees
+from opwright.graph.differentiate import original
+from opwright.graph.node import Node
 from opwright.runtime.words import State
 from opwright.transforms.captures import BROKEN, Captures
 from opwright.transforms.record import array_parameters
@@ -27,26 +28,21 @@ _MOST_CHANGES = 8  # then lists and dictionaries count as mutable, since tracing
 
 
 class Layout(NamedTuple):
-    """How operands go back into positional arguments. `fixed` has the leaves that are not operands."""
+    """How operands go back into positional arguments. Each item of the last two starts with a position."""
 
     structure: trees.Structure
-    fixed: tuple[tuple[int, Any], ...]
-
-
-def is_operand(leaf: Any) -> bool:
-    if is_bare(leaf) or isinstance(leaf, list | np.generic | Operators):
-        return True
-    return hasattr(leaf, "shape") and not isinstance(leaf, type | np.dtype)
+    fixed: tuple[tuple[int, Any], ...]  # the leaves that are not operands
+    kinds: tuple[tuple[int, Kind], ...] = ()  # of the operands that will have become arrays when they are traced
 
 
 def _followed_by(layout: Layout | None, operands: int, fixed: Sequence[Any]) -> Layout | None:
     """With further arguments that are no operands."""
     if not fixed:
         return layout
-    structure, earlier = layout or (trees.Branch(tuple, (), (None,) * operands), ())
+    structure, earlier, kinds = layout or Layout(trees.Branch(tuple, (), (None,) * operands), ())
     assert structure is not None
     structure = structure._replace(children=(*structure.children, *[None] * len(fixed)))
-    return Layout(structure, (*earlier, *enumerate(fixed, operands + len(earlier))))
+    return Layout(structure, (*earlier, *enumerate(fixed, operands + len(earlier))), kinds)
 
 
 def unpacked(args: Sequence[Any], arrays: int | None) -> tuple[list[Any], Layout | None]:
@@ -55,8 +51,10 @@ def unpacked(args: Sequence[Any], arrays: int | None) -> tuple[list[Any], Layout
     leaves, structure = trees.flatten(tuple(args[:arrays]), lists_are_arrays=True)
     assert structure is not None
     fixed = tuple([(i, leaf) for i, leaf in enumerate(leaves) if not is_operand(leaf)])
-    layout = Layout(structure, fixed) if fixed or any(structure.children) else None
-    return list(filter(is_operand, leaves)), _followed_by(layout, len(leaves) - len(fixed), args[arrays:])
+    operands = list(filter(is_operand, leaves))
+    kinds = tuple([(i, kind) for i, operand in enumerate(operands) if (kind := kind_of(operand))])
+    layout = Layout(structure, fixed, kinds) if fixed or kinds or any(structure.children) else None
+    return operands, _followed_by(layout, len(operands), args[arrays:])
 
 
 def _outline(items: Iterable[Any], leaves: list[Any]) -> tuple[Any, ...]:
@@ -75,26 +73,17 @@ def _outline(items: Iterable[Any], leaves: list[Any]) -> tuple[Any, ...]:
 
 def packed(operands: Sequence[Any], layout: Layout | None) -> tuple[Any, ...]:
     leaves = list(operands)
+    if layout:
+        context.current().kinds.update({original(leaves[position]): kind for position, kind in layout.kinds})
     for position, leaf in layout.fixed if layout else ():
         leaves.insert(position, leaf)
     return tuple(trees.unflatten(layout.structure, leaves) if layout else leaves)
 
 
-def result_nodes(result: Any) -> Any:
-    """A function's result with its arrays as nodes. Other leaves stay as they are."""
-    return trees.mapped(
-        lambda leaf: (
-            traced.strong(leaf) if leaf is not None and is_operand(leaf) and type(leaf) not in NUMBERS else leaf
-        ),
-        result,
-    )
-
-
 def call_on_nodes(
     function: Callable[..., Any], nodes: Sequence[Node | None], layout: Layout | None, attributes: Attributes
 ) -> Any:
-    arguments = [None if node is None else Traced(node, None, is_argument=True) for node in nodes]
-    return result_nodes(function(*packed(arguments, layout), **dict(attributes)))
+    return call_traced(function, packed(nodes, layout), dict(attributes))
 
 
 def bound_positionally(
@@ -154,6 +143,9 @@ class FunctionEntry(Entry):
     def owner(self) -> Hashable:
         return self  # a user's op may have a built-in op's name
 
+    def _exchange(self, host: Any) -> Any:
+        return getattr(host, "function_exchange", None) or super()._exchange(host)
+
     def set_rules(self, *rules: Callable[..., Any]) -> None:
         self.rules, self._captures = rules, None
         self.forget()
@@ -199,8 +191,10 @@ class FunctionEntry(Entry):
             return super().miss(key, static, out, accumulate, *args)
         arguments, named = bound_positionally(self.source, args, dict(attributes))
         operands, layout = unpacked(arguments, None)
+        for operand in operands if self.arrays is None else ():
+            require_plain(operand)
         static = tuple(named.items()), layout, fixed
-        if context.is_tracing() and not isinstance(out, np.ndarray) and not self.is_repeatable(static):
+        if context.is_tracing() and not issubclass(type(out), np.ndarray) and not self.is_repeatable(static):
             # The function may close over traced values, so it is part of the trace even if no operand is.
             return self.traced(static, out, bool(accumulate), operands, True)
         if layout is None and len(named) == len(attributes):

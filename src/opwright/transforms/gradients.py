@@ -8,11 +8,13 @@ from typing import Any
 
 from opwright.dtypes import FLOAT32, FLOAT64
 from opwright.entry import Entry, builtin
-from opwright.graph import differentiate, shapes, spellings, traced, trees
+from opwright.frontend.calling import call_traced
+from opwright.graph import differentiate, shapes, trees
 from opwright.graph.elementwise import as_node, cast
+from opwright.graph.external import destination
 from opwright.graph.node import Node
 from opwright.request import NUMBERS
-from opwright.transforms.function import Attributes, FunctionEntry, Layout, Transform, packed, result_nodes
+from opwright.transforms.function import Attributes, FunctionEntry, Layout, Transform, packed
 from opwright.transforms.op import callable_for
 from opwright.transforms.record import array_parameters, name_of, record_of
 
@@ -36,11 +38,6 @@ def transformed(op: str, function: Callable[..., Any], key: Hashable, transform:
     return known[key]
 
 
-def run_on(function: Callable[..., Any], args: Sequence[Any], attributes: Attributes) -> Any:
-    """Call a function on trees of nodes."""
-    return result_nodes(function(*traced.boxed(tuple(args), is_argument=True), **dict(attributes)))
-
-
 def is_floating(leaf: Any) -> bool:
     return isinstance(leaf, Node) and leaf.dtype.is_inexact
 
@@ -48,7 +45,7 @@ def is_floating(leaf: Any) -> bool:
 def gradients_of(outputs: Sequence[Node], cotangents: Sequence[Node], variables: Sequence[Node]) -> list[Node]:
     """JAX may lack float64, so there a Python number's gradient has it only if a result does."""
     gradients = differentiate.pull_back(outputs, cotangents, variables)
-    if not spellings.host_is("jax") or any(y.dtype.part is FLOAT64 for y in outputs):
+    if destination.get().library != "jax" or any(y.dtype.part is FLOAT64 for y in outputs):
         return gradients
     return [cast(g, FLOAT32) if type(x.number) is float else g for x, g in zip(variables, gradients, strict=True)]
 
@@ -60,7 +57,7 @@ def _variable(op: str, position: int, leaf: Any) -> Node | None:
         found = leaf.dtype if isinstance(leaf, Node) else type(leaf).__name__
         advice = "use astype" if isinstance(leaf, Node) else "pass arrays, alone or in tuples, lists or dicts"
         raise TypeError(f"{op}: argument {position} is {found}, but only floating arguments have gradients; {advice}")
-    return differentiate.alias(leaf)
+    return differentiate.variable(leaf)
 
 
 def _scalar(op: str, result: Any, has_aux: bool) -> Node:
@@ -92,7 +89,7 @@ def _with_gradient(
         raise TypeError(f"{op}: argnums is {argnums}, but the call has {len(args)} positional arguments")
     for position in {position % len(args) for position in wanted}:
         args[position] = trees.mapped(functools.partial(_variable, op, position), args[position])
-    result = run_on(function, args, attributes)
+    result = call_traced(function, args, dict(attributes), differentiates=True)
     value = _scalar(op, result, has_aux)
     variables, structure = trees.flatten(
         tuple(args[i] for i in wanted) if isinstance(argnums, tuple) else args[argnums]
@@ -145,10 +142,10 @@ def _pushed(
     inputs, given = [], []
     for position, tangent in enumerate(trees.leaves_like(structure, tangents, "jvp: tangents")):
         if is_floating(leaves[position]) and tangent is not None:
-            leaves[position] = differentiate.alias(leaves[position])
+            leaves[position] = differentiate.variable(leaves[position])
             inputs.append(leaves[position])
             given.append(matching("jvp", "tangent", tangent, inputs[-1]))
-    result = run_on(function, trees.unflatten(structure, leaves), attributes)
+    result = call_traced(function, trees.unflatten(structure, leaves), dict(attributes), differentiates=True)
     outputs, results = trees.flatten(result)
     floating = list(filter(is_floating, outputs))
     found = dict(zip(floating, differentiate.push_forward(inputs, given, floating), strict=True))

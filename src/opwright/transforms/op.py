@@ -11,6 +11,7 @@ from typing import Any, NoReturn, Protocol
 
 from opwright import dynamo
 from opwright.dtypes import FLOAT32
+from opwright.frontend.calling import call_traced
 from opwright.graph import shapes, traced, trees
 from opwright.graph.differentiate import Rule, Tangents, alias, derived, differentiable_args
 from opwright.graph.node import Node, walk
@@ -113,19 +114,20 @@ def _with_rules(
     outputs, results = trees.flatten(result)
     beyond = _beyond_rules(op, outputs, operands, since)
 
-    def boxes(structure: trees.Structure, leaves: Sequence[Any]) -> Any:
-        return traced.boxed(trees.unflatten(structure, leaves), is_argument=True)
+    def apply(direction: str, *parts: tuple[trees.Structure, Sequence[Any]]) -> Any:
+        given = [trees.unflatten(structure, leaves) for structure, leaves in parts]
+        return call_traced(rules[direction], given, attributes, differentiates=True)
 
     def forward(position: int, _: Node, tangents: Tangents) -> Node | None:
         if tangents[-1] is not None:
             beyond.attr.jvp()
         filled = _in_places(primals, tangents)
-        found = rules["jvp"](boxes(arguments, primals), boxes(arguments, filled), boxes(results, ruled), **attributes)
+        found = apply("jvp", (arguments, primals), (arguments, filled), (results, ruled))
         return _nodes_like(op, results, found, outputs, "the result of the jvp rule")[position]
 
     def backward(cotangents: Tangents) -> Tangents:
         filled = _in_places(outputs, cotangents)
-        found = rules["vjp"](boxes(arguments, primals), boxes(results, ruled), boxes(results, filled), **attributes)
+        found = apply("vjp", (arguments, primals), (results, ruled), (results, filled))
         found = (found,) if len(args) == 1 and not isinstance(found, tuple) else found
         shares = _nodes_like(op, arguments, found, primals, "the result of the vjp rule")
         pairs = zip(shares, primals, strict=True)

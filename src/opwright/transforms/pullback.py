@@ -8,8 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from opwright.entry import Entry
-from opwright.graph import context, differentiate, shapes, sizes, spellings, traced, trees
+from opwright.frontend.calling import call_traced
+from opwright.graph import context, differentiate, shapes, sizes, traced, trees
 from opwright.graph.differentiate import Rule, derived
+from opwright.graph.external import destination
 from opwright.graph.node import Node, walk
 from opwright.graph.recording import Apply, Operand, Output, form_of
 from opwright.graph.simplify import simplify
@@ -17,13 +19,13 @@ from opwright.ops.contraction import host_product
 from opwright.ops.reducers import LONG_SUM, LONG_SUMS, SUM
 from opwright.ops.reduction import total
 from opwright.transforms.function import Attributes, Layout, packed, unpacked
-from opwright.transforms.gradients import gradients_of, is_floating, matching, run_on, transformed
+from opwright.transforms.gradients import gradients_of, is_floating, matching, transformed
 from opwright.transforms.record import array_parameters
 
 
 def _variables(args: Sequence[Any]) -> tuple[list[Any], trees.Structure]:
     leaves, structure = trees.flatten(tuple(args))
-    return [differentiate.alias(leaf) if is_floating(leaf) else leaf for leaf in leaves], structure
+    return [differentiate.variable(leaf) if is_floating(leaf) else leaf for leaf in leaves], structure
 
 
 def _gradients(leaves: Sequence[Any], structure: trees.Structure, gradients: Sequence[Node]) -> Any:
@@ -43,7 +45,7 @@ def _saved(outputs: Sequence[Node], gradients: Sequence[Node], probes: Sequence[
     order = walk(outputs)
     kept = {node for node in outputs if node.args and not node.dtype.is_half}  # a half result has been rounded
     kept |= {node for node in order if node.op == "external"}
-    widest = 4 if spellings.host_is("jax") else 8  # bytes; JAX would narrow its arrays
+    widest = 4 if destination.get().library == "jax" else 8  # bytes; JAX would narrow its arrays
     kept |= {node for node in sizes.worth_keeping(order, outputs) if node.dtype.part.itemsize <= widest}
     reached = walk(gradients, lambda node: () if node in kept else node.args)
     return [node for node in reached if node in kept or (node.op == "input" and node not in probes)]
@@ -82,7 +84,8 @@ def _split(
     function: Callable[..., Any], nodes: Sequence[Node | None], layout: Layout | None, attributes: Attributes
 ) -> Any:
     leaves, structure = _variables(packed(nodes, layout))
-    outputs, results = trees.flatten(run_on(function, trees.unflatten(structure, leaves), attributes))
+    given = call_traced(function, trees.unflatten(structure, leaves), dict(attributes), differentiates=True)
+    outputs, results = trees.flatten(given)
     floating = list(filter(is_floating, outputs))
     probes = [Node("input", y.shape, y.dtype, (), ("cotangent", i)) for i, y in enumerate(floating)]
     gradients = gradients_of(floating, probes, list(filter(is_floating, leaves)))
@@ -124,7 +127,7 @@ def _split(
 def _within_trace(f: Callable[..., Any], args: Sequence[Any], attributes: Attributes) -> tuple[Any, Callable[..., Any]]:
     operands, layout = unpacked(args, array_parameters(f))
     leaves, structure = _variables(packed([None if o is None else traced.unboxed(o) for o in operands], layout))
-    result = run_on(f, trees.unflatten(structure, leaves), attributes)
+    result = call_traced(f, trees.unflatten(structure, leaves), dict(attributes), differentiates=True)
     outputs, results = trees.flatten(result)
     floating = list(filter(is_floating, outputs))
 

@@ -7,8 +7,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from opwright.graph import compositions, shapes
-from opwright.graph.compositions import apply
+from opwright.frontend.numpy import compositions
+from opwright.frontend.numpy.compositions import apply
+from opwright.graph import shapes
 from opwright.graph.external import destination
 from opwright.graph.node import OPS
 

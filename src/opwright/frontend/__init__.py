@@ -1,0 +1,1 @@
+"""Traced values, which pass for each library's own arrays while a user's function runs."""

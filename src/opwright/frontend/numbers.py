@@ -1,0 +1,206 @@
+"""Python's numbers and lists of them, as run-time values that pass for what they were."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from opwright.dtypes import FLOAT64
+from opwright.frontend.arrays import refuse_conversion
+from opwright.frontend.operands import Kind, require_plain
+from opwright.frontend.values import Dispatching, is_written_with_a_dot
+from opwright.graph import context, differentiate, numbers
+from opwright.graph.elementwise import as_node, cast
+from opwright.graph.node import OPS, Formula, Node, Operators, walk
+from opwright.graph.refusals import refuse
+from opwright.graph.traced import Traced, Variable, boxed, strong, unboxed
+from opwright.request import NUMBERS
+
+_COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
+
+
+def number_for(node: Node) -> Any:
+    """A constant is itself, and so is a bool, which code may test with `is`. Each bool has its own plan."""
+    if not node.formula:
+        return node.number
+    if type(node.number) is bool:
+        return node.formula(context.current().operands)
+    return TracedNumber(Variable(node))
+
+
+def exact_value(node: Node) -> Any:
+    """The value of a number that Python is about to compute with, out of sight of any derivative."""
+    if not context.current().variables.isdisjoint(walk([node], differentiate.differentiable_args)):
+        refuse(
+            "Reading the value of a number that is being differentiated",
+            "use the op of the same name, such as ow.log for math.log, or make the parameter keyword-only",
+        )
+    return numbers.value_of(node)
+
+
+def _on_value(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *args: function(exact_value(self.node), *args)
+
+
+def _step(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function whose slope is 0, and which has far fewer results than arguments."""
+    return lambda self, *args: numbers.decided(function, self.node, *map(unboxed, args))
+
+
+def _defers(thing: Any) -> bool:
+    """Whether the other operand's own operator knows what to do with a traced number."""
+    return isinstance(thing, Traced | np.ndarray | np.generic) or hasattr(thing, "__torch_function__")
+
+
+class TracedNumber(Dispatching, Operators):
+    """Arithmetic on it happens at run time. Whatever else needs its value gets it, and the plan is kept for that."""
+
+    __slots__ = ("variable",)
+
+    def __init__(self, variable: Variable) -> None:
+        self.variable = variable
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.variable.latest.number)
+
+    def _operate(self, name: str, *operands: Any) -> Any:
+        others = [each for each in operands if type(each) not in (*NUMBERS, TracedNumber)]
+        if not others and name in _COMPARISONS:
+            return numbers.decided(numbers.OPERATORS[name], *map(unboxed, operands))
+        if not others:
+            return number_for(numbers.operate(name, list(map(unboxed, operands))))
+        if _defers(others[0]) or others[0] is None or isinstance(others[0], list | tuple | str):
+            return NotImplemented
+        if hasattr(others[0], "shape"):
+            require_plain(others[0])
+            return OPS[name](*operands)
+        return numbers.OPERATORS[name](*[exact_value(self.node) if each is self else each for each in operands])
+
+    def __eq__(self, other: object) -> Any:
+        return self._operate("equal", self, other)
+
+    def __ne__(self, other: object) -> Any:
+        return self._operate("not_equal", self, other)
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+    @property
+    def real(self) -> Any:
+        return self._operate("real", self)
+
+    @property
+    def imag(self) -> Any:
+        return self._operate("imag", self)
+
+    __bool__, __int__, __index__, __round__ = _step(bool), _step(int), _step(operator.index), _step(round)
+    __floor__, __ceil__, __trunc__ = _step(math.floor), _step(math.ceil), _step(math.trunc)
+    __lshift__, __rshift__ = _step(operator.lshift), _step(operator.rshift)
+    __rlshift__, __rrshift__ = _step(lambda n, other: other << n), _step(lambda n, other: other >> n)
+    __hash__, __repr__, __str__ = _step(hash), _step(repr), _step(str)
+    __float__, __complex__ = _on_value(float), _on_value(complex)
+
+    def __format__(self, specification: str) -> str:
+        return format(numbers.value_of(self.node), specification)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.array(exact_value(self.node), dtype)
+
+    def __deepcopy__(self, memo: Any = None) -> TracedNumber:
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __getattr__(self, name: str) -> Any:
+        """A function of arrays may be called on a number, so an array's attributes work too."""
+        if not name.startswith("_") and hasattr(self.__class__, name):
+            return getattr(exact_value(self.node), name)
+        if name.startswith("_") or not is_written_with_a_dot():
+            raise AttributeError(name)
+        return _array_attribute(self, name)
+
+
+def _array_attribute(value: Traced, name: str) -> Any:
+    array = boxed(strong(value) if value.node.number is not None else +value.node)
+    return getattr(array, name) if hasattr(array, name) or name not in OPS else functools.partial(OPS[name], array)
+
+
+class TracedList(Dispatching, Operators):
+    """A list of numbers. It reaches an op as one array, however long it is."""
+
+    __slots__ = ("_formula", "_kind", "variable")
+
+    def __init__(self, variable: Variable, kind: tuple[Kind, ...], formula: Formula) -> None:
+        self.variable, self._kind, self._formula = variable, kind, formula
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return list
+
+    def __len__(self) -> int:
+        return self.variable.latest.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[position] for position in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice):
+            return [self[position] for position in range(len(self))[key]]
+        if isinstance(key, Traced | tuple | np.ndarray) and type(key) is not TracedNumber:
+            return OPS["subscript"](self, key)
+        position, whole = range(len(self))[key], self._formula
+        kind, node = self._kind[position % len(self._kind)], OPS["subscript"](self.node, position)
+        if isinstance(kind, tuple):
+            return TracedList(Variable(node, None, True), kind, lambda operands: whole(operands)[position])
+        if kind not in NUMBERS:
+            return boxed(OPS["astype"](node, kind))
+
+        def formula(operands: Any) -> Any:
+            return kind(whole(operands)[position].item())
+
+        if kind is float:
+            return TracedNumber(Variable(numbers.as_number(cast(+node, FLOAT64), 0.0, formula)))
+        return number_for(as_node(context.current().read(formula)))
+
+    def _operate(self, name: str, *operands: Any) -> Any:
+        other = operands[operands[0] is self and len(operands) > 1]
+        if not isinstance(other, list) and hasattr(other, "shape") and not isinstance(other, np.generic):
+            return NotImplemented if _defers(other) else OPS[name](*operands)
+        if (isinstance(other, list) and name in ("add", *_COMPARISONS)) or (
+            isinstance(other, int) and name == "multiply"
+        ):
+            refuse(
+                "Joining, repeating or comparing a list", "pass np.asarray(w) for arithmetic, or join with [*w, 1.0]"
+            )
+        return OPS[name](*operands)
+
+    def __eq__(self, other: object) -> Any:
+        return self._operate("equal", self, other) if isinstance(other, list) else NotImplemented
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __setitem__(self, *args: Any) -> NoReturn:
+        refuse("Changing a list that is an argument", "change a copy, made with list(w)")
+
+    __delitem__ = __iadd__ = __imul__ = __setitem__
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        refuse_conversion()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("copy", "count", "index"):
+            return getattr(list(self), name)
+        if not name.startswith("_") and hasattr(list, name):
+            return self.__setitem__
+        if name.startswith("_") or not is_written_with_a_dot():
+            raise AttributeError(name)
+        return _array_attribute(self, name)

@@ -1,0 +1,1 @@
+"""NumPy and SciPy code: traced arrays, and the functions that take them."""
