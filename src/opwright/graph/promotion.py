@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opwright import dtypes
-from opwright.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT64, DType
+from opwright.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT64, UINT64, DType
 from opwright.graph.node import Node
 
 _CATEGORY = {"bool": 0, "unsigned": 1, "signed": 1, "float": 2, "complex": 3}
@@ -35,6 +35,25 @@ class Habit:
             return dtype
         widen_unsigned = dtype.kind == "unsigned" and self.integers_widen_floats
         return UINT64 if widen_unsigned or dtype is UINT64 else INT64
+
+    def counting(self, dtype: DType) -> DType:
+        """The type of a square, a power or a remainder of `dtype`, none of which is a bool."""
+        return INT8 if dtype is BOOL else dtype
+
+    def stored(self, dtype: DType) -> DType:
+        """The type of the array in which the library gets a result of `dtype`."""
+        return dtype
+
+    def is_weak(self, x: Node) -> bool:
+        """Whether x is an array that takes its type from other arrays, as a Python number does. Only JAX has those."""
+        return False
+
+    def with_weakness(self, x: Node, is_weak: bool) -> Node:
+        return x
+
+    def promoted(self, result: Node, operands: Sequence[Node]) -> Node:
+        """A result in the common type of the operands, which is weak if that type is."""
+        return result
 
     def pair(self, a: DType, b: DType) -> DType:
         if a is b or b is BOOL:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opwright import dtypes
-from opwright.dtypes import ALL, BOOL, INT8, NUMERIC, DType
+from opwright.dtypes import ALL, BOOL, NUMERIC, DType
 from opwright.entry import Entry, builtin
 from opwright.graph import context, shapes
 from opwright.graph.elementwise import Elementwise, fits, given, refuse_complex, rounded, same
@@ -23,7 +23,7 @@ Types = tuple[Sequence[DType], DType]
 def counting(op: str, nodes: Sequence[Node]) -> Types:
     """As `same`, with bool as the smallest integer type."""
     dtype = context.habit().common(nodes)
-    dtype = INT8 if dtype is BOOL else dtype
+    dtype = context.habit().counting(dtype)
     return [dtype] * len(nodes), dtype
 
 

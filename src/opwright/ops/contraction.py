@@ -120,7 +120,7 @@ def _contracted(op: str, operands: Sequence[tuple[Node, Labels]], kept: Labels) 
             product = cast(total(product, done) if hosted is None else hosted, dtype)
         result = product
     assert result is not None
-    return shapes.reshape(result, result.shape[: len(kept)])
+    return context.habit().promoted(shapes.reshape(result, result.shape[: len(kept)]), [node for node, _ in operands])
 
 
 def _require_matching(op: str, a: Node, b: Node) -> None:

@@ -185,7 +185,8 @@ def _joined(op: str, pieces: Sequence[Node], axis: Any) -> Node:
             )
         placed.append(([start if i == at else 0 for i in range(piece.ndim)], cast(piece, dtype, op)))
         start += piece.shape[at]
-    return _tiled(shapes.checked_shape(op, (*others[:at], start, *others[at + 1 :])), dtype, placed)
+    shape = shapes.checked_shape(op, (*others[:at], start, *others[at + 1 :]))
+    return context.habit().promoted(_tiled(shape, dtype, placed), pieces)
 
 
 def _listed(op: str, arrays: Any) -> Any:
@@ -239,7 +240,7 @@ def _stack(*arguments: Any) -> Node:
     if different := [piece.shape for piece in pieces if piece.shape != shape]:
         raise ValueError(f"stack: the arrays must have one shape, but there are {shape} and {different[0]}")
     if 0 < at == len(shape) and 1 < len(pieces) <= _MOST_CHOSEN:
-        return _interleaved(pieces)
+        return context.habit().promoted(_interleaved(pieces), pieces)
     return _joined("stack", [shapes.reshape(piece, (*shape[:at], 1, *shape[at:])) for piece in pieces], at)
 
 
