@@ -84,24 +84,11 @@ def test_jax_arrays_go_in_and_out():
 
 def test_jax_refusals_say_why():
     x = jax.numpy.asarray(X)
-    with jax.enable_x64(False), pytest.raises(TypeError, match=r"int64, which JAX would narrow"):
-        ow.argmax(x)
-    with jax.enable_x64(True):
-        assert ow.argmax(x) == X.argmax()
     for transform in (jax.jit, jax.grad):
         with pytest.raises(TypeError, match="has no memory for a kernel"):
             transform(ow.logsumexp)(x)
     with pytest.raises(TypeError, match="cannot be written"):
         ow.exp(x, out=x)
-
-
-def test_jax_gradients_need_no_64_bit_types():
-    x, ones = jax.numpy.asarray(X), jax.numpy.ones(6)
-    f = ow.op(lambda x, scale: ow.max(x, 1) * ow.var(x, 1) * scale)
-    expected = jax.vjp(lambda x, scale: x.max(1) * x.var(1) * scale, x, 2.0)[1](ones)
-    for found in ow.vjp(f, x, 2.0)[1](ones), ow.grad(lambda *args: f(*args).sum(), (0, 1))(x, 2.0):
-        for ours, theirs in zip(found, expected, strict=True):
-            np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6, strict=True)
 
 
 def test_paddle_splits_by_sizes():

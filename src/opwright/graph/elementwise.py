@@ -49,7 +49,10 @@ class Elementwise:
         inputs, result = record.types(self.name, nodes)
         shape = shapes.broadcast_shapes(self.name, [node.shape for node in nodes])
         args = tuple([cast(node, dtype, self.name) for node, dtype in zip(nodes, inputs, strict=True)])
-        return Node("map", shape, result, args, record)
+        node = Node("map", shape, result, args, record)
+        if all(x.number is not None for x in nodes):
+            return node
+        return context.habit().promoted(node, nodes[1:] if self.selects else nodes)
 
     def chosen(self, nodes: Sequence[Node]) -> Elementwise:
         """This record, or the one for complex operands."""
@@ -162,10 +165,15 @@ def cast(x: Node, dtype: DType, op: str = "astype") -> Node:
     return Node("map", x.shape, dtype, (x,), _conversion(dtype, False))
 
 
+def is_cast(x: Node) -> bool:
+    """Whether x is just its argument in another real type."""
+    return x.op == "map" and x.attr is _conversion(x.dtype, False)
+
+
 def rounded(x: Node, dtype: DType, op: str = "astype") -> Node:
     """x as `dtype`, holding only values of that type."""
     if not dtype.is_half:
-        return cast(x, dtype, op)
+        return context.habit().with_weakness(cast(x, dtype, op), False)
     source = cast(x, FLOAT64, op) if x.dtype.is_complex or (x.op == "constant" and x.number is not None) else x
     return Node("map", x.shape, dtype, (source,), _conversion(dtype, True))
 
@@ -192,8 +200,8 @@ def floating(op: str, nodes: Sequence[Node]) -> tuple[Sequence[DType], DType]:
     habit = context.habit()
     dtype = habit.floating(habit.common(nodes))
     arrays = [node.dtype for node in nodes if node.number is None]
-    if len(arrays) > 1 and not any(node.dtype.is_inexact for node in nodes):  # float16 holds both int8 and uint8
-        dtype = functools.reduce(habit.pair, map(habit.floating, arrays))
+    if habit.integers_widen_floats and len(arrays) > 1 and not any(node.dtype.is_inexact for node in nodes):
+        dtype = functools.reduce(habit.pair, map(habit.floating, arrays))  # float16 holds both int8 and uint8
     return [dtype] * len(nodes), dtype
 
 

@@ -2,25 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src.interpreters.pxla import batched_device_put  # `jax.device_put` takes five times as long
 
 from opwright.dtypes import DType
-from opwright.graph import promotion
 from opwright.graph.external import Destination
+from opwright.graph.recording import Apply, Output
+from opwright.hosts.foreign import result_of
 from opwright.hosts.host import Plan, Work
+from opwright.hosts.jax_types import JaxHabit, is_marked_weak, origin
 from opwright.hosts.numpy import NUMPY
-from opwright.hosts.viewed import ViewedHost
+from opwright.hosts.viewed import ViewedHost, views_for
 from opwright.kernels.nest import Buffer
 
 
 class JaxHost(ViewedHost):
-    name, habit, takes_numpy = "cpu (JAX)", promotion.TORCH, True
+    """There is one for each setting of `jax_enable_x64`, so that the two never share a plan."""
+
+    name, takes_numpy = "cpu (JAX)", True
     destination = Destination("cpu", has_matmul=True, library="jax")
+    habit: JaxHabit
+
+    def __init__(self, x64: bool) -> None:
+        self.habit = JaxHabit(integers_widen_floats=False, x64=x64)
 
     def adopt(self, op: str, thing: Any) -> Any:
         if isinstance(thing, jax.core.Tracer):
@@ -30,7 +40,7 @@ class JaxHost(ViewedHost):
             )
         if not self.owns(thing):  # JAX narrows a 64-bit operand itself
             return jax.numpy.asarray(NUMPY.adopt(op, thing))
-        if len(thing.devices()) != 1 or thing.device.platform != "cpu":
+        if len(thing.devices()) != 1 or next(iter(thing.devices())).platform != "cpu":
             raise ValueError(
                 f"{op}: a JAX array must be on one CPU, but this is on {thing.devices()}; use jax.device_put"
             )
@@ -49,7 +59,7 @@ class JaxHost(ViewedHost):
         return self.plan_on_views(work, NUMPY.plan)
 
     def plan_on_views(self, work: Work, planner: Callable[[Work], Plan]) -> Plan:
-        return super().plan_on_views(replace(work, packed=len(work.recording.outputs)), planner)  # JAX copies any other
+        return _JaxPlan(work, self, planner)
 
     def to_numpy(self, array: Any) -> Any:
         return np.asarray(array)
@@ -57,25 +67,60 @@ class JaxHost(ViewedHost):
     def viewer(self, dtype: DType) -> Callable[[Any], Any]:
         return np.asarray
 
-    def wrapper(self, dtype: DType) -> Callable[[Any], Any]:
-        def wrap(array: Any) -> Any:
-            if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
-                raise TypeError(
-                    f"the result is {dtype}, which JAX would narrow silently; "
-                    "turn on jax_enable_x64, or convert it inside an ow.op with astype"
-                )
-            return jax.device_put(array, _cpu, may_alias=True)
 
-        return wrap
+@functools.cache
+def _sharding_on(device: Any) -> Any:
+    """`device` may be any value of `jax.default_device`."""
+    is_cpu = getattr(device, "platform", None) == "cpu"
+    return jax.sharding.SingleDeviceSharding(device if is_cpu else jax.local_devices(backend="cpu")[0])
 
 
-JAX, _cpu = JaxHost(), jax.devices("cpu")[0]
+def _committed_device(op: str, operands: Sequence[Any]) -> Any:
+    """As in JAX, committed arrays decide where the result is, and the others follow. None if there are only those."""
+    found = {device for operand in operands if getattr(operand, "committed", False) for device in operand.devices()}
+    if len(found) > 1:
+        names = " and ".join(sorted(map(str, found)))
+        raise ValueError(f"{op}: the arrays are on {names}; move them to one device with jax.device_put")
+    return found.pop() if found else None
+
+
+_abstract = functools.lru_cache(maxsize=1024)(jax.core.ShapedArray)
+
+
+class _JaxPlan:
+    def __init__(self, work: Work, host: JaxHost, planner: Callable[[Work], Plan]) -> None:
+        self._work, (self._viewers, captured), checks = work, views_for(work, host), list(work.recording.checks)
+        nodes = [output.node for output in work.recording.outputs]
+        # Positions of true elements can only be results, so they are narrowed afterwards.
+        outputs = [Output(x if x.op == "compact" else host.habit.narrowed(x, checks)) for x in nodes]
+        recording = replace(work.recording, outputs=outputs, checks=checks)
+        viewed = replace(work, host=NUMPY, recording=recording, form=Apply(None, outputs), captured=captured)
+        self._plan = planner(replace(viewed, packed=len(outputs)))  # JAX would copy any other layout
+        self.explain, self._types = self._plan.explain, [host.habit.stored(x.dtype).numpy for x in nodes]
+        # Each result is weak or not, or else is as the operand at some position is.
+        self._weakness = [(is_marked_weak(x), x.attr if x.op == "input" else None) for x in map(origin, nodes)]
+
+    def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
+        work = self._work
+        given = (*operands, *work.captured)
+        device = _committed_device(work.op, given)
+        sharding = _sharding_on(device or jax.default_device.value)
+        views = [view(operand) if view else operand for view, operand in zip(self._viewers, operands, strict=True)]
+        arrays, devices, results = self._plan(static, None, False, *views), list(sharding.device_set), []
+        for array, dtype, (is_weak, position) in zip(arrays, self._types, self._weakness, strict=True):
+            is_weak = is_weak if position is None else getattr(given[position], "weak_type", False)
+            kind, values = _abstract(array.shape, dtype, is_weak), np.asarray(array, dtype)
+            results.append(batched_device_put(kind, sharding, [values], devices, device is not None))
+        return result_of(work, results, operands)
+
+
+_HOSTS = {x64: JaxHost(x64) for x64 in (False, True)}
 
 
 def host_of(thing: Any) -> JaxHost | None:
-    return JAX if isinstance(thing, jax.Array) else None
+    return _HOSTS[bool(jax.enable_x64.value)] if isinstance(thing, jax.Array) else None
 
 
 def signature(array: Any) -> Hashable:
-    is_plain = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer) and array.device is _cpu
-    return is_plain and ("jax", array.shape, np.asarray(array).strides, array.dtype)
+    is_plain = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+    return is_plain and (array.sharding, array.shape, np.asarray(array).strides, array.dtype, jax.enable_x64.value)

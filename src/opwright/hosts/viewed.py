@@ -28,7 +28,7 @@ class ViewedHost(ForeignHost):
 
     def plan(self, work: Work) -> Plan:
         form = Apply(self._written, [work.form, *work.recording.outputs]) if work.out else work.form
-        return CpuPlan(work.job, form, work.raise_first, _views(work, self)[1], None, self.exchange)
+        return CpuPlan(work.job, form, work.raise_first, views_for(work, self)[1], None, self.exchange)
 
     def _written(self, result: Any, out: Any) -> Any:
         self.wrote((out,), None)
@@ -38,7 +38,7 @@ class ViewedHost(ForeignHost):
         return _ViewedPlan(work, self, planner)
 
 
-def _views(work: Work, host: ViewedHost) -> tuple[list[Any], list[Any]]:
+def views_for(work: Work, host: ViewedHost) -> tuple[list[Any], list[Any]]:
     """A viewer for each operand that is an array, and the views of the captured arrays."""
     viewers = [None if buffer.position in work.numbers else host.viewer(buffer.dtype) for buffer in work.inputs]
     given = len(viewers) - len(work.captured)
@@ -47,7 +47,7 @@ def _views(work: Work, host: ViewedHost) -> tuple[list[Any], list[Any]]:
 
 class _ViewedPlan:
     def __init__(self, work: Work, host: ViewedHost, planner: Callable[[Work], Plan]) -> None:
-        self._work, self._host, (self._viewers, captured) = work, host, _views(work, host)
+        self._work, self._host, (self._viewers, captured) = work, host, views_for(work, host)
         outputs = [Output(output.node) for output in work.recording.outputs]  # no other library has read-only arrays
         recording, form = replace(work.recording, outputs=outputs), Apply(None, outputs)
         self._plan = planner(replace(work, host=NUMPY, recording=recording, form=form, captured=captured))

@@ -6,12 +6,10 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from opwright.dtypes import FLOAT32, FLOAT64
 from opwright.entry import Entry, builtin
 from opwright.frontend.calling import call_traced
-from opwright.graph import differentiate, shapes, trees
+from opwright.graph import context, differentiate, shapes, trees
 from opwright.graph.elementwise import as_node, cast
-from opwright.graph.external import destination
 from opwright.graph.node import Node
 from opwright.request import NUMBERS
 from opwright.transforms.function import Attributes, FunctionEntry, Layout, Transform, packed
@@ -43,11 +41,9 @@ def is_floating(leaf: Any) -> bool:
 
 
 def gradients_of(outputs: Sequence[Node], cotangents: Sequence[Node], variables: Sequence[Node]) -> list[Node]:
-    """JAX may lack float64, so there a Python number's gradient has it only if a result does."""
-    gradients = differentiate.pull_back(outputs, cotangents, variables)
-    if destination.get().library != "jax" or any(y.dtype.part is FLOAT64 for y in outputs):
-        return gradients
-    return [cast(g, FLOAT32) if type(x.number) is float else g for x, g in zip(variables, gradients, strict=True)]
+    """Each has the type of its variable, and so is weak if that is."""
+    habit, gradients = context.habit(), differentiate.pull_back(outputs, cotangents, variables)
+    return [habit.with_weakness(g, habit.is_weak(x)) for x, g in zip(variables, gradients, strict=True)]
 
 
 def _variable(op: str, position: int, leaf: Any) -> Node | None:

@@ -11,7 +11,6 @@ from opwright.entry import Entry
 from opwright.frontend.calling import call_traced
 from opwright.graph import context, differentiate, shapes, sizes, traced, trees
 from opwright.graph.differentiate import Rule, derived
-from opwright.graph.external import destination
 from opwright.graph.node import Node, walk
 from opwright.graph.recording import Apply, Operand, Output, form_of
 from opwright.graph.simplify import simplify
@@ -45,8 +44,8 @@ def _saved(outputs: Sequence[Node], gradients: Sequence[Node], probes: Sequence[
     order = walk(outputs)
     kept = {node for node in outputs if node.args and not node.dtype.is_half}  # a half result has been rounded
     kept |= {node for node in order if node.op == "external"}
-    widest = 4 if destination.get().library == "jax" else 8  # bytes; JAX would narrow its arrays
-    kept |= {node for node in sizes.worth_keeping(order, outputs) if node.dtype.part.itemsize <= widest}
+    kept |= sizes.worth_keeping(order, outputs)
+    kept = {node for node in kept if context.habit().stored(node.dtype) is node.dtype}
     reached = walk(gradients, lambda node: () if node in kept else node.args)
     return [node for node in reached if node in kept or (node.op == "input" and node not in probes)]
 
@@ -135,7 +134,7 @@ def _within_trace(f: Callable[..., Any], args: Sequence[Any], attributes: Attrib
         given = _cotangent_leaves(results, [is_floating(y) for y in outputs], cotangent)
         nodes = [None if leaf is None else traced.unboxed(leaf) for leaf in given]
         cotangents = [matching("pullback", "cotangent", *pair) for pair in zip(nodes, floating, strict=True)]
-        gradients = differentiate.pull_back(floating, cotangents, list(filter(is_floating, leaves)))
+        gradients = gradients_of(floating, cotangents, list(filter(is_floating, leaves)))
         return traced.boxed(_gradients(leaves, structure, gradients))
 
     return traced.boxed(result), pullback
