@@ -14,7 +14,7 @@ from opwright.graph.external import destination
 from opwright.graph.refusals import TraceError, is_users, package_of, refusal
 from opwright.request import is_bare
 
-_DIALECTS = {"numpy": "numpy.arrays", "jax": "numpy.arrays", "paddle": "numpy.arrays", "torch": "numpy.arrays"}
+_DIALECTS = {"numpy": "numpy.arrays", "jax": "numpy.arrays", "paddle": "numpy.arrays", "torch": "torch.dialect"}
 
 
 def _result_node(leaf: Any) -> Any:

@@ -40,7 +40,8 @@ class Trace:
     variables: set[Node] = field(default_factory=set)  # that a derivative may be taken with respect to
     kinds: dict[Node, Any] = field(default_factory=dict)  # of the inputs that were NumPy's scalars or lists
     box: Any = None  # makes a traced value of a `Variable`, once a user's function runs
-    resumed: list[Trace] = field(default_factory=list)  # earlier traces, whose values a derivative rule may use
+    identity: object = field(default_factory=object)  # its values hold this, which keeps no operand alive
+    resumed: set[object] = field(default_factory=set)  # the identities of earlier traces that a rule goes on with
     refusal: Exception | None = None  # the latest
 
     def read(self, ask: Formula) -> Any:

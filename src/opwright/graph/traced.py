@@ -14,29 +14,39 @@ from opwright.graph.refusals import refuse
 class Variable:
     """The memory behind a traced value: the node that it holds now, and whose view it is."""
 
-    __slots__ = ("_base", "_base_node", "_trace", "is_argument", "latest")
+    __slots__ = ("_base", "_trace", "_writes", "is_argument", "latest")
 
     def __init__(self, node: Node, base: Variable | None = None, is_argument: bool = False) -> None:
-        self.latest, self._trace, self.is_argument = node, context.current(), is_argument
+        self.latest, self._trace, self.is_argument = node, context.current().identity, is_argument
         self._base: Variable | None = base if base is None or base._base is None else base._base
-        self._base_node = None if self._base is None else self._base.latest
+        self._writes: int = 0 if self._base is None else self._base._writes
+
+    @property
+    def is_current(self) -> bool:
+        """False for a view of an array that has been written since."""
+        return self._base is None or self._base._writes == self._writes
+
+    @property
+    def is_writable(self) -> bool:
+        return not self.is_argument and self._base is None
 
     def read(self) -> Node:
         trace = context.current()
-        if self._trace is not trace and self._trace not in trace.resumed:
+        if self._trace is not trace.identity and self._trace not in trace.resumed:
             refuse("A value from another call", "return it from that call, and pass it to this one")
-        if self._base is not None and self._base.latest is not self._base_node:
+        if not self.is_current:
             refuse("A view of an array that was then changed in place", "write `a = a + b` instead of `a += b`")
         return self.latest
 
     def require_writable(self) -> None:
-        if self.is_argument or self._base is not None:
+        if not self.is_writable:
             target = "an argument" if self.is_argument else "a view"
             refuse(f"Writing to {target}", "write `a = a + b` instead of `a += b`, and return the result")
 
     def write(self, op: str, value: Node, accumulate: bool = False) -> None:
         self.require_writable()
         self.latest = written_to(op, value, self.read(), accumulate)
+        self._writes += 1
 
 
 class Traced:

@@ -338,8 +338,9 @@ class Frame:
     @contextmanager
     def in_parts(self, count: Word) -> Iterator[Word]:
         """A long row of results is cut where a cache line starts, so that no later store straddles two."""
-        code, program, stream = self.code, self.program, self.program.streams[-1]
-        if program.effect.kind != "store" or not program.registers or stream.dtype is None or (stream.step or 0) < 1:
+        code, program = self.code, self.program
+        stream = program.streams[-1] if program.effect.kind == "store" else None  # a check may read no memory
+        if not stream or not program.registers or stream.dtype is None or (stream.step or 0) < 1:
             yield count
             return
         head = to_next_line(self.addresses[-1]) // (stream.dtype.itemsize * (stream.step or 1))

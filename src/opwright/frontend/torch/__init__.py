@@ -1,0 +1,1 @@
+"""PyTorch code, traced where PyTorch has resolved it into ATen operators."""

@@ -1,0 +1,91 @@
+"""Asks PyTorch for the types and memory order of an operator's results, by running it on miniatures of its operands.
+
+Its meta functions would give the shapes too, but they take a second to import and ten times as long to run.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from opwright import dtypes
+from opwright.dtypes import DType
+from opwright.frontend.torch.dialect import packed_strides
+from opwright.frontend.torch.scalars import SYMBOLIC
+from opwright.frontend.torch.tensor import leaves
+
+_LONGEST = 3  # elements along an axis; a cross product needs three
+_SIZES = {"size", "normalized_shape", "repeats", "pad"}  # the parameters that must shrink with the tensors
+_INDICES = {"index", "indices"}  # for which 0 is the one safe value; elsewhere it may be a divisor
+_ANY_SHAPE = {"num_groups": 1, "num_classes": 2}  # values that suit every miniature
+_PLACES = {"device", "pin_memory", "non_blocking"}
+
+
+class Result(NamedTuple):
+    dtype: DType
+    order: tuple[int, ...] | None  # of the axes in memory, outermost first; None is by rows
+
+
+class _Miniature(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: Any
+    value: int
+
+
+def _order(strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
+
+
+def _shrunk(name: str, thing: Any) -> Any:
+    """Hashable, and equal only for arguments that PyTorch treats alike, which 1 and 1.0 are not."""
+    if isinstance(thing, torch.Tensor):
+        shape, strides = tuple([min(n, _LONGEST) for n in thing.shape]), thing.stride()
+        packed = [step * bool(real) for step, real in zip(packed_strides(shape, _order(strides)), strides, strict=True)]
+        return _Miniature(shape, tuple(packed), thing.dtype, int(name not in _INDICES))
+    if isinstance(thing, list | tuple):
+        return list, tuple([_shrunk(name, item) for item in thing])
+    thing = _ANY_SHAPE.get(name, thing)
+    if isinstance(thing, SYMBOLIC):
+        thing = 1 if isinstance(thing, torch.SymInt) else 1.0
+    return type(thing), max(min(thing, _LONGEST), 0) if name in _SIZES and type(thing) is int else thing
+
+
+def _grown(shrunk: Any) -> Any:
+    if isinstance(shrunk, _Miniature):
+        memory = torch.full(
+            (max(_LONGEST ** sum(n > 1 for n in shrunk.shape), 1),), shrunk.value, dtype=shrunk.dtype, device="cpu"
+        )
+        return memory.as_strided(shrunk.shape, shrunk.strides)
+    kind, value = shrunk
+    return list(map(_grown, value)) if kind is list else value
+
+
+@functools.lru_cache(maxsize=4096)
+def _asked(operator: Any, arguments: tuple[tuple[str, Any], ...], default_type: Any) -> list[Result]:
+    found = operator(**{name: _grown(shrunk) for name, shrunk in arguments})
+    return [
+        Result(dtypes.parse(operator.__name__, y.dtype), None if y.is_contiguous() else tuple(_order(y.stride())))
+        for y in leaves([found])
+    ]
+
+
+def on_meta(thing: Any) -> Any:
+    if isinstance(thing, torch.Tensor):
+        return torch.empty_strided(thing.shape, thing.stride(), dtype=thing.dtype, device="meta")
+    return [*map(on_meta, thing)] if isinstance(thing, list | tuple) else _grown(_shrunk("", thing))
+
+
+def results_of(operator: Any, arguments: Mapping[str, Any]) -> list[Result]:
+    given = {name: value for name, value in arguments.items() if name not in _PLACES}
+    try:
+        return _asked(
+            operator, tuple([(name, _shrunk(name, x)) for name, x in given.items()]), torch.get_default_dtype()
+        )
+    except (RuntimeError, IndexError) as error:
+        failure = error
+    operator(**{name: on_meta(value) for name, value in given.items()})  # its error has the real sizes
+    raise failure

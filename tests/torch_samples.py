@@ -1,0 +1,179 @@
+"""Runs PyTorch's own samples of its operators through `ow.op`, beside eager mode.
+
+As a script it runs every sample and prints the counts: `python tests/torch_samples.py [REGEX [SAMPLES]]`.
+"""
+
+import collections
+import os
+import random
+import re
+import sys
+import traceback
+import warnings
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils import _pytree as pytree
+
+import opwright as ow
+from opwright.graph.refusals import TraceError
+
+TYPES = (torch.float32, torch.int64, torch.bool)
+OPERATORS = {op.full_name: op for op in op_db}
+UNINITIALISED = re.compile("empty")
+# A row that is masked altogether is all -inf. Its softmax is NaN there, and by design 0 here.
+MASKED_ROWS = re.compile(r"masked\.(log_)?softm")
+
+
+def _call(op, sample):
+    """A function of the sample's tensors, and those."""
+    leaves, structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
+    places = [i for i, leaf in enumerate(leaves) if torch.is_tensor(leaf)]
+
+    def function(*tensors):
+        given = dict(zip(places, tensors, strict=False))
+        first, args, options = pytree.tree_unflatten([given.get(i, x) for i, x in enumerate(leaves)], structure)
+        return op(first, *args, **options)
+
+    return function, [leaves[i] for i in places] or [torch.ones(1)]  # the call must be on tensors
+
+
+def _copy(tensor, change):
+    """With its strides and its flag."""
+    if tensor.layout is not torch.strided:
+        return tensor
+    values = change(tensor.detach()) if tensor.is_floating_point() else tensor.detach()
+    if 0 in tensor.stride() and tensor.numel():
+        return values.clone().requires_grad_(tensor.requires_grad)
+    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=values.dtype).copy_(values)
+    return copy.requires_grad_(tensor.requires_grad)
+
+
+def _run(function, tensors, change, wider=lambda x: x):
+    """The results, the arguments afterwards, and the gradients."""
+    tensors = [_copy(tensor, lambda x: wider(change(x))) for tensor in tensors]
+    torch.manual_seed(0)
+    results = pytree.tree_leaves(function(*tensors))
+    variables = [x for x in tensors if x.requires_grad]
+    flags = [torch.is_tensor(y) and y.requires_grad for y in results]
+    outputs = [y for y, flag in zip(results, flags, strict=True) if flag]
+    gradients = [None] * len(variables)
+    if outputs and variables:
+        weights = [torch.arange(y.numel()).add(1).sin().add(0.25).reshape(y.shape).to(y.dtype) for y in outputs]
+        gradients = torch.autograd.grad(outputs, variables, weights, allow_unused=True)
+    pairs = zip(gradients, variables, strict=True)
+    return results, tensors, [torch.zeros_like(x) if g is None else g for g, x in pairs]
+
+
+def _difference(ours, theirs, exact, is_gradient):
+    """None if they agree. Where eager mode is itself far off, its result in float64 decides."""
+    if not torch.is_tensor(theirs):
+        return None if type(ours) is type(theirs) and ours == theirs else f"{ours!r} for {theirs!r}"
+    if not torch.is_tensor(ours) or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        return f"{getattr(ours, 'dtype', ours)} {getattr(ours, 'shape', '')} for {theirs.dtype} {theirs.shape}"
+    ours, theirs = ours.detach(), theirs.detach()
+    if not (theirs.is_floating_point() or theirs.is_complex()):
+        return None if torch.equal(ours, theirs) else f"{ours} for {theirs}"
+    wide, bound = torch.complex128 if theirs.is_complex() else torch.float64, max(torch.finfo(theirs.dtype).eps, 2e-5)
+
+    def is_close(reference):
+        reference = reference.detach().to(wide)
+        scale = reference.abs().nan_to_num(0, 0, 0).clamp(max=10).max() if reference.numel() else 0
+        return torch.isclose(ours.to(wide), reference, 2 * bound, float(bound * scale) + 1e-7, equal_nan=True)
+
+    agrees = is_close(theirs)
+    if is_gradient:  # The unselected side of a where adds exactly 0 here, and NaN there.
+        agrees |= theirs.isnan()
+    if not agrees.all() and (reference := exact()) is not None:
+        agrees |= is_close(reference)
+    return None if agrees.all() else f"{ours[~agrees][:4].tolist()} for {theirs[~agrees][:4].tolist()}"
+
+
+def outcome(name, function, tensors, change):
+    """One of agrees, refused, invalid (eager mode raises an error), wrong and obscure, and an explanation."""
+    try:
+        expected = _run(function, tensors, change)
+    except Exception as error:
+        return "invalid", repr(error)
+    try:
+        found = _run(ow.op(function), tensors, change)
+    except TraceError as error:
+        return "refused" if f"{__file__}:" in str(error) else "obscure", str(error).partition("\n")[0]
+    except Exception as error:
+        is_plain = all(x.layout is torch.strided for x in tensors)
+        if isinstance(error, TypeError) and not is_plain and "plain memory" in str(error):
+            return "refused", str(error)
+        return "obscure", f"{error!r}\n{''.join(traceback.format_tb(error.__traceback__)[-2:])}"
+
+    for part, label in enumerate(("result", "argument", "gradient")[: 2 if change is _special else 3]):
+        if len(found[part]) != len(expected[part]):
+            return "wrong", f"{len(found[part])} {label}s for {len(expected[part])}"
+        for position, (ours, theirs) in enumerate(zip(found[part], expected[part], strict=True)):
+
+            def exact(part=part, position=position):
+                try:
+                    return _run(function, tensors, change, torch.Tensor.double)[part][position]
+                except Exception:
+                    return None
+
+            if UNINITIALISED.search(name):
+                ours, theirs = torch.zeros_like(ours), torch.zeros_like(theirs)
+            if MASKED_ROWS.search(name) and label == "result":
+                ours = ours.masked_fill(theirs.isnan(), torch.nan)
+            if difference := _difference(ours, theirs, exact, label == "gradient"):
+                return "wrong", f"{label} {position}: {difference}"
+    return "agrees", ""
+
+
+def _special(x):
+    values = torch.tensor([0, torch.inf, 100, -torch.inf, -100, torch.nan, 1e30, -1e30, 1e-30, -0.0, 1, -1])
+    return torch.where(
+        torch.arange(x.numel()).reshape(x.shape) % 3 == 0, values[torch.arange(x.numel()).reshape(x.shape) // 3 % 12], x
+    ).to(x.dtype)
+
+
+def _summary(sample):
+    return re.sub(r'SampleInput|, device="cpu"|, dtype=torch|size=|, broadcasts_input.*', "", sample.summary())[:200]
+
+
+def _on_a_temporary(in_place):
+    return lambda x, *args, **options: in_place(x.clone(), *args, **options)
+
+
+def outcomes(name, most=None, types=TYPES):
+    """For `most` seeded samples of each type, or all: as they are, and at whole numbers, where corners and ties are."""
+    op, chooser = OPERATORS[name], random.Random(name)
+    for dtype in [dtype for dtype in types if dtype in op.supported_dtypes("cpu")]:
+        torch.manual_seed(0)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            samples = list(
+                op.sample_inputs("cpu", dtype, requires_grad=dtype.is_floating_point and op.supports_autograd)
+            )
+            for sample in samples if most is None else chooser.sample(samples, min(most, len(samples))):
+                forms = [("", op.op, lambda x: x)]
+                forms += [("special", op.op, _special)] if dtype.is_floating_point and os.environ.get("SPECIAL") else []
+                forms += [("rounded", op.op, torch.round)] if dtype.is_floating_point else []
+                forms += [("in place", _on_a_temporary(op.inplace_variant), lambda x: x)] if op.inplace_variant else []
+                for label, function, change in forms:
+                    kind, explanation = outcome(name, *_call(function, sample), change)
+                    yield kind, f"{name} {dtype} {label} {_summary(sample)}: {explanation}"
+                    if kind in ("refused", "invalid") and not label:
+                        break
+
+
+def main(pattern="", most=None):
+    by_sample, by_operator = collections.Counter(), collections.Counter()
+    for name in filter(re.compile(pattern).search, OPERATORS):
+        kinds = collections.Counter()
+        for kind, explanation in outcomes(name, most and int(most)):
+            kinds[kind] += 1
+            if kind in ("wrong", "obscure", "refused") and kinds[kind] <= (1 if kind == "refused" else 2):
+                print(kind.upper(), explanation, flush=True)
+        by_sample += kinds
+        by_operator[next((k for k in ("wrong", "obscure", "agrees", "refused") if kinds[k]), "no sample")] += 1
+    print("calls:", dict(by_sample), "\noperators, by their worst outcome other than a refusal:", dict(by_operator))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
