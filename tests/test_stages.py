@@ -62,3 +62,11 @@ def test_a_repeated_product_keeps_the_layout_that_later_stages_expect():
     for _ in range(3):
         np.testing.assert_array_equal(shifted(a, b), a @ b + 1)
         np.testing.assert_array_equal(ow.matmul(b[0, 0], a[0, 0]), b[0, 0] @ a[0, 0])
+
+
+def test_a_transposed_operand_of_a_product_is_not_copied():
+    a, b = np.random.default_rng(0).random((2, 2, 30, 30))
+    for function in (lambda a, b: a @ b.mT, lambda a, b: a.mT @ b, lambda a, b: a[0].T @ b[0].T):
+        np.testing.assert_allclose(ow.op(function)(a, b), function(a, b), rtol=1e-13)
+    assert "store" not in ow.explain(lambda a, b: a.mT @ b.mT, a, b)
+    assert "store" in ow.explain(lambda a, b: a[::-1].mT @ b, a, b)

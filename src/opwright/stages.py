@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from opwright.graph import sizes
+from opwright.graph import shapes, sizes
 from opwright.graph.context import Check
 from opwright.graph.external import Call
 from opwright.graph.node import Node, walk
@@ -17,6 +17,13 @@ from opwright.graph.simplify import simplify
 from opwright.hosts.host import Plan, Work
 from opwright.kernels.nest import Buffer
 from opwright.kernels.packing import is_row_major, row_major
+
+# NumPy multiplies by a transposed view without copying it. The key says which operands are transposed.
+_PRODUCTS: dict[tuple[bool, ...], Callable[..., Any]] = {
+    (True, False): lambda a, b: a.mT @ b,
+    (False, True): lambda a, b: a @ b.mT,
+    (True, True): lambda a, b: a.mT @ b.mT,
+}
 
 
 class _Stage(NamedTuple):
@@ -29,6 +36,15 @@ class _Stage(NamedTuple):
 
 def _graph(recording: Recording) -> list[Node]:
     return walk(nodes_of(recording.outputs, recording.checks))
+
+
+def _is_transpose(node: Node) -> bool:
+    """Whether it is a whole array with its last two axes swapped."""
+    if node.op != "view" or len(node.args) > 1 or node.args[0].ndim != node.ndim:
+        return False
+    order = [*range(node.ndim - 2), node.ndim - 1, node.ndim - 2]
+    swapped = shapes.transpose(node.args[0], order)
+    return (node.shape, node.attr) == (swapped.shape, swapped.attr)
 
 
 def has_stages(recording: Recording) -> bool:
@@ -105,7 +121,10 @@ class _StagedPlan:
         return Work(work.op, work.host, recording, Apply(None, moved), buffers, numbers, out), slots
 
     def _add_external(self, node: Node, costly: set[Node]) -> None:
-        slots = {arg: self._slots.get(arg) for arg in node.args}
+        reads_strides = node.attr is operator.matmul and self._work.host.destination.backend == "cpu"
+        flips = [reads_strides and arg not in self._slots and _is_transpose(arg) for arg in node.args]
+        args = [arg.args[0] if is_flipped else arg for arg, is_flipped in zip(node.args, flips, strict=True)]
+        slots = {arg: self._slots.get(arg) for arg in args}
         gives_list = isinstance(node.attr, Call)
         packs = gives_list and node.attr.needs_packed
         missing = [arg for arg, at in slots.items() if at is None or (packs and not is_row_major(self._buffers[at]))]
@@ -122,11 +141,11 @@ class _StagedPlan:
                 if not given.dtype.is_half:  # or it was rounded, which other readers must not see
                     self._slots[given] = len(self._buffers) - 1
 
-        is_packed = gives_list
+        is_packed, function = gives_list, _PRODUCTS[tuple(flips)] if any(flips) else node.attr
 
         def run(*arrays: Any) -> list[Any]:
             nonlocal is_packed
-            result = node.attr(*arrays)
+            result = function(*arrays)
             if is_packed:
                 return [result]
             packed = _packed(self._work, node, result)
@@ -136,7 +155,7 @@ class _StagedPlan:
         line = (
             f"call the registered {node.attr.name}" if gives_list else f"get {node.dtype}{list(node.shape)} from Python"
         )
-        self._stages.append(_Stage(run, [slots[arg] or 0 for arg in node.args], lambda code: line))
+        self._stages.append(_Stage(run, [slots[arg] or 0 for arg in args], lambda code: line))
         self._slots[node] = len(self._buffers)
         self._buffers.append(row_major(Buffer(node.shape, node.dtype)))
 
