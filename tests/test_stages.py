@@ -5,11 +5,11 @@ import pytest
 
 import opwright as ow
 from opwright.graph.external import external
-from opwright.graph.traced import Traced
+from opwright.graph.traced import boxed
 
 
 def outside(function, x, shape=None):
-    return Traced(external(function, [x.node], shape or x.shape, x.node.dtype))
+    return boxed(external(function, [x.node], shape or x.shape, x.node.dtype))
 
 
 X = np.random.default_rng(0).standard_normal((40, 30))
