@@ -10,41 +10,73 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opwright.graph import differentiate, shapes, trees
+from opwright.graph import context, differentiate, from_results, shapes, trees
+from opwright.graph.elementwise import as_node
 from opwright.graph.node import Node, walk
 from opwright.graph.recording import Apply, Output, Recording
+from opwright.graph.simplify import computed_from
 from opwright.hosts.host import Plan, directly
 from opwright.request import Request, is_bare
 
+_LARGE = 256 << 10  # bytes of spare results, from which it is worth some microseconds to release them early
+
+
+class ChangedOperandError(TypeError, RuntimeError):
+    """A gradient needs values that have been overwritten. PyTorch and Paddle raise the second kind."""
+
+
+def _outputs(result: Any) -> list[Node]:
+    return [leaf for leaf in trees.flatten(result)[0] if isinstance(leaf, Node)]
+
+
+def _changed(roots: Sequence[Node], operands: Sequence[Any]) -> Node | None:
+    """An operand that the roots are computed from, but whose values are gone."""
+    gone = [position for position, operand in enumerate(operands) if operand is None]
+    return next((x for x in walk(roots if gone else (), computed_from) if x.op == "input" and x.attr in gone), None)
+
 
 def _gradients(op: str, result: Any, *arguments: Any) -> tuple[Node | None, ...]:
-    """The arguments are the operands, a cotangent for each array of the result, and which operands need one."""
+    """The arguments are the operands, a cotangent for each array of the result, and which operands need one.
+
+    An operand that has been changed in place is None. The arrays of the result then follow the cotangents, with None
+    for those that were changed or not kept.
+    """
     *given, needs = arguments
     if isinstance(result, Apply):
         raise TypeError(f"{op}: autograd cannot go back through ow.vjp; call the op itself, or use ow.grad")
-    outputs = [leaf for leaf in trees.flatten(result)[0] if isinstance(leaf, Node)]
-    seeds = [(y, ct) for y, ct in zip(outputs, given[len(needs) :], strict=True) if ct is not None]
+    outputs, operands, rest = _outputs(result), given[: len(needs)], given[len(needs) :]
+    seeds = [(y, ct) for y, ct in zip(outputs, rest, strict=False) if ct is not None]
+    kept = zip(outputs, rest[len(outputs) :], strict=False)
+    results = {y: value for y, value in kept if value is not None and _changed([y], operands) is not None}
     # Each trace has its own node for an operand, and a graph of gradients has those of several.
-    operands = [node for node in walk(outputs) if node.op == "input"]
-    for node in operands:
-        shapes.require_unchanged(op, given[node.attr], node)
-    inputs = [node for node in operands if needs[node.attr]]
-    shares = differentiate.pull_back([y for y, _ in seeds], [ct for _, ct in seeds], inputs)
+    inputs = [node for node in walk(outputs) if node.op == "input"]
+    for then, now in (*[(node, operands[node.attr]) for node in inputs], *results.items()):
+        if now is not None:
+            shapes.require_unchanged(op, now, then)
+    inputs = [node for node in inputs if needs[node.attr]]
+    if results:
+        shares = from_results.pull_back_from(results, seeds, inputs)
+    else:
+        shares = differentiate.pull_back([y for y, _ in seeds], [ct for _, ct in seeds], inputs)
+    if (changed := _changed(shares, operands)) is not None:
+        raise ChangedOperandError(
+            f"{op}: its gradient needs the {changed.dtype} operand of shape {changed.shape}, which was changed in "
+            "place after the call (modified by an inplace operation); pass x.clone(), or write x = x + y for x += y"
+        )
     totals: dict[int, Node] = {}
     for node, share in zip(inputs, shares, strict=True):
         totals[node.attr] = totals[node.attr] + share if node.attr in totals else share
     return tuple(map(totals.get, range(len(needs))))
 
 
-def _constants(result: Any) -> list[int]:
-    """The positions of the floating results that no gradient passes through, as with stop_gradient and zeros_like."""
-    outputs = [leaf for leaf in trees.flatten(result)[0] if isinstance(leaf, Node)]
+def _active(outputs: Sequence[Node]) -> set[Node]:
+    """The nodes that a gradient can pass through, as it cannot with stop_gradient and zeros_like."""
     active: set[Node] = set()
     for node in walk(outputs, differentiate.gradient_sources):
         is_variable = node.op == "input" and node.dtype.is_inexact and node.number is None
         if is_variable or not active.isdisjoint(differentiate.gradient_sources(node)):
             active.add(node)
-    return [position for position, y in enumerate(outputs) if y.dtype.is_inexact and y not in active]
+    return active
 
 
 class RecordedPlan:
@@ -55,7 +87,13 @@ class RecordedPlan:
             raise ValueError(f"{request.op}: autograd cannot record a write to out; drop out=, or turn gradients off")
         host: Any = request.host  # a foreign one, since it has autograd
         self._recording, self.explain = recording, plan.explain
-        self._constants = _constants(request.result)
+        outputs = _outputs(request.result)
+        active = _active(outputs)
+        self._constants = [position for position, y in enumerate(outputs) if y.dtype.is_inexact and y not in active]
+        with context.tracing(context.Trace(host.habit, as_node)):
+            spares = from_results.stand_ins(outputs, active)
+        is_large = sum(outputs[position].size * outputs[position].dtype.itemsize for position in spares) >= _LARGE
+        until = sorted({operand for operands in spares.values() for operand in operands}) if is_large else []
         entry = entry_for(f"{request.op}_backward", functools.partial(_gradients, request.op, request.result))
 
         def backward(needs: Sequence[bool], operands: Sequence[Any], cotangents: Sequence[Any]) -> Any:
@@ -64,9 +102,9 @@ class RecordedPlan:
 
         forward = functools.partial(directly(plan), (), None, False)
         is_array = [not is_bare(operand) for operand in request.operands]
-        self._run = run = host.recording(forward, backward, is_array)
+        self._run = run = host.recording(forward, backward, is_array, list(spares), until)
         if type(recording.form) is Output and not self._constants and not recording.captured:
-            self.direct = lambda static, out, accumulate, *operands: run(*operands)[0]
+            self.direct = getattr(run, "direct", lambda static, out, accumulate, *operands: run(*operands)[0])
 
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
         recording = self._recording

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 from opwright.graph import shapes
 from opwright.graph.node import Node, Pick, Shape, walk
@@ -10,7 +11,7 @@ from opwright.graph.node import Node, Pick, Shape, walk
 _MOST_PIECES = 16  # that a view looks through, so that many views of a long stack take linear time
 
 
-def _computed_from(node: Node) -> Sequence[Node]:
+def computed_from(node: Node) -> Sequence[Node]:
     return node.args[:1] if node.op == "derived" else node.args if node.size else ()
 
 
@@ -83,7 +84,7 @@ def simplify(outputs: Sequence[Node], replaced: Mapping[Node, Node] = {}) -> lis
     """Drop derivative rules, merge views, and share equal nodes. `replaced` puts nodes in place of others."""
     result = dict(replaced)
     shared: dict[Hashable, Node] = {}
-    for node in walk(outputs, lambda node: () if node in replaced else _computed_from(node)):
+    for node in walk(outputs, lambda node: () if node in replaced else computed_from(node)):
         if node in result:
             continue
         if node.op == "derived":
@@ -99,7 +100,7 @@ def simplify(outputs: Sequence[Node], replaced: Mapping[Node, Node] = {}) -> lis
     return [result[output] for output in outputs]
 
 
-def fingerprint(outputs: Sequence[Node]) -> Hashable:
+def fingerprint(outputs: Sequence[Node]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
     """Equal for simplified graphs that compute the same from their inputs."""
     order = walk(outputs)
     position = {node: i for i, node in enumerate(order)}

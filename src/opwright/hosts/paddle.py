@@ -46,15 +46,17 @@ class _Recorded(paddle.autograd.PyLayer):  # type: ignore[misc]
 
     @staticmethod
     def backward(context: Any, *cotangents: Any) -> Any:
-        tensors = list(context.saved_tensor())
-        if [tensor.inplace_version for tensor in tensors] != context.versions:
-            raise RuntimeError("a tensor that a gradient needs was changed in place after the op had used it")
-        operands = [tensors.pop(0) if other is ... else other for other in context.others]
-        gradients = context.backward_of(context.needs, operands, cotangents)
+        tensors = context.saved_tensor()
+        pairs = zip(tensors, context.versions, strict=True)
+        unchanged = (tensor if tensor.inplace_version == version else None for tensor, version in pairs)
+        operands = [next(unchanged) if other is ... else other for other in context.others]
+        found = zip(
+            context.others, context.needs, context.backward_of(context.needs, operands, cotangents), strict=True
+        )
+        gradients = [(needed, gradient) for other, needed, gradient in found if other is ...]
         return tuple(
-            paddle.zeros_like(operand) if needed and gradient is None else gradient
-            for operand, other, needed, gradient in zip(operands, context.others, context.needs, gradients, strict=True)
-            if other is ...
+            paddle.zeros_like(tensor) if needed and gradient is None else gradient
+            for tensor, (needed, gradient) in zip(tensors, gradients, strict=True)
         )
 
 
@@ -89,7 +91,9 @@ class _Paddle(ForeignHost):
     def requires_gradient(self, thing: Any) -> bool:
         return isinstance(thing, paddle.Tensor) and not thing.stop_gradient
 
-    def recording(self, forward: Callable[..., Any], backward: Backward, is_array: Sequence[bool]) -> Any:
+    def recording(self, forward: Callable[..., Any], backward: Backward, is_array: Sequence[bool], *_: Any) -> Any:
+        """No results are kept, since Paddle cannot tell when it would be safe to release them."""
+
         def recorded(*operands: Any) -> Any:
             results = _Recorded.apply(forward, backward, *operands)
             return results if isinstance(results, tuple | list) else (results,)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
-import itertools
 import operator
 import sys
 from collections.abc import Callable, Hashable, Sequence
@@ -20,6 +19,7 @@ from opwright import dtypes
 from opwright.backends.vendor.library import TorchLibrary
 from opwright.graph import promotion
 from opwright.graph.external import Destination
+from opwright.hosts import torch_autograd
 from opwright.hosts.foreign import Backward, ForeignHost
 from opwright.hosts.gpu import GpuHost
 from opwright.hosts.vendor import VendorHost
@@ -50,39 +50,6 @@ if sys.platform == "linux" and torch.backends.openmp.is_available():
 def empty(buffer: Buffer, device: torch.device) -> Any:
     strides = [stride // buffer.dtype.itemsize for stride in buffer.strides or ()]
     return torch.empty_strided(buffer.shape, strides, dtype=_TYPES[buffer.dtype], device=device)
-
-
-def _recording(forward: Callable[..., Any], backward: Backward, is_tensor: Sequence[bool]) -> Callable[..., Any]:
-    """Saving the tensors lets autograd catch a later change to one."""
-    numbers = [position for position, flag in enumerate(is_tensor) if not flag]
-
-    def keep(context: Any, operands: Sequence[Any], results: Any = None) -> None:
-        if numbers:
-            context.numbers = [(position, operands[position]) for position in numbers]
-            operands = [*itertools.compress(operands, is_tensor)]
-        context.to_save, context.materialize_grads = tuple(operands), False  # all that their setters do
-
-    def kept_and_run(context: Any, *operands: Any) -> Any:
-        keep(context, operands)
-        return forward(*operands)
-
-    def pulled_back(context: Any, *cotangents: Any) -> Any:
-        operands = context.saved_tensors
-        for position, number in context.numbers if numbers else ():
-            operands = (*operands[:position], number, *operands[position:])
-        return backward(context.needs_input_grad, operands, cotangents)
-
-    def function(**methods: Any) -> Any:
-        static = {name: staticmethod(method) for name, method in methods.items()}
-        made: Any = type("Opwright", (torch.autograd.Function,), {**static, "backward": staticmethod(pulled_back)})
-        made._backward_cls.apply = pulled_back  # which would otherwise search for it on every call
-        return made
-
-    # Without the Python that only torch.func needs, which makes its form several times slower to call
-    quickly = super(torch.autograd.Function, function(forward=kept_and_run)).apply
-    transformable = functools.cache(lambda: function(forward=lambda *operands: forward(*operands), setup_context=keep))
-    is_transformed = torch._C._are_functorch_transforms_active
-    return lambda *operands: transformable().apply(*operands) if is_transformed() else quickly(*operands)
 
 
 class TorchHost(ForeignHost):
@@ -147,8 +114,15 @@ class TorchHost(ForeignHost):
     def settings(self) -> Hashable:
         return torch.get_default_dtype(), torch._C._is_any_autocast_enabled()
 
-    def recording(self, forward: Callable[..., Any], backward: Backward, is_array: Sequence[bool]) -> Any:
-        return _recording(forward, backward, is_array)
+    def recording(
+        self,
+        forward: Callable[..., Any],
+        backward: Backward,
+        is_array: Sequence[bool],
+        spares: Sequence[int] = (),
+        until: Sequence[int] = (),
+    ) -> Any:
+        return torch_autograd.recording(forward, backward, is_array, spares, until)
 
 
 def _is_traced_by_example(tensor: Any) -> bool:
@@ -218,5 +192,7 @@ def is_plain(kind: type) -> bool:
 def host_of(thing: Any) -> ForeignHost | None:
     if not isinstance(thing, torch.Tensor):
         return None
-    find = importlib.import_module("opwright.hosts.compiled").host_at if is_fake(thing) else host_at
+    # While a compiler traces, a real tensor is a constant that goes with its fake ones.
+    is_compiled = is_fake(thing) or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    find = importlib.import_module("opwright.hosts.compiled").host_at if is_compiled else host_at
     return find(thing.device)
