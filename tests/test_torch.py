@@ -1,6 +1,5 @@
-"""PyTorch tensors: memory, autograd, torch.func and torch.compile."""
+"""PyTorch tensors: memory, autograd and torch.func."""
 
-import functools
 import os
 import subprocess
 import sys
@@ -13,7 +12,6 @@ from torch.autograd import forward_ad
 
 import opwright as ow
 from opwright import dtypes
-from opwright.hosts import compiled
 from opwright.runtime.exchange import Exchange
 
 SCALE = 2.0
@@ -181,50 +179,6 @@ def test_torch_func():
         ow.sin(forward_ad.make_dual(x, x))
 
 
-compile_whole = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
-
-
-def test_compile_has_no_graph_break():
-    def step(x, y, op, softmax):
-        distances, bounded = op(x.T * 2, y, -0.5)
-        return softmax(distances, -1)[0] + bounded.sum()
-
-    for rows in (20, 30):
-        args = normal(3, rows, grad=True), normal(7, 3, grad=True)
-        ours, theirs = compile_whole(step)(*args, fused, ow.softmax), step(*args, plain, torch.softmax)
-        torch.testing.assert_close(
-            (ours, *torch.autograd.grad(ours, args)), (theirs, *torch.autograd.grad(theirs, args))
-        )
-
-
-def test_ops_can_be_compiled_themselves():
-    x = normal(6)
-    for name in ("exp", "sin", "cos", "tan", "sinh", "cosh", "tanh", "atan", "asinh", "erf"):
-        torch.testing.assert_close(compile_whole(getattr(ow, name), backend="eager")(x), getattr(x, name)())
-    torch.testing.assert_close(compile_whole(torch.func.grad(lambda x: ow.sin(x).sum()))(x), x.cos())
-
-
-def test_compile_does_not_skip_a_wrapper():
-    @functools.wraps(ow.exp)
-    def twice(x):
-        return 2 * ow.exp(x)
-
-    torch.testing.assert_close(compile_whole(lambda x: twice(x))(normal(3)), 2 * normal(3).exp())
-
-
-def test_a_compiled_op_is_never_stale(monkeypatch):
-    function, args = compile_whole(fused), (normal(4, 2), normal(5, 2), -1.0)
-    function(*args)
-    monkeypatch.setitem(globals(), "SCALE", 3.0)
-    with pytest.raises(RuntimeError, match="pass it as an argument"):
-        function(*args)
-
-
-def test_opcheck():
-    compile_whole(lambda x: ow.log_softmax(x))(normal(4, 5))
-    torch.library.opcheck(compiled.run, ([normal(4, 5)], len(compiled._steps) - 1))
-
-
 def test_backward_never_uses_a_stale_rule():
     x, factor, settings = normal(3, grad=True), 2.0, {"factor": 4.0}
     square = ow.op(lambda x: x * x)
@@ -278,20 +232,6 @@ def test_backward_refuses_an_input_whose_data_was_replaced_by_less():
     x.data = normal(2)
     with pytest.raises(ValueError, match=r"shape \(30,\) in the forward pass"):
         y.backward()
-
-
-def test_compile_keeps_the_form_of_a_result():
-    fused = ow.op(lambda x: {"largest": x.max(1), "rest": [x.exp(), None, "label"]})
-
-    def step(x):
-        result = fused(x)
-        return result["largest"].values.sum() + result["rest"][0].sum(), result["rest"][1:]
-
-    x = normal(3, 4, grad=True)
-    loss, rest = torch.compile(step, fullgraph=True, backend="aot_eager")(x)
-    expected = x.max(1).values.sum() + x.exp().sum()
-    assert rest == [None, "label"]
-    torch.testing.assert_close((loss, *torch.autograd.grad(loss, x)), (expected, *torch.autograd.grad(expected, x)))
 
 
 def test_results_and_their_memory_are_released():

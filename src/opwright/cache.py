@@ -102,9 +102,14 @@ def trim(max_bytes: int) -> None:
         total -= status.st_size
 
 
+def digest(text: str) -> str:
+    """A name for what the text describes, which is the same in every process that runs this source, and in no other."""
+    return hashlib.sha256(_version() + text.encode()).hexdigest()[:40]
+
+
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """The bytes stored under `key`, built and stored if they are missing or damaged."""
-    path = directory() / (hashlib.sha256(_version() + key.encode()).hexdigest()[:40] + _SUFFIX)
+    path = directory() / (digest(key) + _SUFFIX)
     payload = _read(path)
     if payload is None:
         payload = build()

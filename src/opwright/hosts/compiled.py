@@ -1,44 +1,83 @@
-"""Inside torch.compile. Tensors have no values there, so each plan becomes one call of a generic library op."""
+"""Inside torch.compile and torch.export. Tensors have no values there, so each plan becomes one call of an operator."""
 
 from __future__ import annotations
 
 import functools
+import hashlib
 import types
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch._dynamo.guards import install_guard
+from torch._dynamo.source import GlobalStateSource
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import _disable_current_modes
 
-from opwright import dynamo
-from opwright.graph import trees
-from opwright.graph.recording import Apply
+from opwright import cache, dynamo, torch_operators
+from opwright.dtypes import FLOAT64
+from opwright.graph import context, trees
+from opwright.graph.external import Call
+from opwright.graph.node import Node, walk
+from opwright.graph.recording import Apply, nodes_of
+from opwright.graph.refusals import refuse
+from opwright.graph.simplify import fingerprint
 from opwright.hosts import torch as eager
 from opwright.hosts.foreign import result_of
 from opwright.hosts.host import Plan, Work
+from opwright.hosts.spelling import spelled
+from opwright.hosts.viewed import ViewedHost
 from opwright.kernels.nest import Buffer
+from opwright.kernels.packing import row_major
 
-_steps: list[_Step] = []  # compiled code refers to them by position, for as long as it likes
-# Of results, with ... for each tensor. torch.compile would guard the length of a list, which grows.
+Planner = Callable[[Work], Plan]
+
+_FORM_DIGITS = 14  # of a digest, which fit a tensor's size
+# Of results, with ... for each tensor. torch.compile would guard the length of a dictionary, which grows.
 _forms = types.SimpleNamespace()
-_form_positions: dict[tuple[trees.Structure, str], int] = {}
-_is_unchanged: ContextVar[Callable[[], bool]] = ContextVar("is_unchanged", default=lambda: True)
+
+
+def _nodes(work: Work) -> list[Node]:
+    return walk(nodes_of(work.recording.outputs, work.recording.checks))
+
+
+def _graph(work: Work) -> str:
+    """Users' functions and rules are in a graph as their bodies, and a node's name stands for our own source."""
+    checks = work.recording.checks
+    nodes, roots = fingerprint(nodes_of(work.recording.outputs, checks))
+    labelled = [(*label, spelled(attr) if label[0] == "external" else attr, args) for (*label, attr), *args in nodes]
+    return repr((labelled, roots, [repr(check.error((0,) * check.bad.ndim, 0)) for check in checks]))
+
+
+def _contents(tensor: Any) -> str:
+    elements = tensor.cpu().clone(memory_format=torch.contiguous_format).reshape(-1)
+    return hashlib.sha256(elements.view(torch.uint8).numpy()).hexdigest()
 
 
 class _Step:
-    def __init__(self, work: Work, host: Any, numbers: dict[int, Any]) -> None:
-        self.work, self.host, self.numbers, self.is_unchanged = work, host, numbers, _is_unchanged.get()
+    """A plan with its constants. `fixed` holds the numbers and the real tensors among its inputs, by position."""
+
+    def __init__(self, source: _CompiledPlan, fixed: dict[int, Any]) -> None:
+        self.work, self.host, self.results, self.planner = source.whole, source.real, source.results, source.planner
+        with _disable_current_modes():
+            self.fixed = {i: self._copy(x, self.work.inputs[i]) if torch.is_tensor(x) else x for i, x in fixed.items()}
+            constants = [(i, _contents(x) if torch.is_tensor(x) else x) for i, x in self.fixed.items()]
+        layouts = [(buffer.shape, buffer.strides, buffer.dtype) for buffer in (*self.work.inputs, *self.results)]
+        self.digest = cache.digest(repr((self.work.op, self.host.name, _graph(self.work), constants, layouts)))
 
     @functools.cached_property
     def plan(self) -> Plan:
-        plan: Plan = self.host.plan(replace(self.work, host=self.host))
-        return plan
+        return self.planner(replace(self.work, host=self.host))
 
-    def empty(self, buffer: Buffer) -> Any:
-        return eager.empty(buffer, self.host.place)
+    def _copy(self, tensor: Any, buffer: Buffer) -> Any:
+        copy = eager.empty(buffer, self.host.place)
+        once = tuple(slice(None if stride else 1) for stride in buffer.strides or ())
+        copy[once] = tensor[once].detach()
+        return copy
 
-    def as_planned(self, tensor: Any, buffer: Buffer) -> Any:
+    def _as_planned(self, tensor: Any, buffer: Buffer) -> Any:
         """The compiler may have chosen other strides than it traced with."""
         found = self.host.describe(self.work.op, tensor)
         if (found.shape, found.dtype) != (buffer.shape, buffer.dtype):
@@ -48,32 +87,30 @@ class _Step:
         triples = zip(buffer.shape, found.strides or (), buffer.strides or (), strict=True)
         if not buffer.nbytes or all(n == 1 or a == b for n, a, b in triples):
             return tensor
-        copy = self.empty(buffer)
-        once = tuple(slice(None if stride else 1) for stride in buffer.strides or ())
-        copy[once] = tensor[once]
-        return copy
+        return self._copy(tensor, buffer)
+
+    def run(self, tensors: Sequence[Any]) -> list[Any]:
+        given = iter(tensors)
+        operands = [
+            self.fixed[b.position] if b.position in self.fixed else self._as_planned(next(given), b)
+            for b in self.work.inputs
+        ]
+        return [*map(self._as_planned, self.plan((), None, False, *operands), self.results)]
+
+    def empty_results(self) -> list[Any]:
+        return [eager.empty(buffer, self.host.place) for buffer in self.results]
 
 
-@torch.library.custom_op("opwright::run", mutates_args=())  # type: ignore[untyped-decorator]
-def run(tensors: Sequence[torch.Tensor], step: int) -> list[torch.Tensor]:
-    found, given = _steps[step], iter(tensors)
-    if not found.is_unchanged():
-        raise RuntimeError(
-            f"{found.work.op}: a variable that it reads has changed since torch.compile; pass it as an argument"
-        )
-    operands = [
-        found.numbers[b.position] if b.position in found.numbers else found.as_planned(next(given), b)
-        for b in found.work.inputs
-    ]
-    return [*map(found.as_planned, found.plan((), None, False, *operands), found.work.job.arrays.values())]
-
-
-@run.register_fake  # type: ignore[untyped-decorator]
-def _(tensors: Sequence[Any], step: int) -> list[Any]:
-    return [*map(_steps[step].empty, _steps[step].work.job.arrays.values())]
+def _require_repeatable(op: str, is_repeatable: bool) -> None:
+    if not is_repeatable:
+        refuse(f"Drawing random numbers in {op} inside torch.compile", "draw them outside and pass them as arguments")
 
 
 class CompiledTorch(eager.TorchHost):
+    # A plan of this host must never be found for a call outside the compiler.
+    exchange = function_exchange = None  # type: ignore[assignment]
+    viewer = None  # with this attribute, a graph with external nodes goes to `plan_on_views`
+
     def __init__(self, device: Any) -> None:
         self._real = eager.host_at(device)
         super().__init__(device, self._real.destination.backend)
@@ -81,28 +118,69 @@ class CompiledTorch(eager.TorchHost):
     def owns(self, thing: Any) -> bool:
         return isinstance(thing, torch.Tensor) and thing.device == self.place
 
+    def adopt(self, op: str, thing: Any) -> Any:
+        """A real tensor, such as one that the op's function has made, becomes a constant."""
+        _require_repeatable(op, not context.is_tracing() or context.current().is_repeatable)
+        if not self.owns(thing) or is_fake(thing):
+            return super().adopt(op, thing)
+        if thing.requires_grad:
+            refuse(f"A parameter that {op} closes over inside torch.compile", "pass it as an argument")
+        with _disable_current_modes():
+            return super().adopt(op, thing)
+
     def adopt_out(self, op: str, out: Any) -> Any:
         raise TypeError(f"{op}: out= is not supported inside torch.compile; use out.copy_(result), which it fuses")
 
     def from_numpy(self, array: Any) -> Any:
-        return torch.tensor(array, device=self.place)
+        with _disable_current_modes():
+            return self._real.from_numpy(array)
 
     def plan(self, work: Work) -> Plan:
-        return _CompiledPlan(work, self._real)
+        _require_repeatable(work.op, work.recording.is_repeatable)
+        return _CompiledPlan(work, self._real, self._real.plan)
+
+    def plan_on_views(self, work: Work, planner: Planner) -> Plan:
+        """Matrix products become the compiler's own. A registered kernel needs real arrays, so it stays in a step."""
+        _require_repeatable(work.op, work.recording.is_repeatable)
+        if not any(isinstance(node.attr, Call) for node in _nodes(work)):
+            return _WithoutAutocast(planner(work))
+        if isinstance(self._real, ViewedHost):
+            planner = functools.partial(self._real.plan_on_views, planner=planner)
+        return _CompiledPlan(work, self._real, planner, has_stages=True)
+
+
+class _WithoutAutocast:
+    """Ops take the types that they are given, in their matrix products too."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self.explain = plan, plan.explain
+
+    def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
+        with torch._C._DisableAutocast():
+            return self._plan(static, out, accumulate, *operands)
 
 
 class _CompiledPlan:
-    def __init__(self, work: Work, real: Any) -> None:
-        self._work, self._real = work, real
+    """`planner` plans the work on real tensors. With `has_stages`, its results are packed by rows."""
+
+    def __init__(self, work: Work, real: Any, planner: Planner, has_stages: bool = False) -> None:
+        self._work, self.real, self.planner = work, real, planner
+        # What the graph does not read is left out, or torch.compile would save it for the backward pass.
+        self._unread = set(range(len(work.inputs))) - {node.attr for node in _nodes(work) if node.op == "input"}
+        inputs = [Buffer((), FLOAT64, (), "input", i) if i in self._unread else b for i, b in enumerate(work.inputs)]
+        outputs, numbers = work.recording.outputs, work.numbers | self._unread
+        self.whole = replace(work, form=Apply(None, outputs), inputs=inputs, numbers=numbers, captured=())
+        if any(output.node.op == "compact" for output in outputs):
+            raise TypeError(f"{work.op}: the result's shape depends on the data; call it outside torch.compile")
+        packed = (row_major(Buffer(output.node.shape, output.node.dtype)) for output in outputs)
+        self.results = list(packed if has_stages else self.whole.job.arrays.values())
 
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
-        work, given = self._work, (*operands, *self._work.captured)
-        whole = replace(work, form=Apply(None, work.recording.outputs), captured=())
-        if any(buffer.counted for buffer in whole.job.arrays.values()):
-            raise TypeError(f"{work.op}: the result's shape depends on the data; call it outside torch.compile")
-        _steps.append(_Step(whole, self._real, {position: given[position] for position in work.numbers}))
-        tensors = [tensor for position, tensor in enumerate(given) if position not in work.numbers]
-        return result_of(work, run(tensors, len(_steps) - 1), operands)
+        given = [None if i in self._unread else x for i, x in enumerate((*operands, *self._work.captured))]
+        step = _Step(self, {i: x for i, x in enumerate(given) if not is_fake(x)})
+        torch_operators.steps.setdefault(step.digest, step)
+        results = torch_operators.step([*filter(is_fake, given)], self._work.op, step.digest)
+        return result_of(self._work, results, operands)
 
     def explain(self, code: bool) -> str:
         return "backend: one library op in torch.compile's graph"
@@ -113,7 +191,8 @@ host_at = functools.cache(CompiledTorch)
 
 def _concrete(leaf: Any) -> Any:
     """Asking for the value makes torch.compile guard it."""
-    return int(leaf) if isinstance(leaf, torch.SymInt) else float(leaf) if isinstance(leaf, torch.SymFloat) else leaf
+    kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}.get(type(leaf))
+    return kind(leaf) if kind else leaf
 
 
 def _carried(result: Any) -> Any:
@@ -122,12 +201,12 @@ def _carried(result: Any) -> Any:
     if structure is None and isinstance(result, torch.Tensor):
         return result
     others = [... if torch.is_tensor(leaf) else leaf for leaf in leaves]
-    position = _form_positions.setdefault((structure, repr(others)), len(_form_positions))
-    vars(_forms).setdefault(f"at_{position}", (structure, others))
-    return torch.empty(position, 0), *filter(torch.is_tensor, leaves)
+    digest = int(cache.digest(spelled((structure, others)))[:_FORM_DIGITS], 16)
+    vars(_forms).setdefault(f"at_{digest}", (structure, others))
+    return torch.empty(digest, 0), *filter(torch.is_tensor, leaves)
 
 
-def call(key: int, *args: Any, **attributes: Any) -> Any:
+def call(key: str, *args: Any, **attributes: Any) -> Any:
     carried = _call(key, *args, **attributes)
     if isinstance(carried, torch.Tensor):
         return carried
@@ -135,18 +214,28 @@ def call(key: int, *args: Any, **attributes: Any) -> Any:
     return trees.unflatten(structure, [next(tensors) if leaf is ... else leaf for leaf in leaves])
 
 
+def _guard(name: str, is_unchanged: Callable[[], bool]) -> None:
+    """Make Dynamo compile the caller again once something that the op reads has changed."""
+
+    def add(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(lambda _: is_unchanged(), [f"{name} reads the same values"], None)
+
+    install_guard(GlobalStateSource().make_guard(add))
+
+
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _call(key: int, *args: Any, **attributes: Any) -> Any:
-    """torch.compile runs this only while it traces, and sees nothing of what the op reads besides its arguments."""
+def _call(key: str, *args: Any, **attributes: Any) -> Any:
+    """torch.compile runs this while it traces, and sees nothing of what the op reads besides its arguments."""
     function = dynamo.functions[key]
-    entry = getattr(getattr(function, "opwright", None), "entry", None)
-    captures = entry.refresh() if entry and entry.remembers else None
-    if captures and not captures.is_fixed:
-        raise TypeError(
-            f"{function.__name__}: torch.compile cannot follow mutable objects that it reads; pass them as arguments"
-        )
-    token = _is_unchanged.set(captures.is_unchanged if captures else lambda: True)
-    try:
-        return _carried(function(*trees.mapped(_concrete, args), **trees.mapped(_concrete, attributes)))
-    finally:
-        _is_unchanged.reset(token)
+    entry: Any = getattr(getattr(function, "opwright", None), "entry", None)
+    captures = entry.refresh() if entry and TracingContext.try_get() else None
+    result = function(*trees.mapped(_concrete, args), **trees.mapped(_concrete, attributes))
+    if captures:
+        if not (captures.is_fixed and captures.is_unchanged()):
+            raise TypeError(
+                f"{function.__name__}: torch.compile cannot follow the mutable objects, random numbers or other state "
+                "that it uses; pass those values as arguments"
+            )
+        rules = entry.rules
+        _guard(function.__name__, lambda: entry.rules is rules and captures.is_unchanged())
+    return _carried(result)
