@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import ast
+import inspect
+import linecache
 import traceback
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, NoReturn, Self
 
 from opwright.frontend.operands import require_plain
 from opwright.frontend.values import Dispatching, is_written_with_a_dot, op_as_method
 from opwright.graph.node import OPS, Operators, Shape
-from opwright.graph.refusals import package_of, refuse
+from opwright.graph.refusals import is_users, package_of, refuse
 from opwright.graph.traced import Variable
 
 OUTSIDE = "return the array, and convert it outside the function"
 OTHER_OPS = "write it with the ops that `opwright ops` lists"
+# The functions of scipy.special that are one of our ops
+_FOR_SCIPY = {
+    "logsumexp": "use ow.logsumexp, whose weights b must not be negative",
+    "softmax": "use ow.softmax(x, axis), with axis=None for SciPy's default",
+    "log_softmax": "use ow.log_softmax(x, axis), with axis=None for SciPy's default",
+}
 
 
 def refuse_branch() -> NoReturn:
@@ -24,15 +34,33 @@ def refuse_number() -> NoReturn:
     refuse("Using a traced array as a Python number", "use the op of the same name, such as ow.log for math.log")
 
 
+def _called_at(frame: FrameType) -> str | None:
+    """The function that a frame is calling, as its source spells it."""
+    place = inspect.getframeinfo(frame, 0).positions
+    if not place or not place.lineno or not place.end_lineno:
+        return None
+    lines = [linecache.getline(frame.f_code.co_filename, n).encode() for n in range(place.lineno, place.end_lineno + 1)]
+    lines[-1] = lines[-1][: place.end_col_offset]
+    try:
+        call = ast.parse(b"".join(lines)[place.col_offset :], mode="eval").body
+    except SyntaxError:
+        return None
+    return ast.unparse(call.func) if isinstance(call, ast.Call) else None
+
+
 def refuse_conversion() -> NoReturn:
-    """SciPy's functions convert their arguments first, so the one that the user called is on the stack."""
-    names = [frame.f_code.co_name for frame, _ in traceback.walk_stack(None) if package_of(frame) == "scipy"]
-    if match := next((name for name in names if name in OPS), None):
-        refuse(f"scipy's {match}", f"use ow.{match}")
-    refuse(
-        "Converting a traced value to a NumPy array",
-        "use it as it is, ow.stack to join several, or ow.take to index a concrete array with it",
-    )
+    """Many functions convert their arguments first, so the one that the user called is on the stack."""
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    users = next((position for position, frame in enumerate(frames) if is_users(frame)), len(frames))
+    inside = [frame for frame in frames[:users] if package_of(frame) != "opwright"]
+    called = _called_at(frames[users]) if users < len(frames) else None
+    advice = "use it as it is, ow.stack to join several, or ow.take to index a concrete array with it"
+    if inside:
+        module, name = str(inside[-1].f_globals.get("__name__")), inside[-1].f_code.co_name
+        called = called or f"{package_of(inside[-1])}'s {name}"
+        if package_of(inside[-1]) != "numpy":
+            advice = _FOR_SCIPY.get(name, OTHER_OPS) if module.startswith("scipy.special") else OTHER_OPS
+    refuse(f"{called}, which needs a real array," if called else "Converting a traced value to a NumPy array", advice)
 
 
 def _in_place(name: str, method: str) -> Callable[[TracedArray, Any], Any]:
@@ -139,7 +167,11 @@ class TracedArray(Dispatching, Operators):
             raise AttributeError(name)
         if not hasattr(self._passes_for, name):
             return op_as_method(self, name)
-        if not callable(getattr(self._passes_for, name)):
+        return self._refused(name, callable(getattr(self._passes_for, name)))
+
+    def _refused(self, name: str, is_method: bool) -> Any:
+        """A method is refused only once it is called, so that code may still test whether it is there."""
+        if not is_method:
             refuse(f".{name}", OTHER_OPS)
         return lambda *args, **options: refuse(f".{name}()", OUTSIDE if name in _CONVERSIONS else OTHER_OPS)
 

@@ -9,7 +9,6 @@ import itertools
 import math
 import string
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from typing import Any
 
 from opwright.dtypes import ALL, BOOL, FLOAT64, INTEGERS
@@ -28,7 +27,7 @@ from opwright.ops.exponential import log
 from opwright.ops.logic import equal, isfinite, isinf, isnan, not_equal
 from opwright.ops.rearranging import moveaxis, subscript
 
-_LOG10_E = Fraction("0.4342944819032518276511289189166050822944")
+_LOG10_E, _LOG10_E_LOW = 0.4342944819032518, 1.098319650216765e-17  # the constant is their sum
 
 
 def as_floating(x: Node) -> Node:
@@ -84,17 +83,17 @@ def round_to(x: Node, decimals: int = 0) -> Node:
 
 def _log10(x: Value) -> Value:
     """The logarithm and the factor each have two parts, so that the product is rounded once."""
-    (high, low), head = logarithms.log_pair(x), scalar.rounded(float(_LOG10_E), x.dtype)
-    rest = scalar.fma(low, head, high * float(_LOG10_E - Fraction(head)))
+    (high, low), head = logarithms.log_pair(x), scalar.rounded(_LOG10_E, x.dtype)
+    rest = scalar.fma(low, head, high * (_LOG10_E - head + _LOG10_E_LOW))
     return scalar.rarely(~((x > 0) & (x < math.inf)), logarithms.log(x), scalar.fma(high, head, rest))
 
 
-_real_log10 = helper(_log10, lambda t, _, x: t / x * float(_LOG10_E), cost=24)
+_real_log10 = helper(_log10, lambda t, _, x: t / x * _LOG10_E, cost=24)
 
 
 def log10(x: Node) -> Node:
     """Exact at powers of ten."""
-    return on_parts(lambda part: part * float(_LOG10_E), log(x)) if x.dtype.is_complex else _real_log10(x)
+    return on_parts(lambda part: part * _LOG10_E, log(x)) if x.dtype.is_complex else _real_log10(x)
 
 
 def log_sigmoid(x: Node) -> Node:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from opwright.dtypes import BOOL
 from opwright.graph import context, shapes, traced, trees
-from opwright.graph.node import OPS, Node, Pick
+from opwright.graph.node import OPS, Node, Pick, Shape
 from opwright.graph.refusals import refuse
 from opwright.graph.traced import Traced, Variable
 from opwright.ops.indexing import with_trailing_axes
@@ -27,8 +28,8 @@ def _view_op(body: Callable[..., Node]) -> Callable[..., Node]:
         result = body(traced.strong(x), *args, **options)
         if isinstance(x, Node):
             return result
-        gathers = body is subscript and (len(result.args) > 1 or np.ndarray in map(type, trees.flatten(args)[0]))
-        return context.current().box(Variable(result, x.variable if isinstance(x, Traced) and not gathers else None))
+        is_view = isinstance(x, Traced) and not (body is subscript and gathers(*args, **options))
+        return context.current().box(Variable(result, x.variable if is_view else None))
 
     OPS[body.__name__] = op
     return body
@@ -115,53 +116,85 @@ def _counts_up(item: Any) -> bool:
     return bool((item.ravel() == np.arange(item.size)).all())
 
 
-def _without_masks(x: Node, key: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A concrete mask is the positions at which it holds."""
-    given = [np.array(item) if type(item) is list and set(map(type, item)) == {bool} else item for item in key]
-    is_mask = [type(item) is np.ndarray and item.dtype == bool and item.ndim > 0 for item in given]
-    ranks = [
-        item.ndim if mask else item is not None and item is not ... for item, mask in zip(given, is_mask, strict=True)
-    ]
-    items: list[Any] = []
-    axis = 0
-    for item, mask, rank in zip(given, is_mask, ranks, strict=True):
-        if mask and item.shape != x.shape[axis : axis + rank]:
-            raise IndexError(f"a mask of shape {item.shape} does not fit axis {axis} of an array of shape {x.shape}")
-        items += item.nonzero() if mask else [item]
-        axis += x.ndim - sum(ranks) if item is ... else rank
-    return tuple(items)
+class _Flag(tuple[int, ...]):
+    """The shape of True or False as an index, which adds an axis with one element or with none."""
+
+
+def _is_array(item: Any) -> bool:
+    return isinstance(item, list | tuple | range | bool | np.bool_) or bool(getattr(item, "ndim", 0))
+
+
+def gathers(key: Any) -> bool:
+    """Whether indexing by `key` is certain to copy. An integer gives a view, even if it is a run-time value."""
+    return any(map(_is_array, key if isinstance(key, tuple) else (key,)))
+
+
+def _read(item: Any) -> Any:
+    """An item of a key as None, an ellipsis, a slice, an integer, a concrete mask, or a kind of index array."""
+    if item is None or item is ... or type(item) in (slice, int):
+        return item
+    if not any(map(traced.is_symbolic, trees.flatten(item)[0])):
+        if isinstance(item, bool | np.bool_ | list | tuple | range):
+            item = np.asarray(item)
+            item = item if item.size else item.astype(np.int64)
+        elif not hasattr(item, "shape"):
+            if not hasattr(item, "__index__"):
+                raise IndexError(f"an index is an integer, a slice, None, ... or an array, not {type(item).__name__}")
+            return operator.index(item)
+        if type(item) is np.ndarray and item.dtype.kind not in "iu":
+            if item.dtype != bool:
+                raise IndexError(f"an array of indices must hold integers or bools, but it is {item.dtype}")
+            return item if item.ndim else _Flag([int(item)])
+        if _counts_up(item):
+            return _Counting(item.shape)
+    index = traced.unboxed(item)
+    if index.dtype is BOOL:
+        refuse("x[mask], whose shape depends on the data,", "use ow.where(mask, x, 0), or ow.nonzero outside")
+    if not index.dtype.is_integer and (index.size or not isinstance(item, list)):
+        raise IndexError(f"an array of indices must hold integers or bools, but it is {index.dtype}")
+    return int(index.attr) if index.op == "constant" and not index.shape else index
+
+
+def _rank(item: Any) -> int:
+    """How many axes of the array an item stands for."""
+    return item.ndim if type(item) is np.ndarray else int(not (item is None or item is ... or type(item) is _Flag))
 
 
 def _items(x: Node, key: Any) -> list[Any]:
-    """One item for each axis of x, with None for new axes, and an ellipsis left only where it covers nothing."""
-    items: list[Any] = []
-    for item in _without_masks(x, key if isinstance(key, tuple) else (key,)):
-        if item is None or item is ... or isinstance(item, slice):
-            items.append(item)
-            continue
-        if _counts_up(item):
-            items.append(_Counting(item.shape))
-            continue
-        index = traced.unboxed(item)
-        if index.dtype is BOOL:
-            refuse("x[mask], whose shape depends on the data,", "use ow.where(mask, x, 0), or ow.nonzero outside")
-        items.append(
-            int(index.attr) if index.op == "constant" and not index.shape and index.dtype.is_integer else index
-        )
-    missing = x.ndim - sum(item is not None and item is not ... for item in items)
-    ellipses = [position for position, item in enumerate(items) if item is ...]
-    if missing < 0 or len(ellipses) > 1:
+    """One item for each axis of x, with None and flags for new axes, and an ellipsis only where it covers nothing."""
+    given = [_read(item) for item in (key if isinstance(key, tuple) else (key,))]
+    missing, ellipses = x.ndim - sum(map(_rank, given)), sum(item is ... for item in given)
+    if missing < 0 or ellipses > 1:
         raise IndexError(f"too many indices for an array of shape {x.shape}")
-    at = ellipses[0] if ellipses else len(items)
-    return [*items[:at], *[slice(None)] * missing, *items[at + bool(missing) :]]
+    items: list[Any] = []
+    axis = 0
+    for item in given if ellipses else [*given, ...]:
+        if type(item) is np.ndarray:  # a mask is the positions at which it holds
+            if item.shape != x.shape[axis : axis + item.ndim] and item.size:
+                raise IndexError(f"a mask of shape {item.shape} does not fit axis {axis} of the shape {x.shape}")
+            items += map(_read, item.nonzero())
+        else:
+            items += [slice(None)] * missing if item is ... and missing else [item]
+        axis += missing if item is ... else _rank(item)
+    return items
+
+
+def _block(items: Sequence[Any]) -> Shape:
+    """The shape to which the index arrays broadcast."""
+    arrays = [item for item in items if isinstance(item, Node | _Counting | _Flag)]
+    try:
+        return shapes.broadcast_shapes(
+            "indexing", [a.shape if isinstance(a, Node) else tuple(a) for a in arrays] or [()]
+        )
+    except ValueError as error:
+        raise IndexError(str(error)) from None
 
 
 @_view_op
 def subscript(x: Node, key: Any) -> Node:
     items = _items(x, key)
-    arrays = [item.shape if isinstance(item, Node) else item for item in items if isinstance(item, Node | _Counting)]
-    block = shapes.broadcast_shapes("indexing", list(map(tuple, arrays))) if arrays else ()
-    advanced = [position for position, item in enumerate(items) if isinstance(item, Node | _Counting | int)]
+    block = _block(items)
+    advanced = [position for position, item in enumerate(items) if isinstance(item, Node | _Counting | _Flag | int)]
     # As in NumPy, the index arrays' axes stay in place if the arrays are neighbours, and otherwise come first.
     block_at = advanced[0] if advanced and advanced[-1] - advanced[0] < len(advanced) else 0
     shape: list[int] = []
@@ -173,7 +206,7 @@ def subscript(x: Node, key: Any) -> Node:
             block_end = len(shape)
         if item is None:
             shape.append(1)
-        if item is None or item is ...:
+        if not _rank(item):
             continue
         axis, extent = len(picks), x.shape[len(picks)]
         if isinstance(item, slice):
@@ -182,9 +215,10 @@ def subscript(x: Node, key: Any) -> Node:
             shape.append(len(chosen))
         elif isinstance(item, Node):
             picks.append(Pick(indirect=True))
-            found.append(positions("indexing", item, extent, axis, "raise", element_of("index")))
+            mode = "skip" if 0 in block and item.shape else "raise"  # NumPy checks only the positions that it reads
+            found.append(positions("indexing", item, extent, axis, mode, element_of("index")))
         elif isinstance(item, _Counting):
-            if max(item) > extent:
+            if max(item) > extent and 0 not in block:
                 raise IndexError(f"index {extent} is out of range for axis {axis} of an array of shape {x.shape}")
             picks.append(Pick(0, block_end - len(item) + item.index(max(item))))
         elif -extent <= item < extent:

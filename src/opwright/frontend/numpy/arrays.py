@@ -2,36 +2,185 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+import importlib
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
 import numpy as np
 
-from opwright.frontend.arrays import TracedArray
+from opwright.dtypes import BOOL
+from opwright.frontend.arrays import TracedArray, refuse_branch, refuse_number
 from opwright.frontend.dialect import Dialect
-from opwright.frontend.numpy import spellings
 from opwright.frontend.values import is_written_with_a_dot, op_as_method
+from opwright.graph import context, shapes
+from opwright.graph.external import destination
+from opwright.graph.node import Node
+from opwright.graph.refusals import refuse
 from opwright.graph.traced import Variable
+from opwright.ops import rearranging
 from opwright.request import is_bare
+
+_SYMBOLS = {
+    "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "floor_divide": "//", "remainder": "%", "pow": "**",
+    "matmul": "@", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^", "left_shift": "<<", "right_shift": ">>",
+    "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "==", "not_equal": "!=",
+    "negative": "-", "positive": "+", "bitwise_invert": "~",
+}  # fmt: skip
+# Each of Python's operators is NumPy's ufunc of the same name as our op.
+_OPERATORS = {name: (getattr(np, name), f"The operator {symbol}") for name, symbol in _SYMBOLS.items()}
+_OPERATORS.update(abs=(np.abs, "abs"), divmod=(np.divmod, "divmod"))
+
+
+@functools.cache
+def _dispatch() -> Any:
+    """That module makes instances of the class below, so it cannot be imported before this one."""
+    return importlib.import_module("opwright.frontend.numpy.dispatch")
+
+
+def _has_priority(other: Any) -> bool:
+    """Whether an ndarray would leave the operator to the other operand."""
+    kind = type(other)
+    if issubclass(kind, TracedArray):
+        return kind is not TracedNdarray
+    is_tensor = hasattr(kind, "__torch_function__") and not hasattr(kind, "__array_ufunc__")
+    return is_tensor or getattr(kind, "__array_ufunc__", True) is None
+
+
+def _in_place(name: str, method: str) -> Callable[[TracedNdarray, Any], Any]:
+    ufunc, label = _OPERATORS[name]
+
+    def update(self: TracedNdarray, other: Any) -> Any:
+        if not hasattr(self._passes_for, method):  # as for scalars and Dask's arrays, the name is only bound anew
+            return self._operate(name, self, other)
+        return _dispatch().apply_ufunc(ufunc, f"{label}=", (self, other), {"out": (self,)})
+
+    return update
+
+
+def _binary(name: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
+    """An operator's method, and its reflected one."""
+    return lambda self, other: self._operate(name, self, other), lambda self, other: self._operate(name, other, self)
 
 
 class TracedNdarray(TracedArray):
     __slots__ = ()
 
+    @property
+    def _is_scalar(self) -> bool:
+        return issubclass(self._passes_for, np.generic)
+
+    def _operate(self, name: str, *operands: Any) -> Any:
+        other = operands[operands[0] is self and len(operands) > 1]
+        if _has_priority(other):
+            return NotImplemented
+        if name == "multiply" and isinstance(other, list | tuple | str) and issubclass(self._passes_for, np.integer):
+            refuse("Repeating a sequence a traced number of times", "pass a Python integer, or an array to multiply")
+        if name == "pow" and self.variable.latest.dtype is BOOL and isinstance(other, int) and other is operands[1]:
+            # Unlike np.power, the operator squares in the smallest integer type.
+            operands = (self.astype((self._stand_in() ** operator.index(other)).dtype), other)
+        ufunc, label = _OPERATORS[name]
+        return _dispatch().apply_ufunc(ufunc, label, operands, {})
+
+    def _stand_in(self) -> Any:
+        return self.dtype.type(0) if self._is_scalar else np.zeros((), self.dtype)
+
+    def _compare(self, name: str, other: Any) -> Any:
+        if other is not None and not isinstance(other, str | bytes):
+            return self._operate(name, self, other)
+        if not self.shape:
+            return (operator.eq if name == "equal" else operator.ne)(self._stand_in(), other)
+        return boxed(shapes.constant(name != "equal", BOOL, self.shape), [self], is_scalar=False)
+
+    def __eq__(self, other: object) -> Any:
+        return self._compare("equal", other)
+
+    def __ne__(self, other: object) -> Any:
+        return self._compare("not_equal", other)
+
+    __hash__ = None
+    __lshift__, __rlshift__ = _binary("left_shift")
+    __rshift__, __rrshift__ = _binary("right_shift")
+    __divmod__, __rdivmod__ = _binary("divmod")
+    __iadd__, __isub__ = _in_place("add", "__iadd__"), _in_place("subtract", "__isub__")
+    __imul__, __itruediv__ = _in_place("multiply", "__imul__"), _in_place("divide", "__itruediv__")
+    __ipow__, __imatmul__ = _in_place("pow", "__ipow__"), _in_place("matmul", "__imatmul__")
+    __ifloordiv__, __imod__ = _in_place("floor_divide", "__ifloordiv__"), _in_place("remainder", "__imod__")
+    __iand__, __ior__ = _in_place("bitwise_and", "__iand__"), _in_place("bitwise_or", "__ior__")
+    __ilshift__, __irshift__ = _in_place("left_shift", "__ilshift__"), _in_place("right_shift", "__irshift__")
+    __ixor__ = _in_place("bitwise_xor", "__ixor__")
+
+    def __contains__(self, item: Any) -> NoReturn:
+        refuse_branch()
+
+    def __round__(self, ndigits: Any = None) -> Any:
+        if not hasattr(self._passes_for, "__round__"):
+            raise TypeError(f"type {self._passes_for.__name__} doesn't define __round__ method")
+        if ndigits is None:
+            refuse("round(x), which gives a Python integer,", "use np.round(x)")
+        return self.round(ndigits)
+
+    def __trunc__(self) -> NoReturn:
+        refuse_number()
+
+    def __getitem__(self, key: Any) -> Any:
+        node, items = rearranging.subscript(self.node, key), key if isinstance(key, tuple) else (key,)
+        is_scalar = not node.shape and not any(item is ... for item in items)
+        is_copy = (is_scalar and self._passes_for is np.ndarray) or self._is_scalar or rearranging.gathers(key)
+        return boxed(node, [self], is_scalar, None if is_copy else self.variable)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]
+
+    @property
+    def itemsize(self) -> int:
+        return self.variable.latest.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
+    def device(self) -> str:
+        return destination.get().backend
+
     def __getattr__(self, name: str) -> Any:
-        if name in spellings.PROPERTIES:
-            return spellings.PROPERTIES[name](self)
-        if not hasattr(np.ndarray, name) and not name.startswith("_") and is_written_with_a_dot():
-            return op_as_method(self, name)
-        function = spellings.find(".", name) if hasattr(np.ndarray, name) and not name.startswith("_") else None
-        if function is None:
-            return super().__getattr__(name)
-        return lambda *args, **options: function(self, *args, **options)
+        member = None if name.startswith("_") else getattr(np.ndarray, name, None)
+        if member is None or (self._is_scalar and not hasattr(self._passes_for, name)):
+            is_ours = not name.startswith("_") and not hasattr(self._passes_for, name) and is_written_with_a_dot()
+            return op_as_method(self, name) if is_ours else super().__getattr__(name)
+        if member not in _dispatch().functions():
+            return self._refused(name, callable(member))
+        call = _dispatch().call_function
+        if not callable(member):
+            return call(member, (self,), {})
+        return lambda *args, **options: call(member, (self, *args), options)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in TracedArray.__slots__ and hasattr(np.ndarray, name):
+            refuse(f"Assigning to .{name}", "make a new array, as reshape and astype do")
+        object.__setattr__(self, name, value)
+
+
+def boxed(node: Node, operands: Iterable[Any], is_scalar: bool, base: Variable | None = None) -> Any:
+    """The result of one of NumPy's functions, as an array of the same library as its traced operands."""
+    kind: type = np.ndarray
+    for each in operands:
+        if type(each) is TracedNdarray:
+            kind = kind if each._passes_for is np.ndarray or each._is_scalar else each._passes_for
+        elif issubclass(type(each), TracedArray):
+            return context.current().box(Variable(node, base))
+    if is_scalar and kind is np.ndarray:
+        return TracedNdarray(Variable(node), node.dtype.numpy.type)
+    return TracedNdarray(Variable(node, base), kind)
 
 
 class NumPyDialect(Dialect):
     def __init__(self) -> None:
         super().__init__()
-        self._array_type = next((type(x) for x in self.trace.operands if not is_bare(x)), np.ndarray)
+        kinds = (type(x) for x in self.trace.operands if not is_bare(x))
+        self._array_type = next((kind for kind in kinds if not issubclass(kind, np.ndarray | np.generic)), np.ndarray)
 
     def array(self, variable: Variable, scalar_type: type | None) -> Any:
         node = variable.latest

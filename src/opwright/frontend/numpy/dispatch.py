@@ -1,32 +1,146 @@
-"""Where NumPy's protocols lead."""
+"""Where NumPy's protocols lead. A function is known by its identity, never by its name."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from opwright.frontend.arrays import OTHER_OPS
-from opwright.frontend.numpy import spellings
+import numpy as np
+
+from opwright.frontend.arrays import OTHER_OPS, TracedArray
+from opwright.frontend.numbers import TracedNumber
+from opwright.frontend.numpy import ufuncs
+from opwright.frontend.numpy.arrays import boxed
+from opwright.frontend.numpy.binding import FUNCTIONS, Call, Rule, concrete, read_type, require_traced_target
+from opwright.frontend.numpy.operands import Unhandled, strong, weak
+from opwright.graph import context, promotion, shapes, trees
 from opwright.graph.refusals import refuse
 from opwright.graph.traced import Traced
 
+_BY_MASK = "use ow.where(mask, x, 0), or call it outside"
+_SCATTER = "use ow.where, ow.scatter_nd_add or ow.scatter_reduce, and keep the result"
+_ADVICE: dict[Any, str] = {
+    **dict.fromkeys((np.where, np.nonzero, np.argwhere, np.flatnonzero, np.extract, np.compress), _BY_MASK),
+    **dict.fromkeys((np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal), _SCATTER),
+    np.allclose: "use np.isclose(a, b).all()",
+    np.array_equal: "use (a == b).all()",
+}
+# These look only at shapes and types.
+QUERIES = frozenset([np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj])
 
-def _spelled(name: str) -> Callable[..., Any]:
-    return spellings.find("np.", name) or refuse(f"np.{name}", OTHER_OPS)
+
+@functools.cache
+def functions() -> dict[Any, Rule]:
+    """The table is filled on first use, which an op with only operators and ufuncs never comes to."""
+    for topic in ("elementwise", "products", "rearranging", "reductions"):
+        importlib.import_module(f"{__package__}.{topic}")
+    return FUNCTIONS
 
 
-def call_ufunc(ufunc: Any, method: str, inputs: Any, options: dict[str, Any]) -> Any:
-    name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-    if "out" in options:
-        (options["out"],) = options["out"]
-        if not isinstance(options["out"], Traced):
-            refuse("Writing a traced value into a concrete array", "write `a = a + b` instead of `a += b`")
+def _name(function: Any) -> str:
+    name = function.__name__
+    if hasattr(function, "__objclass__"):
+        return f".{name}()" if callable(function) else f".{name}"
+    if isinstance(owner := getattr(function, "__self__", None), np.ufunc):
+        return f"{_name(owner)}.{name}"
+    if isinstance(function, np.ufunc):
+        homes = [("np", np), ("scipy.special", sys.modules.get("scipy.special"))]
+        home = next((prefix for prefix, module in homes if getattr(module, name, None) is function), None)
+        return f"{home}.{name}" if home else f"The ufunc {name}"
+    package, dot, inner = function.__module__.partition(".")
+    return f"{'np' if package == 'numpy' else package}{dot}{inner}.{name}"
+
+
+def _by_numpys_rules(label: Any, action: Callable[..., Any], *args: Any) -> Any:
+    """Types are promoted as NumPy does it, whichever library the call is on. `label` is a name or a function."""
+    trace = context.current()
+    habit, trace.habit = trace.habit, promotion.NUMPY
+    try:
+        return action(*args)
+    except Unhandled as error:
+        unhandled = error
+    finally:
+        trace.habit = habit
+    unhandled.refuse(label if type(label) is str else _name(label))
+
+
+def _without_rule(function: Any, args: Sequence[Any], options: dict[str, Any], advice: str = OTHER_OPS) -> Any:
+    """Any function may compute with Python's numbers, and the plan is then kept for their values."""
+    found = [leaf for leaf in trees.flatten((args, options))[0] if isinstance(leaf, Traced)]
+    if found and all(type(leaf) is TracedNumber for leaf in found):
+        args, options = trees.mapped(concrete, (tuple(args), options))
+        return function(*args, **options)
+    refuse(_name(function), _ADVICE.get(function, advice))
+
+
+def _apply(ufunc: np.ufunc, inputs: Sequence[Any], options: dict[str, Any], is_outer: bool) -> Any:
+    nodes = list(map(strong if is_outer else weak, inputs))
+    if is_outer:
+        nodes[0] = shapes.reshape(nodes[0], nodes[0].shape + (1,) * nodes[1].ndim)
+    outs, mask, chosen = options.get("out") or (None,) * ufunc.nout, None, {}
+    for name, value in options.items():
+        if name == "where":
+            mask = None if value is True else weak(value)
+        elif name == "dtype":
+            chosen[name] = None if value is None else read_type(value)
+        elif name == "casting" or (name == "axis" and ufunc is np.vecdot):
+            chosen[name] = concrete(value)
+        elif name not in ("out", "order", "subok"):  # a traced array has no memory order, and is of no subclass
+            raise Unhandled(f"with the parameter {name}", f"leave it out, or {OTHER_OPS}")
+    for out in outs:
+        if out is not None:
+            require_traced_target(out)
+        elif mask is not None:
+            raise Unhandled("with where and no out, which leaves elements unset,", "use np.where")
+    targets = [None if out is None else out.node for out in outs]
+    results = []
+    for node, out, target in zip(ufuncs.computed(ufunc, nodes, targets, **chosen), outs, targets, strict=True):
+        if target is not None:
+            out.write(ufunc.__name__, ufuncs.stored(ufunc, node, target, mask))
+        results.append(boxed(node, inputs, not node.shape) if out is None else out)
+    return results[0] if ufunc.nout == 1 else tuple(results)
+
+
+def apply_ufunc(ufunc: np.ufunc, label: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+    """For an operator, which a refusal calls `label`."""
+    return _by_numpys_rules(label, _apply, ufunc, inputs, options, False)
+
+
+def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+    if ufunc not in ufuncs.UFUNCS:
+        ufuncs.enter_scipy()
+    function = ufunc if method == "__call__" else getattr(ufunc, method)
+    if method in ("__call__", "outer") and ufunc in ufuncs.UFUNCS:
+        return _by_numpys_rules(function, _apply, ufunc, inputs, options, method == "outer")
     if method == "at":
-        refuse(f"np.{name}, which writes to its argument,", "use ow.scatter_nd_add or ow.scatter_reduce")
-    return _spelled(name)(*inputs, **options)
+        refuse(f"{_name(function)}, which writes to its argument,", _SCATTER)
+    if method == "reduce" and "out" in options:
+        options = options | {"out": options["out"][0]}
+    return call_function(function, inputs, options)
 
 
-def call_function(function: Any, args: Any, options: dict[str, Any]) -> Any:
-    if function.__name__ == "where" and len(args) == 1:
-        refuse("np.where(mask), whose shape depends on the data,", "use ow.where(mask, x, 0), or call it outside")
-    return _spelled(function.__name__)(*args, **options)
+def _unread(thing: Any) -> Any:
+    """Something of the same shape and type, which takes no memory."""
+    if type(thing) is TracedNumber:
+        return thing.node.number if type(thing.node.number) is not int else concrete(thing)
+    if isinstance(thing, Traced):
+        return np.broadcast_to(np.zeros((), thing.node.dtype.numpy), thing.node.shape)
+    return thing
+
+
+def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
+    if function in QUERIES:
+        args, options = trees.mapped(_unread, (tuple(args), options))
+        return function(*args, **options)
+    rule = functions().get(function)
+    if function is np.einsum and not isinstance(args[0], str):
+        refuse("np.einsum with lists of axes", "name the axes in a string")
+    is_of_number = function is np.imag and args and not isinstance(args[0], TracedArray | list | tuple)
+    if is_of_number:  # whose parts are Python's numbers too
+        return args[0].imag
+    if rule is None or (function is np.where and len(args) == 1):
+        return _without_rule(function, args, options)
+    return _by_numpys_rules(function, lambda: Call(function, rule, args, options).result())

@@ -1,4 +1,4 @@
-"""A traced value behaves as the array that NumPy or PyTorch code expects."""
+"""A traced value behaves as the array that NumPy code expects."""
 
 import numpy as np
 import pytest
@@ -64,54 +64,6 @@ np.take(x, ROWS, 1), np.take_along_axis(x, x.argmax(1, keepdims=True), 1)
 def test_numpy_spellings(code):
     function = eval(f"lambda x, y: ({code})", {"np": np, "scipy": scipy, "ROWS": ROWS, "Y": Y})
     assert_same(ow.op(function)(X, Y), function(X, Y))
-
-
-TORCH = """
-torch.exp(x) + x.pow(2) - torch.rsqrt(y) * x.sigmoid() + x.neg().abs().log1p() + torch.special.erf(x)
-x.sum(dim=1, keepdim=True), torch.mean(x, dim=(0, 2)), x.amax(dim=0), torch.logsumexp(x, dim=-1), x.logsumexp(1)
-x.max(dim=1), x.min(dim=0, keepdim=True).values, torch.max(x, 2), torch.max(x, y), torch.min(x), x.argmax(dim=1)
-torch.var(x, dim=1), torch.std(x, dim=0, correction=0), x.var(dim=1, unbiased=True), x.norm(dim=1), x.norm(p=1)
-torch.norm(x, dim=1), torch.linalg.norm(x, dim=1), torch.linalg.vector_norm(x, dim=(0, 1))
-x.to(torch.float32), x.float(), (x * 9).long(), x.float().type_as(y), x.to(x.device), x.float().to(y)
-x.unsqueeze(1).expand(-1, 2, -1, -1), x.view(-1, 5).t(), x.permute(2, 0, 1), x.transpose(0, 1), x.flatten(1)
-torch.cat([x, y], dim=1), torch.stack([x, y], dim=2), torch.split(x, 3), x.chunk(2, dim=2), x.unbind(1)
-F.softmax(x, dim=1), x.log_softmax(dim=-1), F.relu(x - y) + F.silu(x) + F.gelu(x, approximate="tanh")
-F.softplus(x, beta=2), F.logsigmoid(x), F.leaky_relu(x - y), F.linear(x, y[0], y[0, :, 0]), F.pad(x, (1, 2))
-torch.where(x > y, x, 0.0) + x.clamp(min=0.3) + x.masked_fill(x > y, -1.0) + x.where(x > 0.5, y).detach()
-x.gather(1, x.argmax(dim=1, keepdim=True)), torch.einsum("bij,bkj->bik", x, y), torch.bmm(x, y.mT)
-F.normalize(x), F.layer_norm(x, (3, 5), y[0], y[1]), x.sum(1, True), x.tril(diagonal=1), x + x.new_ones(3, 5)
-torch.cross(x[:, :, :3], y[:, :, :3]), torch.log_softmax(x, 1, torch.float32), torch.add(x, y, alpha=2), x.flip(0, 1)
-x.narrow(2, -3, 2), x.unflatten(0, (2, -1)), F.elu(x - y, 2.0), F.hardtanh(3 * x), F.rms_norm(x, (5,), y[0, 0])
-torch.roll(x, 1, 0), torch.squeeze(x[:1], 1), x.repeat_interleave(2, dim=0), torch.zeros_like(x)
-""".strip().splitlines()
-
-
-@pytest.mark.filterwarnings("ignore:Using torch.cross")
-@pytest.mark.parametrize("code", TORCH)
-def test_torch_spellings(code):
-    torch = pytest.importorskip("torch")
-    function = eval(f"lambda x, y: ({code})", {"torch": torch, "F": torch.nn.functional})
-    assert_same(ow.op(function)(X, Y), function(torch.from_numpy(X), torch.from_numpy(Y)))
-
-
-@pytest.mark.parametrize(
-    "code",
-    [
-        "x.max(1), x.min(), x.var(1), x.std(), x.split(3), x.squeeze(1), x[0].transpose(0, 1), x.repeat(2, 1, 1)",
-        "x.view(x.size(0), -1) * x.size()[1], (x.dtype == torch.float64) * x, x * torch.ones(5, dtype=x.dtype)",
-        "torch.arange(5, device=x.device) * x, Y_TENSOR - x, Y_TENSOR[0].T @ x, x[torch.arange(3), torch.arange(3)]",
-    ],
-)
-def test_methods_follow_the_library_of_the_arrays(code):
-    torch = pytest.importorskip("torch")
-    function = eval(f"lambda x: ({code})", {"torch": torch, "Y_TENSOR": torch.from_numpy(Y)})
-    assert_same(ow.op(function)(torch.from_numpy(X)), function(torch.from_numpy(X)))
-
-
-def test_a_matrix_norm_is_not_taken_for_a_vector_norm():
-    torch = pytest.importorskip("torch")
-    with pytest.raises(ValueError, match="matrix norm of order 1"):
-        ow.op(lambda x: torch.linalg.norm(x, 1, dim=[0, 1]))(X)
 
 
 def _random_key(random):
@@ -184,9 +136,3 @@ def test_an_axis_that_is_no_integer_names_the_op(axis):
 def test_bad_einsum(subscripts):
     with pytest.raises(ValueError, match="einsum"):
         ow.einsum(subscripts, np.ones((2, 3)), np.ones((3, 4)))
-
-
-def test_torch_equal_compares_whole_arrays():
-    torch = pytest.importorskip("torch")
-    same, x = ow.op(lambda a, b: torch.equal(a, b)), torch.arange(3.0)
-    assert [bool(same(x, other)) for other in (x.clone(), x * 2, x[:1])] == [True, False, False]

@@ -1,0 +1,326 @@
+"""Calls one of our implementations in place of a function or a method of NumPy's.
+
+The call is bound to the real signature, and a parameter that the implementation does not take is refused. The real
+function then runs on tiny stand-ins, which gives NumPy's own errors and the type of each result.
+
+An implementation takes NumPy's leading parameters as positional-only ones, and others by NumPy's names. It leaves out
+`out`, and may ask for the `result_type`. Its annotations say how each argument is read:
+
+| Annotation    | The argument                                                                         |
+|---------------|--------------------------------------------------------------------------------------|
+| `Node`        | an array, as `np.asarray` reads it; also what an unannotated positional-only one is  |
+| `Weak`        | the same, except that a Python number takes its type from the arrays                 |
+| `list[Node]`  | a sequence of arrays                                                                 |
+| `DType`       | a type                                                                               |
+| anything else | a Python value, for which the plan is kept                                           |
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from opwright import dtypes
+from opwright.dtypes import DType
+from opwright.frontend.arrays import OTHER_OPS, TracedArray
+from opwright.frontend.numbers import TracedList, TracedNumber, exact_value
+from opwright.frontend.numpy.arrays import boxed
+from opwright.frontend.numpy.operands import Unhandled, our_type, strong, weak
+from opwright.graph import traced, trees
+from opwright.graph.elementwise import cast
+from opwright.graph.node import Node, Shape
+from opwright.graph.refusals import TraceError, refuse
+from opwright.graph.traced import Traced, Variable
+from opwright.request import NUMBERS
+
+Weak: TypeAlias = Node
+Correction: TypeAlias = float  # taken off a count of elements, of which a stand-in has too few for it
+
+_TINY = 3  # elements along an axis of a stand-in; np.cross needs as many
+_MOST_ANSWERS = 4096  # that are kept
+_Implementation = TypeVar("_Implementation", bound=Callable[..., Any])
+
+
+@dataclass(eq=False)
+class Rule:
+    """How one function, method or property is traced."""
+
+    implementation: Callable[..., Any]
+    model: Any  # the function whose signature the call is bound to
+    views: bool = False  # whether a result that only rearranges an operand may share its memory
+    exact: bool = False  # whether the real function needs the real shapes, and takes no time on them
+    fill: int = 0  # the value of each element of a stand-in
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        try:
+            return inspect.signature(self.model)
+        except ValueError:  # NumPy's C functions have none before 2.4, so ours lists the parameters in NumPy's order
+            return inspect.signature(OLD_SIGNATURES[self.model])
+
+    @functools.cached_property
+    def positional(self) -> tuple[list[str], str | None]:
+        """The names of NumPy's positional parameters, and that of the one that takes any further arguments."""
+        parameters = self.signature.parameters.values()
+        rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None)
+        return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD], rest
+
+    @functools.cached_property
+    def leading(self) -> list[str]:
+        """NumPy's names for the implementation's positional-only parameters."""
+        return list(self.signature.parameters)[: self.implementation.__code__.co_posonlyargcount]
+
+    @functools.cached_property
+    def taken(self) -> dict[str, str]:
+        """The implementation's annotations, by NumPy's names."""
+        code, written = self.implementation.__code__, self.implementation.__annotations__
+        ours = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        found = {theirs: written.get(name, "Node") for theirs, name in zip(self.leading, ours, strict=False)}
+        found |= {name: written.get(name, "Any") for name in ours[len(self.leading) :]}
+        return {name: annotation.removesuffix(" | None") for name, annotation in found.items()}
+
+    def is_default(self, name: str, value: Any) -> bool:
+        default = getattr(self.signature.parameters.get(name), "default", inspect.Parameter.empty)
+        return value is default or (type(value) is type(default) and value == default)
+
+
+FUNCTIONS: dict[Any, Rule] = {}
+OLD_SIGNATURES: dict[Any, Callable[..., None]] = {
+    np.concatenate: lambda arrays, /, axis=0, out=None, *, dtype=None, casting="same_kind": None,
+    np.dot: lambda a, b, out=None: None,
+    np.empty_like: lambda prototype, dtype=None, order="K", subok=True, shape=None, *, device=None: None,
+    np.inner: lambda a, b, /: None,
+    np.vdot: lambda a, b, /: None,
+    np.where: lambda condition, x=None, y=None, /: None,
+}
+
+
+def implements(*functions: Any, like: Any = None, **traits: Any) -> Callable[[_Implementation], _Implementation]:
+    """Enters an implementation. A method has the signature of the first function listed, unless `like` has it."""
+
+    def enter(implementation: _Implementation) -> _Implementation:
+        for function in functions:
+            is_member = hasattr(function, "__objclass__")
+            FUNCTIONS[function] = Rule(implementation, like or (functions[0] if is_member else function), **traits)
+        return implementation
+
+    return enter
+
+
+class _StandIn(NamedTuple):
+    """All that the real function is told about an operand."""
+
+    shape: Shape
+    dtype: DType
+    kind: type  # np.ndarray, np.generic, list, or the type of a Python number
+    number: Any
+
+    def made(self, fill: int, is_tiny: bool) -> Any:
+        if self.kind in NUMBERS:
+            return self.kind(self.number)
+        element = np.full((), fill, self.dtype.numpy)
+        if self.kind is np.generic:
+            return element[()]
+        shape = tuple([min(n, _TINY) for n in self.shape]) if is_tiny else self.shape
+        array = np.ndarray(shape, element.dtype, element, strides=(0,) * len(shape))
+        return array.tolist() if self.kind is list else array
+
+
+class _Result(NamedTuple):
+    """What the real function gave in one place of its result."""
+
+    dtype: DType
+    is_scalar: bool
+    operand: int | None  # the position of the operand that it is, if it was handed back
+
+
+def concrete(value: Any) -> Any:
+    """With the value of each traced number in place of it."""
+    if type(value) is TracedNumber:
+        return exact_value(value.node)
+    if type(value) is TracedList:
+        return [concrete(item) for item in value]
+    if isinstance(value, Traced):
+        raise Unhandled("with a traced array for a parameter that is fixed while tracing", "pass a Python value")
+    return type(value)(map(concrete, value)) if type(value) in (tuple, list) else value
+
+
+def read_type(value: Any) -> DType:
+    """Another library's types are understood too, since its arrays may be traced as NumPy's."""
+    try:
+        found = np.dtype(value)
+    except TypeError:
+        return dtypes.parse("dtype", value)
+    return our_type(found)
+
+
+def _spelling(value: Any) -> Hashable:
+    """Equal only for arguments that behave alike, which 1, 1.0 and True do not."""
+    if type(value) in (tuple, list):
+        return type(value), *map(_spelling, value)
+    if type(value) is np.ndarray:
+        return value.shape, value.dtype, value.tobytes()
+    return type(value), (value if isinstance(value, Hashable) else repr(value))
+
+
+_answers: dict[Hashable, tuple[trees.Structure, list[_Result]]] = {}
+
+
+class Call:
+    """One call, with its arguments both for the implementation and for the real function."""
+
+    def __init__(self, function: Any, rule: Rule, args: Sequence[Any], options: dict[str, Any]) -> None:
+        self.function, self.rule = function, rule
+        self.operands: list[tuple[Any, Node]] = []
+        self.values: dict[str, Any] = {}
+        self.out: Any = None
+        names, rest = rule.positional
+        self.args = [self._read(name, value) for name, value in zip(names, args, strict=False)]
+        if rest:
+            self.args += self._read(rest, args[len(names) :])
+        elif len(args) > len(names):
+            raise Unhandled(f"with {len(args)} arguments", "pass the last ones by name")
+        self.options = {name: self._read(name, value) for name, value in options.items()}
+
+    def _operand(self, thing: Any, read: Callable[[Any], Node]) -> tuple[Node, _StandIn]:
+        node = read(thing)
+        self.operands.append((thing, node))
+        if type(thing) in (*NUMBERS, TracedNumber):
+            number = weak(thing).number
+            return node, _StandIn((), node.dtype, type(number), number if type(number) is int else self.rule.fill)
+        is_empty_list = not node.size and isinstance(thing, list | tuple)  # which may stand for integers
+        kind = list if is_empty_list else np.generic if isinstance(thing, np.generic) else np.ndarray
+        return node, _StandIn(node.shape, node.dtype, kind, None)
+
+    def _read(self, name: str, value: Any) -> Any:
+        """Keeps the argument for the implementation, and returns the one for the real function."""
+        annotation = self.rule.taken.get(name)
+        if self.rule.is_default(name, value) and name not in self.rule.leading:
+            return value
+        if name == "out":
+            self.out = value
+            return None
+        if annotation is None:
+            raise Unhandled(f"with the parameter {name}", f"leave it out, or {OTHER_OPS}")
+        if value is None and name not in self.rule.leading:
+            ours = theirs = None
+        elif annotation in ("Node", "Weak"):
+            ours, theirs = self._operand(value, strong if annotation == "Node" else weak)
+        elif annotation == "list[Node]":
+            pairs = [self._operand(item, strong) for item in value]
+            ours, theirs = [node for node, _ in pairs], [stand_in for _, stand_in in pairs]
+        elif annotation == "DType":
+            ours = read_type(value)
+            theirs = ours.numpy
+        else:
+            ours = concrete(value)
+            theirs = min(ours, 1) if annotation == "Correction" else ours
+        self.values[name] = ours
+        return theirs
+
+    def _ask(self, is_tiny: bool) -> tuple[trees.Structure, list[_Result]]:
+        made: list[Any] = []
+
+        def real(value: Any) -> Any:
+            if type(value) is _StandIn:
+                made.append(value.made(self.rule.fill, is_tiny))
+                return made[-1]
+            return list(map(real, value)) if type(value) is list else value
+
+        args, options = real(self.args), {name: real(value) for name, value in self.options.items()}
+        with np.errstate(all="ignore"):
+            if hasattr(self.function, "__objclass__"):  # a scalar has its own method or property of this name
+                member = getattr(args[0], self.function.__name__)
+                answer = member(*args[1:], **options) if callable(self.function) else member
+            else:
+                answer = self.function(*args, **options)
+        leaves, structure = trees.flatten(answer)
+        return structure, [
+            _Result(
+                our_type(np.asarray(leaf).dtype),
+                type(leaf) is not np.ndarray,
+                next((position for position, given in enumerate(made) if given is leaf), None),
+            )
+            for leaf in leaves
+        ]
+
+    def _answer(self) -> tuple[trees.Structure, list[_Result]]:
+        key = self.function, _spelling(self.args), *self.options, _spelling(list(self.options.values()))
+        if (answer := _answers.get(key)) is None:
+            with contextlib.suppress(Exception):  # the error may be due to the small shapes, and would quote them
+                answer = None if self.rule.exact else self._ask(is_tiny=True)
+            if len(_answers) >= _MOST_ANSWERS:
+                _answers.clear()
+            answer = _answers[key] = answer or self._ask(is_tiny=False)
+        return answer
+
+    def _computed(self, result_type: DType) -> Any:
+        values = dict(self.values)
+        leading = [values.pop(name) for name in self.rule.leading]
+        if "result_type" in self.rule.taken:
+            values["result_type"] = result_type
+        try:
+            return self.rule.implementation(*leading, **values)
+        except TraceError:
+            raise
+        except (TypeError, ValueError, IndexError, OverflowError) as error:
+            reason = str(error)
+        self._ask(is_tiny=False)  # if the call is a mistake, NumPy says so
+        raise Unhandled(f"with these arguments ({reason.partition(';')[0]})", reason.partition("; ")[2] or OTHER_OPS)
+
+    def _base(self, result: Node) -> Variable | None:
+        """The memory that a result may share."""
+        for node in _sources(result) if self.rule.views else ():
+            for thing, operand in self.operands:
+                if node is operand and not isinstance(thing, (*NUMBERS, list, tuple, np.generic)):
+                    return thing.variable if isinstance(thing, Traced) else Variable(operand)
+        return None
+
+    def result(self) -> Any:
+        structure, expected = self._answer()
+        nodes = trees.flatten(self._computed(expected[0].dtype))[0] if expected else []
+        if self.out is not None:
+            return _written(self.out, cast(nodes[0], expected[0].dtype))
+        things = [thing for thing, _ in self.operands]
+        leaves = []
+        for node, (dtype, is_scalar, position) in zip(nodes, expected, strict=True):
+            thing, operand = (None, None) if position is None else self.operands[position]
+            if operand is not None and operand.shape == node.shape and not is_scalar:
+                leaves.append(thing if isinstance(thing, TracedArray | np.ndarray) else boxed(node, things, False))
+            elif type(thing) is TracedNumber and node is operand:
+                leaves.append(thing)
+            else:
+                leaves.append(boxed(cast(node, dtype), things, is_scalar, self._base(node)))
+        return trees.unflatten(structure, leaves)
+
+
+def _sources(node: Node) -> Iterator[Node]:
+    """A node and those that it only rearranges, or whose real or imaginary part it is."""
+    yield node
+    if node.op == "map" and len(node.args) == 1:
+        yield node.args[0]
+    while node.op in ("view", "reshape"):
+        node = node.args[0]
+        yield node
+
+
+def require_traced_target(out: Any) -> None:
+    if not traced.is_symbolic(out):
+        refuse("Writing a traced value into a concrete array", "write `a = a + b` instead of `a += b`")
+    if not isinstance(out, TracedArray) or isinstance(out, np.generic):
+        raise TypeError(f"out must be an array, but it is {out.__class__.__name__}")
+
+
+def _written(out: Any, result: Node) -> Any:
+    """NumPy's functions each have their own way with an `out` of another type."""
+    require_traced_target(out)
+    if (out.node.shape, out.node.dtype) != (result.shape, result.dtype):
+        raise Unhandled(f"with an out that is not {result.dtype} of shape {result.shape}", "use the result instead")
+    out.write("out", result)
+    return out

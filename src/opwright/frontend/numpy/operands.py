@@ -1,0 +1,70 @@
+"""Reads operands and types as NumPy does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from opwright import dtypes
+from opwright.dtypes import DType
+from opwright.frontend.operands import operand
+from opwright.graph import numbers, traced, trees
+from opwright.graph.elementwise import as_node, cast, rounded
+from opwright.graph.node import OPS, Node
+from opwright.graph.refusals import TraceError, refuse
+from opwright.request import NUMBERS
+
+
+class Unhandled(Exception):
+    """NumPy can do this, and we cannot. The arguments say what it is, after the function's name, and what to write."""
+
+    def refuse(self, label: str) -> NoReturn:
+        refuse(f"{label} {self.args[0]}", self.args[1])
+
+
+def weak(thing: Any) -> Node:
+    """An operand as a node. A Python number still takes its type from the arrays that it meets."""
+    if isinstance(thing, traced.Traced):
+        return thing.node
+    if type(thing) in NUMBERS:
+        return as_node(thing)
+    if isinstance(thing, list | tuple) and any(map(traced.is_symbolic, trees.flatten(thing)[0])):
+        stacked: Node = OPS["stack"]([strong(item) for item in thing])
+        return stacked
+    try:
+        return operand(thing)
+    except TraceError:
+        raise
+    except TypeError:
+        held = f" of {thing.dtype}" if hasattr(thing, "dtype") else ""
+        raise Unhandled(f"with a {type(thing).__name__}{held}", "pass an array of a numeric type") from None
+
+
+def strong(thing: Any) -> Node:
+    """An operand as `np.asarray` reads it."""
+    node = weak(thing)
+    if type(node.number) is int and node.number > dtypes.INT64.largest:
+        return cast(node, dtypes.UINT64)
+    return node if node.number is None else cast(node, node.dtype)
+
+
+def our_type(dtype: np.dtype[Any]) -> DType:
+    if dtype.name not in dtypes.BY_NAME or not dtype.isnative:
+        raise Unhandled(f"with the type {dtype}", f"use one of {', '.join(dtypes.BY_NAME)}")
+    return dtypes.BY_NAME[dtype.name]
+
+
+def converted(x: Node, dtype: DType) -> Node:
+    """x as `dtype`. It is rounded to a half type only if it comes from a more precise one."""
+    is_exact = x.dtype is dtype or x.dtype.itemsize == 1 or x.number is not None
+    return cast(x, dtype) if is_exact else rounded(x, dtype)
+
+
+def promoted(dtype: DType, nodes: Sequence[Node]) -> list[Node]:
+    """Operands with which one of our ops computes in `dtype`. Numbers stay numbers wherever that gives the same."""
+    if all(x.number is not None for x in nodes):
+        return [cast(x, dtype) for x in nodes]
+    arrays = [x if x.number is not None else converted(x, dtype) for x in nodes]
+    return [x for x in numbers.settled(arrays) if x is not None]
