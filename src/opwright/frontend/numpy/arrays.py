@@ -89,9 +89,8 @@ class TracedNdarray(TracedArray):
     def _compare(self, name: str, other: Any) -> Any:
         if other is not None and not isinstance(other, str | bytes):
             return self._operate(name, self, other)
-        if not self.shape:
-            return (operator.eq if name == "equal" else operator.ne)(self._stand_in(), other)
-        return boxed(shapes.constant(name != "equal", BOOL, self.shape), [self], is_scalar=False)
+        answer = (operator.eq if name == "equal" else operator.ne)(self._stand_in(), other)
+        return boxed(shapes.constant(bool(answer), BOOL, self.shape), [self], False) if self.shape else answer
 
     def __eq__(self, other: object) -> Any:
         return self._compare("equal", other)

@@ -44,6 +44,7 @@ Correction: TypeAlias = float  # taken off a count of elements, of which a stand
 
 _TINY = 3  # elements along an axis of a stand-in; np.cross needs as many
 _MOST_ANSWERS = 4096  # that are kept
+_OUT = object()  # among the arguments for the real function
 _Implementation = TypeVar("_Implementation", bound=Callable[..., Any])
 
 
@@ -129,7 +130,7 @@ class _StandIn(NamedTuple):
             return element[()]
         shape = tuple([min(n, _TINY) for n in self.shape]) if is_tiny else self.shape
         array = np.ndarray(shape, element.dtype, element, strides=(0,) * len(shape))
-        return array.tolist() if self.kind is list else array
+        return array if self.kind is np.ndarray else list(array) if array.size else array.tolist()
 
 
 class _Result(NamedTuple):
@@ -193,9 +194,9 @@ class Call:
         self.operands.append((thing, node))
         if type(thing) in (*NUMBERS, TracedNumber):
             number = weak(thing).number
-            return node, _StandIn((), node.dtype, type(number), number if type(number) is int else self.rule.fill)
-        is_empty_list = not node.size and isinstance(thing, list | tuple)  # which may stand for integers
-        kind = list if is_empty_list else np.generic if isinstance(thing, np.generic) else np.ndarray
+            is_known = type(thing) is not TracedNumber or type(number) is int  # well enough to tell what holds it
+            return node, _StandIn((), node.dtype, type(number), number if is_known else self.rule.fill)
+        kind = list if isinstance(thing, list | tuple) else np.generic if isinstance(thing, np.generic) else np.ndarray
         return node, _StandIn(node.shape, node.dtype, kind, None)
 
     def _read(self, name: str, value: Any) -> Any:
@@ -205,7 +206,7 @@ class Call:
             return value
         if name == "out":
             self.out = value
-            return None
+            return _OUT
         if annotation is None:
             raise Unhandled(f"with the parameter {name}", f"leave it out, or {OTHER_OPS}")
         if value is None and name not in self.rule.leading:
@@ -224,23 +225,28 @@ class Call:
         self.values[name] = ours
         return theirs
 
-    def _ask(self, is_tiny: bool) -> tuple[trees.Structure, list[_Result]]:
+    def _really(self, is_tiny: bool, out: Any) -> tuple[Any, list[Any]]:
+        """What the real function gives, and the operands that it was given."""
         made: list[Any] = []
 
         def real(value: Any) -> Any:
             if type(value) is _StandIn:
                 made.append(value.made(self.rule.fill, is_tiny))
                 return made[-1]
-            return list(map(real, value)) if type(value) is list else value
+            return list(map(real, value)) if type(value) is list else out if value is _OUT else value
 
         args, options = real(self.args), {name: real(value) for name, value in self.options.items()}
+        if not hasattr(self.function, "__objclass__"):
+            return self.function(*args, **options), made
+        member = getattr(args[0], self.function.__name__)  # a scalar has its own method or property of this name
+        return member(*args[1:], **options) if callable(self.function) else member, made
+
+    def _ask(self, is_tiny: bool) -> tuple[trees.Structure, list[_Result]]:
         with np.errstate(all="ignore"):
-            if hasattr(self.function, "__objclass__"):  # a scalar has its own method or property of this name
-                member = getattr(args[0], self.function.__name__)
-                answer = member(*args[1:], **options) if callable(self.function) else member
-            else:
-                answer = self.function(*args, **options)
-        leaves, structure = trees.flatten(answer)
+            answer, made = self._really(is_tiny, None)
+            if self.out is not None:
+                answer, made = self._really(is_tiny, np.array(answer, order="C"))
+        leaves, structure = ([answer], None) if any(answer is given for given in made) else trees.flatten(answer)
         return structure, [
             _Result(
                 our_type(np.asarray(leaf).dtype),
@@ -282,19 +288,21 @@ class Call:
                     return thing.variable if isinstance(thing, Traced) else Variable(operand)
         return None
 
+    def _is_unchanged(self, thing: Any, operand: Node, result: Node) -> bool:
+        """A stand-in may be handed back by chance, since small integers and bools exist only once."""
+        return result is operand if isinstance(thing, (*NUMBERS, np.generic)) else result.shape == operand.shape
+
     def result(self) -> Any:
         structure, expected = self._answer()
         nodes = trees.flatten(self._computed(expected[0].dtype))[0] if expected else []
-        if self.out is not None:
-            return _written(self.out, cast(nodes[0], expected[0].dtype))
         things = [thing for thing, _ in self.operands]
         leaves = []
         for node, (dtype, is_scalar, position) in zip(nodes, expected, strict=True):
-            thing, operand = (None, None) if position is None else self.operands[position]
-            if operand is not None and operand.shape == node.shape and not is_scalar:
-                leaves.append(thing if isinstance(thing, TracedArray | np.ndarray) else boxed(node, things, False))
-            elif type(thing) is TracedNumber and node is operand:
-                leaves.append(thing)
+            if self.out is not None:
+                _write(self.out, cast(node, dtype))
+                leaves.append(boxed(self.out.node, things, True) if is_scalar else self.out)
+            elif position is not None and self._is_unchanged(*self.operands[position], node):
+                leaves.append(things[position])
             else:
                 leaves.append(boxed(cast(node, dtype), things, is_scalar, self._base(node)))
         return trees.unflatten(structure, leaves)
@@ -317,10 +325,9 @@ def require_traced_target(out: Any) -> None:
         raise TypeError(f"out must be an array, but it is {out.__class__.__name__}")
 
 
-def _written(out: Any, result: Node) -> Any:
+def _write(out: Any, result: Node) -> None:
     """NumPy's functions each have their own way with an `out` of another type."""
     require_traced_target(out)
     if (out.node.shape, out.node.dtype) != (result.shape, result.dtype):
         raise Unhandled(f"with an out that is not {result.dtype} of shape {result.shape}", "use the result instead")
     out.write("out", result)
-    return out

@@ -90,6 +90,9 @@ def _apply(ufunc: np.ufunc, inputs: Sequence[Any], options: dict[str, Any], is_o
             chosen[name] = concrete(value)
         elif name not in ("out", "order", "subok"):  # a traced array has no memory order, and is of no subclass
             raise Unhandled(f"with the parameter {name}", f"leave it out, or {OTHER_OPS}")
+    if options.keys() & {"casting", "order", "subok"}:
+        asked = {name: concrete(options[name]) for name in options.keys() & {"casting", "order", "subok"}}
+        ufuncs.check_options(ufunc, nodes, asked | {"dtype": chosen.get("dtype") and chosen["dtype"].numpy})
     for out in outs:
         if out is not None:
             require_traced_target(out)
@@ -127,7 +130,8 @@ def _unread(thing: Any) -> Any:
     if type(thing) is TracedNumber:
         return thing.node.number if type(thing.node.number) is not int else concrete(thing)
     if isinstance(thing, Traced):
-        return np.broadcast_to(np.zeros((), thing.node.dtype.numpy), thing.node.shape)
+        array = np.broadcast_to(np.zeros((), thing.node.dtype.numpy), thing.node.shape)
+        return list(array) if isinstance(thing, list) else array
     return thing
 
 

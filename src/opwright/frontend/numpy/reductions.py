@@ -50,7 +50,7 @@ def _folded(op: str, combine: str, identity: float | None, default_axis: int | N
             shape = shapes.reduced_shape(a.shape, axes)
             result = shapes.broadcast_to(start, shape)
             return result if keepdims else shapes.without_axes(result, axes)
-        if where is not None:
+        if where is not None and (identity is not None or start is not None):  # otherwise NumPy allows only True
             a = _masked(a, where, start if identity is None else cast(as_node(identity), a.dtype))
         found = cast(OPS[op](a, axes, keepdims=bool(keepdims), dtype=dtype if is_typed else None), result_type)
         return found if start is None else OPS[combine](found, start)

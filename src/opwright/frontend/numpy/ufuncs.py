@@ -30,6 +30,8 @@ ceil copysign deg2rad fmax fmin fmod heaviside hypot left_shift log10 rad2deg ri
 
 def _power(x: Node, y: Node) -> Any:
     """Our op has its quick forms for Python's own numbers. NumPy takes the root, which differs from pow at -inf."""
+    if not x.size or not y.size:  # then no exponent is negative
+        return x * y
     if y.op != "constant" or y.number is None:
         return OPS["pow"](x, y)
     return OPS["sqrt"](x) if y.number == 0.5 and x.shape else OPS["pow"](x, y.number)
@@ -101,7 +103,14 @@ def _loop(ufunc: np.ufunc, kinds: tuple[Any, ...], dtype: DType | None, casting:
     if all(kind is int for kind in given[: ufunc.nin]):  # NumPy would compare these as Python objects
         given[0] = np.dtype(np.int64)
     options: dict[str, Any] = {} if dtype is None else {"signature": (None,) * ufunc.nin + (dtype.numpy,) * ufunc.nout}
+    casting = "no" if casting == "equiv" else casting  # the same for native types, and NumPy crashes on the other
     return [our_type(found) for found in ufunc.resolve_dtypes(tuple(given), casting=casting, **options)]
+
+
+def check_options(ufunc: np.ufunc, nodes: Sequence[Node], options: dict[str, Any]) -> None:
+    """Raises what NumPy would for these options on such operands."""
+    with np.errstate(all="ignore"):
+        ufunc(*[np.ones((1, 1), x.dtype.numpy) if x.number is None else type(x.number)(1) for x in nodes], **options)
 
 
 def computed(
@@ -115,7 +124,7 @@ def computed(
     """The results of a ufunc. Each of `targets` is what the array that takes a result holds now, or None."""
     kinds = (*map(_kind, nodes), *[None if target is None else target.dtype for target in targets])
     loop = _loop(ufunc, kinds, dtype, casting)
-    if loop[0] is loop[len(nodes) - 1] and loop[0] is not BOOL and dtype is None:
+    if loop[0] is loop[len(nodes) - 1] and BOOL not in (loop[0], *kinds) and dtype is None:
         nodes = promoted(loop[0], nodes)
     else:
         nodes = [converted(x, wanted) for x, wanted in zip(nodes, loop, strict=False)]
@@ -131,8 +140,8 @@ def computed(
 
 def stored(ufunc: np.ufunc, result: Node, target: Node, mask: Node | None) -> Node:
     """What the array that takes a result holds afterwards."""
-    if ufunc.signature and result.shape != target.shape[max(target.ndim - result.ndim, 0) :]:
-        raise ValueError(f"{ufunc.__name__}: the result has shape {result.shape}, but out has shape {target.shape}")
+    if ufunc.signature and result.shape != target.shape:
+        raise Unhandled(f"with a result of shape {result.shape} for an array of {target.shape}", "write `a = a @ b`")
     result = (cast if result.dtype.working is target.dtype.working else converted)(result, target.dtype)
     if mask is not None:
         if mask.dtype is not BOOL and mask.number is None:
