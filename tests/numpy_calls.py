@@ -296,7 +296,8 @@ def _are_close(ours, theirs, epsilon):
 def _verdict(found, expected):
     """The outcome if either side raised."""
     if isinstance(found, TraceError):
-        return "refused" if f"at {FILE}:1" in str(found) else f"obscure: no line in {found}"
+        places = [FILE, __file__] if "view" in str(found) else [FILE]  # `cleared` and the op's caller are users too
+        return "refused" if any(f"at {place}:" in str(found) for place in places) else f"obscure: no line in {found}"
     if not isinstance(found, Exception):
         return f"wrong: NumPy raises {expected!r}" if isinstance(expected, Exception) else None
     is_ours = any(name in str(found) for name in ("Traced", "Node", "_StandIn", "opwright."))
@@ -311,17 +312,23 @@ def judge_types(case):
 
 
 def judge(case):
-    """"agree", "refused", "both raise", or what is wrong or obscure."""
+    """ "agree", "refused", "both raise", or what is wrong or obscure."""
     expected, is_undefined = _attempt(case.function("r, t, outline(r)"), *case.arguments)
     found, _ = _attempt(ow.op(case.function("r, t, outline(r)")), *case.arguments)
     if verdict := _verdict(found, expected):
         return verdict
     if found[2] != expected[2]:
         return f"wrong: {found[2]}, not {expected[2]}"
-    pairs = [tuple(map(np.asarray, pair)) for pair in zip(*[trees.flatten(r)[0] for r in (found, expected)], strict=True)]
+    pairs = [
+        tuple(map(np.asarray, pair)) for pair in zip(*[trees.flatten(r)[0] for r in (found, expected)], strict=True)
+    ]
     types = [a.dtype for a in (*case.arguments[:2], *[theirs for _, theirs in pairs])]
     types += [np.dtype(name) for name in ("float16", "float32") if name in case.call]
-    if is_undefined or all(_are_close(ours, theirs, max(map(_epsilon, types))) for ours, theirs in pairs):
+    if (
+        is_undefined
+        or "empty_like" in case.call
+        or all(_are_close(ours, theirs, max(map(_epsilon, types))) for ours, theirs in pairs)
+    ):
         return "agree"
     return f"wrong: {found[:2]}, not {expected[:2]} from {case.arguments[:2]}"
 
@@ -347,6 +354,8 @@ def judge_gradient(case, random):
     results = at(0)
     if isinstance(results, Exception) or not results or any(r.dtype.char not in "dD" for r in results):
         return "not smooth"
+    if any((abs(r) > 1e6).any() for r in results):  # a difference would be lost in the rounding
+        return "not smooth"
     weights = [noise(r.shape, complex if r.dtype.kind == "c" else float) for r in results]
 
     def loss(step):
@@ -354,7 +363,11 @@ def judge_gradient(case, random):
 
     with np.errstate(all="ignore"):
         slope, rougher = ((loss(h) - loss(-h)) / (2 * h) for h in (1e-6, 1e-5))
-    if not np.isfinite(slope) or not np.isclose(slope, rougher, 1e-6, 1e-6) or "float16" in case.call:
+    if (
+        not np.isfinite(slope)
+        or not np.isclose(slope, rougher, 1e-6, 1e-6)
+        or {"float16", "empty_like"} & {*_words(case.call)}
+    ):
         return "not smooth"
     found, _ = _attempt(lambda x, y: ow.vjp(smooth_parts, x, y)[1](weights), *point)
     if verdict := _verdict(found, results):

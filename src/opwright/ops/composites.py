@@ -161,11 +161,13 @@ def heaviside(x: Node, at_zero: Node) -> Node:
 
 
 def deg2rad(x: Node) -> Node:
-    return as_floating(x) * (math.pi / 180)
+    radians: Node = as_floating(x) * (math.pi / 180)
+    return radians
 
 
 def rad2deg(x: Node) -> Node:
-    return as_floating(x) * (180 / math.pi)
+    degrees: Node = as_floating(x) * (180 / math.pi)
+    return degrees
 
 
 def nan_to_num(x: Node, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Node:
@@ -246,7 +248,8 @@ def diagonal(x: Node, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
 
 def _above_diagonal(shape: tuple[int, ...]) -> Node:
     """How many places each element of the last two axes lies above the main diagonal."""
-    return shapes.iota(shape, len(shape) - 1) - shapes.iota(shape, len(shape) - 2)
+    places: Node = shapes.iota(shape, len(shape) - 1) - shapes.iota(shape, len(shape) - 2)
+    return places
 
 
 def triangle(x: Node, offset: int = 0, *, upper: bool) -> Node:
@@ -267,7 +270,8 @@ def diagonal_matrix(x: Node, offset: int = 0) -> Node:
 
 
 def outer(a: Node, b: Node) -> Node:
-    return shapes.reshape(a, (a.size, 1)) * shapes.reshape(b, (1, b.size))
+    product: Node = shapes.reshape(a, (a.size, 1)) * shapes.reshape(b, (1, b.size))
+    return product
 
 
 def tensordot(a: Node, b: Node, a_axes: Sequence[int], b_axes: Sequence[int]) -> Node:

@@ -130,10 +130,11 @@ def _negative_exponent(position: tuple[int, ...], value: int) -> Exception:
 def _pow(x: Node, y: Node) -> Node:
     result = _power(x, y)
     if not result.dtype.is_inexact and y.dtype.kind == "signed":
-        if y.number is None or y.op == "map":
+        known = y.attr if y.op == "constant" and y.size else None if y.op == "map" else y.number
+        if known is None:
             context.current().checks.append(Check(y < 0, y, _negative_exponent))
-        elif y.number < 0:
-            raise _negative_exponent((), int(y.number))
+        elif known < 0:
+            raise _negative_exponent((), int(known))
     return result
 
 

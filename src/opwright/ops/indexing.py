@@ -52,6 +52,10 @@ def _route_nd(op: str, shape: Shape, index: Node, mode: Any) -> Route:
 def _route_along(op: str, shape: Shape, index: Node, axis: Any, mode: Any) -> Route:
     """The index's axes take the place of one axis of x."""
     at = shapes.checked_axis(op, axis, len(shape))
+    if index.op == "constant" and index.dtype.is_integer and mode == "raise":  # it needs no check at run time
+        if index.size and not -shape[at] <= index.attr < shape[at]:
+            raise IndexError(f"{op}: the index is {index.attr}, but axis {at} of x has size {shape[at]}")
+        index, mode = shapes.constant(index.attr % max(shape[at], 1), dtypes.INT64, index.shape), "skip"
     found = positions(op, index, shape[at], at, mode, element_of("indices"))
     picks = [_INDIRECT if i == at else Pick(0, i if i < at else i + index.ndim - 1) for i in range(len(shape))]
     result = shapes.checked_shape(op, (*shape[:at], *index.shape, *shape[at + 1 :]))

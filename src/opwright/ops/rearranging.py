@@ -121,6 +121,8 @@ class _Flag(tuple[int, ...]):
 
 
 def _is_array(item: Any) -> bool:
+    if type(item) is np.ndarray:
+        return True
     return isinstance(item, list | tuple | range | bool | np.bool_) or bool(getattr(item, "ndim", 0))
 
 

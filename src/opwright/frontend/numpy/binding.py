@@ -161,7 +161,7 @@ def read_type(value: Any) -> DType:
     return our_type(found)
 
 
-def _spelling(value: Any) -> Hashable:
+def _spelling(value: Any) -> tuple[Any, ...]:
     """Equal only for arguments that behave alike, which 1, 1.0 and True do not."""
     if type(value) in (tuple, list):
         return type(value), *map(_spelling, value)
@@ -209,6 +209,8 @@ class Call:
             return _OUT
         if annotation is None:
             raise Unhandled(f"with the parameter {name}", f"leave it out, or {OTHER_OPS}")
+        ours: Any
+        theirs: Any
         if value is None and name not in self.rule.leading:
             ours = theirs = None
         elif annotation in ("Node", "Weak"):

@@ -80,7 +80,9 @@ def _apply(ufunc: np.ufunc, inputs: Sequence[Any], options: dict[str, Any], is_o
     nodes = list(map(strong if is_outer else weak, inputs))
     if is_outer:
         nodes[0] = shapes.reshape(nodes[0], nodes[0].shape + (1,) * nodes[1].ndim)
-    outs, mask, chosen = options.get("out") or (None,) * ufunc.nout, None, {}
+    outs: Sequence[Any] = options.get("out") or (None,) * ufunc.nout
+    chosen: dict[str, Any] = {}
+    mask = None
     for name, value in options.items():
         if name == "where":
             mask = None if value is True else weak(value)

@@ -10,7 +10,7 @@ import numpy as np
 from opwright import dtypes
 from opwright.dtypes import DType
 from opwright.frontend.operands import operand
-from opwright.graph import numbers, traced, trees
+from opwright.graph import numbers, shapes, traced, trees
 from opwright.graph.elementwise import as_node, cast, rounded
 from opwright.graph.node import OPS, Node
 from opwright.graph.refusals import TraceError, refuse
@@ -58,6 +58,8 @@ def our_type(dtype: np.dtype[Any]) -> DType:
 
 def converted(x: Node, dtype: DType) -> Node:
     """x as `dtype`. It is rounded to a half type only if it comes from a more precise one."""
+    if x.op == "constant" and x.dtype.is_integer and dtype.is_integer and dtype.smallest <= x.attr <= dtype.largest:
+        return shapes.constant(x.attr, dtype, x.shape)  # an op can check a constant while it is traced
     is_exact = x.dtype is dtype or x.dtype.itemsize == 1 or x.number is not None
     return cast(x, dtype) if is_exact else rounded(x, dtype)
 

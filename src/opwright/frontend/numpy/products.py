@@ -21,7 +21,7 @@ def dot(a: Node, b: Node, /, *, result_type: DType) -> Any:
 
 
 @implements(np.linalg.matmul)
-def matmul(a: Node, b: Node, /, *, result_type: DType) -> Node:
+def matmul(a: Node, b: Node, /, *, result_type: DType) -> Any:
     return converted(a, result_type) @ converted(b, result_type)
 
 

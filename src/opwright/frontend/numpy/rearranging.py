@@ -12,7 +12,6 @@ from opwright.dtypes import BOOL, INT64, DType
 from opwright.frontend.numpy.binding import Weak, implements
 from opwright.frontend.numpy.operands import Unhandled, converted, strong
 from opwright.graph import shapes
-from opwright.graph.elementwise import cast
 from opwright.graph.node import OPS, Node
 from opwright.ops import composites
 from opwright.ops import rearranging as views
@@ -210,12 +209,13 @@ def take(a: Node, indices: Node, /, axis: int | None = None, mode: str = "raise"
     a = _with_rank(a, 1)
     extent = a.size if axis is None else a.shape[axis]
     if mode != "raise" or indices.dtype is BOOL:
-        indices = cast(indices, INT64)
-    if mode in ("wrap", "clip"):
-        indices = indices % max(extent, 1) if mode == "wrap" else OPS["clip"](indices, 0, extent - 1)
-    elif mode != "raise":
+        indices = converted(indices, INT64)
+    if mode == "raise":
+        return OPS["take"](a, indices, axis)
+    if mode not in ("wrap", "clip"):
         raise Unhandled(f"with mode={mode!r}", "use 'raise', 'wrap' or 'clip'")
-    return OPS["take"](a, indices, axis)
+    indices = indices % max(extent, 1) if mode == "wrap" else OPS["clip"](indices, 0, extent - 1)
+    return OPS["take"](a, indices, axis, mode="skip")  # they are all in range, so they need no check
 
 
 implements(np.take_along_axis)(lambda x, indices, /, axis=-1: OPS["take_along_axis"](x, indices, axis))

@@ -15,7 +15,7 @@ from opwright.frontend.numpy.operands import Unhandled, converted
 from opwright.graph import context, shapes
 from opwright.graph.context import Check
 from opwright.graph.elementwise import as_node, cast, rounded
-from opwright.graph.node import OPS, Node
+from opwright.graph.node import OPS, Node, walk
 from opwright.ops import composites, rearranging
 
 
@@ -173,7 +173,8 @@ def average(
             weights = shapes.reshape(weights, tuple([n if i in axes else 1 for i, n in enumerate(a.shape)]))
         weights = cast(weights, result_type)
         scale = _along("sum", weights, axes, keepdims)
-        context.current().checks.append(Check(OPS["equal"](scale, 0), OPS["real"](scale), _no_weight))
+        if any(node.op == "input" for node in walk([weights])):
+            context.current().checks.append(Check(OPS["equal"](scale, 0), OPS["real"](scale), _no_weight))
         result = _along("sum", weights * cast(a, result_type), axes, keepdims) / scale
     return (result, shapes.broadcast_to(scale, result.shape)) if returned else result
 

@@ -37,7 +37,7 @@ def _power(x: Node, y: Node) -> Any:
     return OPS["sqrt"](x) if y.number == 0.5 and x.shape else OPS["pow"](x, y.number)
 
 
-def _reciprocal(x: Node) -> Node:
+def _reciprocal(x: Node) -> Any:
     if not x.dtype.is_inexact:
         raise Unhandled("of integers", "write 1 / x or 1 // x")
     return 1 / x

@@ -1,0 +1,110 @@
+"""Everything that the NumPy front end accepts agrees with NumPy, and everything else is refused at the user's line.
+
+OPWRIGHT_TEST_FULL=1 runs many more cases; add -s to see how many had each outcome.
+"""
+
+import collections
+import os
+
+import numpy as np
+import numpy_calls
+import pytest
+import scipy.special
+from numpy.testing.overrides import get_overridable_numpy_array_functions
+from numpy_calls import MAKERS, aliasing, cases, judge, judge_gradient, judge_types
+
+import opwright as ow
+from opwright.frontend.numpy import dispatch, ufuncs
+from opwright.graph.refusals import TraceError
+
+IS_FULL = bool(os.environ.get("OPWRIGHT_TEST_FULL"))
+X = np.arange(1.0, 10.0).reshape(3, 3)
+
+
+@pytest.fixture(scope="module")
+def counts():
+    found = collections.defaultdict(collections.Counter)
+    yield found
+    for kind, outcomes in found.items():
+        print(f"\n{kind}: {dict(outcomes)}")
+
+
+def check(counts, judged):
+    outcomes = [(outcome.partition(":")[0], f"{case}\n    {outcome}") for case, outcome in judged]
+    counts.update(kind for kind, _ in outcomes)
+    faults = [text for kind, text in outcomes if kind in ("wrong", "obscure")]
+    assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_types_shapes_and_errors(name, counts):
+    check(counts["types"], [(case, judge_types(case)) for case in cases(name, 300 if IS_FULL else 15)])
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_values(name, counts):
+    """A quick run compiles only the first call that NumPy accepts."""
+    chosen = list(cases(name, 105 if IS_FULL else 15, seed=1))
+    if not IS_FULL:
+        chosen = next(([case] for case in chosen if judge_types(case) == "agree"), [])
+    check(counts["values"], [(case, judge(case)) for case in chosen])
+
+
+@pytest.mark.parametrize("name", list(MAKERS)[:: 1 if IS_FULL else 5])
+def test_gradients(name, counts):
+    random = np.random.default_rng(0)
+    chosen = cases(name, 15 if IS_FULL else 2, seed=2)
+    check(counts["gradients"], [(case, judge_gradient(case, random)) for case in chosen])
+
+
+VIEWS = [numpy_calls.label(function) for function, rule in dispatch.functions().items() if rule.views]
+
+
+@pytest.mark.parametrize("name", MAKERS if IS_FULL else [*VIEWS, ".astype()", ".conj()", "1 indices a", "2 indices a"])
+def test_a_write_in_place_never_goes_astray(name, counts):
+    chosen = [aliasing(case, "rt"[k % 2]) for k, case in enumerate(cases(name, 30 if IS_FULL else 2, seed=3))]
+    check(counts["writes"], [(case, judge(case)) for case in chosen])
+
+
+def refusal(function, *arguments):
+    with pytest.raises(TraceError) as caught:
+        ow.op(function)(*arguments)
+    assert f"at {__file__}:" in str(caught.value)
+    return str(caught.value)
+
+
+def test_every_other_function_is_refused_by_its_name():
+    import numpy.fft  # noqa: F401  # a function is listed once its module is imported
+
+    others = get_overridable_numpy_array_functions() - {*dispatch.functions(), *dispatch.QUERIES}
+    assert len(others) > 150
+    for function in others:
+        message = refusal(lambda x: x.__array_function__(function, (), (x,), {}), X)  # noqa: B023
+        assert message.startswith(("np.", "numpy")), message
+        assert f".{function.__name__} cannot be traced" in message
+
+
+@pytest.mark.parametrize("module", [np, scipy.special])
+def test_every_other_ufunc_and_method_of_one_is_refused(module):
+    for ufunc in {each for each in vars(module).values() if isinstance(each, np.ufunc)}:
+        calls = {} if ufunc in ufuncs.UFUNCS else {"": lambda x, ufunc=ufunc: ufunc(*[x] * ufunc.nin)}
+        if (ufunc.nin, ufunc.nout, ufunc.signature) == (2, 1, None):
+            calls[".accumulate"] = lambda x, ufunc=ufunc: ufunc.accumulate(x)
+            calls[".reduceat"] = lambda x, ufunc=ufunc: ufunc.reduceat(x, [0])
+            calls[".at"] = lambda x, ufunc=ufunc: ufunc.at(+x, [0], 1)
+            if ufunc.reduce not in dispatch.functions():
+                calls[".reduce"] = lambda x, ufunc=ufunc: ufunc.reduce(x)
+        for method, call in calls.items():
+            assert f"{ufunc.__name__}{method}" in refusal(call, X)
+
+
+@pytest.mark.parametrize("x", [X, np.float32(1), np.float64(1), np.int8(1)], ids=lambda x: type(x).__name__)
+def test_every_other_attribute_is_refused(x):
+    static = {"shape", "ndim", "size", "dtype", "itemsize", "nbytes", "device"}
+    for name in dir(x):
+        if not name.startswith("_") and name not in static and getattr(np.ndarray, name, 0) not in dispatch.functions():
+
+            def use(x, name=name):
+                return getattr(x, name)()
+
+            assert refusal(use, x).startswith(f".{name}")
