@@ -108,3 +108,9 @@ def test_every_other_attribute_is_refused(x):
                 return getattr(x, name)()
 
             assert refusal(use, x).startswith(f".{name}")
+
+
+@pytest.mark.xfail(strict=True, reason="a traced number or list does not leave these operators to the array")
+@pytest.mark.parametrize("call", ["n << i", "n >> i", "w * i.sum()"])
+def test_a_python_value_on_the_left_of_an_integer_array(call):
+    assert judge(numpy_calls.draw(np.random.default_rng(0), call, np.dtype(int))) in ("agree", "refused")

@@ -147,8 +147,8 @@ class TracedNdarray(TracedArray):
     def __getattr__(self, name: str) -> Any:
         member = None if name.startswith("_") else getattr(np.ndarray, name, None)
         if member is None or (self._is_scalar and not hasattr(self._passes_for, name)):
-            is_ours = not name.startswith("_") and not hasattr(self._passes_for, name) and is_written_with_a_dot()
-            return op_as_method(self, name) if is_ours else super().__getattr__(name)
+            is_free = member is None and not name.startswith("_") and not hasattr(self._passes_for, name)
+            return op_as_method(self, name) if is_free and is_written_with_a_dot() else super().__getattr__(name)
         if member not in _dispatch().functions():
             return self._refused(name, callable(member))
         call = _dispatch().call_function

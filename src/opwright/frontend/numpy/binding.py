@@ -194,7 +194,8 @@ class Call:
         self.operands.append((thing, node))
         if type(thing) in (*NUMBERS, TracedNumber):
             number = weak(thing).number
-            is_known = type(thing) is not TracedNumber or type(number) is int  # well enough to tell what holds it
+            # NumPy checks whether a type holds a weak number. Of a traced integer, we know enough for that.
+            is_known = read is weak and (type(thing) is not TracedNumber or type(number) is int)
             return node, _StandIn((), node.dtype, type(number), number if is_known else self.rule.fill)
         kind = list if isinstance(thing, list | tuple) else np.generic if isinstance(thing, np.generic) else np.ndarray
         return node, _StandIn(node.shape, node.dtype, kind, None)
@@ -243,10 +244,10 @@ class Call:
         member = getattr(args[0], self.function.__name__)  # a scalar has its own method or property of this name
         return member(*args[1:], **options) if callable(self.function) else member, made
 
-    def _ask(self, is_tiny: bool) -> tuple[trees.Structure, list[_Result]]:
+    def _ask(self, is_tiny: bool, with_out: bool = False) -> tuple[trees.Structure, list[_Result]]:
         with np.errstate(all="ignore"):
             answer, made = self._really(is_tiny, None)
-            if self.out is not None:
+            if with_out:
                 answer, made = self._really(is_tiny, np.array(answer, order="C"))
         leaves, structure = ([answer], None) if any(answer is given for given in made) else trees.flatten(answer)
         return structure, [
@@ -258,14 +259,14 @@ class Call:
             for leaf in leaves
         ]
 
-    def _answer(self) -> tuple[trees.Structure, list[_Result]]:
-        key = self.function, _spelling(self.args), *self.options, _spelling(list(self.options.values()))
+    def _answer(self, with_out: bool) -> tuple[trees.Structure, list[_Result]]:
+        key = self.function, with_out, _spelling(self.args), *self.options, _spelling(list(self.options.values()))
         if (answer := _answers.get(key)) is None:
             with contextlib.suppress(Exception):  # the error may be due to the small shapes, and would quote them
-                answer = None if self.rule.exact else self._ask(is_tiny=True)
+                answer = None if self.rule.exact else self._ask(True, with_out)
             if len(_answers) >= _MOST_ANSWERS:
                 _answers.clear()
-            answer = _answers[key] = answer or self._ask(is_tiny=False)
+            answer = _answers[key] = answer or self._ask(False, with_out)
         return answer
 
     def _computed(self, result_type: DType) -> Any:
@@ -286,7 +287,7 @@ class Call:
         """The memory that a result may share."""
         for node in _sources(result) if self.rule.views else ():
             for thing, operand in self.operands:
-                if node is operand and not isinstance(thing, (*NUMBERS, list, tuple, np.generic)):
+                if node is operand and not isinstance(thing, (*NUMBERS, np.generic)):
                     return thing.variable if isinstance(thing, Traced) else Variable(operand)
         return None
 
@@ -294,15 +295,23 @@ class Call:
         """A stand-in may be handed back by chance, since small integers and bools exist only once."""
         return result is operand if isinstance(thing, (*NUMBERS, np.generic)) else result.shape == operand.shape
 
+    def _written(self, result: Node, things: Sequence[Any]) -> Any:
+        """NumPy's functions each have their own way with an `out` of another type, so that is refused."""
+        require_traced_target(self.out)
+        if (self.out.node.shape, self.out.node.dtype) != (result.shape, result.dtype):
+            raise Unhandled(f"with an out that is not {result.dtype} of shape {result.shape}", "use the result instead")
+        is_scalar = self._answer(with_out=True)[1][0].is_scalar
+        self.out.write("out", result)
+        return boxed(result, things, True) if is_scalar else self.out
+
     def result(self) -> Any:
-        structure, expected = self._answer()
+        structure, expected = self._answer(with_out=False)
         nodes = trees.flatten(self._computed(expected[0].dtype))[0] if expected else []
         things = [thing for thing, _ in self.operands]
         leaves = []
         for node, (dtype, is_scalar, position) in zip(nodes, expected, strict=True):
             if self.out is not None:
-                _write(self.out, cast(node, dtype))
-                leaves.append(boxed(self.out.node, things, True) if is_scalar else self.out)
+                leaves.append(self._written(cast(node, dtype), things))
             elif position is not None and self._is_unchanged(*self.operands[position], node):
                 leaves.append(things[position])
             else:
@@ -325,11 +334,3 @@ def require_traced_target(out: Any) -> None:
         refuse("Writing a traced value into a concrete array", "write `a = a + b` instead of `a += b`")
     if not isinstance(out, TracedArray) or isinstance(out, np.generic):
         raise TypeError(f"out must be an array, but it is {out.__class__.__name__}")
-
-
-def _write(out: Any, result: Node) -> None:
-    """NumPy's functions each have their own way with an `out` of another type."""
-    require_traced_target(out)
-    if (out.node.shape, out.node.dtype) != (result.shape, result.dtype):
-        raise Unhandled(f"with an out that is not {result.dtype} of shape {result.shape}", "use the result instead")
-    out.write("out", result)

@@ -11,7 +11,7 @@ from opwright import dtypes
 from opwright.dtypes import DType
 from opwright.frontend.operands import operand
 from opwright.graph import numbers, shapes, traced, trees
-from opwright.graph.elementwise import as_node, cast, rounded
+from opwright.graph.elementwise import as_node, cast, fits, rounded
 from opwright.graph.node import OPS, Node
 from opwright.graph.refusals import TraceError, refuse
 from opwright.request import NUMBERS
@@ -45,9 +45,11 @@ def weak(thing: Any) -> Node:
 def strong(thing: Any) -> Node:
     """An operand as `np.asarray` reads it."""
     node = weak(thing)
-    if type(node.number) is int and node.number > dtypes.INT64.largest:
-        return cast(node, dtypes.UINT64)
-    return node if node.number is None else cast(node, node.dtype)
+    if node.number is None:
+        return node
+    if not fits(node, node.dtype) and not fits(node, dtypes.UINT64):
+        raise Unhandled("with an integer beyond 64 bits", "write it as a float")
+    return cast(node, node.dtype if fits(node, node.dtype) else dtypes.UINT64)
 
 
 def our_type(dtype: np.dtype[Any]) -> DType:

@@ -38,7 +38,7 @@ def _folded(op: str, combine: str, identity: float | None, default_axis: int | N
         dtype: DType | None = None,
         keepdims: bool = False,
         initial: Weak | None = None,
-        where: Node | None = None,
+        where: Weak | None = None,
         *,
         result_type: DType,
     ) -> Node:
@@ -155,7 +155,7 @@ def average(
     a: Node,
     /,
     axis: Any = None,
-    weights: Node | None = None,
+    weights: Weak | None = None,
     returned: bool = False,
     keepdims: bool = False,
     *,

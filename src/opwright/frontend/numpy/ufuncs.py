@@ -28,6 +28,10 @@ ceil copysign deg2rad fmax fmin fmod heaviside hypot left_shift log10 rad2deg ri
 """
 
 
+def _op(name: str, *operands: Node) -> Any:
+    return OPS[name](*operands)
+
+
 def _power(x: Node, y: Node) -> Any:
     """Our op has its quick forms for Python's own numbers. NumPy takes the root, which differs from pow at -inf."""
     if not x.size or not y.size:  # then no exponent is negative
@@ -62,7 +66,7 @@ def _vecmat(a: Node, b: Node) -> Node:
 
 
 UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
-    **{getattr(np, name): OPS[name] for name in _OP_NAMES.split()},
+    **{getattr(np, name): functools.partial(_op, name) for name in _OP_NAMES.split()},
     **{getattr(np, name): getattr(composites, name) for name in _COMPOSITE_NAMES.split()},
     np.fabs: OPS["abs"],
     np.radians: composites.deg2rad,
