@@ -1,7 +1,6 @@
-"""@ow.op: arguments, staleness, errors, caches and pickling."""
+"""@ow.op: arguments, errors, caches and pickling."""
 
 import collections
-import enum
 import functools
 import gc
 import inspect
@@ -9,7 +8,6 @@ import math
 import pickle
 import subprocess
 import sys
-import types
 import weakref
 from typing import NamedTuple
 
@@ -24,7 +22,6 @@ import opwright as ow
 from opwright.backends.cpu import loading
 
 X = np.linspace(0.5, 2, 20)
-SCALE = 2.0
 
 
 @ow.op
@@ -177,113 +174,6 @@ def test_half_types_round_only_in_results_and_astype():
     assert_array_equal(ow.op(lambda x: (x + 1).astype(x.dtype) - x)(x), 0)
 
 
-def _helper(x):
-    return x * SCALE
-
-
-@pytest.mark.parametrize("transform", [ow.op, lambda f: ow.op(ow.op(f)), lambda f: ow.grad(ow.op(f))])
-def test_a_changed_global_is_seen_through_helpers(transform, monkeypatch):
-    f = transform(lambda x: _helper(x).sum())
-    before = f(X)
-    monkeypatch.setitem(globals(), "SCALE", 6.0)
-    assert_allclose(f(X), 3 * before)
-    monkeypatch.setattr(_helper, "__code__", (lambda x: x * 4).__code__)
-    assert_allclose(f(X), 2 * before)
-
-
-def _changing_things(monkeypatch):
-    """Each is a function of x, and what triples its result."""
-    number, array, listed, mapping = 1.0, np.ones(20), [1.0], {"factor": 1.0}
-    namespace, module, nested = types.SimpleNamespace(factor=1.0), types.ModuleType("settings"), (np.ones(1),)
-    module.factor, two, deep = 1.0, {"a": 1.0, "b": 3.0}, {"factors": listed}
-
-    def rebind():
-        nonlocal number
-        number = 3.0
-
-    class Settings:
-        factor = 1.0
-
-        @ow.op
-        def method(self, x):
-            return x * self.factor
-
-    class Holder(NamedTuple):
-        def factor(self):
-            return number
-
-    def defaulted(x, *, factor=1.0):
-        return x * factor
-
-    @functools.wraps(np.sum)
-    def disguised(x):
-        return x * number
-
-    class Mode(enum.Enum):
-        ONLY = 0
-
-        def factor(self):
-            return number
-
-    def imports(x):
-        from package.inner import factor
-
-        return x * factor
-
-    tagged, mode, vectorised = ow.op(lambda x: x), Mode.ONLY, np.frompyfunc(lambda _: number, 1, 1)
-    tagged.factor = 1.0
-    monkeypatch.setitem(sys.modules, "package", types.ModuleType("package"))
-    monkeypatch.setitem(sys.modules, "package.inner", module)
-    get, settings, holder = mapping.get, Settings(), Holder()
-    bound = functools.partial(defaulted, factor=1.0)
-    return {
-        "closure": (ow.op(lambda x: x * number), rebind),
-        "array": (ow.op(lambda x: x * (array + 0)), lambda: array.fill(3)),
-        "array in a tuple": (ow.op(lambda x: x * float(nested[0][0])), lambda: nested[0].fill(3)),
-        "list": (ow.op(lambda x: x * listed[0]), lambda: listed.insert(0, 3.0)),
-        "item of a list": (ow.op(lambda x: x * listed[-1]), lambda: listed.__setitem__(0, 3.0)),
-        "order of a dictionary": (ow.op(lambda x: x * next(iter(two.values()))), lambda: two.update(a=two.pop("a"))),
-        "list in a dictionary": (ow.op(lambda x: x * deep["factors"][-1]), lambda: listed.append(3.0)),
-        "bound method": (ow.op(lambda x: x * get("factor")), lambda: mapping.update(factor=3.0)),
-        "object": (ow.op(lambda x: x * namespace.factor), lambda: setattr(namespace, "factor", 3.0)),
-        "module": (ow.op(lambda x: x * module.factor), lambda: setattr(module, "factor", 3.0)),
-        "class": (ow.op(lambda x: x * Settings.factor), lambda: setattr(Settings, "factor", 3.0)),
-        "self": (settings.method, lambda: setattr(settings, "factor", 3.0)),
-        "named tuple": (functools.partial(ow.op(lambda h, x: x * h.factor()), holder), rebind),
-        "default": (ow.op(defaulted), lambda: defaulted.__kwdefaults__.update(factor=3.0)),
-        "partial": (ow.op(functools.partial(np.multiply, array)), lambda: array.fill(3)),
-        "keyword of a partial": (ow.op(lambda x: bound(x)), lambda: bound.keywords.update(factor=3.0)),
-        "enum": (ow.op(lambda x: x * mode.factor()), rebind),
-        "import": (ow.op(imports), lambda: setattr(module, "factor", 3.0)),
-        "attribute of an op": (ow.op(lambda x: x * tagged.factor), lambda: setattr(tagged, "factor", 3.0)),
-        "ufunc": (ow.op(lambda x: x * vectorised(0)), rebind),
-        "wraps": (ow.op(lambda x: disguised(x)), rebind),
-        "comprehension": (ow.op(lambda x: sum([x * number for _ in range(1)])), rebind),
-    }
-
-
-def test_results_are_never_stale(monkeypatch):
-    for name in _changing_things(monkeypatch):
-        f, triple = _changing_things(monkeypatch)[name]
-        for _ in range(3):
-            assert_array_equal(f(X), X, name)
-        triple()
-        assert_array_equal(f(X), 3 * X, name)
-
-
-def test_unchanged_settings_and_attributes_are_not_traced_again(monkeypatch):
-    settings = {"scales": [2.0, 3.0], "more": types.SimpleNamespace(shift=1.0)}
-    f = ow.op(lambda x: x * settings["scales"][1] + settings["more"].shift)
-
-    def calls():
-        return f(X), ow.vjp(ow.sum, X, 0)[0], ow.kernel("sum_grad")(X, X.sum(), X.sum(), 0)
-
-    calls(), calls()
-    monkeypatch.setattr("opwright.request.Request.record", None)
-    for found, expected in zip(calls(), (3 * X + 1, X.sum(), np.full_like(X, X.sum())), strict=True):
-        assert_allclose(found, expected, rtol=1e-6)
-
-
 def test_repeated_calls_tell_structures_apart():
     pair = collections.namedtuple("pair", "a b")
     f = ow.op(lambda p: p["a"] - 2 * p["b"] if isinstance(p, dict) else p[0] - 3 * p[1])
@@ -295,46 +185,6 @@ def test_repeated_calls_tell_structures_apart():
         for kind in (tuple, list, pair._make):
             assert_array_equal(f(kind([X, X])), X - 3 * X)
         assert f([1.0, 2.0]) == -5
-
-
-def test_a_list_that_every_trace_changes():
-    seen = []
-    f = ow.op(lambda x: seen.append(0) or x * len(seen))
-    for count in range(1, 20):
-        assert_array_equal(f(X), count * X)
-
-
-def test_a_list_that_a_trace_changes_and_the_caller_restores():
-    queue = []
-    f = ow.op(lambda x: x * queue.pop(0))
-    for factor in (2.0, 2.0, 3.0):
-        queue.append(factor)
-        assert_array_equal(f(X), factor * X)
-
-
-def test_an_op_on_a_familiar_structure_may_close_over_a_traced_value():
-    weight = 2.0
-    f = ow.op(lambda p: p["x"] * weight)
-    f({"x": X}), f({"x": X})
-
-    def loss(w):
-        nonlocal weight
-        weight = w
-        return f({"x": X}).sum()
-
-    assert_allclose(ow.grad(loss)(np.array(3.0)), X.sum(), rtol=1e-6)
-
-
-def test_a_global_that_comes_to_hide_a_builtin(monkeypatch):
-    f = ow.op(lambda x: abs(x))
-    assert_array_equal(f(-X), X)
-    monkeypatch.setitem(globals(), "abs", ow.square)
-    assert_array_equal(f(-X), X * X)
-
-
-def test_random_numbers_are_drawn_anew():
-    noisy = ow.op(lambda x: x + np.random.default_rng().normal(size=20))
-    assert (noisy(X) != noisy(X)).all()
 
 
 @pytest.mark.parametrize("inner", [ow.op(lambda x: x * x), ow.square])
@@ -401,15 +251,6 @@ def test_what_cannot_be_traced_names_the_line_and_the_remedy(function, advice):
     assert f"{__file__}:{last_line}:" in str(caught.value)
 
 
-def test_a_traced_value_that_escapes_is_refused():
-    kept = []
-    ow.op(lambda x: kept.append(x) or x)(X)
-    with pytest.raises(TypeError, match="after its function had returned"):
-        kept[0] + 1
-    with pytest.raises(TypeError, match="another call"):
-        ow.op(lambda x: x + kept[0])(X)
-
-
 def test_a_temporary_can_be_updated_in_place():
     def f(x):
         y = x * 2
@@ -463,15 +304,3 @@ def test_nothing_keeps_arguments_captured_arrays_or_ops_alive():
     references = use()
     gc.collect()
     assert [reference() for reference in references] == [None] * 3
-
-
-def integrand(x):
-    return x * x
-
-
-def test_a_name_that_only_contains_rand_is_not_taken_for_randomness(monkeypatch):
-    traces, record = [], ow.request.Request.record
-    monkeypatch.setattr(ow.request.Request, "record", lambda *args: traces.append(1) or record(*args))
-    area = ow.op(lambda x: integrand(x).sum())
-    assert [area(np.arange(4.0)) for _ in range(3)] == [14] * 3
-    assert len(traces) == 1

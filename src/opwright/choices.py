@@ -30,7 +30,7 @@ class Choices:
         self._root: dict[Hashable, Any] = {}
 
     def add(self, readings: Sequence[Reading], plan: Plan) -> None:
-        if self._count == _MOST_PLANS:
+        if self._count >= _MOST_PLANS:
             self._root, self._count = {}, 0
         branches, key = self._root, None
         for ask, answer in readings:

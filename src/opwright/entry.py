@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import array
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -33,8 +34,10 @@ _MOST_STATICS = 4096
 _FLAT_EXAMPLE = (1 << 24) + 1  # elements: enough to be cut into tiles as any larger array is
 _EXACT = frozenset([type(None), bool, int, str])  # equal values of these types behave alike
 _NO_PLAN = (b"", b"")
+_KEPT = int(State.KEPT)  # quicker to read
 
 _entries: weakref.WeakSet[Entry] = weakref.WeakSet()
+_entries_lock = threading.RLock()  # a set cannot be listed while it grows
 _by_fingerprint: dict[Hashable, Plan] = {}
 _statics: dict[Hashable, Any] = {}
 
@@ -86,9 +89,35 @@ def _same_objects(a: Any, b: Any) -> bool:
 
 
 def forget_plans() -> None:
-    _by_fingerprint.clear()
-    for entry in list(_entries):
+    global _by_fingerprint
+    _by_fingerprint = {}
+    with _entries_lock:
+        entries = list(_entries)
+    for entry in entries:
         entry.forget()
+
+
+class Dependencies(Protocol):
+    """What a function reads besides its arguments; see `Captures`."""
+
+    is_fixed: bool
+    is_unchanged: Callable[[], bool]
+
+    def witness(self) -> Callable[[], bool]: ...
+
+
+class Kept:
+    """An entry's plans, and what they depend on.
+
+    Forgetting replaces it whole. A plan goes into the one that its call began with, so one that was being made during a
+    change is dropped with the rest.
+    """
+
+    def __init__(self, dependencies: Dependencies | None = None) -> None:
+        self.dependencies: Any = dependencies  # a user's op has `Captures` here
+        self.by_key: dict[bytes, Any] = {}
+        self.by_quick_key: dict[Hashable, Plan] = {}  # for the calls that generated code cannot describe
+        self.by_description: dict[Hashable, Plan] = {}  # their plans again, for calls that only Python finds alike
 
 
 class Entry:
@@ -99,17 +128,21 @@ class Entry:
     """
 
     def __init__(
-        self, name: str, function: Callable[..., Any], elementwise: bool = False, shares_plans: bool = False
+        self,
+        name: str,
+        function: Callable[..., Any],
+        elementwise: bool = False,
+        shares_plans: bool = False,
+        dependencies: Dependencies | None = None,
     ) -> None:
         self.name, self.function, self.is_elementwise = name, function, elementwise
         self._defers_plan = shares_plans  # such an entry is often used once, so its own plan is not yet worthwhile
         self.call: Callable[..., Any] = self._bind_and_call
-        self.is_unchanged: Callable[[], bool] = lambda: True  # of what the function reads besides its arguments
-        self._state: list[Any] = [{}, self._missed, _NO_PLAN, elementwise, None, None, b""]
-        self._by_quick_key: dict[Hashable, Plan] = {}  # for the calls that generated code cannot describe
-        self._by_description: dict[Hashable, Plan] = {}  # their plans again, for calls that only Python finds alike
+        self._state: list[Any] = [None, self._missed, None, elementwise, None, None, b"", None]
         self._libraries: set[int] = set()
-        _entries.add(self)
+        self._start_afresh(Kept(dependencies))
+        with _entries_lock:
+            _entries.add(self)
 
     @property
     def owner(self) -> Hashable:
@@ -123,18 +156,25 @@ class Entry:
     def _bind_and_call(self, *arguments: Any) -> Any:
         return self.bound()(*arguments)
 
-    def forget(self) -> None:
-        self._state[State.PLANS].clear()
-        self._state[State.LATEST] = _NO_PLAN
-        self._by_quick_key.clear()
-        self._by_description.clear()
+    def _start_afresh(self, kept: Kept, guards: Any = None) -> None:
+        state = self._state.copy()
+        state[State.KEPT], state[State.PLANS] = kept, kept.by_key
+        state[State.LATEST], state[State.GUARDS] = _NO_PLAN, guards
+        self._state[:] = state  # in one step, so that no thread finds these plans with other guards
 
-    def is_repeatable(self, static: Any) -> bool:
+    def forget(self) -> None:
+        self._start_afresh(Kept(self._state[State.KEPT].dependencies))
+
+    def kept(self) -> Kept:
+        kept: Kept = self._state[State.KEPT]
+        return kept
+
+    def is_repeatable(self, kept: Kept, static: Any) -> bool:
         """Whether tracing again would give the same graph."""
-        return self.is_unchanged()
+        return not kept.dependencies or bool(kept.dependencies.is_fixed and kept.dependencies.is_unchanged())
 
     def _missed(self, key: bytes | None, static: Any, out: Any, accumulate: Any, *operands: Any) -> Any:
-        plans = self._by_quick_key
+        plans = self._state[_KEPT].by_quick_key
         if plans and not key and (plan := plans.get(_quick(static, out, accumulate, operands))):
             return plan(static, out, accumulate, *operands)
         return self.miss(key, static, out, accumulate, *operands)
@@ -150,7 +190,8 @@ class Entry:
         host = hosts.host_of(self.name, (out, *operands))
         plain_out = None if out is None else host.adopt_out(self.name, out)
         plain = [o if is_bare(o) else host.adopt(self.name, o) for o in operands]
-        spelling = _spelling(static) if self.is_repeatable(static) else None
+        kept = self.kept()
+        spelling = _spelling(static) if self.is_repeatable(kept, static) else None
         known = spelling and (_statics.get(spelling) or _remember(_statics, spelling, _copied(static), _MOST_STATICS))
         # Generated code tells attributes apart by identity, so call again with the ones that it has seen.
         changed = plain_out is not out or any(a is not b for a, b in zip(plain, operands, strict=True))
@@ -158,7 +199,9 @@ class Entry:
         if changed and spelling:
             result = self.call(known, plain_out, bool(accumulate), *plain)
         else:
-            result = self._run(key, spelling, static, Request(self.name, host, plain_out, bool(accumulate), plain))
+            result = self._run(
+                kept, key, spelling, static, Request(self.name, host, plain_out, bool(accumulate), plain)
+            )
         return result if out is None else out
 
     def _applied(self, nodes: Sequence[Any], static: Any) -> Any:
@@ -175,7 +218,7 @@ class Entry:
             refuse("Writing a traced result into a concrete array", "return the result instead")
         return traced.boxed(result) if boxes else result
 
-    def _run(self, key: bytes | None, spelling: Any, static: Any, request: Request) -> Any:
+    def _run(self, kept: Kept, key: bytes | None, spelling: Any, static: Any, request: Request) -> Any:
         out, baked = request.out, request.baked
         operands = [baked.get(position, operand) for position, operand in enumerate(request.operands)]
         if overwritten := request.overwritten(self.is_elementwise):
@@ -184,45 +227,68 @@ class Entry:
             return self.call(static, out, request.accumulate, *operands)
         description = spelling and not baked and (spelling, *request.description)
         is_flat = key and key[0] == KEY_IS_FLAT
-        plan = self._by_description.get(description)
+        plan = kept.by_description.get(description)
         key = None if plan and is_flat else key  # that plan is for one shape, and a flat key for all
         choices = plan if isinstance(plan, Choices) else None
         if plan is None or (choices and not choices.find(operands)):
             if is_flat and description:
                 request.flatten(_FLAT_EXAMPLE)
-            kept = _copied(static) if spelling else static  # a rule may look at a list long after this call
-            recording = request.record(
+            fixed = _copied(static) if spelling else static  # a rule may look at a list long after this call
+            recording = self._record(
+                request,
                 lambda *nodes: self._applied(
-                    [as_node(baked[i]) if i in baked else n for i, n in enumerate(nodes)], kept
-                )
+                    [as_node(baked[i]) if i in baked else n for i, n in enumerate(nodes)], fixed
+                ),
+                kept.dependencies if description else None,
             )
             if request.flat_length and has_stages(recording):  # an external function must see the real shape
                 return self._run(
-                    None, spelling, static, Request(self.name, request.host, out, request.accumulate, operands)
+                    kept, None, spelling, static, Request(self.name, request.host, out, request.accumulate, operands)
                 )
             defers_plan, self._defers_plan = self._defers_plan, False
             if not description or not recording.is_repeatable or defers_plan:
-                return self._run_once(request, recording)
+                return self._run_once(kept, request, recording)
             if request.needs_gradient:
-                plan = RecordedPlan(request, recording, self._shared_plan(request, recording), self._backward)
+                plan = _recorded(kept, request, recording, self._shared_plan(request, recording))
             else:
                 plan = request.plan(recording, recording.form, True, self.is_elementwise)
             if recording.readings:
                 choices = choices or Choices(functools.partial(self.miss, None))
                 choices.add(recording.readings, plan)
-                self._keep(choices, key, request.host, static, out, request.accumulate, *operands)
-                _remember(self._by_description, description, choices)
+                self._keep(kept, choices, key, request.host, static, out, request.accumulate, *operands)
+                _remember(kept.by_description, description, choices)
                 return plan(static, out, request.accumulate, *operands)
             if not key:
-                _remember(self._by_description, description, plan)
-        self._keep(plan, key, request.host, static, out, request.accumulate, *operands)
+                _remember(kept.by_description, description, plan)
+        self._keep(kept, plan, key, request.host, static, out, request.accumulate, *operands)
         return plan(static, out, request.accumulate, *operands)
+
+    @staticmethod
+    def _record(request: Request, function: Callable[..., Any], dependencies: Dependencies | None) -> Recording:
+        """A change during the trace may be undone later, or have been already, and the guards would then hold."""
+        if not dependencies:
+            return request.record(function)
+        is_in_doubt = dependencies.witness()
+        was_unchanged = dependencies.is_unchanged()
+        recording = request.record(function)
+        recording.is_repeatable &= was_unchanged and dependencies.is_unchanged()
+        if recording.is_repeatable and is_in_doubt():
+            recording.is_repeatable = request.is_repeated(function, recording) and dependencies.is_unchanged()
+        return recording
 
     def _exchange(self, host: Any) -> Any:
         return getattr(host, "exchange", None)
 
     def _keep(
-        self, plan: Plan, key: bytes | None, host: Any, static: Any, out: Any, accumulate: bool, *operands: Any
+        self,
+        kept: Kept,
+        plan: Plan,
+        key: bytes | None,
+        host: Any,
+        static: Any,
+        out: Any,
+        accumulate: bool,
+        *operands: Any,
     ) -> None:
         """Under NumPy's key, or that of another library's tensors, or else one that Python can make quickly."""
         if not key and (exchange := self._exchange(host)) and (key := exchange.key(static, out, accumulate, *operands)):
@@ -231,11 +297,11 @@ class Entry:
         if key:
             holder = plan.holder(key) if isinstance(plan, CpuPlan) else (directly(plan), key)
             # The key holds the addresses of the attributes, so they must live as long as it does.
-            _remember(self._state[State.PLANS], key, (*holder, _copied(static)))
+            _remember(kept.by_key, key, (*holder, _copied(static)))
         elif quick := _quick(static, out, accumulate, operands):
-            _remember(self._by_quick_key, quick, plan)
+            _remember(kept.by_quick_key, quick, plan)
 
-    def _run_once(self, request: Request, recording: Recording) -> Any:
+    def _run_once(self, kept: Kept, request: Request, recording: Recording) -> Any:
         """The function was traced for this call alone, but an equal graph may have been planned before."""
         if request.overwritten(self.is_elementwise):  # by now the captured arrays are known too
             operands = [copy(o) if i in request.overwritten(False) else o for i, o in enumerate(request.operands)]
@@ -243,7 +309,7 @@ class Entry:
         plan = self._shared_plan(request, recording)
         if request.needs_gradient:
             operands = request.operands[: len(request.operands) - len(recording.captured)]
-            return RecordedPlan(request, recording, plan, self._backward)((), None, False, *operands)
+            return _recorded(kept, request, recording, plan)((), None, False, *operands)
         arrays = plan((), request.out, request.accumulate, *request.operands)
         return recording.assembled(recording.form, arrays, request.operands)
 
@@ -251,17 +317,18 @@ class Entry:
         """It takes the captured arrays as operands, and gives a tuple."""
         numbers = [type(operand) in NUMBERS for operand in request.operands]
         key = recording.fingerprint, request.signature, self.is_elementwise, *numbers
-        plan = _by_fingerprint.get(key)
+        plans = _by_fingerprint  # which `forget_plans` may replace meanwhile
+        plan = plans.get(key)
         if plan is None:
             plan = request.plan(recording, Apply(None, recording.outputs), False, self.is_elementwise)
-            _remember(_by_fingerprint, key, plan)
+            _remember(plans, key, plan)
         return plan
 
-    def _backward(self, name: str, function: Callable[..., Any]) -> Entry:
-        """Rules are traced later, and their plan is kept only if they then read what they would have read now."""
-        backward = Entry(name, function, shares_plans=True)
-        backward.is_unchanged = self.is_unchanged
-        return backward
+
+def _recorded(kept: Kept, request: Request, recording: Recording, plan: Plan) -> RecordedPlan:
+    """Rules are traced later, and their plan is kept only if they then read what they would have read now."""
+    backward = functools.partial(Entry, shares_plans=True, dependencies=kept.dependencies)
+    return RecordedPlan(request, recording, plan, backward)
 
 
 def entry(function: Callable[..., Any]) -> Entry:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from opwright import hosts
+from opwright import concrete, hosts
 from opwright.dtypes import INT64
 from opwright.graph import context
 from opwright.graph.elementwise import number_type
@@ -137,13 +138,24 @@ class Request:
             self.inputs.append(self._describe(self.operands[-1], len(self.inputs)))
             return self.operands[-1], self._node(self.operands[-1], self.inputs[-1])
 
-        token = destination.set(self.host.destination)
+        arrays = concrete.Concrete(self.op, self.host, adopt)
+        token, uses = destination.set(self.host.destination), concrete.current.set(arrays)
         layouts = is_contiguous.set(lambda position: is_row_major(self.inputs[position]))
         try:
-            return record(run, self.operands, self.host.habit, adopt)
+            return record(run, self.operands, self.host.habit, arrays.capture)
         finally:
             destination.reset(token)
+            concrete.current.reset(uses)
             is_contiguous.reset(layouts)
+
+    def is_repeated(self, function: Callable[..., Any], recording: Recording) -> bool:
+        """Whether recording the function once more gives the same."""
+        given = len(self.operands) - len(recording.captured)
+        other = copy.copy(self)
+        other.operands, other.inputs = self.operands[:given], self.inputs[:given]
+        again = other.record(function)
+        pairs = zip(recording.captured, again.captured, strict=False)
+        return recording.outline == again.outline and all(concrete.are_equal(self.host, *pair) for pair in pairs)
 
     def plan(self, recording: Recording, form: Any, keeps_captured: bool, whole: bool = False) -> Plan:
         numbers = frozenset(i for i, o in enumerate(self.operands) if is_bare(o))

@@ -12,7 +12,7 @@ from opwright import dtypes
 from opwright.graph import context, shapes, trees
 from opwright.graph.context import Check, Reading
 from opwright.graph.elementwise import cast, complex_constant, rounded
-from opwright.graph.node import Node
+from opwright.graph.node import Node, walk
 from opwright.graph.promotion import Habit
 from opwright.graph.simplify import fingerprint, simplify
 from opwright.graph.stencils import gather_stencils
@@ -65,6 +65,12 @@ def _outputs(form: Any) -> Iterator[Output]:
         yield from _outputs(item)
 
 
+def _outline(form: Any, outputs: Sequence[Output]) -> Any:
+    if isinstance(form, Apply):
+        return [_outline(item, outputs) for item in form.items]
+    return outputs.index(form) if isinstance(form, Output) else repr(form) if np.isscalar(form) else None
+
+
 def assembled(form: Any, arrays: Mapping[Output, Any], operands: Sequence[Any]) -> Any:
     if isinstance(form, Output):
         return arrays[form]
@@ -99,6 +105,15 @@ class Recording:
         errors = [str(check.error((0,) * check.bad.ndim, 0)) for check in self.checks]  # each names its own op
         return fingerprint(self.computed), tuple([output.read_only for output in self.outputs]), *errors
 
+    @property
+    def outline(self) -> Any:
+        """Equal for two traces that did the same. Each has its own functions for external nodes and for the result."""
+        nodes: Any = fingerprint(self.computed)
+        rows = [
+            row[1:] if node.op == "external" else row for node, row in zip(walk(self.computed), nodes[0], strict=True)
+        ]
+        return rows, nodes[1], _outline(self.form, self.outputs), [repr(answer) for _, answer in self.readings]
+
 
 def nodes_of(outputs: Sequence[Output], checks: Sequence[Check]) -> list[Node]:
     """The outputs' nodes, and then the two of each check."""
@@ -131,10 +146,9 @@ def _broadcasts(result: Node, out: Node) -> bool:
 
 
 def record(
-    function: Callable[[], Any], operands: Sequence[Any], habit: Habit, adopt: Callable[[Any], tuple[Any, Node]]
+    function: Callable[[], Any], operands: Sequence[Any], habit: Habit, capture_array: Callable[[Any], Node]
 ) -> Recording:
-    """`adopt` is given an array that is no operand. It adds it to them, and returns it as an input and its node."""
-    nodes: dict[int, tuple[Any, Node]] = {}  # by identity, with the object to keep that valid
+    """`capture_array` is given an array that is no operand. It adds it to them, and to the trace's captured arrays."""
 
     def capture(thing: Any) -> Node:
         if isinstance(thing, np.generic) and thing.dtype.name in dtypes.BY_NAME:
@@ -142,11 +156,7 @@ def record(
             if dtype.is_complex:
                 return complex_constant(complex(thing), dtype)
             return shapes.constant(float(thing) if dtype.is_float else int(thing), dtype)
-        if id(thing) not in nodes:
-            array, node = adopt(thing)
-            trace.captured.append(array)
-            nodes[id(thing)] = thing, node
-        return nodes[id(thing)][1]
+        return capture_array(thing)
 
     trace = context.Trace(habit, capture, operands)
     with context.tracing(trace):

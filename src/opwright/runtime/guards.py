@@ -7,7 +7,7 @@ from typing import Any
 from opwright.backends.cpu.code import Cell, Code, Word
 from opwright.backends.cpu.vectors import I32
 from opwright.runtime import objects
-from opwright.runtime.words import Guard
+from opwright.runtime.words import DICTIONARY_VERSION, Guard
 
 
 def _has_items(code: Code, container: Word, items: Word) -> Word:
@@ -41,11 +41,18 @@ def _found(code: Code, guard: Guard, holder: Word, detail: Word, expected: Word)
 def _hold(code: Code) -> None:
     """hold(guards): they are a tuple that starts with bytes, which have four words for each `Guard`."""
     words = objects.tuple_items(code.args[0])[0]
-    with code.range(0, objects.length(words), 32) as offset:
-        kind, holder, detail, expected = ((objects.bytes_data(words) + offset)[i] for i in range(4))
+    cursor, end = Cell(code, objects.bytes_data(words)), objects.bytes_data(words) + objects.length(words)
+    with code.loop() as leave_if:
+        leave_if(cursor.value >= end)
+        kind, holder, detail, expected = (cursor.value[i] for i in range(4))
+        cursor.value += 32
         for guard in Guard:
             with code.when(kind.eq(guard)):
-                code.give_if(_found(code, guard, holder, detail, expected).ne(expected), 0)
+                if guard is Guard.VERSION:
+                    with code.when(holder[DICTIONARY_VERSION].eq(expected), likely=True):
+                        cursor.value += detail * 32
+                else:
+                    code.give_if(_found(code, guard, holder, detail, expected).ne(expected), 0)
     code.give(1)
 
 

@@ -130,6 +130,7 @@ class State(IntEnum):
     GUARDS = 4  # see `guards`; None if there are none
     ON_CHANGE = 5  # called first if they do not hold
     LIBRARIES = 6  # as bytes, the address of each `Library` whose tensors it has met
+    KEPT = 7  # for Python alone: all that belongs with these plans and guards
 
 
 class Guard(IntEnum):
@@ -140,7 +141,9 @@ class Guard(IntEnum):
     DEFAULTS = 2
     CELL = 3
     ITEMS = 4  # of a list or a dictionary, which are expected in a tuple
+    VERSION = 5  # a short cut: while a dictionary has this version, as many guards as the detail says are passed over
 
 
+DICTIONARY_VERSION = 3  # the word of a dictionary that each change gives a new value, up to Python 3.13
 KEY_IS_FLAT = 1  # the first word of a key
 MOST_TENSOR_ARGUMENTS = Argument.SIZE + 24  # their description is on the stack

@@ -2,187 +2,322 @@
 
 from __future__ import annotations
 
+import abc
 import array
-import dis
+import contextlib
+import ctypes
 import enum
 import functools
+import gc
+import inspect
 import itertools
 import sys
-from collections.abc import Iterator, Mapping
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
+import threading
+import types
+from collections.abc import Callable, Iterable, Mapping
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-import numpy as np
-
 from opwright.entry import is_immutable
+from opwright.frontend.purity import is_library_constant, is_pure, is_pure_attribute, package_of
+from opwright.frontend.usage import Missing, Read, cells_of, contents, home_of, usage_of
 from opwright.runtime.native import runtime
-from opwright.runtime.words import Guard
+from opwright.runtime.words import DICTIONARY_VERSION, Guard
 from opwright.transforms.record import record_of
 
-
-class _Missing:
-    """Stands for an unbound name. Unlike an instance, a class keeps its identity when it is pickled."""
-
-
-# Libraries whose functions depend on their arguments alone, apart from those with the names below
-_PURE_PACKAGES = {
-    "opwright", "numpy", "scipy", "torch", "ml_dtypes", "builtins", "math", "cmath", "operator", "_operator",
-    "functools", "_functools", "itertools", "collections", "typing",
-}  # fmt: skip
-_IMPURE_NAMES = {
-    "open", "input", "eval", "exec", "globals", "vars", "getattr", "__import__", "load", "loadtxt", "genfromtxt",
-    "fromfile", "memmap", "stats", "normal", "bernoulli", "multinomial", "poisson", "dropout", "distributions",
-    "get_default_dtype", "is_grad_enabled", "hasattr", "dir", "__dict__", "__globals__", "attrgetter", "methodcaller",
-}  # fmt: skip
 _MOST_ITEMS = 256  # of a list or a dictionary that is watched
+_HAS_VERSIONS = sys.version_info < (3, 14)
+_LISTING = {"numpy", "scipy", "opwright"}  # `dir` gives the names that they load lazily
 _OP_FIELDS = {"jvp", "vjp", "opwright"}  # its record stands for these
+_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
+_METHODS = (FunctionType, staticmethod, classmethod, property)
+_FIELDS = ("member_descriptor", "getset_descriptor", "_tuplegetter")  # they only read a part of an instance
+# Python calls these for its own ends, and those that dataclasses write look at the thread.
+_UNUSED_METHODS = {"__repr__", "__hash__", "__getstate__", "__setstate__", "__replace__", "__init_subclass__"}
+# What the libraries' decorators return. Each is as pure as what it closes over.
+_DECORATED = {"context_decorator.<locals>.decorate_context", "contextmanager.<locals>.helper"}
+
+_Watched = tuple[Guard, Any, Any, Any]  # as generated code has it, with objects in place of their addresses
 
 
-def _is_impure(name: str) -> bool:
-    return name in _IMPURE_NAMES or "_rand" in f"_{name}"  # but not "operand"
+def _version(space: Mapping[str, Any]) -> int:
+    return ctypes.c_uint64.from_address(id(space) + 8 * DICTIONARY_VERSION).value
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
+def _words(guards: Iterable[_Watched]) -> list[int]:
+    return [word for kind, *objects in guards for word in (kind, *[0 if x is Missing else id(x) for x in objects])]
 
 
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _Missing
+class _NotFixed(Exception):
+    """Ends the search. The guards so far lead to the cause, so they fail if it goes away."""
 
 
-def _encoded(guards: list[tuple[Guard, Any, Any, Any]]) -> tuple[bytes, Any]:
-    words = [(kind, *[0 if x is _Missing else id(x) for x in objects]) for kind, *objects in guards]
-    return array.array("Q", itertools.chain(*words)).tobytes(), guards
-
-
-BROKEN = _encoded([(Guard.CELL, CellType(), None, None)])  # guards that never hold
+def _require(condition: bool) -> None:
+    if not condition:
+        raise _NotFixed
 
 
 class Captures:
-    """`is_fixed` says whether all is immutable or watched. If so, a trace holds for as long as `is_unchanged()`."""
+    """`is_fixed` says whether all is pure, immutable or watched. If so, a trace holds for as long as `is_unchanged()`.
 
-    def __init__(self, *things: Any, watches_containers: bool = True) -> None:
-        self._guards: list[tuple[Guard, Any, Any, Any]] = []
-        self._watches_containers = watches_containers
-        self.is_fixed = True
+    Without `watches_classes`, a class of the user's counts as mutable, unless it is a plain named tuple or enumeration.
+    """
+
+    def __init__(self, *things: Any, watches_containers: bool = True, watches_classes: bool = True) -> None:
+        self._watches_containers, self._watches_classes = watches_containers, watches_classes
+        self._guards: dict[tuple[Any, ...], _Watched] = {}
+        # The guards of each module are kept apart, with its names and the version that it had before they were read.
+        self._modules: dict[int, tuple[Mapping[str, Any], int, dict[Any, _Watched]]] = {}
         self._seen: dict[int, Any] = {}
-        self._attributes: set[str] = set()  # any of these may be read from any namespace that was reached
-        self._namespaces: list[Mapping[str, Any]] = []
-        for thing in things:
-            self._visit(thing)
-        done: set[tuple[int, str]] = set()
-        while pending := [
-            (space, name)
-            for space in self._namespaces
-            for name in self._attributes
-            if name in space and (id(space), name) not in done and not (name in _OP_FIELDS and "opwright" in space)
-        ]:
-            for space, name in pending:
-                done.add((id(space), name))
-                self._watch(space, name)
-        self.guards = _encoded(self._guards)
+        # A module, a class or a function that is used as a value may be asked for any attribute of an unknown value.
+        self._namespaces: list[Any] = []
+        self._loose: set[str] = set()
+        self._probed: set[str] = set()
+        self.is_fixed = self.uses_torch = self.has_stores = self.has_containers = False
+        with contextlib.suppress(_NotFixed):
+            self._visit(things)
+            self._cross()
+            self.is_fixed = True
+        words = _words(self._guards.values())
+        for space, version, guards in self._modules.values():
+            words += [Guard.VERSION, id(space), len(guards), version, *_words(guards.values())]
+        self.guards = array.array("Q", words).tobytes(), self._guards, self._modules
         self.is_unchanged = runtime().bind("guards_hold", self.guards)
 
-    def _watch(self, space: Mapping[str, Any], name: str) -> None:
-        value = space.get(name, _Missing)
-        self._guards.append((Guard.NAME, space, name, value))
-        self._visit(value)
+    def witness(self) -> Callable[[], bool]:
+        """A test of whether something may have been changed since now, even if it has been changed back."""
+        spaces = [space for space, *_ in self._modules.values()]
+        versions, threads = list(map(_version, spaces)), threading.active_count()
+        # Cells, lists and the like have no version, so they are in doubt whenever another thread could have run.
+        has_data = any(kind not in (Guard.CODE, Guard.DEFAULTS) for kind, *_ in self._guards.values())
+        return lambda: versions != [*map(_version, spaces)] or (has_data and max(threads, threading.active_count()) > 1)
+
+    def _guard(self, kind: Guard, holder: Any, expected: Any) -> Any:
+        """What the first guard of this holder expects, in case another thread has changed it since."""
+        return self._guards.setdefault((kind, id(holder)), (kind, holder, None, expected))[3]
+
+    def _watch(self, space: Mapping[str, Any], name: str, is_module: bool = False) -> Any:
+        """The value of a name. Only a module's version is trusted, since an object's attributes may bypass theirs."""
+        guards = self._guards
+        if is_module and _HAS_VERSIONS:
+            if id(space) not in self._modules:
+                self._modules[id(space)] = space, _version(space), {}
+            guards = self._modules[id(space)][2]
+        return guards.setdefault((id(space), name), (Guard.NAME, space, name, space.get(name, Missing)))[3]
+
+    def _watch_items(self, container: Any) -> Any:
+        items = tuple(container.copy() if type(container) is list else itertools.chain(*container.copy().items()))
+        return self._guard(Guard.ITEMS, container, items)
+
+    def _cross(self) -> None:
+        done: set[tuple[int, str]] = set()
+        while pending := [
+            (each, name) for each in self._namespaces for name in self._loose if (id(each), name) not in done
+        ]:
+            for each, name in pending:
+                done.add((id(each), name))
+                if name in self._probed or _has_attribute(each, name):
+                    self._visit(self._attribute(each, name))
+
+    def _attribute(self, thing: Any, name: str) -> Any:
+        """Of a module, a class or a function. Missing if there is no more to it than the thing itself."""
+        if isinstance(thing, type):
+            return self._class_attribute(thing, name)
+        if type(thing) is FunctionType:
+            return Missing if name in _OP_FIELDS and record_of(thing) else self._watch(vars(thing), name)
+        space = vars(thing)
+        is_lazy = name not in space and _has_attribute(thing, name)
+        if is_lazy:
+            with contextlib.suppress(Exception):  # the function will meet the error itself, if it gets that far
+                getattr(thing, name)
+        found = self._watch(space, name, True)
+        _require(found is not Missing or not is_lazy)  # a module that has been loaded is now there like any other name
+        return found
+
+    def _class_attribute(self, kind: type, name: str) -> Any:
+        self._visit(kind)
+        base = next((base for base in kind.__mro__ if name in vars(base)), None)
+        if base is None or (issubclass(kind, enum.Enum) and name in kind.__members__):
+            return Missing if base is None else getattr(kind, name)
+        if base not in _library_bases(kind):
+            return vars(base)[name]  # `_visit_class` has watched them all
+        member = self._watch(_members(base), name)
+        function = getattr(member, "__func__", member)
+        return function if type(function) is FunctionType and package_of(function) != package_of(base) else Missing
 
     def _visit(self, thing: Any) -> None:
-        if thing is _Missing or id(thing) in self._seen:
+        if thing is Missing or id(thing) in self._seen:
             return
         self._seen[id(thing)] = thing
-        name = getattr(thing, "__name__", "") if callable(thing) or isinstance(thing, ModuleType) else ""
-        home = name if isinstance(thing, ModuleType) else _home(thing)
-        is_library = callable(thing) or isinstance(thing, ModuleType)
-        is_library = is_library and home.partition(".")[0] in _PURE_PACKAGES
-        if isinstance(thing, FunctionType) and (record := record_of(thing)):
+        kind = type(thing)
+        if kind is FunctionType and (record := record_of(thing)):
             if record.sources:
-                self._watch(vars(record), "sources")
-                self._namespaces.append(vars(thing))
-        elif isinstance(thing, tuple | frozenset):
+                self._visit(self._watch(vars(record), "sources"))
+                self._namespaces.append(thing)
+        elif issubclass(kind, tuple | frozenset):
             for item in thing:
                 self._visit(item)
-            self._visit(type(thing))
-            self.is_fixed &= not hasattr(thing, "__dict__")
-        elif type(thing) in (list, dict, SimpleNamespace) and self._watches_containers:
-            self._visit_container(vars(thing) if type(thing) is SimpleNamespace else thing)
-        elif isinstance(thing, type) and thing.__bases__ == (tuple,) and not is_library:
-            self.is_fixed &= all(map(_is_generated, vars(thing).values()))  # a named tuple without methods
-        elif isinstance(thing, functools.partial):
-            self._visit((thing.func, thing.args))
-            self._visit_container(thing.keywords)
-        elif isinstance(thing, BuiltinFunctionType) and not isinstance(thing.__self__, ModuleType | type | None):
-            self._visit(thing.__self__)  # a bound method, such as a dictionary's get
-        elif is_library and (isinstance(thing, ModuleType | BuiltinFunctionType | type) or _is_plain_function(thing)):
-            self.is_fixed &= not _is_impure(name) and "rand" not in home
-        elif isinstance(thing, FunctionType):
-            self._visit_function(thing)
-        elif isinstance(thing, ModuleType):
-            self._namespaces.append(vars(thing))
-            self.is_fixed &= "__getattr__" not in vars(thing)
+            self._visit(kind)
+            _require(not hasattr(thing, "__dict__"))
+        elif kind in (list, dict, SimpleNamespace):
+            container = vars(thing) if kind is SimpleNamespace else thing
+            _require(self._watches_containers and len(container) <= _MOST_ITEMS)
+            self.has_containers = True
+            self._visit(self._watch_items(container))
+        elif kind is slice:
+            self._visit((thing.start, thing.stop, thing.step))
+        elif kind is ModuleType:
+            self._namespaces.append(thing)
+        elif issubclass(kind, enum.Enum) and not is_library_constant(thing):
+            self._visit((kind, thing.value))
+        elif is_library_constant(thing) or kind.__name__ in _FIELDS or thing is NotImplemented:
+            pass
+        elif callable(thing) or kind in (classmethod, property):
+            self._visit_callable(thing)
         else:
-            self.is_fixed &= self._is_constant(thing)
+            _require(is_immutable(thing) and (package_of(kind) == "opwright" or not hasattr(thing, "__dict__")))
 
-    @staticmethod
-    def _is_constant(thing: Any) -> bool:
-        if isinstance(thing, np.ufunc):
-            return not thing.__name__.endswith("(vectorized)")  # which calls the user's function
-        if isinstance(thing, enum.Enum):
-            members = [member for member in vars(type(thing)).values() if isinstance(member, FunctionType | property)]
-            return is_immutable(thing.value) and all(_home(member) == "enum" for member in members)
-        return isinstance(thing, slice) or (is_immutable(thing) and not isinstance(thing, type))
+    def _visit_callable(self, thing: Any) -> None:
+        kind = type(thing)
+        if kind is functools.partial:
+            self._visit((thing.func, thing.args, self._watch_items(thing.keywords)))
+        elif kind in (staticmethod, classmethod):
+            self._visit(thing.__func__)
+        elif kind is property:
+            self._visit((thing.fget, thing.fset))
+        elif kind is MethodType:
+            self._visit_method(thing)
+        elif kind in _DESCRIPTORS:
+            owners = thing.__objclass__, *type.__subclasses__(thing.__objclass__)  # a tensor's methods are its base's
+            _require(is_pure_attribute(thing.__name__) and any(map(is_pure, owners)))
+        elif is_pure(thing):
+            self.uses_torch |= package_of(thing) == "torch"
+        elif kind is BuiltinFunctionType and not isinstance(thing.__self__, ModuleType | None):
+            _require(is_pure_attribute(thing.__name__))
+            self._visit(thing.__self__)  # a bound method, such as a dictionary's get
+        elif isinstance(thing, type):
+            self._visit_class(thing)
+        else:
+            _require(kind is FunctionType)
+            self._visit_function(thing)
 
-    def _visit_container(self, container: Any) -> None:
-        self.is_fixed &= len(container) <= _MOST_ITEMS
-        if self.is_fixed:
-            items = tuple(container if type(container) is list else itertools.chain(*container.items()))
-            self._guards.append((Guard.ITEMS, container, None, items))
-            self._visit(items)
+    def _visit_method(self, method: MethodType) -> None:
+        owner, function = method.__self__, method.__func__
+        if package_of(function) != "torch":
+            self._visit((owner, function))
+        else:  # `apply` of an autograd function, or how `torch.no_grad()` copies itself when it is a decorator
+            self._visit(type(owner) if function.__name__ == "clone" else owner)
+
+    def _visit_class(self, kind: type) -> None:
+        library = _library_bases(kind)
+        own = [base for base in kind.__mro__ if base not in library]
+        _require(type(kind) in (type, abc.ABCMeta, *map(type, library)))
+        self.uses_torch |= any(package_of(base) == "torch" for base in library)
+        if issubclass(kind, tuple | enum.Enum) and all(map(_is_plain, own)):
+            return
+        _require(self._watches_classes and all(map(_is_written_in_python, own)))
+        self._namespaces.append(kind)
+        for base in own:
+            self._watch_items(_members(base))
+            for name, member in _members(base).copy().items():
+                # Python calls the special methods, and a library those that override its own, such as `forward`.
+                is_called = name.startswith("__") or any(hasattr(other, name) for other in library)
+                if (
+                    is_called
+                    and isinstance(member, _METHODS)
+                    and name not in _UNUSED_METHODS
+                    and not _is_generated(member)
+                ):
+                    self._visit(member)
 
     def _visit_function(self, function: FunctionType) -> None:
-        self._namespaces.append(vars(function))
-        self._guards.append((Guard.CODE, function, None, function.__code__))  # notebooks reload code in place
-        defaults = _Missing if function.__defaults__ is None else function.__defaults__
-        self._guards.append((Guard.DEFAULTS, function, None, defaults))
-        self._visit(function.__defaults__)
+        code, cells = function.__code__, cells_of(function)
+        if code.co_qualname in _DECORATED and package_of(function) in ("torch", "contextlib"):
+            self._visit(tuple(map(contents, cells.values())))
+            return
+        self._namespaces.append(function)
+        self._guard(Guard.CODE, function, code)  # notebooks reload code in place
+        defaults = function.__defaults__
+        self._guard(Guard.DEFAULTS, function, Missing if defaults is None else defaults)
+        usage = usage_of(code)
+        _require(all(map(is_pure_attribute, usage.names)))
+        self._loose |= usage.loose
+        self._probed |= usage.probed
+        self.has_stores |= bool(usage.stores)
+        self._visit(defaults)
         for name in function.__kwdefaults__ or ():
-            self._watch(function.__kwdefaults__ or {}, name)
-        for cell in function.__closure__ or ():
-            self._guards.append((Guard.CELL, cell, None, _contents(cell)))
-            self._visit(_contents(cell))
-        for code in _codes(function.__code__):
-            self._attributes.update(code.co_names)
-            self.is_fixed &= not any(map(_is_impure, code.co_names))
-            loads = {(step.opname, step.argval) for step in dis.get_instructions(code) if step.opcode in dis.hasname}
-            for opname, name in loads:
-                if opname in ("LOAD_GLOBAL", "LOAD_NAME"):  # a built-in name too, which a global may come to hide
-                    self._watch(function.__globals__, name)
-                elif opname == "IMPORT_NAME":
-                    for module in name.partition(".")[0], name:  # one that is not loaded yet counts as mutable
-                        self._visit(sys.modules.get(module, object()))
+            self._visit(self._watch(function.__kwdefaults__ or {}, name))
+        for name in usage.modules(function.__globals__):
+            module = sys.modules.get(name) or self._watch(sys.modules, name)
+            _require(module is not Missing)
+            self._visit(module)
+        for read in usage.reads:
+            if read.scope == "free":
+                found = self._guard(Guard.CELL, cells[read.name], contents(cells[read.name]))
+            elif (found := self._watch(function.__globals__, read.name, True)) is Missing:
+                found = self._watch(function.__builtins__, read.name, True)  # a global may come to hide it
+            self._follow(found, read)
+
+    def _follow(self, thing: Any, read: Read) -> None:
+        for position, name in enumerate(read.attributes):
+            if type(thing) is not ModuleType:
+                self._visit(thing)
+            if type(thing) not in (ModuleType, FunctionType) and not isinstance(thing, type):
+                self._loose.update(read.attributes[position:])
+                return
+            if isinstance(thing, type):  # a method may go on to ask for any attribute
+                self._loose.update(read.attributes[position:])
+            thing = self._attribute(thing, name)
+        if read.attributes[-1:] == ("finfo",) and package_of(thing) == "torch":
+            _require(read.role != "called" or read.arguments > 0)  # it would go by the default type
+        is_probe = read.role == "probe" and (thing is getattr or thing is hasattr)
+        if not is_probe and not (read.role == "tested" and isinstance(thing, type)):
+            self._visit(thing)
 
 
-def _home(thing: Any) -> str:
-    """The module that defines it, whatever `functools.wraps` has made it claim."""
-    found = thing.__globals__.get("__name__") if isinstance(thing, FunctionType) else getattr(thing, "__module__", "")
-    return found if isinstance(found, str) else ""
+def _members(kind: type) -> dict[str, Any]:
+    """The dictionary itself, of which `vars` gives only a view."""
+    members: dict[str, Any] = gc.get_referents(vars(kind))[0]
+    return members
+
+
+def _library_bases(kind: type) -> set[type]:
+    """Those that are known to be pure, and their own bases."""
+    return {inherited for base in kind.__mro__ if is_pure(base) for inherited in base.__mro__}
+
+
+def _is_written_in_python(kind: type) -> bool:
+    """A class that is written in C makes its own instances, and we cannot read what it does."""
+    members = vars(kind).values()
+    is_immutable_type = kind.__flags__ & 1 << 8
+    return not is_immutable_type and not any(getattr(m, "__objclass__", None) is kind and callable(m) for m in members)
+
+
+def _has_attribute(thing: Any, name: str) -> bool:
+    if isinstance(thing, type):
+        return inspect.getattr_static(thing, name, Missing) is not Missing
+    space = vars(thing)
+    lazy = space.get("__getattr__")
+    if name in space or lazy is None:
+        return name in space
+    if package_of(lazy) == "torch":
+        return name in space.get("_lazy_modules", ())
+    return package_of(lazy) not in _LISTING or name in dir(thing)
 
 
 def _is_generated(member: Any) -> bool:
+    """Whether it is a method that the standard library gives every named tuple or enumeration."""
     function = getattr(member, "__func__", member)
-    if isinstance(function, FunctionType):
-        return _home(function).startswith(("collections", "namedtuple_"))
-    return not isinstance(member, property) and not callable(member)
+    return type(function) is FunctionType and home_of(function).startswith(("collections", "namedtuple_", "enum"))
 
 
-def _is_plain_function(thing: Any) -> bool:
-    """A library's own function, rather than an object with state or a wrapper around the user's code."""
-    is_function = isinstance(thing, FunctionType)
-    return type(thing) is type(np.sum) or (is_function and "<locals>" not in thing.__code__.co_qualname)
+def _is_plain(kind: type) -> bool:
+    """Whether a named tuple or an enumeration has nothing but its fields."""
+    return all(
+        _is_generated(member)
+        or (name.startswith("_") and not isinstance(member, _METHODS))
+        or type(member) is kind
+        or type(member).__name__ in _FIELDS
+        or home_of(type(member)) == "enum"
+        for name, member in vars(kind).items()
+    )

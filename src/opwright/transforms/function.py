@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opwright.entry import Entry
-from opwright.frontend.calling import call_traced
+from opwright.entry import Entry, Kept
+from opwright.frontend.calling import call_traced, require_unchanged
+from opwright.frontend.escapes import Snapshot, containers_in
 from opwright.frontend.operands import Kind, is_operand, kind_of, require_plain
 from opwright.graph import context, trees
 from opwright.graph.differentiate import original
+from opwright.graph.external import destination
 from opwright.graph.node import Node
 from opwright.runtime.words import State
-from opwright.transforms.captures import BROKEN, Captures
+from opwright.transforms.captures import Captures
 from opwright.transforms.record import array_parameters
 
 Attributes = tuple[tuple[str, Any], ...]
@@ -110,14 +113,10 @@ class FunctionEntry(Entry):
     def __init__(
         self, name: str, source: Callable[..., Any], transform: Transform, remembers: bool, arrays: int | None
     ) -> None:
-        self._captures: Captures | None = None
-
         def function(*arguments: Any) -> Any:
             *nodes, attributes, layout, fixed = arguments
-            result = transform(source, nodes, _followed_by(layout, len(nodes), fixed), attributes)
-            if self._captures and not self._captures.is_unchanged():  # a plan would not change it again
-                self._captures, self._state[State.GUARDS] = None, BROKEN
-            return result
+            with self._noticing_torch():
+                return transform(source, nodes, _followed_by(layout, len(nodes), fixed), attributes)
 
         super().__init__(name, function)
         self.source, self.transform, self.remembers, self.arrays = source, transform, remembers, arrays
@@ -146,23 +145,48 @@ class FunctionEntry(Entry):
     def _exchange(self, host: Any) -> Any:
         return getattr(host, "function_exchange", None) or super()._exchange(host)
 
+    def _noticing_torch(self) -> contextlib.AbstractContextManager[Any]:
+        captures = self._state[State.KEPT].dependencies  # if they have been forgotten, so will this trace be
+        if not (captures and captures.is_fixed and captures.uses_torch) or destination.get().library == "torch":
+            return contextlib.nullcontext()
+        mode: contextlib.AbstractContextManager[Any] = importlib.import_module("opwright.frontend.torch_use").Noticing()
+        return mode
+
     def set_rules(self, *rules: Callable[..., Any]) -> None:
-        self.rules, self._captures = rules, None
+        self.rules = rules
         self.forget()
+
+    def forget(self) -> None:
+        self._start_afresh(Kept())
+
+    def kept(self) -> Kept:
+        kept = super().kept()
+        return kept if kept.dependencies or not self.remembers else self._search()
+
+    def _search(self) -> Kept:
+        rules = self.rules
+        captures = Captures(self.source, *rules, watches_containers=self._changes <= _MOST_CHANGES)
+        self._start_afresh(kept := Kept(captures), captures.guards)
+        return kept if self.rules is rules else self._search()  # another thread has set a rule meanwhile
 
     def refresh(self) -> Captures:
         """Forget the traces if something that they depend on has changed."""
-        captures = self._captures
+        captures: Captures | None = super().kept().dependencies
         if captures is None or not captures.is_unchanged():
-            self._changes += 1
-            captures = Captures(self.source, *self.rules, watches_containers=self._changes <= _MOST_CHANGES)
-            self.forget()
-            self._captures, self._state[State.GUARDS] = captures, captures.guards
-            self.is_unchanged = captures.is_unchanged
+            self._changes += captures is not None
+            captures = self._search().dependencies
+        assert captures is not None
         return captures
 
-    def is_repeatable(self, static: Any) -> bool:
-        return self.remembers and (self._captures or self.refresh()).is_fixed and Captures(static).is_fixed
+    def is_repeatable(self, kept: Kept, static: Any) -> bool:
+        # Nothing guards what an attribute refers to.
+        return (
+            self.remembers and super().is_repeatable(kept, static) and Captures(static, watches_classes=False).is_fixed
+        )
+
+    def _is_closed(self, static: Any) -> bool:
+        """Whether it is certain to read no traced value but its arguments."""
+        return self.is_repeatable(self.kept(), static)
 
     def _known(self, layout: Layout | None) -> Layout | None:
         """The first equal layout, since generated code tells them apart by identity."""
@@ -194,13 +218,21 @@ class FunctionEntry(Entry):
         for operand in operands if self.arrays is None else ():
             require_plain(operand)
         static = tuple(named.items()), layout, fixed
-        if context.is_tracing() and not issubclass(type(out), np.ndarray) and not self.is_repeatable(static):
+        if context.is_tracing() and not issubclass(type(out), np.ndarray) and not self._is_closed(static):
             # The function may close over traced values, so it is part of the trace even if no operand is.
             return self.traced(static, out, bool(accumulate), operands, True)
         if layout is None and len(named) == len(attributes):
             return super().miss(key, static, out, accumulate, *operands)
-        if self.remembers and (layout is None or (known := self._known(layout))):
-            if layout and known and not attributes and not fixed:
-                self._remember_outline(args, operands, known)
-            return self.call((static[0], layout and known, fixed), out, accumulate, *operands)
-        return super().miss(None, static, out, accumulate, *operands)
+        captures = self.kept().dependencies
+        is_fixed = captures and captures.is_fixed
+        may_change = not is_fixed or (captures.has_stores and captures.has_containers)
+        containers = Snapshot(containers_in(args) if may_change else ())  # the function may know them by other names
+        known = self._known(layout) if self.remembers else None
+        if known or (self.remembers and layout is None):
+            result = self.call((static[0], known, fixed), out, accumulate, *operands)
+        else:
+            result = super().miss(None, static, out, accumulate, *operands)
+        require_unchanged(self.source, containers)
+        if known and is_fixed and not attributes and not fixed:
+            self._remember_outline(args, operands, known)
+        return result

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Protocol
 
 from opwright import dynamo
 from opwright.dtypes import FLOAT32
-from opwright.frontend.calling import call_traced
+from opwright.frontend.calling import call_traced, require_no_traced
 from opwright.graph import shapes, traced, trees
 from opwright.graph.differentiate import Rule, Tangents, alias, derived, differentiable_args
 from opwright.graph.node import Node, walk
@@ -168,6 +168,7 @@ def fused(function: Callable[..., Any], arrays: int | None) -> Op:
         since = shapes.constant(0, FLOAT32).serial
         nodes = [None if node is None else alias(node) for node in nodes]  # apart from the same values in a closure
         result = call_on_nodes(source, nodes, layout, attributes)
+        require_no_traced(source, result)  # they would get round the rules
         bound = inspect.signature(source).bind(*packed(nodes, layout), **dict(attributes))
         bound.apply_defaults()
         return _with_rules(name, rules, result, bound.args, bound.kwargs, since)

@@ -1,0 +1,272 @@
+"""Finds the code and the objects that a function can get at, and so what it may change while it is traced."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import inspect
+import itertools
+import sys
+import types
+from collections.abc import Iterable, Mapping
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from opwright import hosts
+from opwright.frontend.purity import package_of
+from opwright.frontend.usage import MAKERS, Missing, Usage, Writes, cells_of, contents, home_of, is_writer, usage_of
+from opwright.graph.refusals import TraceError, refusal
+from opwright.graph.traced import Traced
+
+MANY = 256  # items. Of a container with more, only so many are followed.
+ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, range, type(...)])
+CONTAINERS = (dict, list, set, collections.deque)
+_PLAIN_CONTAINERS = frozenset([*CONTAINERS, collections.OrderedDict])
+# Their functions write only to what they are given, and only under the names and keywords that `usage.py` knows.
+_HARMLESS = {
+    "builtins", "math", "cmath", "operator", "functools", "itertools", "collections", "typing", "types", "numbers",
+    "time", "os", "posix", "pathlib", "random", "warnings", "logging", "threading", "thread", "contextlib", "enum",
+    "abc", "numpy", "ml_dtypes", "torch", "paddle", "jax", "jaxlib", "cupy", "dask", "opwright",
+}  # fmt: skip
+_CLOSED = {"logging", "opwright", "thread", "pathlib"}  # what their objects hold is their own affair
+_CONSTRUCTORS = {"__init__", "__new__", "__post_init__"}
+_NEVER_CALLED = {"__repr__", "__setstate__", "__init_subclass__", "__del__"}
+_ANY_NAME = {"getattr", "vars", "attrgetter", "methodcaller"}
+
+
+class _Place(NamedTuple):
+    """All that a refusal needs of a frame."""
+
+    f_code: CodeType
+    f_globals: dict[str, Any]
+
+
+def _owner(array: Any) -> Any:
+    while (base := getattr(array, "base", None)) is not None and hasattr(base, "base"):
+        array = base
+    return array
+
+
+@functools.cache
+def _is_installed(package: str) -> bool:
+    path = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package in _HARMLESS or package in sys.stdlib_module_names or "-packages" in path
+
+
+def slots_of(kind: type) -> list[Any]:
+    with_slots = [base for base in kind.__mro__ if "__slots__" in vars(base)]
+    return [
+        member for base in with_slots for member in vars(base).values() if type(member) is types.MemberDescriptorType
+    ]
+
+
+class Reach:
+    """The search reads the user's own code. An attribute is followed if that code names it anywhere."""
+
+    def __init__(self, function: Any, *others: Any) -> None:
+        self.writes = Writes.NONE
+        self.holders: list[tuple[Any, str]] = []  # what can be changed, and the name by which it was found
+        self.functions: dict[FunctionType, Usage] = {}
+        self.runs_other_code = False
+        self.cached: list[Any] = []  # functions under `functools.cache`
+        self.seen: dict[int, Any] = {}
+        self._package = package_of(inspect.unwrap(function))  # which is the user's even if it is installed
+        self._arrays: list[Any] = []
+        self._classes: set[type] = set()
+        self._names: set[str] = set()
+        self._follows_any_name = False
+        self._namespaces: list[Mapping[str, Any]] = []
+        self._fewest_inputs = sys.maxsize  # of a ufunc that is passed around, and so may be called under any name
+        self._pending: list[tuple[Any, str]] = [(thing, "") for thing in (*others, function)]
+        while self._pending:
+            while self._pending:
+                self._visit(*self._pending.pop())
+            for space in self._namespaces:
+                for name in list(space) if self._follows_any_name else self._names.intersection(space):
+                    self._add(space.get(name), name)
+        is_mistaken = self.writes and any(function.__name__ in MAKERS for function in self.functions)  # for NumPy's
+        if is_mistaken or any(usage.most_arguments > self._fewest_inputs for usage in self.functions.values()):
+            self.writes = Writes.ANY
+
+    def may_write(self, array: Any) -> bool:
+        owner = _owner(array)
+        if type(owner) in (np.ndarray, np.memmap) and owner.base is not None and not owner.flags.writeable:
+            return False  # such as a file that is mapped for reading
+        if self.writes is Writes.OWN:
+            return all(_owner(known) is not owner for known in self._arrays)
+        return self.writes is Writes.ANY
+
+    def may_write_by_name(self, array: Any) -> bool:
+        known = (each for each in self._arrays if isinstance(each, np.ndarray))
+        return self.writes is Writes.ANY and any(np.may_share_memory(array, each) for each in known)
+
+    def refusal(self, what: str, instead: str, *names: Any) -> TraceError:
+        """At the assignment that has most of the names, or else at the function's first line."""
+        first = [(-0.5, function, function.__code__.co_firstlineno) for function in self.functions][:1]
+        stores = [
+            (-len(used.intersection(names)) or -(len(usage.stores) == 1 == len(self.functions)), function, line)
+            for function, usage in self.functions.items()
+            for line, used in usage.stores
+        ]
+        ranked = sorted([*first, *stores], key=lambda place: place[0])
+        return refusal(what, instead, [(cast(Any, _Place(f.__code__, f.__globals__)), line) for _, f, line in ranked])
+
+    def _add(self, thing: Any, name: str) -> None:
+        kind = type(thing)
+        if kind in _PLAIN_CONTAINERS and not thing:  # each of PyTorch's modules has a dozen of these
+            self.holders.append((thing, name))
+        elif kind not in ATOMS and id(thing) not in self.seen:
+            self._pending.append((thing, name))
+
+    def _add_all(self, things: Iterable[Any], name: str) -> None:
+        for thing in list(itertools.islice(things, MANY)):
+            self._add(thing, name)
+
+    def _is_users(self, thing: Any) -> bool:
+        package = thing.__name__.partition(".")[0] if isinstance(thing, ModuleType) else package_of(thing)
+        return not _is_installed(package) or (package == self._package and package not in _HARMLESS)
+
+    def _visit(self, thing: Any, name: str) -> None:
+        kind = type(thing)
+        if id(thing) in self.seen or thing is Missing or issubclass(kind, Traced):
+            return
+        self.seen[id(thing)] = thing
+        if issubclass(kind, (*CONTAINERS, tuple, frozenset)):
+            if issubclass(kind, CONTAINERS):
+                self.holders.append((thing, name))
+            self._add_all(thing.values() if issubclass(kind, dict) else thing, name)
+            if kind.__module__ not in ("builtins", "collections"):
+                self._visit_instance(thing, name)
+        elif kind is FunctionType:
+            self._visit_function(thing)
+        elif issubclass(kind, ModuleType):
+            if self._is_users(thing):
+                self._add_namespace(vars(thing), name)
+            elif thing.__name__.partition(".")[0] not in _HARMLESS:
+                self._runs_unknown_code()
+        elif kind is MethodType or kind is BuiltinFunctionType:
+            self._add(getattr(thing, "__func__", None), name)
+            self._add(thing.__self__, name)
+            self._note_callable(thing)
+        elif kind is functools.partial:
+            self._add_all((thing.func, *thing.args, thing.keywords), name)
+            if "out" in thing.keywords or (type(thing.func) is np.ufunc and thing.args):
+                self.writes = Writes.ANY
+        elif kind in (staticmethod, classmethod, property):
+            self._add_all((thing.fget, thing.fset) if kind is property else [thing.__func__], name)
+        elif kind is functools._lru_cache_wrapper:
+            self.cached.append(thing)
+            self._add(thing.__wrapped__, name)
+        elif kind is np.ufunc:
+            self._fewest_inputs = min(self._fewest_inputs, thing.nin)
+        elif issubclass(kind, type):
+            self._visit_class(thing, name)
+            for base in filter(self._is_users, thing.__mro__):  # it may be called, unlike the class of an object
+                self._add_all(map(vars(base).get, _CONSTRUCTORS), name)
+        elif hosts.module_of(kind) and hasattr(kind, "shape"):
+            self._arrays.append(thing)
+            if kind is np.ndarray and thing.dtype == object:
+                self.holders.append((thing, name))
+                self._add_all(thing.flat, name)
+        else:
+            self._visit_instance(thing, name)
+
+    def _runs_unknown_code(self) -> None:
+        self.writes, self.runs_other_code = Writes.ANY, True
+
+    def _note_callable(self, thing: Any) -> None:
+        """Its name may not be the one that the user's code has for it."""
+        name = getattr(thing, "__name__", "")
+        self._follows_any_name |= name in _ANY_NAME
+        self.runs_other_code |= type(getattr(thing, "__self__", None)) in CONTAINERS
+        if is_writer(name):
+            self._runs_unknown_code()
+
+    def _add_namespace(self, space: Mapping[str, Any], name: str) -> None:
+        self.holders.append((space, name))
+        self._namespaces.append(space)
+
+    def _visit_class(self, kind: type, name: str) -> None:
+        if kind in self._classes:
+            return
+        self._classes.add(kind)
+        own = list(filter(self._is_users, kind.__mro__))
+        others = [base for base in kind.__mro__ if base not in own and base is not object]
+        if any(package_of(base) not in _HARMLESS for base in others):
+            self._runs_unknown_code()
+        for base in own:
+            self.holders.append((base, name))
+            self._namespaces.append(vars(base))
+            for key, member in list(vars(base).items()):
+                is_special = key.startswith("__") and callable(member) and key not in _CONSTRUCTORS | _NEVER_CALLED
+                if is_special or (key[:1] != "_" and any(hasattr(other, key) for other in others)):
+                    self._add(member, key)  # Python calls it, or a library does, as it calls `forward`
+
+    def _visit_instance(self, thing: Any, name: str) -> None:
+        kind = type(thing)
+        if package_of(kind) in _CLOSED:
+            return
+        self._visit_class(kind, name)
+        if kind.__module__ == "builtins" and hasattr(kind, "__next__"):  # a generator, whose code we do not see
+            self._runs_unknown_code()
+        if slots := slots_of(kind):
+            self.holders.append((thing, name))
+            for slot in slots:
+                self._add(slot_value(slot, thing), slot.__name__)
+        space = vars(thing) if kind.__dictoffset__ else {}
+        if all(base is object or self._is_users(base) for base in kind.__mro__):
+            self._add_namespace(space, name)
+        elif space:  # a library's methods may use any of its attributes
+            self.runs_other_code = True
+            self.holders.append((space, name))
+            for key, value in list(space.items()):
+                self._add(value, key)
+
+    def _visit_function(self, function: FunctionType) -> None:
+        if not self._is_users(function):
+            self._visit_library_function(function)
+            return
+        self.holders += [(cell, name) for name, cell in cells_of(function).items()]
+        usage = self.functions[function] = usage_of(function.__code__)
+        self.writes = max(self.writes, usage.writes)
+        self._names |= usage.names
+        self._add_namespace(vars(function), function.__name__)
+        self._add_all((*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()), "")
+        self._add_all(map(sys.modules.get, usage.modules(function.__globals__)), "")
+        if usage.rebound or any(read.name == "globals" for read in usage.reads):
+            self.holders.append((function.__globals__, ""))
+        self._follow_reads(function, usage)
+
+    def _visit_library_function(self, function: FunctionType) -> None:
+        """It may be an op, or a decorator's wrapper around the user's function."""
+        record = vars(function).get("opwright")
+        self._add_all(record.sources if record else map(contents, function.__closure__ or ()), "")
+        self._note_callable(function)
+        if package_of(function) not in _HARMLESS and not home_of(function).startswith("scipy.special"):
+            self._runs_unknown_code()
+
+    def _follow_reads(self, function: FunctionType, usage: Usage) -> None:
+        cells = cells_of(function)
+        for read in usage.reads:
+            if read.scope == "free":
+                thing = contents(cells[read.name])
+            else:
+                thing = function.__globals__.get(read.name, function.__builtins__.get(read.name))
+            name, attributes = read.name, list(read.attributes)
+            while attributes and type(thing) is ModuleType and attributes[0] in vars(thing):
+                if self._is_users(thing):
+                    self._add(thing, name)
+                thing = vars(thing)[name := attributes.pop(0)]
+            if type(thing) is np.ufunc and (read.role == "called" or attributes):
+                self.writes = Writes.ANY if read.arguments > thing.nin and not attributes else self.writes
+            elif read.role not in ("tested", "probe"):
+                self._add(thing, name)
+
+
+def slot_value(slot: Any, thing: Any) -> Any:
+    try:
+        return slot.__get__(thing)
+    except AttributeError:
+        return Missing
