@@ -7,6 +7,7 @@ import numpy as np
 import processes
 import pytest
 import torch
+from test_torch import fused, normal, plain
 
 import opwright as ow
 from opwright import overrides, torch_operators
@@ -14,17 +15,6 @@ from opwright.graph.elementwise import Elementwise
 from opwright.graph.reducer import Reducer
 
 SCALE = 2.0
-
-
-def normal(*shape, dtype=torch.float64, grad=False):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape)), dtype=dtype, requires_grad=grad)
-
-
-def plain(x, y, scale):
-    return torch.logsumexp(((x[:, None] - y[None]) ** 2).sum(-1) * scale, 1), torch.tanh(x) * SCALE
-
-
-fused = ow.op(plain)
 
 
 compile_whole = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
