@@ -106,12 +106,12 @@ def _rule_on_result(node: Node) -> _Jvp | None:
         return lambda y, tangents: sum_of(
             [f(t, y, *node.args) for f, t in zip(_partials(node), tangents, strict=False) if f and t is not None]
         )
-    if node.op != "derived" or node.attr.vjp:
+    # A rule with further operands might compare them with values that were recovered only to within rounding.
+    if node.op != "derived" or len(node.args) != 2 or not node.attr.jvp or not _may_read_result(node):
         return None
     if (axes := _log_softmax_axes(node)) is not None:
         return lambda y, ts: None if ts[0] is None else ts[0] - OPS["sum"](OPS["exp"](y) * ts[0], axes, keepdims=True)
-    rule: _Jvp | None = node.attr.jvp
-    return rule
+    return lambda y, ts: None if (t := node.attr.jvp(node, ts)) is None else _substituted([t], {node: y})[0]
 
 
 def _may_read_result(node: Node) -> bool:
