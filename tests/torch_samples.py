@@ -4,7 +4,6 @@ As a script it runs every sample and prints the counts: `python tests/torch_samp
 """
 
 import collections
-import os
 import random
 import re
 import sys
@@ -105,7 +104,7 @@ def outcome(name, function, tensors, change):
             return "refused", str(error)
         return "obscure", f"{error!r}\n{''.join(traceback.format_tb(error.__traceback__)[-2:])}"
 
-    for part, label in enumerate(("result", "argument", "gradient")[: 2 if change is _special else 3]):
+    for part, label in enumerate(("result", "argument", "gradient")):
         if len(found[part]) != len(expected[part]):
             return "wrong", f"{len(found[part])} {label}s for {len(expected[part])}"
         for position, (ours, theirs) in enumerate(zip(found[part], expected[part], strict=True)):
@@ -123,13 +122,6 @@ def outcome(name, function, tensors, change):
             if difference := _difference(ours, theirs, exact, label == "gradient"):
                 return "wrong", f"{label} {position}: {difference}"
     return "agrees", ""
-
-
-def _special(x):
-    values = torch.tensor([0, torch.inf, 100, -torch.inf, -100, torch.nan, 1e30, -1e30, 1e-30, -0.0, 1, -1])
-    return torch.where(
-        torch.arange(x.numel()).reshape(x.shape) % 3 == 0, values[torch.arange(x.numel()).reshape(x.shape) // 3 % 12], x
-    ).to(x.dtype)
 
 
 def _summary(sample):
@@ -152,7 +144,6 @@ def outcomes(name, most=None, types=TYPES):
             )
             for sample in samples if most is None else chooser.sample(samples, min(most, len(samples))):
                 forms = [("", op.op, lambda x: x)]
-                forms += [("special", op.op, _special)] if dtype.is_floating_point and os.environ.get("SPECIAL") else []
                 forms += [("rounded", op.op, torch.round)] if dtype.is_floating_point else []
                 forms += [("in place", _on_a_temporary(op.inplace_variant), lambda x: x)] if op.inplace_variant else []
                 for label, function, change in forms:

@@ -61,7 +61,6 @@ _AS_GIVEN: dict[Any, Callable[..., Node]] = {
     **{getattr(aten, f"logical_{name}"): OPS[f"logical_{name}"] for name in ("and", "or", "xor", "not")},
     aten.signbit: composites.signbit,
     aten.complex: from_parts,
-    aten.polar: lambda size, angle: from_parts(size * OPS["cos"](angle), size * OPS["sin"](angle)),
 }
 _COMPARISONS = {
     "eq": "equal",

@@ -16,7 +16,7 @@ from opwright.graph.elementwise import cast
 from opwright.graph.node import OPS, Node
 from opwright.ops import composites
 from opwright.ops.arithmetic import where
-from opwright.ops.logic import equal
+from opwright.ops.logic import equal, isnan
 
 Dims = int | Sequence[int] | None
 
@@ -88,7 +88,7 @@ def _vector_norm(dtype: DType, x: Node, order: Any, dims: Dims, keepdim: bool, _
     if order == 2:
         return _reduced("norm", x, dims, keepdim)
     if order == 0:
-        return _reduced("sum", abs(OPS["sign"](abs(x))), dims, keepdim)
+        return _reduced("sum", where(isnan(x), 1, OPS["sign"](abs(x))), dims, keepdim)
     if order == 1 or abs(order) == math.inf:
         return _reduced("sum" if order == 1 else "max" if order > 0 else "min", abs(x), dims, keepdim)
     # A zero passes no gradient, in PyTorch too, although the powers' slopes there may be infinite.
