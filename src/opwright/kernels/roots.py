@@ -21,14 +21,30 @@ _MOST_COST = 400  # LLVM's time grows faster than a nest's size
 _MOST_DEPTH = 100  # lowering recurses
 
 
+def _repeating_axes(view: Node) -> set[int]:
+    return {axis for axis, extent in enumerate(view.shape) if extent > 1} - {pick.axis for pick in view.attr}
+
+
 def _repeats(node: Node, arg: Node) -> bool:
     """Whether `node` reads elements of `arg` more than once."""
     if node.op == "view" and arg is node.args[0]:
-        used = {pick.axis for pick in node.attr}
-        return len(node.args) > 1 or any(n > 1 and axis not in used for axis, n in enumerate(node.shape))
+        return len(node.args) > 1 or bool(_repeating_axes(node))
     if node.op == "scatter":
         return arg in node.args[2:] and arg.size < node.args[1].size
     return node.op in ("map", "view") and arg.size < node.size
+
+
+def _spread_within_rows(order: Sequence[Node], results: Sequence[Node]) -> set[Node]:
+    """The views that repeat elements only along the rows of written-out reductions, which compute each once."""
+    found, others = set(), set(results)
+    for node in order:
+        axes = node.attr[1] if node.op == "reduce" and sizes.is_short(node) else None
+        for arg in node.args:
+            if axes and arg.op == "view" and len(arg.args) == 1 and _repeating_axes(arg).issubset(axes):
+                found.add(arg)
+            else:
+                others.add(arg)
+    return found - others
 
 
 def _always_stored(node: Node) -> bool:
@@ -65,7 +81,7 @@ def _reused(order: Sequence[Node], results: Sequence[Node], enlarged: Container[
     for position, result in enumerate(results):
         users[result].add((position, None))
     repeated: set[Node] = set()
-    reused = {}
+    reused, harmless = {}, _spread_within_rows(order, results)
     for node in reversed(order):
         mine = users.pop(node)
         passes_on = node.op in ("view", "reshape", "state") and not (node.op == "view" and node.args[1:])
@@ -86,7 +102,7 @@ def _reused(order: Sequence[Node], results: Sequence[Node], enlarged: Container[
             mine = {(node, None)}
         for arg in node.args[_picks_a_few(node) :]:
             users[arg] |= {(nest, node) for nest, _ in mine} if node.op == "view" else mine
-            if _repeats(node, arg) or (passes_on and node in repeated):
+            if (_repeats(node, arg) and node not in harmless) or (passes_on and node in repeated):
                 repeated.add(arg)
     return reused
 
