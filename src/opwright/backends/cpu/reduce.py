@@ -63,7 +63,10 @@ class Reduction:
 
     def _is_plain_load(self, value: Value) -> bool:
         """Whether reading it again is as quick as reading a copy."""
-        return self.along and value.op == "load" and not value.args and self.frame.streams[value.attr.stream].step == 1
+        if value.op != "load" or value.args:
+            return False
+        stream = self.frame.streams[value.attr.stream]
+        return not stream.moves[self.axis] or (self.along and stream.step == 1)
 
     def run(self) -> None:
         frame, steps = self.frame, self.reducer.steps
