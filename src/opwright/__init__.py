@@ -60,9 +60,9 @@ from opwright.ops.logic import (
     logical_xor,
     not_equal,
 )
-from opwright.ops.moments import std, var
+from opwright.ops.moments import mean, norm, std, var
 from opwright.ops.product import prod
-from opwright.ops.reduction import all, any, argmax, argmin, max, mean, min, norm, sum
+from opwright.ops.reduction import all, any, argmax, argmin, max, min, sum
 from opwright.ops.selection import argwhere, nonzero
 from opwright.ops.softmax import log_softmax, logsumexp, softmax
 from opwright.ops.trigonometric import acos, acosh, asin, asinh, atan, atan2, atanh, cos, cosh, sin, sinh, tan, tanh

@@ -11,7 +11,7 @@ from opwright.dtypes import DType
 from opwright.graph import shapes
 from opwright.graph.elementwise import refuse_complex
 from opwright.graph.node import Node
-from opwright.maths.scalar import Rewriter, Value, constant, walk
+from opwright.maths.scalar import Rewriter, Value, constant, rarely_each, walk
 
 State: TypeAlias = Sequence[Value]
 
@@ -53,7 +53,8 @@ class Reducer:
     is_settled: Callable[[State], Value] | None = None  # the same for later elements alone; asked only of truths
     # A quicker `tile` for floats, with one more item: whether it is in doubt. If not, it stands for the same value.
     guess: Callable[..., State] | None = None
-    repeated: Callable[[Node, int], Node] | None = None  # an item of the state if every element comes so many times
+    guesses_when_short: bool = False  # whether the guess saves enough to be written out beside `tile`
+    repeated: Callable[[Sequence[Node], int], Sequence[Node]] | None = None  # the state if every element comes n times
 
     def __repr__(self) -> str:
         return self.name
@@ -83,6 +84,9 @@ class Reducer:
         """The state of a few elements, combined in their order."""
         operands = [Value("operand", value.dtype, (), i) for i, value in enumerate(elements[0])]
         state = self.tile(*operands)
+        if self.guess and self.guesses_when_short:
+            *guessed, in_doubt = self.guess(*operands)
+            state = rarely_each(in_doubt, state, guessed)
         totals: dict[Value, State] = {}
         copies: list[dict[Value, Value]] = [dict(zip(operands, element, strict=True)) for element in elements]
         for value in walk(state, operands):

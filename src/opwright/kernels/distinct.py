@@ -29,7 +29,10 @@ def _shrunk(node: Node, args: Sequence[Node], inputs: Sequence[Buffer]) -> Node:
     if node.op == "constant":
         return shapes.constant(node.attr, node.dtype, (1,) * node.ndim)
     if node.op == "state" and (times := sizes.count(node.args[0]) // sizes.count(args[0])) > 1:
-        item: Node = args[0].attr[0].repeated(Node(node.op, args[0].shape, node.dtype, tuple(args), node.attr), times)
+        reducer = args[0].attr[0]
+        types = reducer.state_types(tuple([arg.dtype.working for arg in args[0].args]))
+        state = [Node(node.op, args[0].shape, dtype, tuple(args), position) for position, dtype in enumerate(types)]
+        item: Node = reducer.repeated(state, times)[node.attr]
         return item
     if node.op in ("map", "state"):
         return Node(node.op, _common_shape(node, args), node.dtype, tuple(args), node.attr)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from opwright.dtypes import FLOAT64
+from opwright.dtypes import FLOAT64, DType
 from opwright.maths import textbook
-from opwright.maths.scalar import Operand, Value, exponent, fma, greater, lesser
+from opwright.maths.scalar import Operand, Value, exponent, fma, greater, ldexp, lesser
 
 
 def two_sum(a: Value, b: Value) -> tuple[Value, Value]:
@@ -49,10 +49,32 @@ def nearest_product(a: Value, b: float) -> tuple[Value, Value]:
     return shifted.bits, shifted - rounder
 
 
+def as_pair(count: Value, dtype: DType) -> tuple[Value, Value]:
+    """An integer, which `dtype` alone may not hold."""
+    high = count.to(dtype)
+    return high, (count - high.to(count.dtype)).to(dtype)
+
+
+def _within_normals(size: Value) -> Value:
+    limit = 2.0 ** (size.dtype.bias - 1)
+    return lesser(greater(size, 1 / limit), limit)
+
+
 def binade_of(size: Value) -> Value:
     """The exponent e of a number from 0 up, within the range in which 2**e and 2**-e are normal."""
-    limit = 2.0 ** (size.dtype.bias - 1)
-    return exponent(lesser(greater(size, 1 / limit), limit))
+    return exponent(_within_normals(size))
+
+
+@textbook.form(lambda size: ldexp(size.like(1), binade_of(size)))
+def power_below(size: Value) -> Value:
+    """2**binade_of(size)."""
+    return (_within_normals(size).bits & -(1 << size.dtype.fraction_bits)).view(size.dtype)
+
+
+@textbook.form(lambda power: 1 / power)
+def power_reciprocal(power: Value) -> Value:
+    """1 / power, for a power of two in the range of `power_below`."""
+    return rough_reciprocal(power)
 
 
 def _compared_twice(x: Value, reach: int) -> Value:

@@ -1,35 +1,241 @@
-"""The variance and the standard deviation."""
+"""The mean, the variance, the standard deviation and the Euclidean norm.
+
+Each is computed in a unit that its reducer chooses, so that nothing overflows or underflows on the way. A derivative
+takes that unit for a constant.
+"""
 
 from __future__ import annotations
 
+import math
+import numbers
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from opwright.dtypes import BOOL, INT64, DType
 from opwright.entry import Entry, builtin
+from opwright.graph import shapes
+from opwright.graph.differentiate import Rule, Tangents, derived, sum_of
+from opwright.graph.elementwise import cast, from_parts
 from opwright.graph.node import OPS, Node
-from opwright.ops.arithmetic import imag, real, square
-from opwright.ops.define import Array
-from opwright.ops.reduction import REDUCTIONS, Axes, AxisArgument, count, real_quotient_type, reduce, total
+from opwright.graph.sizes import SMALL
+from opwright.maths import exact, moments
+from opwright.ops import scaled_sums, wide_integers
+from opwright.ops.arithmetic import as_divisor, gate, imag, maximum, real, where
+from opwright.ops.define import Array, helper
+from opwright.ops.logic import equal
+from opwright.ops.reducers import as_given
+from opwright.ops.reduction import (
+    REDUCTIONS,
+    Axes,
+    AxisArgument,
+    count,
+    filled,
+    quotient_type,
+    real_quotient_type,
+    reduce,
+    reduction,
+    total,
+    with_hessian,
+)
+
+_reciprocal = helper(exact.power_reciprocal)
+_unscaled = helper(moments.unscaled_within_range, lambda t, _, value, unit: t * unit, None, cost=5)
+# Rules stand in for the derivatives of these. Their own serve a pullback, whose graph has lost its rules.
+_central_squares = helper(moments.central_squares, lambda t, *_: t, cost=10, types=as_given)
+_centre_high = helper(moments.centre_high, lambda t, *_: t, cost=2, types=as_given)
+_centre_low = helper(moments.centre_low, cost=12, types=as_given)
+_scaled_deviation = helper(
+    moments.scaled_deviation, lambda t, _, x, scale, *centre: t * scale, None, lambda t, *_: -t, cost=2
+)
+# The weights add up to 0, so the mean changes nothing but the rounding errors, and needs no derivative.
+_weighted_gap = helper(
+    moments.weighted_gap,
+    lambda t, _, x, mean, weight: t * weight,
+    None,
+    lambda t, _, x, mean, __: t * (x - mean),
+    cost=8,
+)
 
 
-def _variance(x: Node, axes: Axes, ddof: float) -> Node:
-    if x.dtype.is_complex:
-        both: Node = _variance(real(x), axes, ddof) + _variance(imag(x), axes, ddof)
-        return both
-    deviations = x - total(x, axes) / count(x, axes)
-    variance: Node = total(square(deviations), axes) / max(count(x, axes) - ddof, 0)
-    return variance
+def _parts(x: Node) -> list[Node]:
+    return [real(x), imag(x)] if x.dtype.is_complex else [x]
 
 
-def _any_var(x: Node, axis: Any, keepdims: Any, ddof: float, dtype: Any) -> Node:
-    return reduce("var", lambda x, axes: _variance(x, axes, ddof), x, axis, keepdims, dtype)
+def _added(terms: Tangents) -> Node:
+    result = sum_of(terms)
+    assert result is not None
+    return result
 
 
-def _any_std(x: Node, axis: Any, keepdims: Any, ddof: float, dtype: Any) -> Node:
-    return reduce("std", lambda x, axes: OPS["sqrt"](_variance(x, axes, ddof)), x, axis, keepdims, dtype)
+def _mean_of_state(x: Node, axes: Axes, state: Sequence[Node]) -> Node:
+    def spread(cotangent: Node) -> Node:
+        return shapes.broadcast_to(cotangent if cotangent.dtype is BOOL else cotangent / count(x, axes), x.shape)
+
+    rule = Rule(
+        lambda _, ts: None if ts[0] is None else _mean(ts[0], axes), lambda _, ct: [spread(ct)], only_moves=True
+    )
+    unit, scaled = state[0], state[1] / count(x, axes)
+    # The sum of a few of the largest numbers is never rounded up.
+    return derived(scaled * unit if count(x, axes) <= SMALL else _unscaled(scaled, unit), [x], rule)
+
+
+def _mean(x: Node, axes: Axes) -> Node:
+    if not count(x, axes):
+        nothing = [filled(part, axes, math.nan) for part in _parts(x)]
+        return from_parts(*nothing) if x.dtype.is_complex else nothing[0]
+    if not x.dtype.is_complex:
+        return _mean_of_state(x, axes, scaled_sums.ELEMENTS(axes, x))
+    parts = _parts(x)
+    both = scaled_sums.COMPLEX_ELEMENTS(axes, *parts)
+    return from_parts(*[_mean_of_state(part, axes, both[i::2]) for i, part in enumerate(parts)])
+
+
+def _mean_of_integers(x: Node, axes: Axes, dtype: DType) -> Node:
+    if count(x, axes) > wide_integers.MOST_TERMS:
+        return _mean(cast(x, dtype), axes)
+    average: Node = wide_integers.exact_sum(x, axes, dtype) / count(x, axes)
+    return average
+
+
+@reduction(quotient_type, _mean_of_integers)
+def mean(x: Node, axes: Axes) -> Node:
+    """The arithmetic mean, even if the sum overflows."""
+    return _mean(x, axes)
+
+
+class _Deviations:
+    """Those of a real array from its mean, in a unit. `squares` is the sum of their squares."""
+
+    def __init__(self, x: Node, axes: Axes) -> None:
+        self._x, self._axes, self._mean = x, axes, _mean(x, axes)
+        self._count = shapes.constant(count(x, axes), INT64)
+        self.unit, squares, squares_low, *self._sum = scaled_sums.DEVIATIONS(axes, x, self._mean)
+        self.squares = _central_squares(squares, squares_low, *self._sum, self._count)
+
+    def times(self, factor: Node) -> Node:
+        """They are taken from the true mean, as a pair, and so are right even where they are below its last place."""
+        scale = _reciprocal(self.unit)
+        centre = self._mean * scale, *self._sum, self._count
+        low = gate(~equal(self.squares, 0), _centre_low(*centre))
+        product: Node = _scaled_deviation(self._x, scale, _centre_high(*centre), low) * factor
+        return product
+
+    def unscaled_times(self, factor: float) -> Node:
+        """(x - mean) * factor. It is linear, and the gradient of a multiple of the variance."""
+
+        def hessian(tangents: Sequence[Node]) -> Sequence[Node]:
+            return [_Deviations(tangents[0], self._axes).unscaled_times(factor)]
+
+        return with_hessian([self.times(self.unit * factor)], [self._x], self._axes, hessian)[0]
+
+
+def _inner(tangents: Tangents, slopes: Sequence[Node], axes: Axes, is_central: bool) -> Node:
+    """The tangent of a function with these slopes. If it `is_central`, an offset of the tangents cancels exactly."""
+    pairs = [(t, slope) for t, slope in zip(tangents, slopes, strict=True) if t is not None]
+    return total(_added([_weighted_gap(t, _mean(t, axes), g) if is_central else t * g for t, g in pairs]), axes)
+
+
+def _root_of_squares(
+    result: Node,
+    parts: Sequence[Node],
+    axes: Axes,
+    root: Node,
+    unit: Node,
+    slopes_of: Callable[[Node], Sequence[Node]],
+    divisor: float | None = None,
+) -> Node:
+    """Gives its derivatives to a norm, or with a `divisor` to a standard deviation. The result is `root * unit`.
+
+    `slopes_of(root)` has its gradient in each part. All derivatives are 0 where the result is.
+    """
+
+    def tangent(result: Node, tangents: Tangents) -> Node:
+        scale, is_central = _reciprocal(unit), divisor is not None
+        size = derived(root, parts, Rule(lambda _, ts: _inner(ts, slopes, axes, is_central) * scale))
+
+        def hessian(ts: Sequence[Node]) -> Sequence[Node]:
+            if divisor is not None:
+                ts = [_Deviations(t, axes).unscaled_times(_inverse(divisor)) for t in ts]
+            along = _inner(ts, slopes, axes, False) * (1 if divisor is None else divisor)
+            return [(t - slope * along) / as_divisor(size) * scale for t, slope in zip(ts, slopes, strict=True)]
+
+        slopes = with_hessian(slopes_of(as_divisor(root)), parts, axes, hessian)
+        return _inner(tangents, slopes, axes, is_central)
+
+    return derived(result, parts, Rule(tangent))
+
+
+@reduction(real_quotient_type)
+def norm(x: Node, axes: Axes) -> Node:
+    """The Euclidean norm, with no overflow or underflow on the way. Its gradient at 0 is 0."""
+    parts = _parts(x)
+    if not count(x, axes):
+        return filled(parts[0], axes, 0)
+    unit, squares, _ = scaled_sums.SQUARES(axes, *parts)
+    root = OPS["sqrt"](squares)
+    return _root_of_squares(
+        root * unit, parts, axes, root, unit, lambda size: [part * _reciprocal(unit) / size for part in parts]
+    )
+
+
+def _inverse(divisor: float) -> float:
+    return 1 / divisor if divisor else math.inf
+
+
+def _variance(x: Node, axes: Axes, divisor: float) -> Node:
+    def of_part(part: Node) -> Node:
+        deviations = _Deviations(part, axes)
+        rule = Rule(lambda _, ts: _inner(ts, [deviations.unscaled_times(2 * _inverse(divisor))], axes, True))
+        return derived(deviations.squares / divisor * deviations.unit * deviations.unit, [part], rule)
+
+    return _added([of_part(part) for part in _parts(x)])
+
+
+def _in_one_unit(spreads: Sequence[_Deviations]) -> tuple[Node, list[Any]]:
+    """That of the parts of complex numbers, and the ratio of each part's own to it. A constant part has no say."""
+    if len(spreads) == 1:
+        return spreads[0].unit, [1]
+    least = 2.0 ** (1 - spreads[0].unit.dtype.bias)
+    units = [where(equal(spread.squares, 0), least, spread.unit) for spread in spreads]
+    unit = maximum(*units)
+    return unit, [own * _reciprocal(unit) for own in units]
+
+
+def _standard_deviation(x: Node, axes: Axes, divisor: float) -> Node:
+    parts = _parts(x)
+    spreads = [_Deviations(part, axes) for part in parts]
+    unit, ratios = _in_one_unit(spreads)
+    pairs = list(zip(spreads, ratios, strict=True))
+    root = OPS["sqrt"](_added([spread.squares * ratio * ratio for spread, ratio in pairs]) / divisor)
+    is_bounded = len(parts) == 1 and divisor >= count(x, axes)
+
+    def slopes_of(size: Node) -> Sequence[Node]:
+        return [spread.times(ratio / (size * divisor)) for spread, ratio in pairs]
+
+    result = _unscaled(root, unit) if is_bounded else root * unit
+    return _root_of_squares(result, parts, axes, root, unit, slopes_of, divisor)
+
+
+def _spread(op: str, of_elements: Callable[[Node, Axes, float], Node]) -> Entry:
+    def function(x: Node, axis: Any, keepdims: Any, ddof: Any, dtype: Any) -> Node:
+        def body(x: Node, axes: Axes) -> Node:
+            divisor = max(count(x, axes) - float(ddof), 0)
+            if not count(x, axes):
+                return filled(_parts(x)[0], axes, 0 if divisor else math.nan)
+            return of_elements(x, axes, divisor)
+
+        def of_integers(x: Node, axes: Axes, dtype: DType) -> Node:
+            return body(wide_integers.less_first(x, axes, dtype), axes)
+
+        if not isinstance(ddof, numbers.Real):
+            raise TypeError(f"{op}: ddof must be a real number, but it is {ddof!r}")
+        return reduce(op, body, x, axis, keepdims, dtype, of_integers)
+
+    return Entry(op, function)
 
 
 REDUCTIONS.update(var=real_quotient_type, std=real_quotient_type)
-_var, _std = Entry("var", _any_var), Entry("std", _any_std)
+_var, _std = _spread("var", _variance), _spread("std", _standard_deviation)
 
 
 @builtin(1)
@@ -59,6 +265,6 @@ def std(
     out: Array | None = None,
     accumulate: bool = False,
 ) -> Array:
-    """The square root of `var`."""
+    """The square root of `var`, even if that overflows or underflows. Its gradient on constant data is 0."""
     call = _std.call
     return call((axis, keepdims, ddof, dtype), out, accumulate, x)

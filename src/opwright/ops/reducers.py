@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import itemgetter
+from typing import TypeVar
 
-from opwright.dtypes import ALL, FLOAT32, INT64, UINT8
+from opwright.dtypes import ALL, FLOAT32, INT64, UINT8, DType
 from opwright.graph import shapes
 from opwright.graph.elementwise import Elementwise, same
 from opwright.graph.node import Node
 from opwright.graph.reducer import Monoid, Reducer, State, monoid
 from opwright.maths import combine, exp, scalar
-from opwright.maths.exact import binade_of, is_beyond, two_sum
+from opwright.maths.exact import is_beyond, two_sum
 from opwright.maths.scalar import Value, greater, lesser, rarely_each, select
+
+_Item = TypeVar("_Item")
 
 _SUM = monoid(lambda dtype: 0, combine.add)
 _PRODUCT = monoid(lambda dtype: 1, combine.multiply)
@@ -36,22 +39,51 @@ def _renormalised(pair: State) -> State:
     return high, pair[1] - (high - pair[0])
 
 
-def _interleaved(a: State, b: State) -> State:
-    return [item for pair in zip(a, b, strict=True) for item in pair]
+def as_given(op: str, nodes: Sequence[Node]) -> tuple[Sequence[DType], DType]:
+    """The type rule of a helper on the items of a state. The result has the type of the first."""
+    return [node.dtype for node in nodes], nodes[0].dtype
 
 
 _times = Elementwise("times", combine.multiply, same(ALL))
 
 
-def _multiplied(item: Node, times: int) -> Node:
-    return Node("map", item.shape, item.dtype, (item, shapes.constant(times, item.dtype)), _times)
+def multiplied(state: Sequence[Node], times: int) -> Sequence[Node]:
+    return [Node("map", item.shape, item.dtype, (item, shapes.constant(times, item.dtype)), _times) for item in state]
 
 
-def _unchanged(item: Node, times: int) -> Node:
-    return item
+def _unchanged(state: Sequence[Node], times: int) -> Sequence[Node]:
+    return state
 
 
-SUM = Reducer("sum", _SUM.fold, _SUM.combine, 256, repeated=_multiplied)  # for integers, and for a few terms
+def _interleaved(a: Sequence[_Item], b: Sequence[_Item]) -> list[_Item]:
+    return [item for pair in zip(a, b, strict=True) for item in pair]
+
+
+def paired(one: Reducer) -> Reducer:
+    """Two of a reducer in one pass, as for the parts of complex numbers. Their items take turns in the state."""
+
+    def guess(x: Value, y: Value) -> State:
+        assert one.guess is not None
+        *state, first_in_doubt, second_in_doubt = _interleaved(one.guess(x), one.guess(y))
+        return *state, first_in_doubt | second_in_doubt
+
+    def repeated(state: Sequence[Node], times: int) -> Sequence[Node]:
+        assert one.repeated is not None
+        return _interleaved(one.repeated(state[::2], times), one.repeated(state[1::2], times))
+
+    return Reducer(
+        f"{one}s",
+        lambda x, y: _interleaved(one.tile(x), one.tile(y)),
+        lambda a, b: _interleaved(one.merge(a[::2], b[::2]), one.merge(a[1::2], b[1::2])),
+        one.steps,
+        2 * one.cost,
+        guess=guess if one.guess else None,
+        guesses_when_short=one.guesses_when_short,
+        repeated=repeated,
+    )
+
+
+SUM = Reducer("sum", _SUM.fold, _SUM.combine, 256, repeated=multiplied)  # for integers, and for a few terms
 # LLVM keeps a long vector of truths one to a register, unless the CPU has mask registers.
 ANY = Reducer(
     "any",
@@ -68,17 +100,9 @@ LONG_SUM = Reducer(
     lambda x: (*_SUM.fold(x), x.like(0)),
     lambda a, b: _renormalised(_compensated(a, b)),
     16,
-    repeated=_multiplied,
+    repeated=multiplied,
 )
-# Two of those in one pass, for the parts of complex numbers. The state has both high parts first.
-LONG_SUMS = Reducer(
-    "long_sums",
-    lambda x, y: _interleaved(LONG_SUM.tile(x), LONG_SUM.tile(y)),
-    lambda a, b: _interleaved(LONG_SUM.merge(a[::2], b[::2]), LONG_SUM.merge(a[1::2], b[1::2])),
-    LONG_SUM.steps,
-    2,
-    repeated=_multiplied,
-)
+LONG_SUMS = paired(LONG_SUM)
 PRODUCT = Reducer("prod", _PRODUCT.fold, _PRODUCT.combine, 256)
 PEAK = Reducer("peak", _GREATEST.fold, _GREATEST.combine, 64, repeated=_unchanged)
 
@@ -153,39 +177,15 @@ def _exponentials(x: Value) -> State:
     return peak, *two_sum(count, rest * (1 / scale))
 
 
-def _scaled_into(a: State, b: State, factor: Callable[[Value], Value]) -> State:
-    """Merge two (level, high, low) states. `factor` scales the sums of the one whose level is lower by a gap."""
+def _merged_exponentials(a: State, b: State) -> State:
+    """The sums of the state with the lower maximum are scaled to the other's."""
     leads = a[0] >= b[0]
     top, other = ([select(leads, p, q) for p, q in zip(*pair, strict=True)] for pair in ((a, b), (b, a)))
-    scale = factor(select(a[0].eq(b[0]), 0, other[0] - top[0]))
+    scale = exp.exp_nonpositive(select(a[0].eq(b[0]), 0, other[0] - top[0]))
     return top[0], *_renormalised(_compensated(top[1:], (other[1] * scale, other[2] * scale)))
 
 
-LOGSUMEXP = Reducer("logsumexp", _exponentials, lambda a, b: _scaled_into(a, b, exp.exp_nonpositive), 32, 18)
-
-
-def _squares(x: Value) -> State:
-    """(e, high, low), where the last two add up to the sum of (x / 2**e)**2."""
-    binade = binade_of(_GREATEST.fold(abs(x))[0])
-    negligible = abs(x) < scalar.ldexp(x.like(1), binade) * 2.0 ** (1 - x.dtype.bias // 2)  # subnormal squares are slow
-    scaled = select(negligible, 0, x) * scalar.ldexp(x.like(1), -binade)
-    return binade, *_SUM.fold(scaled * scaled), x.like(0)
-
-
-def _unscaled_squares(x: Value) -> State:
-    """Within this range no square has overflowed, none that has underflowed matters, and states merge safely."""
-    (total,) = _SUM.fold(x * x)
-    return x.like(0), total, x.like(0), is_beyond(total, x.dtype.bias // 2)
-
-
-SQUARES = Reducer(
-    "squares",
-    _squares,
-    lambda a, b: _scaled_into(a, b, lambda gap: scalar.ldexp(gap.like(1), greater(2 * gap, 1 - gap.dtype.bias))),
-    16,
-    5,
-    guess=_unscaled_squares,
-)
+LOGSUMEXP = Reducer("logsumexp", _exponentials, _merged_exponentials, 32, 18)
 
 
 def split_exponent(x: Value) -> tuple[Value, Value]:

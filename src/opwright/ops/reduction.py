@@ -11,21 +11,21 @@ from opwright import dtypes
 from opwright.dtypes import BOOL, INT32, INT64, DType
 from opwright.entry import Entry, builtin
 from opwright.graph import context, shapes
-from opwright.graph.differentiate import Rule, derived, with_tangent
+from opwright.graph.cotangents import Cotangent, gathered
+from opwright.graph.differentiate import Rule, Tangents, derived, with_tangent
 from opwright.graph.elementwise import cast, from_parts, given, rounded
-from opwright.graph.node import OPS, Node
+from opwright.graph.node import Node
 from opwright.graph.reducer import Reducer
 from opwright.graph.sizes import SMALL
-from opwright.maths import scalar
-from opwright.maths.scalar import Value
 from opwright.ops import reducers
-from opwright.ops.arithmetic import as_divisor, gate, imag, real
-from opwright.ops.define import Array, helper, like
+from opwright.ops.arithmetic import gate, imag, real, where
+from opwright.ops.define import Array, like
 from opwright.ops.logic import equal, isnan
 
 Axes: TypeAlias = tuple[int, ...]
 AxisArgument: TypeAlias = int | Sequence[int] | None
 Body: TypeAlias = Callable[..., Node]  # (x, axes) -> the result, with the reduced axes kept
+OfIntegers: TypeAlias = Callable[[Node, Axes, DType], Node]  # the same, computed in a floating type
 
 REDUCTIONS: dict[str, Callable[[DType], DType]] = {}  # the result's type for each
 
@@ -53,8 +53,13 @@ def filled(x: Node, axes: Axes, number: float) -> Node:
     return derived(result, [x], Rule(lambda *_: None, lambda *_: [shapes.zeros_like(x)]))
 
 
-def reduce(op: str, body: Body, x: Node, axis: Any, keepdims: Any, dtype: Any) -> Node:
-    """Check the arguments, and run `body` in the more precise of the input's and the result's type."""
+def reduce(
+    op: str, body: Body, x: Node, axis: Any, keepdims: Any, dtype: Any, of_integers: OfIntegers | None = None
+) -> Node:
+    """Check the arguments, and run `body` in the more precise of the input's and the result's type.
+
+    `of_integers` runs instead if that type is floating, and would round the integers of the input.
+    """
     axes = shapes.checked_axes(op, axis, given(op, x).ndim)
     natural = REDUCTIONS[op](x.dtype)
     wanted = natural if dtype is None else dtypes.parse(op, dtype)
@@ -69,16 +74,22 @@ def reduce(op: str, body: Body, x: Node, axis: Any, keepdims: Any, dtype: Any) -
         if not (wanted.is_complex or (wanted.is_float and natural.is_float)):
             raise TypeError(f"{op}: dtype is {wanted}, but x is {x.dtype}; take its real, imag or abs first")
         inside = builtins.max(wanted.paired, x.dtype, key=lambda each: each.itemsize)
-    result = body(cast(x, inside.working, op), axes)
+    floating = inside.working.part
+    if of_integers and x.dtype.is_integer and x.number is None and x.size and x.dtype.bits > floating.fraction_bits:
+        result = of_integers(x, axes, floating)
+    else:
+        result = body(cast(x, inside.working, op), axes)
     result = cast(result, wanted) if dtype is None else rounded(result, wanted)
     return result if keepdims else shapes.without_axes(result, axes)
 
 
-def reduction(result_type: Callable[[DType], DType]) -> Callable[[Body], Reduction]:
+def reduction(
+    result_type: Callable[[DType], DType], of_integers: OfIntegers | None = None
+) -> Callable[[Body], Reduction]:
     def define(body: Body) -> Reduction:
         name = body.__name__
         REDUCTIONS[name] = result_type
-        entry = Entry(name, lambda *arguments: reduce(name, body, *arguments))
+        entry = Entry(name, lambda x, axis, keepdims, dtype: reduce(name, body, x, axis, keepdims, dtype, of_integers))
 
         def op(
             x: Array,
@@ -115,11 +126,15 @@ def total(x: Node, axes: Axes) -> Node:
     if not count(x, axes):
         return filled(x, axes, 0)
     if x.dtype.is_complex:
-        parts = real(x), imag(x)
-        sums = reducers.LONG_SUMS(axes, *parts)
-        return from_parts(*[_as_sum(sums[i], part, axes) for i, part in enumerate(parts)])
+        return from_parts(*two_totals(real(x), imag(x), axes))
     reducer = reducers.LONG_SUM if x.dtype.is_float and count(x, axes) > SMALL else reducers.SUM
     return _as_sum((reducers.ANY if x.dtype is BOOL else reducer)(axes, x)[0], x, axes)
+
+
+def two_totals(x: Node, y: Node, axes: Axes) -> list[Node]:
+    """Those of two floating arrays of one shape, in one pass."""
+    sums = reducers.LONG_SUMS(axes, x, y)
+    return [_as_sum(sums[0], x, axes), _as_sum(sums[1], y, axes)]
 
 
 def _as_sum(result: Node, x: Node, axes: Axes) -> Node:
@@ -131,19 +146,42 @@ def _as_sum(result: Node, x: Node, axes: Axes) -> Node:
     return derived(result, [x], rule)
 
 
+def rule_by_rows(axes: Axes, jvp: Callable[[Tangents], Node | None], vjp: Callable[[Node], Sequence[Node]]) -> Rule:
+    """For a function that mixes the elements along `axes`. A row of which nothing is selected gets exactly 0."""
+
+    def masked_vjp(ct: Cotangent) -> Sequence[Cotangent]:
+        assert ct.mask is not None
+        mask = gathered(shapes.broadcast_to(ct.mask, ct.value.shape), axes)
+        return [Cotangent(where(mask, share, 0), mask) for share in vjp(ct.value)]
+
+    return Rule(lambda _, tangents: jvp(tangents), lambda _, ct: vjp(ct), masked_vjp=masked_vjp)
+
+
+def with_hessian(
+    gradients: Sequence[Node], parts: Sequence[Node], axes: Axes, hessian: Callable[[Sequence[Node]], Sequence[Node]]
+) -> list[Node]:
+    """Gives a derivative to the gradients of a reduction in each part of its operand.
+
+    A Hessian is its own transpose, so both directions take the same steps, and have the same accuracy.
+    """
+
+    def times(tangents: Tangents) -> Sequence[Node]:
+        return hessian([shapes.zeros_like(part) if t is None else t for t, part in zip(tangents, parts, strict=True)])
+
+    def rule(position: int) -> Rule:
+        return rule_by_rows(
+            axes,
+            lambda tangents: times(tangents)[position],
+            lambda ct: times([ct if i == position else None for i in range(len(parts))]),
+        )
+
+    return [derived(gradient, parts, rule(position)) for position, gradient in enumerate(gradients)]
+
+
 @reduction(total_type)
 def sum(x: Node, axes: Axes) -> Node:
     """The sum, at least as accurate as pairwise summation along every axis."""
     return total(x, axes)
-
-
-@reduction(quotient_type)
-def mean(x: Node, axes: Axes) -> Node:
-    """The arithmetic mean."""
-    if x.dtype.is_complex:
-        return from_parts(*[part(total(x, axes)) / count(x, axes) for part in (real, imag)])
-    average: Node = total(x, axes) / count(x, axes)
-    return average
 
 
 def _require_elements(op: str, x: Node, axes: Axes) -> None:
@@ -222,20 +260,3 @@ def argmin(
     """The position of the first NaN or else of the first least element, counted by rows over the axes."""
     call = _argmin.call
     return call((axis, keepdims), out, accumulate, x)
-
-
-def _scaled_root(binade: Value, squares: Value) -> Value:
-    return scalar.ldexp(scalar.sqrt(squares), binade)
-
-
-_root = helper(_scaled_root, cost=11)
-
-
-@reduction(real_quotient_type)
-def norm(x: Node, axes: Axes) -> Node:
-    """The Euclidean norm, with no overflow or underflow on the way. Its gradient at 0 is 0."""
-    if not count(x, axes):
-        return filled(x, axes, 0)
-    x = OPS["abs"](x) if x.dtype.is_complex else x
-    binade, squares, _ = reducers.SQUARES(axes, x)
-    return with_tangent(_root(binade, squares), x, lambda t, size: total(t * (x / as_divisor(size)), axes))

@@ -6,10 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from opwright.dtypes import DType
 from opwright.entry import Entry, builtin
 from opwright.graph import context, shapes
 from opwright.graph.context import Check
-from opwright.graph.differentiate import Rule, derived, with_tangent
+from opwright.graph.differentiate import Rule, Tangents, derived, with_tangent
 from opwright.graph.elementwise import cast, given, refuse_complex
 from opwright.graph.node import Node
 from opwright.maths import exp, log
@@ -21,7 +22,23 @@ from opwright.ops.exponential import exp as exponential
 from opwright.ops.exponential import log as logarithm
 from opwright.ops.exponential import log1p
 from opwright.ops.logic import equal
-from opwright.ops.reduction import REDUCTIONS, Axes, AxisArgument, Body, count, filled, quotient_type, reduce, total
+from opwright.ops.reduction import (
+    REDUCTIONS,
+    Axes,
+    AxisArgument,
+    Body,
+    count,
+    filled,
+    quotient_type,
+    reduce,
+    rule_by_rows,
+    total,
+    two_totals,
+    with_hessian,
+)
+from opwright.ops.wide_integers import less_greatest
+
+_DOMINANT = 0.75  # a share of the softmax that only one element can exceed, even after rounding
 
 
 def _below_peak(x: Value, peak: Value) -> Value:
@@ -45,10 +62,21 @@ _shifted, _weight = helper(_below_peak, cost=3), helper(_exp_below_peak, cost=15
 _log_total = helper(_log_of_sum, cost=26)
 
 
+def _less_mean(t: Node, shares: Node, is_dominant: Node, axes: Axes) -> Node:
+    """t - sum(shares * t). No shift of t changes that, and once t is 0 at a dominant share, nothing cancels there."""
+    shifted = t - total(gate(is_dominant, t), axes)
+    difference: Node = shifted - total(shares * shifted, axes)
+    return difference
+
+
 def _normalised(weights: Node, sums: Node, x: Node, axes: Axes) -> Node:
-    """The softmax of x."""
-    result = weights * where(equal(sums, 0), 0, 1 / sums)
-    return with_tangent(result, x, lambda t, y: y * (t - total(y * t, axes)))
+    """The softmax of x, which is the gradient of logsumexp."""
+
+    def hessian(tangents: Sequence[Node]) -> Sequence[Node]:
+        return [shares * _less_mean(tangents[0], shares, shares > _DOMINANT, axes)]
+
+    (shares,) = with_hessian([weights * where(equal(sums, 0), 0, 1 / sums)], [x], axes, hessian)
+    return shares
 
 
 def _softmax_of_state(x: Node, axes: Axes, state: Sequence[Node]) -> Node:
@@ -130,14 +158,34 @@ def _log_softmax(x: Node, axes: Axes) -> Node:
     if not x.size:
         return x
     state = peak, high, low = reducers.LOGSUMEXP(axes, x)
-    result = _shifted(x, peak) - _log_total(high, low)
-    return with_tangent(result, x, lambda t, _: t - total(_softmax_of_state(x, axes, state) * t, axes))
+
+    def shares_and_dominance() -> tuple[Node, Node]:
+        has_dominant = (high < 1 / _DOMINANT) & (peak > -math.inf)
+        return _softmax_of_state(x, axes, state), equal(x, where(has_dominant, peak, math.nan))
+
+    def jvp(tangents: Tangents) -> Node | None:
+        return None if tangents[0] is None else _less_mean(tangents[0], *shares_and_dominance(), axes)
+
+    def vjp(ct: Node) -> Sequence[Node]:
+        """ct - shares * sum(ct). At a dominant share that would cancel, so there its own term leaves the sum."""
+        shares, is_dominant = shares_and_dominance()
+        complement = with_tangent((high - 1 + low) / high, shares, lambda t, _: total(where(is_dominant, 0, t), axes))
+        of_all, of_others = two_totals(ct, where(is_dominant, 0, ct), axes)
+        return [where(is_dominant, ct * complement, ct) - shares * where(is_dominant, of_others, of_all)]
+
+    return derived(_shifted(x, peak) - _log_total(high, low), [x], rule_by_rows(axes, jvp, vjp))
+
+
+def _keeping_shape(op: str, body: Body) -> Entry:
+    def of_integers(x: Node, axes: Axes, dtype: DType) -> Node:
+        return body(less_greatest(x, axes, dtype), axes)
+
+    return Entry(op, lambda x, axis, dtype: _of_reals(op, body, x, axis, True, dtype, of_integers))
 
 
 REDUCTIONS.update(logsumexp=quotient_type, softmax=quotient_type, log_softmax=quotient_type)
 _logsumexp_entry = Entry("logsumexp", _any_logsumexp)
-_softmax_entry = Entry("softmax", lambda x, axis, dtype: _of_reals("softmax", _softmax, x, axis, True, dtype))
-_log_entry = Entry("log_softmax", lambda x, axis, dtype: _of_reals("log_softmax", _log_softmax, x, axis, True, dtype))
+_softmax_entry, _log_entry = _keeping_shape("softmax", _softmax), _keeping_shape("log_softmax", _log_softmax)
 
 
 @builtin(1)

@@ -142,6 +142,11 @@ def _reductions() -> Iterator[Case]:
     edges = np.array([[-np.inf] * 40, [np.inf, 1] * 20, [np.nan, 0] * 20, [0, *[-45] * 39], [-1e9] * 40], np.float32)
     for name in ("logsumexp", "softmax", "log_softmax", "max", "argmax"):
         yield _checked(f"{name} at the edges", FLOAT32, OPS[name], lambda: [edges], axis=1, checks=())
+    steps = np.tile([1.0, 2, 4, 7], (3, 10))
+    for kind, rows in ("tiny", steps * 1e-25), ("huge", steps * 4e37), ("offset", steps + 1e7):
+        given = functools.partial(list, [rows.astype(np.float32)])
+        for name in ("mean", "var", "std", "norm"):
+            yield _checked(f"{name} of {kind} values", FLOAT32, OPS[name], given, axis=1, checks=())
 
 
 def _indexed(dtype: DType, places: int, count: int, row: tuple[int, ...]) -> list[Any]:
