@@ -6,6 +6,7 @@ import functools
 import inspect
 import os
 import sys
+import threading
 import tracemalloc
 import types
 
@@ -237,6 +238,19 @@ def _escapes():
     plain, slotted, module = Plain(), Slotted(), types.ModuleType("module")
     cell, listed, mapping, queue, objects = 0, [1], {"a": {}}, collections.deque([1], 1), np.zeros(1, object)
 
+    local, many = threading.local(), [Slotted() for _ in range(1000)]
+
+    empty = types.SimpleNamespace()
+
+    def to_namespace(x):
+        empty.value = x
+
+    def to_thread(x):
+        local.value = x
+
+    def to_one_of_many(x):
+        many[700].value = x
+
     def to_cell(x):
         nonlocal cell
         cell = x
@@ -269,11 +283,14 @@ def _escapes():
 
     def state():
         simple = cell, LAST, Plain.shared, slotted.value, listed, mapping, queue, objects, to_default.__kwdefaults__
-        return repr((simple, vars(plain), list(vars(module)), vars(to_function)))
+        return repr((simple, vars(plain), list(vars(module)), vars(to_function), vars(local), many, empty))
 
     return state, {
         "self.ema =": plain.update,
         "0.9 * self.ema": through_helpers,
+        "empty.value": to_namespace,
+        "local.value": to_thread,
+        "many[700]": to_one_of_many,
         "LAST = x": _to_global,
         "cell = x": to_cell,
         "Plain.shared = x": to_class,
@@ -388,6 +405,10 @@ def test_the_type_of_a_traced_array_is_refused(function):
     message, line = refused(function, X)
     assert "isinstance" in message and "type" in line
     assert sys.gettrace() is tracer
+
+
+def test_the_type_of_a_number_that_is_differentiated_is_refused():
+    assert "isinstance" in refused(ow.grad(lambda p: p * 2 if type(p) is float else p), 3.0)[0]
 
 
 def test_types_of_numbers_and_attributes_are_right():

@@ -262,7 +262,9 @@ PURE = {
     ),
     "special functions": lambda x: x * scipy.special.comb(5, 2) * scipy.special.factorial(3),
     "polynomials": lambda x: x * np.polynomial.legendre.leggauss(20)[1] * np.polyval([1, 2], 3),
-    "types": lambda x: x.astype(np.float32) + np.float32(1) + np.finfo(x.dtype).eps + LIMITS.tiny + np.r_[0:20],
+    "types": lambda x: (
+        x.astype(np.float32) + np.float32(1) + np.finfo(x.dtype).eps + LIMITS.tiny * sys.float_info.dig + np.r_[0:20]
+    ),
     "the standard library": lambda x: functools.reduce(operator.mul, itertools.repeat(x, 2)) * math.gamma(2.5),
     "builtins": lambda x: sum(x * n for n, _ in enumerate(zip(range(2), sorted({3, 4}), strict=True))) * max(1, len(x)),
     "containers": lambda x: (
@@ -310,6 +312,31 @@ class Counted:
         self.number = Counted.made
 
 
+class Noisy:
+    def __str__(self):
+        return str(random.random())
+
+
+class Drawing:
+    def draw(self):
+        return random.random()
+
+    @property
+    def number(self):
+        return self.draw()
+
+
+class Heir(Drawing):
+    def draw(self):
+        return super().draw()
+
+
+def _matches(x):
+    match Drawing():
+        case Drawing(number=number):
+            return x + number
+
+
 lazy = types.ModuleType("lazy")
 lazy.__getattr__ = lambda name: random.random()
 CHANGING = {
@@ -329,6 +356,9 @@ CHANGING = {
     "the system": lambda x: x + int.from_bytes(os.urandom(6), "big"),
     "an iterator": _counting(),
     "a generator": _generating(),
+    "a special method": lambda x: x + float(str(Noisy())),
+    "a base class": lambda x: x + Heir().draw(),
+    "a pattern": _matches,
     "a class": lambda x: x + Counted().number,
 }
 
@@ -418,6 +448,18 @@ def test_a_patched_library_is_followed(monkeypatch):
         found = [f(X) for f in (*functions, constant, builtin)]
     assert_array_equal(found, [3 * X] * 4)
     assert_array_equal(functions[0](X), 2 * X)
+
+
+def test_an_object_that_answers_to_any_name_is_only_called():
+    class Doubling:
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+        def __call__(self, x):
+            return 2 * x
+
+    double = Doubling()
+    assert_array_equal(ow.op(lambda x: double(x))(X), 2 * X)
 
 
 def test_classes_are_watched():

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from numpy.testing import assert_array_equal
 from test_side_effects import refused
-from test_staleness import is_traced_again
+from test_staleness import is_traced_again, paused
 
 import opwright as ow
 from opwright.transforms.captures import Captures
@@ -118,6 +118,22 @@ def test_a_rule_that_draws_random_numbers_draws_them_for_each_backward_pass():
     x = X.clone().requires_grad_()
     y = f(x).sum()
     assert len({torch.autograd.grad(y, x, retain_graph=True)[0][0].item() for _ in range(4)}) == 4
+
+
+def test_a_backward_plan_that_is_made_during_a_change_is_not_kept(monkeypatch):
+    slope = 2.0
+    f = ow.op(lambda x: x + 1)
+    f.vjp(lambda primals, result, cotangent: cotangent * slope)
+
+    def gradient():
+        x = X.clone().requires_grad_()
+        return torch.autograd.grad(f(x).sum(), x)[0]
+
+    gradient()  # only the second backward pass makes a plan of its own
+    with paused(monkeypatch, vars(ow.autograd.differentiate), "pull_back", gradient):
+        slope = 7.0
+    slope = 2.0
+    assert_array_equal(gradient(), 2)
 
 
 def _uses_twice(c, change):

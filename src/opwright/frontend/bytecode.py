@@ -164,6 +164,9 @@ class Decompiled:
 
     def _compute(self, step: dis.Instruction, effect: int) -> None:
         parts = self._pop(max(1 - effect, 0 if step.opname.startswith("BUILD_") else 1))
+        if step.opname == "MATCH_CLASS":  # as in `case Point(x=0)`
+            for name in parts[-1].name or ():
+                self._new("attribute", name, Expression("other"))
         kind = "new" if step.opname.startswith(_COMPUTED) else "other"
         if step.opname in ("BINARY_SUBSCR", "BINARY_SLICE"):
             kind = "item"

@@ -124,7 +124,7 @@ class Escapes:
 
     def __init__(self, reach: Reach) -> None:
         self._reach = reach
-        stores = any(usage.stores for usage in reach.functions.values())
+        stores = reach.stores
         holders = reach.holders if stores or reach.runs_other_code else []
         # A large container is worth copying only if the user's own code changes something.
         self._snapshot = Snapshot(h for h in holders if stores or not isinstance(h[0], CONTAINERS) or len(h[0]) <= MANY)

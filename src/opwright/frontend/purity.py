@@ -57,6 +57,8 @@ _MODULES: dict[str, dict[str, Collection[str] | _AllBut]] = {
         "numpy.lib.stride_tricks": _names("as_strided"),
         "numpy.lib.array_utils": _names("normalize_axis_index normalize_axis_tuple"),
         "numpy.dtypes": _AllBut(),
+        "numpy.ma": _AllBut(_names("test")),
+        "numpy.testing": _names("assert_equal assert_array_equal assert_allclose assert_array_less"),
         **{
             f"numpy.polynomial.{basis}": _AllBut()
             for basis in ("polynomial", "chebyshev", "legendre", "laguerre", "hermite", "hermite_e")
@@ -123,8 +125,7 @@ _CONSTANTS = {
 }
 # Ours are pure, other than those that look at the machine and those that are written as a user's code is.
 _NOT_OPS = tuple(
-    f"opwright.{name}"
-    for name in _names("control placement registration transforms.explain cache cli runtime bench testing recipes")
+    f"opwright.{name}" for name in _names("control placement registration cache cli runtime bench testing recipes")
 )
 
 
@@ -166,7 +167,8 @@ def _takes_a_seed(function: Any) -> bool:
 
 def is_pure(thing: Any) -> bool:
     """PyTorch's operators count, though they are pure only where the tracer sees what they do; see `torch_use.py`."""
-    kind, name, package = type(thing), getattr(thing, "__name__", None), package_of(thing)
+    kind, package = type(thing), package_of(thing)
+    name = getattr(thing, "__name__", None) if kind is np.ufunc or package in (*_MODULES, "opwright") else None
     if not isinstance(name, str):
         return False
     if kind is np.ufunc:

@@ -7,6 +7,7 @@ import functools
 import inspect
 import itertools
 import sys
+import threading
 import types
 from collections.abc import Iterable, Mapping
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
@@ -20,7 +21,8 @@ from opwright.frontend.usage import MAKERS, Missing, Usage, Writes, cells_of, co
 from opwright.graph.refusals import TraceError, refusal
 from opwright.graph.traced import Traced
 
-MANY = 256  # items. Of a container with more, only so many are followed.
+MANY = 256  # items. Of a container with more, only so many are followed, unless the code assigns to something.
+_MOST_ITEMS = 4096  # and then so many, since the search is made for each trace
 ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, range, type(...)])
 CONTAINERS = (dict, list, set, collections.deque)
 _PLAIN_CONTAINERS = frozenset([*CONTAINERS, collections.OrderedDict])
@@ -69,23 +71,27 @@ class Reach:
         self.writes = Writes.NONE
         self.holders: list[tuple[Any, str]] = []  # what can be changed, and the name by which it was found
         self.functions: dict[FunctionType, Usage] = {}
-        self.runs_other_code = False
+        self.stores = self.runs_other_code = False  # whether the user's code changes any object, and whether other may
         self.cached: list[Any] = []  # functions under `functools.cache`
         self.seen: dict[int, Any] = {}
         self._package = package_of(inspect.unwrap(function))  # which is the user's even if it is installed
         self._arrays: list[Any] = []
+        self._long: list[tuple[Iterable[Any], str]] = []
         self._classes: set[type] = set()
         self._names: set[str] = set()
         self._follows_any_name = False
         self._namespaces: list[Mapping[str, Any]] = []
         self._fewest_inputs = sys.maxsize  # of a ufunc that is passed around, and so may be called under any name
-        self._pending: list[tuple[Any, str]] = [(thing, "") for thing in (*others, function)]
+        self._pending: list[tuple[Any, str]] = []
+        self._add_all((*others, function), "", len(others) + 1)
         while self._pending:
             while self._pending:
                 self._visit(*self._pending.pop())
             for space in self._namespaces:
                 for name in list(space) if self._follows_any_name else self._names.intersection(space):
                     self._add(space.get(name), name)
+            while self._long and self.stores:
+                self._add_all(*self._long.pop(), _MOST_ITEMS)
         is_mistaken = self.writes and any(function.__name__ in MAKERS for function in self.functions)  # for NumPy's
         if is_mistaken or any(usage.most_arguments > self._fewest_inputs for usage in self.functions.values()):
             self.writes = Writes.ANY
@@ -115,13 +121,16 @@ class Reach:
 
     def _add(self, thing: Any, name: str) -> None:
         kind = type(thing)
+        if kind in ATOMS or id(thing) in self.seen or thing is Missing or issubclass(kind, Traced):
+            return
         if kind in _PLAIN_CONTAINERS and not thing:  # each of PyTorch's modules has a dozen of these
+            self.seen[id(thing)] = thing
             self.holders.append((thing, name))
-        elif kind not in ATOMS and id(thing) not in self.seen:
+        else:
             self._pending.append((thing, name))
 
-    def _add_all(self, things: Iterable[Any], name: str) -> None:
-        for thing in list(itertools.islice(things, MANY)):
+    def _add_all(self, things: Iterable[Any], name: str, most: int = MANY) -> None:
+        for thing in list(itertools.islice(things, most)):
             self._add(thing, name)
 
     def _is_users(self, thing: Any) -> bool:
@@ -130,13 +139,16 @@ class Reach:
 
     def _visit(self, thing: Any, name: str) -> None:
         kind = type(thing)
-        if id(thing) in self.seen or thing is Missing or issubclass(kind, Traced):
+        if id(thing) in self.seen:
             return
         self.seen[id(thing)] = thing
         if issubclass(kind, (*CONTAINERS, tuple, frozenset)):
             if issubclass(kind, CONTAINERS):
                 self.holders.append((thing, name))
-            self._add_all(thing.values() if issubclass(kind, dict) else thing, name)
+            items = thing.values() if issubclass(kind, dict) else thing
+            self._add_all(items, name)
+            if len(thing) > MANY:
+                self._long.append((items, name))
             if kind.__module__ not in ("builtins", "collections"):
                 self._visit_instance(thing, name)
         elif kind is FunctionType:
@@ -206,7 +218,8 @@ class Reach:
 
     def _visit_instance(self, thing: Any, name: str) -> None:
         kind = type(thing)
-        if package_of(kind) in _CLOSED:
+        is_local = issubclass(kind, threading.local)
+        if package_of(kind) in _CLOSED and not is_local:
             return
         self._visit_class(kind, name)
         if kind.__module__ == "builtins" and hasattr(kind, "__next__"):  # a generator, whose code we do not see
@@ -215,10 +228,12 @@ class Reach:
             self.holders.append((thing, name))
             for slot in slots:
                 self._add(slot_value(slot, thing), slot.__name__)
-        space = vars(thing) if kind.__dictoffset__ else {}
+        if not (kind.__dictoffset__ or is_local):
+            return
+        space = vars(thing)
         if all(base is object or self._is_users(base) for base in kind.__mro__):
             self._add_namespace(space, name)
-        elif space:  # a library's methods may use any of its attributes
+        else:  # a library's methods may use any of its attributes
             self.runs_other_code = True
             self.holders.append((space, name))
             for key, value in list(space.items()):
@@ -231,6 +246,7 @@ class Reach:
         self.holders += [(cell, name) for name, cell in cells_of(function).items()]
         usage = self.functions[function] = usage_of(function.__code__)
         self.writes = max(self.writes, usage.writes)
+        self.stores |= bool(usage.stores)
         self._names |= usage.names
         self._add_namespace(vars(function), function.__name__)
         self._add_all((*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()), "")

@@ -15,7 +15,7 @@ from opwright.frontend.bytecode import Expression
 from opwright.frontend.escapes import holds_traced
 from opwright.frontend.numbers import TracedNumber, exact_value
 from opwright.graph import context
-from opwright.graph.refusals import refusal
+from opwright.graph.refusals import TraceError, refusal
 from opwright.graph.traced import Traced
 
 _ARE_CONCRETE = ("len", "int", "float", "bool", "str", "tuple", "list", "isinstance")  # whatever they are given
@@ -55,8 +55,9 @@ def _check(frame: FrameType, given: Sequence[Expression] | None) -> None:
     if given is None:
         is_fooled = holds_traced(variables.values())
     elif len(given) == 1 and given[0].kind == "local" and type(variables.get(given[0].name)) is TracedNumber:
-        variables[given[0].name] = exact_value(variables[given[0].name].node)  # the plan is then for this value alone
-        is_fooled = False
+        with contextlib.suppress(TraceError):  # it has no value of its own if it is being differentiated
+            variables[given[0].name] = exact_value(variables[given[0].name].node)  # the plan is for this value alone
+        is_fooled = isinstance(variables[given[0].name], Traced)
     else:
         is_called = not any(each.kind == "global" and each.name == "type" for each in given)  # unlike `map(type, xs)`
         is_fooled = any(_may_be_traced(each, frame, is_called) for each in given)

@@ -30,10 +30,9 @@ _HAS_VERSIONS = sys.version_info < (3, 14)
 _LISTING = {"numpy", "scipy", "opwright"}  # `dir` gives the names that they load lazily
 _OP_FIELDS = {"jvp", "vjp", "opwright"}  # its record stands for these
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
+_GENERATORS = ("collections", "namedtuple_", "enum", "dataclasses", "reprlib")  # they write methods for other classes
 _METHODS = (FunctionType, staticmethod, classmethod, property)
 _FIELDS = ("member_descriptor", "getset_descriptor", "_tuplegetter")  # they only read a part of an instance
-# Python calls these for its own ends, and those that dataclasses write look at the thread.
-_UNUSED_METHODS = {"__repr__", "__hash__", "__getstate__", "__setstate__", "__replace__", "__init_subclass__"}
 # What the libraries' decorators return. Each is as pure as what it closes over.
 _DECORATED = {"context_decorator.<locals>.decorate_context", "contextmanager.<locals>.helper"}
 
@@ -136,14 +135,16 @@ class Captures:
 
     def _class_attribute(self, kind: type, name: str) -> Any:
         self._visit(kind)
-        base = next((base for base in kind.__mro__ if name in vars(base)), None)
-        if base is None or (issubclass(kind, enum.Enum) and name in kind.__members__):
-            return Missing if base is None else getattr(kind, name)
-        if base not in _library_bases(kind):
-            return vars(base)[name]  # `_visit_class` has watched them all
-        member = self._watch(_members(base), name)
-        function = getattr(member, "__func__", member)
-        return function if type(function) is FunctionType and package_of(function) != package_of(base) else Missing
+        if issubclass(kind, enum.Enum) and name in kind.__members__:
+            return getattr(kind, name)
+        library, found = _library_bases(kind), []
+        for base in [base for base in kind.__mro__ if name in vars(base)]:
+            member = self._watch(_members(base), name) if base in library else vars(base)[name]
+            function = getattr(member, "__func__", member)
+            if base not in library or (type(function) is FunctionType and package_of(function) != package_of(base)):
+                found.append(member)  # the user's own, or one that has been patched in
+        self._visit(tuple(found[1:]))  # `super` leads to these
+        return found[0] if found else Missing
 
     def _visit(self, thing: Any) -> None:
         if thing is Missing or id(thing) in self._seen:
@@ -157,7 +158,7 @@ class Captures:
         elif issubclass(kind, tuple | frozenset):
             for item in thing:
                 self._visit(item)
-            self._visit(kind)
+            self._visit(Missing if home_of(kind) == "sys" else kind)  # as for `sys.float_info`
             _require(not hasattr(thing, "__dict__"))
         elif kind in (list, dict, SimpleNamespace):
             container = vars(thing) if kind is SimpleNamespace else thing
@@ -222,12 +223,7 @@ class Captures:
             for name, member in _members(base).copy().items():
                 # Python calls the special methods, and a library those that override its own, such as `forward`.
                 is_called = name.startswith("__") or any(hasattr(other, name) for other in library)
-                if (
-                    is_called
-                    and isinstance(member, _METHODS)
-                    and name not in _UNUSED_METHODS
-                    and not _is_generated(member)
-                ):
+                if is_called and isinstance(member, _METHODS) and not _is_generated(member):
                     self._visit(member)
 
     def _visit_function(self, function: FunctionType) -> None:
@@ -306,9 +302,12 @@ def _has_attribute(thing: Any, name: str) -> bool:
 
 
 def _is_generated(member: Any) -> bool:
-    """Whether it is a method that the standard library gives every named tuple or enumeration."""
+    """Whether it is a method that the standard library gives a named tuple, an enumeration or a dataclass."""
     function = getattr(member, "__func__", member)
-    return type(function) is FunctionType and home_of(function).startswith(("collections", "namedtuple_", "enum"))
+    if type(function) is not FunctionType:
+        return False
+    is_for_dataclass = function.__name__ == "__hash__" and function.__code__.co_filename == "<string>"
+    return is_for_dataclass or home_of(function).startswith(_GENERATORS)
 
 
 def _is_plain(kind: type) -> bool:
