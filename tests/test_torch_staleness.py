@@ -1,5 +1,7 @@
 """Staleness and side effects, where a function uses PyTorch or Paddle."""
 
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -202,3 +204,15 @@ def test_paddle():
         _uses_twice(paddle.ones([LARGE]), lambda c: c.scale_(2.0))(paddle.ones([LARGE]))
     assert Captures(lambda x: (paddle.no_grad(), x.astype(paddle.float64), paddle.is_tensor(x))).is_fixed
     assert not Captures(lambda x: x + paddle.rand([2])).is_fixed
+
+
+def test_an_op_with_a_closure_compiles_while_other_threads_exist():
+    factor, done = 2.0, threading.Event()
+    f = ow.op(lambda x: x * np.full(2, factor, np.float32))
+    thread = threading.Thread(target=done.wait)
+    thread.start()
+    try:
+        assert_array_equal(torch.compile(lambda x: f(x), backend="aot_eager")(X), 2 * X)
+    finally:
+        done.set()
+        thread.join()

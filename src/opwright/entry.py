@@ -234,7 +234,7 @@ class Entry:
             if is_flat and description:
                 request.flatten(_FLAT_EXAMPLE)
             fixed = _copied(static) if spelling else static  # a rule may look at a list long after this call
-            recording = self._record(
+            recording, is_current = self._record(
                 request,
                 lambda *nodes: self._applied(
                     [as_node(baked[i]) if i in baked else n for i, n in enumerate(nodes)], fixed
@@ -246,7 +246,7 @@ class Entry:
                     kept, None, spelling, static, Request(self.name, request.host, out, request.accumulate, operands)
                 )
             defers_plan, self._defers_plan = self._defers_plan, False
-            if not description or not recording.is_repeatable or defers_plan:
+            if not description or not (recording.is_repeatable and is_current) or defers_plan:
                 return self._run_once(kept, request, recording)
             if request.needs_gradient:
                 plan = _recorded(kept, request, recording, self._shared_plan(request, recording))
@@ -264,17 +264,22 @@ class Entry:
         return plan(static, out, request.accumulate, *operands)
 
     @staticmethod
-    def _record(request: Request, function: Callable[..., Any], dependencies: Dependencies | None) -> Recording:
-        """A change during the trace may be undone later, or have been already, and the guards would then hold."""
+    def _record(
+        request: Request, function: Callable[..., Any], dependencies: Dependencies | None
+    ) -> tuple[Recording, bool]:
+        """The trace, and whether it read the values that the guards expect.
+
+        A change during the trace may be undone later, or have been undone already, and the guards would then hold.
+        """
         if not dependencies:
-            return request.record(function)
+            return request.record(function), True
         is_in_doubt = dependencies.witness()
         was_unchanged = dependencies.is_unchanged()
         recording = request.record(function)
-        recording.is_repeatable &= was_unchanged and dependencies.is_unchanged()
-        if recording.is_repeatable and is_in_doubt():
-            recording.is_repeatable = request.is_repeated(function, recording) and dependencies.is_unchanged()
-        return recording
+        is_current = was_unchanged and dependencies.is_unchanged()
+        if is_current and recording.is_repeatable and is_in_doubt():
+            is_current = request.is_repeated(function, recording) and dependencies.is_unchanged()
+        return recording, is_current
 
     def _exchange(self, host: Any) -> Any:
         return getattr(host, "exchange", None)

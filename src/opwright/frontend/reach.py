@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import inspect
 import itertools
 import sys
 import threading
@@ -71,10 +70,11 @@ class Reach:
         self.writes = Writes.NONE
         self.holders: list[tuple[Any, str]] = []  # what can be changed, and the name by which it was found
         self.functions: dict[FunctionType, Usage] = {}
-        self.stores = self.runs_other_code = False  # whether the user's code changes any object, and whether other may
+        self.stores = False  # whether the user's code changes any object
+        self.runs_other_code = False  # which may change one too
         self.cached: list[Any] = []  # functions under `functools.cache`
         self.seen: dict[int, Any] = {}
-        self._package = package_of(inspect.unwrap(function))  # which is the user's even if it is installed
+        self._packages = {package_of(function)}  # of the function and of ops, which are the user's even if installed
         self._arrays: list[Any] = []
         self._long: list[tuple[Iterable[Any], str]] = []
         self._classes: set[type] = set()
@@ -135,7 +135,7 @@ class Reach:
 
     def _is_users(self, thing: Any) -> bool:
         package = thing.__name__.partition(".")[0] if isinstance(thing, ModuleType) else package_of(thing)
-        return not _is_installed(package) or (package == self._package and package not in _HARMLESS)
+        return not _is_installed(package) or (package in self._packages and package not in _HARMLESS)
 
     def _visit(self, thing: Any, name: str) -> None:
         kind = type(thing)
@@ -258,6 +258,7 @@ class Reach:
     def _visit_library_function(self, function: FunctionType) -> None:
         """It may be an op, or a decorator's wrapper around the user's function."""
         record = vars(function).get("opwright")
+        self._packages.update(map(package_of, record.sources if record else ()))
         self._add_all(record.sources if record else map(contents, function.__closure__ or ()), "")
         self._note_callable(function)
         if package_of(function) not in _HARMLESS and not home_of(function).startswith("scipy.special"):

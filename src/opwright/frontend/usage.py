@@ -57,11 +57,11 @@ _BEFORE_OUT = {
     **dict.fromkeys(("sum", "prod", "mean", "std", "var", "cumsum", "cumprod", "clip", "take", "compress"), 3),
     **dict.fromkeys(("nansum", "nanprod", "nanmean", "nanstd", "nanvar", "reduce", "accumulate", "quantile"), 3),
 }
-# Their results never share memory with their arguments.
+# Their results never share memory with their arguments, as that of `.conj()` may.
 MAKERS = {
     "zeros", "ones", "empty", "full", "zeros_like", "ones_like", "empty_like", "full_like", "eye", "arange", "linspace",
     "copy", "clone", "where", "sum", "mean", "dot", "list", "dict", "len", "float", "int", "relu", "softmax",
-    *[name for name, member in vars(np).items() if isinstance(member, np.ufunc)],
+    *[name for name, member in vars(np).items() if isinstance(member, np.ufunc) and "conj" not in name],
 }  # fmt: skip
 
 
