@@ -130,7 +130,7 @@ class TracedNdarray(TracedArray):
         return boxed(node, [self], is_scalar, None if is_copy else self.variable)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
-        return np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]
+        return self._stand_in().__array_namespace__(api_version=api_version)
 
     @property
     def itemsize(self) -> int:
@@ -142,7 +142,8 @@ class TracedNdarray(TracedArray):
 
     @property
     def device(self) -> str:
-        return destination.get().backend
+        backend = destination.get().backend
+        return str(self._stand_in().device) if self._is_scalar and backend == "cpu" else backend
 
     def __getattr__(self, name: str) -> Any:
         member = None if name.startswith("_") else getattr(np.ndarray, name, None)

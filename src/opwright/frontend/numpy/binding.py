@@ -21,21 +21,27 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from opwright import dtypes
 from opwright.dtypes import DType
-from opwright.frontend.arrays import OTHER_OPS, TracedArray
-from opwright.frontend.numbers import TracedList, TracedNumber, exact_value
+from opwright.frontend.arrays import OTHER_OPS, refuse_number
+from opwright.frontend.numbers import TracedNumber
 from opwright.frontend.numpy.arrays import boxed
-from opwright.frontend.numpy.operands import Unhandled, our_type, strong, weak
-from opwright.graph import traced, trees
+from opwright.frontend.numpy.operands import (
+    Unhandled,
+    concrete,
+    our_type,
+    read_type,
+    require_traced_target,
+    strong,
+    weak,
+)
+from opwright.graph import context, numbers, trees
 from opwright.graph.elementwise import cast
 from opwright.graph.node import Node, Shape
-from opwright.graph.refusals import TraceError, refuse
+from opwright.graph.refusals import TraceError
 from opwright.graph.traced import Traced, Variable
 from opwright.request import NUMBERS
 
@@ -48,15 +54,17 @@ _OUT = object()  # among the arguments for the real function
 _Implementation = TypeVar("_Implementation", bound=Callable[..., Any])
 
 
-@dataclass(eq=False)
 class Rule:
     """How one function, method or property is traced."""
 
-    implementation: Callable[..., Any]
-    model: Any  # the function whose signature the call is bound to
-    views: bool = False  # whether a result that only rearranges an operand may share its memory
-    exact: bool = False  # whether the real function needs the real shapes, and takes no time on them
-    fill: int = 0  # the value of each element of a stand-in
+    def __init__(
+        self, implementation: Callable[..., Any], model: Any, views: bool = False, exact: bool = False, fill: int = 0
+    ) -> None:
+        self.implementation = implementation
+        self.model = model  # the function whose signature the call is bound to
+        self.views = views  # whether a result that only rearranges an operand may share its memory
+        self.exact = exact  # whether the real function needs the real shapes, and takes no time on them
+        self.fill = fill  # the value of each element of a stand-in
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -86,9 +94,16 @@ class Rule:
         found |= {name: written.get(name, "Any") for name in ours[len(self.leading) :]}
         return {name: annotation.removesuffix(" | None") for name, annotation in found.items()}
 
+    @functools.cached_property
+    def defaults(self) -> dict[str, Any]:
+        return {name: p.default for name, p in self.signature.parameters.items() if name not in self.leading}
+
     def is_default(self, name: str, value: Any) -> bool:
-        default = getattr(self.signature.parameters.get(name), "default", inspect.Parameter.empty)
+        default = self.defaults.get(name, inspect.Parameter.empty)
         return value is default or (type(value) is type(default) and value == default)
+
+    def apply(self, function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        return Call(function, self, args, options).result()
 
 
 FUNCTIONS: dict[Any, Rule] = {}
@@ -137,37 +152,18 @@ class _Result(NamedTuple):
     """What the real function gave in one place of its result."""
 
     dtype: DType
-    is_scalar: bool
+    kind: type
     operand: int | None  # the position of the operand that it is, if it was handed back
 
 
-def concrete(value: Any) -> Any:
-    """With the value of each traced number in place of it."""
-    if type(value) is TracedNumber:
-        return exact_value(value.node)
-    if type(value) is TracedList:
-        return [concrete(item) for item in value]
-    if isinstance(value, Traced):
-        raise Unhandled("with a traced array for a parameter that is fixed while tracing", "pass a Python value")
-    return type(value)(map(concrete, value)) if type(value) in (tuple, list) else value
-
-
-def read_type(value: Any) -> DType:
-    """Another library's types are understood too, since its arrays may be traced as NumPy's."""
-    try:
-        found = np.dtype(value)
-    except TypeError:
-        return dtypes.parse("dtype", value)
-    return our_type(found)
-
-
-def _spelling(value: Any) -> tuple[Any, ...]:
+def _spelling(value: Any) -> Any:
     """Equal only for arguments that behave alike, which 1, 1.0 and True do not."""
-    if type(value) in (tuple, list):
-        return type(value), *map(_spelling, value)
-    if type(value) is np.ndarray:
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind, *map(_spelling, value)
+    if kind is np.ndarray:
         return value.shape, value.dtype, value.tobytes()
-    return type(value), (value if isinstance(value, Hashable) else repr(value))
+    return kind, (value if getattr(kind, "__hash__", None) else repr(value))
 
 
 _answers: dict[Hashable, tuple[trees.Structure, list[_Result]]] = {}
@@ -203,7 +199,7 @@ class Call:
     def _read(self, name: str, value: Any) -> Any:
         """Keeps the argument for the implementation, and returns the one for the real function."""
         annotation = self.rule.taken.get(name)
-        if self.rule.is_default(name, value) and name not in self.rule.leading:
+        if self.rule.is_default(name, value):
             return value
         if name == "out":
             self.out = value
@@ -253,14 +249,14 @@ class Call:
         return structure, [
             _Result(
                 our_type(np.asarray(leaf).dtype),
-                type(leaf) is not np.ndarray,
+                type(leaf),
                 next((position for position, given in enumerate(made) if given is leaf), None),
             )
             for leaf in leaves
         ]
 
     def _answer(self, with_out: bool) -> tuple[trees.Structure, list[_Result]]:
-        key = self.function, with_out, _spelling(self.args), *self.options, _spelling(list(self.options.values()))
+        key = self.function, with_out, *self.options, *map(_spelling, [*self.args, *self.options.values()])
         if (answer := _answers.get(key)) is None:
             with contextlib.suppress(Exception):  # the error may be due to the small shapes, and would quote them
                 answer = None if self.rule.exact else self._ask(True, with_out)
@@ -300,23 +296,33 @@ class Call:
         require_traced_target(self.out)
         if (self.out.node.shape, self.out.node.dtype) != (result.shape, result.dtype):
             raise Unhandled(f"with an out that is not {result.dtype} of shape {result.shape}", "use the result instead")
-        is_scalar = self._answer(with_out=True)[1][0].is_scalar
+        is_scalar = self._answer(with_out=True)[1][0].kind is not np.ndarray
         self.out.write("out", result)
         return boxed(result, things, True) if is_scalar else self.out
 
     def result(self) -> Any:
         structure, expected = self._answer(with_out=False)
-        nodes = trees.flatten(self._computed(expected[0].dtype))[0] if expected else []
+        found = self._computed(expected[0].dtype) if expected else []
+        nodes = [found] if type(found) is Node else found
         things = [thing for thing, _ in self.operands]
         leaves = []
-        for node, (dtype, is_scalar, position) in zip(nodes, expected, strict=True):
+        for node, (dtype, kind, position) in zip(nodes, expected, strict=True):
             if self.out is not None:
                 leaves.append(self._written(cast(node, dtype), things))
             elif position is not None and self._is_unchanged(*self.operands[position], node):
                 leaves.append(things[position])
+            elif kind is int:
+                leaves.append(_count(node, self.operands[0][1].size))
             else:
-                leaves.append(boxed(cast(node, dtype), things, is_scalar, self._base(node)))
-        return trees.unflatten(structure, leaves)
+                leaves.append(boxed(cast(node, dtype), things, kind is not np.ndarray, self._base(node)))
+        return trees.unflatten(structure, leaves) if structure else leaves[0]
+
+
+def _count(node: Node, most: int) -> TracedNumber:
+    """Before NumPy 2.3, count_nonzero gives a Python integer, which takes its type from the arrays that it meets."""
+    number = numbers.as_number(+node, 0, lambda operands: refuse_number())
+    context.current().bounds[number] = 0, most
+    return TracedNumber(Variable(number))
 
 
 def _sources(node: Node) -> Iterator[Node]:
@@ -327,10 +333,3 @@ def _sources(node: Node) -> Iterator[Node]:
     while node.op in ("view", "reshape"):
         node = node.args[0]
         yield node
-
-
-def require_traced_target(out: Any) -> None:
-    if not traced.is_symbolic(out):
-        refuse("Writing a traced value into a concrete array", "write `a = a + b` instead of `a += b`")
-    if not isinstance(out, TracedArray) or isinstance(out, np.generic):
-        raise TypeError(f"out must be an array, but it is {out.__class__.__name__}")

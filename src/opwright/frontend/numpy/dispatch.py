@@ -14,8 +14,7 @@ from opwright.frontend.arrays import OTHER_OPS, TracedArray
 from opwright.frontend.numbers import TracedNumber
 from opwright.frontend.numpy import ufuncs
 from opwright.frontend.numpy.arrays import boxed
-from opwright.frontend.numpy.binding import FUNCTIONS, Call, Rule, concrete, read_type, require_traced_target
-from opwright.frontend.numpy.operands import Unhandled, strong, weak
+from opwright.frontend.numpy.operands import Unhandled, concrete, read_type, require_traced_target, strong, weak
 from opwright.graph import context, promotion, shapes, trees
 from opwright.graph.refusals import refuse
 from opwright.graph.traced import Traced
@@ -33,11 +32,12 @@ QUERIES = frozenset([np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj
 
 
 @functools.cache
-def functions() -> dict[Any, Rule]:
+def functions() -> dict[Any, Any]:
     """The table is filled on first use, which an op with only operators and ufuncs never comes to."""
     for topic in ("elementwise", "products", "rearranging", "reductions"):
         importlib.import_module(f"{__package__}.{topic}")
-    return FUNCTIONS
+    table: dict[Any, Any] = importlib.import_module(f"{__package__}.binding").FUNCTIONS
+    return table
 
 
 def _name(function: Any) -> str:
@@ -76,10 +76,18 @@ def _without_rule(function: Any, args: Sequence[Any], options: dict[str, Any], a
     refuse(_name(function), _ADVICE.get(function, advice))
 
 
+def _outer_keeps_numbers_weak() -> bool:
+    """Later versions of NumPy do."""
+    return bool(np.add.outer(np.int8(1), 1).dtype == np.int8)
+
+
 def _apply(ufunc: np.ufunc, inputs: Sequence[Any], options: dict[str, Any], is_outer: bool) -> Any:
-    nodes = list(map(strong if is_outer else weak, inputs))
-    if is_outer:
+    nodes = list(map(strong if is_outer and not _outer_keeps_numbers_weak() else weak, inputs))
+    if is_outer and nodes[0].ndim:
         nodes[0] = shapes.reshape(nodes[0], nodes[0].shape + (1,) * nodes[1].ndim)
+    if not options and ufunc.nout == 1:  # as for most operators
+        (result,) = ufuncs.computed(ufunc, nodes, (None,))
+        return boxed(result, inputs, not result.shape)
     outs: Sequence[Any] = options.get("out") or (None,) * ufunc.nout
     chosen: dict[str, Any] = {}
     mask = None
@@ -149,4 +157,4 @@ def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -
         return args[0].imag
     if rule is None or (function is np.where and len(args) == 1):
         return _without_rule(function, args, options)
-    return _by_numpys_rules(function, lambda: Call(function, rule, args, options).result())
+    return _by_numpys_rules(function, rule.apply, function, args, options)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import NoneType
 from typing import Any, NoReturn
 
 import numpy as np
 
 from opwright import dtypes
 from opwright.dtypes import DType
+from opwright.frontend.arrays import TracedArray
+from opwright.frontend.numbers import TracedList, TracedNumber, exact_value
 from opwright.frontend.operands import operand
 from opwright.graph import numbers, shapes, traced, trees
 from opwright.graph.elementwise import as_node, cast, fits, rounded
@@ -68,7 +71,35 @@ def converted(x: Node, dtype: DType) -> Node:
 
 def promoted(dtype: DType, nodes: Sequence[Node]) -> list[Node]:
     """Operands with which one of our ops computes in `dtype`. Numbers stay numbers wherever that gives the same."""
-    if all(x.number is not None for x in nodes):
+    kinds = [type(x.number) for x in nodes]
+    if NoneType not in kinds:
         return [cast(x, dtype) for x in nodes]
-    arrays = [x if x.number is not None else converted(x, dtype) for x in nodes]
-    return [x for x in numbers.settled(arrays) if x is not None]
+    arrays = [x if x.dtype is dtype or x.number is not None else converted(x, dtype) for x in nodes]
+    return [x for x in numbers.settled(arrays) if x is not None] if int in kinds and dtype.is_integer else arrays
+
+
+def concrete(value: Any) -> Any:
+    """With the value of each traced number in place of it."""
+    if type(value) is TracedNumber:
+        return exact_value(value.node)
+    if type(value) is TracedList:
+        return [concrete(item) for item in value]
+    if isinstance(value, traced.Traced):
+        raise Unhandled("with a traced array for a parameter that is fixed while tracing", "pass a Python value")
+    return type(value)(map(concrete, value)) if type(value) in (tuple, list) else value
+
+
+def read_type(value: Any) -> DType:
+    """Another library's types are understood too, since its arrays may be traced as NumPy's."""
+    try:
+        found = np.dtype(value)
+    except TypeError:
+        return dtypes.parse("dtype", value)
+    return our_type(found)
+
+
+def require_traced_target(out: Any) -> None:
+    if not traced.is_symbolic(out):
+        refuse("Writing a traced value into a concrete array", "write `a = a + b` instead of `a += b`")
+    if not isinstance(out, TracedArray) or isinstance(out, np.generic):
+        raise TypeError(f"out must be an array, but it is {out.__class__.__name__}")

@@ -127,7 +127,13 @@ def computed(
 ) -> list[Node]:
     """The results of a ufunc. Each of `targets` is what the array that takes a result holds now, or None."""
     kinds = (*map(_kind, nodes), *[None if target is None else target.dtype for target in targets])
-    loop = _loop(ufunc, kinds, dtype, casting)
+    try:
+        loop = _loop(ufunc, kinds, dtype, casting)
+    except TypeError:
+        if dtype is None or any(x.number is None for x in nodes) or any(target is not None for target in targets):
+            raise
+        check_options(ufunc, nodes, {"dtype": dtype.numpy, "casting": casting})  # NumPy 2.0 casts numbers freely
+        raise Unhandled(f"of Python numbers with dtype={dtype}", "convert the result with astype") from None
     if loop[0] is loop[len(nodes) - 1] and BOOL not in (loop[0], *kinds) and dtype is None:
         nodes = promoted(loop[0], nodes)
     else:
