@@ -254,7 +254,7 @@ def test_integers_that_the_result_type_cannot_hold(dtype, result):
 @pytest.mark.parametrize("name", ["var", "std"])
 def test_degrees_of_freedom(name):
     op, row = getattr(ow, name), np.float32([1e7, 1e7 + 1, 1e7 + 1])
-    for ddof in (1, 2.5, -1, np.int64(2)):
+    for ddof in (1, 2.5, -1, np.array(2)):
         value, slopes, _ = statistic(name, row, 1, float(ddof))
         found, pullback = ow.vjp(lambda x: op(x, ddof=ddof), row)  # noqa: B023
         assert_close(found, wide(value), np.float32)

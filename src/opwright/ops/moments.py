@@ -7,9 +7,8 @@ takes that unit for a constant.
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 from opwright.dtypes import BOOL, INT64, DType
 from opwright.entry import Entry, builtin
@@ -227,7 +226,7 @@ def _spread(op: str, of_elements: Callable[[Node, Axes, float], Node]) -> Entry:
         def of_integers(x: Node, axes: Axes, dtype: DType) -> Node:
             return body(wide_integers.less_first(x, axes, dtype), axes)
 
-        if not isinstance(ddof, numbers.Real):
+        if not isinstance(ddof, SupportsFloat):
             raise TypeError(f"{op}: ddof must be a real number, but it is {ddof!r}")
         return reduce(op, body, x, axis, keepdims, dtype, of_integers)
 
