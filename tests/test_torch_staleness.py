@@ -208,7 +208,7 @@ def test_paddle():
 
 def test_an_op_with_a_closure_compiles_while_other_threads_exist():
     factor, done = 2.0, threading.Event()
-    f = ow.op(lambda x: x * np.full(2, factor, np.float32))
+    f = ow.op(lambda x: x * np.full(2, factor, np.float32) * (c := torch.tensor([1.0, -1.0])) * c)
     thread = threading.Thread(target=done.wait)
     thread.start()
     try:

@@ -18,6 +18,7 @@ from opwright.hosts.host import Host
 from opwright.hosts.numpy import NUMPY
 
 _SMALL_BYTES = 1 << 18  # copying this much takes about a hundredth of the time of a trace
+_CHANGED = "Changing a tensor in place after it has been used", "change a copy, made with .clone()"
 _VERSIONS = {"torch": "_version", "paddle": "inplace_version"}  # the counters of writes that their autograd keeps
 
 
@@ -59,12 +60,14 @@ def _is_equal(a: Any, b: Any) -> bool:
     return bool((a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes()))
 
 
+def _is_compiling(host: Host) -> bool:
+    """While PyTorch compiles, its tensors cannot be read or copied."""
+    return getattr(host, "viewer", True) is None
+
+
 def are_equal(host: Host, a: Any, b: Any) -> bool:
-    """False too if their values cannot be read, as while PyTorch compiles."""
-    try:
-        return _is_equal(host.to_numpy(a), host.to_numpy(b))
-    except RuntimeError:
-        return False
+    """False too if that cannot be told."""
+    return not _is_compiling(host) and _is_equal(host.to_numpy(a), host.to_numpy(b))
 
 
 class Concrete:
@@ -80,7 +83,7 @@ class Concrete:
             return self._capture_numpy(thing)
         use, version = self._uses.get(id(thing)), self._version(thing)
         if use and use.copy is None and use.version != version:
-            refuse(*self._changed_after_use(use))
+            refuse(*_CHANGED)
         if use and (use.copy is None or (version is not None and version == use.version and self._holds(use))):
             return use.node
         return self._use(id(thing), thing, self._foreign_copy(thing, version), version)
@@ -122,19 +125,17 @@ class Concrete:
 
     def _foreign_copy(self, thing: Any, version: int | None) -> Any:
         host: Any = self._host
+        if host.destination.library == "jax" or _is_compiling(host):  # JAX's arrays never change
+            return None
         array = host.adopt(self._op, thing)
-        if host.destination.library == "jax" or host.requires_gradient(array) or host.needs_gradient(array):
-            return None  # JAX's arrays never change, and autograd must see the original
+        if host.requires_gradient(array) or host.needs_gradient(array):  # autograd must see the original
+            return None
         if version is not None:
             return array.clone() if host.describe(self._op, array).nbytes <= _SMALL_BYTES else None
         if not self._may_write(array):
             return None
         copy = getattr(array, "clone", None) or getattr(array, "copy", None)
         return copy() if copy else host.from_numpy(host.to_numpy(array).copy("C"))
-
-    def _changed_after_use(self, use: _Use) -> tuple[str, str]:
-        kind = "needs a gradient" if self._host.requires_gradient(use.original) else "is this large"
-        return f"Changing a tensor that {kind} in place, after it has been used,", "change a copy, made with .clone()"
 
     @contextlib.contextmanager
     def running(self, effects: Effects, operands: Sequence[Any]) -> Iterator[None]:
@@ -148,7 +149,7 @@ class Concrete:
             self.effects = None
         for use in self._uses.values():
             if use.copy is None and use.version is not None and use.version != self._version(use.original):
-                raise effects.refusal(*self._changed_after_use(use))
+                raise effects.refusal(*_CHANGED)
         is_counted = any(version is not None and version != self._version(operand) for operand, version in versions)
         if is_counted or not all(_is_equal(*pair) for pair in copies):
             raise effects.refusal("Changing an argument by way of another name", "pass a copy of it")

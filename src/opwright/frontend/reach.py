@@ -16,7 +16,18 @@ import numpy as np
 
 from opwright import hosts
 from opwright.frontend.purity import package_of
-from opwright.frontend.usage import MAKERS, Missing, Usage, Writes, cells_of, contents, home_of, is_writer, usage_of
+from opwright.frontend.usage import (
+    MAKERS,
+    Missing,
+    Usage,
+    Writes,
+    builtins_of,
+    cells_of,
+    contents,
+    home_of,
+    is_writer,
+    usage_of,
+)
 from opwright.graph.refusals import TraceError, refusal
 from opwright.graph.traced import Traced
 
@@ -270,7 +281,7 @@ class Reach:
             if read.scope == "free":
                 thing = contents(cells[read.name])
             else:
-                thing = function.__globals__.get(read.name, function.__builtins__.get(read.name))
+                thing = function.__globals__.get(read.name, builtins_of(function).get(read.name))
             name, attributes = read.name, list(read.attributes)
             while attributes and type(thing) is ModuleType and attributes[0] in vars(thing):
                 if self._is_users(thing):

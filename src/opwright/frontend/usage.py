@@ -80,6 +80,11 @@ def cells_of(function: FunctionType) -> dict[str, CellType]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
+def builtins_of(function: Any) -> dict[str, Any]:
+    found: dict[str, Any] = function.__builtins__
+    return found
+
+
 def home_of(thing: Any) -> str:
     """The module that defines a function or a class, whatever `functools.wraps` has made it claim."""
     found = thing.__globals__.get("__name__") if type(thing) is FunctionType else getattr(thing, "__module__", "")

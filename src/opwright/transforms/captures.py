@@ -20,7 +20,7 @@ from typing import Any
 
 from opwright.entry import is_immutable
 from opwright.frontend.purity import is_library_constant, is_pure, is_pure_attribute, package_of
-from opwright.frontend.usage import Missing, Read, cells_of, contents, home_of, usage_of
+from opwright.frontend.usage import Missing, Read, builtins_of, cells_of, contents, home_of, usage_of
 from opwright.runtime.native import runtime
 from opwright.runtime.words import DICTIONARY_VERSION, Guard
 from opwright.transforms.record import record_of
@@ -251,7 +251,7 @@ class Captures:
             if read.scope == "free":
                 found = self._guard(Guard.CELL, cells[read.name], contents(cells[read.name]))
             elif (found := self._watch(function.__globals__, read.name, True)) is Missing:
-                found = self._watch(function.__builtins__, read.name, True)  # a global may come to hide it
+                found = self._watch(builtins_of(function), read.name, True)  # a global may come to hide it
             self._follow(found, read)
 
     def _follow(self, thing: Any, read: Read) -> None:
