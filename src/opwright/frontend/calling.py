@@ -23,7 +23,7 @@ from opwright.graph.node import Node
 from opwright.graph.refusals import TraceError, is_users, package_of, refusal
 from opwright.request import is_bare
 
-_DIALECTS = {"numpy": "numpy.arrays", "jax": "numpy.arrays", "paddle": "numpy.arrays", "torch": "torch.dialect"}
+_DIALECTS = {"numpy": "numpy.arrays", "jax": "jax", "paddle": "paddle", "torch": "torch.dialect"}
 
 
 def _result_node(leaf: Any) -> Any:

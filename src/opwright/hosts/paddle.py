@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import paddle
+from paddle.base.layer_helper_base import LayerHelperBase as _Helper
 
 from opwright import dtypes
 from opwright.backends.vendor.library import PaddleLibrary
@@ -20,11 +21,16 @@ from opwright.hosts.viewed import ViewedHost
 from opwright.kernels.nest import Buffer
 from opwright.runtime.exchange import Exchange
 
-_exchange = Exchange(
+_probed = functools.partial(
+    Exchange,
     (paddle.Tensor, paddle.base.framework.EagerParamBase),
     [operator.attrgetter("stop_gradient")],
-    [paddle.is_grad_enabled],
+    [paddle.base.core._has_grad],  # `paddle.is_grad_enabled`, without a call to Python
 )
+_exchange = _probed()
+# Generated code tells settings apart by identity, and Paddle's name for its default type may be a new string.
+_FLOATING_NAMES = {dtype.name: dtype for dtype in dtypes.FLOATING}
+_function_exchange = _probed(settings=[lambda: _FLOATING_NAMES[_Helper._LayerHelperBase__dtype]])
 
 
 def _is_inexact(tensor: Any) -> bool:
@@ -61,7 +67,7 @@ class _Recorded(paddle.autograd.PyLayer):  # type: ignore[misc]
 
 
 class _Paddle(ForeignHost):
-    habit, exchange = promotion.TORCH, _exchange
+    habit, exchange, function_exchange = promotion.TORCH, _exchange, _function_exchange
 
     def __init__(self, place: Any, backend: str) -> None:
         self.place, self.name = place, f"{backend} (Paddle)"
@@ -84,6 +90,9 @@ class _Paddle(ForeignHost):
     def wrote(self, arrays: Sequence[Any], queue: Any) -> None:
         for array in arrays:
             array._bump_inplace_version()
+
+    def settings(self) -> Hashable:
+        return paddle.get_default_dtype(), paddle.is_grad_enabled()
 
     def needs_gradient(self, thing: Any) -> bool:
         return self.requires_gradient(thing) and paddle.is_grad_enabled()
