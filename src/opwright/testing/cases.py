@@ -144,7 +144,7 @@ def _reductions() -> Iterator[Case]:
         yield _checked(f"{name} at the edges", FLOAT32, OPS[name], lambda: [edges], axis=1, checks=())
     steps = np.tile([1.0, 2, 4, 7], (3, 10))
     for kind, rows in ("tiny", steps * 1e-25), ("huge", steps * 4e37), ("offset", steps + 1e7):
-        given = functools.partial(list, [rows.astype(np.float32)])
+        given: Callable[[], list[Any]] = functools.partial(list, [rows.astype(np.float32)])
         for name in ("mean", "var", "std", "norm"):
             yield _checked(f"{name} of {kind} values", FLOAT32, OPS[name], given, axis=1, checks=())
 
