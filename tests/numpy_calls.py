@@ -192,6 +192,8 @@ def _ufunc_call(random, ufunc, name, number):
     arguments = ["x", _pick(random, OPERANDS)][: ufunc.nin] if random.random() < 0.9 else ["p", "n"][: ufunc.nin]
     arguments = arguments[::-1] if random.random() < 0.3 else arguments
     keywords = UFUNC_KEYWORDS + ["axis", "axes", "keepdims"] * bool(ufunc.signature)
+    if name.startswith("scipy"):  # SciPy 1.17's own xlogy corrupts the heap when it is given a mask
+        keywords.remove("where")
     chosen = [keywords[number // 3 % len(keywords)]] if number % 3 == 2 else []
     chosen += {"where": ["out"], "casting": [_pick(random, ["out", "dtype"])]}.get("".join(chosen), [])
     return _with_out(name + "({})", arguments + [f"{k}={_pick(random, VALUES[k])}" for k in chosen])

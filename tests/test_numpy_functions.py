@@ -81,7 +81,7 @@ def test_every_other_function_is_refused_by_its_name():
     for function in others:
         message = refusal(lambda x: x.__array_function__(function, (), (x,), {}), X)  # noqa: B023
         assert message.startswith(("np.", "numpy")), message
-        assert f".{function.__name__} cannot be traced" in message
+        assert message.split()[0].rstrip(",").endswith(f".{function.__name__}")
 
 
 @pytest.mark.parametrize("module", [np, scipy.special])

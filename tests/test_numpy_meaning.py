@@ -47,11 +47,11 @@ def _write_to_a_row(x, n):
     [
         (lambda x, n: np.emath.sqrt(-x), "np.lib.scimath.sqrt ", "opwright ops"),
         (lambda x, n: np.frompyfunc(np.exp, 1, 1)(x), "The ufunc exp", "opwright ops"),
-        (lambda x, n: np.var(x, where=x > 1), "np.var with the parameter where", "leave it out"),
+        (lambda x, n: np.var(x, where=x > 1), "np.var with the parameter where", "without it"),
         (lambda x, n: np.linalg.norm(x, 2), "np.linalg.norm of a matrix", "outside"),
         (lambda x, n: np.roll(x, x.argmax()), "np.roll with a traced array", "Python value"),
         (lambda x, n: x.astype(object), ".astype() with the type object", "float32"),
-        (lambda x, n: x.sum(dim=0), ".sum() with the parameter dim", "leave it out"),
+        (lambda x, n: x.sum(dim=0), ".sum() with the parameter dim", "without it"),
         (lambda x, n: x * 1j < 0, "The operator < of complex numbers", "abs"),
         (lambda x, n: x * np.ma.array(X), "A numpy MaskedArray", "filled"),
         (lambda x, n: np.asarray(x), "np.asarray, which", "use it as it is"),
@@ -59,6 +59,9 @@ def _write_to_a_row(x, n):
         (lambda x, n: scipy.linalg.norm(x, 1), "scipy.linalg.norm, which", "opwright ops"),
         (lambda x, n: scipy.special.softmax(x), "scipy.special.softmax, which", "axis=None"),
         (lambda x, n: setattr(x * 2, "shape", (6,)), "Assigning to .shape", "reshape"),
+        (lambda x, n: np.where(x), "np.where(mask), whose shape", "ow.where"),
+        (lambda x, n: f"{x.sum():.2f}", "Formatting", "outside"),
+        (lambda x, n: np.power(n, -1, out=x * 1, where=x < 0), "np.power of integers with where", "np.where"),
         (_write_to_a_row, "Writing to a view", "a = a + b"),
     ],
 )

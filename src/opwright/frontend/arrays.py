@@ -54,7 +54,7 @@ def refuse_conversion() -> NoReturn:
     users = next((position for position, frame in enumerate(frames) if is_users(frame)), len(frames))
     inside = [frame for frame in frames[:users] if package_of(frame) != "opwright"]
     called = _called_at(frames[users]) if users < len(frames) else None
-    advice = "use it as it is, ow.stack to join several, or ow.take to index a concrete array with it"
+    advice = "use it as it is, with astype, with ow.stack to join several, or with ow.take to index a concrete array"
     if inside:
         module, name = str(inside[-1].f_globals.get("__name__")), inside[-1].f_code.co_name
         called = called or f"{package_of(inside[-1])}'s {name}"
@@ -63,12 +63,11 @@ def refuse_conversion() -> NoReturn:
     refuse(f"{called}, which needs a real array," if called else "Converting a traced value to a NumPy array", advice)
 
 
-def _in_place(name: str, method: str) -> Callable[[TracedArray, Any], Any]:
+def in_place(name: str, method: str) -> Callable[[TracedArray, Any], Any]:
     def update(self: TracedArray, other: Any) -> Any:
-        result = self._operate(name, self, other)
         if not hasattr(self.__class__, method):  # as for scalars and JAX's arrays, the name is only bound anew
-            return result
-        self.write(name, result.node)
+            return self._operate(name, self, other)
+        self._update(name, other)
         return self
 
     return update
@@ -117,6 +116,9 @@ class TracedArray(Dispatching, Operators):
             require_plain(each)
         return OPS[name](*operands)
 
+    def _update(self, name: str, other: Any) -> None:
+        self.write(name, self._operate(name, self, other).node)
+
     def __eq__(self, other: object) -> Any:
         return NotImplemented if other is None else self._operate("equal", self, other)
 
@@ -124,12 +126,12 @@ class TracedArray(Dispatching, Operators):
         return NotImplemented if other is None else self._operate("not_equal", self, other)
 
     __hash__ = None  # type: ignore[assignment]
-    __iadd__, __isub__ = _in_place("add", "__iadd__"), _in_place("subtract", "__isub__")
-    __imul__, __itruediv__ = _in_place("multiply", "__imul__"), _in_place("divide", "__itruediv__")
-    __ipow__, __imatmul__ = _in_place("pow", "__ipow__"), _in_place("matmul", "__imatmul__")
-    __ifloordiv__, __imod__ = _in_place("floor_divide", "__ifloordiv__"), _in_place("remainder", "__imod__")
-    __iand__, __ior__ = _in_place("bitwise_and", "__iand__"), _in_place("bitwise_or", "__ior__")
-    __ixor__ = _in_place("bitwise_xor", "__ixor__")
+    __iadd__, __isub__ = in_place("add", "__iadd__"), in_place("subtract", "__isub__")
+    __imul__, __itruediv__ = in_place("multiply", "__imul__"), in_place("divide", "__itruediv__")
+    __ipow__, __imatmul__ = in_place("pow", "__ipow__"), in_place("matmul", "__imatmul__")
+    __ifloordiv__, __imod__ = in_place("floor_divide", "__ifloordiv__"), in_place("remainder", "__imod__")
+    __iand__, __ior__ = in_place("bitwise_and", "__iand__"), in_place("bitwise_or", "__ior__")
+    __ixor__ = in_place("bitwise_xor", "__ixor__")
 
     def __getitem__(self, key: Any) -> Any:
         return OPS["subscript"](self, key)

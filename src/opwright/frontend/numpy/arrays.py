@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from opwright.dtypes import BOOL
-from opwright.frontend.arrays import TracedArray, refuse_branch, refuse_number
+from opwright.frontend.arrays import OUTSIDE, TracedArray, in_place, refuse_branch, refuse_number
 from opwright.frontend.dialect import Dialect
 from opwright.frontend.values import is_written_with_a_dot, op_as_method
 from opwright.graph import context, shapes
@@ -46,17 +46,6 @@ def _has_priority(other: Any) -> bool:
         return kind is not TracedNdarray
     is_tensor = hasattr(kind, "__torch_function__") and not hasattr(kind, "__array_ufunc__")
     return is_tensor or getattr(kind, "__array_ufunc__", True) is None
-
-
-def _in_place(name: str, method: str) -> Callable[[TracedNdarray, Any], Any]:
-    ufunc, label = _OPERATORS[name]
-
-    def update(self: TracedNdarray, other: Any) -> Any:
-        if not hasattr(self._passes_for, method):  # as for scalars and Dask's arrays, the name is only bound anew
-            return self._operate(name, self, other)
-        return _dispatch().apply_ufunc(ufunc, f"{label}=", (self, other), {"out": (self,)})
-
-    return update
 
 
 def _binary(name: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
@@ -102,13 +91,11 @@ class TracedNdarray(TracedArray):
     __lshift__, __rlshift__ = _binary("left_shift")
     __rshift__, __rrshift__ = _binary("right_shift")
     __divmod__, __rdivmod__ = _binary("divmod")
-    __iadd__, __isub__ = _in_place("add", "__iadd__"), _in_place("subtract", "__isub__")
-    __imul__, __itruediv__ = _in_place("multiply", "__imul__"), _in_place("divide", "__itruediv__")
-    __ipow__, __imatmul__ = _in_place("pow", "__ipow__"), _in_place("matmul", "__imatmul__")
-    __ifloordiv__, __imod__ = _in_place("floor_divide", "__ifloordiv__"), _in_place("remainder", "__imod__")
-    __iand__, __ior__ = _in_place("bitwise_and", "__iand__"), _in_place("bitwise_or", "__ior__")
-    __ilshift__, __irshift__ = _in_place("left_shift", "__ilshift__"), _in_place("right_shift", "__irshift__")
-    __ixor__ = _in_place("bitwise_xor", "__ixor__")
+    __ilshift__, __irshift__ = in_place("left_shift", "__ilshift__"), in_place("right_shift", "__irshift__")
+
+    def _update(self, name: str, other: Any) -> None:
+        ufunc, label = _OPERATORS[name]
+        _dispatch().apply_ufunc(ufunc, f"{label}=", (self, other), {"out": (self,)})
 
     def __contains__(self, item: Any) -> NoReturn:
         refuse_branch()
@@ -119,6 +106,12 @@ class TracedNdarray(TracedArray):
         if ndigits is None:
             refuse("round(x), which gives a Python integer,", "use np.round(x)")
         return self.round(ndigits)
+
+    def __format__(self, specification: str) -> str:
+        return refuse("Formatting a traced number", OUTSIDE) if specification else repr(self)
+
+    def __delitem__(self, key: Any) -> NoReturn:
+        raise ValueError("cannot delete array elements")
 
     def __trunc__(self) -> NoReturn:
         refuse_number()

@@ -30,6 +30,7 @@ from opwright.frontend.arrays import OTHER_OPS, refuse_number
 from opwright.frontend.numbers import TracedNumber
 from opwright.frontend.numpy.arrays import boxed
 from opwright.frontend.numpy.operands import (
+    WITHOUT_IT,
     Unhandled,
     concrete,
     our_type,
@@ -205,7 +206,7 @@ class Call:
             self.out = value
             return _OUT
         if annotation is None:
-            raise Unhandled(f"with the parameter {name}", f"leave it out, or {OTHER_OPS}")
+            raise Unhandled(f"with the parameter {name}", WITHOUT_IT)
         ours: Any
         theirs: Any
         if value is None and name not in self.rule.leading:

@@ -14,15 +14,22 @@ from opwright.frontend.arrays import OTHER_OPS, TracedArray
 from opwright.frontend.numbers import TracedNumber
 from opwright.frontend.numpy import ufuncs
 from opwright.frontend.numpy.arrays import boxed
-from opwright.frontend.numpy.operands import Unhandled, concrete, read_type, require_traced_target, strong, weak
+from opwright.frontend.numpy.operands import (
+    WITHOUT_IT,
+    Unhandled,
+    concrete,
+    read_type,
+    require_traced_target,
+    strong,
+    weak,
+)
 from opwright.graph import context, promotion, shapes, trees
 from opwright.graph.refusals import refuse
 from opwright.graph.traced import Traced
 
-_BY_MASK = "use ow.where(mask, x, 0), or call it outside"
+_SELECTIONS = (np.where, np.nonzero, np.argwhere, np.flatnonzero, np.extract, np.compress)
 _SCATTER = "use ow.where, ow.scatter_nd_add or ow.scatter_reduce, and keep the result"
 _ADVICE: dict[Any, str] = {
-    **dict.fromkeys((np.where, np.nonzero, np.argwhere, np.flatnonzero, np.extract, np.compress), _BY_MASK),
     **dict.fromkeys((np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal), _SCATTER),
     np.allclose: "use np.isclose(a, b).all()",
     np.array_equal: "use (a == b).all()",
@@ -67,13 +74,16 @@ def _by_numpys_rules(label: Any, action: Callable[..., Any], *args: Any) -> Any:
     unhandled.refuse(label if type(label) is str else _name(label))
 
 
-def _without_rule(function: Any, args: Sequence[Any], options: dict[str, Any], advice: str = OTHER_OPS) -> Any:
+def _without_rule(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
     """Any function may compute with Python's numbers, and the plan is then kept for their values."""
     found = [leaf for leaf in trees.flatten((args, options))[0] if isinstance(leaf, Traced)]
     if found and all(type(leaf) is TracedNumber for leaf in found):
         args, options = trees.mapped(concrete, (tuple(args), options))
         return function(*args, **options)
-    refuse(_name(function), _ADVICE.get(function, advice))
+    if function in _SELECTIONS:
+        name = "np.where(mask)" if function is np.where else _name(function)
+        refuse(f"{name}, whose shape depends on the data,", "use ow.where(mask, x, 0), or call it outside")
+    refuse(_name(function), _ADVICE.get(function, OTHER_OPS))
 
 
 def _outer_keeps_numbers_weak() -> bool:
@@ -99,7 +109,7 @@ def _apply(ufunc: np.ufunc, inputs: Sequence[Any], options: dict[str, Any], is_o
         elif name == "casting" or (name == "axis" and ufunc is np.vecdot):
             chosen[name] = concrete(value)
         elif name not in ("out", "order", "subok"):  # a traced array has no memory order, and is of no subclass
-            raise Unhandled(f"with the parameter {name}", f"leave it out, or {OTHER_OPS}")
+            raise Unhandled(f"with the parameter {name}", WITHOUT_IT)
     if options.keys() & {"casting", "order", "subok"}:
         asked = {name: concrete(options[name]) for name in options.keys() & {"casting", "order", "subok"}}
         ufuncs.check_options(ufunc, nodes, asked | {"dtype": chosen.get("dtype") and chosen["dtype"].numpy})
@@ -108,6 +118,8 @@ def _apply(ufunc: np.ufunc, inputs: Sequence[Any], options: dict[str, Any], is_o
             require_traced_target(out)
         elif mask is not None:
             raise Unhandled("with where and no out, which leaves elements unset,", "use np.where")
+    if mask is not None and ufunc is np.power and not any(x.dtype.is_inexact for x in nodes):
+        raise Unhandled("of integers with where", "use np.where on the exponent and on the result")
     targets = [None if out is None else out.node for out in outs]
     results = []
     for node, out, target in zip(ufuncs.computed(ufunc, nodes, targets, **chosen), outs, targets, strict=True):

@@ -19,6 +19,8 @@ from opwright.graph.node import OPS, Node
 from opwright.graph.refusals import TraceError, refuse
 from opwright.request import NUMBERS
 
+WITHOUT_IT = "write the same thing without it"
+
 
 class Unhandled(Exception):
     """NumPy can do this, and we cannot. The arguments say what it is, after the function's name, and what to write."""
@@ -41,7 +43,7 @@ def weak(thing: Any) -> Node:
     except TraceError:
         raise
     except TypeError:
-        held = f" of {thing.dtype}" if hasattr(thing, "dtype") else ""
+        held = f" of {thing.dtype}" if type(thing) is np.ndarray else ""
         raise Unhandled(f"with a {type(thing).__name__}{held}", "pass an array of a numeric type") from None
 
 
