@@ -5,12 +5,13 @@ import scipy.special
 from layouts import held_somehow, random_shape
 
 import opwright as ow
+from opwright.graph.traced import Traced
 
 MOST_ELEMENTS = 150_000
 
 
 def _either(ours, theirs):
-    return lambda x, *args, **options: (theirs if isinstance(x, np.ndarray | np.generic) else ours)(x, *args, **options)
+    return lambda x, *args, **options: (ours if isinstance(x, Traced) else theirs)(x, *args, **options)
 
 
 def _added_at(x, index, updates, axis):

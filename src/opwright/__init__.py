@@ -77,11 +77,13 @@ if TYPE_CHECKING:
     from opwright.placement import devices, synchronize, to_device, to_numpy
     from opwright.registration import register_kernel, support
     from opwright.registry import kernel
+    from opwright.transforms.mapping import hessian, jacobian, vmap
 
 __version__ = "0.1.0"
 
 # Imported on first use, to keep start-up short
 _LATER = {
+    "vmap": "transforms.mapping", "jacobian": "transforms.mapping", "hessian": "transforms.mapping",
     "run_op": "legacy", "kernel": "registry", "register_kernel": "registration", "support": "registration",
     "devices": "placement", "synchronize": "placement", "to_device": "placement", "to_numpy": "placement",
 }  # fmt: skip
@@ -145,10 +147,12 @@ __all__ = [
     "grad",
     "greater",
     "greater_equal",
+    "hessian",
     "imag",
     "isfinite",
     "isinf",
     "isnan",
+    "jacobian",
     "jvp",
     "kernel",
     "less",
@@ -217,6 +221,7 @@ __all__ = [
     "value_and_grad",
     "var",
     "vjp",
+    "vmap",
     "where",
     "xlogy",
     "zeros_like",

@@ -108,13 +108,13 @@ def push_forward(inputs: Sequence[Node], tangents: Sequence[Node], outputs: Sequ
     known = dict(zip(inputs, tangents, strict=True))
     for node in _between(inputs, outputs)[0]:
         given = [known.get(operand) for operand in differentiable_args(node)]
-        tangent = _tangent(node, given) if any(t is not None for t in given) else None
+        tangent = tangent_of(node, given) if any(t is not None for t in given) else None
         if tangent is not None:
             known[node] = _like(tangent, node)
     return [known.get(output) for output in outputs]
 
 
-def _tangent(node: Node, tangents: Tangents) -> Node | None:
+def tangent_of(node: Node, tangents: Tangents) -> Node | None:
     if node.op == "map":
         pairs = zip(node.attr.partials, tangents, strict=False)
         return sum_of([partial(t, node, *node.args) for partial, t in pairs if partial and t is not None])

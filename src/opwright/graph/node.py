@@ -25,7 +25,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, NoReturn, Self, TypeAlias
 
 from opwright.dtypes import DType
 
@@ -34,6 +34,8 @@ Formula: TypeAlias = Callable[[Sequence[Any]], Any]  # gives a Python value from
 
 # Ops enter themselves here, so that the graph can use them without importing them.
 OPS: dict[str, Callable[..., Any]] = {}
+
+EXAMPLE = "example"  # the label of an input that stands for any one example of a batch, and so has no values
 
 _serials = itertools.count()
 _serial = operator.attrgetter("serial")
@@ -128,6 +130,10 @@ class Node(Operators):
 
     def _operate(self, name: str, *operands: Any) -> Any:
         return OPS[name](*operands)
+
+
+def refuse_example(*_: Any) -> NoReturn:
+    raise TypeError("vmap: a value of one example was used outside the mapped function; return it from there instead")
 
 
 def walk(roots: Iterable[Node], args_of: Callable[[Node], Sequence[Node]] | None = None, since: int = 0) -> list[Node]:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from opwright.graph import shapes
-from opwright.graph.node import Node, Pick, Shape, walk
+from opwright.graph.node import EXAMPLE, Node, Pick, Shape, refuse_example, walk
 
 _MOST_PIECES = 16  # that a view looks through, so that many views of a long stack take linear time
 
@@ -94,6 +94,8 @@ def simplify(outputs: Sequence[Node], replaced: Mapping[Node, Node] = {}) -> lis
             simple = shapes.zeros_like(node)
         elif node.args:
             simple = _simpler(node.with_args(tuple([result[arg] for arg in node.args])))
+        elif node.attr is EXAMPLE:
+            refuse_example()
         else:
             simple = node
         result[node] = shared.setdefault((_label(simple), simple.args), simple)

@@ -67,6 +67,11 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     return _build(structure, iter(leaves))
 
 
+def count(structure: Structure) -> int:
+    """How many leaves it has."""
+    return 1 if structure is None else sum(map(count, structure.children))
+
+
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     if not _is_branch(tree):
         return function(tree)

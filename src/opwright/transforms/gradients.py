@@ -56,6 +56,18 @@ def _variable(op: str, position: int, leaf: Any) -> Node | None:
     return differentiate.variable(leaf)
 
 
+def with_variables(
+    op: str, argnums: int | tuple[int, ...], given: Sequence[Any]
+) -> tuple[list[Any], list[Any], trees.Structure]:
+    """The arguments with those of `argnums` as variables, and then the leaves and the structure of their gradient."""
+    args, wanted = list(given), argnums if isinstance(argnums, tuple) else (argnums,)
+    if not all(-len(args) <= position < len(args) for position in wanted):
+        raise TypeError(f"{op}: argnums is {argnums}, but the call has {len(args)} positional arguments")
+    for position in {position % len(args) for position in wanted}:
+        args[position] = trees.mapped(functools.partial(_variable, op, position), args[position])
+    return args, *trees.flatten(tuple(args[i] for i in wanted) if isinstance(argnums, tuple) else args[argnums])
+
+
 def _scalar(op: str, result: Any, has_aux: bool) -> Node:
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError(f"{op}: with has_aux=True the function must return (value, aux)")
@@ -79,17 +91,9 @@ def _with_gradient(
     layout: Layout | None,
     attributes: Attributes,
 ) -> Any:
-    args = list(packed(nodes, layout))
-    wanted = argnums if isinstance(argnums, tuple) else (argnums,)
-    if not all(-len(args) <= position < len(args) for position in wanted):
-        raise TypeError(f"{op}: argnums is {argnums}, but the call has {len(args)} positional arguments")
-    for position in {position % len(args) for position in wanted}:
-        args[position] = trees.mapped(functools.partial(_variable, op, position), args[position])
+    args, variables, structure = with_variables(op, argnums, packed(nodes, layout))
     result = call_traced(function, args, dict(attributes), differentiates=True)
     value = _scalar(op, result, has_aux)
-    variables, structure = trees.flatten(
-        tuple(args[i] for i in wanted) if isinstance(argnums, tuple) else args[argnums]
-    )
     gradients = iter(gradients_of([value], [shapes.constant(1, value.dtype)], list(filter(is_floating, variables))))
     gradient = trees.unflatten(structure, [None if x is None else next(gradients) for x in variables])
     if op == "grad":
@@ -97,11 +101,13 @@ def _with_gradient(
     return ((value, result[1]) if has_aux else value), gradient
 
 
+def checked_argnums(op: str, argnums: Any) -> int | tuple[int, ...]:
+    positions = shapes.integers(op, "argnums", argnums)
+    return positions if isinstance(argnums, tuple | list | range) else positions[0]
+
+
 def _differentiated(op: str, function: Callable[..., Any], argnums: Any, has_aux: bool) -> Callable[..., Any]:
-    if type(argnums) is not int:
-        positions = shapes.integers(op, "argnums", argnums)
-        argnums = positions if isinstance(argnums, tuple | list | range) else positions[0]
-    key = op, argnums, bool(has_aux)
+    key = op, argnums if type(argnums) is int else checked_argnums(op, argnums), bool(has_aux)
     derivative: Callable[..., Any] = transformed(op, function, key, functools.partial(_with_gradient, *key))
     return derivative
 
