@@ -17,6 +17,12 @@ def expressions(text):
     return [part.strip() for part in re.split(r"[;\n]", text) if part.strip()]
 
 
+def operations(signs, forms):
+    """Each sign in each form, or by default in one of them."""
+    pairs = itertools.product(signs, forms) if TRIES_ALL else zip(signs, itertools.cycle(forms))
+    return [form.format(sign) for sign, form in pairs]
+
+
 def methods_in(texts):
     return {name for text in texts for name in re.findall(r"\.(\w+)\(", text)}
 

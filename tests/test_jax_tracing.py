@@ -18,7 +18,7 @@ transpose squeeze ravel flatten"""
 OPERATORS = ["+", "-", "*", "/", "//", "%", "<", "<=", ">", ">=", "==", "!=", "&", "|", "^"]
 CASES = [
     *[f"x.{name}()" for name in UNARY.split()],
-    *[form.format(sign) for sign in OPERATORS for form in ("x {} y", "3 {} x", "W {} x")],
+    *methods.operations(OPERATORS, ("x {} y", "3 {} x", "W {} x")),
     *methods.expressions("""
     -x; +x; ~x; abs(x); abs(x - x.max()); x ** 2; abs(x) ** 0.5; 2 ** (x % 4); abs(x) ** (y % 3); x @ y.T; x * 1j
     x * 2.5 * y; x * y.sum(); x > 2.5; x.T; x.mT; x.real; x.imag; x * np.float64(2); N * x; x * N; N[0] @ x.T

@@ -26,7 +26,7 @@ OPERATORS = ["+", "-", "*", "/", "//", "%", "<", "<=", ">", ">=", "==", "!="]
 OF_ANY_RANK = [
     *[f"x.{name}()" for name in UNARY.split()],
     *[f"x.{name}(y)" for name in BINARY.split()],
-    *[form.format(sign) for sign in OPERATORS for form in ("x {} y", "x {} 3", "2.5 {} x", "W {} x")],
+    *methods.operations(OPERATORS, ("x {} y", "x {} 3", "2.5 {} x", "W {} x")),
 ]
 OF_RANK_3 = methods.expressions("""
     x.transpose(perm=[2, 0, 1]); x.flatten(1); x.flatten(0, 1); x.var([0, 2]); x[0, :, I]; x[I % 2, :, 0]
@@ -62,7 +62,9 @@ CASES = [
     x.gather_nd(I[:, None]); x.take(I); x.take_along_axis(I[:, None], 1); x.scatter_nd_add(I[:, None], y)
     x.index_add(I, 0, y); x.new_full([2], 3); x.new_zeros(2, 3); x.new_ones([2], dtype='int32'); x[0]; x[-1, 1]; x[1:]
     x[::-1]; x[..., ::2]; x[None]; x[:, None, 1]; x[I]; x[:, I]; x[I, I]; x[[0, 2]]; x[I[0]]; x[..., I]; x[I, None]
-    x[np.array([True, False, True])]; x[3:0:-2]; x[-9:9]; x[2:1]; x[x.argmax(0) % 2]; [*x]
+    x[np.array([True, False, True])]; x[3:0:-2]; x[-9:9]; x[2:1]
+    x.tensordot(y); x.tensordot(y.T, 1); x.true_divide(y); x.take_along_dim(I[:, None], 1); x / x.size
+    x[x.argmax(0) % 2]; [*x]
     """),
 ]
 
@@ -155,6 +157,25 @@ def test_gradient_controls(function):
         found = [ow.grad(lambda x: fused(x).sum())(x)]
     for gradient in *found, *paddle.grad(fused(x).sum(), x), ow.grad(lambda x: function(x).sum())(x.detach()):
         np.testing.assert_allclose(gradient.numpy(), expected.numpy(), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "text",
+    methods.expressions("""
+    x[:]; x[...]; x[0:]; x[:2]; x[::-1]; x[0]; +x; x.T; x.t(); x.float(); x.cast('float32'); x.to('float32')
+    x.to('cpu'); x.contiguous(); x.reshape([2]); x.reshape((2,)); x.reshape([-1]); x.flatten(); x.type_as(x)
+    """),
+)
+def test_what_changes_nothing_under_no_grad(text):
+    step = eval(f"lambda x: {text}")
+
+    def function(x):
+        with paddle.no_grad():
+            same = step(x)
+        return (x * same).sum()
+
+    x = tensor()
+    assert paddle.grad(ow.op(function)(x), x)[0].tolist() == paddle.grad(function(x), x)[0].tolist()
 
 
 def test_a_parameter_gets_its_gradient_after_a_call_without():

@@ -12,7 +12,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from types import FrameType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -100,6 +100,11 @@ class LibraryArray(TracedArray):
             return NotImplemented
         nodes = numbers.settled(list(map(operand, operands)))
         return self._boxed(self._typed(*_operator(name), dict(zip("xy", nodes, strict=False))))
+
+    def __lshift__(self, other: Any) -> NoReturn:
+        refuse("A shift of bits", "multiply or floor-divide by a power of 2")
+
+    __rshift__ = __rlshift__ = __rrshift__ = __lshift__
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         """With a real array of this library on its right, a NumPy array leaves an operator to that array."""

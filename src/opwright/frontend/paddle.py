@@ -66,6 +66,14 @@ def _rank(item: Any) -> int:
     return 0 if isinstance(item, int) else len(item.shape if hasattr(item, "shape") else np.shape(item))
 
 
+def _plain_number(x: Any) -> Any:
+    return x.item() if issubclass(type(x), np.generic) else int(x) if type(x) is TensorSize else x
+
+
+def _position(bound: Any) -> int | None:
+    return None if bound is None else int(bound)
+
+
 def _is_device(target: Any) -> bool:
     return isinstance(target, paddle.base.core.Place) or str(target).startswith(("Place", "cpu", "gpu", "xpu"))
 
@@ -135,7 +143,7 @@ class TracedPaddleTensor(LibraryArray):
         """Paddle reads NumPy's scalars as Python's numbers, except that it may truncate a short float."""
         if not self.node.dtype.is_inexact and {np.float16, np.float32} & set(map(type, operands)):
             refuse("A NumPy float with a tensor of integers", "convert it with float()")
-        return super()._operate(name, *[x.item() if issubclass(type(x), np.generic) else x for x in operands])
+        return super()._operate(name, *map(_plain_number, operands))
 
     def _spelled(self, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         if name in _TAKES_SEVERAL and args and isinstance(args[0], int):
@@ -162,6 +170,8 @@ class TracedPaddleTensor(LibraryArray):
             return super()._call(name, *args, **options)
         result = self._moved(name, args, options)
         is_same = (result.shape, result.dtype) == (self.node.shape, self.node.dtype) and (name != "t" or self.ndim < 2)
+        if name == "reshape":  # Paddle compares the shape as it was given, so 0 and -1 count as changes
+            is_same = is_same and self._bound(name, VIEWS[name], args, options)["shape"] == result.shape
         return self if is_same else self._boxed(result, name in VIEWS)
 
     def to(self, *targets: Any, dtype: Any = None, device: Any = None, **options: Any) -> Any:
@@ -174,7 +184,7 @@ class TracedPaddleTensor(LibraryArray):
                 dtype = target
         if options or not (device is None or str(device) in (str(self.place), str(self.place)[len("Place(") : -1])):
             refuse(".to() with anything but a type and the tensor's own place", "move the tensor outside the function")
-        return self if dtype is None else self.astype(dtype)
+        return self if dtype is None else self.cast(dtype)
 
     def write(self, op: str, value: Node, accumulate: bool = False) -> None:
         if not paddle.is_grad_enabled() and (_needs_gradient(value) or _needs_gradient(self.node)):
@@ -188,12 +198,27 @@ class TracedPaddleTensor(LibraryArray):
         """Paddle's division looks for this name."""
         return self._operate("divide", other, self)
 
+    def _is_left_alone(self, key: Any) -> bool:
+        """Whether Paddle skips this indexing, as it does `x[:]`, and so keeps the gradient even under `no_grad`."""
+        if paddle.is_grad_enabled():
+            return False
+        probe = paddle.empty(self.shape)
+        probe.stop_gradient = False
+        items = key if type(key) is tuple else (key,)
+        plain = [
+            item if item is ... else slice(*map(_position, (item.start, item.stop, item.step)))
+            for item in items
+            if item is ... or type(item) is slice
+        ]
+        return len(plain) == len(items) and not probe[tuple(plain)].stop_gradient
+
     def __getitem__(self, key: Any) -> Any:
         """Unlike NumPy, Paddle applies integers first, so they do not count among the index arrays."""
         items = key if type(key) is tuple else (key,)
         arrays = [i for i, item in enumerate(items) if item is not None and _rank(item)]
         if not arrays:
-            return super().__getitem__(key)
+            result = super().__getitem__(key)
+            return self if result.shape == self.shape and self._is_left_alone(key) else result
         if any(item is None for item in items[: arrays[-1]]):
             refuse("None before an index array", "add the axis afterwards, with .unsqueeze()")
         scalars = [item if item is ... or _is_scalar_index(item) else slice(None) for item in items if item is not None]

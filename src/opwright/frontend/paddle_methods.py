@@ -89,6 +89,12 @@ def _cross(x: Node, y: Node, axis: int = 9) -> Node:
     return composites.cross(x, y, x.shape.index(3) if axis == 9 else axis)  # 9 stands for the first axis of size 3
 
 
+def _tensordot(x: Node, y: Node, axes: Any = 2) -> Node:
+    if not isinstance(axes, int):
+        refuse(".tensordot() with lists of axes", "use ow.einsum")
+    return composites.tensordot(x, y, range(-axes, 0), range(axes))
+
+
 def astype(x: Node, dtype: Any) -> Node:
     return rounded(x, dtypes.parse("astype", "bfloat16" if dtype == "uint16" else dtype))
 
@@ -126,6 +132,7 @@ COMPUTING: dict[str, Method] = {
     "mv": lambda x, vec: x @ vec,
     "dot": lambda x, y: OPS["sum"](x * y, -1 if x.ndim else None),
     "inner": lambda x, y: composites.tensordot(x, y, [-1], [-1]) if x.ndim and y.ndim else x * y,
+    "true_divide": lambda x, other: x / other,
     "outer": lambda x, y: composites.outer(x, y),
 }
 COMPUTING |= {name: COMPUTING[usual] for name, usual in _OTHER_NAMES.items()}
@@ -259,7 +266,10 @@ COPIES: dict[str, Method] = {
     "index_select": lambda x, index, axis=0: OPS["take"](x, index, axis),
     "gather_nd": lambda x, index: OPS["gather_nd"](x, index),
     "take": lambda x, index: OPS["take"](x, index),
-    "take_along_axis": lambda x, indices, axis: OPS["take_along_axis"](x, indices, axis),
+    **dict.fromkeys(
+        ("take_along_axis", "take_along_dim"), lambda x, indices, axis: OPS["take_along_axis"](x, indices, axis)
+    ),
+    "tensordot": _tensordot,
     "scatter_nd_add": lambda x, index, updates: OPS["scatter_nd_add"](x, index, updates),
     "index_add": _index_add,
     "numel": lambda x: shapes.constant(x.size, dtypes.INT64),
