@@ -26,7 +26,7 @@ CASES = [
     x.sum(dtype='int8'); x.mean(1, 'float16'); x.prod(0); x.max(1); x.min(axis=0, keepdims=True); x.all(0)
     x.any(-1, None, True); x.argmax(1); x.argmin(keepdims=True); x.var(0, ddof=1)
     x.std(1, correction=1, keepdims=True); x.ptp(0); x.astype('int32'); x.astype(float); x.astype(jnp.float16)
-    x.astype('float64'); x.astype(int); x.clip(-1, 1); x.clip(min=0.375); x.clip(None, y); x.round(1); x.dot(y.T)
+    x.astype('float64'); x.astype(int); x.clip(1, 2); x.clip(min=0.375); x.clip(None, y); x.round(1); x.dot(y.T)
     x.dot(2); x.trace(1); x.take(I); x.take(I, axis=-1); x.repeat(2); x.repeat(2, 1); x.diagonal(-1); x.reshape(4, 3)
     x.reshape((-1,)); x.reshape(-1); x.transpose(1, 0); x.transpose((2, 0, 1)); x.transpose(-2, -1); x.swapaxes(0, -1)
     x[:1].squeeze(0); x[0]; x[-1, 1]; x[::-1]; x[..., None]; x[I]; x[:, I]; x[I, I]; x[0, :, I]; x[I[0]]; x[I > 0]

@@ -178,6 +178,14 @@ def test_what_changes_nothing_under_no_grad(text):
     assert paddle.grad(ow.op(function)(x), x)[0].tolist() == paddle.grad(function(x), x)[0].tolist()
 
 
+def test_a_limit_of_clip_gets_no_gradient():
+    def function(x):
+        return x.clip(max=x[:1] * 1.5).sum()
+
+    x = tensor()
+    assert paddle.grad(ow.op(function)(x), x)[0].tolist() == paddle.grad(function(x), x)[0].tolist()
+
+
 def test_a_parameter_gets_its_gradient_after_a_call_without():
     weight, x = tensor(3.0, 4.0), tensor().detach()
     fused = ow.op(lambda x: weight * x)

@@ -80,6 +80,17 @@ def _scaled(name: str) -> Method:
     return lambda x, y, alpha=1: OPS[name](x, y if alpha == 1 else y * alpha)
 
 
+def _clip(x: Node, min: Node | None = None, max: Node | None = None) -> Any:
+    """Paddle reads a limit with one element as a number, which gets no gradient."""
+
+    def limit(given: Node | None) -> Node | None:
+        if given is None or given.number is not None or given.size != 1:
+            return given
+        return differentiate.stop_gradient(shapes.reshape(given, ()))
+
+    return OPS["clip"](x, limit(min), limit(max))
+
+
 def _matmul(x: Node, y: Node, transpose_x: bool = False, transpose_y: bool = False) -> Any:
     pairs = (x, transpose_x), (y, transpose_y)
     return OPS["matmul"](*[OPS["swapaxes"](m, -2, -1) if turn and m.ndim > 1 else m for m, turn in pairs])
@@ -117,7 +128,7 @@ COMPUTING: dict[str, Method] = {
     "hypot": lambda x, y: composites.hypot(x, y),
     "nan_to_num": composites.nan_to_num,
     "isclose": lambda x, y, rtol=1e-5, atol=1e-8, equal_nan=False: composites.isclose(x, y, rtol, atol, equal_nan),
-    "clip": lambda x, min=None, max=None: OPS["clip"](x, min, max),
+    "clip": _clip,
     "masked_fill": lambda x, mask, value: OPS["where"](mask, cast(value, x.dtype), x),
     "where": lambda condition, x, y: OPS["where"](condition, x, y),
     "var": _var,
