@@ -71,7 +71,6 @@ WHOLE = np.array([7, -7, 6], np.int32)
         ("norm", {"X": X}, {"axis": 1, "epsilon": 0.0}, X / np.linalg.norm(X, axis=1, keepdims=True)),
         ("sum", {"X": X}, {}, X),
         ("elementwise_div", {"X": WHOLE, "Y": np.array(2, np.int32)}, {}, np.array([3, -3, 3], np.int32)),
-        ("divide", {"X": WHOLE, "Y": np.array(2, np.int32)}, {}, np.array([3.5, -3.5, 3], np.float32)),
         ("logsumexp", {"X": X}, {}, np.log(np.exp(X).sum())),
         ("matmul", {"X": X, "Y": DY}, {"transpose_X": True, "alpha": 2.0}, 2 * X.T @ DY),
         ("clip", {"X": X, "Min": None, "Max": []}, {"min": 0.7, "max": 1.1}, X.clip(0.7, 1.1)),

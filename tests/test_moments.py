@@ -343,3 +343,11 @@ def test_the_gradient_of_a_confident_cross_entropy():
     assert_close(
         ow.grad(lambda x: ow.log_softmax(x)[0])(np.float32([20, 0])), [2.0611536e-9, -2.0611536e-9], np.float32
     )
+
+
+@pytest.mark.parametrize("length", [5, 40])
+@pytest.mark.parametrize("function", [ow.grad(ow.var), ow.grad(ow.std), ow.log_softmax])
+def test_a_pullback_that_takes_means_can_be_differentiated(function, length):
+    x, t, ct = np.random.default_rng(0).standard_normal((3, length))
+    pullback = ow.vjp(function, x)[1]
+    np.testing.assert_allclose(ow.jvp(lambda ct: pullback(ct)[0], (ct * 1e300,), (t,))[1], pullback(t)[0], atol=1e-14)

@@ -79,8 +79,12 @@ class Concrete:
         self.effects: Effects | None = None  # while a user's function runs
 
     def capture(self, thing: Any) -> Node:
+        if id(thing) in context.current().stand_ins:
+            return context.current().stand_ins[id(thing)]
         if not self._is_foreign(thing):
             return self._capture_numpy(thing)
+        if self._host is NUMPY:  # the result would be of the wrong kind, and without its gradient
+            refuse(f"A {type(thing).__name__} in a call on NumPy's arrays or on numbers", "pass one as an argument")
         use, version = self._uses.get(id(thing)), self._version(thing)
         if use and use.copy is None and use.version != version:
             refuse(*_CHANGED)

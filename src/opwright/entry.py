@@ -18,7 +18,7 @@ from opwright.dtypes import DType
 from opwright.dynamo import make_compilable
 from opwright.graph import context, numbers, traced, trees
 from opwright.graph.elementwise import as_node, cast
-from opwright.graph.node import OPS
+from opwright.graph.node import OPS, Node
 from opwright.graph.recording import Apply, Recording
 from opwright.graph.refusals import refuse
 from opwright.graph.traced import Traced
@@ -33,6 +33,7 @@ _MOST_PLANS = 256  # for each op, and for functions that are traced on every cal
 _MOST_STATICS = 4096
 _FLAT_EXAMPLE = (1 << 24) + 1  # elements: enough to be cut into tiles as any larger array is
 _EXACT = frozenset([type(None), bool, int, str])  # equal values of these types behave alike
+_WITH_NODES = {Node, type(None), *NUMBERS}
 _NO_PLAN = (b"", b"")
 _KEPT = int(State.KEPT)  # quicker to read
 
@@ -101,6 +102,7 @@ class Dependencies(Protocol):
     """What a function reads besides its arguments; see `Captures`."""
 
     is_fixed: bool
+    tensors: list[Any]
     is_unchanged: Callable[[], bool]
 
     def witness(self) -> Callable[[], bool]: ...
@@ -183,6 +185,13 @@ class Entry:
         if accumulate and out is None:
             raise ValueError(f"{self.name}: accumulate=True adds to out; pass out as well")
         if context.is_tracing() or isinstance(out, Traced) or any(isinstance(o, Traced) for o in operands):
+            if operands and type(operands[0]) is Node and out is None and set(map(type, operands)) <= _WITH_NODES:
+                return self.traced(static, out, False, operands, False)  # one op within another, which is common
+            if context.is_tracing() and (stand_ins := context.current().stand_ins):
+                out, *given = [
+                    traced.boxed(stand_ins[id(x)], True) if id(x) in stand_ins else x for x in (out, *operands)
+                ]
+                operands = tuple(given)
             leaves = trees.flatten((static, out, operands))[0]
             if any(map(traced.is_symbolic, leaves)):
                 boxes = any(isinstance(leaf, Traced) for leaf in leaves)
@@ -275,7 +284,14 @@ class Entry:
             return request.record(function), True
         is_in_doubt = dependencies.witness()
         was_unchanged = dependencies.is_unchanged()
-        recording = request.record(function)
+
+        def watched(*nodes: Any) -> Any:
+            result, trace = function(*nodes), context.current()
+            # The user's code has run, and may have read tensors that are not operands here, as in a backward pass.
+            trace.is_repeatable &= not (dependencies.tensors and trace.box and not trace.stand_ins)
+            return result
+
+        recording = request.record(watched)
         is_current = was_unchanged and dependencies.is_unchanged()
         if is_current and recording.is_repeatable and is_in_doubt():
             is_current = request.is_repeated(function, recording) and dependencies.is_unchanged()

@@ -34,7 +34,7 @@ def refuse_number() -> NoReturn:
     refuse("Using a traced array as a Python number", "use the op of the same name, such as ow.log for math.log")
 
 
-def _called_at(frame: FrameType) -> str | None:
+def called_at(frame: FrameType) -> str | None:
     """The function that a frame is calling, as its source spells it."""
     place = inspect.getframeinfo(frame, 0).positions
     if not place or not place.lineno or not place.end_lineno:
@@ -53,7 +53,7 @@ def refuse_conversion() -> NoReturn:
     frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
     users = next((position for position, frame in enumerate(frames) if is_users(frame)), len(frames))
     inside = [frame for frame in frames[:users] if package_of(frame) != "opwright"]
-    called = _called_at(frames[users]) if users < len(frames) else None
+    called = called_at(frames[users]) if users < len(frames) else None
     advice = "use it as it is, with astype, with ow.stack to join several, or with ow.take to index a concrete array"
     if inside:
         module, name = str(inside[-1].f_globals.get("__name__")), inside[-1].f_code.co_name

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import importlib
+import re
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ from opwright.graph.node import Node
 from opwright.graph.refusals import TraceError, is_users, package_of, refusal
 from opwright.request import is_bare
 
+_NAMES_A_TRACED_TYPE = re.compile(r"\bTraced[A-Z]")  # as C code does when it is given a type that it does not know
 _DIALECTS = {"numpy": "numpy.arrays", "jax": "jax", "paddle": "paddle", "torch": "torch.dialect"}
 
 
@@ -43,7 +45,7 @@ def _explained(error: Exception) -> Exception:
     inside = [frame for frame, _ in places[: next((i for i, p in enumerate(places) if is_users(p[0])), len(places))]]
     is_foreign = bool(inside) and all(package_of(frame) != "opwright" for frame in inside)
     has_traced = is_foreign and any(traced.is_symbolic(v) for frame in inside for v in frame.f_locals.values())
-    if not has_traced and not (isinstance(error, TypeError | ValueError) and "Traced" in str(error)):
+    if not has_traced and not _NAMES_A_TRACED_TYPE.search(str(error)):
         return error
     called = f"{package_of(inside[-1])}'s {inside[-1].f_code.co_name}" if is_foreign else "This call"
     return refusal(f"{called}, which needs a real array,", OTHER_OPS, places)

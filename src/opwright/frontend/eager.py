@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
 from typing import Any, ClassVar
 
-from opwright.frontend.arrays import OTHER_OPS, _called_at
+from opwright.frontend.arrays import OTHER_OPS, called_at
 from opwright.frontend.dialect import Dialect
 from opwright.frontend.methods import LibraryArray
 from opwright.graph import traced
@@ -101,7 +101,7 @@ class EagerDialect(Dialect):
             is_ours = package_of(inside[0]) == self.library and any(map(_holds_traced, values))
         else:
             is_ours = self.is_about_traced(cause)
-        callee = _called_at(user.tb_frame) or (inside and f"{self.library}'s {inside[0].f_code.co_name.strip('_')}")
+        callee = called_at(user.tb_frame) or (inside and f"{self.library}'s {inside[0].f_code.co_name.strip('_')}")
         if not is_ours or not (callee or cause is error):
             return None
         callee = callee or f"This call to {self.library}"

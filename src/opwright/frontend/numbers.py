@@ -49,7 +49,13 @@ def _on_value(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _step(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function whose slope is 0, and which has far fewer results than arguments."""
-    return lambda self, *args: numbers.decided(function, self.node, *map(unboxed, args))
+
+    def method(self: Traced, *args: Any) -> Any:
+        if not all(type(each) in (*NUMBERS, TracedNumber) for each in args):
+            return NotImplemented  # an array's own operator comes next
+        return numbers.decided(function, self.node, *map(unboxed, args))
+
+    return method
 
 
 def _defers(thing: Any) -> bool:

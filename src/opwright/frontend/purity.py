@@ -84,6 +84,7 @@ _MODULES: dict[str, dict[str, Collection[str] | _AllBut]] = {
         "torch._C._special": _AllBut(),
         "torch._C._fft": _AllBut(),
         "torch.autograd": _names("Function"),
+        "torch.nn": _AllBut(_names("DataParallel SyncBatchNorm")),
     },
     "paddle": {
         "paddle": _names("Tensor is_tensor no_grad enable_grad set_grad_enabled finfo iinfo"),

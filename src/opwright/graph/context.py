@@ -39,6 +39,7 @@ class Trace:
     bounds: dict[Node, tuple[int, int]] = field(default_factory=dict)  # of integers computed from Python's
     variables: set[Node] = field(default_factory=set)  # that a derivative may be taken with respect to
     kinds: dict[Node, Any] = field(default_factory=dict)  # of the inputs that were NumPy's scalars or lists
+    stand_ins: dict[int, Node] = field(default_factory=dict)  # by identity, for closed-over tensors that are operands
     box: Any = None  # makes a traced value of a `Variable`, once a user's function runs
     identity: object = field(default_factory=object)  # its values hold this, which keeps no operand alive
     resumed: set[object] = field(default_factory=set)  # the identities of earlier traces that a rule goes on with

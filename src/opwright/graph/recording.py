@@ -103,7 +103,7 @@ class Recording:
     @property
     def fingerprint(self) -> Hashable:
         errors = [str(check.error((0,) * check.bad.ndim, 0)) for check in self.checks]  # each names its own op
-        return fingerprint(self.computed), tuple([output.read_only for output in self.outputs]), *errors
+        return fingerprint(self.computed), tuple([y.read_only for y in self.outputs]), self.is_repeatable, *errors
 
     @property
     def outline(self) -> Any:

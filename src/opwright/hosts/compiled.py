@@ -231,7 +231,7 @@ def _call(key: str, *args: Any, **attributes: Any) -> Any:
     captures = entry.refresh() if entry and TracingContext.try_get() else None
     result = function(*trees.mapped(_concrete, args), **trees.mapped(_concrete, attributes))
     if captures:
-        if not (captures.is_fixed and captures.is_unchanged()):
+        if captures.tensors or not (captures.is_fixed and captures.is_unchanged()):
             raise TypeError(
                 f"{function.__name__}: torch.compile cannot follow the mutable objects, random numbers or other state "
                 "that it uses; pass those values as arguments"

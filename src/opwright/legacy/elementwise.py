@@ -72,16 +72,6 @@ def divide(x: Array, y: Array) -> Array:
 
 
 @op
-def _ratio_of_integers(x: Array, y: Array) -> Array:
-    return ops.divide(ops.astype(x, "float32"), ops.astype(y, "float32"))
-
-
-def true_divide(x: Array, y: Array) -> Array:
-    """PIR converts integers to float32 first."""
-    return _ratio_of_integers(x, y) if _are_integers(x, y) else ops.divide(x, y)
-
-
-@op
 def _integer_power(x: Array, y: Array) -> Array:
     """A negative exponent leaves 0, unless the base is 1 or -1."""
     return ops.where(y < 0, ops.where(ops.equal(ops.abs(x), 1), ops.pow(x, y & 1), 0), ops.pow(x, ops.maximum(y, 0)))

@@ -105,7 +105,6 @@ PIR: dict[str, Operator] = {
     **{name: Operator(by_axis(plain(OPS[name]))) for name in ("all", "any")},
     **{name: Operator(by_axis(plain(OPS[name])), tensors={"axis": "axis"}) for name in ("max", "min")},
     **{name: Operator(reductions.position_in_pir(name), tensors={"axis": "axis"}) for name in ("argmax", "argmin")},
-    "divide": Operator(broadcasting("divide", elementwise.true_divide), "X Y"),
     "full": Operator(movement.full, ""),
     "full_like": Operator(movement.full_like, tensors={"value": "value"}),
     "nonzero": Operator(ops.argwhere, "Condition"),

@@ -13,7 +13,7 @@ from typing import Any, SupportsFloat
 from opwright.dtypes import BOOL, INT64, DType
 from opwright.entry import Entry, builtin
 from opwright.graph import shapes
-from opwright.graph.differentiate import Rule, Tangents, derived, sum_of
+from opwright.graph.differentiate import Rule, Tangents, derived, stop_gradient, sum_of
 from opwright.graph.elementwise import cast, from_parts
 from opwright.graph.node import OPS, Node
 from opwright.graph.sizes import SMALL
@@ -22,11 +22,12 @@ from opwright.ops import scaled_sums, wide_integers
 from opwright.ops.arithmetic import as_divisor, gate, imag, maximum, real, where
 from opwright.ops.define import Array, helper
 from opwright.ops.logic import equal
-from opwright.ops.reducers import as_given
+from opwright.ops.reducers import LONG_SUM, LONG_SUMS, SUM, as_given
 from opwright.ops.reduction import (
     REDUCTIONS,
     Axes,
     AxisArgument,
+    as_sum,
     count,
     filled,
     quotient_type,
@@ -87,6 +88,22 @@ def _mean(x: Node, axes: Axes) -> Node:
     parts = _parts(x)
     both = scaled_sums.COMPLEX_ELEMENTS(axes, *parts)
     return from_parts(*[_mean_of_state(part, axes, both[i::2]) for i, part in enumerate(parts)])
+
+
+def with_linear_rule(item: Node) -> Node | None:
+    """An item of the state of a sum or a mean, with the rule that simplification has dropped. None for other items."""
+    reduction = item.args[0]
+    (reducer, axes), operands = reduction.attr, reduction.args
+    position, part = divmod(item.attr, len(operands))
+    is_mean = reducer in (scaled_sums.ELEMENTS, scaled_sums.COMPLEX_ELEMENTS)
+    if reducer in (SUM, LONG_SUM, LONG_SUMS) and position == 0:
+        return as_sum(item, operands[part], axes)
+    if (is_mean and position == 0) or (reducer is scaled_sums.DEVIATIONS and item.attr in (0, 3, 4)):
+        return stop_gradient(item)  # a unit, or the sum of the deviations, which is only a rounding error
+    if is_mean and position == 1:
+        unit = stop_gradient(Node("state", item.shape, item.dtype, (reduction,), part))
+        return as_sum(item, operands[part] * _reciprocal(unit), axes)
+    return None
 
 
 def _mean_of_integers(x: Node, axes: Axes, dtype: DType) -> Node:

@@ -128,16 +128,16 @@ def total(x: Node, axes: Axes) -> Node:
     if x.dtype.is_complex:
         return from_parts(*two_totals(real(x), imag(x), axes))
     reducer = reducers.LONG_SUM if x.dtype.is_float and count(x, axes) > SMALL else reducers.SUM
-    return _as_sum((reducers.ANY if x.dtype is BOOL else reducer)(axes, x)[0], x, axes)
+    return as_sum((reducers.ANY if x.dtype is BOOL else reducer)(axes, x)[0], x, axes)
 
 
 def two_totals(x: Node, y: Node, axes: Axes) -> list[Node]:
     """Those of two floating arrays of one shape, in one pass."""
     sums = reducers.LONG_SUMS(axes, x, y)
-    return [_as_sum(sums[0], x, axes), _as_sum(sums[1], y, axes)]
+    return [as_sum(sums[0], x, axes), as_sum(sums[1], y, axes)]
 
 
-def _as_sum(result: Node, x: Node, axes: Axes) -> Node:
+def as_sum(result: Node, x: Node, axes: Axes) -> Node:
     rule = Rule(
         lambda _, tangents: None if tangents[0] is None else total(tangents[0], axes),
         lambda _, cotangent: [shapes.broadcast_to(cotangent, x.shape)],

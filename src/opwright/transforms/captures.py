@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import array
+import collections
 import contextlib
 import ctypes
 import enum
@@ -59,7 +60,8 @@ def _require(condition: bool) -> None:
 class Captures:
     """`is_fixed` says whether all is pure, immutable or watched. If so, a trace holds for as long as `is_unchanged()`.
 
-    Without `watches_classes`, a class of the user's counts as mutable, unless it is a plain named tuple or enumeration.
+    That is so only if `tensors`, PyTorch's tensors that it reaches, are operands of the call. Without `watches_classes`
+    they count as mutable, and so does a class of the user's, unless it is a plain named tuple or enumeration.
     """
 
     def __init__(self, *things: Any, watches_containers: bool = True, watches_classes: bool = True) -> None:
@@ -72,6 +74,8 @@ class Captures:
         self._namespaces: list[Any] = []
         self._loose: set[str] = set()
         self._probed: set[str] = set()
+        self._classes: set[tuple[type, bool]] = set()
+        self.tensors: list[Any] = []
         self.is_fixed = self.uses_torch = self.has_stores = self.has_containers = False
         with contextlib.suppress(_NotFixed):
             self._visit(things)
@@ -134,7 +138,8 @@ class Captures:
         return found
 
     def _class_attribute(self, kind: type, name: str) -> Any:
-        self._visit(kind)
+        if not is_pure(kind):
+            self._visit_class(kind, is_called=False)
         if issubclass(kind, enum.Enum) and name in kind.__members__:
             return getattr(kind, name)
         library, found = _library_bases(kind), []
@@ -173,10 +178,32 @@ class Captures:
             self._visit((kind, thing.value))
         elif is_library_constant(thing) or kind.__name__ in _FIELDS or thing is NotImplemented:
             pass
+        elif (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor | torch.nn.Module):
+            _require(self._watches_classes)
+            (self._visit_tensor if issubclass(kind, torch.Tensor) else self._visit_module)(thing, torch)
         elif callable(thing) or kind in (classmethod, property):
             self._visit_callable(thing)
         else:
             _require(is_immutable(thing) and (package_of(kind) == "opwright" or not hasattr(thing, "__dict__")))
+
+    def _visit_tensor(self, tensor: Any, torch: Any) -> None:
+        """Autograd would go through the history of an operand even if the function never used it."""
+        _require(type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_leaf)
+        self._visit(vars(tensor))
+        self.tensors.append(tensor)
+
+    def _visit_module(self, module: Any, torch: Any) -> None:
+        _require(self._watches_containers)
+        self._loose.update(("forward", "__call__"))
+        self._visit_class(type(module), is_called=False)
+        everywhere = vars(torch.nn.modules.module)
+        for hooks in [hooks for name, hooks in everywhere.items() if name.startswith("_global_") and "hooks" in name]:
+            _require(not self._watch_items(hooks))
+        for item in self._watch_items(vars(module)):
+            if type(item) is collections.OrderedDict:  # its hooks
+                self._visit(self._watch_items(item))
+            elif item is not module._non_persistent_buffers_set:
+                self._visit(item)
 
     def _visit_callable(self, thing: Any) -> None:
         kind = type(thing)
@@ -197,7 +224,7 @@ class Captures:
             _require(is_pure_attribute(thing.__name__))
             self._visit(thing.__self__)  # a bound method, such as a dictionary's get
         elif isinstance(thing, type):
-            self._visit_class(thing)
+            self._visit_class(thing, is_called=True)
         else:
             _require(kind is FunctionType)
             self._visit_function(thing)
@@ -209,7 +236,11 @@ class Captures:
         else:  # `apply` of an autograd function, or how `torch.no_grad()` copies itself when it is a decorator
             self._visit(type(owner) if function.__name__ == "clone" else owner)
 
-    def _visit_class(self, kind: type) -> None:
+    def _visit_class(self, kind: type, is_called: bool) -> None:
+        """Unless the class itself `is_called`, its constructor does not run."""
+        if (kind, is_called) in self._classes:
+            return
+        self._classes.add((kind, is_called))
         library = _library_bases(kind)
         own = [base for base in kind.__mro__ if base not in library]
         _require(type(kind) in (type, abc.ABCMeta, *map(type, library)))
@@ -222,8 +253,13 @@ class Captures:
             self._watch_items(_members(base))
             for name, member in _members(base).copy().items():
                 # Python calls the special methods, and a library those that override its own, such as `forward`.
-                is_called = name.startswith("__") or any(hasattr(other, name) for other in library)
-                if is_called and isinstance(member, _METHODS) and not _is_generated(member):
+                may_run = name.startswith("__") or any(hasattr(other, name) for other in library)
+                if (
+                    may_run
+                    and (is_called or name != "__init__")
+                    and isinstance(member, _METHODS)
+                    and not _is_generated(member)
+                ):
                     self._visit(member)
 
     def _visit_function(self, function: FunctionType) -> None:

@@ -31,18 +31,23 @@ _MOST_CHANGES = 8  # then lists and dictionaries count as mutable, since tracing
 
 
 class Layout(NamedTuple):
-    """How operands go back into positional arguments. Each item of the last two starts with a position."""
+    """How operands go back into positional arguments. Each item of `fixed` and `kinds` starts with a position."""
 
     structure: trees.Structure
     fixed: tuple[tuple[int, Any], ...]  # the leaves that are not operands
     kinds: tuple[tuple[int, Kind], ...] = ()  # of the operands that will have become arrays when they are traced
+    closed_over: int = 0  # how many operands come last and are no arguments, but tensors that the function closes over
+
+
+def _flat_layout(operands: int) -> Layout:
+    return Layout(trees.Branch(tuple, (), (None,) * operands), ())
 
 
 def _followed_by(layout: Layout | None, operands: int, fixed: Sequence[Any]) -> Layout | None:
     """With further arguments that are no operands."""
     if not fixed:
         return layout
-    structure, earlier, kinds = layout or Layout(trees.Branch(tuple, (), (None,) * operands), ())
+    structure, earlier, kinds, _ = layout or _flat_layout(operands)
     assert structure is not None
     structure = structure._replace(children=(*structure.children, *[None] * len(fixed)))
     return Layout(structure, (*earlier, *enumerate(fixed, operands + len(earlier))), kinds)
@@ -115,6 +120,8 @@ class FunctionEntry(Entry):
     ) -> None:
         def function(*arguments: Any) -> Any:
             *nodes, attributes, layout, fixed = arguments
+            if layout and layout.closed_over:
+                nodes = self._with_stand_ins(nodes, layout.closed_over)
             with self._noticing_torch():
                 return transform(source, nodes, _followed_by(layout, len(nodes), fixed), attributes)
 
@@ -124,6 +131,7 @@ class FunctionEntry(Entry):
         self._layouts: dict[Layout, Layout] = {}
         self._outlines: dict[tuple[Any, ...], Layout] = {}
         self._changes = 0
+        self._passes_tensors = True  # false once the function has needed the values of one that it closes over
         self._state[State.ON_CHANGE] = self.refresh
         if not remembers:
             self.call = lambda *arguments: self.miss(None, *arguments)
@@ -152,6 +160,19 @@ class FunctionEntry(Entry):
         mode: contextlib.AbstractContextManager[Any] = importlib.import_module("opwright.frontend.torch_use").Noticing()
         return mode
 
+    def _with_stand_ins(self, nodes: list[Any], count: int) -> list[Any]:
+        """The nodes of the arguments. The others stand in for the tensors that the function closes over."""
+        trace = context.current()
+        tensors = trace.operands[len(nodes) - count : len(nodes)]
+        trace.stand_ins = dict(zip(map(id, tensors), nodes[-count:], strict=True))
+        trace.is_repeatable &= list(trace.stand_ins) == list(map(id, self.refresh().tensors))
+        return nodes[:-count]
+
+    def _closed_over(self) -> list[Any]:
+        """The tensors to pass after the arguments."""
+        captures = self.kept().dependencies
+        return captures.tensors if captures and captures.is_fixed and self._passes_tensors else []
+
     def set_rules(self, *rules: Callable[..., Any]) -> None:
         self.rules = rules
         self.forget()
@@ -167,6 +188,7 @@ class FunctionEntry(Entry):
         rules = self.rules
         captures = Captures(self.source, *rules, watches_containers=self._changes <= _MOST_CHANGES)
         self._start_afresh(kept := Kept(captures), captures.guards)
+        self._outlines = {}
         return kept if self.rules is rules else self._search()  # another thread has set a rule meanwhile
 
     def refresh(self) -> Captures:
@@ -186,7 +208,8 @@ class FunctionEntry(Entry):
 
     def _is_closed(self, static: Any) -> bool:
         """Whether it is certain to read no traced value but its arguments."""
-        return self.is_repeatable(self.kept(), static)
+        kept = self.kept()
+        return self.is_repeatable(kept, static) and not (kept.dependencies and kept.dependencies.tensors)
 
     def _known(self, layout: Layout | None) -> Layout | None:
         """The first equal layout, since generated code tells them apart by identity."""
@@ -206,11 +229,17 @@ class FunctionEntry(Entry):
         leaves: list[Any] = []
         is_outlined = self._outlines and static is PLAIN and not context.is_tracing()
         if is_outlined and (layout := self._outlines.get(_outline(args, leaves))):
-            return self.call(((), layout, ()), out, accumulate, *leaves)
+            if not layout.closed_over:
+                return self.call(((), layout, ()), out, accumulate, *leaves)
+            if len(tensors := self._closed_over()) == layout.closed_over:
+                self._changes = 0  # a trace that is used again was worth keeping, however often a module changes mode
+                return self.call(((), layout, ()), out, accumulate, *leaves, *tensors)
         return super()._missed(key, static, out, accumulate, *args)
 
     def miss(self, key: bytes | None, static: Any, out: Any, accumulate: Any, *args: Any) -> Any:
         attributes, layout, fixed = static
+        if layout is not None and layout.closed_over:
+            return self._miss_with_tensors(key, static, out, accumulate, args)
         if layout is not None:
             return super().miss(key, static, out, accumulate, *args)
         arguments, named = bound_positionally(self.source, args, dict(attributes))
@@ -221,6 +250,10 @@ class FunctionEntry(Entry):
         if context.is_tracing() and not issubclass(type(out), np.ndarray) and not self._is_closed(static):
             # The function may close over traced values, so it is part of the trace even if no operand is.
             return self.traced(static, out, bool(accumulate), operands, True)
+        given = operands
+        if not context.is_tracing() and (tensors := self._closed_over()):
+            layout = (layout or _flat_layout(len(given)))._replace(closed_over=len(tensors))
+            static, operands = (static[0], layout, fixed), [*given, *tensors]
         if layout is None and len(named) == len(attributes):
             return super().miss(key, static, out, accumulate, *operands)
         captures = self.kept().dependencies
@@ -231,8 +264,21 @@ class FunctionEntry(Entry):
         if known or (self.remembers and layout is None):
             result = self.call((static[0], known, fixed), out, accumulate, *operands)
         else:
-            result = super().miss(None, static, out, accumulate, *operands)
+            result = (self.miss if layout else super().miss)(None, static, out, accumulate, *operands)
         require_unchanged(self.source, containers)
         if known and is_fixed and not attributes and not fixed:
-            self._remember_outline(args, operands, known)
+            self._remember_outline(args, given, known)
+        return result
+
+    def _miss_with_tensors(self, key: bytes | None, static: Any, out: Any, accumulate: Any, args: Sequence[Any]) -> Any:
+        """If the function cannot do with stand-ins, it gets the real tensors, and is traced on every call."""
+        (attributes, layout, fixed), captures = static, self.refresh()
+        try:
+            return super().miss(key, static, out, accumulate, *args)
+        except Exception:
+            if not captures.is_unchanged():  # running it again would repeat what it has done
+                raise
+        static = attributes, layout._replace(closed_over=0), fixed
+        result = super().miss(None, static, out, accumulate, *args[: -layout.closed_over])
+        self._passes_tensors = False
         return result

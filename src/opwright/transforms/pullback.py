@@ -15,8 +15,7 @@ from opwright.graph.node import Node, walk
 from opwright.graph.recording import Apply, Operand, Output, form_of
 from opwright.graph.simplify import simplify
 from opwright.ops.contraction import host_product
-from opwright.ops.reducers import LONG_SUM, LONG_SUMS, SUM
-from opwright.ops.reduction import total
+from opwright.ops.moments import with_linear_rule
 from opwright.transforms.function import Attributes, Layout, packed, unpacked
 from opwright.transforms.gradients import gradients_of, is_floating, matching, transformed
 from opwright.transforms.record import array_parameters
@@ -61,9 +60,8 @@ def _differentiable(gradients: Sequence[Node], given: Sequence[Node]) -> list[No
         if node in ruled:
             continue
         copy = ruled[node] = node.with_args(tuple([ruled[arg] for arg in node.args]))
-        is_sum = node.op == "state" and node.dtype.is_float and copy.args[0].attr[0] in (SUM, LONG_SUM, LONG_SUMS)
-        if is_sum and node.attr < len(copy.args[0].args):
-            ruled[node] = total(copy.args[0].args[node.attr], copy.args[0].attr[1])
+        if node.op == "state" and node.dtype.is_float and (linear := with_linear_rule(copy)) is not None:
+            ruled[node] = linear
         elif node.op == "external" and node.attr is operator.matmul:
             ruled[node] = host_product(*copy.args)
         elif node.op in ("state", "external") or (node.op == "scatter" and node.attr[1] in ("max", "min")):
@@ -111,7 +109,8 @@ def _split(
     def keep(node: Node) -> Any:
         if node.op != "input":
             return shared.get(node) or Output(node)
-        return Operand(node.attr) if node.attr < len(nodes) else trace.captured[node.attr - len(nodes)]
+        given = len(trace.operands) - len(trace.captured)
+        return Operand(node.attr) if node.attr < given else trace.captured[node.attr - given]
 
     remaining = iter(returned)
     result = form_of(trees.unflatten(results, [next(remaining) if isinstance(y, Node) else y for y in outputs]))

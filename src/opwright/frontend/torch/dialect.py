@@ -13,6 +13,7 @@ from torch.utils import _python_dispatch as modes
 from opwright.dtypes import FLOAT64, INT64
 from opwright.frontend.dialect import Dialect
 from opwright.frontend.numbers import TracedNumber
+from opwright.frontend.torch.closures import StandingIn
 from opwright.frontend.torch.tensor import TracedTensor, plainly
 from opwright.graph import context, differentiate, numbers
 from opwright.graph.differentiate import Rule, derived, original, stop_gradient
@@ -150,6 +151,8 @@ class TorchDialect(Dialect):
                     stack.enter_context(modes._disable_current_modes())  # such as those of torch.compile
                 self._set(stack, mode=watcher.Watcher(self))
                 stack.enter_context(self.watching())
+                if self.trace.stand_ins:
+                    stack.enter_context(StandingIn(self.trace.stand_ins))
                 if torch._C._is_any_autocast_enabled():
                     self.trace.read(_autocast_types)
                 # Autocast would keep its copy of a traced tensor after the tensor has changed or the trace has ended.

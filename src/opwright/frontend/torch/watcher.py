@@ -38,7 +38,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         is_factory = operator.overloadpacket in FACTORIES and aten.is_on_device(options)
         if (tracked and dialect.grad_mode is not None) or (is_factory and dialect.calls):
             return aten.call(operator, args, options)
-        if torch.Tag.nondeterministic_seeded in operator.tags:
+        if torch.Tag.nondeterministic_seeded in operator.tags or any(id(x) in dialect.trace.stand_ins for x in given):
             dialect.trace.is_repeatable = False
         if operator._schema.is_mutable:
             used = {_memory(tensor) for tensor in dialect.trace.captured if torch.is_tensor(tensor)} - {False}

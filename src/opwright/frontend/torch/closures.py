@@ -1,0 +1,34 @@
+"""Tensors that an op closes over, as further arguments of it, so that its trace can be kept."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from opwright.graph import trees
+from opwright.graph.node import Node
+from opwright.graph.traced import boxed
+
+
+class StandingIn(TorchFunctionMode):  # type: ignore[misc]
+    """Gives each of PyTorch's functions a traced tensor in place of a real one, which it knows by its identity."""
+
+    def __init__(self, nodes: Mapping[int, Node]) -> None:
+        super().__init__()
+        self._nodes = nodes
+
+    def _replaced(self, thing: Any) -> Any:
+        return boxed(self._nodes[id(thing)], is_argument=True) if id(thing) in self._nodes else thing
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), options: Any = None) -> Any:
+        given = args, options or {}
+        if not any(id(leaf) in self._nodes for leaf in trees.flatten(given)[0]):
+            return function(*args, **given[1])
+        if function is torch.Tensor.is_neg:
+            # Generated code asks this before it reads a tensor's memory, and after an error leaves the call to Python.
+            raise TypeError("a tensor that is being traced has no memory")
+        args, options = trees.mapped(self._replaced, given)
+        return function(*args, **options)
