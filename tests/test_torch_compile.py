@@ -231,3 +231,18 @@ def test_processes_that_share_a_cache_and_an_export_never_run_each_others_steps(
 
     for is_first in (True, False):
         processes.run(child, str(tmp_path / "exp.pt2"), is_first, TORCHINDUCTOR_CACHE_DIR=tmp_path / "inductor")
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: ow.grad(lambda y: y.sin().sum())(x * 2) + 1,
+        lambda x: ow.vjp(lambda y: y @ y, x)[1](x)[0] + 1,
+        lambda x: ow.jvp(ow.op(torch.sin), (x,), (x,))[1] + 1,
+    ],
+)
+def test_a_transform_that_is_called_in_compiled_code_breaks_the_graph(function):
+    x, compiled = torch.rand(20, 20), torch.compile(function, backend="aot_eager")
+    for _ in range(3):
+        torch.testing.assert_close(compiled(x), function(x))

@@ -304,3 +304,8 @@ def test_nothing_keeps_arguments_captured_arrays_or_ops_alive():
     references = use()
     gc.collect()
     assert [reference() for reference in references] == [None] * 3
+
+
+def test_a_keyword_whose_name_was_built_at_run_time():
+    ow.op(lambda x, **options: x)(X, **{"".join(["shi", "ft"]): 7})
+    assert_array_equal(ow.op(lambda x, *, shift: x + shift)(X, shift=7), X + 7)

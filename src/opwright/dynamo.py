@@ -9,10 +9,12 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 functions: weakref.WeakValueDictionary[str, Callable[..., Any]] = weakref.WeakValueDictionary()
+uncompiled: list[types.CodeType] = []  # see `outside_graphs`
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _PREFIX = "_torchdynamo_"
 _EXPORT_LOADER = "torch._export.serde.serialize"
 _nonce, _serials = os.urandom(16).hex(), itertools.count()
@@ -56,6 +58,19 @@ def make_compilable(function: Any) -> None:
         own,
         id(function),
     )  # where it is compiled itself
+
+
+def outside_graphs(function: _Function) -> _Function:
+    """Decorates a function that makes ops or plans. Dynamo cannot trace that, so it breaks its graph there."""
+
+    def in_graph(*args: Any, **attributes: Any) -> Any:
+        from opwright.hosts.compiled import break_graph
+
+        return break_graph()
+
+    function._torchdynamo_inline = in_graph  # type: ignore[attr-defined]
+    uncompiled.append(function.__code__)
+    return function
 
 
 def _define_operators() -> None:

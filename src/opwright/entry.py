@@ -15,7 +15,7 @@ from opwright import hosts, overrides
 from opwright.autograd import RecordedPlan
 from opwright.choices import Choices
 from opwright.dtypes import DType
-from opwright.dynamo import make_compilable
+from opwright.dynamo import make_compilable, outside_graphs
 from opwright.graph import context, numbers, traced, trees
 from opwright.graph.elementwise import as_node, cast
 from opwright.graph.node import OPS, Node
@@ -175,6 +175,7 @@ class Entry:
         """Whether tracing again would give the same graph."""
         return not kept.dependencies or bool(kept.dependencies.is_fixed and kept.dependencies.is_unchanged())
 
+    @outside_graphs  # a pullback leads here even from compiled code
     def _missed(self, key: bytes | None, static: Any, out: Any, accumulate: Any, *operands: Any) -> Any:
         plans = self._state[_KEPT].by_quick_key
         if plans and not key and (plan := plans.get(_quick(static, out, accumulate, operands))):

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch._C._dynamo import eval_frame
 from torch._dynamo.guards import install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._guards import TracingContext
@@ -204,6 +205,19 @@ def _carried(result: Any) -> Any:
     digest = int(cache.digest(spelled((structure, others)))[:_FORM_DIGITS], 16)
     vars(_forms).setdefault(f"at_{digest}", (structure, others))
     return torch.empty(digest, 0), *filter(torch.is_tensor, leaves)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _skip_frames() -> None:
+    """After a break, Dynamo would otherwise compile each function that is called, and those that it calls."""
+    skip = eval_frame._FrameAction.SKIP
+    for code in dynamo.uncompiled:
+        eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
+
+
+def break_graph() -> None:
+    _skip_frames()
+    torch._dynamo.graph_break(msg="make ops and their derivatives outside the compiled function, and call them inside")
 
 
 def call(key: str, *args: Any, **attributes: Any) -> Any:

@@ -246,7 +246,8 @@ class FunctionEntry(Entry):
         operands, layout = unpacked(arguments, None)
         for operand in operands if self.arrays is None else ():
             require_plain(operand)
-        static = tuple(named.items()), layout, fixed
+        # Binding gives equal names as other objects, which generated code would tell apart.
+        static = attributes if len(named) == len(attributes) else tuple(named.items()), layout, fixed
         if context.is_tracing() and not issubclass(type(out), np.ndarray) and not self._is_closed(static):
             # The function may close over traced values, so it is part of the trace even if no operand is.
             return self.traced(static, out, bool(accumulate), operands, True)

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from opwright.dynamo import outside_graphs
 from opwright.entry import Entry, builtin
 from opwright.frontend.calling import call_traced
 from opwright.graph import context, differentiate, shapes, trees
@@ -112,11 +113,13 @@ def _differentiated(op: str, function: Callable[..., Any], argnums: Any, has_aux
     return derivative
 
 
+@outside_graphs
 def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
     """The function that gives the gradient of a scalar function. With `has_aux`, (gradient, aux)."""
     return _differentiated("grad", f, argnums, has_aux)
 
 
+@outside_graphs
 def value_and_grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
@@ -155,6 +158,7 @@ def _pushed(
     return result, trees.unflatten(results, slopes)
 
 
+@outside_graphs
 def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], **attributes: Any) -> tuple[Any, Any]:
     """f(*primals), and its derivative in the direction of the tangents. A tangent of None is zero."""
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list) or len(primals) != len(tangents):

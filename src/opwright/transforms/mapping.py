@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from opwright.dynamo import outside_graphs
 from opwright.frontend.calling import call_traced
 from opwright.graph import differentiate, shapes, trees
 from opwright.graph.batching import Batch
@@ -66,6 +67,7 @@ def _checked_axes(name: str, axes: Any) -> Any:
     return trees.mapped(lambda axis: None if axis is None else shapes.integer("vmap", name, axis), axes)
 
 
+@outside_graphs
 def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
     """The function that applies f to each slice of its arguments along an axis, and stacks the results.
 
@@ -133,6 +135,7 @@ def _typed(block: Node, x: Node, y: Node) -> Node:
     return cast(block, x.dtype if x.number is None else y.dtype)
 
 
+@outside_graphs
 def jacobian(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
     """The function that gives every first derivative, with the axes of the result and then those of the argument."""
     argnums = checked_argnums("jacobian", argnums)
@@ -141,6 +144,7 @@ def jacobian(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callabl
     return derivative
 
 
+@outside_graphs
 def hessian(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
     """The function that gives every second derivative: the Jacobian of the Jacobian."""
     return jacobian(jacobian(f, argnums), argnums)

@@ -148,6 +148,7 @@ def _with_rules(
     return trees.unflatten(results, ruled)
 
 
+@dynamo.outside_graphs
 def op(function: Callable[..., Any]) -> Op:
     """Fuse a function of arrays into kernels. Keyword-only parameters are fixed at compile time."""
     return fused(function, None)

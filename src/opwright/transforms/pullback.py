@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from opwright.dynamo import outside_graphs
 from opwright.entry import Entry
 from opwright.frontend.calling import call_traced
 from opwright.graph import context, differentiate, shapes, sizes, traced, trees
@@ -139,6 +140,7 @@ def _within_trace(f: Callable[..., Any], args: Sequence[Any], attributes: Attrib
     return traced.boxed(result), pullback
 
 
+@outside_graphs
 def vjp(f: Callable[..., Any], *args: Any, **attributes: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
     """f(*args), and a pullback from its cotangent to the arguments' gradients, None for those not floating.
 
