@@ -1,6 +1,6 @@
 """Compares expressions inside an op with the same expressions on a library's real arrays.
 
-By default each is tried on one seeded kind of operands. With OPWRIGHT_TEST_ALL=1 it is tried on all of them.
+By default each is tried on one seeded kind of operands. With OPWRIGHT_TEST_FULL=1 it is tried on all of them.
 """
 
 import itertools
@@ -10,7 +10,7 @@ import re
 import numpy as np
 
 SHAPES = [(3, 4), (), (4,), (2, 3, 4)]
-TRIES_ALL = bool(os.environ.get("OPWRIGHT_TEST_ALL"))
+TRIES_ALL = bool(os.environ.get("OPWRIGHT_TEST_FULL"))
 
 
 def expressions(text):
