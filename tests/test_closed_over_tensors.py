@@ -1,6 +1,8 @@
 """An op that closes over PyTorch's tensors or modules keeps its trace, and is never stale for that."""
 
 import copy
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -11,6 +13,11 @@ from torch.testing import assert_close
 import opwright as ow
 
 X = torch.linspace(-1, 1, 12).reshape(3, 4).double()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
 @pytest.fixture
@@ -39,7 +46,7 @@ def step(function, module):
 
 def test_training_a_module_traces_it_once(traces):
     module = Block()
-    fused, optimiser = ow.op(module), torch.optim.SGD(module.parameters(), 0.01)
+    fused, optimiser = ow.op(module), torch.optim.SGD(module.parameters(), 0.001)
     for turn in range(6):
         expected = step(module, module)
         traces.clear()
@@ -143,6 +150,36 @@ def test_transforms_and_calls_without_a_tensor_argument():
         for gradient in ow.grad(fused)(X), ow.vjp(fused, X)[1](1.0)[0], ow.vmap(ow.grad(fused))(X):
             assert_close(gradient, 2 * X * value)
         assert_close(fused(3.0), 36 * w[0])
+
+
+class Fused(Block):
+    forward = ow.op(Block.forward)
+
+
+def test_a_method_has_traces_for_each_module_and_keeps_none_alive(traces):
+    modules = [Fused(), Fused().eval()]
+    modules.append(copy.deepcopy(modules[0]))
+    for turn in range(3):
+        for module in modules:
+            module.scale = 3.0 if turn else 2.0
+            expected = Block.forward(module, X)
+            traces.clear()
+            assert_close(module(X), expected)
+            assert turn < 2 or not traces
+    references = [weakref.ref(thing) for thing in (modules[0], modules[0].gain)]
+    del modules[0]
+    gc.collect(), gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+@pytest.mark.parametrize("is_leaf", [True, False])
+def test_a_rule_cannot_give_the_gradient_of_a_tensor_that_its_op_closes_over(is_leaf):
+    w = torch.ones(4, requires_grad=True)
+    used = w if is_leaf else w * 2
+    scaled = ow.op(lambda x: x * used)
+    scaled.vjp(lambda primals, y, cotangent: cotangent)
+    with pytest.raises(TypeError, match="closes over"):
+        scaled(X).sum().backward()
 
 
 def test_a_tensor_is_refused_in_a_call_on_numpy_arrays():

@@ -8,6 +8,7 @@ import itertools
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Iterable, Mapping
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, cast
@@ -182,6 +183,8 @@ class Reach:
         elif kind is functools._lru_cache_wrapper:
             self.cached.append(thing)
             self._add(thing.__wrapped__, name)
+        elif kind is weakref.ref:
+            self._add(thing(), name)
         elif kind is np.ufunc:
             self._fewest_inputs = min(self._fewest_inputs, thing.nin)
         elif issubclass(kind, type):

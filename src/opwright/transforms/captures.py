@@ -15,6 +15,7 @@ import itertools
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -81,6 +82,7 @@ class Captures:
             self._visit(things)
             self._cross()
             self.is_fixed = True
+        self._seen.clear()  # or a module that is reached by a weak reference could never be freed
         words = _words(self._guards.values())
         for space, version, guards in self._modules.values():
             words += [Guard.VERSION, id(space), len(guards), version, *_words(guards.values())]
@@ -170,6 +172,8 @@ class Captures:
             _require(self._watches_containers and len(container) <= _MOST_ITEMS)
             self.has_containers = True
             self._visit(self._watch_items(container))
+        elif kind is weakref.ref:
+            self._visit(thing())
         elif kind is slice:
             self._visit((thing.start, thing.stop, thing.step))
         elif kind is ModuleType:

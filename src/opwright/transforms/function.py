@@ -144,7 +144,7 @@ class FunctionEntry(Entry):
     def __reduce__(self) -> tuple[Any, ...]:
         """cloudpickle copies an op that cannot be imported, but plans belong to their process."""
         arguments = self.name, self.source, self.transform, self.remembers, self.arrays
-        return FunctionEntry, arguments, {"rules": self.rules}
+        return type(self), arguments, {"rules": self.rules}
 
     @property
     def owner(self) -> Hashable:

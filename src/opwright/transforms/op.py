@@ -17,6 +17,7 @@ from opwright.graph.differentiate import Rule, Tangents, alias, derived, differe
 from opwright.graph.node import Node, walk
 from opwright.ops.define import like
 from opwright.transforms.function import Attributes, FunctionEntry, Layout, call_on_nodes, packed
+from opwright.transforms.methods import OpEntry
 from opwright.transforms.record import Record, array_parameters, name_of, record_of
 
 
@@ -89,7 +90,7 @@ def _beyond_rules(op: str, outputs: Sequence[Any], operands: Sequence[Node], sin
 
     inside = walk([leaf for leaf in outputs if isinstance(leaf, Node)], sources, since)
     reached = [*[leaf for leaf in outputs if isinstance(leaf, Node)], *[a for node in inside for a in sources(node)]]
-    closed_over = [node for node in dict.fromkeys(reached) if node.serial < since]
+    closed_over = [node for node in dict.fromkeys(reached) if node.serial < since or node.op == "input"]
     return derived(shapes.constant(0, FLOAT32), closed_over, Rule(refuse, refuse))
 
 
@@ -186,7 +187,7 @@ def fused(function: Callable[..., Any], arrays: int | None) -> Op:
         return define
 
     arrays = array_parameters(function) if arrays is None else arrays
-    public = callable_for(FunctionEntry(name, function, transform, True, arrays), function)
+    public = callable_for(OpEntry(name, function, transform, True, arrays), function)
     public.jvp, public.vjp = setter("jvp"), setter("vjp")
     defined: Op = public
     return defined
