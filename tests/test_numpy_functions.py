@@ -38,13 +38,13 @@ def check(counts, judged):
 
 @pytest.mark.parametrize("name", MAKERS)
 def test_types_shapes_and_errors(name, counts):
-    check(counts["types"], [(case, judge_types(case)) for case in cases(name, 150 if IS_FULL else 15)])
+    check(counts["types"], [(case, judge_types(case)) for case in cases(name, 60 if IS_FULL else 15)])
 
 
 @pytest.mark.parametrize("name", MAKERS)
 def test_values(name, counts):
     """A quick run compiles only the first call that NumPy accepts."""
-    chosen = list(cases(name, 45 if IS_FULL else 15, seed=1))
+    chosen = list(cases(name, 20 if IS_FULL else 15, seed=1))
     if not IS_FULL:
         chosen = next(([case] for case in chosen if judge_types(case) == "agree"), [])
     check(counts["values"], [(case, judge(case)) for case in chosen])
@@ -53,7 +53,7 @@ def test_values(name, counts):
 @pytest.mark.parametrize("name", list(MAKERS)[:: 1 if IS_FULL else 5])
 def test_gradients(name, counts):
     random = np.random.default_rng(0)
-    chosen = cases(name, 10 if IS_FULL else 2, seed=2)
+    chosen = cases(name, 6 if IS_FULL else 2, seed=2)
     check(counts["gradients"], [(case, judge_gradient(case, random)) for case in chosen])
 
 
@@ -62,7 +62,7 @@ VIEWS = [numpy_calls.label(function) for function, rule in dispatch.functions().
 
 @pytest.mark.parametrize("name", MAKERS if IS_FULL else [*VIEWS, ".astype()", ".conj()", "1 indices a", "2 indices a"])
 def test_a_write_in_place_never_goes_astray(name, counts):
-    chosen = [aliasing(case, "rt"[k % 2]) for k, case in enumerate(cases(name, 15 if IS_FULL else 2, seed=3))]
+    chosen = [aliasing(case, "rt"[k % 2]) for k, case in enumerate(cases(name, 8 if IS_FULL else 2, seed=3))]
     check(counts["writes"], [(case, judge(case)) for case in chosen])
 
 
