@@ -97,7 +97,7 @@ KEYS = [
 OTHER_SYNTAX = [
     "-x", "+x", "~x", "abs(x)", "len(x)", "list(x)", "round(x.sum(), 1)", "round(x)", "1 in x", "x.shape", "x.ndim",
     "x.size", "x.itemsize", "x.nbytes", "x.dtype == y.dtype", "x == 'a'", "x != None", "x == object()",
-    "x.__array_namespace__().square(x)", "sum(x)", "i.sum() * [1]", "x < 2**70", "x + 2**70", "x + 2**63",
+    "x.__array_namespace__().square(x)", "sum(x)", "i.sum() * [1]", "x < 2**70", "abs(x) + 2**70", "i + 2**63",
 ]  # fmt: skip
 
 
@@ -262,7 +262,7 @@ def _renamed(text):
 
 def outline(result):
     """All that is known about a result while tracing, as text."""
-    leaves, structure = trees.flatten(result)
+    leaves, structure = trees.flatten(list(result) if isinstance(result, list) else result)  # it may be a traced list
     kinds = [
         (isinstance(x, np.ndarray), x.shape, x.dtype.name) if isinstance(x, np.ndarray | np.generic) else x.__class__
         for x in leaves

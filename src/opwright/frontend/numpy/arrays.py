@@ -68,7 +68,8 @@ class TracedNdarray(TracedArray):
             refuse("Repeating a sequence a traced number of times", "pass a Python integer, or an array to multiply")
         if name == "pow" and self.variable.latest.dtype is BOOL and isinstance(other, int) and other is operands[1]:
             # Unlike np.power, the operator squares in the smallest integer type.
-            operands = (self.astype((self._stand_in() ** operator.index(other)).dtype), other)
+            exponent = other if type(other) is bool else operator.index(other)
+            operands = (self.astype((self._stand_in() ** exponent).dtype), other)
         ufunc, label = _OPERATORS[name]
         return _dispatch().apply_ufunc(ufunc, label, operands, {})
 
