@@ -86,8 +86,8 @@ UFUNC_KEYWORDS = ["out", "where", "dtype", "casting", "order", "subok", "signatu
 
 BINARY = ["+", "-", "*", "/", "//", "%", "**", "@", "&", "|", "^", "<<", ">>"]
 COMPARISONS = ["<", "<=", ">", ">=", "==", "!="]
-# These are the traced number's and the traced list's own operators, and each has a test that is expected to fail.
-UNFINISHED = [("n", "<<"), ("n", ">>"), ("p", "<<"), ("p", ">>"), ("w", "*")]
+# This is the traced list's own operator, and it has a test that is expected to fail.
+UNFINISHED = [("w", "*")]
 KEYS = [
     "0", "-1", "n", "7", ":", "1:", "::-2", "n:", ":n:n", "3:1", "None", "...", "True", "False", "np.True_",
     "np.array(False)", "np.array(1)", "np.int8(0)", "[0, -1]", "(0, 1)", "[[0], [1]]", "[]", "[n, 0]", "range(2)",
