@@ -142,7 +142,13 @@ hypot = helper(
 )
 copysign = helper(_copysign, lambda t, result, x, y: t * (sign(x) * sign(result)), None)
 signbit = helper(_signbit, types=same(ALL, BOOL))
-fmod = helper(_fmod, lambda t, *_: t, lambda t, rest, x, y: -t * rint((x - rest) / y), cost=30, types=counting)
+fmod = helper(
+    _fmod,
+    lambda t, *_: t,
+    lambda t, rest, x, y: -t * rint(_where(equal(y, 0), x, x - rest) / y),
+    cost=30,
+    types=counting,
+)
 left_shift, right_shift = (helper(body, cost=3, types=same(INTEGERS)) for body in (_left_shift, _right_shift))
 
 

@@ -30,11 +30,18 @@ aten = torch.ops.aten
 without_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
 _Key = torch._C.DispatchKey
-# These decompositions take quadratic time, or differ from their operators at ties, corners, infinities or NaN.
+# These decompositions take quadratic time, or differ from their operators in rounding to integers, at ties, corners,
+# infinities or NaN.
 _UNTRUSTED = {
     *(aten.cumsum, aten.cumprod, aten.adaptive_max_pool2d, aten.adaptive_max_pool3d, aten.native_group_norm),
     *(aten.multi_margin_loss, aten.multilabel_margin_loss_forward, aten.upsample_linear1d, aten.upsample_bilinear2d),
-    *(aten.upsample_trilinear3d, aten.max_pool2d_with_indices, aten.max_pool3d_with_indices),
+    *(
+        aten.upsample_trilinear3d,
+        aten.max_pool2d_with_indices,
+        aten.max_pool3d_with_indices,
+        aten.linspace,
+        aten.logspace,
+    ),
 }
 # Their further results are statistics for their own backward pass, through which PyTorch passes no gradient.
 _WITH_STATISTICS = re.compile(r"(batch|layer|rms)_norm|attention|log_sigmoid_forward|nll_loss|weight_norm")

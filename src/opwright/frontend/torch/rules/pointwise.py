@@ -13,7 +13,7 @@ from opwright import dtypes
 from opwright.dtypes import BOOL, DType
 from opwright.frontend.torch.rules.table import aten, rule, stored, typed
 from opwright.frontend.torch.tensor import TORCH_TYPES
-from opwright.graph.differentiate import Rule, Tangents, derived, sum_of, with_tangent
+from opwright.graph.differentiate import Rule, Tangents, derived, stop_gradient, sum_of, with_tangent
 from opwright.graph.elementwise import cast, from_parts, rounded
 from opwright.graph.node import OPS, Node
 from opwright.graph.traced import unboxed
@@ -35,7 +35,7 @@ def _sign(x: Node) -> Any:
 
 
 _SAME_NAME = """
-    acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_or bitwise_xor cos cosh erf exp exp2 expm1 floor
+    acos acosh asin asinh atan atanh bitwise_and bitwise_or bitwise_xor cos cosh erf exp exp2 expm1 floor
     floor_divide log log1p log2 logaddexp maximum minimum relu remainder rsqrt sigmoid silu sin sinh sqrt tan tanh xlogy
 """
 _COMPOSITES = "ceil copysign deg2rad fmax fmin fmod hypot log10 log_sigmoid rad2deg trunc"
@@ -138,6 +138,14 @@ def _power(dtype: DType, base: Any, exponent: Any) -> Any:
         return x**y
     # Only 1 and -1 have a whole number as a negative power.
     return where((y < 0) & OPS["not_equal"](abs(x), 1), 0, x ** where(y < 0, y & 1, y))
+
+
+@rule(aten.atan2)
+def _angle(dtype: DType, a: Node, b: Node) -> Any:
+    """PyTorch's gradient at the origin is 0."""
+    y, x = typed(a, dtype), typed(b, dtype)
+    angle = OPS["atan2"](y, x)
+    return where(equal(x, 0) & equal(y, 0), stop_gradient(angle), angle)
 
 
 @rule(aten.round.decimals)

@@ -132,6 +132,8 @@ def _group_norm(dtype: DType, x: Node, groups: int, weight: Any, bias: Any, eps:
 
 @rule(aten.cdist)
 def _distances(dtype: DType, a: Node, b: Node, order: float, _: Any) -> Any:
+    if order == math.inf:  # its gradient at ties is not that of a maximum
+        raise Unsupported("with p=inf")
     differences = OPS["expand_dims"](a, -2) - OPS["expand_dims"](b, -3)
     return _vector_norm(dtype, differences, order, -1, False, None)
 
