@@ -86,8 +86,6 @@ UFUNC_KEYWORDS = ["out", "where", "dtype", "casting", "order", "subok", "signatu
 
 BINARY = ["+", "-", "*", "/", "//", "%", "**", "@", "&", "|", "^", "<<", ">>"]
 COMPARISONS = ["<", "<=", ">", ">=", "==", "!="]
-# This is the traced list's own operator, and it has a test that is expected to fail.
-UNFINISHED = [("w", "*")]
 KEYS = [
     "0", "-1", "n", "7", ":", "1:", "::-2", "n:", ":n:n", "3:1", "None", "...", "True", "False", "np.True_",
     "np.array(False)", "np.array(1)", "np.int8(0)", "[0, -1]", "(0, 1)", "[[0], [1]]", "[]", "[n, 0]", "range(2)",
@@ -216,8 +214,7 @@ def _makers():
         yield label(function), lambda r, k, f=function, s=signature: (_function_call(r, f, s, k), {})
     for symbol in BINARY + COMPARISONS:
         yield f"x {symbol} y", lambda r, k, symbol=symbol: (f"x {symbol} ({_pick(r, OPERANDS)})", {})
-        left = [text for text in OPERANDS if (text, symbol) not in UNFINISHED]
-        yield f"y {symbol} x", lambda r, k, symbol=symbol, left=left: (f"({_pick(r, left)}) {symbol} x", {})
+        yield f"y {symbol} x", lambda r, k, symbol=symbol: (f"({_pick(r, OPERANDS)}) {symbol} x", {})
     for symbol in BINARY:
         yield f"x {symbol}= y", lambda r, k, s=symbol: ("u", {"before": f"u = t; u {s}= {_pick(r, OPERANDS)}"})
     yield "divmod", lambda r, k: (f"divmod(x, {_pick(r, OPERANDS)})", {})

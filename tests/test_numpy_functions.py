@@ -110,6 +110,5 @@ def test_every_other_attribute_is_refused(x):
             assert refusal(use, x).startswith(f".{name}")
 
 
-@pytest.mark.xfail(strict=True, reason="a traced list multiplies its items where Python would repeat it")
 def test_a_list_times_an_integer_scalar():
     assert judge(numpy_calls.draw(np.random.default_rng(0), "w * i.sum()", np.dtype(int))) in ("agree", "refused")

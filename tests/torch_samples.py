@@ -65,7 +65,7 @@ def _run(function, tensors, change, wider=lambda x: x):
 
 
 def _difference(ours, theirs, exact, is_gradient):
-    """None if they agree. Where eager mode is itself far off, its result in float64 decides."""
+    """None if they agree. Where terms cancel, our error against float64 may be up to four times eager mode's."""
     if not torch.is_tensor(theirs):
         return None if type(ours) is type(theirs) and ours == theirs else f"{ours!r} for {theirs!r}"
     if not torch.is_tensor(ours) or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
@@ -84,7 +84,8 @@ def _difference(ours, theirs, exact, is_gradient):
     if is_gradient:  # The unselected side of a where adds exactly 0 here, and NaN there.
         agrees |= theirs.isnan()
     if not agrees.all() and (reference := exact()) is not None:
-        agrees |= is_close(reference)
+        theirs_off = (theirs.to(wide) - reference.detach()).abs().nan_to_num(0, 0, 0).max()
+        agrees |= is_close(reference) | ((ours.to(wide) - reference.detach()).abs() <= 4 * theirs_off)
     return None if agrees.all() else f"{ours[~agrees][:4].tolist()} for {theirs[~agrees][:4].tolist()}"
 
 

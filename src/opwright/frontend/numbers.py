@@ -181,9 +181,8 @@ class TracedList(Dispatching, Operators):
         other = operands[operands[0] is self and len(operands) > 1]
         if not isinstance(other, list) and hasattr(other, "shape") and not isinstance(other, np.generic):
             return NotImplemented if _defers(other) else OPS[name](*operands)
-        if (isinstance(other, list) and name in ("add", *_COMPARISONS)) or (
-            isinstance(other, int) and name == "multiply"
-        ):
+        repeats = isinstance(other, int | np.integer) and name == "multiply"
+        if repeats or (isinstance(other, list) and name in ("add", *_COMPARISONS)):
             refuse(
                 "Joining, repeating or comparing a list", "pass np.asarray(w) for arithmetic, or join with [*w, 1.0]"
             )

@@ -11,7 +11,8 @@ from typing import NoReturn
 
 from opwright.graph import context
 
-_LIBRARIES = {"opwright", "numpy", "scipy", "torch", "paddle", "jax", "dask", "cupy", *sys.stdlib_module_names}
+_LIBRARIES = {"opwright", "numpy", "scipy", "pandas", "xarray", "torch", "paddle", "jax", "dask", "cupy"}
+_LIBRARIES |= sys.stdlib_module_names
 
 
 class TraceError(TypeError):

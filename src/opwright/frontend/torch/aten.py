@@ -33,6 +33,7 @@ _Key = torch._C.DispatchKey
 # These decompositions take quadratic time, or differ from their operators in rounding to integers, at ties, corners,
 # infinities or NaN.
 _UNTRUSTED = {
+    aten.grid_sampler_2d,
     *(aten.cumsum, aten.cumprod, aten.adaptive_max_pool2d, aten.adaptive_max_pool3d, aten.native_group_norm),
     *(aten.multi_margin_loss, aten.multilabel_margin_loss_forward, aten.upsample_linear1d, aten.upsample_bilinear2d),
     *(
