@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -46,6 +47,29 @@ def test_pyopencl_arrays_keep_their_queue():
     np.testing.assert_array_equal((y + y).get(), 2 * ow.exp(2 * X))
     with pytest.raises(ValueError, match=r"cpu \(NumPy\) and opencl:0"):
         ow.add(y, X)
+
+
+@needs_opencl
+def test_an_opencl_kernel_is_released_with_its_plan_but_still_runs_if_it_is_queued(monkeypatch):
+    import pyopencl
+
+    from opwright.backends.gpu.opencl import OpenCLDevice
+
+    made, build = [], OpenCLDevice._build
+    monkeypatch.setattr(OpenCLDevice, "_build", lambda *args: made.append(weakref.ref(built := build(*args))) or built)
+    x = ow.to_device(X, "opencl")
+    ow.empty_cache()
+    ow.negative(x), ow.negative(x[:200])
+    assert len(made) == 1
+    x.queue.finish()
+    x.add_event(gate := pyopencl.UserEvent(x.context))
+    try:
+        y = ow.negative(x)
+        ow.empty_cache()
+        assert made[0]() is None
+    finally:
+        gate.set_status(pyopencl.command_execution_status.COMPLETE)
+    np.testing.assert_array_equal(ow.to_numpy(y), -X)
 
 
 @needs_opencl

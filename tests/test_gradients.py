@@ -6,7 +6,7 @@ import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opwright as ow
-from opwright.backends.cpu import loading
+from opwright.backends import loaded
 
 RANDOM = np.random.default_rng(0)
 X, W = RANDOM.uniform(0.5, 1.5, (2, 20))
@@ -218,9 +218,9 @@ def _recurrence(x, rate, steps):
 
 @pytest.mark.parametrize("loop", [_pendulum, _recurrence])
 def test_the_gradient_of_a_long_loop_shares_its_kernels(loop):
-    before = loading._load.cache_info().misses
+    before = loaded.loads
     by_x, by_rate = ow.grad(lambda x, rate: loop(x, rate, 1000), (0, 1))(X, 0.003)
-    assert loading._load.cache_info().misses - before < 25
+    assert loaded.loads - before < 25
     assert by_x @ W == pytest.approx(slope(lambda x: loop(x, 0.003, 1000), X, W), rel=1e-6)
     assert by_rate == pytest.approx(slope(lambda rate: loop(X, rate, 1000), 0.003, 1, 1e-8), rel=1e-6)
 

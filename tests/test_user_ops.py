@@ -19,7 +19,7 @@ import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opwright as ow
-from opwright.backends.cpu import loading
+from opwright.backends import loaded
 
 X = np.linspace(0.5, 2, 20)
 
@@ -39,7 +39,7 @@ def clouds(n, m):
 @pytest.fixture
 def compiled():
     """How many kernels have been compiled or read from the disk."""
-    return lambda: loading._load.cache_info().misses
+    return lambda: loaded.loads
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from opwright.backends.cpu.loading import unload_unused
 from opwright.entry import forget_plans
 from opwright.graph import shapes
 from opwright.runtime import threads
@@ -24,6 +25,7 @@ def set_num_threads(count: int) -> None:
 
 
 def empty_cache() -> None:
-    """Give back the memory that is kept for later results, and forget all plans."""
+    """Give back the memory that is kept for later results, and forget all plans and their machine code."""
     forget_plans()
+    unload_unused()
     runtime().empty_pool()

@@ -30,7 +30,8 @@ class CpuPlan:
         self._work = launches.launches(job.nests, self._threads, flat_length)
         addresses = [array.ctypes.data for array in captured]
         self._words = encode(self._work, job, addresses, form, self._threads, flat_length, exchange)
-        self._kept_alive = (form, captured, [call.library for step in self._work.steps for call in step.calls])
+        libraries = [call.library for step in self._work.steps for call in step.calls]
+        self._kept_alive = (form, captured, libraries + self._work.spares)
         self.direct = functools.partial(runtime().run, self.holder(b""))  # a call without any Python
 
     def holder(self, key: bytes) -> tuple[Any, ...]:

@@ -38,6 +38,7 @@ class Launches:
     arena_bytes: int = 0
     scratch_bytes: int = 0  # for each thread
     counts: tuple[int, int] = (0, 0)  # where the arena has counts that decide the results' length, and how many
+    spares: list[Any] = field(default_factory=list)  # code that other sizes need, kept loaded so that none compiles
 
     def add(self, launch: Launch, apart: bool) -> None:
         """Kernels of one tile follow each other in one launch, which saves a tiny call a third of its time."""
@@ -65,9 +66,8 @@ def launches(nests: Sequence[Nest], threads: int, flat_length: int | None = None
     kernels, *others = (
         [part for each in group(way) for part in tiled(each, threads)] for way in repacked(with_checks_inside(nests))
     )
-    for unused in itertools.chain(*others):  # so that no other size compiles
-        for nest in unused.nests:
-            compiled(nest.program)
+    spares = [nest.program for kernel in itertools.chain(*others) for nest in kernel.nests]
+    spares += [merge for kernel in itertools.chain(kernels, *others) for merge in kernel.merges]
     kernels += ending
     kernels_using = Counter(buffer for kernel in kernels for buffer in set(kernel.buffers))
     local = [_local_buffers(kernel, kernels_using) for kernel in kernels]
@@ -75,6 +75,7 @@ def launches(nests: Sequence[Nest], threads: int, flat_length: int | None = None
     arena = Space()
     arena.place(uses, {b: b.nbytes for buffers in uses for b in buffers if b.role == "temporary"})
     result = Launches(arena_bytes=arena.size, counts=(arena.offsets[counts], counts.shape[0]) if ending else (0, 0))
+    result.spares = list(map(compiled, spares))
     for kernel, mine in zip(kernels, local, strict=True):
         binder = Binder(kernel, mine, arena, flat_length)
         calls = [Call(nest, compiled(nest.program), binder.arguments(*nest)) for nest in kernel.nests]

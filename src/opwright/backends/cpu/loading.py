@@ -5,36 +5,32 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from opwright.backends import loaded
 from opwright.backends.cpu import jit
 from opwright.backends.cpu.program import Program
 from opwright.backends.cpu.target import host_target
 
 ENTRY = "nest"
-_LOADED_NESTS = 4096  # beyond these, code stays loaded only while a plan uses it
+_MOST_TEXTS = 1024  # lowering interns as many bodies, and only programs with the same body objects are equal
 
 
-class _Keyed(str):
-    """A program's text, which is what identifies it, carrying the program along."""
+@functools.lru_cache(maxsize=_MOST_TEXTS)
+def _text(program: Program) -> str:
+    return program.text
 
-    program: Program
 
-
-@functools.lru_cache(maxsize=_LOADED_NESTS)
-def _load(key: _Keyed) -> Any:
+def compiled(program: Program) -> jit.Library:
     def build() -> Any:
         from opwright.backends.cpu import emit  # not needed while the cache on disk is warm
 
-        return emit.module_for(key.program, host_target(), ENTRY)
+        return emit.module_for(program, host_target(), ENTRY)
 
-    return jit.load(key, build, [ENTRY])
-
-
-@functools.lru_cache(maxsize=_LOADED_NESTS)
-def _keyed(program: Program) -> _Keyed:
-    key = _Keyed(program.text)
-    key.program = program
-    return key
+    text = _text(program)
+    return loaded.shared(text, lambda: jit.load(text, build, [ENTRY]))
 
 
-def compiled(program: Program) -> Any:
-    return _load(_keyed(program))
+def unload_unused() -> None:
+    """Give back all code that no plan uses, waiting for another thread's compile if need be."""
+    _text.cache_clear()
+    loaded.forget_recent()
+    jit.unload_dropped(wait=True)

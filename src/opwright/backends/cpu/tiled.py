@@ -6,11 +6,9 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from opwright.backends.cpu import tiling
-from opwright.backends.cpu.loading import compiled
-from opwright.backends.cpu.program import Scheduled
+from opwright.backends.cpu.program import Program, Scheduled
 from opwright.backends.cpu.schedule import schedule
 from opwright.backends.cpu.target import host_target
 from opwright.backends.cpu.tiling import Cut, Tiling
@@ -34,6 +32,7 @@ class TiledKernel:
     tiling: Tiling
     partials: dict[Buffer, Buffer] = field(default_factory=dict)  # where each chunk keeps its copy of a state
     per_tile: dict[Buffer | None, int] = field(default_factory=dict)  # see `counting.Phase`
+    merges: list[Program] = field(default_factory=list)  # of its partial states, even if this size has none
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -47,9 +46,8 @@ def _merge(reducer: Reducer, states: Sequence[Buffer], copies: int) -> tuple[lis
 
 
 @functools.cache
-def _compile_merge(reducer: Reducer, types: tuple[DType, ...]) -> Any:
-    """Even if this size does not need it, so that no other size compiles."""
-    return compiled(_merge(reducer, [Buffer((1,), dtype) for dtype in types], 2)[1].program)
+def _merge_program(reducer: Reducer, types: tuple[DType, ...]) -> Program:
+    return _merge(reducer, [Buffer((1,), dtype) for dtype in types], 2)[1].program
 
 
 def _in_input_order(loops: Loops, tiles: Tiling) -> Tiling:
@@ -101,7 +99,7 @@ def tiled(whole: Kernel, threads: int) -> list[TiledKernel]:
         copies = math.prod(cut.chunks for cut in tiles.cuts if cut.axis in dict(reduced))
         if copies == 1 and max(extent for _, extent in reduced) <= SMALL:
             continue
-        _compile_merge(reducer, tuple([state.dtype for state in states]))
+        kernels[0].merges.append(_merge_program(reducer, tuple([state.dtype for state in states])))
         if copies > 1:
             partials, merge = _merge(reducer, states, copies)
             kernels[0].partials.update(zip(states, partials, strict=True))

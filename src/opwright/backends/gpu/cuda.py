@@ -74,6 +74,7 @@ class CudaDevice:
         driver.cuCtxPopCurrent()
 
     def _function(self, text: str) -> Any:
+        """Modules are never unloaded: a CUDA graph that captured a launch may replay it after its plan has gone."""
         if text not in self._functions:
             key = f"{nvrtc.nvrtcVersion()[1:]} {self.architecture} {text}"
             module = _checked(driver.cuModuleLoadData(cache.cached(key, lambda: compiled(text, self.architecture))))

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
 from opwright import dtypes
+from opwright.backends import loaded
 from opwright.backends.capabilities import Capabilities
 from opwright.backends.gpu.device import Launcher, Place
 from opwright.backends.gpu.dialect import OPENCL
@@ -26,6 +28,13 @@ def every_device() -> list[Any]:
         return []
 
 
+@dataclass
+class _Built:
+    """The driver frees a kernel once it has been released here and has left every queue."""
+
+    kernel: Any
+
+
 class OpenCLDevice:
     dialect = OPENCL
 
@@ -38,21 +47,22 @@ class OpenCLDevice:
             bool(device.single_fp_config & cl.device_fp_config.DENORM),
             {} if self.rounds_division else {"float32": _LOOSE_DIVISION_ULP, "float16": 1, "bfloat16": 1},
         )
-        self._kernels: dict[str, Any] = {}
         self._lock = threading.Lock()  # a kernel object holds its arguments until it is queued
 
     def entered(self) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
 
+    def _build(self, text: str) -> _Built:
+        options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * self.rounds_division]
+        return _Built(cl.Kernel(cl.Program(self.context, text).build(options, [self._device]), ENTRY))
+
     def launcher(self, launch: Launch) -> Launcher:
-        if launch.text not in self._kernels:
-            options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * self.rounds_division]
-            program = cl.Program(self.context, launch.text).build(options, [self._device])
-            self._kernels[launch.text] = cl.Kernel(program, ENTRY)
-        kernel, flags = self._kernels[launch.text], cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+        built = loaded.shared((self, launch.text), lambda: self._build(launch.text))
+        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
         words = cl.Buffer(self.context, flags, hostbuf=np.array(launch.words, np.int64))
 
         def run(queue: Any, buffers: Sequence[Place], numbers: Sequence[int]) -> None:
+            kernel = built.kernel
             located = [part for memory, offset in buffers for part in (memory, np.int64(offset))]
             with self._lock:
                 for position, argument in enumerate([*located, *map(np.int64, numbers), words]):
