@@ -17,7 +17,7 @@ from opwright.graph.refusals import refuse
 from opwright.hosts.host import Host
 from opwright.hosts.numpy import NUMPY
 
-_SMALL_BYTES = 1 << 18  # copying this much takes about a hundredth of the time of a trace
+SMALL_BYTES = 1 << 18  # copying this much takes about a hundredth of the time of a trace
 _CHANGED = "Changing a tensor in place after it has been used", "change a copy, made with .clone()"
 _VERSIONS = {"torch": "_version", "paddle": "inplace_version"}  # the counters of writes that their autograd keeps
 
@@ -108,7 +108,7 @@ class Concrete:
             return use.node
         if array is not thing and array.base is None and isinstance(thing, list | tuple):
             return self._use(key, thing, array)
-        is_safe = array.nbytes > _SMALL_BYTES and not self._may_write(array)
+        is_safe = array.nbytes > SMALL_BYTES and not self._may_write(array)
         return self._use(key, thing, None if is_safe else _copied(array))
 
     def _use(self, key: Hashable, original: Any, copy: Any, version: int | None = None) -> Node:
@@ -135,7 +135,7 @@ class Concrete:
         if host.requires_gradient(array) or host.needs_gradient(array):  # autograd must see the original
             return None
         if version is not None:
-            return array.clone() if host.describe(self._op, array).nbytes <= _SMALL_BYTES else None
+            return array.clone() if host.describe(self._op, array).nbytes <= SMALL_BYTES else None
         if not self._may_write(array):
             return None
         copy = getattr(array, "clone", None) or getattr(array, "copy", None)

@@ -60,6 +60,8 @@ class Decompiled:
         self.expressions: list[Expression] = []
         self.stores: list[Store] = []
         self.copied: list[Expression] = []  # used twice, as `a` is in `a.b += 1`
+        self.identity_tests: list[list[Expression]] = []  # the two sides of each `is`
+        self.formats = False  # whether it has an f-string
         self._stack: list[Expression] = []
         self._keywords: tuple[str, ...] = ()
         self._offset, self._line = 0, code.co_firstlineno
@@ -167,6 +169,9 @@ class Decompiled:
         if step.opname == "MATCH_CLASS":  # as in `case Point(x=0)`
             for name in parts[-1].name or ():
                 self._new("attribute", name, Expression("other"))
+        if step.opname == "IS_OP":
+            self.identity_tests.append(parts)
+        self.formats |= step.opname.startswith("FORMAT_")
         kind = "new" if step.opname.startswith(_COMPUTED) else "other"
         if step.opname in ("BINARY_SUBSCR", "BINARY_SLICE"):
             kind = "item"

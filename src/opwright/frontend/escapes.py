@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from opwright.frontend.purity import package_of
-from opwright.frontend.reach import ATOMS, CONTAINERS, MANY, Reach, slot_value, slots_of
+from opwright.frontend.reach import ATOMS, CONTAINERS, Reach, slot_value, slots_of
 from opwright.frontend.usage import Missing, contents
 from opwright.graph import traced
 from opwright.graph.refusals import TraceError
@@ -124,10 +124,11 @@ class Escapes:
 
     def __init__(self, reach: Reach) -> None:
         self._reach = reach
-        stores = reach.stores
-        holders = reach.holders if stores or reach.runs_other_code else []
-        # A large container is worth copying only if the user's own code changes something.
-        self._snapshot = Snapshot(h for h in holders if stores or not isinstance(h[0], CONTAINERS) or len(h[0]) <= MANY)
+        self._snapshot = Snapshot(
+            (holder, name)
+            for holder, name in (reach.holders if reach.stores or reach.runs_other_code else ())
+            if not reach.is_passed_over(holder)
+        )
 
     def undo(self) -> TraceError | None:
         """If a traced value has been left anywhere, put everything back as it was, and give the refusal."""

@@ -84,7 +84,7 @@ _MODULES: dict[str, dict[str, Collection[str] | _AllBut]] = {
         "torch._C._special": _AllBut(),
         "torch._C._fft": _AllBut(),
         "torch.autograd": _names("Function"),
-        "torch.nn": _AllBut(_names("DataParallel SyncBatchNorm")),
+        "torch.nn": _AllBut(_names("DataParallel SyncBatchNorm Parameter Buffer")),
     },
     "paddle": {
         "paddle": _names("Tensor is_tensor no_grad enable_grad set_grad_enabled finfo iinfo"),
@@ -109,7 +109,7 @@ _RANDOM_PARAMETERS = _names("rng seed random_state")
 # What the objects that pure code can make have that is not pure. Python's special names are listed the other way round.
 _IMPURE_ATTRIBUTES = _names("""
     tofile dump ctypes data_ptr storage untyped_storage share_memory_ _version random rvs normal_ uniform_ random_
-    bernoulli_ exponential_ geometric_ cauchy_ log_normal_ gi_frame cr_frame tb_frame
+    bernoulli_ exponential_ geometric_ cauchy_ log_normal_ gi_frame cr_frame tb_frame as_subclass _make_subclass
 """)
 _HARMLESS_SPECIAL_ATTRIBUTES = _names("""
     __name__ __qualname__ __module__ __doc__ __class__ __version__ __init__ __post_init__ __new__ __call__ __len__

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import collections
+import enum
 import functools
+import gc
+import inspect
 import itertools
 import sys
 import threading
@@ -20,6 +23,7 @@ from opwright.frontend.purity import package_of
 from opwright.frontend.usage import (
     MAKERS,
     Missing,
+    Read,
     Usage,
     Writes,
     builtins_of,
@@ -37,6 +41,8 @@ _MOST_ITEMS = 4096  # and then so many, since the search is made for each trace
 ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, range, type(...)])
 CONTAINERS = (dict, list, set, collections.deque)
 _PLAIN_CONTAINERS = frozenset([*CONTAINERS, collections.OrderedDict])
+_DATA = ATOMS | {dict, list, tuple, set}
+_FEW = 16  # items. A container with more is first tested for being plain data.
 # Their functions write only to what they are given, and only under the names and keywords that `usage.py` knows.
 _HARMLESS = {
     "builtins", "math", "cmath", "operator", "functools", "itertools", "collections", "typing", "types", "numbers",
@@ -63,9 +69,37 @@ def _owner(array: Any) -> Any:
 
 
 @functools.cache
-def _is_installed(package: str) -> bool:
+def is_installed(package: str) -> bool:
     path = getattr(sys.modules.get(package), "__file__", None) or ""
     return package in _HARMLESS or package in sys.stdlib_module_names or "-packages" in path
+
+
+def _is_data(items: Iterable[Any]) -> bool:
+    """Whether the first items are only numbers, text and plain containers of them. Python loops over none of them."""
+    level = list(itertools.islice(items, MANY))
+    for _ in range(_FEW):  # levels, since a list may contain itself
+        kinds = set(map(type, level))
+        if kinds <= ATOMS or not kinds <= _DATA:
+            return kinds <= ATOMS
+        level = gc.get_referents(*level)[:_MOST_ITEMS]
+    return False
+
+
+def _resolved(function: FunctionType, read: Read) -> Any:
+    if read.scope == "free":
+        return contents(cells_of(function)[read.name])
+    return function.__globals__.get(read.name, builtins_of(function).get(read.name))
+
+
+def _compared(function: FunctionType, read: Read | None) -> Any:
+    """One side of an `is`. Missing if that is not known before the function runs."""
+    if read is None:
+        return Missing
+    thing = _resolved(function, read)
+    for name in read.attributes:
+        members = thing.__members__ if issubclass(type(thing), enum.EnumType) else {}
+        thing = members[name] if name in members else inspect.getattr_static(thing, name, Missing)
+    return Missing if inspect.isdatadescriptor(thing) else thing
 
 
 def slots_of(kind: type) -> list[Any]:
@@ -82,7 +116,12 @@ class Reach:
         self.writes = Writes.NONE
         self.holders: list[tuple[Any, str]] = []  # what can be changed, and the name by which it was found
         self.functions: dict[FunctionType, Usage] = {}
-        self.stores = False  # whether the user's code changes any object
+        self.stores = False  # whether the user's code may leave a traced value in any object
+        self.tests_identity = False  # whether an `is` may be given a traced value
+        self._compared: list[Any] = []
+        self._filled: set[str | None] = set()  # see `Usage`
+        self._large: dict[int, set[str]] = {}  # the names of each large container, by its id
+        self._data: list[tuple[Iterable[Any], str]] = []
         self.runs_other_code = False  # which may change one too
         self.cached: list[Any] = []  # functions under `functools.cache`
         self.seen: dict[int, Any] = {}
@@ -104,6 +143,8 @@ class Reach:
                     self._add(space.get(name), name)
             while self._long and self.stores:
                 self._add_all(*self._long.pop(), _MOST_ITEMS)
+            while self._data and None in self._filled:
+                self._add_all(*self._data.pop(), _MOST_ITEMS)
         is_mistaken = self.writes and any(function.__name__ in MAKERS for function in self.functions)  # for NumPy's
         if is_mistaken or any(usage.most_arguments > self._fewest_inputs for usage in self.functions.values()):
             self.writes = Writes.ANY
@@ -120,6 +161,17 @@ class Reach:
         known = (each for each in self._arrays if isinstance(each, np.ndarray))
         return self.writes is Writes.ANY and any(np.may_share_memory(array, each) for each in known)
 
+    def is_passed_over(self, holder: Any) -> bool:
+        """A large container is worth copying only if the user's own code may leave a traced value in it."""
+        if not isinstance(holder, CONTAINERS) or len(holder) <= MANY:
+            return False
+        names = self._large.get(id(holder))  # None for the attributes of an object or a module
+        return not self.stores or not (names is None or None in self._filled or names & self._filled)
+
+    def comparable(self) -> list[Any]:
+        """The arrays and numbers that an argument may be found to be."""
+        return [*self._compared, *self._arrays]
+
     def refusal(self, what: str, instead: str, *names: Any) -> TraceError:
         """At the assignment that has most of the names, or else at the function's first line."""
         first = [(-0.5, function, function.__code__.co_firstlineno) for function in self.functions][:1]
@@ -133,7 +185,11 @@ class Reach:
 
     def _add(self, thing: Any, name: str) -> None:
         kind = type(thing)
-        if kind in ATOMS or id(thing) in self.seen or thing is Missing or issubclass(kind, Traced):
+        if kind in ATOMS:
+            return
+        if issubclass(kind, CONTAINERS) and len(thing) > MANY:
+            self._large.setdefault(id(thing), set()).add(name)
+        if id(thing) in self.seen or thing is Missing or issubclass(kind, Traced):
             return
         if kind in _PLAIN_CONTAINERS and not thing:  # each of PyTorch's modules has a dozen of these
             self.seen[id(thing)] = thing
@@ -147,7 +203,7 @@ class Reach:
 
     def _is_users(self, thing: Any) -> bool:
         package = thing.__name__.partition(".")[0] if isinstance(thing, ModuleType) else package_of(thing)
-        return not _is_installed(package) or (package in self._packages and package not in _HARMLESS)
+        return not is_installed(package) or (package in self._packages and package not in _HARMLESS)
 
     def _visit(self, thing: Any, name: str) -> None:
         kind = type(thing)
@@ -158,9 +214,12 @@ class Reach:
             if issubclass(kind, CONTAINERS):
                 self.holders.append((thing, name))
             items = thing.values() if issubclass(kind, dict) else thing
-            self._add_all(items, name)
-            if len(thing) > MANY:
-                self._long.append((items, name))
+            if len(thing) > _FEW and None not in self._filled and _is_data(items):
+                self._data.append((items, name))
+            else:
+                self._add_all(items, name)
+                if len(thing) > MANY:
+                    self._long.append((items, name))
             if kind.__module__ not in ("builtins", "collections"):
                 self._visit_instance(thing, name)
         elif kind is FunctionType:
@@ -260,7 +319,16 @@ class Reach:
         self.holders += [(cell, name) for name, cell in cells_of(function).items()]
         usage = self.functions[function] = usage_of(function.__code__)
         self.writes = max(self.writes, usage.writes)
-        self.stores |= bool(usage.stores)
+        self.stores |= usage.may_leave
+        self._filled |= usage.filled
+        for sides in usage.identity_tests:
+            known = [thing for read in sides if (thing := _compared(function, read)) is not Missing]
+            if all(
+                type(x) in (int, float, complex) or (hosts.module_of(type(x)) and hasattr(type(x), "shape"))
+                for x in known
+            ):
+                self.tests_identity = True
+                self._compared += known
         self._names |= usage.names
         self._add_namespace(vars(function), function.__name__)
         self._add_all((*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()), "")
@@ -279,13 +347,8 @@ class Reach:
             self._runs_unknown_code()
 
     def _follow_reads(self, function: FunctionType, usage: Usage) -> None:
-        cells = cells_of(function)
         for read in usage.reads:
-            if read.scope == "free":
-                thing = contents(cells[read.name])
-            else:
-                thing = function.__globals__.get(read.name, builtins_of(function).get(read.name))
-            name, attributes = read.name, list(read.attributes)
+            thing, name, attributes = _resolved(function, read), read.name, list(read.attributes)
             while attributes and type(thing) is ModuleType and attributes[0] in vars(thing):
                 if self._is_users(thing):
                     self._add(thing, name)

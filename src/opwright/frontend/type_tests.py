@@ -13,9 +13,9 @@ from typing import Any
 
 from opwright.frontend.bytecode import Expression
 from opwright.frontend.escapes import holds_traced
-from opwright.frontend.numbers import TracedNumber, exact_value
+from opwright.frontend.numbers import TracedNumber
 from opwright.graph import context
-from opwright.graph.refusals import TraceError, refusal
+from opwright.graph.refusals import refusal
 from opwright.graph.traced import Traced
 
 _ARE_CONCRETE = ("len", "int", "float", "bool", "str", "tuple", "list", "isinstance")  # whatever they are given
@@ -48,16 +48,18 @@ def _may_be_traced(expression: Expression, frame: FrameType, is_whole: bool) -> 
     return isinstance(value, Traced) if is_whole else holds_traced([value])
 
 
+def _number_in(frame: FrameType, given: Sequence[Expression] | None) -> Expression | None:
+    """The local variable that `type` is given, if it holds a traced number."""
+    if given is None or len(given) != 1 or given[0].kind != "local" or frame.f_globals.get("type", type) is not type:
+        return None
+    return given[0] if type(frame.f_locals.get(given[0].name)) is TracedNumber else None
+
+
 def _check(frame: FrameType, given: Sequence[Expression] | None) -> None:
     if frame.f_globals.get("type", type) is not type:
         return
-    variables = frame.f_locals
     if given is None:
-        is_fooled = holds_traced(variables.values())
-    elif len(given) == 1 and given[0].kind == "local" and type(variables.get(given[0].name)) is TracedNumber:
-        with contextlib.suppress(TraceError):  # it has no value of its own if it is being differentiated
-            variables[given[0].name] = exact_value(variables[given[0].name].node)  # the plan is for this value alone
-        is_fooled = isinstance(variables[given[0].name], Traced)
+        is_fooled = holds_traced(frame.f_locals.values())
     else:
         is_called = not any(each.kind == "global" and each.name == "type" for each in given)  # unlike `map(type, xs)`
         is_fooled = any(_may_be_traced(each, frame, is_called) for each in given)
@@ -73,8 +75,19 @@ def checking(tests: Mapping[CodeType, Mapping[int, Sequence[Expression] | None]]
         if (places := tests.get(frame.f_code)) is None:
             return None
 
+        hidden: list[tuple[Expression, Any]] = []  # a traced number, while a plain one of its type is in its place
+
         def on_step(frame: FrameType, event: str, _: Any) -> Any:
-            if event == "opcode" and frame.f_lasti in places:
+            if event != "opcode":
+                return on_step
+            if hidden and frame.f_lasti > hidden[0][0].offset:
+                variable, number = hidden.pop()
+                frame.f_locals[variable.name] = number
+            if frame.f_lasti in places and (local := _number_in(frame, places[frame.f_lasti])):
+                variables = frame.f_locals
+                hidden.append((local, variables[local.name]))
+                variables[local.name] = variables[local.name].__class__()
+            elif frame.f_lasti in places:
                 _check(frame, places[frame.f_lasti])
             return on_step
 

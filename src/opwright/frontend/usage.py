@@ -65,6 +65,17 @@ MAKERS = {
 }  # fmt: skip
 
 
+_FORMATTERS = {"str", "repr", "ascii", "format", "format_map"}
+_NEVER_OPERANDS = ("dtype", "__class__", "device", "layout")  # attributes
+
+
+def tells_time(thing: Any) -> bool:
+    """Whether it is text that NumPy reads as the present date, or a constant with such text in it."""
+    if type(thing) in (tuple, frozenset):
+        return any(map(tells_time, thing))
+    return type(thing) is str and len(thing) <= len("today") and thing.lower() in ("now", "today")
+
+
 def is_writer(name: str) -> bool:
     return name in _WRITERS or (name.endswith("_") and not name.startswith("_") and not hasattr(np, name))
 
@@ -113,6 +124,16 @@ def _chain(expression: Expression) -> tuple[Expression, tuple[str, ...]]:
     return expression, tuple(attributes[::-1])
 
 
+def _may_be_operand(side: Expression) -> bool:
+    is_type = side.kind == "call" and _is_global(side.parts[0], "type")
+    return not (is_type or side.kind == "constant" or (side.kind == "attribute" and side.name in _NEVER_OPERANDS))
+
+
+def _as_read(expression: Expression) -> Read | None:
+    root, attributes = _chain(expression)
+    return Read(root.kind, root.name, attributes, "value") if root.kind in ("global", "free") else None
+
+
 def _members(expression: Expression) -> Iterator[Expression]:
     """The classes in `A`, `(A, B)` or `A | B`."""
     yield expression
@@ -130,14 +151,28 @@ class Usage:
         self.loose: set[str] = set()  # the attributes of values that are not known, such as local variables
         self.probed: set[str] = set()  # those of them that need not exist
         self.stores: list[tuple[int, set[Any]]] = []  # a line that may change an object, and the names that it uses
+        self.may_leave = False  # whether one of those may leave a traced value behind, as `self.n += 1` cannot
+        self.filled: set[str | None] = set()  # the names of the containers that it may be left in; None is any
         self.rebound: set[str] = set()  # the globals that it assigns to
         self.writes = Writes.NONE
         self.most_arguments = 0  # in a call of a value that is not known
         # By code and offset, what `type` is about to be given. None is any local variable.
         self.type_tests: dict[CodeType, dict[int, Sequence[Expression] | None]] = {}
+        # The sides of each `is` that may be given a traced value. None is a side that is not a global or free variable.
+        self.identity_tests: list[list[Read | None]] = []
+        self.formats = self.tells_time = False
         for part in decompiled(code):
             self._add_reads(part)
             self._add_writes(part)
+            self.identity_tests += [
+                list(map(_as_read, sides)) for sides in part.identity_tests if all(map(_may_be_operand, sides))
+            ]
+            self.formats |= part.formats or any(type(c) is str and "%" in c for c in part.code.co_consts)
+            self.tells_time |= tells_time(part.code.co_consts)
+        called = self.names.union(read.name for read in self.reads if read.role != "tested")
+        self.formats |= not called.isdisjoint(_FORMATTERS)
+        if not called.isdisjoint(("is_", "is_not")) or any(read[:3] == ("global", "id", ()) for read in self.reads):
+            self.identity_tests.append([None, None])
 
     def _add_reads(self, part: Decompiled) -> None:
         calls = {each.parts[0]: each for each in part.expressions if each.kind == "call"}
@@ -174,7 +209,7 @@ class Usage:
 
     def _add_writes(self, part: Decompiled) -> None:
         own = _own_variables(part)
-        for target, _, line in part.stores:
+        for target, value, line in part.stores:
             if target.kind == "global":
                 self.rebound.add(target.name)
             elif target.kind == "attribute":
@@ -184,6 +219,8 @@ class Usage:
                 self.writes = max(self.writes, Writes.OWN if _is_own(target.parts[0], own) else Writes.ANY)
             if target.kind != "local" and not (is_write and _is_own(target.parts[0], own)):
                 self.stores.append((line, set(_names_in(target))))
+                if not all(map(_is_constant, (value, *target.parts[1:]))):
+                    self._leaves_in(target.parts[0] if is_write else None)
         for call in part.expressions:
             if call.kind == "call" and call.parts[0].kind in ("attribute", *_VARIABLES):
                 self._add_call(call, part.code, own)
@@ -203,6 +240,16 @@ class Usage:
         if (function.name in _CONTAINER_WRITERS or is_writer(function.name)) and not is_on_own:
             line = next(line for start, end, line in code.co_lines() if start <= call.offset < end)
             self.stores.append((line or code.co_firstlineno, set(_names_in(call))))
+            if not all(map(_is_constant, call.parts[1:])):
+                is_method = bool(attributes) and function.name not in ("insort", "heappush", "setitem", "iadd")
+                self._leaves_in(
+                    function.parts[0] if is_method and not _is_global(function.parts[0], "list", "dict") else call
+                )
+
+    def _leaves_in(self, container: Expression | None) -> None:
+        self.may_leave = True
+        if container:
+            self.filled.add(container.name if container.kind in ("attribute", "global", "free") else None)
 
     def modules(self, space: Mapping[str, Any]) -> Iterator[str]:
         """The full names of those that it imports. `space` is the function's globals."""
@@ -217,6 +264,13 @@ def _names_in(expression: Expression) -> Iterator[Any]:
         yield expression.name
     for part in expression.parts:
         yield from _names_in(part)
+
+
+def _is_constant(value: Expression) -> bool:
+    """Or an update by a constant, whose result is traced only if another store has made it so."""
+    if value.kind == "updated":
+        return value.parts[0].kind != "local" and _is_constant(value.parts[1])
+    return value.kind == "constant"
 
 
 def _is_own(value: Expression, own: set[str]) -> bool:

@@ -33,6 +33,18 @@ def _found(code: Code, guard: Guard, holder: Word, detail: Word, expected: Word)
         return code.call("PyDict_GetItem", holder, detail)
     if guard is Guard.CELL:
         return objects.cell_contents(holder)
+    if guard is Guard.MEMORY:
+        order = code.call("memcmp", holder, objects.bytes_data(expected), objects.length(expected), result=I32)
+        return order.eq(0) * expected
+    if guard is Guard.ATTRIBUTES:
+        attributes = code.call("PyObject_GenericGetDict", holder, 0)
+        objects.release(code, attributes)  # the instance still has it
+        return attributes
+    if guard is Guard.COUNTER:
+        count = code.call("PyObject_CallNoArgs", holder)
+        is_same = code.call("PyLong_AsLongLong", count).eq(code.call("PyLong_AsLongLong", expected))
+        objects.release(code, count)
+        return is_same * expected
     if guard is Guard.ITEMS:
         return _has_items(code, holder, expected) * expected
     return code.call("PyFunction_GetCode" if guard is Guard.CODE else "PyFunction_GetDefaults", holder)

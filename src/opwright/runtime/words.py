@@ -141,7 +141,10 @@ class Guard(IntEnum):
     DEFAULTS = 2
     CELL = 3
     ITEMS = 4  # of a list or a dictionary, which are expected in a tuple
-    VERSION = 5  # a short cut: while a dictionary has this version, as many guards as the detail says are passed over
+    MEMORY = 5  # at the holder's address, which is expected to equal a bytes object
+    ATTRIBUTES = 6  # the dictionary of an instance
+    COUNTER = 7  # the holder is a function in C that gives an integer, which is expected as an object
+    VERSION = 8  # a short cut: while a dictionary has this version, as many guards as the detail says are passed over
 
 
 DICTIONARY_VERSION = 3  # the word of a dictionary that each change gives a new value, up to Python 3.13

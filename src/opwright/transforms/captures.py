@@ -12,17 +12,24 @@ import functools
 import gc
 import inspect
 import itertools
+import logging
 import sys
 import threading
 import types
+import typing
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
+
+from opwright.concrete import SMALL_BYTES
 from opwright.entry import is_immutable
+from opwright.frontend.noticing import is_noticed, noticing_output
 from opwright.frontend.purity import is_library_constant, is_pure, is_pure_attribute, package_of
-from opwright.frontend.usage import Missing, Read, builtins_of, cells_of, contents, home_of, usage_of
+from opwright.frontend.reach import is_installed
+from opwright.frontend.usage import Missing, Read, builtins_of, cells_of, contents, home_of, tells_time, usage_of
 from opwright.runtime.native import runtime
 from opwright.runtime.words import DICTIONARY_VERSION, Guard
 from opwright.transforms.record import record_of
@@ -38,6 +45,15 @@ _FIELDS = ("member_descriptor", "getset_descriptor", "_tuplegetter")  # they onl
 # What the libraries' decorators return. Each is as pure as what it closes over.
 _DECORATED = {"context_decorator.<locals>.decorate_context", "contextmanager.<locals>.helper"}
 
+_ENUM_FIELDS = {"_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_"}
+# What pure code asks of an object that it is given, as `np.sum` calls its `sum`
+_ASKED_BY_LIBRARIES = {
+    *[name for name in (*vars(np), *vars(np.ndarray)) if not name.startswith("_")],
+    *("keys", "items", "values", "matvec", "rmatvec", "matmat", "rmatmat"),
+}
+_TYPE = 8, 8  # the offset and the bytes of an object's type
+_ARRAY_FIELDS = 16, 52  # those of an array's data, rank, shape, strides, base, type and flags
+
 _Watched = tuple[Guard, Any, Any, Any]  # as generated code has it, with objects in place of their addresses
 
 
@@ -46,7 +62,11 @@ def _version(space: Mapping[str, Any]) -> int:
 
 
 def _words(guards: Iterable[_Watched]) -> list[int]:
-    return [word for kind, *objects in guards for word in (kind, *[0 if x is Missing else id(x) for x in objects])]
+    words: list[int] = []
+    for kind, holder, detail, expected in guards:
+        address = detail if kind is Guard.MEMORY else id(holder)
+        words += kind, address, id(detail), 0 if expected is Missing else id(expected)
+    return words
 
 
 class _NotFixed(Exception):
@@ -76,7 +96,9 @@ class Captures:
         self._loose: set[str] = set()
         self._probed: set[str] = set()
         self._classes: set[tuple[type, bool]] = set()
+        self._array_bytes = 0
         self.tensors: list[Any] = []
+        self._speakers: set[int] = set()  # the ids of the globals of functions that may print, warn, log or format
         self.is_fixed = self.uses_torch = self.has_stores = self.has_containers = False
         with contextlib.suppress(_NotFixed):
             self._visit(things)
@@ -97,6 +119,10 @@ class Captures:
         has_data = any(kind not in (Guard.CODE, Guard.DEFAULTS) for kind, *_ in self._guards.values())
         return lambda: versions != [*map(_version, spaces)] or (has_data and max(threads, threading.active_count()) > 1)
 
+    def noticing(self) -> contextlib.AbstractContextManager[Any]:
+        """Entered around a trace, which is not kept if it has had one of the effects that `is_fixed` allows."""
+        return noticing_output(self._speakers) if self._speakers else contextlib.nullcontext()
+
     def _guard(self, kind: Guard, holder: Any, expected: Any) -> Any:
         """What the first guard of this holder expects, in case another thread has changed it since."""
         return self._guards.setdefault((kind, id(holder)), (kind, holder, None, expected))[3]
@@ -114,6 +140,16 @@ class Captures:
         items = tuple(container.copy() if type(container) is list else itertools.chain(*container.copy().items()))
         return self._guard(Guard.ITEMS, container, items)
 
+    def _watch_memory(self, owner: Any, address: int, size: int) -> None:
+        """Guards are tested in order, so an earlier one must make sure that the memory is still the owner's."""
+        key = Guard.MEMORY, id(owner), address
+        self._guards.setdefault(key, (Guard.MEMORY, owner, address, ctypes.string_at(address, size)))
+
+    def _watch_registrations(self, kind: Any) -> None:
+        """`register` changes what is an instance of an abstract class."""
+        if issubclass(type(kind), abc.ABCMeta) or package_of(type(kind)) == "typing":
+            self._guard(Guard.COUNTER, abc.get_cache_token, abc.get_cache_token())
+
     def _cross(self) -> None:
         done: set[tuple[int, str]] = set()
         while pending := [
@@ -128,6 +164,8 @@ class Captures:
         """Of a module, a class or a function. Missing if there is no more to it than the thing itself."""
         if isinstance(thing, type):
             return self._class_attribute(thing, name)
+        if isinstance(thing, enum.Enum):
+            return self._watch(vars(thing), name)
         if type(thing) is FunctionType:
             return Missing if name in _OP_FIELDS and record_of(thing) else self._watch(vars(thing), name)
         space = vars(thing)
@@ -172,23 +210,64 @@ class Captures:
             _require(self._watches_containers and len(container) <= _MOST_ITEMS)
             self.has_containers = True
             self._visit(self._watch_items(container))
+        elif kind is np.ndarray:
+            self._visit_array(thing)
         elif kind is weakref.ref:
+            _require(
+                type(thing()) is not np.ndarray and not _is_plain_class(type(thing()))
+            )  # guards would keep it alive
             self._visit(thing())
         elif kind is slice:
             self._visit((thing.start, thing.stop, thing.step))
         elif kind is ModuleType:
             self._namespaces.append(thing)
         elif issubclass(kind, enum.Enum) and not is_library_constant(thing):
-            self._visit((kind, thing.value))
+            self._visit(kind)
+            self._visit_member(thing)
         elif is_library_constant(thing) or kind.__name__ in _FIELDS or thing is NotImplemented:
             pass
         elif (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor | torch.nn.Module):
             _require(self._watches_classes)
             (self._visit_tensor if issubclass(kind, torch.Tensor) else self._visit_module)(thing, torch)
+        elif _is_plain_class(kind):
+            self._visit_instance(thing)
         elif callable(thing) or kind in (classmethod, property):
             self._visit_callable(thing)
         else:
+            _require(not tells_time(thing))
             _require(is_immutable(thing) and (package_of(kind) == "opwright" or not hasattr(thing, "__dict__")))
+
+    def _visit_member(self, member: enum.Enum) -> None:
+        self._visit(member._value_)
+        for name in list(vars(member)):
+            if name not in _ENUM_FIELDS:
+                _require(self._watches_classes)
+                self._visit(self._watch(vars(member), name))
+        self._namespaces.append(member)  # for the attributes that it may be given later
+
+    def _visit_array(self, array: Any) -> None:
+        """A view is watched by way of the array that owns its memory."""
+        self._array_bytes += array.nbytes if array.base is None else 0
+        _require(
+            self._watches_containers and self._watches_classes and max(self._array_bytes, array.nbytes) <= SMALL_BYTES
+        )
+        _require(array.dtype.kind in "biufcV" and array.dtype.names is None)
+        _require(type(array.base) is np.ndarray or (array.flags.owndata))
+        owner = array, array.dtype  # no other type can then come to have this one's address
+        self._watch_memory(owner, id(array) + _ARRAY_FIELDS[0], _ARRAY_FIELDS[1])
+        for field in (4, 5) if array.ndim else ():  # the words that point to its shape and its strides
+            self._watch_memory(owner, ctypes.c_uint64.from_address(id(array) + 8 * field).value, 8 * array.ndim)
+        if array.base is None:
+            self._watch_memory(owner, array.ctypes.data, array.nbytes)
+        self._visit(array.base)
+
+    def _visit_instance(self, thing: Any) -> None:
+        """All of its attributes count, since a function such as `asdict` reads them without their names."""
+        _require(self._watches_containers and self._watches_classes and len(vars(thing)) <= _MOST_ITEMS)
+        self._watch_memory(thing, id(thing) + _TYPE[0], _TYPE[1])
+        self._visit(self._guard(Guard.ATTRIBUTES, thing, vars(thing)))
+        self._visit_class(type(thing), is_called=False)
+        self._loose.update(name for name in dir(type(thing)) if name in _ASKED_BY_LIBRARIES)
 
     def _visit_tensor(self, tensor: Any, torch: Any) -> None:
         """Autograd would go through the history of an operand even if the function never used it."""
@@ -211,6 +290,7 @@ class Captures:
 
     def _visit_callable(self, thing: Any) -> None:
         kind = type(thing)
+        self._watch_registrations(thing)
         if kind is functools.partial:
             self._visit((thing.func, thing.args, self._watch_items(thing.keywords)))
         elif kind in (staticmethod, classmethod):
@@ -249,6 +329,8 @@ class Captures:
         own = [base for base in kind.__mro__ if base not in library]
         _require(type(kind) in (type, abc.ABCMeta, *map(type, library)))
         self.uses_torch |= any(package_of(base) == "torch" for base in library)
+        if issubclass(kind, enum.Enum):
+            self._visit(tuple(kind.__members__.values()))
         if issubclass(kind, tuple | enum.Enum) and all(map(_is_plain, own)):
             return
         _require(self._watches_classes and all(map(_is_written_in_python, own)))
@@ -276,7 +358,9 @@ class Captures:
         defaults = function.__defaults__
         self._guard(Guard.DEFAULTS, function, Missing if defaults is None else defaults)
         usage = usage_of(code)
-        _require(all(map(is_pure_attribute, usage.names)))
+        _require(all(map(is_pure_attribute, usage.names)) and not usage.tells_time)
+        if usage.formats:  # the text of an array depends on its library's print options
+            self._speakers.add(id(function.__globals__))
         self._loose |= usage.loose
         self._probed |= usage.probed
         self.has_stores |= bool(usage.stores)
@@ -292,10 +376,15 @@ class Captures:
                 found = self._guard(Guard.CELL, cells[read.name], contents(cells[read.name]))
             elif (found := self._watch(function.__globals__, read.name, True)) is Missing:
                 found = self._watch(builtins_of(function), read.name, True)  # a global may come to hide it
-            self._follow(found, read)
+            self._follow(found, read, function)
 
-    def _follow(self, thing: Any, read: Read) -> None:
+    def _follow(self, thing: Any, read: Read, reader: FunctionType) -> None:
         for position, name in enumerate(read.attributes):
+            if type(thing) in (logging.Logger, logging.RootLogger) and read.attributes[position:] == (name,):
+                _require(self._watch(vars(thing), name) is Missing)
+                thing = self._watch(_members(logging.Logger), name)
+                _require(thing is not Missing)
+                break
             if type(thing) is not ModuleType:
                 self._visit(thing)
             if type(thing) not in (ModuleType, FunctionType) and not isinstance(thing, type):
@@ -306,6 +395,11 @@ class Captures:
             thing = self._attribute(thing, name)
         if read.attributes[-1:] == ("finfo",) and package_of(thing) == "torch":
             _require(read.role != "called" or read.arguments > 0)  # it would go by the default type
+        if read.role == "called" and self._watches_classes and is_noticed(thing):
+            self._speakers.add(id(reader.__globals__))
+            return
+        if read.role == "tested":
+            self._watch_registrations(thing)
         is_probe = read.role == "probe" and (thing is getattr or thing is hasattr)
         if not is_probe and not (read.role == "tested" and isinstance(thing, type)):
             self._visit(thing)
@@ -329,8 +423,19 @@ def _is_written_in_python(kind: type) -> bool:
     return not is_immutable_type and not any(getattr(m, "__objclass__", None) is kind and callable(m) for m in members)
 
 
+def _is_plain_class(kind: type) -> bool:
+    """Whether its instances keep all that they have in their dictionaries, and it is none of the libraries' classes."""
+    own = [base for base in kind.__mro__ if base not in (object, abc.ABC, typing.Generic)]
+    return bool(kind.__dictoffset__) and all(
+        not is_installed(package_of(base)) and not vars(base).get("__slots__") and _is_written_in_python(base)
+        for base in own
+    )
+
+
 def _has_attribute(thing: Any, name: str) -> bool:
-    if isinstance(thing, type):
+    if isinstance(thing, enum.Enum) and name in ("name", "value"):  # which cannot be assigned to
+        return False
+    if isinstance(thing, type | enum.Enum):
         return inspect.getattr_static(thing, name, Missing) is not Missing
     space = vars(thing)
     lazy = space.get("__getattr__")

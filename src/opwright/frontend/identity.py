@@ -1,0 +1,64 @@
+"""`a is b` cannot be overridden, so where code may ask it, arguments that are one object get one traced value."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, cast
+
+from opwright import concrete
+from opwright.frontend.numbers import TracedNumber, exact_value
+from opwright.frontend.reach import Reach
+from opwright.graph import context, trees
+from opwright.graph.differentiate import original
+from opwright.graph.node import Node
+from opwright.graph.traced import Traced
+
+_SHARED = "`is`, in a function that is given an array which it also has by another name,"
+
+
+def _firsts(things: Sequence[Any], positions: Sequence[int], operands: Sequence[Any]) -> tuple[int, ...]:
+    """For the operand at each position, where it first comes among `things` and then those operands."""
+    ids = [*map(id, things), *[id(operands[position]) for position in positions]]
+    return tuple(map(ids.index, ids[len(things) :]))
+
+
+def _position(node: Node) -> int | None:
+    source = original(node)
+    return source.attr if source.op == "input" and type(source.attr) is int else None
+
+
+def _could_be(a: Any, b: Any) -> bool:
+    return type(a) is type(b) and getattr(a, "shape", None) == getattr(b, "shape", None)
+
+
+def with_identities(given: tuple[Any, ...]) -> tuple[Any, ...]:
+    reach, trace = cast(Reach, concrete.current.get().effects), context.current()
+    if not reach.tests_identity:
+        return given
+    leaves, structure = trees.flatten(given)
+    by_node: dict[Node, Any] = {}
+    leaves = [by_node.setdefault(x.variable.latest, x) if isinstance(x, Traced) else x for x in leaves]
+    inputs = [(value, position) for node, value in by_node.items() if (position := _position(node)) is not None]
+    real = [trace.operands[position] for _, position in inputs]
+    things = [thing for thing in reach.comparable() if any(_could_be(thing, each) for each in real)]
+    replacements: dict[int, Any] = {}
+    if things or any(_could_be(a, b) for i, a in enumerate(real) for b in real[:i]):
+        values = [*things, *[value for value, _ in inputs]]
+        firsts = trace.read(functools.partial(_firsts, things, [position for _, position in inputs]))
+        for (value, _), first in zip(inputs, firsts, strict=True):
+            if values[first] is not value:
+                replacements[id(value)] = _merged(value, values[first], reach)
+    merged: tuple[Any, ...] = trees.unflatten(structure, [replacements.get(id(leaf), leaf) for leaf in leaves])
+    return merged
+
+
+def _merged(value: Traced, first: Any, reach: Reach) -> Any:
+    """An argument that is no plain input has a derivative of its own, which merging would lose."""
+    if isinstance(first, Traced) and all(each.variable.latest.op == "input" for each in (value, first)):
+        return first
+    if type(value) is TracedNumber:
+        exact_value(value.node)  # which refuses one that is being differentiated
+        if not isinstance(first, Traced):
+            return first
+    raise reach.refusal(_SHARED, "pass a copy, or make the test outside the function")
