@@ -7,6 +7,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -106,6 +107,8 @@ class Dependencies(Protocol):
     is_unchanged: Callable[[], bool]
 
     def witness(self) -> Callable[[], bool]: ...
+
+    def noticing(self) -> AbstractContextManager[Any]: ...
 
 
 class Kept:
@@ -287,7 +290,8 @@ class Entry:
         was_unchanged = dependencies.is_unchanged()
 
         def watched(*nodes: Any) -> Any:
-            result, trace = function(*nodes), context.current()
+            with dependencies.noticing():
+                result, trace = function(*nodes), context.current()
             # The user's code has run, and may have read tensors that are not operands here, as in a backward pass.
             trace.is_repeatable &= not (dependencies.tensors and trace.box and not trace.stand_ins)
             return result
