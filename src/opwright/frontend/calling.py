@@ -14,6 +14,7 @@ from opwright import concrete
 from opwright.entry import is_immutable
 from opwright.frontend.arrays import OTHER_OPS
 from opwright.frontend.escapes import Escapes, Snapshot, changed_names, containers_in, holds_traced
+from opwright.frontend.identity import with_identities
 from opwright.frontend.operands import is_operand, require_plain
 from opwright.frontend.purity import is_library_constant
 from opwright.frontend.reach import Reach
@@ -78,7 +79,7 @@ def _called(
     """`copies` are the attributes that are not the caller's own objects."""
     trace = context.current()
     with trace.box.running(differentiates):
-        given = traced.boxed(tuple(args), is_argument=True)
+        given = with_identities(traced.boxed(tuple(args), is_argument=True))
         containers = Snapshot(containers_in((given, copies)))
         try:
             result = trees.mapped(_result_node, function(*given, **attributes))
