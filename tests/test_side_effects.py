@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import inspect
+import operator
 import os
 import sys
 import threading
@@ -15,6 +16,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opwright as ow
+from opwright.frontend.reach import Reach
 
 X = np.array([1.0, -2.0])
 LARGE = 40_000  # elements, which are too many to be copied without a reason
@@ -407,8 +409,8 @@ def test_the_type_of_a_traced_array_is_refused(function):
     assert sys.gettrace() is tracer
 
 
-def test_the_type_of_a_number_that_is_differentiated_is_refused():
-    assert "isinstance" in refused(ow.grad(lambda p: p * 2 if type(p) is float else p), 3.0)[0]
+def test_the_type_of_a_number_that_is_differentiated():
+    assert ow.grad(lambda p: p * p if type(p) is float else p)(3.0) == 6
 
 
 def test_types_of_numbers_and_attributes_are_right():
@@ -420,3 +422,55 @@ def test_types_of_numbers_and_attributes_are_right():
     fused = ow.op(f)
     for p, axis in [(2.5, 0), (3.5, 0), (2, 0), (3, None), (True, None), (2.5, None)]:
         assert_array_equal(fused(X, p, axis=axis), f(X, p, axis=axis))
+
+
+@pytest.mark.parametrize("nest", [lambda f: f, lambda f: lambda a, b: ow.op(f)(a, b)])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: a * 2 if a is b else a - b,
+        lambda a, b: a * 2 if operator.is_(a, b) else a - b,
+        lambda *both: both[0] * len({id(each) for each in both}),
+    ],
+)
+def test_arguments_that_are_one_object(function, nest):
+    f = ow.op(nest(function))
+    for args in [(X, X), (X, X.copy()), (X, X[:]), (X, X), (2.5, 2.5), (2.5, 1.5)] * 2:
+        assert_array_equal(f(*args), function(*args))
+
+
+def test_an_argument_that_is_a_global():
+    f = ow.op(lambda x, p: x if p is np.nan else x * p)
+    for p, expected in [(2.0, 2 * X), (np.nan, X), (float("nan"), np.nan), (np.nan, X), (3.0, 3 * X)]:
+        assert_array_equal(f(X, p), expected)
+    assert_array_equal(ow.op(lambda x: x * (x is X))(X.copy()), 0)
+    assert "`is`" in refused(lambda x: x * (x is X), X)[0]
+
+
+def test_one_object_with_two_derivatives_is_refused():
+    assert "`is`" in refused(ow.grad(lambda a, b: (a * b * (a is b)).sum()), X, X)[0]
+
+
+def test_other_identity_tests_read_nothing():
+    unset = object()
+
+    def f(a, b, *, mode=unset):
+        return a if mode is unset or b is None or a.dtype is b.dtype or type(mode) is str else b
+
+    assert not Reach(f).tests_identity
+
+
+def test_the_search_passes_over_data_that_cannot_be_stored_into():
+    plain, rows = Plain(), [{"a": [n]} for n in range(1000)]
+
+    def counts(x):
+        plain.steps += 1
+        plain.history.append(x.shape)
+        return x * len(rows)
+
+    def stores(x):
+        rows[700]["a"].append(x)
+
+    assert len(Reach(counts).seen) < 50
+    assert "outlives" in refused(stores, X)[0] and rows[700] == {"a": [700]}
+    assert "outlives" in refused(lambda x: rows.append(x), X)[0] and len(rows) == 1000

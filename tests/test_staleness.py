@@ -1,10 +1,13 @@
 """An op never gives a stale result, and keeps its trace whenever that is safe."""
 
+import abc
 import collections
 import contextlib
+import cProfile
 import dataclasses
 import enum
 import functools
+import gc
 import itertools
 import logging
 import math
@@ -17,6 +20,7 @@ import threading
 import time
 import types
 import warnings
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -589,3 +593,164 @@ def test_a_plan_that_is_made_while_plans_are_forgotten_is_forgotten_too(function
     function(X)
     ow.set_num_threads(threads)
     assert len(plans) == 1
+
+
+# Enumerations, abstract classes and text
+
+
+def test_the_attributes_of_an_enumerations_member_are_watched():
+    class Mode(enum.IntEnum):
+        A = 1
+
+        def __init__(self, value):
+            self.table = {"w": 1}
+
+    Mode.A.w, Mode.v = 1, 1
+    member = Mode.A
+    functions = [
+        ow.op(lambda x: x * Mode.A.w * Mode.A.table["w"] * Mode.A.v),
+        ow.op(lambda x: x * member.w * member.table["w"] * member.v),
+        ow.op(lambda x: sum(x * each.w * each.table["w"] * each.v for each in Mode)),
+        functools.partial(ow.op(lambda x, *, mode: x * mode.w * mode.table["w"] * mode.v), mode=member),
+    ]
+    for space, name, factor in [(vars(member), "w", 2), (member.table, "w", 4), (vars(member), "v", 8)]:
+        for f in functions:
+            f(X), f(X)
+        space[name] = 2
+        assert_array_equal([f(X) for f in functions], [factor * X] * 4)
+    assert not is_traced_again(functions[0], X)
+
+
+def test_a_registration_with_an_abstract_class_is_followed():
+    class Scalar(abc.ABC):  # noqa: B024
+        pass
+
+    kinds = (Scalar,)
+    functions = [ow.op(lambda x: x * isinstance(1.5, Scalar)), ow.op(lambda x: x * issubclass(float, kinds))]
+    assert not any(is_traced_again(f, X) for f in functions)
+    Scalar.register(float)
+    assert_array_equal([f(X) for f in functions], [X, X])
+
+
+@pytest.mark.parametrize("text", [lambda a: str(a), lambda a: f"{a!r}", lambda a: "%s" % a, lambda a: "{}".format(a)])  # noqa: UP031, UP032
+def test_print_options_are_followed(text):
+    f = ow.op(lambda x: x * len(text(np.ones(1) / 3)))
+    for precision in (8, 8, 8, 2):
+        with np.printoptions(precision=precision):
+            assert_array_equal(f(X), X * len(text(np.ones(1) / 3)))
+
+
+def test_text_that_tells_the_time_is_read_on_each_call():
+    day = "Today"
+    assert is_traced_again(ow.op(lambda x: x * np.array("now", "M8[s]").astype(int)), X)
+    assert is_traced_again(ow.op(lambda x: x * np.array([day], "M8[D]").astype(int)), X)
+
+
+# Output
+
+LOGGER = logging.getLogger("user")
+TALKERS = {
+    "print": lambda x: (x.ndim > 1 and print("said", f"{x.shape}")) or 2 * x,
+    "unpacked": lambda x: (x.ndim > 1 and print(*["said"])) or 2 * x,
+    "warning": lambda x: (x.ndim > 1 and warnings.warn("said", stacklevel=1)) or 2 * x,
+    "logger": lambda x: (x.ndim > 1 and LOGGER.error("said")) or 2 * x,
+    "logging": lambda x: (x.ndim > 1 and logging.getLogger("user").error("said")) or 2 * x,
+}
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("name", TALKERS)
+def test_output_costs_the_trace_only_if_it_happens(name, nested, capsys, caplog):
+    inner = ow.op(TALKERS[name])
+    f = ow.op(lambda x: x * inner(np.ones(x.shape))) if nested else inner
+    assert not is_traced_again(f, X)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(4):
+            assert_array_equal(f(X[None]), 2 * X[None])
+    assert capsys.readouterr().out.count("said") + len(caught) + len(caplog.records) == 4
+    assert not is_traced_again(f, X) and sys.getprofile() is None
+
+
+def test_a_profiler_goes_on_after_a_trace():
+    with cProfile.Profile() as profile:
+        ow.op(TALKERS["print"])(X)
+        integrand(2)
+    assert any(entry.code is integrand.__code__ for entry in profile.getstats())
+
+
+def test_the_type_of_a_number_does_not_depend_on_its_value(monkeypatch):
+    f = ow.op(lambda x, p: x if type(p) is str else x * p)
+    f(X, 1.0), f(X, 2.0)
+    monkeypatch.setattr("opwright.request.Request.record", None)
+    assert_array_equal(f(X, 3.0), 3 * X)
+
+
+# Objects and arrays that are closed over
+
+
+def test_an_object_is_watched(monkeypatch):
+    class Config:
+        factor = 1.0
+
+        def __call__(self, x):
+            return x * self.factor * self.inner.width
+
+        def sum(self, **options):
+            return SCALE
+
+    class Other(Config):
+        factor = 7.0
+
+    config = Config()
+    config.inner = Interval(1.0)
+    function = lambda x: config(x) * np.sum(config)  # noqa: E731
+    f = ow.op(function)
+    for change in [
+        lambda: setattr(Config, "factor", 2.0),
+        lambda: setattr(config, "factor", 3.0),
+        lambda: object.__setattr__(config.inner, "low", 0.0),
+        lambda: setattr(config, "__dict__", {"inner": Interval(2.0)}),
+        lambda: setattr(config, "__class__", Other),
+        lambda: monkeypatch.setitem(globals(), "SCALE", 5.0),
+    ]:
+        assert not is_traced_again(f, X)
+        change()
+        assert_allclose(f(X), function(X))
+
+
+@pytest.mark.parametrize("view", [lambda a: a, lambda a: a[::-1], lambda a: a.T])
+def test_a_small_array_is_watched(view):
+    owner = np.arange(20.0).reshape(4, 5).copy()
+    array = view(owner)
+    function = lambda x: x * array[1, 2] + (x[0] * array).sum(0)[1]  # noqa: E731
+    f = ow.op(function)
+    for change in [
+        lambda: owner.__imul__(2),
+        lambda: owner.__setitem__((3, 1), -1),
+        lambda: setattr(array, "shape", (2, 10) if array is owner else array.shape),
+        lambda: setattr(owner, "dtype", np.int64),
+    ]:
+        assert not is_traced_again(f, X)
+        with warnings.catch_warnings(action="ignore"):  # NumPy means to stop allowing those assignments
+            change()
+        assert_allclose(f(X), function(X))
+
+
+def test_an_array_that_keeps_changing_is_read_on_each_call():
+    array = np.zeros(20)
+    f = ow.op(lambda x: x * array)
+    for step in range(15):
+        array[:] = step
+        assert_array_equal(f(X), step * X)
+    assert not f.opwright.entry.refresh().is_fixed
+
+
+def test_what_is_referred_to_weakly_may_die():
+    for make in (Drawing, lambda: np.ones(2)):
+        thing = make()
+        f = (lambda reference: ow.op(lambda x: x * (reference() is None)))(weakref.ref(thing))
+        f(X), f(X)
+        del thing
+        gc.collect()
+        assert_array_equal(f(X), X)

@@ -1,5 +1,6 @@
 """Staleness and side effects, where a function uses PyTorch or Paddle."""
 
+import numbers
 import threading
 
 import numpy as np
@@ -216,3 +217,69 @@ def test_an_op_with_a_closure_compiles_while_other_threads_exist():
     finally:
         done.set()
         thread.join()
+
+
+@pytest.mark.parametrize(
+    "alias",
+    [
+        lambda c: c.as_subclass(torch.Tensor),
+        lambda c: torch.Tensor._make_subclass(torch.Tensor, c),
+        lambda c: torch.nn.Parameter(c, requires_grad=False),
+        lambda c: torch.nn.Buffer(c),
+        lambda c: torch.Tensor(c),
+        lambda c: torch.FloatTensor(c),
+        lambda c: torch.autograd.Variable(c),
+        lambda c: torch.from_dlpack(c),
+        lambda c: torch.asarray(c),
+        lambda c: torch.tensor([c[0], c[1]]),
+        lambda c: torch.ones(2).new(c),
+        lambda c: torch.ones(2).set_(c),
+        lambda c: c.data,
+    ],
+)
+def test_an_alias_of_a_closed_over_tensor_is_never_stale(alias):
+    c = torch.ones(2)
+    f = ow.op(lambda x: x * alias(c))
+    for step in range(1, 5):
+        assert_array_equal(f(X), step * X)
+        c.add_(1)
+
+
+def test_tensors_that_are_one_object():
+    f = ow.op(lambda q, k: q * k if q is k else q + k)
+    x, y = X.clone().requires_grad_(), X.clone().requires_grad_()
+    for other, gradient in [(x, 2 * X), (y, 1)] * 3:
+        assert_array_equal(torch.autograd.grad(f(x, other).sum(), x)[0], gradient)
+        assert_array_equal(f(X, X), X * X)
+
+
+def test_a_closed_over_numpy_array_is_watched():
+    array = np.ones(2, np.float32)
+    f = ow.op(lambda x: x * torch.from_numpy(array))
+    for step in (1, 2):
+        assert not is_traced_again(f, X)
+        assert_array_equal(f(X), step * X)
+        array += 1
+
+
+def test_a_rule_that_prints_does_so_in_each_backward_pass(capsys):
+    f = ow.op(lambda x: x * 2)
+    f.vjp(lambda primals, result, cotangent: print("said") or cotangent)
+    for _ in range(4):
+        f(X.clone().requires_grad_()).sum().backward()
+    assert capsys.readouterr().out.count("said") == 4
+
+
+def test_an_op_compiles_with_an_array_and_with_output_that_does_not_happen():
+    array = np.ones(2, np.float32)
+
+    @ow.op
+    def f(x):
+        if x.ndim > 1 or isinstance(x, numbers.Number):
+            print("said")
+        return x * torch.from_numpy(array)
+
+    compiled = torch.compile(lambda x: f(x) + 1, backend="aot_eager", fullgraph=True)
+    for step in (1, 2):
+        assert_array_equal(compiled(X), step * X + 1)
+        array += 1
