@@ -754,3 +754,25 @@ def test_what_is_referred_to_weakly_may_die():
         del thing
         gc.collect()
         assert_array_equal(f(X), X)
+
+
+def test_only_the_attributes_that_may_be_read_are_watched():
+    holder, interval = Drawing(), Interval(1.0)
+    holder.w, holder.history = 1.0, list(range(1000))
+    f = ow.op(lambda x: x * holder.w)
+    unnamed = ow.op(lambda x: x * float("{h.w}".format(h=holder)) * dataclasses.astuple(interval)[0])  # noqa: UP032
+    assert not is_traced_again(f, X)
+    del holder.history
+    for w, low in [(1.0, 1.0), (1.0, 1.0), (2.0, 1.0), (2.0, 3.0)]:
+        holder.w, vars(interval)["low"] = w, low
+        assert_array_equal([f(X), unnamed(X)], [w * X, w * low * X])
+
+
+def test_a_literal_key_of_a_large_dictionary_is_watched():
+    table = {n: [1.0] for n in range(1000)}
+    f, whole = ow.op(lambda x: x * table[3][0]), ow.op(lambda x: x * table[3][0] * len(table))
+    for change in [lambda: table[3].insert(0, 2.0), lambda: table.update({3: [3.0]}), lambda: table.pop(4)]:
+        assert not is_traced_again(f, X)
+        whole(X), whole(X)
+        change()
+        assert_allclose([f(X), whole(X) / len(table)], [X * table[3][0]] * 2)

@@ -124,6 +124,7 @@ class Escapes:
 
     def __init__(self, reach: Reach) -> None:
         self._reach = reach
+        self._misses = [function.cache_info().misses for function in reach.cached]
         self._snapshot = Snapshot(
             (holder, name)
             for holder, name in (reach.holders if reach.stores or reach.runs_other_code else ())
@@ -151,6 +152,6 @@ class Escapes:
 
     def _clear_caches(self) -> None:
         """`functools.cache` keeps the traced number that it was given, and nothing is lost by forgetting it."""
-        for function in self._reach.cached:
-            if holds_traced(gc.get_referents(function), self._reach.seen):
+        for function, misses in zip(self._reach.cached, self._misses, strict=True):
+            if function.cache_info().misses != misses and holds_traced(gc.get_referents(function), self._reach.seen):
                 function.cache_clear()

@@ -51,7 +51,8 @@ _HARMLESS = {
 }  # fmt: skip
 _CLOSED = {"logging", "opwright", "thread", "pathlib"}  # what their objects hold is their own affair
 _CONSTRUCTORS = {"__init__", "__new__", "__post_init__"}
-_NEVER_CALLED = {"__repr__", "__setstate__", "__init_subclass__", "__del__"}
+_NOT_ON_INSTANCES = {*_CONSTRUCTORS, "__repr__", "__setstate__", "__init_subclass__", "__del__"}
+_DATACLASS = "__create_fn__."  # how the code of the methods that `dataclass` writes is named
 _ANY_NAME = {"getattr", "vars", "attrgetter", "methodcaller"}
 
 
@@ -285,7 +286,9 @@ class Reach:
             self.holders.append((base, name))
             self._namespaces.append(vars(base))
             for key, member in list(vars(base).items()):
-                is_special = key.startswith("__") and callable(member) and key not in _CONSTRUCTORS | _NEVER_CALLED
+                is_special = key.startswith("__") and callable(member) and key not in _NOT_ON_INSTANCES
+                if is_special and type(member) is FunctionType and member.__code__.co_qualname.startswith(_DATACLASS):
+                    continue  # it only compares the fields, or refuses to change them
                 if is_special or (key[:1] != "_" and any(hasattr(other, key) for other in others)):
                     self._add(member, key)  # Python calls it, or a library does, as it calls `forward`
 
@@ -331,8 +334,10 @@ class Reach:
                 self._compared += known
         self._names |= usage.names
         self._add_namespace(vars(function), function.__name__)
-        self._add_all((*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()), "")
-        self._add_all(map(sys.modules.get, usage.modules(function.__globals__)), "")
+        if function.__defaults__ or function.__kwdefaults__:
+            self._add_all((*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()), "")
+        if usage.imports:
+            self._add_all(map(sys.modules.get, usage.modules(function.__globals__)), "")
         if usage.rebound or any(read.name == "globals" for read in usage.reads):
             self.holders.append((function.__globals__, ""))
         self._follow_reads(function, usage)

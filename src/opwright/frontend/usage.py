@@ -34,6 +34,7 @@ class Read(NamedTuple):
     attributes: tuple[str, ...]
     role: str  # "called"; "tested" by isinstance; "probe", which is getattr or hasattr with a literal name; or "value"
     arguments: int = 0  # of a call, up to the last positional one that could be an array
+    key: Any = Missing  # if all that is used of it is the item with this literal key
 
 
 _MANY_ARGUMENTS = 99
@@ -180,6 +181,8 @@ class Usage:
         extended = {each.parts[0] for each in part.expressions if each.kind == "attribute"}.difference(part.copied)
         tests = [call for function, call in calls.items() if _is_global(function, "isinstance", "issubclass")]
         tested = {member for call in tests for member in _members(call.parts[-1])}
+        items = [each.parts for each in part.expressions if each.kind == "item" and len(each.parts) == 2]
+        keys = {whole: key.name for whole, key in items if key.kind == "constant" and type(key.name) in (str, int)}
         for each in part.expressions:
             if each.kind == "import":
                 self.imports.add(each.name)
@@ -191,7 +194,8 @@ class Usage:
             if call and _is_global(each, "getattr", "hasattr") and call.name == () and len(call.parts) > 2:
                 role = self._probe(call.parts[2])
             if root.kind in ("global", "free"):
-                self.reads.add(Read(root.kind, root.name, attributes, role, _arrays_in(call) if call else 0))
+                key = Missing if each in part.copied else keys.get(each, Missing)
+                self.reads.add(Read(root.kind, root.name, attributes, role, _arrays_in(call) if call else 0, key))
             else:
                 self.loose.update(attributes)
             if _is_global(each, "type") and role != "tested":

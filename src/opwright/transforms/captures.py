@@ -28,7 +28,7 @@ from opwright.concrete import SMALL_BYTES
 from opwright.entry import is_immutable
 from opwright.frontend.noticing import is_noticed, noticing_output
 from opwright.frontend.purity import is_library_constant, is_pure, is_pure_attribute, package_of
-from opwright.frontend.reach import is_installed
+from opwright.frontend.reach import ATOMS, is_installed
 from opwright.frontend.usage import Missing, Read, builtins_of, cells_of, contents, home_of, tells_time, usage_of
 from opwright.runtime.native import runtime
 from opwright.runtime.words import DICTIONARY_VERSION, Guard
@@ -50,6 +50,7 @@ _ENUM_FIELDS = {"_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_
 _ASKED_BY_LIBRARIES = {
     *[name for name in (*vars(np), *vars(np.ndarray)) if not name.startswith("_")],
     *("keys", "items", "values", "matvec", "rmatvec", "matmat", "rmatmat"),
+    *("__array__", "__array_interface__", "__array_struct__", "__array_priority__", "__deepcopy__"),
 }
 _TYPE = 8, 8  # the offset and the bytes of an object's type
 _ARRAY_FIELDS = 16, 52  # those of an array's data, rank, shape, strides, base, type and flags
@@ -93,6 +94,7 @@ class Captures:
         self._seen: dict[int, Any] = {}
         # A module, a class or a function that is used as a value may be asked for any attribute of an unknown value.
         self._namespaces: list[Any] = []
+        self._instances: list[dict[str, Any]] = []  # the dictionary of each plain object
         self._loose: set[str] = set()
         self._probed: set[str] = set()
         self._classes: set[tuple[type, bool]] = set()
@@ -153,11 +155,16 @@ class Captures:
     def _cross(self) -> None:
         done: set[tuple[int, str]] = set()
         while pending := [
-            (each, name) for each in self._namespaces for name in self._loose if (id(each), name) not in done
+            (each, name)
+            for each in (*self._namespaces, *self._instances)
+            for name in self._loose
+            if (id(each), name) not in done
         ]:
             for each, name in pending:
                 done.add((id(each), name))
-                if name in self._probed or _has_attribute(each, name):
+                if type(each) is dict:  # a format string may name any attribute
+                    self._visit(each if name in ("format", "format_map") else self._watch(each, name))
+                elif name in self._probed or _has_attribute(each, name):
                     self._visit(self._attribute(each, name))
 
     def _attribute(self, thing: Any, name: str) -> Any:
@@ -192,10 +199,10 @@ class Captures:
         return found[0] if found else Missing
 
     def _visit(self, thing: Any) -> None:
-        if thing is Missing or id(thing) in self._seen:
+        kind = type(thing)
+        if thing is Missing or id(thing) in self._seen or (kind in ATOMS and not tells_time(thing)):
             return
         self._seen[id(thing)] = thing
-        kind = type(thing)
         if kind is FunctionType and (record := record_of(thing)):
             if record.sources:
                 self._visit(self._watch(vars(record), "sources"))
@@ -203,7 +210,8 @@ class Captures:
         elif issubclass(kind, tuple | frozenset):
             for item in thing:
                 self._visit(item)
-            self._visit(Missing if home_of(kind) == "sys" else kind)  # as for `sys.float_info`
+            if kind is not tuple and package_of(kind) not in ("sys", "opwright"):  # as for `sys.float_info`
+                self._visit(kind)
             _require(not hasattr(thing, "__dict__"))
         elif kind in (list, dict, SimpleNamespace):
             container = vars(thing) if kind is SimpleNamespace else thing
@@ -262,12 +270,16 @@ class Captures:
         self._visit(array.base)
 
     def _visit_instance(self, thing: Any) -> None:
-        """All of its attributes count, since a function such as `asdict` reads them without their names."""
-        _require(self._watches_containers and self._watches_classes and len(vars(thing)) <= _MOST_ITEMS)
+        _require(self._watches_containers and self._watches_classes)
+        self.has_containers = True
         self._watch_memory(thing, id(thing) + _TYPE[0], _TYPE[1])
-        self._visit(self._guard(Guard.ATTRIBUTES, thing, vars(thing)))
+        attributes = self._guard(Guard.ATTRIBUTES, thing, vars(thing))
+        _require(type(attributes) is dict)
+        self._instances.append(attributes)
+        if any("__match_args__" in vars(base) or "__dataclass_fields__" in vars(base) for base in type(thing).__mro__):
+            self._visit(attributes)  # a pattern or `asdict` reads them without their names
         self._visit_class(type(thing), is_called=False)
-        self._loose.update(name for name in dir(type(thing)) if name in _ASKED_BY_LIBRARIES)
+        self._loose.update(name for name in object.__dir__(thing) if name in _ASKED_BY_LIBRARIES)
 
     def _visit_tensor(self, tensor: Any, torch: Any) -> None:
         """Autograd would go through the history of an operand even if the function never used it."""
@@ -398,6 +410,10 @@ class Captures:
         if read.role == "called" and self._watches_classes and is_noticed(thing):
             self._speakers.add(id(reader.__globals__))
             return
+        if read.key is not Missing and type(thing) is dict and len(thing) > _MOST_ITEMS:
+            _require(self._watches_containers)
+            self.has_containers = True
+            thing = self._watch(thing, read.key)
         if read.role == "tested":
             self._watch_registrations(thing)
         is_probe = read.role == "probe" and (thing is getattr or thing is hasattr)
