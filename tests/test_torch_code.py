@@ -267,7 +267,7 @@ def _writes(x):
 
 def _changed_concrete_tensor(x):
     c = torch.ones(5)
-    y = x * c
+    y = (x + c).sin()
     c += 1
     return y + x * c
 
@@ -332,7 +332,7 @@ HOOKED.register_full_backward_hook(lambda module, inputs, outputs: (inputs[0] * 
 
 
 def _into_concrete(x):
-    total = torch.zeros(5)
+    total = torch.zeros(2, 5)[0]
     total += x[0, 0]
 
 

@@ -53,7 +53,8 @@ def _gradients(op: str, result: Any, *arguments: Any) -> tuple[Node | None, ...]
     for then, now in (*[(node, operands[node.attr]) for node in inputs], *results.items()):
         if now is not None:
             shapes.require_unchanged(op, now, then)
-    inputs = [node for node in inputs if needs[node.attr]]
+    reached = set(walk([y for y, _ in seeds], differentiate.gradient_sources))  # the others get None, and not zeros
+    inputs = [node for node in inputs if needs[node.attr] and node in reached]
     if results:
         shares = from_results.pull_back_from(results, seeds, inputs)
     else:
@@ -69,14 +70,22 @@ def _gradients(op: str, result: Any, *arguments: Any) -> tuple[Node | None, ...]
     return tuple(map(totals.get, range(len(needs))))
 
 
-def _active(outputs: Sequence[Node]) -> set[Node]:
+def _active(outputs: Sequence[Node], needs: Sequence[bool]) -> set[Node]:
     """The nodes that a gradient can pass through, as it cannot with stop_gradient and zeros_like."""
     active: set[Node] = set()
     for node in walk(outputs, differentiate.gradient_sources):
-        is_variable = node.op == "input" and node.dtype.is_inexact and node.number is None
+        is_variable = node.op == "input" and node.dtype.is_inexact and needs[node.attr]
         if is_variable or not active.isdisjoint(differentiate.gradient_sources(node)):
             active.add(node)
     return active
+
+
+def _unused(outputs: Sequence[Node], needs: Sequence[bool]) -> list[int]:
+    """The operands that must stay out of autograd's graph, as a detached state must."""
+    if any(node.op == "derived" and node.attr.together for node in walk(outputs)):
+        return []  # a user's rule may read one, and then be differentiated in turn
+    reached = {node.attr for node in walk(outputs, differentiate.gradient_sources) if node.op == "input"}
+    return [position for position, is_needed in enumerate(needs) if is_needed and position not in reached]
 
 
 class RecordedPlan:
@@ -88,7 +97,9 @@ class RecordedPlan:
         host: Any = request.host  # a foreign one, since it has autograd
         self._recording, self.explain = recording, plan.explain
         outputs = _outputs(request.result)
-        active = _active(outputs)
+        needs = list(map(host.needs_gradient, request.operands))
+        active = _active(outputs, needs)
+        self._unused = _unused(outputs, needs)
         self._constants = [position for position, y in enumerate(outputs) if y.dtype.is_inexact and y not in active]
         with context.tracing(context.Trace(host.habit, as_node)):
             spares = from_results.stand_ins(outputs, active)
@@ -102,13 +113,16 @@ class RecordedPlan:
 
         forward = functools.partial(directly(plan), (), None, False)
         is_array = [not is_bare(operand) for operand in request.operands]
-        self._run = run = host.recording(forward, backward, is_array, list(spares), until)
-        if type(recording.form) is Output and not self._constants and not recording.captured:
+        self._run = run = host.recording(forward, backward, is_array, list(spares), until) if outputs else forward
+        if type(recording.form) is Output and not (self._constants or self._unused or recording.captured):
             self.direct = getattr(run, "direct", lambda static, out, accumulate, *operands: run(*operands)[0])
 
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
         recording = self._recording
-        arrays = self._run(*operands, *recording.captured)
+        given = [*operands, *recording.captured]
+        for position in self._unused:
+            given[position] = given[position].detach()
+        arrays = self._run(*given)
         if self._constants:
             arrays = [array.detach() if i in self._constants else array for i, array in enumerate(arrays)]
         return recording.assembled(recording.form, arrays, operands)

@@ -109,7 +109,8 @@ class Request:
     def description(self) -> tuple[Any, ...]:
         """Equal for calls whose traces would see the same."""
         kinds = [hosts.number_class(o) if is_bare(o) else self.host.requires_gradient(o) for o in self.operands]
-        return self.signature, self.needs_gradient, self.host.settings(), *kinds
+        needs = tuple(map(self.host.needs_gradient, (self.out, *self.operands)))
+        return self.signature, needs, self.host.settings(), *kinds
 
     @property
     def needs_gradient(self) -> bool:

@@ -47,6 +47,11 @@ def _is_transpose(node: Node) -> bool:
     return (node.shape, node.attr) == (swapped.shape, swapped.attr)
 
 
+def _has_order(buffer: Buffer, order: Sequence[int] | None) -> bool:
+    steps = [buffer.strides[axis] for axis in order or () if buffer.strides and buffer.shape[axis] > 1]
+    return steps == sorted(steps, reverse=True)
+
+
 def has_stages(recording: Recording) -> bool:
     return any(node.op == "external" for node in _graph(recording))
 
@@ -89,7 +94,8 @@ class _StagedPlan:
         self._results: dict[Output, int] = {}  # those that a stage has already made
         for output in () if work.out else work.recording.outputs:
             slot = self._slots.get(output.node, -1)
-            if slot >= len(work.inputs) and not output.read_only and slot not in self._results.values():
+            is_free = slot >= len(work.inputs) and not output.read_only and slot not in self._results.values()
+            if is_free and _has_order(self._buffers[slot], output.order):
                 self._results[output] = slot
         self._rest = [output for output in work.recording.outputs if output not in self._results]
         final, self._final_takes = self._part(self._rest, work.recording.checks, work.out)

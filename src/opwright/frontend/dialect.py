@@ -10,6 +10,7 @@ from typing import Any
 from opwright.frontend.numbers import TracedList, number_for
 from opwright.graph import context
 from opwright.graph.differentiate import original
+from opwright.graph.node import Node
 from opwright.graph.traced import Variable
 
 
@@ -31,6 +32,10 @@ class Dialect:
     def array(self, variable: Variable, scalar_type: type | None) -> Any:
         """`scalar_type` is given for an argument that was one of NumPy's scalars."""
         raise NotImplementedError
+
+    def memory_order(self, result: Node) -> tuple[int, ...] | None:
+        """Of a result's axes, outermost first, if the library's callers can rely on one."""
+        return None
 
     def running(self, differentiates: bool) -> AbstractContextManager[Any]:
         """Entered while a user's function runs. If it `differentiates`, the library's gradients must be on."""

@@ -6,12 +6,9 @@ method, called on stand-ins for the operands, says what type the result has.
 
 from __future__ import annotations
 
-import dis
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Mapping
-from types import FrameType
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import numpy as np
@@ -20,7 +17,7 @@ from opwright.dtypes import DType
 from opwright.frontend.arrays import OTHER_OPS, TracedArray
 from opwright.frontend.numbers import TracedList, TracedNumber, exact_value
 from opwright.frontend.operands import is_operand, operand
-from opwright.frontend.values import is_written_with_a_dot, op_as_method
+from opwright.frontend.values import is_written_with_a_dot, op_as_method, operator_at_caller
 from opwright.graph import context, numbers
 from opwright.graph.elementwise import cast
 from opwright.graph.node import OPS, Node, Shape
@@ -29,8 +26,6 @@ from opwright.graph.traced import Traced, Variable
 
 Method = Callable[..., Any]
 
-_OPERATOR_SYNTAX = {dis.opmap["BINARY_OP"], dis.opmap["COMPARE_OP"]}
-_UFUNC_OPS = {"power": "pow"}  # the other operators' ufuncs have the names of our ops
 _SELECTORS = {"index", "indices", "mask", "condition"}  # operands that have no say in the type of the result
 _signature = functools.cache(inspect.signature)
 
@@ -49,10 +44,6 @@ def stand_in(thing: Any) -> Any:
         number_type = None if thing.number is None else type(thing.number)
         return StandIn(thing.shape, thing.dtype, context.habit().is_weak(thing), number_type)
     return tuple(map(stand_in, thing)) if isinstance(thing, list | tuple) else thing
-
-
-def _is_at_operator(frame: FrameType) -> bool:
-    return frame.f_code.co_code[frame.f_lasti] in _OPERATOR_SYNTAX
 
 
 def _attribute(method: str, name: str, value: Any) -> Any:
@@ -108,8 +99,7 @@ class LibraryArray(TracedArray):
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         """With a real array of this library on its right, a NumPy array leaves an operator to that array."""
-        name = _UFUNC_OPS.get(ufunc.__name__, ufunc.__name__)
-        if method == "__call__" and not options and name in numbers.OPERATORS and _is_at_operator(sys._getframe(1)):
+        if name := operator_at_caller(ufunc, method, options):
             return self._operate(name, *inputs)
         return super().__array_ufunc__(ufunc, method, *inputs, **options)
 

@@ -10,9 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 from opwright.graph.node import OPS
+from opwright.graph.numbers import OPERATORS
 from opwright.graph.traced import Traced
 
 _ATTRIBUTE_SYNTAX = {dis.opmap["LOAD_ATTR"], dis.opmap.get("LOAD_METHOD")}
+_OPERATOR_SYNTAX = {dis.opmap["BINARY_OP"], dis.opmap["COMPARE_OP"]}
+_UFUNC_OPS = {"power": "pow"}  # the other operators' ufuncs have the names of our ops
 
 
 def is_written_with_a_dot() -> bool:
@@ -22,6 +25,13 @@ def is_written_with_a_dot() -> bool:
     """
     frame = sys._getframe(2)
     return frame.f_code.co_code[frame.f_lasti] in _ATTRIBUTE_SYNTAX
+
+
+def operator_at_caller(ufunc: Any, method: str, options: Any) -> str | None:
+    """The name of our op, if the `__array_ufunc__` that asks was reached by an operator, and not by a call."""
+    frame, name = sys._getframe(2), _UFUNC_OPS.get(ufunc.__name__, ufunc.__name__)
+    is_operator = method == "__call__" and not options and frame.f_code.co_code[frame.f_lasti] in _OPERATOR_SYNTAX
+    return name if is_operator and name in OPERATORS else None
 
 
 def op_as_method(value: Traced, name: str) -> Callable[..., Any]:

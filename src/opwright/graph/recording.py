@@ -28,6 +28,7 @@ class Output:
 
     node: Node
     read_only: bool = False
+    order: tuple[int, ...] | None = None  # of the axes in memory, outermost first, if the caller can rely on one
 
 
 @dataclass
@@ -103,7 +104,8 @@ class Recording:
     @property
     def fingerprint(self) -> Hashable:
         errors = [str(check.error((0,) * check.bad.ndim, 0)) for check in self.checks]  # each names its own op
-        return fingerprint(self.computed), tuple([y.read_only for y in self.outputs]), self.is_repeatable, *errors
+        results = tuple([(y.read_only, y.order) for y in self.outputs])
+        return fingerprint(self.computed), results, self.is_repeatable, *errors
 
     @property
     def outline(self) -> Any:
@@ -166,7 +168,7 @@ def record(
     with context.tracing(trace):
         simple = gather_stencils(simple)
     for output, node in zip(outputs, simple, strict=False):
-        output.node = node
+        output.node, output.order = node, trace.box and trace.box.memory_order(output.node)
     pairs = zip(trace.checks, simple[len(outputs) :: 2], simple[len(outputs) + 1 :: 2], strict=True)
     checks = {bad: Check(bad, values, check.error) for check, bad, values in reversed(list(pairs))}
     return Recording(form, outputs, list(checks.values())[::-1], trace.captured, trace.readings, trace.is_repeatable)

@@ -100,8 +100,18 @@ class ForeignHost:
     def settings(self) -> Hashable:
         return None
 
-    def recording(self, forward: Callable[..., Any], backward: Backward, is_array: Sequence[bool]) -> Any:
-        """A function like `forward`, from operands to a tuple of arrays, that is one step of the library's autograd."""
+    def recording(
+        self,
+        forward: Callable[..., Any],
+        backward: Backward,
+        is_array: Sequence[bool],
+        spares: Sequence[int],
+        until: Sequence[int],
+    ) -> Any:
+        """A function like `forward`, from operands to a tuple of arrays, that is one step of the library's autograd.
+
+        It may keep the results at `spares`, to stand in for operands, until those at `until` can no longer change.
+        """
         raise NotImplementedError
 
 

@@ -119,8 +119,8 @@ class TorchHost(ForeignHost):
         forward: Callable[..., Any],
         backward: Backward,
         is_array: Sequence[bool],
-        spares: Sequence[int] = (),
-        until: Sequence[int] = (),
+        spares: Sequence[int],
+        until: Sequence[int],
     ) -> Any:
         return torch_autograd.recording(forward, backward, is_array, spares, until)
 

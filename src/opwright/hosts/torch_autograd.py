@@ -120,6 +120,13 @@ def _surviving(context: Any, count: int) -> list[Any]:
     return [None if each.unpack_hook is _nothing else tensor for tensor, each in pairs]
 
 
+def _savable(operands: Sequence[Any], error: RuntimeError) -> list[Any]:
+    """With copies of the tensors from inference mode, if the error is that those cannot be saved."""
+    if _is_transformed() or "Inference tensors cannot be saved" not in str(error):
+        raise error
+    return [x.clone() if torch.is_tensor(x) and x.is_inference() else x for x in operands]
+
+
 def _picker(positions: Sequence[int]) -> Callable[[Any], Any]:
     """Gives these items of a tuple as a tuple, without running Python."""
     if len(positions) > 1:
@@ -190,10 +197,16 @@ def recording(
     )
 
     def run(*operands: Any) -> Any:
-        return transformable().apply(*operands) if _is_transformed() else quickly(*operands)
+        try:
+            return transformable().apply(*operands) if _is_transformed() else quickly(*operands)
+        except RuntimeError as error:
+            return quickly(*_savable(operands, error))
 
     def for_one_result(static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
-        return (transformable().apply(*operands) if _is_transformed() else quickly(*operands))[0]
+        try:
+            return (transformable().apply(*operands) if _is_transformed() else quickly(*operands))[0]
+        except RuntimeError as error:
+            return quickly(*_savable(operands, error))[0]
 
     run.direct = for_one_result  # type: ignore[attr-defined]
     return run

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from opwright.dtypes import DType
-from opwright.graph.recording import Apply, Output
+from opwright.graph.recording import Apply
 from opwright.hosts.foreign import ForeignHost, result_of
 from opwright.hosts.host import Plan, Work
 from opwright.hosts.numpy import NUMPY
@@ -48,7 +48,7 @@ def views_for(work: Work, host: ViewedHost) -> tuple[list[Any], list[Any]]:
 class _ViewedPlan:
     def __init__(self, work: Work, host: ViewedHost, planner: Callable[[Work], Plan]) -> None:
         self._work, self._host, (self._viewers, captured) = work, host, views_for(work, host)
-        outputs = [Output(output.node) for output in work.recording.outputs]  # no other library has read-only arrays
+        outputs = [replace(y, read_only=False) for y in work.recording.outputs]  # only NumPy has read-only arrays
         recording, form = replace(work.recording, outputs=outputs), Apply(None, outputs)
         self._plan = planner(replace(work, host=NUMPY, recording=recording, form=form, captured=captured))
         self._wrappers, self.explain = [host.wrapper(output.node.dtype) for output in outputs], self._plan.explain

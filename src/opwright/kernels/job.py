@@ -48,6 +48,9 @@ def job_for(recording: Recording, inputs: Sequence[Buffer], out: Buffer | None, 
         else Buffer(output.node.shape, output.node.dtype, None, "result", position)
         for position, output in enumerate(() if out else recording.outputs)
     }
+    for output, buffer in arrays.items():
+        if output.order and not counts:
+            buffer.lay_out(output.order)
     results = [(output.node, out or arrays[output]) for output in recording.outputs]
     if counts:
         nests = lower_compact(inputs, results)

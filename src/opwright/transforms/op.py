@@ -18,7 +18,7 @@ from opwright.graph.node import Node, walk
 from opwright.ops.define import like
 from opwright.transforms.function import Attributes, FunctionEntry, Layout, call_on_nodes, packed
 from opwright.transforms.methods import OpEntry
-from opwright.transforms.record import Record, array_parameters, name_of, record_of
+from opwright.transforms.record import ObjectOp, Record, array_parameters, name_of, record_of
 
 
 class Op(Protocol):
@@ -152,15 +152,24 @@ def _with_rules(
 @dynamo.outside_graphs
 def op(function: Callable[..., Any]) -> Op:
     """Fuse a function of arrays into kernels. Keyword-only parameters are fixed at compile time."""
-    return fused(function, None)
+    has_object = inspect.ismethod(function) or inspect.isfunction(type(function).__call__)
+    return _object_op(function, {}) if has_object else fused(function, None)
 
 
-def fused(function: Callable[..., Any], arrays: int | None) -> Op:
+def _object_op(function: Callable[..., Any], earlier_rules: dict[str, Callable[..., Any]]) -> Op:
+    rules: dict[str, Callable[..., Any]] = {}
+    made = ObjectOp(fused(function, None, rules), (_object_op, (function, rules)))
+    for direction, rule in earlier_rules.items():
+        getattr(made, direction)(rule)
+    return made
+
+
+def fused(function: Callable[..., Any], arrays: int | None, rules: dict[str, Any] | None = None) -> Op:
     """Positional arguments after the first `arrays` are fixed at compile time too."""
     if not callable(function):
         raise TypeError(f"op: it decorates a function, but got {type(function).__name__}")
     name = name_of(function)
-    rules: dict[str, Callable[..., Any]] = {}
+    rules = {} if rules is None else rules
 
     def transform(
         source: Callable[..., Any], nodes: Sequence[Node | None], layout: Layout | None, attributes: Attributes

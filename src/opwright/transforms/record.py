@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -18,6 +19,20 @@ class Record:
         function.opwright = self  # type: ignore[attr-defined]
 
 
+class ObjectOp:
+    """The op of a bound method or a callable object. Unlike a function, it is copied and pickled with that object."""
+
+    def __init__(self, op: Any, reduced: tuple[Any, ...]) -> None:
+        self.op, self.jvp, self.vjp, self._reduced = op, op.jvp, op.vjp, reduced
+        functools.update_wrapper(self, op, updated=())
+
+    def __call__(self, /, *args: Any, **attributes: Any) -> Any:
+        return self.op(*args, **attributes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
 def array_parameters(function: Any) -> int | None:
     """How many parameters of a built-in op are arrays; None for any other function."""
     count: int | None = getattr(function, "array_parameters", None)
@@ -26,6 +41,7 @@ def array_parameters(function: Any) -> int | None:
 
 def record_of(function: Any) -> Record | None:
     """None unless this is an op, built in or not, or a derivative."""
+    function = function.op if type(function) is ObjectOp else function
     record = getattr(function, "opwright", None)
     if isinstance(record, Record) and record.function is function:
         return record

@@ -33,16 +33,10 @@ _Key = torch._C.DispatchKey
 # These decompositions take quadratic time, or differ from their operators in rounding to integers, at ties, corners,
 # infinities or NaN.
 _UNTRUSTED = {
-    aten.grid_sampler_2d,
     *(aten.cumsum, aten.cumprod, aten.adaptive_max_pool2d, aten.adaptive_max_pool3d, aten.native_group_norm),
     *(aten.multi_margin_loss, aten.multilabel_margin_loss_forward, aten.upsample_linear1d, aten.upsample_bilinear2d),
-    *(
-        aten.upsample_trilinear3d,
-        aten.max_pool2d_with_indices,
-        aten.max_pool3d_with_indices,
-        aten.linspace,
-        aten.logspace,
-    ),
+    *(aten.upsample_trilinear3d, aten.max_pool2d_with_indices, aten.max_pool3d_with_indices),
+    *(aten.grid_sampler_2d, aten.linspace, aten.logspace),
 }
 # Their further results are statistics for their own backward pass, through which PyTorch passes no gradient.
 _WITH_STATISTICS = re.compile(r"(batch|layer|rms)_norm|attention|log_sigmoid_forward|nll_loss|weight_norm")
@@ -94,6 +88,11 @@ def _with_values(thing: Any) -> Any:
 @functools.cache
 def _targets(operator: Any) -> list[str]:
     return [each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
+
+
+def is_in_place(function: Any) -> bool:
+    """Whether one of PyTorch's functions has a name that says so, as `add_` and `__iadd__` do."""
+    return bool(re.fullmatch(r"\w*[^_]_|__setitem__|__i(?!n)\w+__", getattr(function, "__name__", "")))
 
 
 def written(operator: Any, args: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:
@@ -169,6 +168,12 @@ def _write(dialect: TorchDialect, operator: Any, functional: Any, arguments: dic
     if torch.Tag.nondeterministic_seeded in operator.tags:
         _refuse(dialect, operator)
     for target in targets:
+        is_own_write = (
+            not dialect.calls or is_in_place(dialect.calls[0]) or any(x.is_out for x in operator._schema.arguments)
+        )
+        if not is_own_write and not (isinstance(target, TracedTensor) and target.variable.is_writable):
+            what = f"{spelling(dialect.calls[0])}, which writes to a tensor in place,"
+            refuse(what, "use a form that only returns its result, or call it outside the op")
         if not isinstance(target, TracedTensor):
             refuse("Writing a traced value into a concrete tensor", "write `a = a + b` instead of `a += b`")
         if dialect.calls[:1] == [torch.Tensor.__setitem__] and not target.variable.is_writable:

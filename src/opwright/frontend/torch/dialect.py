@@ -41,6 +41,10 @@ def packed_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> 
     return strides
 
 
+def order_of(strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
+
+
 def as_python_number(scalar: Node) -> Node:
     """PyTorch takes one of NumPy's scalars as it would take a Python number."""
 
@@ -65,6 +69,9 @@ class TorchDialect(Dialect):
         self.may_record = torch.is_grad_enabled()
         self.differentiates = False
         self.grad_mode: bool | None = None  # the user's, during a call that runs without autograd
+        self.chooses_layout = False  # whether the code has asked for a memory format
+        self.new_memory: set[int] = set()  # the storages of the real tensors that the code has made
+        self._guesses_strides = False  # as it must for the results of our own ops
         self._strides: dict[Node, Sequence[int]] = {}
         self._active: dict[Node, bool] = {}
         self._checked = 0  # how many tensors have been looked at for a Function's history
@@ -102,8 +109,19 @@ class TorchDialect(Dialect):
             self._active[node] = node.dtype.is_inexact  # a rule is transposed by differentiating it at zeros
         source = original(node)
         real: Any = self.trace.operands[source.attr] if source.op == "input" and type(source.attr) is int else None
-        strides = [*map(int, real.stride())] if torch.is_tensor(real) and real.shape == node.shape else None
-        return self.flagged(self.tensor(variable, strides or self._strides.get(source) or packed_strides(node.shape)))
+        strides: Sequence[int] | None = (
+            [*map(int, real.stride())] if torch.is_tensor(real) and real.shape == node.shape else None
+        )
+        strides = strides or self._strides.get(source)
+        self._guesses_strides |= strides is None and node.ndim > 1
+        return self.flagged(self.tensor(variable, strides or packed_strides(node.shape)))
+
+    def memory_order(self, result: Node) -> tuple[int, ...] | None:
+        """That of eager mode, on which a later `.view` relies."""
+        strides = self._strides.get(original(result))
+        if not strides or not all(strides) or (self._guesses_strides and not self.chooses_layout):
+            return None
+        return tuple(order_of(strides))
 
     def tensor(self, variable: Variable, strides: Sequence[int], is_detached: bool = False) -> TracedTensor:
         """Unless it is an argument, it is the result of an op that has just run."""
@@ -139,6 +157,8 @@ class TorchDialect(Dialect):
         yield
         if not self.records and before.dtype.is_inexact:
             tensor.variable.latest = derived(tensor.variable.latest, [before], _UNCHANGED)
+        with plainly():
+            self._strides.setdefault(original(tensor.variable.latest), tensor.stride())
         self.flagged(tensor)
 
     @contextlib.contextmanager

@@ -7,6 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import getweakrefcount
 
 import torch
 
@@ -48,6 +49,7 @@ _REFUSED = {
     **dict.fromkeys((_Tensor.register_hook, _Tensor.register_post_accumulate_grad_hook), _GRADIENTS),
     **dict.fromkeys((*map(_getter, ("grad", "grad_fn", "is_leaf")), _Tensor.grad.__set__), _GRADIENTS),
     _Tensor.data.__set__: "bind the name to the new tensor",
+    **dict.fromkeys((torch._is_all_true, _Tensor._is_all_true), "give a distribution validate_args=False"),
     **dict.fromkeys((torch.equal, _Tensor.equal), "write (a == b).all()"),
     **dict.fromkeys((torch.allclose, _Tensor.allclose), "write torch.isclose(a, b).all()"),
 }
@@ -71,6 +73,9 @@ def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -
         return _visit(function, args, options)
     # A Python method that calls the built-in one of its name is reported for both.
     is_python = inspect.isfunction(inspect.unwrap(function)) and dialect.calls[-1:] != [function]
+    dialect.chooses_layout |= function is _Tensor.contiguous or "memory_format" in options
+    if args and type(args[0]) is _Tensor and aten.is_in_place(function):
+        _take_over(dialect, args[0])
     dialect.calls.append(function)
     try:
         if function in _OWN:
@@ -92,6 +97,17 @@ def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -
     finally:
         dialect.calls.pop()
         dialect.unwrapped = None
+
+
+def _take_over(dialect: TorchDialect, real: Any) -> None:
+    """A new tensor that gets traced values, as a running total does, becomes a traced one under all its names."""
+    storage = real.untyped_storage()
+    is_new = storage._cdata in dialect.new_memory and storage.resizable()  # that of a NumPy array is not resizable
+    # The storage's holders are the tensor and its own Python object.
+    is_alone = real._use_count() == 1 and torch._C._storage_Use_Count(storage._cdata) == 2 and not getweakrefcount(real)
+    if is_new and is_alone and not real.requires_grad and all(real is not used for used in dialect.trace.captured):
+        torch.utils.swap_tensors(real, dialect.tensor(Variable(+operand(real.detach())), real.stride()))
+        dialect.tensors[-1] = real
 
 
 def _visit(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -152,7 +168,7 @@ def _call_builtin(dialect: TorchDialect, function: Any, args: Sequence[Any], opt
     outer, dialect.grad_mode = dialect.grad_mode, dialect.records and not torch.is_inference_mode_enabled()
     try:
         with plainly(), torch._C._DisableFuncTorch(), torch.no_grad() if is_casting else aten.without_autograd():
-            if any(type(thing) is TracedNumber for thing in leaves((*args, *options.values()))):
+            if any(isinstance(x, Traced) and type(x) is not TracedTensor for x in leaves((*args, *options.values()))):
                 # Where PyTorch wants more of a number than to pass it on, it gets the value.
                 with contextlib.suppress(AttributeError, RuntimeError):
                     return call(True)

@@ -7,6 +7,7 @@ when one of them is next used, that becomes their derivative rule.
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -69,7 +70,12 @@ def adopt_history(tensor: TracedTensor) -> None:
 
 def _ruled_results(dialect: TorchDialect, history: Any) -> dict[int, Node]:
     """The nodes of a Function's results by their positions, with its backward method as their rule."""
+    if history._forward_cls.__module__ == "torch.utils.checkpoint":
+        refuse("Checkpointing with use_reentrant=True", "drop it, since an op keeps no intermediate results anyway")
     sources = _sources(dialect, history)
+    if stand_ins := dialect.trace.stand_ins:  # it may have saved the real tensor, which a later call has changed
+        saved = history._raw_saved_tensors
+        dialect.trace.is_repeatable &= not any(each.unpack_hook or id(each.data) in stand_ins for each in saved)
     operands, origin = list(map(operand, sources)), dialect.trace.identity
     first = max([source.serial for source in sources if isinstance(source, TracedTensor)], default=0)
     # The oldest is the result itself, and any other is a copy that the Function has saved.
@@ -80,7 +86,10 @@ def _ruled_results(dialect: TorchDialect, history: Any) -> dict[int, Node]:
     def backward(cotangents: Tangents) -> Tangents:
         context.current().resumed.add(origin)
         given = {position: ct for position, ct in zip(values, cotangents, strict=True) if ct is not None}
-        filled = [given[i] if i in given else _zeros(values.get(i), x) for i, x in enumerate(history._input_metadata)]
+        zeros = [
+            None if _takes_none(history) else _zeros(values.get(i), x) for i, x in enumerate(history._input_metadata)
+        ]
+        filled = [given.get(position, zero) for position, zero in enumerate(zeros)]
         return _shares(history, call_traced(history.apply, filled, {}, differentiates=True), operands)
 
     def backward_alone(node: Node, cotangent: Node) -> Tangents:
@@ -92,6 +101,12 @@ def _ruled_results(dialect: TorchDialect, history: Any) -> dict[int, Node]:
         together.append(ruled[position])
     backward.keeps = results  # type: ignore[attr-defined]  # autograd frees what a Function saved with its results
     return ruled
+
+
+def _takes_none(history: Any) -> bool:
+    """As an unused result's gradient. The setting cannot be read back, so this looks for the call that makes it."""
+    methods = history._forward_cls.forward, history._forward_cls.setup_context
+    return any("set_materialize_grads" in inspect.unwrap(method).__code__.co_names for method in methods)
 
 
 def _zeros(result: Node | None, about: Any) -> Node:
@@ -124,6 +139,8 @@ def checked(dialect: TorchDialect) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        if "custom_function_call" in str(error):
+            refuse("A torch.autograd.Function under a transform of torch.func", "use ow.grad, or " + _OWN_RULE)
         if "leaf Variable that requires grad" not in str(error):
             raise
         refuse("A Function that changes its input in place", "return a new tensor from its forward method")

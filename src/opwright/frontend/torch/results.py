@@ -6,14 +6,14 @@ Its meta functions would give the shapes too, but they take a second to import a
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from opwright import dtypes
 from opwright.dtypes import DType
-from opwright.frontend.torch.dialect import packed_strides
+from opwright.frontend.torch.dialect import order_of, packed_strides
 from opwright.frontend.torch.scalars import SYMBOLIC
 from opwright.frontend.torch.tensor import leaves
 
@@ -36,15 +36,13 @@ class _Miniature(NamedTuple):
     value: int
 
 
-def _order(strides: Sequence[int]) -> list[int]:
-    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
-
-
 def _shrunk(name: str, thing: Any) -> Any:
     """Hashable, and equal only for arguments that PyTorch treats alike, which 1 and 1.0 are not."""
     if isinstance(thing, torch.Tensor):
         shape, strides = tuple([min(n, _LONGEST) for n in thing.shape]), thing.stride()
-        packed = [step * bool(real) for step, real in zip(packed_strides(shape, _order(strides)), strides, strict=True)]
+        packed = [
+            step * bool(real) for step, real in zip(packed_strides(shape, order_of(strides)), strides, strict=True)
+        ]
         return _Miniature(shape, tuple(packed), thing.dtype, int(name not in _INDICES))
     if isinstance(thing, list | tuple):
         return list, tuple([_shrunk(name, item) for item in thing])
@@ -68,7 +66,7 @@ def _grown(shrunk: Any) -> Any:
 def _asked(operator: Any, arguments: tuple[tuple[str, Any], ...], default_type: Any) -> list[Result]:
     found = operator(**{name: _grown(shrunk) for name, shrunk in arguments})
     return [
-        Result(dtypes.parse(operator.__name__, y.dtype), None if y.is_contiguous() else tuple(_order(y.stride())))
+        Result(dtypes.parse(operator.__name__, y.dtype), None if y.is_contiguous() else tuple(order_of(y.stride())))
         for y in leaves([found])
     ]
 

@@ -6,16 +6,22 @@ through is a leaf with `requires_grad`, which is enough for PyTorch to record a 
 
 from __future__ import annotations
 
+import functools
 import importlib
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from opwright.dtypes import WITH_COMPLEX
-from opwright.frontend.values import Dispatching, is_written_with_a_dot, op_as_method
-from opwright.graph import context
-from opwright.graph.node import Node
+from opwright.entry import is_immutable
+from opwright.frontend.values import Dispatching, is_written_with_a_dot, op_as_method, operator_at_caller
+from opwright.graph import context, numbers
+from opwright.graph.differentiate import original
+from opwright.graph.node import OPS, Node
+from opwright.graph.refusals import is_users, refuse
 from opwright.graph.traced import Variable
 
 TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in WITH_COMPLEX}
@@ -58,15 +64,45 @@ class TracedTensor(Dispatching, torch.Tensor):  # type: ignore[misc]
         return f"Traced(shape={self.variable.latest.shape}, dtype={self.variable.latest.dtype})"
 
     def __format__(self, specification: str) -> str:
+        """Text without the values will do for a look at a trace, unless a real tensor could have been shown."""
+        if specification or (context.is_tracing() and context.current().stand_ins):
+            refuse("Formatting a tensor's values", "return the tensor, and format it outside")
         return repr(self)
+
+    def __str__(self) -> str:
+        return format(self)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        """One of NumPy's scalars leaves an operator to a tensor on its right, which takes it as a Python number."""
+        name, first = operator_at_caller(ufunc, method, options), inputs[0]
+        if name and issubclass(type(first), np.generic | np.ndarray) and not first.ndim:
+            return numbers.OPERATORS[name](first.item(), self)
+        return super().__array_ufunc__(ufunc, method, *inputs, **options)
 
     def __deepcopy__(self, memo: Any) -> Any:
         return self.detach().clone()
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not is_written_with_a_dot():
+        is_dotted = is_written_with_a_dot()
+        is_asked = name == "_is_param" or (is_users(sys._getframe(1)) and not (is_dotted and name in OPS))
+        if is_asked and self.variable.is_argument and (source := original(self.variable.latest)).op == "input":
+            found = context.current().read(functools.partial(_attribute, source.attr, name))
+            if found is None:
+                refuse(f"The attribute {name!r} of a tensor", "pass its value as another argument")
+            if found:
+                return found[0]
+        if name.startswith("_") or not is_dotted:
             raise AttributeError(name)
         return op_as_method(self, name)
+
+
+def _attribute(position: Any, name: str, operands: Sequence[Any]) -> tuple[Any, ...] | None:
+    """One that an argument has been given, alone in a tuple. It is None if the value could change unnoticed."""
+    real = operands[position] if type(position) is int and 0 <= position < len(operands) else None
+    if name == "_is_param":  # by which `isinstance` knows a parameter of another class
+        return (isinstance(real, torch.nn.Parameter),)
+    found = [getattr(real, name)] if torch.is_tensor(real) and hasattr(real, name) else []
+    return tuple(found) if all(map(is_immutable, found)) else None
 
 
 def _module(name: str) -> Any:

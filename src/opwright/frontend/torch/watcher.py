@@ -14,6 +14,8 @@ from opwright.frontend.torch.scalars import SYMBOLIC
 from opwright.frontend.torch.tensor import TracedTensor, leaves
 from opwright.graph.refusals import refuse
 
+_LIFT = torch.ops.aten.lift_fresh.default  # torch.tensor passes its new result through this
+
 
 def _memory(tensor: Any) -> Any:
     return torch._C._has_storage(tensor) and tensor.untyped_storage()._cdata
@@ -45,6 +47,8 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
             if any(_memory(tensor) in used for tensor in aten.written(operator, args, options)):
                 refuse("Changing a tensor in place after it has been used", "change a copy, made with .clone()")
         result = operator(*args, **options)
+        if type(result) is torch.Tensor and (operator is _LIFT or not operator._schema.returns[0].alias_info):
+            dialect.new_memory.add(_memory(result))
         if dialect.may_record and not dialect.records:
             dialect.real_tensors += [*tracked, *filter(torch.is_tensor, leaves([result]))]
         return result

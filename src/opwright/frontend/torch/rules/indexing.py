@@ -10,7 +10,8 @@ import torch
 from opwright.dtypes import DType
 from opwright.frontend.torch.rules.table import REWRITES, Unsupported, aten, rule, typed
 from opwright.frontend.torch.tensor import TracedTensor
-from opwright.graph import shapes
+from opwright.graph import context, shapes
+from opwright.graph.context import Check
 from opwright.graph.differentiate import stop_gradient
 from opwright.graph.node import OPS, Node, Pick
 from opwright.graph.refusals import refuse
@@ -60,9 +61,20 @@ def _with_an_axis(x: Node) -> Node:
     return x if x.ndim else shapes.reshape(x, (1,))
 
 
+def _from_the_start(op: str, index: Node) -> Node:
+    """Most of PyTorch's functions do not count a negative index from the end, as ours do."""
+
+    def error(position: tuple[int, ...], value: int) -> Exception:
+        return IndexError(f"{op}: {element_of('index')(position)} is {value}, but it must not be negative")
+
+    if index.size:
+        context.current().checks.append(Check(index < 0, index, error))
+    return index
+
+
 @rule(aten.index_select)
 def _index_select(dtype: DType, x: Node, dim: int, index: Node) -> Node:
-    taken: Node = OPS["take"](_with_an_axis(x), _with_an_axis(index), dim)
+    taken: Node = OPS["take"](_with_an_axis(x), _with_an_axis(_from_the_start("index_select", index)), dim)
     return taken if x.ndim else shapes.reshape(taken, ())
 
 
@@ -75,7 +87,7 @@ def _take(dtype: DType, x: Node, index: Node) -> Any:
 def _embedding(dtype: DType, table: Node, index: Node, padding: int, scales_by_count: bool, is_sparse: bool) -> Any:
     if scales_by_count or is_sparse:
         raise Unsupported("with scale_grad_by_freq or sparse gradients")
-    rows = OPS["take"](table, index, 0)
+    rows = OPS["take"](table, _from_the_start("embedding", index), 0)
     is_padding = equal(shapes.reshape(index, (*index.shape, 1)), padding)
     return rows if padding < 0 else where(is_padding, stop_gradient(rows), rows)
 
@@ -84,7 +96,7 @@ def _embedding(dtype: DType, table: Node, index: Node, padding: int, scales_by_c
 def _one_hot(dtype: DType, index: Node, classes: int) -> Any:
     if classes < 0:
         raise Unsupported("without num_classes")
-    found = positions("one_hot", index, classes, index.ndim, "raise", element_of("tensor"))
+    found = positions("one_hot", _from_the_start("one_hot", index), classes, index.ndim, "raise", element_of("tensor"))
     return equal(shapes.reshape(found, (*index.shape, 1)), shapes.iota((classes,), 0))
 
 
@@ -94,7 +106,7 @@ def _route(op: str, x: Node, dim: int, index: Node) -> tuple[list[Pick], Node]:
     if index.ndim != x.ndim or any(i != at and n > x.shape[i] for i, n in enumerate(index.shape)):
         raise RuntimeError(f"{op}: an index of shape {[*index.shape]} does not fit {[*x.shape]} apart from axis {at}")
     picks = [Pick(indirect=True) if axis == at else Pick(0, axis) for axis in range(x.ndim)]
-    return picks, positions(op, index, x.shape[at], at, "raise", element_of("index"))
+    return picks, positions(op, _from_the_start(op, index), x.shape[at], at, "raise", element_of("index"))
 
 
 @rule(aten.gather)
@@ -121,6 +133,7 @@ def _scatter_add(dtype: DType, x: Node, dim: int, index: Node, source: Node) -> 
 @rule(aten.index_add)
 def _index_add(dtype: DType, x: Node, dim: int, index: Node, source: Node, alpha: Any) -> Node:
     source = source if not isinstance(alpha, Node) and alpha == 1 else source * typed(alpha, dtype)
+    index = _from_the_start("index_add", index)
     total = OPS["scatter_reduce"](_with_an_axis(x), _with_an_axis(index), _with_an_axis(source), dim)
     return shapes.reshape(total, x.shape)
 

@@ -11,8 +11,11 @@ import torch
 
 from opwright import dtypes
 from opwright.dtypes import BOOL, DType
-from opwright.frontend.torch.rules.table import aten, rule, stored, typed
+from opwright.frontend.operands import operand
+from opwright.frontend.torch.rules.table import REWRITES, aten, rule, stored, typed
 from opwright.frontend.torch.tensor import TORCH_TYPES
+from opwright.graph import context
+from opwright.graph.context import Check
 from opwright.graph.differentiate import Rule, Tangents, derived, stop_gradient, sum_of, with_tangent
 from opwright.graph.elementwise import cast, from_parts, rounded
 from opwright.graph.node import OPS, Node
@@ -165,7 +168,7 @@ def _masked_fill(dtype: DType, x: Node, mask: Node, value: Any) -> Any:
 
 @rule(aten.clamp)
 def _clamp(dtype: DType, x: Node, low: Any, high: Any) -> Any:
-    return OPS["clip"](*[None if each is None else typed(each, dtype) for each in (x, low, high)])
+    return OPS["clip"](*[None if each is None else stored(each, dtype) for each in (x, low, high)])
 
 
 rule(aten.clamp_min)(lambda dtype, x, low: _clamp(dtype, x, low, None))
@@ -213,6 +216,20 @@ def _entropy(dtype: DType, x: Node) -> Node:
     return with_tangent(where(p < 0, -math.inf, -OPS["xlogy"](p, p)), p, lambda t, _: t * (-1 - OPS["log"](p)))
 
 
+def _check_probabilities(*arguments: Any) -> Any:
+    """The decomposition leaves this out."""
+
+    def error(position: tuple[int, ...], value: float) -> Exception:
+        return RuntimeError(f"binary_cross_entropy: inputs and targets must be between 0 and 1, but one is {value}")
+
+    for x in map(operand, arguments[:2]):
+        context.current().checks.append(Check(~((x >= 0) & (x <= 1)), x, error))
+    return NotImplemented
+
+
+REWRITES[aten.binary_cross_entropy.default] = _check_probabilities
+
+
 # Activations. PyTorch's decompositions of those with corners give another gradient there than its own kernels do.
 
 
@@ -244,7 +261,7 @@ def _elu(dtype: DType, x: Node, alpha: Any, scale: Any, input_scale: Any) -> Nod
 
 @rule(aten.hardtanh)
 def _hardtanh(dtype: DType, x: Node, low: Any, high: Any) -> Any:
-    low, high = typed(low, dtype), typed(high, dtype)
+    low, high = stored(low, dtype), stored(high, dtype)
     return where(x >= high, high, where(x <= low, low, x))
 
 
