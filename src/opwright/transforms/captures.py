@@ -48,7 +48,8 @@ _DECORATED = {"context_decorator.<locals>.decorate_context", "contextmanager.<lo
 _ENUM_FIELDS = {"_value_", "_name_", "__objclass__", "_sort_order_", "_inverted_"}
 # What pure code asks of an object that it is given, as `np.sum` calls its `sum`
 _ASKED_BY_LIBRARIES = {
-    *[name for name in (*vars(np), *vars(np.ndarray)) if not name.startswith("_")],
+    *[name for name in vars(np.ndarray) if not name.startswith("_")],
+    *[name for name, member in vars(np).items() if isinstance(member, np.ufunc)],
     *("keys", "items", "values", "matvec", "rmatvec", "matmat", "rmatmat"),
     *("__array__", "__array_interface__", "__array_struct__", "__array_priority__", "__deepcopy__"),
 }
@@ -91,7 +92,7 @@ class Captures:
         self._guards: dict[tuple[Any, ...], _Watched] = {}
         # The guards of each module are kept apart, with its names and the version that it had before they were read.
         self._modules: dict[int, tuple[Mapping[str, Any], int, dict[Any, _Watched]]] = {}
-        self._seen: dict[int, Any] = {}
+        self._seen: dict[int, Any] = {id(tuple): tuple}  # which is in the layout of every call
         # A module, a class or a function that is used as a value may be asked for any attribute of an unknown value.
         self._namespaces: list[Any] = []
         self._instances: list[dict[str, Any]] = []  # the dictionary of each plain object
@@ -237,7 +238,7 @@ class Captures:
         elif (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor | torch.nn.Module):
             _require(self._watches_classes)
             (self._visit_tensor if issubclass(kind, torch.Tensor) else self._visit_module)(thing, torch)
-        elif _is_plain_class(kind):
+        elif self._watches_classes and _is_plain_class(kind):
             self._visit_instance(thing)
         elif callable(thing) or kind in (classmethod, property):
             self._visit_callable(thing)
@@ -270,7 +271,7 @@ class Captures:
         self._visit(array.base)
 
     def _visit_instance(self, thing: Any) -> None:
-        _require(self._watches_containers and self._watches_classes)
+        _require(self._watches_containers)
         self.has_containers = True
         self._watch_memory(thing, id(thing) + _TYPE[0], _TYPE[1])
         attributes = self._guard(Guard.ATTRIBUTES, thing, vars(thing))
