@@ -19,7 +19,9 @@ class _Fork(NamedTuple):
 
 def _key(answer: Any) -> Hashable:
     """Text tells -0.0 from 0.0, and makes NaN equal to itself."""
-    return answer.hex() if type(answer) is float else answer
+    if type(answer) is float:
+        return answer.hex()
+    return repr(answer) if type(answer) in (list, complex) else answer
 
 
 class Choices:

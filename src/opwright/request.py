@@ -13,11 +13,11 @@ import numpy as np
 
 from opwright import concrete, hosts
 from opwright.dtypes import INT64
-from opwright.graph import context
+from opwright.graph import context, trees
 from opwright.graph.elementwise import number_type
 from opwright.graph.external import destination
 from opwright.graph.node import Node
-from opwright.graph.recording import OUT, Recording, record, written_to
+from opwright.graph.recording import OUT, Apply, Operand, Recording, record, written_to
 from opwright.hosts.host import Host, Plan, Work
 from opwright.hosts.numpy import NUMPY
 from opwright.kernels.nest import Buffer
@@ -54,6 +54,14 @@ def _repeats_an_address(buffer: Buffer) -> bool:
     offsets = [np.arange(extent) * stride for extent, stride in zip(buffer.shape, buffer.strides or (), strict=True)]
     everywhere = np.sort(functools.reduce(np.add.outer, offsets), axis=None)
     return bool((np.diff(everywhere) < buffer.dtype.itemsize).any())
+
+
+def _left_to_python(operands: int, leaf: Any) -> Any:
+    """A Python number in a result is computed by Python, from the operands of each call."""
+    if not isinstance(leaf, Node) or not leaf.formula or leaf not in context.current().returned_numbers:
+        return leaf
+    formula, captured = leaf.formula, context.current().captured
+    return Apply(lambda *given: formula([*given, *captured]), list(map(Operand, range(operands))))
 
 
 class Request:
@@ -128,7 +136,10 @@ class Request:
         """Arrays that the function captures become further operands."""
 
         def run() -> Any:
+            given, trace = len(self.operands), context.current()
             result = self.result = function(*map(self._node, self.operands, self.inputs))
+            if self.target is None and trace.returned_numbers:
+                result = self.result = trees.mapped(functools.partial(_left_to_python, given), result)
             if self.target is None:
                 return result
             out = Node("input", self.target.shape, self.target.dtype, (), OUT)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import importlib
 import re
 import traceback
@@ -13,27 +14,33 @@ from typing import Any
 from opwright import concrete
 from opwright.entry import is_immutable
 from opwright.frontend.arrays import OTHER_OPS
+from opwright.frontend.dialect import can_be_given
 from opwright.frontend.escapes import Escapes, Snapshot, changed_names, containers_in, holds_traced
 from opwright.frontend.identity import with_identities
+from opwright.frontend.numbers import CONVERT, TracedList, TracedNumber
 from opwright.frontend.operands import is_operand, require_plain
 from opwright.frontend.purity import is_library_constant
 from opwright.frontend.reach import Reach
+from opwright.frontend.retrying import Checkpoint, needs_values
 from opwright.frontend.type_tests import checking
-from opwright.graph import context, traced, trees
+from opwright.graph import context, handlers, traced, trees
 from opwright.graph.external import destination
 from opwright.graph.node import Node
-from opwright.graph.refusals import TraceError, is_users, package_of, refusal
+from opwright.graph.refusals import TraceError, is_users, package_of, refusal, refuse
 from opwright.request import is_bare
 
 _NAMES_A_TRACED_TYPE = re.compile(r"\bTraced[A-Z]")  # as C code does when it is given a type that it does not know
+_PLACEHOLDER = re.compile(r"Traced\w*\((shape|value)=")
 _DIALECTS = {"numpy": "numpy.arrays", "jax": "jax", "paddle": "paddle", "torch": "torch.dialect"}
 
 
-def _result_node(leaf: Any) -> Any:
+def _result_node(keeps_numbers: bool, leaf: Any) -> Any:
     if is_bare(leaf) or not is_operand(leaf):
         return leaf
+    if keeps_numbers and type(leaf) is TracedList and can_be_given(leaf.node):
+        return [_result_node(True, item) for item in leaf]
     require_plain(leaf)
-    return traced.strong(leaf)
+    return leaf.node if keeps_numbers and type(leaf) is TracedNumber else traced.strong(leaf)
 
 
 def _explained(error: Exception) -> Exception:
@@ -58,12 +65,23 @@ def _can_be_shared(leaf: Any) -> bool:
     return is_immutable(leaf) or is_function or is_library_constant(leaf) or isinstance(leaf, enum.Enum | slice)
 
 
+def _leaves(tree: Any) -> list[Any]:
+    leaves, structure = trees.flatten(tree)
+    return leaves + trees.attributes_in(structure)
+
+
 def require_no_traced(function: Callable[..., Any], result: Any) -> None:
     """Only tuples, lists and dictionaries are taken apart, so a traced value in anything else would be left there."""
-    for leaf in trees.flatten(result)[0]:
-        if not isinstance(leaf, Node) and holds_traced([leaf]):
-            what = f"Returning traced values inside a {type(leaf).__name__}"
+    leaves, structure = trees.flatten(result)
+    others = [(f"a {type(leaf).__name__}", leaf) for leaf in leaves if not isinstance(leaf, Node)]
+    for place, held in (*others, ("a container's attributes", trees.attributes_in(structure))):
+        if holds_traced([held]):
+            what = f"Returning traced values inside {place}"
             raise Reach(function).refusal(what, "return them in a tuple, a named tuple, a list or a dict")
+        if isinstance(held, str) and _PLACEHOLDER.search(held):
+            raise Reach(function).refusal(
+                "Returning the text of a traced value", "return the value, and format it outside"
+            )
 
 
 def require_unchanged(function: Callable[..., Any], containers: Snapshot) -> None:
@@ -74,7 +92,12 @@ def require_unchanged(function: Callable[..., Any], containers: Snapshot) -> Non
 
 
 def _called(
-    function: Callable[..., Any], args: Sequence[Any], attributes: Mapping[str, Any], differentiates: bool, copies: Any
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    attributes: Mapping[str, Any],
+    differentiates: bool,
+    keeps_numbers: bool,
+    copies: Any,
 ) -> Any:
     """`copies` are the attributes that are not the caller's own objects."""
     trace = context.current()
@@ -82,7 +105,7 @@ def _called(
         given = with_identities(traced.boxed(tuple(args), is_argument=True))
         containers = Snapshot(containers_in((given, copies)))
         try:
-            result = trees.mapped(_result_node, function(*given, **attributes))
+            result = trees.mapped(functools.partial(_result_node, keeps_numbers), function(*given, **attributes))
         except Exception as error:
             if (explained := _explained(error)) is error:
                 raise
@@ -93,27 +116,78 @@ def _called(
     return result
 
 
-def call_traced(
-    function: Callable[..., Any], args: Sequence[Any], attributes: Mapping[str, Any], differentiates: bool = False
-) -> Any:
-    """From trees of nodes to a tree of nodes. Other leaves stay as they are."""
-    trace, arrays = context.current(), concrete.current.get()
-    if trace.box is None:
-        trace.box = importlib.import_module(f"opwright.frontend.{_DIALECTS[destination.get().library]}").DIALECT()
-    if arrays.effects:  # another function of the user's has called this one, and is being watched
-        return _called(function, args, attributes, differentiates, ())
-    reach = Reach(
-        function, *[leaf for leaf in trees.flatten(args)[0] if not isinstance(leaf, Node)], *attributes.values()
-    )
+def _require_uncaught(check: context.Check) -> None:
+    """Its error comes once the function has returned, and so would pass the handler by."""
+    kind = type(check.error((0,) * check.bad.ndim, 0))
+    if handlers.is_caught(kind):
+        refuse(f"Catching {kind.__name__} where it depends on the data", "catch it around the call, or use ow.where")
+
+
+def _watched(reach: Reach, function: Callable[..., Any], call: Callable[[], Any], gives_values: bool) -> Any:
+    trace, escapes = context.current(), Escapes(reach)
     tests = {code: places for usage in reach.functions.values() for code, places in usage.type_tests.items()}
-    lists, escapes = tuple([value for value in attributes.values() if type(value) in (list, tuple)]), Escapes(reach)
+    trace.gives_values, trace.checks.on_append = gives_values, _require_uncaught
+    type_tests = checking(tests) if tests else contextlib.nullcontext()
     try:
-        with arrays.running(reach, trace.operands), checking(tests) if tests else contextlib.nullcontext():
-            result = _called(function, args, attributes, differentiates, lists)
+        with concrete.current.get().running(reach, trace.operands), type_tests:
+            result = call()
         require_no_traced(function, result)
     finally:
+        trace.gives_values = False
         escape = escapes.undo()
     if escape:
         raise escape
-    trace.is_repeatable &= all(isinstance(leaf, Node) or _can_be_shared(leaf) for leaf in trees.flatten(result)[0])
+    trace.is_repeatable &= all(isinstance(leaf, Node) or _can_be_shared(leaf) for leaf in _leaves(result))
+    return result
+
+
+def _retried(reach: Reach, attempt: Callable[[bool], Any]) -> Any:
+    """Some code needs real numbers, so a function that fails on traced ones is given their values."""
+    checkpoint = Checkpoint(reach)
+    try:
+        return attempt(False)
+    except Exception as error:
+        if not context.current().may_retry:
+            raise
+        if not checkpoint.go_back():
+            error.add_note(
+                f"The function may have side effects, so it runs once. If it needs a real number, {CONVERT}."
+            )
+            raise
+        first = error
+    try:
+        return attempt(True)
+    except (TypeError, AttributeError) as error:
+        if isinstance(error, TraceError) or not isinstance(first, TraceError):
+            raise
+    raise first  # the function may use a number as an array, which it can do only with a traced one
+
+
+def call_traced(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    attributes: Mapping[str, Any],
+    differentiates: bool = False,
+    keeps_numbers: bool = False,
+) -> Any:
+    """From trees of nodes to a tree of nodes. Other leaves stay as they are.
+
+    A traced number in the result becomes an array of rank 0, unless it `keeps_numbers`.
+    """
+    trace, arrays = context.current(), concrete.current.get()
+    if trace.box is None:
+        trace.box = importlib.import_module(f"opwright.frontend.{_DIALECTS[destination.get().library]}").DIALECT()
+    call = functools.partial(_called, function, args, attributes, differentiates, keeps_numbers)
+    if arrays.effects:  # another function of the user's has called this one, and is being watched
+        return call(())
+    leaves = _leaves(args)
+    reach = Reach(function, *[leaf for leaf in leaves if not isinstance(leaf, Node)], *attributes.values())
+    lists = tuple([value for value in attributes.values() if type(value) in (list, tuple)])
+    attempt = functools.partial(_watched, reach, function, functools.partial(call, lists))
+    if not any(isinstance(leaf, Node) and can_be_given(leaf) for leaf in leaves):
+        result = attempt(False)
+    else:
+        result = attempt(True) if needs_values(reach) else _retried(reach, attempt)
+    if keeps_numbers:
+        trace.returned_numbers.update(leaf for leaf in _leaves(result) if isinstance(leaf, Node) and leaf.formula)
     return result

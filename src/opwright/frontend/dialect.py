@@ -7,11 +7,18 @@ import operator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from opwright.frontend.numbers import TracedList, number_for
-from opwright.graph import context
+from opwright.frontend.numbers import SHORT, TracedList, given_value, is_differentiated, number_for
+from opwright.graph import context, numbers
 from opwright.graph.differentiate import original
 from opwright.graph.node import Node
 from opwright.graph.traced import Variable
+
+
+def can_be_given(node: Node) -> bool:
+    """Whether it stands for a number, a NumPy scalar or a short list, whose real value would lose no derivative."""
+    source = original(node)
+    was_converted = source.op == "input" and source in context.current().kinds and node.size <= SHORT
+    return bool(node.formula or was_converted) and not is_differentiated(node)
 
 
 class Dialect:
@@ -22,11 +29,14 @@ class Dialect:
 
     def __call__(self, variable: Variable) -> Any:
         node = variable.latest
+        source, trace = original(node), self.trace
+        kind = trace.kinds.get(source) if variable.is_argument else None
+        if trace.gives_values and can_be_given(node) and (kind or node.formula):
+            return given_value(source, kind) if kind and node.number is None else numbers.value_of(node)
         if node.number is not None:
             return number_for(node)
-        kind = self.trace.kinds.get(original(node)) if variable.is_argument else None
         if isinstance(kind, tuple):
-            return TracedList(variable, kind, operator.itemgetter(original(node).attr))
+            return TracedList(variable, kind, operator.itemgetter(source.attr))
         return self.array(variable, kind)
 
     def array(self, variable: Variable, scalar_type: type | None) -> Any:

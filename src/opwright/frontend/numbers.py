@@ -5,22 +5,26 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, MutableSequence
 from typing import Any, NoReturn
 
 import numpy as np
 
-from opwright.dtypes import FLOAT64
+from opwright import hosts
+from opwright.dtypes import FLOAT64, INT64
 from opwright.frontend.arrays import refuse_conversion
-from opwright.frontend.operands import Kind, require_plain
+from opwright.frontend.operands import Kind, is_array, require_plain
 from opwright.frontend.values import Dispatching, is_written_with_a_dot
 from opwright.graph import context, differentiate, numbers
 from opwright.graph.elementwise import as_node, cast
 from opwright.graph.node import OPS, Formula, Node, Operators, walk
-from opwright.graph.refusals import refuse
+from opwright.graph.refusals import package_of, refuse
 from opwright.graph.traced import Traced, Variable, boxed, strong, unboxed
 from opwright.request import NUMBERS
 
+SHORT = 256  # the most numbers of a list that may be handed to Python one by one
+CONVERT = "convert it first, as with int(n), float(p) or [int(n) for n in w]"
 _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 
 
@@ -33,9 +37,30 @@ def number_for(node: Node) -> Any:
     return TracedNumber(Variable(node))
 
 
+def is_differentiated(node: Node) -> bool:
+    return not context.current().variables.isdisjoint(walk([node], differentiate.differentiable_args))
+
+
+def _as_given(contents: Any, kind: Kind) -> Any:
+    if isinstance(kind, tuple):
+        return [_as_given(item, kind[position % len(kind)]) for position, item in enumerate(contents)]
+    real = contents.real if type(contents) is complex and not issubclass(kind, np.complexfloating) else contents
+    return kind(real)
+
+
+def given_value(source: Node, kind: Kind) -> Any:
+    """The list or the NumPy scalar that became this input. The trace then holds for those contents alone."""
+
+    def contents(operands: Any) -> Any:
+        array = operands[source.attr]
+        return (array if hasattr(array, "tolist") else hosts.host_of("op", [array]).to_numpy(array)).tolist()
+
+    return _as_given(context.current().read(contents), kind)
+
+
 def exact_value(node: Node) -> Any:
     """The value of a number that Python is about to compute with, out of sight of any derivative."""
-    if not context.current().variables.isdisjoint(walk([node], differentiate.differentiable_args)):
+    if is_differentiated(node):
         refuse(
             "Reading the value of a number that is being differentiated",
             "use the op of the same name, such as ow.log for math.log, or make the parameter keyword-only",
@@ -83,7 +108,7 @@ class TracedNumber(Dispatching, Operators):
             return number_for(numbers.operate(name, list(map(unboxed, operands))))
         if _defers(others[0]) or others[0] is None or isinstance(others[0], list | tuple | str):
             return NotImplemented
-        if hasattr(others[0], "shape"):
+        if is_array(others[0]):
             require_plain(others[0])
             return OPS[name](*operands)
         return numbers.OPERATORS[name](*[exact_value(self.node) if each is self else each for each in operands])
@@ -112,11 +137,23 @@ class TracedNumber(Dispatching, Operators):
     __floor__, __ceil__, __trunc__ = _step(math.floor), _step(math.ceil), _step(math.trunc)
     __lshift__, __rshift__ = _step(operator.lshift), _step(operator.rshift)
     __rlshift__, __rrshift__ = _step(lambda n, other: other << n), _step(lambda n, other: other >> n)
-    __hash__, __repr__, __str__ = _step(hash), _step(repr), _step(str)
     __float__, __complex__ = _on_value(float), _on_value(complex)
 
+    def __hash__(self) -> int:
+        if package_of(sys._getframe(1)) == "random":  # which seeds with the hash of whatever is not a real integer
+            refuse("Seeding with a traced number", CONVERT)
+        return hash(exact_value(self.node))
+
     def __format__(self, specification: str) -> str:
-        return format(numbers.value_of(self.node), specification)
+        """A number that is being differentiated must not be taken for a constant by a memo with text for keys."""
+        text = format(numbers.value_of(self.node), specification)
+        return f"Traced(value={text})" if is_differentiated(self.node) else text
+
+    def __repr__(self) -> str:
+        return format(self)
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        refuse("Pickling a traced number", CONVERT)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.array(exact_value(self.node), dtype)
@@ -175,23 +212,38 @@ class TracedList(Dispatching, Operators):
 
         if kind is float:
             return TracedNumber(Variable(numbers.as_number(cast(+node, FLOAT64), 0.0, formula)))
+        if kind is int:
+            return TracedNumber(Variable(numbers.as_number(cast(+node, INT64), 0, formula)))
         return number_for(as_node(context.current().read(formula)))
 
     def _operate(self, name: str, *operands: Any) -> Any:
         other = operands[operands[0] is self and len(operands) > 1]
         if not isinstance(other, list) and hasattr(other, "shape") and not isinstance(other, np.generic):
             return NotImplemented if _defers(other) else OPS[name](*operands)
+        is_joined = name == "add" and type(other) is list
+        if is_joined or (isinstance(other, list) and name in _COMPARISONS):
+            return numbers.OPERATORS[name](*map(_as_list, operands))
         repeats = isinstance(other, int | np.integer) and name == "multiply"
-        if repeats or (isinstance(other, list) and name in ("add", *_COMPARISONS)):
-            refuse(
-                "Joining, repeating or comparing a list", "pass np.asarray(w) for arithmetic, or join with [*w, 1.0]"
-            )
+        if repeats or (isinstance(other, list) and name == "add"):
+            context.current().may_retry = False  # arithmetic is as likely to be meant
+            refuse("Joining or repeating lists", "pass np.asarray(w) for arithmetic, or join with [*v, *w]")
         return OPS[name](*operands)
 
     def __eq__(self, other: object) -> Any:
         return self._operate("equal", self, other) if isinstance(other, list) else NotImplemented
 
     __hash__ = None  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        refuse("Pickling a traced list", CONVERT)
+
+    def __deepcopy__(self, memo: Any = None) -> list[Any]:
+        return _as_list(self)
+
+    __copy__ = __deepcopy__
 
     def __setitem__(self, *args: Any) -> NoReturn:
         refuse("Changing a list that is an argument", "change a copy, made with list(w)")
@@ -209,3 +261,10 @@ class TracedList(Dispatching, Operators):
         if name.startswith("_") or not is_written_with_a_dot():
             raise AttributeError(name)
         return _array_attribute(self, name)
+
+
+MutableSequence.register(TracedList)  # a `match` statement goes by this
+
+
+def _as_list(items: Any) -> list[Any]:
+    return [_as_list(item) if type(item) is TracedList else item for item in items]

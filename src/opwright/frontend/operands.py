@@ -15,19 +15,28 @@ from opwright.request import is_bare
 # The type of a NumPy scalar or of a number in a list. For a list, the kinds of its items, or one if all are alike.
 Kind: TypeAlias = "type | tuple[Kind, ...]"
 
+_ARRAY_MARKS = ("__array__", "__array_interface__", "__cuda_array_interface__", "__dlpack__", "toarray")
 _CONVERSIONS = {"pandas": "x.to_numpy()", "xarray": "x.to_numpy()", "scipy": "x.toarray()"}
 
 
+def is_array(thing: Any) -> bool:
+    """A shape alone does not make one. JAX's random keys hold no numbers, so a function gets them as they are."""
+    kind = type(thing)
+    if not (hosts.module_of(kind) or kind is memoryview or any(hasattr(kind, name) for name in _ARRAY_MARKS)):
+        return False
+    is_key = type(getattr(thing, "dtype", None)).__name__ == "KeyTy"
+    return hasattr(thing, "shape") and not is_key and not isinstance(thing, type | np.dtype)
+
+
 def is_operand(leaf: Any) -> bool:
-    if is_bare(leaf) or traced.is_symbolic(leaf) or isinstance(leaf, list | np.generic):
-        return True
-    return hasattr(leaf, "shape") and not isinstance(leaf, type | np.dtype)
+    return is_bare(leaf) or traced.is_symbolic(leaf) or isinstance(leaf, list | np.generic) or is_array(leaf)
 
 
 def kind_of(operand: Any) -> Kind | None:
     """None for an array or a Python number, whose node says all that there is to know."""
     if type(operand) is list:
-        kinds = tuple([kind_of(item) or type(item) for item in operand]) or (float,)
+        kinds: tuple[Any, ...] = tuple(map(type, operand)) or (float,)
+        kinds = tuple(map(kind_of, operand)) if kinds[0] is list else kinds
         return kinds[:1] if len(set(kinds)) == 1 else kinds
     return type(operand) if issubclass(type(operand), np.generic) else None
 
@@ -35,7 +44,7 @@ def kind_of(operand: Any) -> Kind | None:
 def require_plain(thing: Any) -> None:
     """Refuse a container that can be read as an array, but whose operators mean something else."""
     kind = type(thing)
-    if hosts.is_plain(kind) or traced.is_symbolic(thing) or not hasattr(thing, "shape"):
+    if hosts.is_plain(kind) or traced.is_symbolic(thing) or not is_array(thing):
         return
     package = kind.__module__.partition(".")[0]
     conversion = _CONVERSIONS.get(package, "x.filled(value)" if hasattr(kind, "filled") else "np.asarray(x)")

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from opwright.graph.handlers import is_caught
 from opwright.graph.node import OPS
 from opwright.graph.numbers import OPERATORS
 from opwright.graph.traced import Traced
@@ -19,12 +20,12 @@ _UFUNC_OPS = {"power": "pow"}  # the other operators' ufuncs have the names of o
 
 
 def is_written_with_a_dot() -> bool:
-    """Whether the `__getattr__` that asks was reached by `x.name`, and not by `hasattr` or `getattr`.
+    """Whether the `__getattr__` that asks was reached by `x.name`, and not by `hasattr`, `getattr` or a `try`.
 
     A traced value has some attributes that the real thing lacks, and code that probes for them must not find them.
     """
     frame = sys._getframe(2)
-    return frame.f_code.co_code[frame.f_lasti] in _ATTRIBUTE_SYNTAX
+    return frame.f_code.co_code[frame.f_lasti] in _ATTRIBUTE_SYNTAX and not is_caught(AttributeError)
 
 
 def operator_at_caller(ufunc: Any, method: str, options: Any) -> str | None:

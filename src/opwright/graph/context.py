@@ -20,6 +20,15 @@ class Check(NamedTuple):
     error: Callable[[tuple[int, ...], Any], Exception]  # given the position, and the element of `values`
 
 
+class Checks(list[Check]):
+    on_append: Callable[[Check], None] | None = None  # it may refuse one
+
+    def append(self, check: Check) -> None:
+        if self.on_append:
+            self.on_append(check)
+        super().append(check)
+
+
 class Reading(NamedTuple):
     """Something that Python looked at while tracing. The graph holds only for calls with the same answer."""
 
@@ -33,7 +42,7 @@ class Trace:
     capture: Callable[[Any], Node]  # turns an array that was not an argument into one more input
     operands: Sequence[Any] = ()  # the real ones, followed by the captured arrays
     captured: list[Any] = field(default_factory=list)
-    checks: list[Check] = field(default_factory=list)
+    checks: Checks = field(default_factory=Checks)
     readings: list[Reading] = field(default_factory=list)
     is_repeatable: bool = True  # false once it has drawn random numbers, for example
     bounds: dict[Node, tuple[int, int]] = field(default_factory=dict)  # of integers computed from Python's
@@ -43,6 +52,9 @@ class Trace:
     box: Any = None  # makes a traced value of a `Variable`, once a user's function runs
     identity: object = field(default_factory=object)  # its values hold this, which keeps no operand alive
     resumed: set[object] = field(default_factory=set)  # the identities of earlier traces that a rule goes on with
+    gives_values: bool = False  # whether the user's code gets real numbers and lists, where they have no derivative
+    may_retry: bool = True  # false after a refusal that those values must not get round
+    returned_numbers: set[Node] = field(default_factory=set)  # that the caller gets as Python's numbers
     refusal: Exception | None = None  # the latest
 
     def read(self, ask: Formula) -> Any:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from opwright.dtypes import BOOL, INT64, DType
-from opwright.graph import context
+from opwright.graph import context, handlers
 from opwright.graph.differentiate import original
 from opwright.graph.elementwise import as_node, cast, fits
 from opwright.graph.node import OPS, Formula, Node
@@ -25,6 +26,7 @@ OPERATORS: dict[str, Callable[..., Any]] = _MONOTONIC | {
     "equal": operator.eq, "not_equal": operator.ne, "less": operator.lt, "less_equal": operator.le,
     "greater": operator.gt, "greater_equal": operator.ge,
 }  # fmt: skip
+_MAY_FAIL = ("divide", "floor_divide", "remainder", "pow")
 
 
 class _Applied:
@@ -91,12 +93,23 @@ def _is_complex_power(base: float, exponent: float) -> bool:
     return base < 0 and exponent % 1 > 0
 
 
+def _fails(function: Callable[..., Any], *numbers: Any) -> bool:
+    try:
+        function(*numbers)
+    except ArithmeticError:
+        return True
+    return False
+
+
 def operate(name: str, operands: Sequence[Node]) -> Node:
     """An operator on Python numbers, by Python's rules rather than NumPy's."""
     operands = [as_node(int(value_of(x))) if x.dtype is BOOL else x for x in operands]
     formula, are_integers = _Applied(OPERATORS[name], operands), all(x.dtype is INT64 for x in operands)
     if not any(x.formula for x in operands) or (are_integers and not all(fits(x, INT64) for x in operands)):
         return as_node(decided(OPERATORS[name], *operands))
+    is_watched = name in _MAY_FAIL and (handlers.is_caught(ZeroDivisionError) or handlers.is_caught(OverflowError))
+    if is_watched and decided(functools.partial(_fails, OPERATORS[name]), *operands):
+        formula(context.current().operands)  # raises Python's own error
     if name == "pow" and are_integers and _is_negative(operands[1]):
         operands = [operate("multiply", [operands[0], as_node(1.0)]), operands[1]]
     elif name == "pow" and _may_give_complex(*operands) and decided(_is_complex_power, *operands):

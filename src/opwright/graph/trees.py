@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
+from types import BuiltinFunctionType, MemberDescriptorType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,16 +17,63 @@ class Branch(NamedTuple):
     kind: Any  # a type
     keys: tuple[Any, ...]  # of a dictionary
     children: tuple[Structure, ...]
+    attributes: tuple[tuple[str, Any], ...] = ()  # of an instance of a subclass, which are kept as they are
 
     def make(self, *items: Any) -> Any:
-        if issubclass(self.kind, dict):
-            return self.kind(zip(self.keys, items, strict=True))
-        return self.kind(*items) if hasattr(self.kind, "_fields") else self.kind(items)
+        """A subclass's constructor is not called, since it may take anything and do anything."""
+        kind = self.kind
+        if kind is dict:
+            return dict(zip(self.keys, items, strict=True))
+        if kind is list or kind is tuple:
+            return kind(items)
+        made = _allocator(kind)(kind, items) if issubclass(kind, tuple) else _allocator(kind)(kind)
+        if issubclass(kind, list):
+            list.extend(made, items)
+        for key, item in zip(self.keys, items, strict=False):
+            _dictionary_base(kind).__setitem__(made, key, item)
+        for name, value in self.attributes:
+            if value is _Mirror:
+                value = made if name == "__dict__" else items[self.keys.index(name)]
+            if name == "__dict__" or name in _slots(kind):
+                object.__setattr__(made, name, value)
+            else:
+                vars(made)[name] = value
+        return made
+
+
+class _Mirror:
+    """Stands for an attribute that is the dictionary's item of the same name."""
+
+
+@functools.lru_cache(256)
+def _allocator(kind: type) -> Any:
+    return next(new for base in kind.__mro__ if type(new := vars(base).get("__new__")) is BuiltinFunctionType)
+
+
+@functools.lru_cache(256)
+def _slots(kind: type) -> list[str]:
+    bases = [base for base in kind.__mro__ if "__slots__" in vars(base) or base is collections.defaultdict]
+    return [name for base in bases for name, member in vars(base).items() if type(member) is MemberDescriptorType]
+
+
+def _dictionary_base(kind: type) -> Any:
+    return collections.OrderedDict if issubclass(kind, collections.OrderedDict) else dict
+
+
+def _attributes(item: Any, items: dict[Any, Any]) -> tuple[tuple[str, Any], ...]:
+    kind = type(item)
+    space = vars(item) if kind.__dictoffset__ else {}
+    found = {"__dict__": _Mirror} if space is item else dict(space)
+    for name in _slots(kind):
+        with contextlib.suppress(AttributeError):
+            found[name] = object.__getattribute__(item, name)
+    return tuple([(name, _Mirror if items.get(name, _Mirror) is value else value) for name, value in found.items()])
 
 
 Structure: TypeAlias = Branch | None  # None is a leaf
 
 _BRANCHES = (tuple, list, dict)
+_REALS = {bool, int, float}
 
 
 def _is_branch(item: Any) -> bool:
@@ -32,23 +84,43 @@ def is_plain(structure: Structure) -> bool:
     """Whether equal structures are alike in every way, which those with the keys 1 and True are not."""
     if structure is None:
         return True
-    return all(type(key) is str for key in structure.keys) and all(map(is_plain, structure.children))
+    has_plain_keys = all(type(key) is str for key in structure.keys)
+    return has_plain_keys and not structure.attributes and all(map(is_plain, structure.children))
 
 
-def _holds_only_numbers(tree: Any) -> bool:
-    if type(tree) is list:
-        return all(map(_holds_only_numbers, tree))
-    return type(tree) in (bool, int, float) or issubclass(type(tree), np.number | np.bool_)
+def attributes_in(structure: Structure) -> list[Any]:
+    """The values of its containers' attributes."""
+    if structure is None:
+        return []
+    inner = [value for child in structure.children if child for value in attributes_in(child)]
+    return [value for _, value in structure.attributes if value is not _Mirror] + inner
+
+
+def is_array(items: list[Any]) -> bool:
+    """Whether a list has rows of one length and nothing but numbers, all of which an array can hold exactly."""
+    kinds = set(map(type, items))
+    while kinds == {list} and len(set(map(len, items))) == 1:
+        items = list(itertools.chain.from_iterable(items))
+        kinds = set(map(type, items))
+    if not kinds <= _REALS and not all(kind in _REALS or issubclass(kind, np.number | np.bool_) for kind in kinds):
+        return False
+    if kinds == {int}:
+        return bool(min(items) >= -(1 << 63) and max(items) < 1 << 63)
+    return len(kinds) < 2 or all(abs(int(item)) <= 1 << 53 for item in items if isinstance(item, (int, np.integer)))
 
 
 def _visit(item: Any, leaves: list[Any], lists_are_arrays: bool) -> Structure:
-    if not _is_branch(item) or (lists_are_arrays and type(item) is list and _holds_only_numbers(item)):
+    kind = type(item)
+    if not issubclass(kind, _BRANCHES) or (lists_are_arrays and kind is list and is_array(item)):
         leaves.append(item)
         return None
-    if isinstance(item, dict):
-        kind = dict if hasattr(item, "default_factory") else type(item)
-        return Branch(kind, tuple(item), tuple([_visit(child, leaves, lists_are_arrays) for child in item.values()]))
-    return Branch(type(item), (), tuple([_visit(child, leaves, lists_are_arrays) for child in item]))
+    if issubclass(kind, dict):
+        keyed = item if kind is dict else dict(_dictionary_base(kind).items(item))
+        items = keyed.values()
+    else:
+        keyed, items = {}, (list if issubclass(kind, list) else tuple).__iter__(item)
+    children = tuple([_visit(child, leaves, lists_are_arrays) for child in items])
+    return Branch(kind, tuple(keyed), children, () if kind in _BRANCHES else _attributes(item, keyed))
 
 
 def flatten(tree: Any, lists_are_arrays: bool = False) -> tuple[list[Any], Structure]:

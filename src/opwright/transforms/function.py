@@ -19,6 +19,7 @@ from opwright.graph import context, trees
 from opwright.graph.differentiate import original
 from opwright.graph.external import destination
 from opwright.graph.node import Node
+from opwright.request import is_bare
 from opwright.runtime.words import State
 from opwright.transforms.captures import Captures
 from opwright.transforms.record import array_parameters
@@ -72,6 +73,9 @@ def _outline(items: Iterable[Any], leaves: list[Any]) -> tuple[Any, ...]:
         outline.append(kind := type(item))
         if kind is dict:
             outline += (tuple(item), tuple(map(type, item)), _outline(item.values(), leaves))
+        elif kind is list and trees.is_array(item):
+            outline.append((kind_of(item), None))
+            leaves.append(item)
         elif kind is tuple or kind is list:
             outline.append(_outline(item, leaves))
         else:
@@ -91,7 +95,7 @@ def packed(operands: Sequence[Any], layout: Layout | None) -> tuple[Any, ...]:
 def call_on_nodes(
     function: Callable[..., Any], nodes: Sequence[Node | None], layout: Layout | None, attributes: Attributes
 ) -> Any:
-    return call_traced(function, packed(nodes, layout), dict(attributes))
+    return call_traced(function, packed(nodes, layout), dict(attributes), keeps_numbers=True)
 
 
 def bound_positionally(
@@ -129,7 +133,7 @@ class FunctionEntry(Entry):
         self.source, self.transform, self.remembers, self.arrays = source, transform, remembers, arrays
         self.rules: tuple[Callable[..., Any], ...] = ()  # a host's autograd keeps their traces with the plans
         self._layouts: dict[Layout, Layout] = {}
-        self._outlines: dict[tuple[Any, ...], Layout] = {}
+        self._outlines: dict[tuple[Any, ...], tuple[Layout, list[int]]] = {}  # with the operands to convert
         self._changes = 0
         self._passes_tensors = True  # false once the function has needed the values of one that it closes over
         self._state[State.ON_CHANGE] = self.refresh
@@ -223,13 +227,17 @@ class FunctionEntry(Entry):
         leaves: list[Any] = []
         outline = _outline(args, leaves)
         if list(map(id, leaves)) == list(map(id, operands)) and len(self._outlines) < _MOST_LAYOUTS:
-            self._outlines[outline] = layout
+            is_numpy = all(type(x) is np.ndarray or is_bare(x) or kind_of(x) for x in operands)
+            self._outlines[outline] = layout, [position for position, _ in layout.kinds if is_numpy]
 
     def _missed(self, key: bytes | None, static: Any, out: Any, accumulate: Any, *args: Any) -> Any:
         leaves: list[Any] = []
         is_outlined = self._outlines and static is PLAIN and not context.is_tracing()
-        if is_outlined and (layout := self._outlines.get(_outline(args, leaves))):
+        if is_outlined and (known := self._outlines.get(_outline(args, leaves))):
+            layout, converted = known
             if not layout.closed_over:
+                for position in converted if out is None else ():
+                    leaves[position] = np.asarray(leaves[position])
                 return self.call(((), layout, ()), out, accumulate, *leaves)
             if len(tensors := self._closed_over()) == layout.closed_over:
                 self._changes = 0  # a trace that is used again was worth keeping, however often a module changes mode

@@ -15,6 +15,7 @@ from opwright.frontend.arrays import OUTSIDE, TracedArray, in_place, refuse_bran
 from opwright.frontend.dialect import Dialect
 from opwright.frontend.values import is_written_with_a_dot, op_as_method
 from opwright.graph import context, shapes
+from opwright.graph.differentiate import original
 from opwright.graph.external import destination
 from opwright.graph.node import Node
 from opwright.graph.refusals import refuse
@@ -43,7 +44,7 @@ def _has_priority(other: Any) -> bool:
     """Whether an ndarray would leave the operator to the other operand."""
     kind = type(other)
     if issubclass(kind, TracedArray):
-        return kind is not TracedNdarray
+        return not issubclass(kind, TracedNdarray)
     is_tensor = hasattr(kind, "__torch_function__") and not hasattr(kind, "__array_ufunc__")
     return is_tensor or getattr(kind, "__array_ufunc__", True) is None
 
@@ -157,16 +158,28 @@ class TracedNdarray(TracedArray):
         object.__setattr__(self, name, value)
 
 
+class TracedScalar(TracedNdarray):
+    """One of NumPy's scalars, which code tells from a sequence by what it lacks."""
+
+    __slots__ = ()
+    __len__ = __iter__ = __contains__ = None  # type: ignore[assignment]
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("__len__", "__iter__", "__contains__"):
+            raise AttributeError(name)
+        return object.__getattribute__(self, name)
+
+
 def boxed(node: Node, operands: Iterable[Any], is_scalar: bool, base: Variable | None = None) -> Any:
     """The result of one of NumPy's functions, as an array of the same library as its traced operands."""
     kind: type = np.ndarray
     for each in operands:
-        if type(each) is TracedNdarray:
+        if issubclass(type(each), TracedNdarray):
             kind = kind if each._passes_for is np.ndarray or each._is_scalar else each._passes_for
         elif issubclass(type(each), TracedArray):
             return context.current().box(Variable(node, base))
     if is_scalar and kind is np.ndarray:
-        return TracedNdarray(Variable(node), node.dtype.numpy.type)
+        return TracedScalar(Variable(node), node.dtype.numpy.type)
     return TracedNdarray(Variable(node, base), kind)
 
 
@@ -178,8 +191,11 @@ class NumPyDialect(Dialect):
 
     def array(self, variable: Variable, scalar_type: type | None) -> Any:
         node = variable.latest
-        is_scalar = self._array_type is np.ndarray and not node.shape and not variable.is_argument
-        return TracedNdarray(variable, scalar_type or (node.dtype.numpy.type if is_scalar else self._array_type))
+        source = original(node)
+        was_array = variable.is_argument and source.op == "input" and type(source.attr) is int
+        if scalar_type or (self._array_type is np.ndarray and not node.shape and not was_array):
+            return TracedScalar(variable, scalar_type or node.dtype.numpy.type)
+        return TracedNdarray(variable, self._array_type)
 
 
 DIALECT = NumPyDialect

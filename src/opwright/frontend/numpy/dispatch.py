@@ -23,7 +23,7 @@ from opwright.frontend.numpy.operands import (
     strong,
     weak,
 )
-from opwright.graph import context, promotion, shapes, trees
+from opwright.graph import context, handlers, promotion, shapes, trees
 from opwright.graph.refusals import refuse
 from opwright.graph.traced import Traced
 
@@ -63,6 +63,8 @@ def _name(function: Any) -> str:
 
 def _by_numpys_rules(label: Any, action: Callable[..., Any], *args: Any) -> Any:
     """Types are promoted as NumPy does it, whichever library the call is on. `label` is a name or a function."""
+    if "raise" in np.geterr().values() and handlers.is_caught(FloatingPointError):
+        refuse("Catching a floating-point error", "test the operands or the result, and choose with ow.where")
     trace = context.current()
     habit, trace.habit = trace.habit, promotion.NUMPY
     try:
