@@ -135,6 +135,7 @@ def _watched(reach: Reach, function: Callable[..., Any], call: Callable[[], Any]
     finally:
         trace.gives_values = False
         escape = escapes.undo()
+        trace.may_retry &= not escape
     if escape:
         raise escape
     trace.is_repeatable &= all(isinstance(leaf, Node) or _can_be_shared(leaf) for leaf in _leaves(result))

@@ -61,7 +61,7 @@ def _dictionary_base(kind: type) -> Any:
 
 
 def _attributes(item: Any, items: dict[Any, Any]) -> tuple[tuple[str, Any], ...]:
-    kind = type(item)
+    kind: Any = type(item)
     space = vars(item) if kind.__dictoffset__ else {}
     found = {"__dict__": _Mirror} if space is item else dict(space)
     for name in _slots(kind):
