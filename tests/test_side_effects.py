@@ -443,12 +443,19 @@ def test_an_argument_that_is_a_global():
     f = ow.op(lambda x, p: x if p is np.nan else x * p)
     for p, expected in [(2.0, 2 * X), (np.nan, X), (float("nan"), np.nan), (np.nan, X), (3.0, 3 * X)]:
         assert_array_equal(f(X, p), expected)
+    assert_array_equal(ow.op(lambda x, p, q=np.nan: x * (p is q))(X, np.nan), X)
     assert_array_equal(ow.op(lambda x: x * (x is X))(X.copy()), 0)
     assert "`is`" in refused(lambda x: x * (x is X), X)[0]
 
 
 def test_one_object_with_two_derivatives_is_refused():
     assert "`is`" in refused(ow.grad(lambda a, b: (a * b * (a is b)).sum()), X, X)[0]
+
+
+@pytest.mark.parametrize("make", [lambda p: [p], np.float32, lambda p: {"x": X * p}, lambda p: (X * p,)])
+def test_arguments_that_may_have_been_one_object_are_refused(make):
+    assert_array_equal(ow.op(lambda x, a, b: x * (a is not b))(X, make(1.0), make(2.0)), X)
+    assert "`is`" in refused(lambda x, a, b: x * (a is not b), X, *[make(1.0)] * 2)[0]
 
 
 def test_other_identity_tests_read_nothing():
@@ -471,6 +478,11 @@ def test_the_search_passes_over_data_that_cannot_be_stored_into():
     def stores(x):
         rows[700]["a"].append(x)
 
+    def renames(x):
+        plain.history = rows
+        plain.history.append(x)
+
+    assert "outlives" in refused(renames, X)[0]
     assert len(Reach(counts).seen) < 50
     assert "outlives" in refused(stores, X)[0] and rows[700] == {"a": [700]}
     assert "outlives" in refused(lambda x: rows.append(x), X)[0] and len(rows) == 1000

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, cast
 
 from opwright import concrete
+from opwright.frontend.escapes import holds_traced
 from opwright.frontend.numbers import TracedNumber, exact_value
 from opwright.frontend.reach import Reach
 from opwright.graph import context, trees
@@ -15,6 +17,7 @@ from opwright.graph.node import Node
 from opwright.graph.traced import Traced
 
 _SHARED = "`is`, in a function that is given an array which it also has by another name,"
+_OUTSIDE = "make the test outside the function"
 
 
 def _firsts(things: Sequence[Any], positions: Sequence[int], operands: Sequence[Any]) -> tuple[int, ...]:
@@ -50,7 +53,28 @@ def with_identities(given: tuple[Any, ...]) -> tuple[Any, ...]:
             if values[first] is not value:
                 replacements[id(value)] = _merged(value, values[first], reach)
     merged: tuple[Any, ...] = trees.unflatten(structure, [replacements.get(id(leaf), leaf) for leaf in leaves])
+    if any(usage.compares_locals for usage in reach.functions.values()):
+        _require_distinct(merged, reach)
     return merged
+
+
+def _are_equal(pairs: Sequence[tuple[int, int]], operands: Sequence[Any]) -> bool:
+    return any(operands[i].tolist() == operands[j].tolist() for i, j in pairs)
+
+
+def _require_distinct(args: tuple[Any, ...], reach: Reach) -> None:
+    """Containers and NumPy's scalars are made anew for the function, so equal ones may have been one object."""
+    trace = context.current()
+    contents = [trees.flatten(arg) for arg in args]
+    containers = [(shape, *map(id, leaves)) for leaves, shape in contents if shape and holds_traced(leaves)]
+    converted = [node for node in trace.kinds if node.op == "input"]
+    pairs = [
+        (a.attr, b.attr)
+        for a, b in itertools.combinations(converted, 2)
+        if (trace.kinds[a], a.shape) == (trace.kinds[b], b.shape)
+    ]
+    if len(set(containers)) < len(containers) or (pairs and trace.read(functools.partial(_are_equal, pairs))):
+        raise reach.refusal("`is`, in a function that is given two equal containers or scalars,", _OUTSIDE)
 
 
 def _merged(value: Traced, first: Any, reach: Reach) -> Any:
@@ -61,4 +85,4 @@ def _merged(value: Traced, first: Any, reach: Reach) -> Any:
         exact_value(value.node)  # which refuses one that is being differentiated
         if not isinstance(first, Traced):
             return first
-    raise reach.refusal(_SHARED, "pass a copy, or make the test outside the function")
+    raise reach.refusal(_SHARED, f"pass a copy, or {_OUTSIDE}")

@@ -8,6 +8,7 @@ import functools
 import gc
 import inspect
 import itertools
+import math
 import sys
 import threading
 import types
@@ -121,6 +122,7 @@ class Reach:
         self.tests_identity = False  # whether an `is` may be given a traced value
         self._compared: list[Any] = []
         self._filled: set[str | None] = set()  # see `Usage`
+        self._assigned: set[str] = set()
         self._large: dict[int, set[str]] = {}  # the names of each large container, by its id
         self._data: list[tuple[Iterable[Any], str]] = []
         self.runs_other_code = False  # which may change one too
@@ -144,6 +146,8 @@ class Reach:
                     self._add(space.get(name), name)
             while self._long and self.stores:
                 self._add_all(*self._long.pop(), _MOST_ITEMS)
+            if not self._assigned.isdisjoint(self._filled):
+                self._filled.add(None)
             while self._data and None in self._filled:
                 self._add_all(*self._data.pop(), _MOST_ITEMS)
         is_mistaken = self.writes and any(function.__name__ in MAKERS for function in self.functions)  # for NumPy's
@@ -239,6 +243,7 @@ class Reach:
             if "out" in thing.keywords or (type(thing.func) is np.ufunc and thing.args):
                 self.writes = Writes.ANY
         elif kind in (staticmethod, classmethod, property):
+            self._assigned.add(name)
             self._add_all((thing.fget, thing.fset) if kind is property else [thing.__func__], name)
         elif kind is functools._lru_cache_wrapper:
             self.cached.append(thing)
@@ -324,6 +329,7 @@ class Reach:
         self.writes = max(self.writes, usage.writes)
         self.stores |= usage.may_leave
         self._filled |= usage.filled
+        self._assigned |= usage.assigned
         for sides in usage.identity_tests:
             known = [thing for read in sides if (thing := _compared(function, read)) is not Missing]
             if all(
@@ -331,7 +337,8 @@ class Reach:
                 for x in known
             ):
                 self.tests_identity = True
-                self._compared += known
+                defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+                self._compared += known or [np.nan, math.nan, *[x for x in defaults if type(x) is float]]
         self._names |= usage.names
         self._add_namespace(vars(function), function.__name__)
         if function.__defaults__ or function.__kwdefaults__:

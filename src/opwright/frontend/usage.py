@@ -154,6 +154,7 @@ class Usage:
         self.stores: list[tuple[int, set[Any]]] = []  # a line that may change an object, and the names that it uses
         self.may_leave = False  # whether one of those may leave a traced value behind, as `self.n += 1` cannot
         self.filled: set[str | None] = set()  # the names of the containers that it may be left in; None is any
+        self.assigned: set[str] = set()  # the attributes and variables that may come to name other containers
         self.rebound: set[str] = set()  # the globals that it assigns to
         self.writes = Writes.NONE
         self.most_arguments = 0  # in a call of a value that is not known
@@ -161,13 +162,14 @@ class Usage:
         self.type_tests: dict[CodeType, dict[int, Sequence[Expression] | None]] = {}
         # The sides of each `is` that may be given a traced value. None is a side that is not a global or free variable.
         self.identity_tests: list[list[Read | None]] = []
-        self.formats = self.tells_time = False
+        self.formats = self.tells_time = self.compares_locals = False
         for part in decompiled(code):
             self._add_reads(part)
             self._add_writes(part)
             self.identity_tests += [
                 list(map(_as_read, sides)) for sides in part.identity_tests if all(map(_may_be_operand, sides))
             ]
+            self.compares_locals |= any(a.kind == b.kind == "local" for a, b in part.identity_tests)
             self.formats |= part.formats or any(type(c) is str and "%" in c for c in part.code.co_consts)
             self.tells_time |= tells_time(part.code.co_consts)
         called = self.names.union(read.name for read in self.reads if read.role != "tested")
@@ -218,6 +220,8 @@ class Usage:
                 self.rebound.add(target.name)
             elif target.kind == "attribute":
                 self.probed.add(target.name)
+            if target.kind in ("attribute", "global", "free") and value.kind not in ("constant", "updated"):
+                self.assigned.add(target.name)
             is_write = target.kind in ("item", "updated")
             if is_write or (target.kind == "attribute" and target.name in ("flat", "real", "imag", "shape", "dtype")):
                 self.writes = max(self.writes, Writes.OWN if _is_own(target.parts[0], own) else Writes.ANY)
