@@ -9,7 +9,8 @@ from programs import random_program
 
 import opwright as ow
 
-OPENCL_SEEDS = range(100 if os.environ.get("OPWRIGHT_TEST_FULL") else 2)  # its compiler takes seconds for each
+# PoCL takes up to a minute to compile one program, so the usual seeds are quick ones.
+OPENCL_SEEDS = range(100) if os.environ.get("OPWRIGHT_TEST_FULL") else (20, 21, 34, 57)
 
 
 @pytest.mark.parametrize("seed", range(36))
