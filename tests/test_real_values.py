@@ -166,7 +166,7 @@ def test_numbers_stay_numbers_in_results():
     assert_as_undecorated(lambda x, n: step(x, n)[0][: step(x, n)[1]], [0, 1])
     for n in (2, 3, 0.5, 1.5):
         assert repr(step(X, n)[1]) == repr(n + 1)
-        assert repr(ow.op(lambda w: w)([n, 2.0])) == repr([n, 2.0])
+        assert repr(ow.op(lambda w: w)([[n, 2.0], [True, 1]])) == repr([[n, 2.0], [True, 1]])
     assert scale(4, out=np.zeros(())) == 0.5
 
 

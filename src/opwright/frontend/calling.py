@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import enum
 import functools
 import importlib
@@ -38,7 +39,7 @@ def _result_node(keeps_numbers: bool, leaf: Any) -> Any:
     if is_bare(leaf) or not is_operand(leaf):
         return leaf
     if keeps_numbers and type(leaf) is TracedList and can_be_given(leaf.node):
-        return [_result_node(True, item) for item in leaf]
+        return trees.mapped(functools.partial(_result_node, True), copy.copy(leaf))
     require_plain(leaf)
     return leaf.node if keeps_numbers and type(leaf) is TracedNumber else traced.strong(leaf)
 
