@@ -107,6 +107,7 @@ def test_numpy_computes_with_numbers_beside_tensors(body):
     fused, x = ow.op(function), torch.tensor(X)
     for p in (2, 3, 2.0, 3.0, np.float64(2), np.float64(3)):
         torch.testing.assert_close(fused(x, p), function(x, p))
+        assert ow.op(lambda x, p: (x, p * 2))(x, p)[1] == p * 2
 
 
 def test_a_second_trace_draws_no_more_random_numbers():

@@ -14,10 +14,11 @@ import numpy as np
 from opwright import concrete, hosts
 from opwright.dtypes import INT64
 from opwright.graph import context, trees
-from opwright.graph.elementwise import number_type
+from opwright.graph.elementwise import cast, number_type
 from opwright.graph.external import destination
 from opwright.graph.node import Node
 from opwright.graph.recording import OUT, Apply, Operand, Recording, record, written_to
+from opwright.graph.refusals import TraceError
 from opwright.hosts.host import Host, Plan, Work
 from opwright.hosts.numpy import NUMPY
 from opwright.kernels.nest import Buffer
@@ -61,6 +62,10 @@ def _left_to_python(operands: int, leaf: Any) -> Any:
     if not isinstance(leaf, Node) or not leaf.formula or leaf not in context.current().returned_numbers:
         return leaf
     formula, captured = leaf.formula, context.current().captured
+    try:
+        formula(context.current().operands)
+    except TraceError:  # it comes from one of NumPy's scalars, whose value only a kernel has
+        return cast(leaf, leaf.dtype)
     return Apply(lambda *given: formula([*given, *captured]), list(map(Operand, range(operands))))
 
 

@@ -18,14 +18,15 @@ class Branch(NamedTuple):
     keys: tuple[Any, ...]  # of a dictionary
     children: tuple[Structure, ...]
     attributes: tuple[tuple[str, Any], ...] = ()  # of an instance of a subclass, which are kept as they are
+    is_standard: bool = True  # whether its constructor does nothing but store the items
 
     def make(self, *items: Any) -> Any:
-        """A subclass's constructor is not called, since it may take anything and do anything."""
+        """torch.compile follows this, and can follow only a constructor. A user's own might do anything."""
         kind = self.kind
-        if kind is dict:
-            return dict(zip(self.keys, items, strict=True))
-        if kind is list or kind is tuple:
-            return kind(items)
+        if self.is_standard and issubclass(kind, dict):
+            return kind(zip(self.keys, items, strict=True))
+        if self.is_standard:
+            return kind(*items) if hasattr(kind, "_fields") else kind(items)
         made = _allocator(kind)(kind, items) if issubclass(kind, tuple) else _allocator(kind)(kind)
         if issubclass(kind, list):
             list.extend(made, items)
@@ -54,6 +55,18 @@ def _allocator(kind: type) -> Any:
 def _slots(kind: type) -> list[str]:
     bases = [base for base in kind.__mro__ if "__slots__" in vars(base) or base is collections.defaultdict]
     return [name for base in bases for name, member in vars(base).items() if type(member) is MemberDescriptorType]
+
+
+@functools.lru_cache(256)
+def _has_standard_constructor(kind: Any) -> bool:
+    """As `OrderedDict`, a plain named tuple and PyTorch's result tuples have."""
+    if issubclass(kind, dict):
+        return kind is collections.OrderedDict
+    if type(kind) is not type or kind.__init__ not in (tuple.__init__, list.__init__):
+        return False
+    if hasattr(kind, "_fields"):
+        return str(kind.__new__.__module__).startswith("namedtuple_")
+    return type(kind.__new__) is BuiltinFunctionType
 
 
 def _dictionary_base(kind: type) -> Any:
@@ -120,7 +133,10 @@ def _visit(item: Any, leaves: list[Any], lists_are_arrays: bool) -> Structure:
     else:
         keyed, items = {}, (list if issubclass(kind, list) else tuple).__iter__(item)
     children = tuple([_visit(child, leaves, lists_are_arrays) for child in items])
-    return Branch(kind, tuple(keyed), children, () if kind in _BRANCHES else _attributes(item, keyed))
+    if kind in _BRANCHES:
+        return Branch(kind, tuple(keyed), children)
+    attributes = _attributes(item, keyed)
+    return Branch(kind, tuple(keyed), children, attributes, not attributes and _has_standard_constructor(kind))
 
 
 def flatten(tree: Any, lists_are_arrays: bool = False) -> tuple[list[Any], Structure]:
