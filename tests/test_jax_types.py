@@ -180,7 +180,7 @@ def test_plans_follow_x64_and_weakness():
 
 def test_an_integer_that_jax_cannot_hold_is_an_error():
     x = jnp.ones(2)
-    for function in (lambda x, n: ow.where(x > 0, n * n, 0), lambda x, n: (x, n * n)):
+    for function in (lambda x, n: ow.where(x > 0, n * n, 0), lambda x, n: (x, ow.multiply(n, n))):
         fused = ow.op(function)
         assert int(jax.tree.leaves(fused(x, 40_000))[-1].max()) == 1_600_000_000
         with pytest.raises(OverflowError, match="2500000000 does not fit"):

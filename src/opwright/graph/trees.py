@@ -62,7 +62,7 @@ def _has_standard_constructor(kind: Any) -> bool:
     """As `OrderedDict`, a plain named tuple and PyTorch's result tuples have."""
     if issubclass(kind, dict):
         return kind is collections.OrderedDict
-    if type(kind) is not type or kind.__init__ not in (tuple.__init__, list.__init__):
+    if kind.__init__ not in (tuple.__init__, list.__init__) or type(kind) is not type:
         return False
     if hasattr(kind, "_fields"):
         return str(kind.__new__.__module__).startswith("namedtuple_")
