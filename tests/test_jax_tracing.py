@@ -154,3 +154,12 @@ def test_jaxs_functions_are_right_or_refused():
             assert error is None, f"{name}: {error!r}"
             if isinstance(expected, jax.Array | bool | int):
                 np.testing.assert_allclose(result, expected, rtol=1e-6, err_msg=name)
+
+
+def test_a_list_beside_jax_arrays_keeps_its_numbers():
+    def function(x, w):
+        return ow.multiply(x * 2 if w[0] == 0.1 else x, w), w[1]
+
+    for w in ([0.1, 0.3], [0.2, 0.7]):
+        (found, number), (expected, _) = ow.op(function)(jnp.ones(2), w), function(jnp.ones(2), w)
+        assert number == w[1] and found.dtype == expected.dtype and (found == expected).all()

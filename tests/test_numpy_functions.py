@@ -98,6 +98,14 @@ def test_every_other_ufunc_and_method_of_one_is_refused(module):
             assert f"{ufunc.__name__}{method}" in refusal(call, X)
 
 
+def _outcome(function, x):
+    """A scalar may be given as itself, so that its methods work."""
+    try:
+        return np.asarray(function(x)).tolist()
+    except Exception as error:
+        return type(error)
+
+
 @pytest.mark.parametrize("x", [X, np.float32(1), np.float64(1), np.int8(1)], ids=lambda x: type(x).__name__)
 def test_every_other_attribute_is_refused(x):
     static = {"shape", "ndim", "size", "dtype", "itemsize", "nbytes", "device"}
@@ -107,7 +115,10 @@ def test_every_other_attribute_is_refused(x):
             def use(x, name=name):
                 return getattr(x, name)()
 
-            assert refusal(use, x).startswith(f".{name}")
+            if x is X:
+                assert refusal(use, x).startswith(f".{name}")
+            else:
+                assert _outcome(ow.op(use), x) in (TraceError, _outcome(use, x)), name
 
 
 def test_a_list_times_an_integer_scalar():

@@ -206,7 +206,12 @@ class Reach:
         for thing in list(itertools.islice(things, most)):
             self._add(thing, name)
 
-    def _is_users(self, thing: Any) -> bool:
+    @property
+    def has_unsearched(self) -> bool:
+        """Whether it has passed over items of a long container."""
+        return bool(self._data or self._long)
+
+    def is_users(self, thing: Any) -> bool:
         package = thing.__name__.partition(".")[0] if isinstance(thing, ModuleType) else package_of(thing)
         return not is_installed(package) or (package in self._packages and package not in _HARMLESS)
 
@@ -230,7 +235,7 @@ class Reach:
         elif kind is FunctionType:
             self._visit_function(thing)
         elif issubclass(kind, ModuleType):
-            if self._is_users(thing):
+            if self.is_users(thing):
                 self._add_namespace(vars(thing), name)
             elif thing.__name__.partition(".")[0] not in _HARMLESS:
                 self._runs_unknown_code()
@@ -254,7 +259,7 @@ class Reach:
             self._fewest_inputs = min(self._fewest_inputs, thing.nin)
         elif issubclass(kind, type):
             self._visit_class(thing, name)
-            for base in filter(self._is_users, thing.__mro__):  # it may be called, unlike the class of an object
+            for base in filter(self.is_users, thing.__mro__):  # it may be called, unlike the class of an object
                 self._add_all(map(vars(base).get, _CONSTRUCTORS), name)
         elif hosts.module_of(kind) and hasattr(kind, "shape"):
             self._arrays.append(thing)
@@ -283,7 +288,7 @@ class Reach:
         if kind in self._classes:
             return
         self._classes.add(kind)
-        own = list(filter(self._is_users, kind.__mro__))
+        own = list(filter(self.is_users, kind.__mro__))
         others = [base for base in kind.__mro__ if base not in own and base is not object]
         if any(package_of(base) not in _HARMLESS for base in others):
             self._runs_unknown_code()
@@ -312,7 +317,7 @@ class Reach:
         if not (kind.__dictoffset__ or is_local):
             return
         space = vars(thing)
-        if all(base is object or self._is_users(base) for base in kind.__mro__):
+        if all(base is object or self.is_users(base) for base in kind.__mro__):
             self._add_namespace(space, name)
         else:  # a library's methods may use any of its attributes
             self.runs_other_code = True
@@ -321,7 +326,7 @@ class Reach:
                 self._add(value, key)
 
     def _visit_function(self, function: FunctionType) -> None:
-        if not self._is_users(function):
+        if not self.is_users(function):
             self._visit_library_function(function)
             return
         self.holders += [(cell, name) for name, cell in cells_of(function).items()]
@@ -362,7 +367,7 @@ class Reach:
         for read in usage.reads:
             thing, name, attributes = _resolved(function, read), read.name, list(read.attributes)
             while attributes and type(thing) is ModuleType and attributes[0] in vars(thing):
-                if self._is_users(thing):
+                if self.is_users(thing):
                     self._add(thing, name)
                 thing = vars(thing)[name := attributes.pop(0)]
             if type(thing) is np.ufunc and (read.role == "called" or attributes):

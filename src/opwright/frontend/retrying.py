@@ -56,7 +56,7 @@ def _has_no_hidden_effect(thing: Any, reach: Reach) -> bool:
     """Whether all that using it can change is seen by a snapshot, or is the state of a generator."""
     kind = type(thing)
     if kind is ModuleType:
-        return reach._is_users(thing) or thing.__name__ in ("math", "numpy", "opwright", "random", "torch")
+        return reach.is_users(thing) or thing.__name__ in ("math", "numpy", "opwright", "random", "torch")
     if hosts.is_plain(kind) and not is_immutable(thing):
         return reach.writes is not Writes.ANY
     if kind is BuiltinFunctionType and not isinstance(thing.__self__, ModuleType | None):
@@ -73,7 +73,7 @@ def _has_no_hidden_effect(thing: Any, reach: Reach) -> bool:
         return False
     is_wrapper = kind in (functools.partial, functools._lru_cache_wrapper, staticmethod, classmethod, property)
     is_data = not is_named and (is_immutable(thing) or package_of(kind) == "weakref")
-    return is_wrapper or is_data or is_pure(code) or reach._is_users(code)
+    return is_wrapper or is_data or is_pure(code) or reach.is_users(code)
 
 
 class Checkpoint:
@@ -82,7 +82,7 @@ class Checkpoint:
     def __init__(self, reach: Reach) -> None:
         self._reach, self._trace = reach, context.current()
         stores = any(usage.stores for usage in reach.functions.values())
-        self._is_blind = stores and bool(reach._data or reach._long)  # to changes inside long containers
+        self._is_blind = stores and reach.has_unsearched  # to changes inside long containers
         is_worthwhile = (stores or reach.runs_other_code) and not self._is_blind
         self._snapshot = Snapshot(reach.holders if is_worthwhile else ())
         self._generators = _generator_states(reach)

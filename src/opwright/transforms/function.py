@@ -54,10 +54,10 @@ def _followed_by(layout: Layout | None, operands: int, fixed: Sequence[Any]) -> 
     return Layout(structure, (*earlier, *enumerate(fixed, operands + len(earlier))), kinds)
 
 
-def unpacked(args: Sequence[Any], arrays: int | None) -> tuple[list[Any], Layout | None]:
+def unpacked(args: Sequence[Any], arrays: int | None, lists_are_arrays: bool = True) -> tuple[list[Any], Layout | None]:
     """Arguments after the first `arrays`, such as a built-in op's axes, are never operands."""
     arrays = len(args) if arrays is None else arrays
-    leaves, structure = trees.flatten(tuple(args[:arrays]), lists_are_arrays=True)
+    leaves, structure = trees.flatten(tuple(args[:arrays]), lists_are_arrays)
     assert structure is not None
     fixed = tuple([(i, leaf) for i, leaf in enumerate(leaves) if not is_operand(leaf)])
     operands = list(filter(is_operand, leaves))
@@ -215,6 +215,9 @@ class FunctionEntry(Entry):
         kept = self.kept()
         return self.is_repeatable(kept, static) and not (kept.dependencies and kept.dependencies.tensors)
 
+    def _unpacked(self, arguments: Sequence[Any]) -> tuple[list[Any], Layout | None]:
+        return unpacked(arguments, None)
+
     def _known(self, layout: Layout | None) -> Layout | None:
         """The first equal layout, since generated code tells them apart by identity."""
         if layout is None or layout.fixed or not trees.is_plain(layout.structure):
@@ -251,7 +254,7 @@ class FunctionEntry(Entry):
         if layout is not None:
             return super().miss(key, static, out, accumulate, *args)
         arguments, named = bound_positionally(self.source, args, dict(attributes))
-        operands, layout = unpacked(arguments, None)
+        operands, layout = self._unpacked(arguments)
         for operand in operands if self.arrays is None else ():
             require_plain(operand)
         # Binding gives equal names as other objects, which generated code would tell apart.
