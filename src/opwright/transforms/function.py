@@ -245,7 +245,9 @@ class FunctionEntry(Entry):
             if len(tensors := self._closed_over()) == layout.closed_over:
                 self._changes = 0  # a trace that is used again was worth keeping, however often a module changes mode
                 return self.call(((), layout, ()), out, accumulate, *leaves, *tensors)
-        return super()._missed(key, static, out, accumulate, *args)
+        return self._missed_outlines(key, static, out, accumulate, *args)
+
+    _missed_outlines = Entry._missed  # what serves a call whose containers are not known
 
     def miss(self, key: bytes | None, static: Any, out: Any, accumulate: Any, *args: Any) -> Any:
         attributes, layout, fixed = static

@@ -37,12 +37,12 @@ class OpEntry(FunctionEntry):
             return apart if len(apart[0]) <= len(operands) + _LONGEST_LIST else (operands, layout)
         return operands, layout
 
-    def _missed(self, key: bytes | None, static: Any, out: Any, accumulate: Any, *args: Any) -> Any:
+    def _missed_outlines(self, key: bytes | None, static: Any, out: Any, accumulate: Any, *args: Any) -> Any:
         torch = sys.modules.get("torch")
         is_method = torch and args and static[1] is None and issubclass(type(args[0]), torch.nn.Module)
         if not is_method or self.rules or any(owner is self for owner, *_ in list(overrides.kernels)):
             # A rule or a registered kernel is given every argument.
-            return super()._missed(key, static, out, accumulate, *args)
+            return super()._missed_outlines(key, static, out, accumulate, *args)
         if (entry := self._by_module.get(id(args[0]))) is None:
             entry = FunctionEntry(self.name, _bound_weakly(self.source, args[0]), self.transform, True, None)
             self._by_module[id(args[0])] = entry
