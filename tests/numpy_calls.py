@@ -15,8 +15,8 @@ import scipy.special
 
 import opwright as ow
 from opwright.frontend.numpy import dispatch, ufuncs
-from opwright.graph import trees
-from opwright.graph.refusals import TraceError
+from opwright.ir import trees
+from opwright.ir.refusals import TraceError
 
 ARGUMENTS = "x, y, m, i, n, p, w"
 FILE = "<the user's function>"

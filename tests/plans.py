@@ -15,8 +15,8 @@ import pytest
 import opwright as ow
 from opwright.backends.cpu import counting, emit, launches, tiled
 from opwright.backends.cpu.target import Target
-from opwright.entry import forget_plans
-from opwright.hosts.numpy import NUMPY
+from opwright.dispatch.entry import forget_plans
+from opwright.interop.numpy import NUMPY
 from opwright.maths.scalar import walk
 
 _X86 = "x86_64-unknown-linux-gnu"
@@ -142,13 +142,13 @@ def plan_of(function, *arguments, target=AVX2, traced=True):
     plan = Plan()
 
     def record(work):
-        planned = launches.launches(work.job.nests, THREADS, work.flat_length)
+        planned = launches.launches(work.lowered.nests, THREADS, work.flat_length)
         for tiling, calls in planned.steps:
             tiles = {cut.extent: cut.tile for cut in tiling.cuts if cut.tile < cut.extent}
             plan.kernels.append(Kernel([_loop(call, target) for call in calls], tiles, tiling.blocks))
         plan.temporary_bytes += planned.arena_bytes
         plan.tile_bytes = max(plan.tile_bytes, planned.scratch_bytes)
-        plan.result_strides = [tuple(s // b.dtype.itemsize for s in b.strides) for b in work.job.arrays.values()]
+        plan.result_strides = [tuple(s // b.dtype.itemsize for s in b.strides) for b in work.lowered.arrays.values()]
         return _Stub()
 
     with pytest.MonkeyPatch.context() as patch:

@@ -5,7 +5,7 @@ import scipy.special
 from layouts import held_somehow, random_shape
 
 import opwright as ow
-from opwright.graph.traced import Traced
+from opwright.ir.traced import Traced
 
 MOST_ELEMENTS = 150_000
 

@@ -6,7 +6,7 @@ import processes
 import pytest
 
 import opwright as ow
-from opwright import cache
+from opwright.backends import cache
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sets permission bits")
 

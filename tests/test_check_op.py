@@ -5,7 +5,7 @@ import pytest
 import scipy.special
 
 import opwright as ow
-from opwright import overrides
+from opwright.dispatch import overrides
 
 X = np.random.default_rng(0).standard_normal((9, 20)).astype(np.float32)
 

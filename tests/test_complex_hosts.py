@@ -5,7 +5,7 @@ import pytest
 from references import COMPLEX, complex_sample, type_name
 
 import opwright as ow
-from opwright.hosts.foreign import FallbackWarning
+from opwright.interop.foreign import FallbackWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 random = np.random.default_rng(0)

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import opwright as ow
-from opwright import dtypes, hosts
+from opwright import dtypes, interop
 from opwright.backends.capabilities import Capabilities
 from opwright.backends.gpu import cuda, dialect, launches
-from opwright.hosts.foreign import FallbackWarning
-from opwright.hosts.numpy import NUMPY
+from opwright.interop.foreign import FallbackWarning
+from opwright.interop.numpy import NUMPY
 
 needs_opencl = pytest.mark.skipif("opencl:0" not in ow.devices(), reason="there is no OpenCL device")
 X = np.random.default_rng(0).standard_normal((300, 70)).astype(np.float32)
@@ -75,7 +75,7 @@ def test_an_opencl_kernel_is_released_with_its_plan_but_still_runs_if_it_is_queu
 @needs_opencl
 def test_a_device_without_float64(monkeypatch):
     x = ow.to_device(X, "opencl")
-    monkeypatch.setattr(hosts.host_of("test", [x]), "capabilities", Capabilities(dtypes.ALL[:-1]))
+    monkeypatch.setattr(interop.host_of("test", [x]), "capabilities", Capabilities(dtypes.ALL[:-1]))
     np.testing.assert_array_equal(ow.to_numpy(ow.subtract(x, 0.1)), X - np.float32(0.1))
     with pytest.warns(FallbackWarning, match="no kernel for float64"):
         total = ow.sum(x, dtype="float64")
@@ -109,7 +109,7 @@ def cuda_kernels(monkeypatch, f, *args):
     steps, plan = [], NUMPY.plan
 
     def spy(work):
-        steps.extend(launches.launches(dialect.CUDA, work.job.nests, work.numbers).steps)
+        steps.extend(launches.launches(dialect.CUDA, work.lowered.nests, work.numbers).steps)
         return plan(work)
 
     monkeypatch.setattr(NUMPY, "plan", spy)

@@ -11,7 +11,7 @@ import pytest
 import scipy.special
 
 import opwright as ow
-from opwright.hosts import paddle as paddle_hosts
+from opwright.interop import paddle as paddle_hosts
 
 X = np.random.default_rng(0).standard_normal((6, 20)).astype(np.float32)
 

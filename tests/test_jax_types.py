@@ -10,12 +10,12 @@ import processes
 import pytest
 
 import opwright as ow
-from opwright.graph import context
-from opwright.graph.elementwise import as_node
-from opwright.graph.node import OPS
-from opwright.hosts import jax as jax_hosts
+from opwright.dispatch.call import BoundCall, is_bare
+from opwright.interop import jax as jax_hosts
+from opwright.ir import context
+from opwright.ir.elementwise import as_node
+from opwright.ir.node import OPS
 from opwright.ops.define import ELEMENTWISE
-from opwright.request import Request, is_bare
 
 pytestmark = pytest.mark.filterwarnings("ignore:Explicitly requested dtype")
 SAMPLES = 12  # of the types of each op's operands; 400 covers them all
@@ -73,9 +73,9 @@ def our_type(function, *operands):
         result = function(
             *[as_node(x) if type(x) is complex else node for x, node in zip(operands, nodes, strict=True)]
         )
-        found.append((context.habit().stored(result.dtype).numpy, context.habit().is_weak(result)))
+        found.append((context.promotion().stored(result.dtype).numpy, context.promotion().is_weak(result)))
 
-    Request("test", host, None, False, operands).record(traced)
+    BoundCall("test", host, None, False, operands).record(traced)
     return found[0]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opwright as ow
-from opwright.graph.node import Node
+from opwright.ir.node import Node
 
 X, DY = np.random.default_rng(0).uniform(0.5, 2, (2, 3, 4))
 

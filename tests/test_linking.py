@@ -109,7 +109,7 @@ def test_the_linker_and_the_compiler_keep_little_of_what_was_unloaded():
             return (heap_bytes() - before) / times
 
         module = ir.Module()
-        Code(module, "nothing", 1).give(0)
+        Code(module, "nothing", 1).ret(0)
         assert growth(lambda: jit.load("nothing", lambda: module, ["nothing"]), 320) < 1000
         assert growth(lambda: jit.object_code(module, host_target()), 100) < 3000  # llvmlite's pass builder leaks 1,500
 

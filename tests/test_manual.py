@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import opwright as ow
-from opwright import cli, overrides
+from opwright import cli
+from opwright.dispatch import overrides
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opwright as ow
-from opwright import entry, overrides
+from opwright.dispatch import entry, overrides
 
 
 def test_a_masked_array_deep_in_a_list_is_refused():

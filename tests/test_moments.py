@@ -106,7 +106,7 @@ def moved(request, monkeypatch):
     else:
         import torch
 
-        from opwright.hosts import torch as torch_hosts
+        from opwright.interop import torch as torch_hosts
 
         host = torch_hosts.VendorTorch(torch.device("cpu"), "npu")
         monkeypatch.setattr(torch_hosts, "host_at", lambda device: host)

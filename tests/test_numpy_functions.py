@@ -15,7 +15,7 @@ from numpy_calls import MAKERS, aliasing, cases, judge, judge_gradient, judge_ty
 
 import opwright as ow
 from opwright.frontend.numpy import dispatch, ufuncs
-from opwright.graph.refusals import TraceError
+from opwright.ir.refusals import TraceError
 
 IS_FULL = bool(os.environ.get("OPWRIGHT_TEST_FULL"))
 X = np.arange(1.0, 10.0).reshape(3, 3)

@@ -10,7 +10,7 @@ import scipy.stats as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opwright as ow
-from opwright.graph.refusals import TraceError
+from opwright.ir.refusals import TraceError
 
 X = np.arange(1.0, 7.0).reshape(2, 3)
 

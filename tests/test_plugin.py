@@ -6,8 +6,8 @@ import pytest
 
 import opwright as ow
 from opwright import plugin
-from opwright.hosts import plugins
-from opwright.hosts.foreign import FallbackWarning
+from opwright.interop import plugins
+from opwright.interop.foreign import FallbackWarning
 
 X = np.random.default_rng(0).standard_normal((20, 30)).astype(np.float32)
 

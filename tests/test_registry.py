@@ -7,7 +7,7 @@ import pytest
 import scipy.special
 
 import opwright as ow
-from opwright import overrides
+from opwright.dispatch import overrides
 
 X, Y = np.random.default_rng(0).uniform(0.2, 0.9, (2, 4, 6))
 INDEX = np.array([[3], [0], [3]])

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import opwright as ow
-from opwright.graph.external import external
-from opwright.graph.traced import boxed
+from opwright.ir.external import external
+from opwright.ir.traced import boxed
 
 
 def outside(function, x, shape=None):

@@ -42,9 +42,9 @@ SCALE = 2.0
 
 def is_traced_again(f, *args, **attributes):
     f(*args, **attributes), f(*args, **attributes)
-    traces, record = [], ow.request.Request.record
+    traces, record = [], ow.request.BoundCall.record
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ow.request.Request, "record", lambda *given: traces.append(1) or record(*given))
+        patch.setattr(ow.request.BoundCall, "record", lambda *given: traces.append(1) or record(*given))
         f(*args, **attributes)
     return bool(traces)
 
@@ -151,7 +151,7 @@ def test_unchanged_settings_and_attributes_are_not_traced_again(monkeypatch):
         return f(X), ow.vjp(ow.sum, X, 0)[0], ow.kernel("sum_grad")(X, X.sum(), X.sum(), 0)
 
     calls(), calls()
-    monkeypatch.setattr("opwright.request.Request.record", None)
+    monkeypatch.setattr("opwright.dispatch.call.BoundCall.record", None)
     for found, expected in zip(calls(), (3 * X + 1, X.sum(), np.full_like(X, X.sum())), strict=True):
         assert_allclose(found, expected, rtol=1e-6)
 
@@ -682,7 +682,7 @@ def test_a_profiler_goes_on_after_a_trace():
 def test_the_type_of_a_number_does_not_depend_on_its_value(monkeypatch):
     f = ow.op(lambda x, p: x if type(p) is str else x * p)
     f(X, 1.0), f(X, 2.0)
-    monkeypatch.setattr("opwright.request.Request.record", None)
+    monkeypatch.setattr("opwright.dispatch.call.BoundCall.record", None)
     assert_array_equal(f(X, 3.0), 3 * X)
 
 
@@ -743,7 +743,7 @@ def test_an_array_that_keeps_changing_is_read_on_each_call():
     for step in range(15):
         array[:] = step
         assert_array_equal(f(X), step * X)
-    assert not f.opwright.entry.refresh().is_fixed
+    assert not f.opwright.dispatch.entry.refresh().is_fixed
 
 
 def test_what_is_referred_to_weakly_may_die():

@@ -114,7 +114,7 @@ def test_run_time_numbers(function):
 def test_numbers_in_arithmetic_and_as_indices_share_one_trace(monkeypatch):
     fused = ow.op(lambda x, p, n: F.leaky_relu(x[n] * p, p) + n)
     fused(X, 0.5, 2)
-    monkeypatch.setattr("opwright.request.Request.record", None)
+    monkeypatch.setattr("opwright.dispatch.call.BoundCall.record", None)
     assert_close(fused(X, 0.25, 3), F.leaky_relu(X[3] * 0.25, 0.25) + 3)
     assert_close(fused(X, 0.1, 2), F.leaky_relu(X[2] * 0.1, 0.1) + 2)
 

@@ -10,9 +10,10 @@ import torch
 from test_torch import fused, normal, plain
 
 import opwright as ow
-from opwright import overrides, torch_operators
-from opwright.graph.elementwise import Elementwise
-from opwright.graph.reducer import Reducer
+from opwright.dispatch import overrides
+from opwright.interop import torch_operators
+from opwright.ir.elementwise import Elementwise
+from opwright.ir.reducer import Reducer
 
 SCALE = 2.0
 

@@ -85,9 +85,9 @@ def test_a_new_number_of_indices_compiles_nothing(compiled, row):
 
 
 def test_a_registered_elementwise_kernel_is_traced_once_for_each_shape(monkeypatch):
-    traces, record = [], ow.request.Request.record
+    traces, record = [], ow.request.BoundCall.record
     monkeypatch.setattr(ow.overrides, "kernels", {})
-    monkeypatch.setattr(ow.request.Request, "record", lambda *args: traces.append(1) or record(*args))
+    monkeypatch.setattr(ow.request.BoundCall, "record", lambda *args: traces.append(1) or record(*args))
     ow.register_kernel("tan", backend="cpu")(lambda x: x + 1)
     try:
         counts = []

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import opwright as ow
-from opwright import hosts
-from opwright.hosts import torch as torch_hosts
-from opwright.hosts.foreign import FallbackWarning
+from opwright import interop
+from opwright.interop import torch as torch_hosts
+from opwright.interop.foreign import FallbackWarning
 
 X = np.random.default_rng(0).standard_normal((20, 30)).astype(np.float32)
 
@@ -31,7 +31,7 @@ def test_pytorch_passes_the_device_check_without_the_cpu(chip, monkeypatch):
 
 
 def test_the_standard_passes_the_device_check():
-    host = hosts.host_of("test", [array_api_strict.asarray([1], device=array_api_strict.Device("device1"))])
+    host = interop.host_of("test", [array_api_strict.asarray([1], device=array_api_strict.Device("device1"))])
     assert (
         len(
             ow.testing.check_backend(host, r"^(sin|exp_grad|relu|multiply|sum|logs|softmax|gather|scat|pair).* float32")

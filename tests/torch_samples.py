@@ -15,7 +15,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import opwright as ow
-from opwright.graph.refusals import TraceError
+from opwright.ir.refusals import TraceError
 
 TYPES = (torch.float32, torch.int64, torch.bool)
 OPERATORS = {op.full_name: op for op in op_db}

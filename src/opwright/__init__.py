@@ -75,8 +75,8 @@ if TYPE_CHECKING:
     from opwright import testing as testing
     from opwright.legacy import run_op
     from opwright.placement import devices, synchronize, to_device, to_numpy
-    from opwright.registration import register_kernel, support
-    from opwright.registry import kernel
+    from opwright.registry.named import kernel
+    from opwright.registry.registration import register_kernel, support
     from opwright.transforms.mapping import hessian, jacobian, vmap
 
 __version__ = "0.1.0"
@@ -84,7 +84,8 @@ __version__ = "0.1.0"
 # Imported on first use, to keep start-up short
 _LATER = {
     "vmap": "transforms.mapping", "jacobian": "transforms.mapping", "hessian": "transforms.mapping",
-    "run_op": "legacy", "kernel": "registry", "register_kernel": "registration", "support": "registration",
+    "run_op": "legacy", "kernel": "registry.named",
+    "register_kernel": "registry.registration", "support": "registry.registration",
     "devices": "placement", "synchronize": "placement", "to_device": "placement", "to_numpy": "placement",
 }  # fmt: skip
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import opwright as ow
-from opwright import cache
+from opwright.backends import cache
 
 
 def _ops(arguments: argparse.Namespace) -> None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from opwright.backends.cpu.loading import unload_unused
-from opwright.entry import forget_plans
-from opwright.graph import shapes
+from opwright.dispatch.entry import forget_plans
+from opwright.ir import shapes
 from opwright.runtime import threads
 from opwright.runtime.native import runtime
 

@@ -6,11 +6,11 @@ import importlib.util
 import sys
 from typing import Any
 
-from opwright import hosts
+from opwright import interop
 from opwright.backends.vendor.tables import TABLES
-from opwright.hosts import plugins
-from opwright.hosts.foreign import ForeignHost
-from opwright.hosts.numpy import NUMPY
+from opwright.interop import plugins
+from opwright.interop.foreign import ForeignHost
+from opwright.interop.numpy import NUMPY
 
 
 def _count(kind: str) -> int:
@@ -43,24 +43,24 @@ def host_for(op: str, device: Any, library: str = "numpy") -> Any:
         raise ValueError(f"{op}: there is no device {device!r}; there are {', '.join(devices())}")
     index = int(number or 0)
     if kind == "opencl":
-        return importlib.import_module("opwright.hosts.pyopencl").host_at(index)
+        return importlib.import_module("opwright.interop.pyopencl").host_at(index)
     if kind == "cuda" and library != "torch" and importlib.util.find_spec("cupy"):
-        return importlib.import_module("opwright.hosts.cupy").host_at(index)
+        return importlib.import_module("opwright.interop.cupy").host_at(index)
     if kind in ("cuda", *TABLES) or (is_cpu and library == "torch"):
         place = importlib.import_module("torch").device("cpu" if is_cpu else f"{kind}:{index}")
-        return importlib.import_module("opwright.hosts.torch").host_at(place)
+        return importlib.import_module("opwright.interop.torch").host_at(place)
     return NUMPY if is_cpu else plugins.host_at(kind, index)
 
 
 def to_numpy(x: Any) -> Any:
     """The values of an array on any device, as a NumPy array. It shares the memory if that is the CPU's."""
-    host = hosts.host_of("to_numpy", [x])
+    host = interop.host_of("to_numpy", [x])
     return host.to_numpy(host.adopt("to_numpy", x))
 
 
 def to_device(x: Any, device: str) -> Any:
     """x on a device: a PyOpenCL array for OpenCL; for CUDA a CuPy array, or a tensor if x is one or CuPy is missing."""
-    source = hosts.host_of("to_device", [x])
+    source = interop.host_of("to_device", [x])
     target = host_for("to_device", device, source.destination.library)
     if target.destination.library == source.destination.library == "torch":
         return x.to(target.place)

@@ -12,8 +12,8 @@ from opwright.bench.case import Case, Function, Random, Spellings, between, new_
 from opwright.bench.operands import LAYOUTS, TYPES, Operand, made, spelled
 from opwright.bench.spellings import has_reference, spellings
 from opwright.bench.works import FAMILIES, Draw, Family, Work
-from opwright.graph.node import OPS
-from opwright.registry import kernel_names, supported_types
+from opwright.ir.node import OPS
+from opwright.registry.named import kernel_names, supported_types
 
 VIEWS = "random views"  # the peers compute nothing for these
 _VIEWING = ("slice", "strided_slice", "real", "imag")

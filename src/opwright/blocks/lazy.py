@@ -16,9 +16,9 @@ import numpy as np
 from opwright.blocks import tasks
 from opwright.blocks.tasks import Labels, Region, Step
 from opwright.dtypes import DType
-from opwright.graph.context import Check
-from opwright.graph.node import Node, Pick, walk
-from opwright.graph.reducer import Reducer
+from opwright.ir.context import Check
+from opwright.ir.node import Node, Pick, walk
+from opwright.ir.reducer import Reducer
 from opwright.maths.combine import COMBINE, identity
 from opwright.ops.define import ELEMENTWISE
 

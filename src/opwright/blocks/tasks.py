@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opwright import dtypes
+from opwright.dispatch.entry import Entry
 from opwright.dtypes import INT64, DType
-from opwright.entry import Entry
-from opwright.graph import shapes, trees
-from opwright.graph.elementwise import Elementwise, cast, same
-from opwright.graph.node import OPS, Node, Pick
-from opwright.graph.reducer import Reducer
+from opwright.ir import shapes, trees
+from opwright.ir.elementwise import Elementwise, cast, same
+from opwright.ir.node import OPS, Node, Pick
+from opwright.ir.reducer import Reducer
 from opwright.runtime import threads
 
 Labels = tuple[int | None, ...]  # for each axis of an array, the region's axis that it runs along

@@ -12,9 +12,9 @@ from typing import Any, NoReturn, Self
 
 from opwright.frontend.operands import require_plain
 from opwright.frontend.values import Dispatching, is_written_with_a_dot, op_as_method
-from opwright.graph.node import OPS, Operators, Shape
-from opwright.graph.refusals import is_users, package_of, refuse
-from opwright.graph.traced import Variable
+from opwright.ir.node import OPS, Operators, Shape
+from opwright.ir.refusals import is_users, package_of, refuse
+from opwright.ir.traced import Variable
 
 OUTSIDE = "return the array, and convert it outside the function"
 OTHER_OPS = "write it with the ops that `opwright ops` lists"

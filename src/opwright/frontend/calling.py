@@ -12,8 +12,9 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from opwright import concrete
-from opwright.entry import is_immutable
+from opwright.dispatch import concrete
+from opwright.dispatch.call import is_bare
+from opwright.dispatch.entry import is_immutable
 from opwright.frontend.arrays import OTHER_OPS
 from opwright.frontend.dialect import can_be_given
 from opwright.frontend.escapes import Escapes, Snapshot, changed_names, containers_in, holds_traced
@@ -24,11 +25,10 @@ from opwright.frontend.purity import is_library_constant
 from opwright.frontend.reach import Reach
 from opwright.frontend.retrying import Checkpoint, needs_values
 from opwright.frontend.type_tests import checking
-from opwright.graph import context, handlers, traced, trees
-from opwright.graph.external import destination
-from opwright.graph.node import Node
-from opwright.graph.refusals import TraceError, is_users, package_of, refusal, refuse
-from opwright.request import is_bare
+from opwright.ir import context, handlers, traced, trees
+from opwright.ir.external import destination
+from opwright.ir.node import Node
+from opwright.ir.refusals import TraceError, is_users, package_of, refusal, refuse
 
 _NAMES_A_TRACED_TYPE = re.compile(r"\bTraced[A-Z]")  # as C code does when it is given a type that it does not know
 _PLACEHOLDER = re.compile(r"Traced\w*\((shape|value)=")

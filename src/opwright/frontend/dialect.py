@@ -8,10 +8,10 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from opwright.frontend.numbers import SHORT, TracedList, given_value, is_differentiated, number_for
-from opwright.graph import context, numbers
-from opwright.graph.differentiate import original
-from opwright.graph.node import Node
-from opwright.graph.traced import Variable
+from opwright.ir import context, numbers
+from opwright.ir.differentiate import original
+from opwright.ir.node import Node
+from opwright.ir.traced import Variable
 
 
 def can_be_given(node: Node) -> bool:

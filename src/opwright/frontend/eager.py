@@ -13,9 +13,9 @@ from typing import Any, ClassVar
 from opwright.frontend.arrays import OTHER_OPS, called_at
 from opwright.frontend.dialect import Dialect
 from opwright.frontend.methods import LibraryArray
-from opwright.graph import traced
-from opwright.graph.node import OPS
-from opwright.graph.refusals import TraceError, is_users, package_of, refusal
+from opwright.ir import traced
+from opwright.ir.node import OPS
+from opwright.ir.refusals import TraceError, is_users, package_of, refusal
 
 _OUR_NAMES = {"concat": "concatenate", "arctan2": "atan2", "power": "pow", "getitem": "take"}
 

@@ -14,8 +14,8 @@ import numpy as np
 from opwright.frontend.purity import package_of
 from opwright.frontend.reach import ATOMS, CONTAINERS, Reach, slot_value, slots_of
 from opwright.frontend.usage import Missing, contents
-from opwright.graph import traced
-from opwright.graph.refusals import TraceError
+from opwright.ir import traced
+from opwright.ir.refusals import TraceError
 
 
 def holds_traced(things: Iterable[Any], known: Collection[int] = ()) -> bool:

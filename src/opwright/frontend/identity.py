@@ -7,14 +7,14 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, cast
 
-from opwright import concrete
+from opwright.dispatch import concrete
 from opwright.frontend.escapes import holds_traced
 from opwright.frontend.numbers import TracedNumber, exact_value
 from opwright.frontend.reach import Reach
-from opwright.graph import context, trees
-from opwright.graph.differentiate import original
-from opwright.graph.node import Node
-from opwright.graph.traced import Traced
+from opwright.ir import context, trees
+from opwright.ir.differentiate import original
+from opwright.ir.node import Node
+from opwright.ir.traced import Traced
 
 _SHARED = "`is`, in a function that is given an array which it also has by another name,"
 _OUTSIDE = "make the test outside the function"

@@ -14,13 +14,13 @@ from opwright import dtypes
 from opwright.dtypes import DType
 from opwright.frontend.eager import Deferral, EagerDialect
 from opwright.frontend.methods import LibraryArray, Method, StandIn, computed, one_or_several, stand_in
-from opwright.graph import context, shapes
-from opwright.graph.differentiate import with_tangent
-from opwright.graph.elementwise import rounded
-from opwright.graph.node import OPS, Node
-from opwright.graph.refusals import refuse
-from opwright.graph.traced import Variable
-from opwright.hosts.jax_types import JaxHabit
+from opwright.interop.jax_types import JaxHabit
+from opwright.ir import context, shapes
+from opwright.ir.differentiate import with_tangent
+from opwright.ir.elementwise import rounded
+from opwright.ir.node import OPS, Node
+from opwright.ir.refusals import refuse
+from opwright.ir.traced import Variable
 from opwright.ops import composites
 
 
@@ -93,7 +93,7 @@ _MOVING: dict[str, Method] = {
 
 
 def _stored(dtype: Any) -> DType:
-    return context.habit().stored(dtypes.parse("astype", dtype))
+    return context.promotion().stored(dtypes.parse("astype", dtype))
 
 
 def _count(repeats: Any) -> int:
@@ -128,7 +128,7 @@ class TracedJaxArray(LibraryArray):
         "imag": lambda x: x._operate("imag", x),
         "itemsize": lambda x: x.node.dtype.itemsize,
         "nbytes": lambda x: x.size * x.itemsize,
-        "weak_type": lambda x: context.habit().is_weak(x.node),
+        "weak_type": lambda x: context.promotion().is_weak(x.node),
         "aval": lambda x: jax.core.ShapedArray(x.shape, x.dtype, x.weak_type),  # for `jnp.result_type` and its kin
         "block_until_ready": lambda x: lambda: x,
         "at": lambda x: refuse(".at[...]", "use ow.scatter_nd_add, ow.scatter_reduce, ow.where or ow.take"),
@@ -137,7 +137,7 @@ class TracedJaxArray(LibraryArray):
     def _typed(self, real: Method, ours: Method, arguments: dict[str, Any]) -> Node:
         settings = jax.enable_x64.value, jax.numpy_dtype_promotion.value, jax.numpy_rank_promotion.value
         dtype, is_weak = _result_type(real, tuple([(name, stand_in(x)) for name, x in arguments.items()]), settings)
-        return context.habit().with_weakness(computed(ours, arguments, dtype), is_weak)
+        return context.promotion().with_weakness(computed(ours, arguments, dtype), is_weak)
 
     def __abs__(self) -> Any:
         return self._boxed(_abs(self.node))
@@ -164,13 +164,13 @@ class JaxDialect(EagerDialect):
 
     def __init__(self) -> None:
         super().__init__()
-        assert isinstance(self.trace.habit, JaxHabit)
-        self._habit = self.trace.habit  # the trace has NumPy's while one of NumPy's functions runs
+        assert isinstance(self.trace.promotion, JaxHabit)
+        self._habit = self.trace.promotion  # the trace has NumPy's while one of NumPy's functions runs
 
     def array(self, variable: Variable, scalar_type: type | None) -> Any:
-        habit, node = self._habit, variable.latest
-        if habit.stored(node.dtype) is not node.dtype and not variable.is_argument:
-            variable = Variable(habit.narrowed(node, self.trace.checks))
+        promotion, node = self._habit, variable.latest
+        if promotion.stored(node.dtype) is not node.dtype and not variable.is_argument:
+            variable = Variable(promotion.narrowed(node, self.trace.checks))
         return TracedJaxArray(variable, ArrayImpl)
 
 

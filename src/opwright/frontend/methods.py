@@ -18,11 +18,11 @@ from opwright.frontend.arrays import OTHER_OPS, TracedArray
 from opwright.frontend.numbers import TracedList, TracedNumber, exact_value
 from opwright.frontend.operands import is_operand, operand
 from opwright.frontend.values import is_written_with_a_dot, op_as_method, operator_at_caller
-from opwright.graph import context, numbers
-from opwright.graph.elementwise import cast
-from opwright.graph.node import OPS, Node, Shape
-from opwright.graph.refusals import refuse
-from opwright.graph.traced import Traced, Variable
+from opwright.ir import context, numbers
+from opwright.ir.elementwise import cast
+from opwright.ir.node import OPS, Node, Shape
+from opwright.ir.refusals import refuse
+from opwright.ir.traced import Traced, Variable
 
 Method = Callable[..., Any]
 
@@ -42,7 +42,7 @@ class StandIn(NamedTuple):
 def stand_in(thing: Any) -> Any:
     if isinstance(thing, Node):
         number_type = None if thing.number is None else type(thing.number)
-        return StandIn(thing.shape, thing.dtype, context.habit().is_weak(thing), number_type)
+        return StandIn(thing.shape, thing.dtype, context.promotion().is_weak(thing), number_type)
     return tuple(map(stand_in, thing)) if isinstance(thing, list | tuple) else thing
 
 

@@ -11,7 +11,7 @@ from types import BuiltinFunctionType, FrameType, FunctionType
 from typing import Any
 
 from opwright.frontend.usage import home_of
-from opwright.graph import context
+from opwright.ir import context
 
 _IN_C = [function for function in (print, warnings.warn) if type(function) is BuiltinFunctionType]
 _READ_PRINT_OPTIONS = {"numpy._core.arrayprint", "torch._tensor_str"}

@@ -11,17 +11,17 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from opwright import hosts
+from opwright import interop
+from opwright.dispatch.call import NUMBERS
 from opwright.dtypes import FLOAT64, INT64
 from opwright.frontend.arrays import refuse_conversion
 from opwright.frontend.operands import Kind, is_array, require_plain
 from opwright.frontend.values import Dispatching, is_written_with_a_dot
-from opwright.graph import context, differentiate, numbers
-from opwright.graph.elementwise import as_node, cast
-from opwright.graph.node import OPS, Formula, Node, Operators, walk
-from opwright.graph.refusals import package_of, refuse
-from opwright.graph.traced import Traced, Variable, boxed, strong, unboxed
-from opwright.request import NUMBERS
+from opwright.ir import context, differentiate, numbers
+from opwright.ir.elementwise import as_node, cast
+from opwright.ir.node import OPS, Formula, Node, Operators, walk
+from opwright.ir.refusals import package_of, refuse
+from opwright.ir.traced import Traced, Variable, boxed, strong, unboxed
 
 SHORT = 256  # the most numbers of a list that may be handed to Python one by one
 CONVERT = "convert it first, as with int(n), float(p) or [int(n) for n in w]"
@@ -53,7 +53,7 @@ def given_value(source: Node, kind: Kind) -> Any:
 
     def contents(operands: Any) -> Any:
         array = operands[source.attr]
-        return (array if hasattr(array, "tolist") else hosts.host_of("op", [array]).to_numpy(array)).tolist()
+        return (array if hasattr(array, "tolist") else interop.host_of("op", [array]).to_numpy(array)).tolist()
 
     return _as_given(context.current().read(contents), kind)
 

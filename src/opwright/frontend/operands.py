@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opwright import hosts
-from opwright.graph import traced
-from opwright.graph.node import Node
-from opwright.graph.refusals import refuse
-from opwright.request import is_bare
+from opwright import interop
+from opwright.dispatch.call import is_bare
+from opwright.ir import traced
+from opwright.ir.node import Node
+from opwright.ir.refusals import refuse
 
 # The type of a NumPy scalar or of a number in a list. For a list, the kinds of its items, or one if all are alike.
 Kind: TypeAlias = "type | tuple[Kind, ...]"
@@ -22,7 +22,7 @@ _CONVERSIONS = {"pandas": "x.to_numpy()", "xarray": "x.to_numpy()", "scipy": "x.
 def is_array(thing: Any) -> bool:
     """A shape alone does not make one. JAX's random keys hold no numbers, so a function gets them as they are."""
     kind = type(thing)
-    if not (hosts.module_of(kind) or kind is memoryview or any(hasattr(kind, name) for name in _ARRAY_MARKS)):
+    if not (interop.module_of(kind) or kind is memoryview or any(hasattr(kind, name) for name in _ARRAY_MARKS)):
         return False
     is_key = type(getattr(thing, "dtype", None)).__name__ == "KeyTy"
     return hasattr(thing, "shape") and not is_key and not isinstance(thing, type | np.dtype)
@@ -44,7 +44,7 @@ def kind_of(operand: Any) -> Kind | None:
 def require_plain(thing: Any) -> None:
     """Refuse a container that can be read as an array, but whose operators mean something else."""
     kind = type(thing)
-    if hosts.is_plain(kind) or traced.is_symbolic(thing) or not is_array(thing):
+    if interop.is_plain(kind) or traced.is_symbolic(thing) or not is_array(thing):
         return
     package = kind.__module__.partition(".")[0]
     conversion = _CONVERSIONS.get(package, "x.filled(value)" if hasattr(kind, "filled") else "np.asarray(x)")

@@ -22,11 +22,11 @@ from opwright.frontend.calling import call_traced
 from opwright.frontend.eager import Deferral, EagerDialect
 from opwright.frontend.methods import LibraryArray, Method, StandIn, computed, stand_in
 from opwright.frontend.paddle_methods import COMPUTING, CONVERSIONS, COPIES, VIEWS
-from opwright.graph import context, differentiate, shapes
-from opwright.graph.elementwise import cast
-from opwright.graph.node import Node, walk
-from opwright.graph.refusals import refuse
-from opwright.graph.traced import Variable
+from opwright.ir import context, differentiate, shapes
+from opwright.ir.elementwise import cast
+from opwright.ir.node import Node, walk
+from opwright.ir.refusals import refuse
+from opwright.ir.traced import Variable
 
 # PyTorch's names for parameters, which Paddle takes too
 _OTHER_NAMES = {"dim": "axis", "other": "y", "exponent": "y", "start_dim": "start_axis", "end_dim": "stop_axis"}

@@ -9,10 +9,10 @@ from typing import Any
 from opwright import dtypes
 from opwright.dtypes import BOOL
 from opwright.frontend.methods import Method
-from opwright.graph import differentiate, shapes
-from opwright.graph.elementwise import as_node, cast, rounded
-from opwright.graph.node import OPS, Node
-from opwright.graph.refusals import refuse
+from opwright.ir import differentiate, shapes
+from opwright.ir.elementwise import as_node, cast, rounded
+from opwright.ir.node import OPS, Node
+from opwright.ir.refusals import refuse
 from opwright.ops import composites
 from opwright.ops.arithmetic import gate
 

@@ -126,7 +126,8 @@ _CONSTANTS = {
 }
 # Ours are pure, other than those that look at the machine and those that are written as a user's code is.
 _NOT_OPS = tuple(
-    f"opwright.{name}" for name in _names("control placement registration cache cli runtime bench testing recipes")
+    f"opwright.{name}"
+    for name in _names("control placement registry.registration backends.cache cli runtime bench testing recipes")
 )
 
 

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from opwright import hosts
+from opwright import interop
 from opwright.frontend.purity import package_of
 from opwright.frontend.usage import (
     MAKERS,
@@ -34,8 +34,8 @@ from opwright.frontend.usage import (
     is_writer,
     usage_of,
 )
-from opwright.graph.refusals import TraceError, refusal
-from opwright.graph.traced import Traced
+from opwright.ir.refusals import TraceError, refusal
+from opwright.ir.traced import Traced
 
 MANY = 256  # items. Of a container with more, only so many are followed, unless the code assigns to something.
 _MOST_ITEMS = 4096  # and then so many, since the search is made for each trace
@@ -261,7 +261,7 @@ class Reach:
             self._visit_class(thing, name)
             for base in filter(self.is_users, thing.__mro__):  # it may be called, unlike the class of an object
                 self._add_all(map(vars(base).get, _CONSTRUCTORS), name)
-        elif hosts.module_of(kind) and hasattr(kind, "shape"):
+        elif interop.module_of(kind) and hasattr(kind, "shape"):
             self._arrays.append(thing)
             if kind is np.ndarray and thing.dtype == object:
                 self.holders.append((thing, name))
@@ -338,7 +338,7 @@ class Reach:
         for sides in usage.identity_tests:
             known = [thing for read in sides if (thing := _compared(function, read)) is not Missing]
             if all(
-                type(x) in (int, float, complex) or (hosts.module_of(type(x)) and hasattr(type(x), "shape"))
+                type(x) in (int, float, complex) or (interop.module_of(type(x)) and hasattr(type(x), "shape"))
                 for x in known
             ):
                 self.tests_identity = True

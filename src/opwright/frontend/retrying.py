@@ -9,13 +9,13 @@ import sys
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from opwright import hosts
-from opwright.entry import is_immutable
+from opwright import interop
+from opwright.dispatch.entry import is_immutable
 from opwright.frontend.escapes import Snapshot
 from opwright.frontend.purity import is_library_constant, is_pure, is_pure_attribute, package_of
 from opwright.frontend.reach import CONTAINERS, Reach
 from opwright.frontend.usage import Writes, home_of
-from opwright.graph import context, handlers
+from opwright.ir import context, handlers
 
 # What a real number or a traced one may raise, where the other does not
 _ERRORS = (ZeroDivisionError, OverflowError, TypeError, ValueError, IndexError, AttributeError)
@@ -57,7 +57,7 @@ def _has_no_hidden_effect(thing: Any, reach: Reach) -> bool:
     kind = type(thing)
     if kind is ModuleType:
         return reach.is_users(thing) or thing.__name__ in ("math", "numpy", "opwright", "random", "torch")
-    if hosts.is_plain(kind) and not is_immutable(thing):
+    if interop.is_plain(kind) and not is_immutable(thing):
         return reach.writes is not Writes.ANY
     if kind is BuiltinFunctionType and not isinstance(thing.__self__, ModuleType | None):
         return True  # its object is judged

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from opwright.graph import context
+from opwright.ir import context
 
 
 class Noticing(TorchFunctionMode):  # type: ignore[misc]

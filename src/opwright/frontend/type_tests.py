@@ -14,9 +14,9 @@ from typing import Any
 from opwright.frontend.bytecode import Expression
 from opwright.frontend.escapes import holds_traced
 from opwright.frontend.numbers import TracedNumber
-from opwright.graph import context
-from opwright.graph.refusals import refusal
-from opwright.graph.traced import Traced
+from opwright.ir import context
+from opwright.ir.refusals import refusal
+from opwright.ir.traced import Traced
 
 _ARE_CONCRETE = ("len", "int", "float", "bool", "str", "tuple", "list", "isinstance")  # whatever they are given
 

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from opwright.graph.handlers import is_caught
-from opwright.graph.node import OPS
-from opwright.graph.numbers import OPERATORS
-from opwright.graph.traced import Traced
+from opwright.ir.handlers import is_caught
+from opwright.ir.node import OPS
+from opwright.ir.numbers import OPERATORS
+from opwright.ir.traced import Traced
 
 _ATTRIBUTE_SYNTAX = {dis.opmap["LOAD_ATTR"], dis.opmap.get("LOAD_METHOD")}
 _OPERATOR_SYNTAX = {dis.opmap["BINARY_OP"], dis.opmap["COMPARE_OP"]}

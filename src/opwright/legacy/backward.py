@@ -15,7 +15,7 @@ from opwright.legacy.movement import widths
 from opwright.legacy.record import GRAD, Operator, fused, in_pir, ops, type_of
 from opwright.legacy.reductions import axes_of
 from opwright.ops.define import Array
-from opwright.registry import kernel
+from opwright.registry.named import kernel
 from opwright.transforms.op import op
 from opwright.transforms.pullback import vjp
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from opwright.graph.node import OPS
+from opwright.ir.node import OPS
 from opwright.legacy import elementwise, movement, reductions
 from opwright.legacy.attributes import Integer, Integers, Text, Type
 from opwright.legacy.elementwise import broadcasting, floating

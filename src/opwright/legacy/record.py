@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from opwright import dtypes
-from opwright.graph.node import OPS
+from opwright.ir.node import OPS
 from opwright.legacy.attributes import Reader
 from opwright.transforms.op import op
 

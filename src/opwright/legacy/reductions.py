@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opwright.graph.node import OPS
+from opwright.ir.node import OPS
 from opwright.legacy.attributes import Flag, Integer, Integers, Number, Text, Type
 from opwright.legacy.record import ops, type_of
 from opwright.ops.define import Array

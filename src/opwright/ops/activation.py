@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Literal
 
+from opwright.dispatch.entry import Entry, builtin
 from opwright.dtypes import ALL
-from opwright.entry import Entry, builtin
-from opwright.graph.elementwise import Elementwise, floating, same
-from opwright.graph.node import OPS, Node
+from opwright.ir.elementwise import Elementwise, floating, same
+from opwright.ir.node import OPS, Node
 from opwright.maths import activation
 from opwright.maths.activation import GELU_CUBIC, GELU_LINEAR
 from opwright.maths.scalar import Value, select

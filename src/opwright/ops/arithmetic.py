@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from opwright import dtypes
+from opwright.dispatch.entry import Entry, builtin
 from opwright.dtypes import ALL, BOOL, NUMERIC, DType
-from opwright.entry import Entry, builtin
-from opwright.graph import context, shapes
-from opwright.graph.elementwise import Elementwise, fits, given, refuse_complex, rounded, same
-from opwright.graph.node import OPS, Node
+from opwright.ir import context, shapes
+from opwright.ir.elementwise import Elementwise, fits, given, refuse_complex, rounded, same
+from opwright.ir.node import OPS, Node
 from opwright.maths import combine, division, scalar
 from opwright.maths.scalar import Value, select
 from opwright.ops.define import ELEMENTWISE, Array, Listing, binary, unary
@@ -22,13 +22,13 @@ Types = tuple[Sequence[DType], DType]
 
 def counting(op: str, nodes: Sequence[Node]) -> Types:
     """As `same`, with bool as the smallest integer type."""
-    dtype = context.habit().common(nodes)
-    dtype = context.habit().counting(dtype)
+    dtype = context.promotion().common(nodes)
+    dtype = context.promotion().counting(dtype)
     return [dtype] * len(nodes), dtype
 
 
 def _dividing(op: str, nodes: Sequence[Node]) -> Types:
-    dtype = context.habit().quotient(context.habit().common(nodes))
+    dtype = context.promotion().quotient(context.promotion().common(nodes))
     return [dtype] * len(nodes), dtype
 
 
@@ -164,7 +164,7 @@ _clipped = Elementwise(
 
 
 def _clip(x: Node, low: Node | None, high: Node | None) -> Node:
-    dtype = context.habit().common([node for node in (given("clip", x), low, high) if node is not None])
+    dtype = context.promotion().common([node for node in (given("clip", x), low, high) if node is not None])
     if dtype.is_complex:
         refuse_complex("clip", dtype)
     least, most = dtype.ends

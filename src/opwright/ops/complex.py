@@ -10,9 +10,9 @@ import math
 from collections.abc import Sequence
 
 from opwright.dtypes import DType
-from opwright.graph.elementwise import Elementwise, cast, from_parts, partwise, times_i
-from opwright.graph.node import Node
-from opwright.graph.reducer import State
+from opwright.ir.elementwise import Elementwise, cast, from_parts, partwise, times_i
+from opwright.ir.node import Node
+from opwright.ir.reducer import State
 from opwright.maths import analytic, pairs, scalar
 from opwright.maths.exact import is_beyond
 from opwright.maths.pairs import Pair

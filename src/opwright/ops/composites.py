@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opwright.dtypes import ALL, BOOL, FLOAT64, INTEGERS
-from opwright.graph import context, shapes
-from opwright.graph.elementwise import cast, from_parts, rounded, same
-from opwright.graph.node import Node, Pick
+from opwright.ir import context, shapes
+from opwright.ir.elementwise import cast, from_parts, rounded, same
+from opwright.ir.node import Node, Pick
 from opwright.maths import division, pairs, scalar
 from opwright.maths import log as logarithms
 from opwright.maths.scalar import Value, select
@@ -32,7 +32,7 @@ _LOG10_E, _LOG10_E_LOW = 0.4342944819032518, 1.098319650216765e-17  # the consta
 
 def as_floating(x: Node) -> Node:
     """x in the type that a function such as exp would give."""
-    return cast(x, context.habit().floating(x.dtype))
+    return cast(x, context.promotion().floating(x.dtype))
 
 
 def on_parts(function: Callable[[Node], Node], x: Node) -> Node:
@@ -192,7 +192,7 @@ def nan_to_num(x: Node, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) 
 
 def isclose(a: Node, b: Node, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Node:
     """|a - b| <= atol + rtol |b|. An infinity is close only to itself."""
-    b = b if b.dtype.is_inexact else rounded(b, context.habit().quotient(b.dtype))
+    b = b if b.dtype.is_inexact else rounded(b, context.promotion().quotient(b.dtype))
     close: Node = equal(a, b) | (isfinite(b) & (abs(a - b) <= atol + rtol * abs(b)))
     return close | (isnan(a) & isnan(b)) if equal_nan else close
 

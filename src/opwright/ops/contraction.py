@@ -9,15 +9,15 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from opwright.dispatch.entry import builtin, entry
 from opwright.dtypes import BOOL, FLOAT32
-from opwright.entry import builtin, entry
-from opwright.graph import context, shapes
-from opwright.graph.cotangents import Cotangent, unbroadcast
-from opwright.graph.differentiate import Rule, Tangents, derived, sum_of
-from opwright.graph.elementwise import cast
-from opwright.graph.external import destination, external
-from opwright.graph.node import OPS, Node, Pick, walk
-from opwright.graph.sizes import SMALL
+from opwright.ir import context, shapes
+from opwright.ir.cotangents import Cotangent, unbroadcast
+from opwright.ir.differentiate import Rule, Tangents, derived, sum_of
+from opwright.ir.elementwise import cast
+from opwright.ir.external import destination, external
+from opwright.ir.node import OPS, Node, Pick, walk
+from opwright.ir.sizes import SMALL
 from opwright.ops.define import Array
 from opwright.ops.reduction import total
 
@@ -106,7 +106,7 @@ def _contracted(op: str, operands: Sequence[tuple[Node, Labels]], kept: Labels) 
                 raise ValueError(f"{op}: the shapes {listed} do not match: {extents[label]} is not {extent}")
             extents[label] = extents.get(label, 1) if extent == 1 else extent
     order = list(dict.fromkeys([*kept, *extents]))
-    dtype = context.habit().common([node for node, _ in operands])
+    dtype = context.promotion().common([node for node, _ in operands])
     result = None
     for position, (node, labels) in enumerate(operands):
         picks = [Pick(0, None if n == 1 else order.index(label)) for label, n in zip(labels, node.shape, strict=True)]
@@ -120,7 +120,9 @@ def _contracted(op: str, operands: Sequence[tuple[Node, Labels]], kept: Labels) 
             product = cast(total(product, done) if hosted is None else hosted, dtype)
         result = product
     assert result is not None
-    return context.habit().promoted(shapes.reshape(result, result.shape[: len(kept)]), [node for node, _ in operands])
+    return context.promotion().promoted(
+        shapes.reshape(result, result.shape[: len(kept)]), [node for node, _ in operands]
+    )
 
 
 def _require_matching(op: str, a: Node, b: Node) -> None:

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from opwright import dtypes
+from opwright.dispatch.entry import Entry, builtin, entry
 from opwright.dtypes import BOOL, FLOAT64, INT64, DType
-from opwright.entry import Entry, builtin, entry
-from opwright.graph import context, shapes, traced
-from opwright.graph.context import Check
-from opwright.graph.differentiate import Rule, Tangents, derived
-from opwright.graph.elementwise import RangeError, cast, given, rounded
-from opwright.graph.node import Node, Pick, Shape
+from opwright.ir import context, shapes, traced
+from opwright.ir.context import Check
+from opwright.ir.differentiate import Rule, Tangents, derived
+from opwright.ir.elementwise import RangeError, cast, given, rounded
+from opwright.ir.node import Node, Pick, Shape
 from opwright.maths.scalar import Value
 from opwright.ops.arithmetic import where
 from opwright.ops.define import Array, helper
@@ -175,7 +175,7 @@ def _tiled(shape: Shape, dtype: DType, pieces: Sequence[tuple[Sequence[int], Nod
 def _joined(op: str, pieces: Sequence[Node], axis: Any) -> Node:
     if axis is None:
         pieces, axis = [shapes.reshape(piece, (piece.size,)) for piece in pieces], 0
-    at, dtype = shapes.checked_axis(op, axis, pieces[0].ndim), context.habit().common(pieces)
+    at, dtype = shapes.checked_axis(op, axis, pieces[0].ndim), context.promotion().common(pieces)
     placed, start, others = [], 0, shapes.reduced_shape(pieces[0].shape, [at])
     for position, piece in enumerate(pieces):
         if shapes.reduced_shape(piece.shape, [at]) != others or piece.ndim != len(others):
@@ -186,7 +186,7 @@ def _joined(op: str, pieces: Sequence[Node], axis: Any) -> Node:
         placed.append(([start if i == at else 0 for i in range(piece.ndim)], cast(piece, dtype, op)))
         start += piece.shape[at]
     shape = shapes.checked_shape(op, (*others[:at], start, *others[at + 1 :]))
-    return context.habit().promoted(_tiled(shape, dtype, placed), pieces)
+    return context.promotion().promoted(_tiled(shape, dtype, placed), pieces)
 
 
 def _listed(op: str, arrays: Any) -> Any:
@@ -218,7 +218,7 @@ def concatenate(
 
 def _interleaved(pieces: Sequence[Node]) -> Node:
     """A stack along the last axis. Placing one array at a time would store its elements one by one."""
-    dtype, shape, position = context.habit().common(pieces), pieces[0].shape, shapes.iota((len(pieces),), 0)
+    dtype, shape, position = context.promotion().common(pieces), pieces[0].shape, shapes.iota((len(pieces),), 0)
     result, *others = (shapes.reshape(cast(piece, dtype, "stack"), (*shape, 1)) for piece in pieces)
     for number, piece in enumerate(others, 1):
         result = where(equal(position, number), piece, result)
@@ -240,7 +240,7 @@ def _stack(*arguments: Any) -> Node:
     if different := [piece.shape for piece in pieces if piece.shape != shape]:
         raise ValueError(f"stack: the arrays must have one shape, but there are {shape} and {different[0]}")
     if 0 < at == len(shape) and 1 < len(pieces) <= _MOST_CHOSEN:
-        return context.habit().promoted(_interleaved(pieces), pieces)
+        return context.promotion().promoted(_interleaved(pieces), pieces)
     return _joined("stack", [shapes.reshape(piece, (*shape[:at], 1, *shape[at:])) for piece in pieces], at)
 
 

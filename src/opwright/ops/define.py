@@ -6,9 +6,9 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from opwright.entry import Entry, builtin
-from opwright.graph.elementwise import Elementwise, Partial, TypeRule, floating, given
-from opwright.graph.node import Node
+from opwright.dispatch.entry import Entry, builtin
+from opwright.ir.elementwise import Elementwise, Partial, TypeRule, floating, given
+from opwright.ir.node import Node
 from opwright.maths.scalar import Value
 
 Array: TypeAlias = Any  # of any supported library, or a traced value, a list or a number

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from opwright.entry import Entry, builtin
-from opwright.graph import context
-from opwright.graph.context import Check
-from opwright.graph.elementwise import Elementwise, as_node, cast, floating
-from opwright.graph.node import Node
-from opwright.graph.traced import Traced, unboxed
+from opwright.dispatch.entry import Entry, builtin
+from opwright.ir import context
+from opwright.ir.context import Check
+from opwright.ir.elementwise import Elementwise, as_node, cast, floating
+from opwright.ir.node import Node
+from opwright.ir.traced import Traced, unboxed
 from opwright.maths import exp as exponentials
 from opwright.maths import log as logarithms
 from opwright.maths import power, scalar

@@ -8,14 +8,15 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from opwright import dtypes, hosts, overrides
-from opwright.entry import Entry, builtin, entry
-from opwright.graph import shapes
-from opwright.graph.differentiate import Rule, Tangents, derived
-from opwright.graph.elementwise import cast, given, refuse_complex
-from opwright.graph.node import OPS, Node, Pick, Shape
-from opwright.graph.recording import OUT, require_kind
-from opwright.graph.traced import Traced
+from opwright import dtypes, interop
+from opwright.dispatch import overrides
+from opwright.dispatch.entry import Entry, builtin, entry
+from opwright.ir import shapes
+from opwright.ir.differentiate import Rule, Tangents, derived
+from opwright.ir.elementwise import cast, given, refuse_complex
+from opwright.ir.graph import OUT, require_kind
+from opwright.ir.node import OPS, Node, Pick, Shape
+from opwright.ir.traced import Traced
 from opwright.ops import indices as index_arrays
 from opwright.ops.arithmetic import gate
 from opwright.ops.define import Array
@@ -286,7 +287,7 @@ def _slice(op: str, x: Array, out: Array | None, accumulate: bool, *lists: Any) 
         key: Any = (*_slices(op, x.ndim, *lists), ...)
         return x[key]
     if out is None and not accumulate and hasattr(x, "ndim"):  # noqa: SIM102
-        if (view := hosts.sliced(x, _slices(op, x.ndim, *lists))) is not None:
+        if (view := interop.sliced(x, _slices(op, x.ndim, *lists))) is not None:
             return view
     call = _copied_slice.call
     return call((op, *lists), out, accumulate, x)

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from opwright.dtypes import BOOL, INT64, UINT64, DType
-from opwright.graph import context, shapes
-from opwright.graph.context import Check
-from opwright.graph.elementwise import TypeRule
-from opwright.graph.node import Node
+from opwright.ir import context, shapes
+from opwright.ir.context import Check
+from opwright.ir.elementwise import TypeRule
+from opwright.ir.node import Node
 from opwright.maths.scalar import Value, select
 from opwright.ops.define import helper
 

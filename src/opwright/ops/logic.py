@@ -5,18 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from opwright.dispatch.entry import Entry, builtin
 from opwright.dtypes import ALL, BOOL, FLOAT64, INT64, INTEGERS, UINT64, DType
-from opwright.entry import Entry, builtin
-from opwright.graph import context, shapes
-from opwright.graph.elementwise import Elementwise, cast, fits, given, rounded, same
-from opwright.graph.node import Node
+from opwright.ir import context, shapes
+from opwright.ir.elementwise import Elementwise, cast, fits, given, rounded, same
+from opwright.ir.node import Node
 from opwright.maths.scalar import Value, constant, select
 from opwright.ops.define import ELEMENTWISE, Array, Listing, binary, unary
 
 
 def _comparable(x: Node, y: Node) -> list[Node]:
     """A Python number as the array's type holds it; an integer beyond that type's range keeps its value."""
-    dtype = context.habit().common([x, y])
+    dtype = context.promotion().common([x, y])
 
     def prepared(node: Node) -> Node:
         if node.number is None:
@@ -31,7 +31,7 @@ def _comparable(x: Node, y: Node) -> list[Node]:
 
 def _comparing(op: str, nodes: Sequence[Node]) -> tuple[Sequence[DType], DType]:
     """No type holds both int64 and uint64, and float64 would round them."""
-    if all(node.dtype.is_integer for node in nodes) and context.habit().common(nodes).is_float:
+    if all(node.dtype.is_integer for node in nodes) and context.promotion().common(nodes).is_float:
         return [INT64 if node.dtype.kind == "signed" else UINT64 for node in nodes], BOOL
     return same(ALL, BOOL)(op, nodes)
 

@@ -10,13 +10,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, SupportsFloat
 
+from opwright.dispatch.entry import Entry, builtin
 from opwright.dtypes import BOOL, INT64, DType
-from opwright.entry import Entry, builtin
-from opwright.graph import shapes
-from opwright.graph.differentiate import Rule, Tangents, derived, stop_gradient, sum_of
-from opwright.graph.elementwise import cast, from_parts
-from opwright.graph.node import OPS, Node
-from opwright.graph.sizes import SMALL
+from opwright.ir import shapes
+from opwright.ir.differentiate import Rule, Tangents, derived, stop_gradient, sum_of
+from opwright.ir.elementwise import cast, from_parts
+from opwright.ir.node import OPS, Node
+from opwright.ir.sizes import SMALL
 from opwright.maths import exact, moments
 from opwright.ops import scaled_sums, wide_integers
 from opwright.ops.arithmetic import as_divisor, gate, imag, maximum, real, where

@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 
 from opwright.dtypes import INT64, DType
-from opwright.graph import shapes
-from opwright.graph.differentiate import Rule, derived, push_forward, with_tangent
-from opwright.graph.elementwise import cast
-from opwright.graph.node import OPS, Node, Pick
-from opwright.graph.sizes import SMALL
+from opwright.ir import shapes
+from opwright.ir.differentiate import Rule, derived, push_forward, with_tangent
+from opwright.ir.elementwise import cast
+from opwright.ir.node import OPS, Node, Pick
+from opwright.ir.sizes import SMALL
 from opwright.maths import scalar
 from opwright.maths.scalar import Value, copysign, select
 from opwright.ops import reducers

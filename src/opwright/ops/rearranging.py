@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from opwright.dtypes import BOOL
-from opwright.graph import context, shapes, traced, trees
-from opwright.graph.node import OPS, Node, Pick, Shape
-from opwright.graph.refusals import refuse
-from opwright.graph.traced import Traced, Variable
+from opwright.ir import context, shapes, traced, trees
+from opwright.ir.node import OPS, Node, Pick, Shape
+from opwright.ir.refusals import refuse
+from opwright.ir.traced import Traced, Variable
 from opwright.ops.indexing import with_trailing_axes
 from opwright.ops.indices import element_of, positions
 

@@ -9,10 +9,10 @@ from operator import itemgetter
 from typing import TypeVar
 
 from opwright.dtypes import ALL, FLOAT32, INT64, UINT8, DType
-from opwright.graph import shapes
-from opwright.graph.elementwise import Elementwise, same
-from opwright.graph.node import Node
-from opwright.graph.reducer import Monoid, Reducer, State, monoid
+from opwright.ir import shapes
+from opwright.ir.elementwise import Elementwise, same
+from opwright.ir.node import Node
+from opwright.ir.reducer import Monoid, Reducer, State, monoid
 from opwright.maths import combine, exp, scalar
 from opwright.maths.exact import is_beyond, two_sum
 from opwright.maths.scalar import Value, greater, lesser, rarely_each, select

@@ -8,15 +8,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from opwright import dtypes
+from opwright.dispatch.entry import Entry, builtin
 from opwright.dtypes import BOOL, INT32, INT64, DType
-from opwright.entry import Entry, builtin
-from opwright.graph import context, shapes
-from opwright.graph.cotangents import Cotangent, gathered
-from opwright.graph.differentiate import Rule, Tangents, derived, with_tangent
-from opwright.graph.elementwise import cast, from_parts, given, rounded
-from opwright.graph.node import Node
-from opwright.graph.reducer import Reducer
-from opwright.graph.sizes import SMALL
+from opwright.ir import context, shapes
+from opwright.ir.cotangents import Cotangent, gathered
+from opwright.ir.differentiate import Rule, Tangents, derived, with_tangent
+from opwright.ir.elementwise import cast, from_parts, given, rounded
+from opwright.ir.node import Node
+from opwright.ir.reducer import Reducer
+from opwright.ir.sizes import SMALL
 from opwright.ops import reducers
 from opwright.ops.arithmetic import gate, imag, real, where
 from opwright.ops.define import Array, like
@@ -110,11 +110,11 @@ def reduction(
 
 
 def total_type(dtype: DType) -> DType:
-    return context.habit().total(dtype)
+    return context.promotion().total(dtype)
 
 
 def quotient_type(dtype: DType) -> DType:
-    return context.habit().quotient(dtype)
+    return context.promotion().quotient(dtype)
 
 
 def real_quotient_type(dtype: DType) -> DType:

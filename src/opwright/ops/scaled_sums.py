@@ -11,9 +11,9 @@ import operator
 from collections.abc import Callable, Sequence
 
 from opwright.dtypes import INT64
-from opwright.graph import shapes
-from opwright.graph.node import Node
-from opwright.graph.reducer import Monoid, Reducer, State
+from opwright.ir import shapes
+from opwright.ir.node import Node
+from opwright.ir.reducer import Monoid, Reducer, State
 from opwright.maths import textbook
 from opwright.maths.exact import as_pair, is_beyond, power_below, power_reciprocal
 from opwright.maths.scalar import Value, fma, greater, rarely_each, select

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from opwright.dispatch.entry import Entry, builtin
 from opwright.dtypes import BOOL, INT64
-from opwright.entry import Entry, builtin
-from opwright.graph import shapes
-from opwright.graph.elementwise import cast, given
-from opwright.graph.node import Node
-from opwright.graph.refusals import refuse
+from opwright.ir import shapes
+from opwright.ir.elementwise import cast, given
+from opwright.ir.node import Node
+from opwright.ir.refusals import refuse
 from opwright.ops.define import Array
 
 

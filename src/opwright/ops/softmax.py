@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from opwright.dispatch.entry import Entry, builtin
 from opwright.dtypes import DType
-from opwright.entry import Entry, builtin
-from opwright.graph import context, shapes
-from opwright.graph.context import Check
-from opwright.graph.differentiate import Rule, Tangents, derived, with_tangent
-from opwright.graph.elementwise import cast, given, refuse_complex
-from opwright.graph.node import Node
+from opwright.ir import context, shapes
+from opwright.ir.context import Check
+from opwright.ir.differentiate import Rule, Tangents, derived, with_tangent
+from opwright.ir.elementwise import cast, given, refuse_complex
+from opwright.ir.node import Node
 from opwright.maths import exp, log
 from opwright.maths.scalar import Value, greater, select
 from opwright.ops import reducers
@@ -143,7 +143,7 @@ def _any_logsumexp(x: Node, b: Node | None, axis: Any, keepdims: Any, dtype: Any
     def body(x: Node, axes: Axes) -> Node:
         return _weighted(x, shapes.broadcast_to(cast(b, x.dtype), shape), axes)
 
-    both = shapes.broadcast_to(cast(x, context.habit().common([x, b])), shape)
+    both = shapes.broadcast_to(cast(x, context.promotion().common([x, b])), shape)
     return _of_reals("logsumexp", body, both, axis, keepdims, dtype)
 
 

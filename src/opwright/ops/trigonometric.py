@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from opwright.graph.elementwise import Elementwise, floating
-from opwright.graph.node import OPS
+from opwright.ir.elementwise import Elementwise, floating
+from opwright.ir.node import OPS
 from opwright.maths import exact, hyperbolic, inverse_trig, trig
 from opwright.maths.scalar import Value
 from opwright.ops.activation import sigmoid_slope

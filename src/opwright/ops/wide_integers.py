@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 
 from opwright.dtypes import INT64, DType, signed
-from opwright.graph import shapes
-from opwright.graph.elementwise import Elementwise, cast
-from opwright.graph.node import Node, Pick
+from opwright.ir import shapes
+from opwright.ir.elementwise import Elementwise, cast
+from opwright.ir.node import Node, Pick
 from opwright.maths.scalar import Value, copysign, select
 from opwright.ops import reducers
 from opwright.ops.define import helper

@@ -1,156 +1,15 @@
-"""Generates the function that Python calls: it finds the plan, allocates the results and runs the launches."""
+"""Generates the function that Python calls, which finds the plan for a call."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from opwright.backends.cpu.code import Cell, Code, Number, Word
-from opwright.backends.cpu.status import Status
+from opwright.backends.cpu.code import Cell, Code, Word
 from opwright.backends.cpu.vectors import I32, VOID
-from opwright.runtime import keys, objects, pool
-from opwright.runtime.objects import called, has_type, is_none, release, retained
-from opwright.runtime.words import MOST_TENSOR_ARGUMENTS, Argument, Array, Header, Library, Plan, Result, Slot, State
-
-_NUMPY_TRACE_DOMAIN = 389047  # `numpy.lib.tracemalloc_domain`
-
-
-def _new_array(code: Code) -> None:
-    """new_array(description, model, length, library, where its data's address goes): a reference, or 0."""
-    description, model, length, library, address = code.args
-    rank, shape = Cell(code, description[Array.RANK]), Cell(code, description + 8 * Array.SIZE)
-    strides, size = Cell(code, shape.value + rank.value * 8), Cell(code, description[Array.BYTES])
-    with code.when(rank.value < 0):
-        like = objects.Array(model)
-        rank.value, shape.value, strides.value, size.value = like.rank, like.shape, 0, size.value * length
-    with code.when(description[Array.RANK] > 0), code.when(shape.value[0] < 0):
-        counted = code.stack(16)  # it has two axes at most, and then a stride follows the first
-        counted[0], counted[1] = length, shape.value[1]
-        shape.value, size.value = counted, size.value * length
-    data, layout = Cell(code, 0), (rank.value, shape.value, strides.value)
-    # Even for the smallest array, the pool is quicker than NumPy's way to its own.
-    is_pooled = size.value >= code.select(library, pool.LARGE_BYTES, 1)
-    with code.when(is_pooled):
-        data.value = code.call("pool_allocate", 0, size.value)
-    with code.when(library):
-        with code.when(is_pooled & data.value.eq(0)):
-            code.give(code.call("PyErr_NoMemory"))
-        kind, address[0] = description[Array.DESCRIPTOR], data.value
-        code.give(code.call(library[Library.MAKE], library[Library.INTERFACE], kind, *layout, size.value, address, 0))
-    kind, descriptor = code.symbol("PyArray_Type"), retained(code, description[Array.DESCRIPTOR])
-    # If the pool has failed, so does NumPy, with its own message.
-    array = code.call("PyArray_NewFromDescr", kind, descriptor, *layout, data.value, 0, 0)
-    with code.when(array.eq(0), likely=False):
-        code.call("pool_release", 0, data.value, 0)
-        code.give(0)
-    fields = objects.Array(array)
-    address[0] = fields.data
-    with code.when(data.value):
-        fields.allocator_at[0] = retained(code, code.symbol("pool_handler")[0])
-        code.call("PyTraceMalloc_Track", _NUMPY_TRACE_DOMAIN, data.value, size.value, result=VOID)
-    flags = fields.flags & ~objects.WRITEABLE | description[Array.READ_ONLY].eq(0) * objects.WRITEABLE
-    fields.flags_at.store((flags | objects.OWNS_DATA).narrow(I32))
-    code.give(array)
-
-
-def _new_arrays(code: Code) -> None:
-    """new_arrays(plan, slots, model): 0 if one could not be made."""
-    plan, slots, model = code.args
-    description, addresses = Cell(code, plan + plan[Header.ARRAYS_AT] * 8), slots[Slot.NEW_ARRAYS]
-    with code.range(0, plan[Header.ARRAYS]) as position:
-        library, address = plan[Header.LIBRARY], addresses + position * 8
-        array = code.call("new_array", description.value, model, slots[Slot.LENGTH], library, address)
-        code.give_if(array.eq(0), 0)
-        addresses[plan[Header.ARRAYS] + position] = array
-        description.value += (code.max(description.value[Array.RANK], 0) * 2 + Array.SIZE) * 8
-    code.give(1)
-
-
-def _assemble(code: Code) -> None:
-    """assemble(steps, arguments, arrays): the call's result, or 0. The first word counts the steps."""
-    steps, arguments, arrays = code.args
-    stack, height = code.stack(steps[0] * 8), Cell(code, 0)
-    with code.filled_range(steps + 8, steps + 8 + steps[0] * 16, 16) as step:
-        kind, word, made = step[0], step[1], Cell(code, 0)
-        with code.when(kind <= Result.OBJECT):
-            listed = code.select(kind.eq(Result.ARRAY), arrays, arguments) + word * 8
-            made.value = retained(code, code.select(kind.eq(Result.OBJECT), step + 8, listed)[0])
-        with code.when(kind.eq(Result.TUPLE)):
-            made.value = code.call("PyTuple_New", word)
-            with code.when(made.value):
-                height.value -= word
-                code.call("memcpy", objects.tuple_items(made.value), stack + height.value * 8, word * 8)
-        with code.when(kind.eq(Result.CALL)):
-            height.value -= 1
-            made.value = code.call("PyObject_Call", word, stack[height.value], 0)
-            release(code, stack[height.value])
-        with code.when(made.value.eq(0)):
-            with code.range(0, height.value) as position:
-                release(code, stack[position])
-            code.give(0)
-        stack[height.value] = made.value
-        height.value += 1
-    code.give(stack[0])
-
-
-def _address(code: Code, arguments: Word, noted: Word, position: Number, library: Word, spare: Word) -> Word:
-    """Where an operand's elements are. A Python integer or bool is copied to `spare`."""
-    thing = arguments[position]
-    address = Cell(code, objects.float_data(thing))
-    with code.either(has_type(thing, "PyArray_Type"), likely=True) as (is_array, otherwise):
-        with is_array:
-            address.value = objects.Array(thing).data
-        with otherwise:
-            is_integer = has_type(thing, "PyLong_Type") | has_type(thing, "PyBool_Type")
-            with code.when(is_integer):
-                spare[0], address.value = keys.small_integer(code, thing)[0], spare
-            with code.when(library), code.when((is_integer | has_type(thing, "PyFloat_Type") | is_none(thing)).eq(0)):
-                with code.either(noted) as (is_noted, is_new):
-                    with is_noted:
-                        address.value = noted[position]
-                    with is_new:
-                        address.value = code.call(library[Library.FIND], library[Library.INTERFACE], thing)
-                code.give_if(address.value.eq(-1), 0)
-    return address.value
-
-
-def _execute(code: Code) -> None:
-    """execute(plan, arguments, count, flat model, the tensors' addresses if known): the call's result, or 0."""
-    holder, arguments, count, model, noted = code.args
-    words = objects.tuple_items(holder)[Plan.WORDS]
-    with code.when(has_type(words, "PyBytes_Type").eq(0)):
-        code.give(called(code, words, arguments, count))
-    plan = objects.bytes_data(words)
-    operands, wanted = count - Argument.SIZE, plan[Header.ARRAYS]
-    slots = code.stack((Slot.SIZE + operands * 2 + wanted * 2) * 8)
-    arrays = slots + (Slot.SIZE + operands + wanted) * 8
-    numbers = arrays + wanted * 8
-    slots[Slot.LENGTH] = model.ne(0)
-    with code.when(model), code.range(0, objects.Array(model).rank) as axis:
-        slots[Slot.LENGTH] *= objects.Array(model).shape[axis]
-    library = plan[Header.LIBRARY]
-    with code.when(is_none(arguments[Argument.OUT]).eq(0)):
-        slots[Slot.OUT] = _address(code, arguments, noted, Argument.OUT, library, numbers)
-    with code.range(0, operands) as position:
-        spare = numbers + position * 8
-        slots[Slot.SIZE + position] = _address(code, arguments, noted, Argument.SIZE + position, library, spare)
-
-    slots[Slot.NEW_ARRAYS] = arrays - wanted * 8
-    with code.range(0, wanted) as position:
-        arrays[position] = 0
-    is_ready, result = Cell(code, 1), Cell(code, 0)
-    with code.when(plan[Header.COUNTS].eq(0)):
-        is_ready.value = code.call("new_arrays", plan, slots, model)
-    with code.when(is_ready.value):
-        status = code.call("run_plan", plan, slots)
-        with code.when(status.eq(Status.DONE)):
-            steps = plan + plan[Header.RESULT_AT] * 8
-            code.give_if(wanted.eq(1) & steps[0].eq(1) & steps[1].eq(Result.ARRAY), arrays[0])
-            result.value = code.call("assemble", steps, arguments, arrays)
-        with code.when(status.eq(Status.FAILED_CHECK)):
-            result.value = called(code, objects.tuple_items(holder)[Plan.ON_FAILURE], arguments, count)
-    with code.range(0, wanted) as position:
-        release(code, arrays[position])
-    code.give(result.value)
+from opwright.runtime import keys, objects
+from opwright.runtime.objects import called, is_none, release, retained
+from opwright.runtime.state import State
+from opwright.runtime.words import MOST_TENSOR_ARGUMENTS, Library, Plan
 
 
 def _described(code: Code, model: Word) -> tuple[Word, Word, Word]:
@@ -176,7 +35,7 @@ def _dispatch(code: Code) -> None:
     items = objects.list_items(state)
     with code.when(is_none(items[State.GUARDS]).eq(0)), code.when(code.call("hold", items[State.GUARDS]).eq(0)):
         answer = called(code, items[State.ON_CHANGE], arguments, 0)
-        code.give_if(answer.eq(0), 0)
+        code.ret_if(answer.eq(0), 0)
         release(code, answer)
     model = Cell(code, 0)
     with code.when(items[State.IS_ELEMENTWISE].eq(code.symbol("_Py_TrueStruct"))):
@@ -194,7 +53,7 @@ def _dispatch(code: Code) -> None:
         with code.either(end) as (described, undescribed):
             with described:
                 spelled.value = code.call("PyBytes_FromStringAndSize", key, end - key)
-                code.give_if(spelled.value.eq(0), 0)
+                code.ret_if(spelled.value.eq(0), 0)
                 plan.value = code.call("PyDict_GetItem", items[State.PLANS], spelled.value)
             with undescribed:
                 spelled.value = retained(code, code.symbol("_Py_NoneStruct"))
@@ -205,27 +64,23 @@ def _dispatch(code: Code) -> None:
             code.call("memcpy", extended + 8, arguments, count * 8)
             result = called(code, items[State.ON_MISS], extended, count + 1)
             release(code, spelled.value)
-            code.give(result)
+            code.ret(result)
         release(code, spelled.value)
     retained(code, plan.value)  # another thread may evict it while the GIL is released
     with code.when(plan.value.ne(items[State.LATEST]), likely=False):
         code.call("PyList_SetItem", state, State.LATEST, retained(code, plan.value), result=I32)
     result = code.call("execute", plan.value, arguments, count, model.value, addresses)
     release(code, plan.value)
-    code.give(result)
+    code.ret(result)
 
 
 def _run(code: Code) -> None:
     """run(None, arguments, count): a METH_FASTCALL function whose first argument is the plan to run."""
     _, arguments, count = code.args
     model = code.call("flat_model", arguments + 8, count - 1)
-    code.give(code.call("execute", arguments[0], arguments + 8, count - 1, model, 0))
+    code.ret(code.call("execute", arguments[0], arguments + 8, count - 1, model, 0))
 
 
 def define(module: Any) -> None:
-    _new_array(Code(module, "new_array", 5))
-    _new_arrays(Code(module, "new_arrays", 3))
-    _assemble(Code(module, "assemble", 3))
-    _execute(Code(module, "execute", 5))
     _dispatch(Code(module, "dispatch", 3))
     _run(Code(module, "run", 3))

@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from opwright.backends.cpu.code import Cell, Code, Word
 from opwright.backends.cpu.vectors import I32, VOID
-from opwright.graph.shapes import MAX_RANK
+from opwright.ir.shapes import MAX_RANK
 from opwright.runtime import keys, objects
 from opwright.runtime.exchange import Probes
 from opwright.runtime.objects import called, release, retained
@@ -59,12 +59,12 @@ def _probe(code: Code) -> None:
     bits = Cell(code, 0)
     with code.range(0, objects.length(functions)) as position:
         answer = called(code, objects.tuple_items(functions)[position], arguments, count)
-        code.give_if(answer.eq(0), -1)
+        code.ret_if(answer.eq(0), -1)
         bits.value *= 2
         with code.when(answer.ne(code.symbol("_Py_FalseStruct"))):
             bits.value += code.call("PyObject_IsTrue", answer, result=I32).ne(0)
         release(code, answer)
-    code.give(bits.value)
+    code.ret(bits.value)
 
 
 def _describe_tensors(code: Code) -> None:
@@ -79,14 +79,14 @@ def _describe_tensors(code: Code) -> None:
         keys.Key(code, start),
     )
     interface, out, flagged = library[Library.INTERFACE], [Cell(code, 0) for _ in keys.Extent._fields], Cell(code, 0)
-    code.give_if(
+    code.ret_if(
         (count > MOST_TENSOR_ARGUMENTS) | objects.has_type(arguments[Argument.ACCUMULATE], "PyBool_Type").eq(0), 0
     )
     key.add(interface, code.call("probe", items[Probes.MODES], 0, 0), 0, arguments[Argument.ACCUMULATE])
-    code.give_if(start[1] < 0, 0)
+    code.ret_if(start[1] < 0, 0)
     with code.range(0, objects.length(items[Probes.SETTINGS])) as position:
         setting = called(code, objects.tuple_items(items[Probes.SETTINGS])[position], arguments, 0)
-        code.give_if(setting.eq(0), 0)
+        code.ret_if(setting.eq(0), 0)
         key.add(setting)
         release(code, setting)
     with code.range(Argument.OUT, count) as position:
@@ -94,14 +94,14 @@ def _describe_tensors(code: Code) -> None:
         is_tensor = thing[1].eq(items[Probes.CLASS]) | thing[1].eq(items[Probes.SUBCLASS])
         with code.either(is_tensor) as (described, other):
             with described:
-                code.give_if(code.call(interface[_Interface.DESCRIBE_OBJECT], thing, tensor, result=I32), 0)
+                code.ret_if(code.call(interface[_Interface.DESCRIBE_OBJECT], thing, tensor, result=I32), 0)
                 kind, first = tensor[_Tensor.RANK_AND_TYPE], tensor[_Tensor.DATA] + tensor[_Tensor.OFFSET]
                 rank, shape, strides = kind & 0xFFFFFFFF, tensor[_Tensor.SHAPE], tensor[_Tensor.STRIDES]
-                code.give_if((rank > MAX_RANK) | tensor[_Tensor.DATA].eq(0), 0)
+                code.ret_if((rank > MAX_RANK) | tensor[_Tensor.DATA].eq(0), 0)
                 is_unusual, size = (kind >> 32 & 255).eq(_COMPLEX) | is_out, _itemsize(tensor)
                 probes = items[code.select(is_unusual, Probes.MORE_FLAGS, Probes.FLAGS)]
                 flags = code.call("probe", probes, arguments + position * 8, 1)
-                code.give_if(flags < 0, 0)
+                code.ret_if(flags < 0, 0)
                 flagged.value, addresses[position] = flagged.value | flags, first
                 extent = keys.extent_of(code, first, size, rank, shape, strides, size)
                 for cell, word in zip(out, extent, strict=True):
@@ -114,9 +114,9 @@ def _describe_tensors(code: Code) -> None:
                 keys.describe_number(code, thing, key)
     with code.when(flagged.value):
         start[2] = code.call("probe", items[Probes.MORE_MODES], 0, 0)
-        code.give_if(start[2] < 0, 0)
+        code.ret_if(start[2] < 0, 0)
     end = key.cursor.value
-    code.give(code.call("describe_static", arguments[Argument.STATIC], end, end + 8 * keys.STATIC_WORDS))
+    code.ret(code.call("describe_static", arguments[Argument.STATIC], end, end + 8 * keys.STATIC_WORDS))
 
 
 def _key(code: Code) -> None:
@@ -126,21 +126,21 @@ def _key(code: Code) -> None:
     end = code.call("describe_tensors", _setting(code, 0), arguments, count, start, addresses)
     with code.when(end.eq(0)):
         code.call("PyErr_Clear", result=VOID)
-        code.give(retained(code, code.symbol("_Py_NoneStruct")))
-    code.give(code.call("PyBytes_FromStringAndSize", start, end - start))
+        code.ret(retained(code, code.symbol("_Py_NoneStruct")))
+    code.ret(code.call("PyBytes_FromStringAndSize", start, end - start))
 
 
 def _find_data(code: Code) -> None:
     """find_data(interface, tensor): the address of its first element, or -1 with an error set."""
     (interface, thing), tensor = code.args, code.stack(8 * _Tensor.SIZE)
-    code.give_if(code.call(interface[_Interface.DESCRIBE_OBJECT], thing, tensor, result=I32), -1)
-    code.give(tensor[_Tensor.DATA] + tensor[_Tensor.OFFSET])
+    code.ret_if(code.call(interface[_Interface.DESCRIBE_OBJECT], thing, tensor, result=I32), -1)
+    code.ret(tensor[_Tensor.DATA] + tensor[_Tensor.OFFSET])
 
 
 def _view(code: Code) -> None:
     """view(tensor): a NumPy array on its memory, which is the CPU's. It is bound to the interface and a descriptor."""
     tensor, strides = code.stack(8 * _Tensor.SIZE), code.stack(8 * MAX_RANK)
-    code.give_if(code.call(_setting(code, 0)[_Interface.DESCRIBE_OBJECT], code.args[1], tensor, result=I32), 0)
+    code.ret_if(code.call(_setting(code, 0)[_Interface.DESCRIBE_OBJECT], code.args[1], tensor, result=I32), 0)
     rank, itemsize = tensor[_Tensor.RANK_AND_TYPE] & 0xFFFFFFFF, _itemsize(tensor)
     with code.range(0, code.min(rank, MAX_RANK)) as axis:  # NumPy refuses more
         strides[axis] = tensor[_Tensor.STRIDES][axis] * itemsize
@@ -150,7 +150,7 @@ def _view(code: Code) -> None:
     array = code.call("PyArray_NewFromDescr", kind, descriptor, rank, tensor[_Tensor.SHAPE], strides, data, flags, 0)
     with code.when(array):
         code.call("PyArray_SetBaseObject", array, retained(code, code.args[1]), result=I32)
-    code.give(array)
+    code.ret(array)
 
 
 def _disown(code: Code, owner: Word, data: Word) -> None:
@@ -165,7 +165,7 @@ def _delete(code: Code) -> None:
         state = code.call("PyGILState_Ensure", result=I32)
         _disown(code, managed[_Managed.CONTEXT], managed[_Managed.TENSOR + _Tensor.DATA])
         code.call("PyGILState_Release", state, result=VOID)
-    code.give(code.call("free", managed, result=VOID))
+    code.ret(code.call("free", managed, result=VOID))
 
 
 def _make_tensor(code: Code) -> None:
@@ -179,7 +179,7 @@ def _make_tensor(code: Code) -> None:
     managed = code.call("malloc", header + is_joined * (size + _ALIGNMENT))
     with code.when(managed.eq(0)):
         _disown(code, owner, address[0])
-        code.give(code.call("PyErr_NoMemory"))
+        code.ret(code.call("PyErr_NoMemory"))
     data = address[0] = code.select(is_joined, managed + header + (_ALIGNMENT - 1) & -_ALIGNMENT, address[0])
     managed[_Managed.VERSION], managed[_Managed.FLAGS], managed[_Managed.CONTEXT] = _VERSION, 0, owner
     managed[_Managed.DELETER] = code.select(is_joined, code.symbol("free"), code.symbol("delete"))
@@ -190,8 +190,8 @@ def _make_tensor(code: Code) -> None:
     tensor[_Tensor.RANK_AND_TYPE] = rank | kind << 32
     with code.range(0, rank) as axis:
         shape[axis], strides[axis] = extents[axis], steps[axis] // _itemsize(tensor)
-    code.give_if(code.call(interface[_Interface.MAKE_OBJECT], managed, made, result=I32), 0)
-    code.give(made[0])
+    code.ret_if(code.call(interface[_Interface.MAKE_OBJECT], managed, made, result=I32), 0)
+    code.ret(made[0])
 
 
 def _wrap(code: Code) -> None:
@@ -199,7 +199,7 @@ def _wrap(code: Code) -> None:
     array, owner = objects.Array(code.args[1]), retained(code, code.args[1])
     layout, address = (array.rank, array.shape, array.strides), code.stack(8)
     address[0] = array.data
-    code.give(code.call("make_tensor", _setting(code, 0), _setting(code, 1), *layout, 0, address, owner))
+    code.ret(code.call("make_tensor", _setting(code, 0), _setting(code, 1), *layout, 0, address, owner))
 
 
 def module() -> Any:

@@ -11,9 +11,9 @@ from opwright.backends.cpu import launches, loading, tiling
 from opwright.backends.cpu.arguments import Sum, TileVariable, Variable
 from opwright.backends.cpu.launches import Launches
 from opwright.backends.cpu.tiling import Cut
-from opwright.graph.recording import Apply, Operand, Output
-from opwright.kernels.job import Job
-from opwright.kernels.nest import Buffer
+from opwright.compiler.nest import Buffer
+from opwright.compiler.pipeline import Lowered
+from opwright.ir.graph import Apply, Operand, Output
 from opwright.runtime.words import STACK_ARENA_BYTES, TILE_VARIABLES, Argument, Header, Launch, Result, Slot
 
 _NAMED = {"arena": Slot.ARENA, "length": Slot.LENGTH, "scratch": ~0}
@@ -94,7 +94,7 @@ def _lone_length(work: Launches, flat_length: int | None) -> int:
 
 def encode(
     work: Launches,
-    job: Job,
+    lowered: Lowered,
     captured: Sequence[int],
     form: Any,
     threads: int,
@@ -102,7 +102,7 @@ def encode(
     exchange: Any,
 ) -> bytes:
     """The words refer to objects in `form` and to code in `work`, which must be kept alive with them."""
-    words, arrays = [0] * Header.SIZE, job.arrays
+    words, arrays = [0] * Header.SIZE, lowered.arrays
     busiest = threads if flat_length else min(threads, max([step.tiling.blocks for step in work.steps], default=1))
     words[Header.ARENA_BYTES] = min(work.arena_bytes + busiest * work.scratch_bytes, 1 << 62)
     words[Header.SCRATCH_AT], words[Header.SCRATCH_BYTES] = work.arena_bytes, work.scratch_bytes
@@ -116,7 +116,7 @@ def encode(
         words[Header.NANOSECONDS] = int(min(time, 1 << 60))
     words[Header.LONE_LENGTH] = _lone_length(work, flat_length)
     for step in work.steps:
-        words += _launch(step, job.inputs - len(captured), captured, flat_length)
+        words += _launch(step, lowered.inputs - len(captured), captured, flat_length)
     words[Header.ARRAYS_AT] = len(words)
     for output, buffer in arrays.items():
         layout: Sequence[int] = (*buffer.shape, *(buffer.strides or ()))

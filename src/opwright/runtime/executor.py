@@ -55,12 +55,12 @@ def _poll_signals(code: Code) -> None:
     with code.when((job[_Job.UNTIL_POLL] < 0) & job[_Job.THREAD_STATE].ne(0) & job[_Job.STATUS].eq(Status.DONE)):
         job[_Job.UNTIL_POLL] = _POLL_NS
         # Only the main thread handles signals. Another could be ended here, at exit, while workers use its stack.
-        code.give_if(workers.is_main_thread(code).eq(0), 0)
+        code.ret_if(workers.is_main_thread(code).eq(0), 0)
         code.call("PyEval_RestoreThread", job[_Job.THREAD_STATE], result=VOID)
         with code.when(code.call("PyErr_CheckSignals", result=I32)):
             (job + 8 * _Job.STATUS).atomic("max", Status.RAISED)
         code.call("PyEval_SaveThread")
-    code.give(0)
+    code.ret(0)
 
 
 def _run_calls(code: Code, launch: Word, slots: Word, variables: Word, arguments: Word) -> Word:
@@ -117,7 +117,7 @@ def _run_block(code: Code) -> None:
             tile[_STEP] = code.select(carry.value, 0, step)
         status = (job + 8 * _Job.STATUS).atomic_load()
         leave_if(carry.value | status)
-    code.give(status)
+    code.ret(status)
 
 
 def _allocate_counted(code: Code, job: Word, plan: Word, slots: Word) -> None:
@@ -166,7 +166,7 @@ def _run_lone_tile(code: Code, plan: Word, slots: Word) -> None:
     tile[_SIZE] = _extent(code, _cut(launch, code.word(0)), slots)  # unused if there is no cut
     with default_float_mode(code):
         status = _run_calls(code, launch, slots, variables, arguments)
-    code.give(code.select(status.eq(Status.FAILED_CHECK), Status.FAILED_CHECK, Status.DONE))
+    code.ret(code.select(status.eq(Status.FAILED_CHECK), Status.FAILED_CHECK, Status.DONE))
 
 
 def _run_plan(code: Code) -> None:
@@ -180,7 +180,7 @@ def _run_plan(code: Code) -> None:
         slots[Slot.ARENA] = code.call("pool_allocate", 0, plan[Header.ARENA_BYTES])
         with code.when(slots[Slot.ARENA].eq(0)):
             code.call("PyErr_NoMemory")
-            code.give(Status.RAISED)
+            code.ret(Status.RAISED)
     job[_Job.SLOTS], job[_Job.PLAN], job[_Job.UNTIL_POLL] = slots, plan, _POLL_NS
     job[_Job.STATUS] = job[_Job.THREAD_STATE] = 0
     time = plan[Header.NANOSECONDS] + (slots[Slot.LENGTH] * plan[Header.PICOSECONDS_EACH] >> 10)
@@ -192,7 +192,7 @@ def _run_plan(code: Code) -> None:
         code.call("PyEval_RestoreThread", job[_Job.THREAD_STATE], result=VOID)
     with code.when(pooled):
         code.call("pool_release", 0, slots[Slot.ARENA], 0)
-    code.give(job[_Job.STATUS])
+    code.ret(job[_Job.STATUS])
 
 
 def define(module: Any) -> None:

@@ -64,11 +64,11 @@ def _hold(code: Code) -> None:
                     with code.when(holder[DICTIONARY_VERSION].eq(expected), likely=True):
                         cursor.value += detail * 32
                 else:
-                    code.give_if(_found(code, guard, holder, detail, expected).ne(expected), 0)
-    code.give(1)
+                    code.ret_if(_found(code, guard, holder, detail, expected).ne(expected), 0)
+    code.ret(1)
 
 
 def define(module: Any) -> None:
     _hold(Code(module, "hold", 1))
     code = Code(module, "guards_hold", 3)  # a METH_FASTCALL function that is bound to guards
-    code.give(code.call("PyBool_FromLong", code.call("hold", code.args[0])))
+    code.ret(code.call("PyBool_FromLong", code.call("hold", code.args[0])))

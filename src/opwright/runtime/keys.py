@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from opwright.backends.cpu import vectors
 from opwright.backends.cpu.code import Cell, Code, Number, Word
 from opwright.backends.cpu.vectors import I1, I32, I64
-from opwright.graph.shapes import MAX_RANK
+from opwright.ir.shapes import MAX_RANK
 from opwright.runtime import objects
 from opwright.runtime.objects import Array, has_type, is_none
 from opwright.runtime.words import KEY_IS_FLAT, MOST_TENSOR_ARGUMENTS, Argument
@@ -40,7 +40,7 @@ def small_integer(code: Code, thing: Word) -> tuple[Word, Word]:
 def describe_static(code: Code) -> None:
     """describe_static(object, cursor, end): the new cursor, or 0. Other objects count by their identity."""
     thing, start, end = code.args
-    code.give_if(start + 16 > end, 0)
+    code.ret_if(start + 16 > end, 0)
     key = Key(code, start)
     is_tuple = has_type(thing, "PyTuple_Type")
     with code.when(is_tuple | has_type(thing, "PyList_Type")):
@@ -50,17 +50,17 @@ def describe_static(code: Code) -> None:
             items.value = objects.list_items(thing)
         with code.range(0, objects.length(thing)) as position:
             key.cursor.value = code.call("describe_static", items.value[position], key.cursor.value, end)
-            code.give_if(key.cursor.value.eq(0), 0)
-        code.give(key.cursor.value)
+            code.ret_if(key.cursor.value.eq(0), 0)
+        code.ret(key.cursor.value)
     with code.when(has_type(thing, "PyLong_Type")):
         value, overflow = small_integer(code, thing)
         key.add(_INT, value)
-        code.give(code.select(overflow, 0, key.cursor.value))
+        code.ret(code.select(overflow, 0, key.cursor.value))
     with code.when(has_type(thing, "PyFloat_Type")):
         key.add(_FLOAT, objects.float_data(thing)[0])
-        code.give(key.cursor.value)
+        code.ret(key.cursor.value)
     key.add(thing)  # a multiple of 8, unlike the tags
-    code.give(key.cursor.value)
+    code.ret(key.cursor.value)
 
 
 class Extent(NamedTuple):
@@ -88,7 +88,7 @@ def relation(code: Code, a: Extent, b: Extent) -> Word:
 def _overlap(code: Code) -> None:
     """overlap(array, array): their `relation`."""
     extents = [extent_of(code, x.data, x.itemsize, x.rank, x.shape, x.strides, 1) for x in map(Array, code.args)]
-    code.give(relation(code, *extents))
+    code.ret(relation(code, *extents))
 
 
 def _flat_model(code: Code) -> None:
@@ -103,13 +103,13 @@ def _flat_model(code: Code) -> None:
         with code.when(has_type(thing, "PyArray_Type")):
             array, is_out = Array(thing), turn.eq(count - Argument.OUT)
             with code.when(array.rank | is_out):
-                code.give_if((array.flags & objects.C_CONTIGUOUS).eq(0) | (is_out & model.value.eq(0)), 0)
+                code.ret_if((array.flags & objects.C_CONTIGUOUS).eq(0) | (is_out & model.value.eq(0)), 0)
                 model.value = code.select(model.value, model.value, thing)
                 other = Array(model.value)
-                code.give_if(other.rank.ne(array.rank), 0)
+                code.ret_if(other.rank.ne(array.rank), 0)
                 with code.range(0, array.rank) as axis:
-                    code.give_if(array.shape[axis].ne(other.shape[axis]) | array.shape[axis].eq(0), 0)
-    code.give(model.value)
+                    code.ret_if(array.shape[axis].ne(other.shape[axis]) | array.shape[axis].eq(0), 0)
+    code.ret(model.value)
 
 
 def room_for_key(code: Code, arguments: Word, count: Word) -> Word:
@@ -127,14 +127,14 @@ def describe_number(code: Code, thing: Word, key: Key) -> None:
     with code.either(has_type(thing, "PyLong_Type")) as (integer, other):
         with integer:
             value, overflow = small_integer(code, thing)
-            code.give_if(overflow, 0)
+            code.ret_if(overflow, 0)
             magnitude = (value ^ (value >> 63)).register
             spare_bits = Word(code, vectors.call(code.builder, "llvm.ctlz.i64", I64, magnitude, I1(0)))
             key.add(_INT, spare_bits * 2 + (value < 0))
         with other:
             tag = is_none(thing) * _NONE + has_type(thing, "PyBool_Type") * _BOOL
             tag += has_type(thing, "PyFloat_Type") * _FLOAT
-            code.give_if(tag.eq(0), 0)
+            code.ret_if(tag.eq(0), 0)
             key.add(code.select(thing.eq(code.symbol("_Py_TrueStruct")), _TRUE, tag))
 
 
@@ -142,8 +142,8 @@ def _describe(code: Code) -> None:
     """describe(arguments, count, flat, key): where the key ends, or 0 if Python must look at the call."""
     arguments, count, flat, start = code.args
     out = arguments[Argument.OUT]
-    code.give_if((is_none(out) | has_type(out, "PyArray_Type")).eq(0), 0)
-    code.give_if(has_type(arguments[Argument.ACCUMULATE], "PyBool_Type").eq(0), 0)
+    code.ret_if((is_none(out) | has_type(out, "PyArray_Type")).eq(0), 0)
+    code.ret_if(has_type(arguments[Argument.ACCUMULATE], "PyBool_Type").eq(0), 0)
     key = Key(code, start)
     key.add(flat.ne(0) * KEY_IS_FLAT, arguments[Argument.ACCUMULATE])
     with code.filled_range(Argument.OUT, count) as position:
@@ -162,8 +162,8 @@ def _describe(code: Code) -> None:
     key.add(0)
     cursor, static = key.cursor.value, arguments[Argument.STATIC]
     with code.when(has_type(static, "PyTuple_Type"), likely=True):
-        code.give_if(objects.length(static).eq(0), cursor)
-    code.give(code.call("describe_static", static, cursor, cursor + 8 * (STATIC_WORDS - 1)))
+        code.ret_if(objects.length(static).eq(0), cursor)
+    code.ret(code.call("describe_static", static, cursor, cursor + 8 * (STATIC_WORDS - 1)))
 
 
 def define(module: Any) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 
 from opwright.backends.cpu import jit, launches, loading
 from opwright.backends.cpu.target import host_target
-from opwright.kernels.job import Job
-from opwright.kernels.nest import Buffer
-from opwright.kernels.printer import spell_nest
+from opwright.compiler.nest import Buffer
+from opwright.compiler.pipeline import Lowered
+from opwright.compiler.printer import spell_nest
 from opwright.runtime import threads
 from opwright.runtime.encode import encode
 from opwright.runtime.native import runtime
@@ -19,17 +19,17 @@ from opwright.runtime.native import runtime
 class CpuPlan:
     def __init__(
         self,
-        job: Job,
+        lowered: Lowered,
         form: Any,
         on_failure: Callable[..., Any],
         captured: Sequence[Any],
         flat_length: int | None,
         exchange: Any = None,  # if the operands and the results are another library's tensors
     ) -> None:
-        self._job, self._on_failure, self._threads = job, on_failure, threads.count()
-        self._work = launches.launches(job.nests, self._threads, flat_length)
+        self._lowered, self._on_failure, self._threads = lowered, on_failure, threads.count()
+        self._work = launches.launches(lowered.nests, self._threads, flat_length)
         addresses = [array.ctypes.data for array in captured]
-        self._words = encode(self._work, job, addresses, form, self._threads, flat_length, exchange)
+        self._words = encode(self._work, lowered, addresses, form, self._threads, flat_length, exchange)
         libraries = [call.library for step in self._work.steps for call in step.calls]
         self._kept_alive = (form, captured, libraries + self._work.spares)
         self.direct = functools.partial(runtime().run, self.holder(b""))  # a call without any Python
@@ -43,7 +43,7 @@ class CpuPlan:
 
     def explain(self, code: bool) -> str:
         target, work = host_target(), self._work
-        results = sum(buffer.nbytes for buffer in self._job.arrays.values())
+        results = sum(buffer.nbytes for buffer in self._lowered.arrays.values())
         lines = [
             f"backend: cpu ({target.name}), {self._threads} threads",
             f"kernels: {len(work.steps)}",

@@ -56,7 +56,7 @@ def _empty(code: Code) -> None:
     """pool_empty()"""
     for name in ("small_shelf", "large_shelf"):
         _free_oldest(code, code.symbol(name), 0, 1)
-    code.give(0)
+    code.ret(0)
 
 
 def _allocate(code: Code) -> None:
@@ -67,41 +67,41 @@ def _allocate(code: Code) -> None:
         position = shelf[_COUNT] - 1 - age
         spare = shelf[_IDLE + position][_CAPACITY] - size
         with code.when(spare.below((size >> 2) + 1)):
-            code.give(_take(code, shelf, position))
+            code.ret(_take(code, shelf, position))
     period = code.select(size < LARGE_BYTES, LINE, _PAGE)
     allocation = Cell(code, code.call("malloc", size + period + 16))
     with code.when(allocation.value.eq(0)):
         code.call("pool_empty")
         allocation.value = code.call("malloc", size + period + 16)
-        code.give_if(allocation.value.eq(0), 0)
+        code.ret_if(allocation.value.eq(0), 0)
     buffer = ((allocation.value + 16 - _OFFSET_IN_PAGE + period - 1) & period * -1) + _OFFSET_IN_PAGE
     buffer[_ALLOCATION], buffer[_CAPACITY] = allocation.value, size
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with code.when(size >= _HUGE_PAGE_BYTES):
             code.call("madvise", buffer & -mmap.PAGESIZE, size, mmap.MADV_HUGEPAGE, result=I32)
-    code.give(buffer)
+    code.ret(buffer)
 
 
 def _release(code: Code) -> None:
     """pool_release(context, address, bytes)"""
     buffer = code.args[1]
-    code.give_if(buffer.eq(0), 0)
+    code.ret_if(buffer.eq(0), 0)
     with code.when(buffer[_CAPACITY] > MOST_BYTES):
-        code.give(code.call("free", buffer[_ALLOCATION], result=VOID))
+        code.ret(code.call("free", buffer[_ALLOCATION], result=VOID))
     shelf = _shelf(code, buffer[_CAPACITY])
     shelf[_IDLE + shelf[_COUNT]] = buffer
     shelf[_COUNT] += 1
     shelf[_TOTAL] += buffer[_CAPACITY]
     _free_oldest(code, shelf, MOST_BYTES, code.select(buffer[_CAPACITY] < LARGE_BYTES, _MOST_SMALL, _MOST_LARGE))
-    code.give(0)
+    code.ret(0)
 
 
 def _allocate_zeros(code: Code) -> None:
     """pool_allocate_zeros(context, count, bytes each)"""
     size = code.args[1] * code.args[2]
     buffer = code.call("pool_allocate", 0, size)
-    code.give_if(buffer.eq(0), 0)
-    code.give(code.call("memset", buffer, 0, size))
+    code.ret_if(buffer.eq(0), 0)
+    code.ret(code.call("memset", buffer, 0, size))
 
 
 def _resize(code: Code) -> None:
@@ -111,7 +111,7 @@ def _resize(code: Code) -> None:
     with code.when(new.ne(0) & old.ne(0)):
         code.call("memcpy", new, old, code.min(size, old[_CAPACITY]))
         code.call("pool_release", 0, old, 0)
-    code.give(new)
+    code.ret(new)
 
 
 def define(module: Any) -> None:

@@ -94,8 +94,8 @@ def _work(code: Code) -> None:
             leave_if(_field(owner, _Member.NEXT_BLOCK).atomic_load() >= owner[_Member.END_BLOCK])
             block = _field(owner, _Member.NEXT_BLOCK).atomic("add", 1)
             leave_if(block >= owner[_Member.END_BLOCK])
-            code.give_if(code.call("run_block", job, block, thread), 0)
-    code.give(0)
+            code.ret_if(code.call("run_block", job, block, thread), 0)
+    code.ret(0)
 
 
 def _worker(code: Code) -> None:
@@ -127,7 +127,7 @@ def _worker(code: Code) -> None:
                 must_wait.value = asleep.atomic("xchg", 0).eq(0)
             with code.when(must_wait.value):
                 code.call("PyThread_acquire_lock", me[_Member.LOCK], 1, result=I32)
-    code.give(0)
+    code.ret(0)
 
 
 def _start_workers(code: Code, threads: Word) -> None:
@@ -169,7 +169,7 @@ def _wake(code: Code) -> None:
         with code.when(cpu.ne(member[_Member.AVOIDED_CPU])):
             member[_Member.AVOIDED_CPU] = cpu
             _keep_off(code, member[_Member.THREAD], cpu, for_good=True)
-    code.give(code.call("PyThread_release_lock", member[_Member.LOCK], result=VOID))
+    code.ret(code.call("PyThread_release_lock", member[_Member.LOCK], result=VOID))
 
 
 def _wake_sleepers(code: Code, threads: Word, nanoseconds: Word) -> None:
@@ -204,7 +204,7 @@ def _guest(code: Code) -> None:
     with code.when(thread.eq(0)), code.loop() as leave_if:
         leave_if(arrived.atomic_load() >= code.call(library[Library.TEAM], result=I32))
         _spin(code, spins)
-    code.give(0)
+    code.ret(0)
 
 
 def _borrow(code: Code, library: Word, threads: Word, nanoseconds: Word) -> None:
@@ -216,7 +216,7 @@ def _borrow(code: Code, library: Word, threads: Word, nanoseconds: Word) -> None
                 # The team keeps its size, since OpenMP would end and start threads to change it.
                 code.call(library[Library.PARALLEL], code.symbol("guest"), library, 0, 0, result=VOID)
                 _field(code.symbol("crew"), _Crew.BUSY).atomic("xchg", 0)
-                code.give(1)
+                code.ret(1)
 
 
 def _share(code: Code) -> None:
@@ -224,7 +224,7 @@ def _share(code: Code) -> None:
     job, blocks, threads, nanoseconds, library = code.args
     crew = code.symbol("crew")
     gate = _field(crew, _Crew.GATE)
-    code.give_if(_field(crew, _Crew.BUSY).atomic("xchg", 1), 0)
+    code.ret_if(_field(crew, _Crew.BUSY).atomic("xchg", 1), 0)
     with code.filled_range(0, threads) as thread:
         _member(code, thread)[_Member.NEXT_BLOCK] = blocks * thread // threads
         _member(code, thread)[_Member.END_BLOCK] = blocks * (thread + 1) // threads
@@ -241,14 +241,14 @@ def _share(code: Code) -> None:
         _spin(code, spins)
         code.call("poll_signals", job, _SPIN_NS // _SPINS)
     _field(crew, _Crew.BUSY).atomic("xchg", 0)
-    code.give(1)
+    code.ret(1)
 
 
 def _start_afresh(code: Code) -> None:
     """start_afresh(main thread): a new process has no workers, even if it is a fork of one that had."""
     code.call("memset", code.symbol("crew"), 0, 8 * (_Crew.SIZE + MOST_THREADS * _LINE_PAIR))
     code.symbol("crew")[_Crew.MAIN_THREAD] = code.args[0]
-    code.give(0)
+    code.ret(0)
 
 
 def define(module: Any) -> None:

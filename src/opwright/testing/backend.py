@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from opwright.hosts.foreign import FallbackWarning
+from opwright.interop.foreign import FallbackWarning
 from opwright.placement import host_for
 
 

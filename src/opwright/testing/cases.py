@@ -10,13 +10,13 @@ import numpy as np
 
 from opwright import dtypes
 from opwright.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, UINT64, DType
-from opwright.graph.elementwise import floating
-from opwright.graph.node import OPS
-from opwright.hosts.foreign import ForeignHost
+from opwright.interop.foreign import ForeignHost
+from opwright.ir.elementwise import floating
+from opwright.ir.node import OPS
 from opwright.ops.define import ELEMENTWISE
 from opwright.ops.reduction import REDUCTIONS
 from opwright.placement import to_numpy
-from opwright.registry import kernel, supported_types
+from opwright.registry.named import kernel, supported_types
 from opwright.testing.accuracy import sample, ulp_error
 from opwright.testing.operators import check_op
 from opwright.transforms.op import op

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from opwright import dtypes
-from opwright.graph import trees
-from opwright.hosts.host import Host
+from opwright.interop.host import Host
+from opwright.ir import trees
 from opwright.placement import host_for, to_numpy
 from opwright.transforms.pullback import vjp
 from opwright.transforms.record import array_parameters, record_of

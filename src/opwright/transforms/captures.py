@@ -24,8 +24,8 @@ from typing import Any
 
 import numpy as np
 
-from opwright.concrete import SMALL_BYTES
-from opwright.entry import is_immutable
+from opwright.dispatch.concrete import SMALL_BYTES
+from opwright.dispatch.entry import is_immutable
 from opwright.frontend.noticing import is_noticed, noticing_output
 from opwright.frontend.purity import is_library_constant, is_pure, is_pure_attribute, package_of
 from opwright.frontend.reach import ATOMS, is_installed

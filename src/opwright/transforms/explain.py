@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from opwright import hosts
-from opwright.request import Request, is_bare
+from opwright import interop
+from opwright.dispatch.call import BoundCall, is_bare
 from opwright.transforms.function import bound_positionally, call_on_nodes, unpacked
 from opwright.transforms.record import array_parameters, name_of, record_of
 
@@ -17,8 +17,8 @@ def explain(f: Callable[..., Any], *args: Any, code: bool = False, **attributes:
     name = record.entry.name if record and record.entry else name_of(f)
     arguments, named = bound_positionally(f, args, attributes)
     operands, layout = unpacked(arguments, array_parameters(f))
-    host = hosts.host_of(name, operands)
+    host = interop.host_of(name, operands)
     plain = [o if is_bare(o) else host.adopt(name, o) for o in operands]
-    request = Request(name, host, None, False, plain)
-    recording = request.record(lambda *nodes: call_on_nodes(f, nodes, layout, tuple(named.items())))
-    return f"{name}\n{request.plan(recording, recording.form, True).explain(code)}"
+    call = BoundCall(name, host, None, False, plain)
+    graph = call.record(lambda *nodes: call_on_nodes(f, nodes, layout, tuple(named.items())))
+    return f"{name}\n{call.plan(graph, graph.form, True).explain(code)}"

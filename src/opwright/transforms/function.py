@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opwright.entry import Entry, Kept
+from opwright.dispatch.call import is_bare
+from opwright.dispatch.entry import Entry, Kept
 from opwright.frontend.calling import call_traced, require_unchanged
 from opwright.frontend.escapes import Snapshot, containers_in
 from opwright.frontend.operands import Kind, is_operand, kind_of, require_plain
-from opwright.graph import context, trees
-from opwright.graph.differentiate import original
-from opwright.graph.external import destination
-from opwright.graph.node import Node
-from opwright.request import is_bare
-from opwright.runtime.words import State
+from opwright.ir import context, trees
+from opwright.ir.differentiate import original
+from opwright.ir.external import destination
+from opwright.ir.node import Node
+from opwright.runtime.state import State
 from opwright.transforms.captures import Captures
 from opwright.transforms.record import array_parameters
 

@@ -6,13 +6,13 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from opwright.dynamo import outside_graphs
-from opwright.entry import Entry, builtin
+from opwright.dispatch.call import NUMBERS
+from opwright.dispatch.entry import Entry, builtin
 from opwright.frontend.calling import call_traced
-from opwright.graph import context, differentiate, shapes, trees
-from opwright.graph.elementwise import as_node, cast
-from opwright.graph.node import Node
-from opwright.request import NUMBERS
+from opwright.interop.dynamo import outside_graphs
+from opwright.ir import context, differentiate, shapes, trees
+from opwright.ir.elementwise import as_node, cast
+from opwright.ir.node import Node
 from opwright.transforms.function import Attributes, FunctionEntry, Layout, Transform, packed
 from opwright.transforms.op import callable_for
 from opwright.transforms.record import array_parameters, name_of, record_of
@@ -43,8 +43,8 @@ def is_floating(leaf: Any) -> bool:
 
 def gradients_of(outputs: Sequence[Node], cotangents: Sequence[Node], variables: Sequence[Node]) -> list[Node]:
     """Each has the type of its variable, and so is weak if that is."""
-    habit, gradients = context.habit(), differentiate.pull_back(outputs, cotangents, variables)
-    return [habit.with_weakness(g, habit.is_weak(x)) for x, g in zip(variables, gradients, strict=True)]
+    promotion, gradients = context.promotion(), differentiate.pull_back(outputs, cotangents, variables)
+    return [promotion.with_weakness(g, promotion.is_weak(x)) for x, g in zip(variables, gradients, strict=True)]
 
 
 def _variable(op: str, position: int, leaf: Any) -> Node | None:

@@ -6,14 +6,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opwright.dynamo import outside_graphs
+from opwright.dispatch.call import NUMBERS
 from opwright.frontend.calling import call_traced
-from opwright.graph import differentiate, shapes, trees
-from opwright.graph.batching import Batch
-from opwright.graph.elementwise import as_node, cast
-from opwright.graph.node import OPS, Node
+from opwright.interop.dynamo import outside_graphs
+from opwright.ir import differentiate, shapes, trees
+from opwright.ir.batching import Batch
+from opwright.ir.elementwise import as_node, cast
+from opwright.ir.node import OPS, Node
 from opwright.ops.rearranging import moveaxis
-from opwright.request import NUMBERS
 from opwright.transforms.function import Attributes, Layout, packed
 from opwright.transforms.gradients import checked_argnums, is_floating, transformed, with_variables
 

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opwright import overrides
+from opwright.dispatch import overrides
 from opwright.transforms.function import FunctionEntry, Layout, Transform, unpacked
 
 _LONGEST_LIST = 256

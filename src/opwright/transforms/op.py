@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, Protocol
 
-from opwright import dynamo
 from opwright.dtypes import FLOAT32
 from opwright.frontend.calling import call_traced, require_no_traced
-from opwright.graph import shapes, traced, trees
-from opwright.graph.differentiate import Rule, Tangents, alias, derived, differentiable_args
-from opwright.graph.node import Node, walk
+from opwright.interop import dynamo
+from opwright.ir import shapes, traced, trees
+from opwright.ir.differentiate import Rule, Tangents, alias, derived, differentiable_args
+from opwright.ir.node import Node, walk
 from opwright.ops.define import like
 from opwright.transforms.function import Attributes, FunctionEntry, Layout, call_on_nodes, packed
 from opwright.transforms.methods import OpEntry
@@ -190,7 +190,7 @@ def fused(function: Callable[..., Any], arrays: int | None, rules: dict[str, Any
                 raise TypeError(f"{name}.{direction}: it decorates a function, but got {type(rule).__name__}")
             rules[direction] = rule
             public.opwright.sources = (function, *rules.values())  # whatever has traced this op watches it
-            public.opwright.entry.set_rules(*rules.values())
+            public.opwright.dispatch.entry.set_rules(*rules.values())
             return rule
 
         return define

@@ -7,14 +7,14 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from opwright.dynamo import outside_graphs
-from opwright.entry import Entry
+from opwright.dispatch.entry import Entry
 from opwright.frontend.calling import call_traced
-from opwright.graph import context, differentiate, shapes, sizes, traced, trees
-from opwright.graph.differentiate import Rule, derived
-from opwright.graph.node import Node, walk
-from opwright.graph.recording import Apply, Operand, Output, form_of
-from opwright.graph.simplify import simplify
+from opwright.interop.dynamo import outside_graphs
+from opwright.ir import context, differentiate, shapes, sizes, traced, trees
+from opwright.ir.differentiate import Rule, derived
+from opwright.ir.graph import Apply, Operand, Output, form_of
+from opwright.ir.node import Node, walk
+from opwright.ir.simplify import simplify
 from opwright.ops.contraction import host_product
 from opwright.ops.moments import with_linear_rule
 from opwright.transforms.function import Attributes, Layout, packed, unpacked
@@ -45,7 +45,7 @@ def _saved(outputs: Sequence[Node], gradients: Sequence[Node], probes: Sequence[
     kept = {node for node in outputs if node.args and not node.dtype.is_half}  # a half result has been rounded
     kept |= {node for node in order if node.op == "external"}
     kept |= sizes.worth_keeping(order, outputs)
-    kept = {node for node in kept if context.habit().stored(node.dtype) is node.dtype}
+    kept = {node for node in kept if context.promotion().stored(node.dtype) is node.dtype}
     reached = walk(gradients, lambda node: () if node in kept else node.args)
     return [node for node in reached if node in kept or (node.op == "input" and node not in probes)]
 

@@ -9,11 +9,11 @@ from typing import NamedTuple, TypeAlias
 from opwright.backends.cpu.program import Program
 from opwright.backends.cpu.tiled import FAR_BYTES, OWNERS, TiledKernel
 from opwright.backends.cpu.tiling import Cut
-from opwright.graph.sizes import SMALL
-from opwright.kernels.loops import Loops
-from opwright.kernels.nest import Address, Buffer
-from opwright.kernels.packing import extremes
-from opwright.kernels.space import Space
+from opwright.compiler.loops import Loops
+from opwright.compiler.nest import Address, Buffer
+from opwright.compiler.packing import extremes
+from opwright.compiler.space import Space
+from opwright.ir.sizes import SMALL
 
 _FAR_ROWS_BYTES = 6 << 20  # long rows come from the last-level cache fast enough
 

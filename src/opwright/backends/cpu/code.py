@@ -210,10 +210,10 @@ class Code:
             return self.word(0)
         return Word(self, self.builder.sext(returned, I64) if result is I32 else returned)
 
-    def give(self, value: Number) -> None:
+    def ret(self, value: Number) -> None:
         """Return."""
         self.builder.ret(self.register(value))
 
-    def give_if(self, condition: Word, value: Number) -> None:
+    def ret_if(self, condition: Word, value: Number) -> None:
         with self.when(condition):
-            self.give(value)
+            self.ret(value)

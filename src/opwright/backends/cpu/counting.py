@@ -16,9 +16,9 @@ from opwright.backends.cpu.program import Scheduled
 from opwright.backends.cpu.schedule import schedule
 from opwright.backends.cpu.target import host_target
 from opwright.backends.cpu.tiling import Cut, Tiling, nanoseconds
+from opwright.compiler.loops import Loops
+from opwright.compiler.nest import Access, Address, Buffer, Effect, Nest
 from opwright.dtypes import BOOL, FLOAT64, INT64, UINT16, UINT64
-from opwright.kernels.loops import Loops
-from opwright.kernels.nest import Access, Address, Buffer, Effect, Nest
 from opwright.maths.scalar import Rewriter, Value, fma
 
 _GRAIN = 4096  # points; a tile has a multiple of it, so that no two share a line of marks

@@ -29,5 +29,5 @@ def module_for(program: Program, target: Target, name: str) -> Any:
     module = ir.Module()
     code = Code(module, name, 1)
     _SCHEDULES[program.effect.kind](Frame(program, code, target))
-    code.give(0)
+    code.ret(0)
     return module

@@ -17,8 +17,8 @@ from opwright.backends.cpu.status import Status
 from opwright.backends.cpu.tables import Tables
 from opwright.backends.cpu.target import LINE, Target
 from opwright.backends.cpu.vectors import Register
+from opwright.compiler.dependence import bit_mask, dependence
 from opwright.dtypes import INT32, INT64, UINT64, DType
-from opwright.kernels.dependence import bit_mask, dependence
 from opwright.maths import portable
 from opwright.maths.scalar import Rewriter, Value, eager_args, walk
 
@@ -115,7 +115,7 @@ class Frame:
         if failing.type.count > 1:
             failing = builder.and_(failing, self.memory.mask(self.span))
         with self.code.when(self.code.word(vectors.any_lane(builder, failing)), likely=False):
-            self.code.give(Status.FAILED_CHECK)
+            self.code.ret(Status.FAILED_CHECK)
         # A position that would have been -1 is now known not to be. Clearing its sign lets LLVM drop the guards.
         for value in self.checked[fault]:
             position = self.emit(value.args[1])

@@ -14,7 +14,7 @@ import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
 
-from opwright import cache
+from opwright.backends import cache
 from opwright.backends.cpu.target import Target, host_target
 
 _LIBRARIES_PER_ENGINE = 32  # an engine takes 120 KB, and as long to make as two libraries take to link

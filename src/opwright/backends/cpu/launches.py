@@ -15,10 +15,10 @@ from opwright.backends.cpu.program import STAGE_BYTES, Scheduled
 from opwright.backends.cpu.repack import repacked
 from opwright.backends.cpu.tiled import TiledKernel, tiled
 from opwright.backends.cpu.tiling import Tiling
-from opwright.kernels.checks import with_checks_inside
-from opwright.kernels.group import group
-from opwright.kernels.nest import Buffer, Nest
-from opwright.kernels.space import Space
+from opwright.compiler.checks import with_checks_inside
+from opwright.compiler.group import group
+from opwright.compiler.nest import Buffer, Nest
+from opwright.compiler.space import Space
 
 
 class Call(NamedTuple):

@@ -14,7 +14,7 @@ from opwright.backends.cpu.program import LEAST_BATCH, LONG_ROW, Stream
 from opwright.backends.cpu.target import LINE
 from opwright.backends.cpu.vectors import VOID
 from opwright.dtypes import UINT8
-from opwright.graph.sizes import SMALL
+from opwright.ir.sizes import SMALL
 
 _ALONE = 2  # times as large, if there is no input of its size
 _BATCH_ELEMENTS = LEAST_BATCH * LONG_ROW  # at most, so that its lines stay in the first-level cache between steps

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from opwright.backends.cpu.target import LINE
+from opwright.compiler.loops import Loops
+from opwright.compiler.nest import Effect
+from opwright.compiler.printer import spell_values
 from opwright.dtypes import DType
-from opwright.kernels.loops import Loops
-from opwright.kernels.nest import Effect
-from opwright.kernels.printer import spell_values
 from opwright.maths.scalar import Value
 
 # What the generated loops and the choice of tiles have to agree on

@@ -15,7 +15,7 @@ from opwright.backends.cpu.passes import Pass, Way, way_to
 from opwright.backends.cpu.status import Status
 from opwright.backends.cpu.vectors import Register
 from opwright.dtypes import BOOL
-from opwright.graph.reducer import State
+from opwright.ir.reducer import State
 from opwright.maths.scalar import Value, walk
 
 _MOST_AHEAD_BYTES = 256 << 10  # longer rows are followed along their length, or the cache would drop them unused
@@ -184,7 +184,7 @@ class Reduction:
         frame.store(results)
         if frame.program.ends_early and (is_final := self.reducer.is_final):
             (final,) = frame.apply(lambda state: [is_final(state)], self.types, results[0])
-            frame.code.give_if(frame.scalar(final), Status.FINISHED)
+            frame.code.ret_if(frame.scalar(final), Status.FINISHED)
 
     def _combined(self, fold: Value, a: Sequence[Register], b: Sequence[Register]) -> list[Register]:
         return self.frame.apply(fold.attr.combine, [term.dtype for term in fold.args], a, b)

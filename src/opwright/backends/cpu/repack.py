@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opwright.graph.sizes import SMALL
-from opwright.kernels.layout import LEAST_ROW
-from opwright.kernels.nest import Access, Buffer, Effect, Nest
+from opwright.compiler.layout import LEAST_ROW
+from opwright.compiler.nest import Access, Buffer, Effect, Nest
+from opwright.ir.sizes import SMALL
 from opwright.maths.scalar import Value, walk
 
 _LEAST_GATHERED = 2  # times each element, on average

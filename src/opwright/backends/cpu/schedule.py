@@ -12,10 +12,10 @@ from itertools import compress
 
 from opwright.backends.cpu.program import MOST_STAGED, Copy, Place, Program, Scheduled, Stream
 from opwright.backends.cpu.target import Target
-from opwright.graph.sizes import SMALL
-from opwright.kernels.dependence import bit_mask, dependence
-from opwright.kernels.loops import Loops
-from opwright.kernels.nest import Address, renumbered
+from opwright.compiler.dependence import bit_mask, dependence
+from opwright.compiler.loops import Loops
+from opwright.compiler.nest import Address, renumbered
+from opwright.ir.sizes import SMALL
 from opwright.maths.scalar import Value
 
 _MOST_BODIES = 1024  # lowering interns them, so a new shape or a repeated step finds its own here

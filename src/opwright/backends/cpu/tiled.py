@@ -12,13 +12,13 @@ from opwright.backends.cpu.program import Program, Scheduled
 from opwright.backends.cpu.schedule import schedule
 from opwright.backends.cpu.target import host_target
 from opwright.backends.cpu.tiling import Cut, Tiling
+from opwright.compiler.group import Kernel, divided
+from opwright.compiler.loops import Loops, merged_loops
+from opwright.compiler.nest import Buffer
+from opwright.compiler.partials import merging_loops
 from opwright.dtypes import DType
-from opwright.graph.reducer import Reducer
-from opwright.graph.sizes import SMALL
-from opwright.kernels.group import Kernel, divided
-from opwright.kernels.loops import Loops, merged_loops
-from opwright.kernels.nest import Buffer
-from opwright.kernels.partials import merging_loops
+from opwright.ir.reducer import Reducer
+from opwright.ir.sizes import SMALL
 
 OWNERS = -1  # the axis of a scatter's destinations
 FAR_BYTES = 1 << 20  # about what the second-level cache holds

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from opwright.backends.cpu.program import LEAST_BATCH, LONG_ROW, STAGED_ROWS, Scheduled
 from opwright.backends.cpu.target import LINE
-from opwright.graph.sizes import SMALL
-from opwright.kernels.nest import Address
+from opwright.compiler.nest import Address
+from opwright.ir.sizes import SMALL
 
 _NS_PER_INSTRUCTION = 0.25  # of a vector instruction
 _NS_PER_BYTE = 0.012  # through the second-level cache

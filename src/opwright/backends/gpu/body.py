@@ -7,12 +7,12 @@ from collections.abc import Container, Sequence
 from opwright.backends.gpu.dialect import stored_name, type_name
 from opwright.backends.gpu.printer import Printer, outside_loops
 from opwright.backends.gpu.source import Source
+from opwright.compiler.dependence import bit_mask, dependence
+from opwright.compiler.loops import Loops
+from opwright.compiler.nest import Address, Buffer
+from opwright.compiler.passed import passer
 from opwright.dtypes import BOOL, DType
-from opwright.graph.sizes import SMALL
-from opwright.kernels.dependence import bit_mask, dependence
-from opwright.kernels.loops import Loops
-from opwright.kernels.nest import Address, Buffer
-from opwright.kernels.passed import passer
+from opwright.ir.sizes import SMALL
 from opwright.maths.scalar import Value, walk
 
 

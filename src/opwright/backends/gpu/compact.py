@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from opwright.backends.gpu.body import Body
 from opwright.backends.gpu.dialect import Dialect
 from opwright.backends.gpu.source import THREADS, Launch, Source, ceiling
+from opwright.compiler.loops import Loops
+from opwright.compiler.nest import Buffer
 from opwright.dtypes import INT64
-from opwright.kernels.loops import Loops
-from opwright.kernels.nest import Buffer
 
 _RUN = 16  # neighbouring points that one thread takes at a time
 _MOST_GROUPS = 8 * THREADS  # one group adds up the counts of all

@@ -10,7 +10,7 @@ from typing import Any
 
 from cuda.bindings import driver, nvrtc
 
-from opwright import cache
+from opwright.backends import cache
 from opwright.backends.gpu.device import Launcher, Place
 from opwright.backends.gpu.dialect import CUDA, CUDA_BEFORE_AMPERE
 from opwright.backends.gpu.source import ENTRY, Launch

@@ -10,11 +10,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from opwright.compiler import indices
+from opwright.compiler.indices import Linear, Point
+from opwright.compiler.layout import lay_out
+from opwright.compiler.nest import Access, Buffer, Index, Nest
 from opwright.dtypes import INT64, DType
-from opwright.kernels import indices
-from opwright.kernels.indices import Linear, Point
-from opwright.kernels.layout import lay_out
-from opwright.kernels.nest import Access, Buffer, Index, Nest
 from opwright.maths.scalar import Value, walk
 
 _CHEAP = 40  # instructions, which take a GPU about as long as writing an element and reading it back

@@ -14,15 +14,15 @@ from opwright.backends.gpu.rows import Rows, Teams, rows_of, teams_for
 from opwright.backends.gpu.scatter import Scatter
 from opwright.backends.gpu.sort import sort
 from opwright.backends.gpu.source import FULL, Launch
+from opwright.compiler.group import Kernel, group
+from opwright.compiler.loops import Loops, merged_loops
+from opwright.compiler.nest import Buffer, Nest
+from opwright.compiler.partials import merging_loops
+from opwright.compiler.passed import number_buffers
+from opwright.compiler.printer import spell_nest
+from opwright.compiler.space import Space
 from opwright.dtypes import INT64
-from opwright.graph.sizes import SMALL
-from opwright.kernels.group import Kernel, group
-from opwright.kernels.loops import Loops, merged_loops
-from opwright.kernels.nest import Buffer, Nest
-from opwright.kernels.partials import merging_loops
-from opwright.kernels.passed import number_buffers
-from opwright.kernels.printer import spell_nest
-from opwright.kernels.space import Space
+from opwright.ir.sizes import SMALL
 
 _MOST_BUFFERS = 48  # OpenCL promises only 1,024 bytes of parameters
 _MOST_UNSPLIT = 64  # elements of a row for each thread; sharing out so few would not pay for the second launch

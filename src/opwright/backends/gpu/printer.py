@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from opwright.backends.gpu.dialect import type_name
 from opwright.backends.gpu.source import Source
 from opwright.dtypes import BOOL, FLOAT32, DType
-from opwright.graph.reducer import Reducer
+from opwright.ir.reducer import Reducer
 from opwright.maths import portable
 from opwright.maths.scalar import Value, eager_args, walk
 

@@ -13,9 +13,9 @@ from dataclasses import replace
 from opwright.backends.gpu.body import Body, changes, element_at
 from opwright.backends.gpu.dialect import Dialect, stored_name, type_name
 from opwright.backends.gpu.source import FULL, THREADS, Launch, Source, ceiling
+from opwright.compiler.loops import Loops
+from opwright.compiler.nest import Address, Buffer, Effect
 from opwright.dtypes import INT64, UINT64
-from opwright.kernels.loops import Loops
-from opwright.kernels.nest import Address, Buffer, Effect
 from opwright.maths.combine import COMBINE
 from opwright.maths.scalar import Value, select
 

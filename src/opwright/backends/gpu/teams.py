@@ -12,8 +12,8 @@ from opwright.backends.gpu.pieces import LOAD, STORE
 from opwright.backends.gpu.printer import Running
 from opwright.backends.gpu.rows import Rows, Teams
 from opwright.backends.gpu.source import THREADS, Launch, Source, ceiling
-from opwright.graph.sizes import SMALL
-from opwright.kernels.nest import Address, Buffer
+from opwright.compiler.nest import Address, Buffer
+from opwright.ir.sizes import SMALL
 from opwright.maths.scalar import Value
 
 

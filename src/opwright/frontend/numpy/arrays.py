@@ -10,18 +10,18 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from opwright.dispatch.call import is_bare
 from opwright.dtypes import BOOL
 from opwright.frontend.arrays import OUTSIDE, TracedArray, in_place, refuse_branch, refuse_number
 from opwright.frontend.dialect import Dialect
 from opwright.frontend.values import is_written_with_a_dot, op_as_method
-from opwright.graph import context, shapes
-from opwright.graph.differentiate import original
-from opwright.graph.external import destination
-from opwright.graph.node import Node
-from opwright.graph.refusals import refuse
-from opwright.graph.traced import Variable
+from opwright.ir import context, shapes
+from opwright.ir.differentiate import original
+from opwright.ir.external import destination
+from opwright.ir.node import Node
+from opwright.ir.refusals import refuse
+from opwright.ir.traced import Variable
 from opwright.ops import rearranging
-from opwright.request import is_bare
 
 _SYMBOLS = {
     "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "floor_divide": "//", "remainder": "%", "pow": "**",

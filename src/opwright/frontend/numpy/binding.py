@@ -25,6 +25,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from opwright.dispatch.call import NUMBERS
 from opwright.dtypes import DType
 from opwright.frontend.arrays import OTHER_OPS, refuse_number
 from opwright.frontend.numbers import TracedNumber
@@ -39,12 +40,11 @@ from opwright.frontend.numpy.operands import (
     strong,
     weak,
 )
-from opwright.graph import context, numbers, trees
-from opwright.graph.elementwise import cast
-from opwright.graph.node import Node, Shape
-from opwright.graph.refusals import TraceError
-from opwright.graph.traced import Traced, Variable
-from opwright.request import NUMBERS
+from opwright.ir import context, numbers, trees
+from opwright.ir.elementwise import cast
+from opwright.ir.node import Node, Shape
+from opwright.ir.refusals import TraceError
+from opwright.ir.traced import Traced, Variable
 
 Weak: TypeAlias = Node
 Correction: TypeAlias = float  # taken off a count of elements, of which a stand-in has too few for it

@@ -23,9 +23,9 @@ from opwright.frontend.numpy.operands import (
     strong,
     weak,
 )
-from opwright.graph import context, handlers, promotion, shapes, trees
-from opwright.graph.refusals import refuse
-from opwright.graph.traced import Traced
+from opwright.ir import context, handlers, promotion, shapes, trees
+from opwright.ir.refusals import refuse
+from opwright.ir.traced import Traced
 
 _SELECTIONS = (np.where, np.nonzero, np.argwhere, np.flatnonzero, np.extract, np.compress)
 _SCATTER = "use ow.where, ow.scatter_nd_add or ow.scatter_reduce, and keep the result"
@@ -66,13 +66,13 @@ def _by_numpys_rules(label: Any, action: Callable[..., Any], *args: Any) -> Any:
     if "raise" in np.geterr().values() and handlers.is_caught(FloatingPointError):
         refuse("Catching a floating-point error", "test the operands or the result, and choose with ow.where")
     trace = context.current()
-    habit, trace.habit = trace.habit, promotion.NUMPY
+    previous, trace.promotion = trace.promotion, promotion.NUMPY
     try:
         return action(*args)
     except Unhandled as error:
         unhandled = error
     finally:
-        trace.habit = habit
+        trace.promotion = previous
     unhandled.refuse(label if type(label) is str else _name(label))
 
 

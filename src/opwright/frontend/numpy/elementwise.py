@@ -10,9 +10,9 @@ import numpy as np
 from opwright.dtypes import DType
 from opwright.frontend.numpy.binding import Weak, implements
 from opwright.frontend.numpy.operands import Unhandled, promoted
-from opwright.graph import context, shapes
-from opwright.graph.elementwise import as_node, cast, rounded
-from opwright.graph.node import OPS, Node
+from opwright.ir import context, shapes
+from opwright.ir.elementwise import as_node, cast, rounded
+from opwright.ir.node import OPS, Node
 from opwright.ops import composites
 
 
@@ -54,7 +54,7 @@ def nan_to_num(x: Node, /, nan: Weak | None = None, posinf: Weak | None = None, 
 @implements(np.isclose)
 def isclose(a: Weak, b: Weak, /, rtol: Weak | None = None, atol: Weak | None = None, equal_nan: bool = False) -> Node:
     if b.number is not None:
-        b = rounded(b, context.habit().quotient(context.habit().common([a, b])))
+        b = rounded(b, context.promotion().quotient(context.promotion().common([a, b])))
     return composites.isclose(a, b, 1e-5 if rtol is None else rtol, 1e-8 if atol is None else atol, equal_nan)
 
 

@@ -9,15 +9,15 @@ from typing import Any, NoReturn
 import numpy as np
 
 from opwright import dtypes
+from opwright.dispatch.call import NUMBERS
 from opwright.dtypes import DType
 from opwright.frontend.arrays import TracedArray
 from opwright.frontend.numbers import TracedList, TracedNumber, exact_value
 from opwright.frontend.operands import operand
-from opwright.graph import numbers, shapes, traced, trees
-from opwright.graph.elementwise import as_node, cast, fits, rounded
-from opwright.graph.node import OPS, Node
-from opwright.graph.refusals import TraceError, refuse
-from opwright.request import NUMBERS
+from opwright.ir import numbers, shapes, traced, trees
+from opwright.ir.elementwise import as_node, cast, fits, rounded
+from opwright.ir.node import OPS, Node
+from opwright.ir.refusals import TraceError, refuse
 
 WITHOUT_IT = "write the same thing without it"
 

@@ -10,8 +10,8 @@ from opwright.dtypes import DType
 from opwright.frontend.numpy import ufuncs
 from opwright.frontend.numpy.binding import implements
 from opwright.frontend.numpy.operands import Unhandled, converted
-from opwright.graph import shapes
-from opwright.graph.node import OPS, Node
+from opwright.ir import shapes
+from opwright.ir.node import OPS, Node
 from opwright.ops import composites, rearranging
 
 

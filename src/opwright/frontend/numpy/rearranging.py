@@ -11,8 +11,8 @@ import numpy as np
 from opwright.dtypes import BOOL, INT64, DType
 from opwright.frontend.numpy.binding import Weak, implements
 from opwright.frontend.numpy.operands import Unhandled, converted, strong
-from opwright.graph import shapes
-from opwright.graph.node import OPS, Node
+from opwright.ir import shapes
+from opwright.ir.node import OPS, Node
 from opwright.ops import composites
 from opwright.ops import rearranging as views
 

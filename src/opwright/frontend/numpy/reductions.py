@@ -12,10 +12,10 @@ import numpy as np
 from opwright.dtypes import BOOL, DType
 from opwright.frontend.numpy.binding import Correction, Weak, implements
 from opwright.frontend.numpy.operands import Unhandled, converted
-from opwright.graph import context, shapes
-from opwright.graph.context import Check
-from opwright.graph.elementwise import as_node, cast, rounded
-from opwright.graph.node import OPS, Node, walk
+from opwright.ir import context, shapes
+from opwright.ir.context import Check
+from opwright.ir.elementwise import as_node, cast, rounded
+from opwright.ir.node import OPS, Node, walk
 from opwright.ops import composites, rearranging
 
 
@@ -103,7 +103,7 @@ def mean(
     if dtype is not None and not dtype.is_inexact:
         raise Unhandled(f"with the type {dtype}", "use a floating type")
     mask = shapes.broadcast_to(cast(where, BOOL), a.shape)
-    a = cast(a, dtype or context.habit().quotient(a.dtype))
+    a = cast(a, dtype or context.promotion().quotient(a.dtype))
     total = OPS["sum"](_masked(a, mask, 0), axes, keepdims=keepdims)
     count = cast(OPS["sum"](mask, axes, keepdims=keepdims), total.dtype.part)
     return composites.on_parts(lambda part: part / count, total)

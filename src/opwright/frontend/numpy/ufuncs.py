@@ -11,9 +11,9 @@ import numpy as np
 
 from opwright.dtypes import BOOL, DType
 from opwright.frontend.numpy.operands import Unhandled, converted, our_type, promoted
-from opwright.graph import shapes
-from opwright.graph.elementwise import cast
-from opwright.graph.node import OPS, Node
+from opwright.ir import shapes
+from opwright.ir.elementwise import cast
+from opwright.ir.node import OPS, Node
 from opwright.ops import composites, rearranging
 
 # NumPy has each of these under the name of our op.

@@ -20,11 +20,11 @@ from opwright.frontend.torch.results import results_of
 from opwright.frontend.torch.rules import FILLS, REWRITES, RULES, Unsupported
 from opwright.frontend.torch.scalars import SYMBOLIC, known
 from opwright.frontend.torch.tensor import TORCH_TYPES, TracedTensor, leaves, plainly
-from opwright.graph import shapes
-from opwright.graph.elementwise import cast
-from opwright.graph.node import Node
-from opwright.graph.refusals import refuse
-from opwright.graph.traced import Variable
+from opwright.ir import shapes
+from opwright.ir.elementwise import cast
+from opwright.ir.node import Node
+from opwright.ir.refusals import refuse
+from opwright.ir.traced import Variable
 
 aten = torch.ops.aten
 without_autograd = torch._C._AutoDispatchBelowADInplaceOrView

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from opwright.graph import trees
-from opwright.graph.node import Node
-from opwright.graph.traced import boxed
+from opwright.ir import trees
+from opwright.ir.node import Node
+from opwright.ir.traced import boxed
 
 
 class StandingIn(TorchFunctionMode):  # type: ignore[misc]

@@ -15,12 +15,12 @@ from opwright.frontend.dialect import Dialect
 from opwright.frontend.numbers import TracedNumber
 from opwright.frontend.torch.closures import StandingIn
 from opwright.frontend.torch.tensor import TracedTensor, plainly
-from opwright.graph import context, differentiate, numbers
-from opwright.graph.differentiate import Rule, derived, original, stop_gradient
-from opwright.graph.elementwise import cast
-from opwright.graph.node import Node, walk
-from opwright.graph.refusals import refuse
-from opwright.graph.traced import Variable
+from opwright.ir import context, differentiate, numbers
+from opwright.ir.differentiate import Rule, derived, original, stop_gradient
+from opwright.ir.elementwise import cast
+from opwright.ir.node import Node, walk
+from opwright.ir.refusals import refuse
+from opwright.ir.traced import Variable
 
 # For a call of one of PyTorch's functions on another library's traced arrays
 visiting: ContextVar[TorchDialect | None] = ContextVar("visiting", default=None)

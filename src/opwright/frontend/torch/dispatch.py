@@ -19,11 +19,11 @@ from opwright.frontend.torch import aten, scalars
 from opwright.frontend.torch.dialect import TorchDialect, as_python_number, current, packed_strides, visiting
 from opwright.frontend.torch.names import spelling
 from opwright.frontend.torch.tensor import TracedTensor, leaves, plainly
-from opwright.graph import context, numbers, trees
-from opwright.graph.differentiate import stop_gradient
-from opwright.graph.node import OPS
-from opwright.graph.refusals import refuse
-from opwright.graph.traced import Traced, Variable
+from opwright.ir import context, numbers, trees
+from opwright.ir.differentiate import stop_gradient
+from opwright.ir.node import OPS
+from opwright.ir.refusals import refuse
+from opwright.ir.traced import Traced, Variable
 
 _Tensor = torch.Tensor
 

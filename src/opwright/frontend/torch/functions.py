@@ -19,12 +19,12 @@ from opwright.frontend.calling import call_traced
 from opwright.frontend.operands import operand
 from opwright.frontend.torch.dialect import TorchDialect, current
 from opwright.frontend.torch.tensor import TracedTensor, plainly
-from opwright.graph import context, shapes
-from opwright.graph.cotangents import unbroadcast
-from opwright.graph.differentiate import Rule, Tangents, derived
-from opwright.graph.elementwise import cast
-from opwright.graph.node import Node
-from opwright.graph.refusals import refuse
+from opwright.ir import context, shapes
+from opwright.ir.cotangents import unbroadcast
+from opwright.ir.differentiate import Rule, Tangents, derived
+from opwright.ir.elementwise import cast
+from opwright.ir.node import Node
+from opwright.ir.refusals import refuse
 
 _OWN_RULE = "give an ow.op its own rule with @op.vjp"
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opwright.frontend.numbers import exact_value
-from opwright.graph.node import Node
+from opwright.ir.node import Node
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat)
 

@@ -15,14 +15,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from opwright.dispatch.entry import is_immutable
 from opwright.dtypes import WITH_COMPLEX
-from opwright.entry import is_immutable
 from opwright.frontend.values import Dispatching, is_written_with_a_dot, op_as_method, operator_at_caller
-from opwright.graph import context, numbers
-from opwright.graph.differentiate import original
-from opwright.graph.node import OPS, Node
-from opwright.graph.refusals import is_users, refuse
-from opwright.graph.traced import Variable
+from opwright.ir import context, numbers
+from opwright.ir.differentiate import original
+from opwright.ir.node import OPS, Node
+from opwright.ir.refusals import is_users, refuse
+from opwright.ir.traced import Variable
 
 TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in WITH_COMPLEX}
 

@@ -12,10 +12,10 @@ from opwright.frontend.torch.dialect import TorchDialect, packed_strides
 from opwright.frontend.torch.results import on_meta
 from opwright.frontend.torch.rules import Unsupported
 from opwright.frontend.torch.tensor import TracedTensor, leaves
-from opwright.graph import shapes
-from opwright.graph.elementwise import from_parts
-from opwright.graph.node import OPS, Node, Pick, Shape
-from opwright.graph.traced import Variable
+from opwright.ir import shapes
+from opwright.ir.elementwise import from_parts
+from opwright.ir.node import OPS, Node, Pick, Shape
+from opwright.ir.traced import Variable
 
 aten = torch.ops.aten
 

@@ -12,7 +12,7 @@ from opwright.frontend.torch.dialect import TorchDialect
 from opwright.frontend.torch.rules import FACTORIES
 from opwright.frontend.torch.scalars import SYMBOLIC
 from opwright.frontend.torch.tensor import TracedTensor, leaves
-from opwright.graph.refusals import refuse
+from opwright.ir.refusals import refuse
 
 _LIFT = torch.ops.aten.lift_fresh.default  # torch.tensor passes its new result through this
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from opwright.dtypes import DType
 from opwright.frontend.torch.rules.table import aten, rule, stored, typed
-from opwright.graph import shapes
-from opwright.graph.node import OPS, Node
+from opwright.ir import shapes
+from opwright.ir.node import OPS, Node
 from opwright.ops import composites
 
 _FILLS = {"empty": 0, "zeros": 0, "ones": 1}

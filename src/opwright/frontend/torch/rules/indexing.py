@@ -10,11 +10,11 @@ import torch
 from opwright.dtypes import DType
 from opwright.frontend.torch.rules.table import REWRITES, Unsupported, aten, rule, typed
 from opwright.frontend.torch.tensor import TracedTensor
-from opwright.graph import context, shapes
-from opwright.graph.context import Check
-from opwright.graph.differentiate import stop_gradient
-from opwright.graph.node import OPS, Node, Pick
-from opwright.graph.refusals import refuse
+from opwright.ir import context, shapes
+from opwright.ir.context import Check
+from opwright.ir.differentiate import stop_gradient
+from opwright.ir.node import OPS, Node, Pick
+from opwright.ir.refusals import refuse
 from opwright.ops.arithmetic import where
 from opwright.ops.indices import element_of, positions
 from opwright.ops.logic import equal

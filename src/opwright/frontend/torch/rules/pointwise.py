@@ -14,12 +14,12 @@ from opwright.dtypes import BOOL, DType
 from opwright.frontend.operands import operand
 from opwright.frontend.torch.rules.table import REWRITES, aten, rule, stored, typed
 from opwright.frontend.torch.tensor import TORCH_TYPES
-from opwright.graph import context
-from opwright.graph.context import Check
-from opwright.graph.differentiate import Rule, Tangents, derived, stop_gradient, sum_of, with_tangent
-from opwright.graph.elementwise import cast, from_parts, rounded
-from opwright.graph.node import OPS, Node
-from opwright.graph.traced import unboxed
+from opwright.ir import context
+from opwright.ir.context import Check
+from opwright.ir.differentiate import Rule, Tangents, derived, stop_gradient, sum_of, with_tangent
+from opwright.ir.elementwise import cast, from_parts, rounded
+from opwright.ir.node import OPS, Node
+from opwright.ir.traced import unboxed
 from opwright.ops import composites
 from opwright.ops.arithmetic import as_divisor, where
 from opwright.ops.logic import equal, isnan

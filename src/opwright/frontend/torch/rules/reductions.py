@@ -10,10 +10,10 @@ from typing import Any
 from opwright.dtypes import BOOL, DType
 from opwright.frontend.torch.rules.table import Unsupported, aten, axes_of, rule, stored, typed
 from opwright.frontend.torch.scalars import known
-from opwright.graph import shapes
-from opwright.graph.differentiate import Rule, Tangents, derived, sum_of
-from opwright.graph.elementwise import cast
-from opwright.graph.node import OPS, Node
+from opwright.ir import shapes
+from opwright.ir.differentiate import Rule, Tangents, derived, sum_of
+from opwright.ir.elementwise import cast
+from opwright.ir.node import OPS, Node
 from opwright.ops import composites
 from opwright.ops.arithmetic import where
 from opwright.ops.logic import equal, isnan

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import torch
 
 from opwright.dtypes import DType
-from opwright.graph import shapes
-from opwright.graph.elementwise import cast, rounded
-from opwright.graph.node import Node
-from opwright.graph.traced import strong, unboxed
+from opwright.ir import shapes
+from opwright.ir.elementwise import cast, rounded
+from opwright.ir.node import Node
+from opwright.ir.traced import strong, unboxed
 
 aten = torch.ops.aten
 

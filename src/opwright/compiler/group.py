@@ -1,0 +1,245 @@
+"""Groups nests into kernels, whose nests take turns on each tile while it is in cache."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from opwright.compiler.nest import Access, Buffer, Nest
+from opwright.ir.sizes import SMALL
+
+_MOST_RECOMPUTED_BYTES = 256 << 10  # in a tile of `SMALL` rows, the fewest over which a reduction runs well
+_LEAST_REDUCED = 256  # elements, to give a few threads partial states that are worth merging
+
+
+class Run(NamedTuple):
+    """Where in a buffer an axis runs."""
+
+    dimension: int
+    start: int
+    extent: int
+
+
+# For each of a kernel's shared axes, where it runs in every access to a buffer
+Dimensions: TypeAlias = dict[int, Run]
+
+
+def _runs(access: Access, extents: Sequence[int]) -> dict[int, Run]:
+    """By axis. A temporary may be cut into tiles, and so has to be run over whole."""
+    is_whole = access.buffer is None or access.buffer.role == "temporary"
+    return {
+        terms[0][0]: Run(dimension, start, extents[terms[0][0]])
+        for dimension, (start, terms) in enumerate(access.indices)
+        if access.plain_axis(dimension, extents if is_whole else None) is not None
+    }
+
+
+@dataclass(eq=False)
+class Kernel:
+    """Nests with some axes in common, which may be cut into tiles. A tile reads only what it wrote itself."""
+
+    nests: list[Nest]
+    shared: dict[int, int]  # the extent of each shared axis, by its number in the first nest to have it
+    axes: dict[Nest, dict[int, int]]  # each nest's own number for each shared axis
+    parts: list[Kernel] = field(default_factory=list)  # the kernels into which it can be split, each in turn
+    dimensions: dict[Buffer, Dimensions] = field(default_factory=dict)
+    written: set[Buffer] = field(default_factory=set)
+
+    def note(self, nest: Nest) -> None:
+        for access in nest.accesses:
+            if access.buffer:
+                plain = _runs(access, nest.extents)
+                found = {shared: plain[axis] for shared, axis in self.axes[nest].items() if axis in plain}
+                self.agree(access.buffer, found)
+        self.written.update(nest.written)
+
+    def agree(self, buffer: Buffer, found: Dimensions) -> None:
+        known = self.dimensions.setdefault(buffer, found)
+        self.dimensions[buffer] = {axis: d for axis, d in known.items() if found.get(axis) == d}
+
+
+def _smallest_kernel(nest: Nest, producers: dict[Buffer, Nest], position: dict[Nest, int]) -> Kernel:
+    """A nest together with those that recompute what it reads."""
+    members, pending = {nest}, [nest]
+    while pending:
+        found = {producers[b] for b in pending.pop().buffers if b.recomputed} - members
+        members |= found
+        pending += found
+    nests = sorted(members, key=position.__getitem__)
+    kernel = Kernel(nests, dict(enumerate(nest.extents)), {nest: {i: i for i in range(len(nest.extents))}})
+    kernel.note(nest)
+    for producer in nests[-2::-1]:
+        write = producer.writes[0]
+        read = [kernel.dimensions[buffer] for buffer in producer.written if buffer in kernel.dimensions]
+        axes = {
+            shared: write.plain_axis(read[0][shared].dimension, producer.extents)
+            for shared in kernel.shared
+            if all(shared in found and found[shared] == read[0][shared] for found in read)
+        }
+        kernel.axes[producer] = {shared: axis for shared, axis in axes.items() if axis is not None}
+        kernel.shared = {shared: kernel.shared[shared] for shared in kernel.axes[producer]}
+        kernel.note(producer)
+    return kernel
+
+
+def _spans_a_nest(buffer: Buffer, part: Kernel) -> bool:
+    """Whether sharing `buffer` saves a pass over as much data as one of the part's nests has."""
+    return buffer.recomputed or any(
+        access.buffer is buffer and nest.large_axes <= access.axes for nest in part.nests for access in nest.accesses
+    )
+
+
+def _matching_axes(kernel: Kernel, part: Kernel) -> dict[int, int]:
+    """The part's axis for each axis that would still be shared after joining."""
+    common = [buffer for buffer in part.dimensions if buffer in kernel.dimensions]
+    matches: dict[int, int] = {}
+    for buffer in sorted((b for b in common if _spans_a_nest(b, part)), key=lambda b: b not in kernel.written):
+        axes = {run: axis for axis, run in part.dimensions[buffer].items() if axis in part.shared}
+        for axis, run in kernel.dimensions[buffer].items():
+            if axis in kernel.shared and run in axes and axes[run] not in matches.values():
+                matches.setdefault(axis, axes[run])
+    for buffer in common:
+        if buffer in kernel.written or buffer in part.written:
+            ours, theirs = kernel.dimensions[buffer], part.dimensions[buffer]
+            matches = {a: b for a, b in matches.items() if a in ours and ours[a] == theirs.get(b)}
+    return matches
+
+
+def _outgrows_cache(kernel: Kernel, part: Kernel, matches: dict[int, int]) -> bool:
+    """Whether joining would give up an axis along which large recomputed buffers have to be cut."""
+    kept = [kernel.shared[axis] for axis in matches]
+    for side in kernel, part:
+        if math.prod(n for n in side.shared.values() if n > SMALL) > math.prod(kept):
+            recomputed = sum(buffer.nbytes for buffer in side.written if buffer.recomputed)
+            if recomputed * SMALL > _MOST_RECOMPUTED_BYTES * math.prod(kept):
+                return True
+    return False
+
+
+def _starves(kernel: Kernel, part: Kernel, matches: dict[int, int]) -> bool:
+    """Whether threads would be left with only a short axis that the part reduces, where they had more."""
+    if math.prod(kernel.shared[axis] for axis in matches) >= min(_LEAST_REDUCED, math.prod(part.shared.values())):
+        return False
+    return all(any(part.axes[nest][axis] in nest.reduced for nest in part.nests) for axis in matches.values())
+
+
+def _hampers(kernel: Kernel, part: Kernel, matches: dict[int, int]) -> bool:
+    """Whether a far smaller part, which only reads what the kernel reads, would take an axis from it."""
+    if len(matches) == len(kernel.shared) or not kernel.written.isdisjoint(part.dimensions):
+        return False
+    return max(len(nest.large_axes) for nest in part.nests) < len(kernel.nests[0].large_axes)
+
+
+def _unwrapped(kernel: Kernel) -> Kernel:
+    return kernel.parts[0] if len(kernel.parts) == 1 else kernel
+
+
+def _join(kernel: Kernel, part: Kernel, matches: dict[int, int]) -> None:
+    kernel.shared = {axis: kernel.shared[axis] for axis in matches}
+    for nest in part.nests:
+        if nest not in kernel.axes:
+            kernel.nests.append(nest)
+            kernel.axes[nest] = {ours: part.axes[nest][theirs] for ours, theirs in matches.items()}
+    for buffer, found in part.dimensions.items():
+        kernel.agree(buffer, {ours: found[theirs] for ours, theirs in matches.items() if theirs in found})
+    kernel.written |= part.written
+    kernel.parts.append(_unwrapped(part))
+
+
+def _depths(parts: Sequence[Kernel], checks_first: bool) -> dict[Kernel, int]:
+    """How many parts must run one after the other up to each."""
+    depths: dict[Kernel, int] = {}
+    ready: dict[Buffer, int] = {}
+    last_check = 0
+    for part in parts:
+        depth = 1 + max([ready.get(buffer, 0) for buffer in part.dimensions], default=0)
+        depths[part] = depth
+        ready.update({buffer: depth for buffer in part.written if not buffer.recomputed})
+        if part.nests[-1].effect.kind == "require":
+            last_check = max(last_check, depth)
+    if checks_first:
+        for part in parts:
+            if any(buffer.role == "out" for buffer in part.dimensions):
+                depths[part] += last_check
+    return depths
+
+
+def _joined(kernel: Kernel, part: Kernel) -> bool:
+    """Join them if they would still share a long axis."""
+    # Threads share a scatter out by destination, which no other nest can follow.
+    if "scatter" in (part.nests[-1].effect.kind, kernel.nests[-1].effect.kind):
+        return False
+    matches = _matching_axes(kernel, part)
+    fits = any(kernel.shared[axis] > SMALL for axis in matches)
+    fits = fits and not any(harms(kernel, part, matches) for harms in (_starves, _outgrows_cache, _hampers))
+    if fits:
+        _join(kernel, part, matches)
+    return fits
+
+
+def _holding(part: Kernel) -> Kernel:
+    kernel = Kernel([], dict(part.shared), {})
+    _join(kernel, part, {axis: axis for axis in part.shared})
+    return kernel
+
+
+def divided(kernel: Kernel) -> list[Kernel]:
+    """Its parts, of which neighbours stay together only where that costs neither an axis."""
+    found = [_holding(kernel.parts[0])]
+    for part in kernel.parts[1:]:
+        keeps_all = len(_matching_axes(found[-1], part)) == len(found[-1].shared) == len(part.shared)
+        if not (keeps_all and _joined(found[-1], part)):
+            found.append(_holding(part))
+    return [*map(_unwrapped, found)] if len(found) > 1 else kernel.parts
+
+
+def _siblings(parts: Sequence[Kernel], depths: dict[Kernel, int]) -> list[Kernel]:
+    """Shallow parts first. Those of one depth that recompute the same buffer go together, and are placed as one."""
+    bundles: list[Kernel] = []
+    recomputing: dict[tuple[int, Buffer], Kernel] = {}
+    for part in sorted(parts, key=depths.__getitem__):
+        keys = [(depths[part], buffer) for buffer in part.dimensions if buffer.recomputed]
+        others = dict.fromkeys(recomputing[key] for key in keys if key in recomputing)
+        bundle = next((other for other in others if _joined(other, part)), None)
+        if bundle is None:
+            bundle = _holding(part) if keys else part
+            bundles.append(bundle)
+        recomputing.update(dict.fromkeys(keys, bundle))
+    return bundles
+
+
+def group(nests: Sequence[Nest]) -> list[Kernel]:
+    """Kernels in an order in which they can run. `out` is written only after every check has passed."""
+    producers = {buffer: nest for nest in nests for buffer in nest.written if buffer.recomputed}
+    position = {nest: i for i, nest in enumerate(nests)}
+    stored = [nest for nest in nests if not any(buffer.recomputed for buffer in nest.written)]
+    parts = [_smallest_kernel(nest, producers, position) for nest in stored]
+    turns: dict[Kernel, int] = {}
+    clock = itertools.count()
+    written_by: dict[Buffer, Kernel] = {}
+    touched_by: dict[Buffer, Kernel] = {}
+    awaited: set[Kernel] = set()  # any other kernel can be put off until a part that wants to join it is ready
+    checks: list[Kernel] = []
+    for part in _siblings(parts, _depths(parts, any(nest.effect.kind == "require" for nest in nests))):
+        needed = {written_by[buffer] for buffer in part.dimensions if buffer in written_by}
+        candidates = {touched_by[buffer] for buffer in part.dimensions if buffer in touched_by}
+        if any(buffer.role == "out" for buffer in part.written):
+            needed.update(checks)
+            candidates.difference_update(checks)
+        earliest = max([turns[kernel] for kernel in needed], default=0)
+        for kernel in sorted(candidates, key=turns.__getitem__):
+            if (turns[kernel] >= earliest or kernel not in awaited) and _joined(kernel, part):
+                break
+        else:
+            kernel = _holding(part)
+        if turns.get(kernel, -1) < earliest:
+            turns[kernel] = next(clock)
+        awaited |= needed - {kernel}
+        written_by.update({buffer: kernel for buffer in part.written if not buffer.recomputed})
+        touched_by.update(dict.fromkeys(part.dimensions, kernel))
+        if any(nest.effect.kind == "require" for nest in part.nests):
+            checks.append(kernel)
+    return [_unwrapped(kernel) for kernel in sorted(turns, key=turns.__getitem__)]

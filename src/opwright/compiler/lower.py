@@ -1,0 +1,309 @@
+"""Turns a simplified graph into nests: one for each buffer that is written."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from opwright.compiler import indices
+from opwright.compiler.indices import Linear, Point
+from opwright.compiler.nest import Access, Buffer, Effect, Index, Nest
+from opwright.compiler.packing import is_row_major
+from opwright.compiler.roots import choose_roots
+from opwright.dtypes import BOOL, INT64, DType
+from opwright.ir import shapes, sizes
+from opwright.ir.node import Node, Pick, Shape, walk
+from opwright.maths import scalar
+from opwright.maths.combine import COMBINE
+from opwright.maths.scalar import Value, select
+
+_ZERO = Linear()
+_MOST_BODIES = 1024
+
+
+def _is_baked(number: float) -> bool:
+    """Other numbers are arguments of the kernel, so that changing one compiles nothing."""
+    return not math.isfinite(number) or (abs(number) <= sizes.SMALL and (2 * number) % 1 == 0)
+
+
+def _interned(values: Sequence[Value]) -> tuple[Value, ...]:
+    """The same objects for equal bodies, so that a backend can remember what it makes of one."""
+    places = {value: place for place, value in enumerate(scalar.walk(values))}
+    steps = [(value.op, value.dtype, value.attr, *[places[arg] for arg in value.args]) for value in places]
+    return _built(tuple(steps), tuple([places[value] for value in values]))
+
+
+@functools.lru_cache(maxsize=_MOST_BODIES)
+def _built(steps: tuple[tuple[Any, ...], ...], roots: tuple[int, ...]) -> tuple[Value, ...]:
+    made: list[Value] = []
+    for op, dtype, attr, *args in steps:
+        made.append(Value(op, dtype, tuple([made[arg] for arg in args]), attr))
+    return tuple([made[root] for root in roots])
+
+
+class _NestBuilder:
+    """Evaluates nodes at one point of a box. `pieces` has the extents into which each dimension is split."""
+
+    def __init__(self, buffers: dict[Node, list[Buffer]], pieces: Sequence[Sequence[int]]) -> None:
+        self._buffers = buffers
+        self.extents = tuple([extent for piece in pieces for extent in piece])
+        axes = map(indices.along, itertools.count())
+        self.point: Point = tuple([indices.flattened([next(axes) for _ in piece], piece) for piece in pieces])
+        self.reads: dict[Access, int] = {}
+        self.numbers: list[int] = []
+        self.cost = 0
+        self._values: dict[tuple[Node, Point], Sequence[Value]] = {}
+        self._constants: dict[tuple[str, DType], Value] = {}
+        self._loads: dict[tuple[Access, tuple[Value, ...]], Value] = {}
+
+    def number(self, number: float, dtype: DType) -> Value:
+        exact = scalar.rounded(number, dtype)
+        if _is_baked(exact):
+            return scalar.constant(exact, dtype)
+        key = (repr(exact), dtype)
+        if key not in self._constants:
+            self._constants[key] = Value("number", dtype, (), len(self.numbers))
+            self.numbers.append(scalar.as_word(exact, dtype))
+        return self._constants[key]
+
+    def access(self, buffer: Buffer | None, point: Point) -> tuple[Access, tuple[Value, ...]]:
+        """The linear part of an access, and its indirect indices."""
+        index, indirect, values = [], [], []
+        for dimension, (offset, terms) in enumerate(point):
+            index.append(Index(offset, tuple([(a, c) for a, c in terms if isinstance(a, int)])))
+            for atom, coefficient in terms:
+                if isinstance(atom, Value):
+                    indirect.append((dimension, coefficient))
+                    values.append(atom)
+        return Access(buffer, tuple(index), tuple(indirect)), tuple(values)
+
+    def load(self, buffer: Buffer | None, point: Point) -> Value:
+        key = access, values = self.access(buffer, point)
+        if key not in self._loads:
+            read = self.reads.setdefault(access, len(self.reads))
+            if buffer is None:
+                self._loads[key] = Value("position", INT64, values, read)
+            else:
+                self._loads[key] = Value("load", buffer.dtype, values, read).to(buffer.dtype.working)
+        return self._loads[key]
+
+    def value(self, node: Node, point: Point) -> Value:
+        return self._items(node, point)[0]
+
+    def _items(self, node: Node, point: Point) -> Sequence[Value]:
+        """A node's value, or each item of a reduction's state. `point` may have the rank of a broadcast."""
+        point = point[len(point) - node.ndim :]
+        if 1 in node.shape:
+            point = tuple([_ZERO if n == 1 else index for index, n in zip(point, node.shape, strict=True)])
+        key = (node, point)
+        if key not in self._values:
+            if node.op == "state" and node.args[0] in self._buffers:
+                self._values[key] = [self.load(self._buffers[node.args[0]][node.attr], point)]
+            elif node in self._buffers:
+                self._values[key] = [self.load(self._buffers[node][0], point)]
+            else:
+                self._values[key] = self.computed(node, point)
+        return self._values[key]
+
+    def computed(self, node: Node, point: Point) -> Sequence[Value]:
+        if node.op == "reduce":
+            return self._unrolled(node, point)
+        self.cost += sizes.own_cost(node)
+        if node.op == "map":
+            args = tuple([self.value(arg, point) for arg in node.args])
+            return [Value("call", node.dtype.working, args, node.attr)]
+        if node.op == "state":
+            return [self._items(node.args[0], point)[node.attr]]
+        if node.op == "view":
+            return [self._viewed(node, point)]
+        if node.op == "reshape":
+            return [self._reshaped(node, point)]
+        if node.op == "iota":
+            return [self.load(None, point).to(node.dtype)]
+        return [self.number(0 if node.op == "blank" else node.attr, node.dtype.working)]
+
+    def picked(self, picks: Sequence[Pick], point: Point, indirect: Sequence[Value]) -> Point:
+        values = iter(indirect)
+        return tuple(
+            indices.along(next(values))
+            if pick.indirect
+            else indices.combined([] if pick.axis is None else [(point[pick.axis], pick.step)], pick.offset)
+            for pick in picks
+        )
+
+    def _viewed(self, node: Node, point: Point) -> Value:
+        given = [self.value(index, point) for index in node.args[1:]]
+        safe = [scalar.greater(index, 0) for index in given]
+        value = self.value(node.args[0], self.picked(node.attr, point, safe))
+        return select(functools.reduce(Value.__and__, [index >= 0 for index in given]), value, 0) if given else value
+
+    def _reshaped(self, node: Node, point: Point) -> Value:
+        source = node.args[0]
+        if source.op == "input" and is_row_major(buffer := self._buffers[source][0]):
+            alias = replace(buffer, shape=node.shape)
+            alias.lay_out()
+            self._buffers[node] = [alias]
+            return self.load(alias, point)
+        mapped = [_ZERO] * source.ndim
+        for inner, outer in shapes.reshape_groups(source.shape, node.shape):
+            rest = indices.flattened([point[i] for i in outer], [node.shape[i] for i in outer])
+            for axis in inner[:0:-1]:
+                rest, mapped[axis] = indices.divided(rest, source.shape[axis], self.extents, self._divided)
+            mapped[inner[0]] = rest
+        return self.value(source, tuple(mapped))
+
+    def _divided(self, index: Linear, divisor: int) -> Point:
+        self.cost += 20
+        whole, by = self.load(None, (index,)), self.number(divisor, INT64)
+        quotient = whole / by
+        return indices.along(quotient), indices.along(whole - quotient * by)
+
+    def _unrolled(self, node: Node, point: Point) -> Sequence[Value]:
+        reducer, axes = node.attr
+        elements, moved = [], list(point)
+        for position in itertools.product(*[range(node.args[0].shape[axis]) for axis in axes]):
+            for axis, offset in zip(axes, position, strict=True):
+                moved[axis] = Linear(offset)
+            elements.append([self.value(arg, tuple(moved)) for arg in node.args])
+        self.cost += reducer.cost * len(elements)
+        state: Sequence[Value] = reducer.unrolled(elements)
+        return state
+
+
+class _Lowering:
+    def __init__(self, buffers: dict[Node, list[Buffer]]) -> None:
+        self.buffers = buffers
+        self.nests: list[Nest] = []
+
+    def _add(
+        self,
+        shape: Shape,
+        effect: Effect,
+        body: Callable[[_NestBuilder], tuple[Sequence[Value], Sequence[Access]]],
+        reduced: Sequence[int] = (),
+    ) -> None:
+        if 0 in shape:
+            return
+        pieces = [[] if extent == 1 else [extent] for extent in shape]
+        while True:
+            builder = _NestBuilder(self.buffers, pieces)
+            places = [(dimension, i) for dimension, piece in enumerate(pieces) for i in range(len(piece))]
+            try:
+                values, writes = body(builder)
+                break
+            except indices.SplitAxis as split:
+                dimension, i = places[split.axis]
+                pieces[dimension][i : i + 1] = pieces[dimension][i] // split.inner, split.inner
+        meeting = {axis for axis, (dimension, _) in enumerate(places) if dimension in reduced}
+        if effect.kind == "scatter":
+            meeting = set(range(len(places))) - writes[0].axes
+        cost = builder.cost + (effect.reducer.cost if effect.reducer else 0)
+        nest = Nest(builder.extents, frozenset(meeting), effect, _interned(values), [*builder.reads], [*writes])
+        nest.numbers, nest.cost = builder.numbers, cost
+        self.nests.append(nest)
+
+    def store(self, node: Node, buffers: Sequence[Buffer], is_root: bool = False) -> None:
+        def body(at: _NestBuilder) -> tuple[Sequence[Value], Sequence[Access]]:
+            values = at.computed(node, at.point) if is_root else [at.value(node, at.point)]
+            stored = [value.to(buffer.dtype) for value, buffer in zip(values, buffers, strict=True)]
+            return stored, [at.access(buffer, at.point)[0] for buffer in buffers]
+
+        self._add(node.shape, Effect("store"), body)
+
+    def reduce(self, node: Node, buffers: Sequence[Buffer]) -> None:
+        reducer, axes = node.attr
+
+        def body(at: _NestBuilder) -> tuple[Sequence[Value], Sequence[Access]]:
+            kept = tuple([_ZERO if axis in axes else index for axis, index in enumerate(at.point)])
+            operands = [at.value(arg, at.point) for arg in node.args]
+            return operands, [at.access(buffer, kept)[0] for buffer in buffers]
+
+        self._add(node.args[0].shape, Effect("reduce", reducer), body, axes)
+
+    def scatter(self, node: Node, buffer: Buffer) -> None:
+        _, updates, *index_nodes = node.args
+        picks, combine = node.attr
+
+        def body(at: _NestBuilder) -> tuple[Sequence[Value], Sequence[Access]]:
+            value = at.value(updates, at.point)
+            target = at.picked(picks, at.point, [at.value(index, at.point) for index in index_nodes])
+            write, indirect = at.access(buffer, target)
+            if not indirect and combine != "place":
+                value = COMBINE[combine](at.load(buffer, target), value)
+            return [value.to(buffer.dtype), *indirect], [write]
+
+        self._add(updates.shape, Effect("scatter", None, combine) if index_nodes else Effect("store"), body)
+
+    def require(self, bad: Node) -> None:
+        self._add(bad.shape, Effect("require"), lambda at: ([at.value(bad, at.point).to(BOOL)], []))
+
+
+def _can_hold(buffer: Buffer, node: Node, uses: Counter[Node]) -> bool:
+    """Whether a result's buffer can be the root's own, so that nothing is copied."""
+    if buffer.role == "out" and node.op == "reduce":
+        return False  # partial states are merged as packed arrays
+    if not buffer.dtype.is_half:
+        return True
+    while node.op == "scatter" and node.attr[1] == "place" and uses[node] == 1:  # nothing reads what is rounded
+        node = node.args[0]
+    return node.op in ("blank", "constant")
+
+
+def lower(
+    inputs: Sequence[Buffer], results: Sequence[tuple[Node, Buffer]], faults: Sequence[Node], whole: bool = False
+) -> list[Nest]:
+    """Nests that fill the results' buffers, and fail if any of `faults` holds. With `whole`, nothing is cut."""
+    wanted = [*faults, *[node for node, _ in results]]
+    order = walk(wanted)
+    uses = Counter([*wanted, *[arg for node in order for arg in node.args]])
+    bases = {node.args[0]: node for node in order if node.op == "scatter" and uses[node.args[0]] == 1}
+    reduced = [node.args[0] for node in wanted if node.op == "state"]
+    too_large = set() if whole else sizes.enlarged(order, {*wanted, *reduced, *bases})
+    roots = set() if whole else choose_roots(order, wanted, too_large)
+    # A scatter works in the buffer of its base if nothing else needs that.
+    taken_over = {base: node for base, node in bases.items() if base in roots}
+    offered: dict[tuple[Node, int], Buffer] = {}
+    for node, buffer in results:
+        root, item = (node.args[0], node.attr) if node.op == "state" else (node, 0)
+        if root in roots and buffer.dtype is node.dtype and _can_hold(buffer, root, uses):
+            offered.setdefault((root, item), buffer)
+
+    buffers = {node: [inputs[node.attr]] for node in order if node.op == "input"}
+    own: dict[Node, list[Buffer]] = {}
+    for node in reversed(order):
+        if node in taken_over:
+            own[node] = own[taken_over[node]]
+        elif node in roots:
+            types = [node.dtype.working]
+            if node.op == "reduce":
+                types = node.attr[0].state_types(tuple(arg.dtype.working for arg in node.args))
+            own[node] = [
+                offered.get((node, item)) or Buffer(node.shape, dtype, recomputed=node in too_large)
+                for item, dtype in enumerate(types)
+            ]
+
+    lowering = _Lowering(buffers)
+    checked = set(faults)
+    for node in order:
+        if node.op == "scatter":
+            if node.args[0] not in taken_over and node.args[0].op != "blank":
+                lowering.store(node.args[0], own[node])
+            lowering.scatter(node, own[node][0])
+        elif node.op == "reduce" and not sizes.is_short(node):
+            lowering.reduce(node, own[node])
+        elif node in roots:
+            lowering.store(node, own[node], is_root=True)
+        if node in roots:
+            buffers[node] = own[node]
+        if node in checked:
+            lowering.require(node)
+    filled = set(offered.values())
+    for node, buffer in results:
+        if buffer not in filled:
+            lowering.store(node, [buffer])
+    return lowering.nests

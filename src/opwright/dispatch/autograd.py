@@ -1,0 +1,128 @@
+"""Calls that a host library's autograd records.
+
+The backward pass differentiates the graph that the forward pass traced, so it never runs the user's function again.
+It is a call like any other, and so is recorded in turn when a higher derivative is wanted.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opwright.dispatch.call import BoundCall, is_bare
+from opwright.interop.host import Plan, directly
+from opwright.ir import context, differentiate, from_results, shapes, trees
+from opwright.ir.elementwise import as_node
+from opwright.ir.graph import Apply, Graph, Output
+from opwright.ir.node import Node, walk
+from opwright.ir.simplify import computed_from
+
+_LARGE = 256 << 10  # bytes of spare results, from which it is worth some microseconds to release them early
+
+
+class ChangedOperandError(TypeError, RuntimeError):
+    """A gradient needs values that have been overwritten. PyTorch and Paddle raise the second kind."""
+
+
+def _outputs(result: Any) -> list[Node]:
+    return [leaf for leaf in trees.flatten(result)[0] if isinstance(leaf, Node)]
+
+
+def _changed(roots: Sequence[Node], operands: Sequence[Any]) -> Node | None:
+    """An operand that the roots are computed from, but whose values are gone."""
+    gone = [position for position, operand in enumerate(operands) if operand is None]
+    return next((x for x in walk(roots if gone else (), computed_from) if x.op == "input" and x.attr in gone), None)
+
+
+def _gradients(op: str, result: Any, *arguments: Any) -> tuple[Node | None, ...]:
+    """The arguments are the operands, a cotangent for each array of the result, and which operands need one.
+
+    An operand that has been changed in place is None. The arrays of the result then follow the cotangents, with None
+    for those that were changed or not kept.
+    """
+    *given, needs = arguments
+    if isinstance(result, Apply):
+        raise TypeError(f"{op}: autograd cannot go back through ow.vjp; call the op itself, or use ow.grad")
+    outputs, operands, rest = _outputs(result), given[: len(needs)], given[len(needs) :]
+    seeds = [(y, ct) for y, ct in zip(outputs, rest, strict=False) if ct is not None]
+    kept = zip(outputs, rest[len(outputs) :], strict=False)
+    results = {y: value for y, value in kept if value is not None and _changed([y], operands) is not None}
+    # Each trace has its own node for an operand, and a graph of gradients has those of several.
+    inputs = [node for node in walk(outputs) if node.op == "input"]
+    for then, now in (*[(node, operands[node.attr]) for node in inputs], *results.items()):
+        if now is not None:
+            shapes.require_unchanged(op, now, then)
+    reached = set(walk([y for y, _ in seeds], differentiate.gradient_sources))  # the others get None, and not zeros
+    inputs = [node for node in inputs if needs[node.attr] and node in reached]
+    if results:
+        shares = from_results.pull_back_from(results, seeds, inputs)
+    else:
+        shares = differentiate.pull_back([y for y, _ in seeds], [ct for _, ct in seeds], inputs)
+    if (changed := _changed(shares, operands)) is not None:
+        raise ChangedOperandError(
+            f"{op}: its gradient needs the {changed.dtype} operand of shape {changed.shape}, which was changed in "
+            "place after the call (modified by an inplace operation); pass x.clone(), or write x = x + y for x += y"
+        )
+    totals: dict[int, Node] = {}
+    for node, share in zip(inputs, shares, strict=True):
+        totals[node.attr] = totals[node.attr] + share if node.attr in totals else share
+    return tuple(map(totals.get, range(len(needs))))
+
+
+def _active(outputs: Sequence[Node], needs: Sequence[bool]) -> set[Node]:
+    """The nodes that a gradient can pass through, as it cannot with stop_gradient and zeros_like."""
+    active: set[Node] = set()
+    for node in walk(outputs, differentiate.gradient_sources):
+        is_variable = node.op == "input" and node.dtype.is_inexact and needs[node.attr]
+        if is_variable or not active.isdisjoint(differentiate.gradient_sources(node)):
+            active.add(node)
+    return active
+
+
+def _unused(outputs: Sequence[Node], needs: Sequence[bool]) -> list[int]:
+    """The operands that must stay out of autograd's graph, as a detached state must."""
+    if any(node.op == "derived" and node.attr.together for node in walk(outputs)):
+        return []  # a user's rule may read one, and then be differentiated in turn
+    reached = {node.attr for node in walk(outputs, differentiate.gradient_sources) if node.op == "input"}
+    return [position for position, is_needed in enumerate(needs) if is_needed and position not in reached]
+
+
+class RecordedPlan:
+    """`plan` takes the captured arrays too, and gives a tuple. `entry_for(name, function)` makes an entry."""
+
+    def __init__(self, call: BoundCall, graph: Graph, plan: Plan, entry_for: Callable[..., Any]) -> None:
+        if call.out is not None:
+            raise ValueError(f"{call.op}: autograd cannot record a write to out; drop out=, or turn gradients off")
+        host: Any = call.host  # a foreign one, since it has autograd
+        self._graph, self.explain = graph, plan.explain
+        outputs = _outputs(call.result)
+        needs = list(map(host.needs_gradient, call.operands))
+        active = _active(outputs, needs)
+        self._unused = _unused(outputs, needs)
+        self._constants = [position for position, y in enumerate(outputs) if y.dtype.is_inexact and y not in active]
+        with context.tracing(context.Trace(host.promotion, as_node)):
+            spares = from_results.stand_ins(outputs, active)
+        is_large = sum(outputs[position].size * outputs[position].dtype.itemsize for position in spares) >= _LARGE
+        until = sorted({operand for operands in spares.values() for operand in operands}) if is_large else []
+        entry = entry_for(f"{call.op}_backward", functools.partial(_gradients, call.op, call.result))
+
+        def backward(needs: Sequence[bool], operands: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+            run = entry.call
+            return run((needs,), None, False, *operands, *cotangents)
+
+        forward = functools.partial(directly(plan), (), None, False)
+        is_array = [not is_bare(operand) for operand in call.operands]
+        self._run = run = host.with_autograd(forward, backward, is_array, list(spares), until) if outputs else forward
+        if type(graph.form) is Output and not (self._constants or self._unused or graph.captured):
+            self.direct = getattr(run, "direct", lambda static, out, accumulate, *operands: run(*operands)[0])
+
+    def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
+        graph = self._graph
+        given = [*operands, *graph.captured]
+        for position in self._unused:
+            given[position] = given[position].detach()
+        arrays = self._run(*given)
+        if self._constants:
+            arrays = [array.detach() if i in self._constants else array for i, array in enumerate(arrays)]
+        return graph.assembled(graph.form, arrays, operands)

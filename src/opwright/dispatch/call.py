@@ -1,0 +1,183 @@
+"""One call on concrete arrays, from its operands to a plan."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from opwright import interop
+from opwright.compiler.nest import Buffer
+from opwright.compiler.packing import extremes, is_row_major
+from opwright.dispatch import concrete
+from opwright.dispatch.overrides import is_contiguous
+from opwright.dispatch.stages import plan_for
+from opwright.dtypes import INT64
+from opwright.interop.host import CompilationUnit, Host, Plan
+from opwright.interop.numpy import NUMPY
+from opwright.ir import context, trees
+from opwright.ir.elementwise import cast, number_type
+from opwright.ir.external import destination
+from opwright.ir.graph import OUT, Apply, Graph, Operand, record, written_to
+from opwright.ir.node import Node
+from opwright.ir.refusals import TraceError
+
+NUMBERS = (bool, int, float, complex)
+
+
+def is_bare(operand: Any) -> bool:
+    """Whether it is a Python number or None, which belong to no host."""
+    return operand is None or type(operand) in NUMBERS
+
+
+def _is_baked(thing: Any, host: Host) -> bool:
+    """Whether a number cannot be passed at run time, and so is part of the graph."""
+    if type(thing) is complex:
+        return host is not NUMPY
+    return type(thing) is int and not INT64.smallest <= thing <= INT64.largest
+
+
+def _overlaps_itself(buffer: Buffer) -> bool:
+    """Whether it may: each stride of an array that does not clears all the smaller ones."""
+    reach = buffer.dtype.itemsize
+    for stride, extent in sorted(zip(map(abs, buffer.strides or ()), buffer.shape, strict=True)):
+        if extent > 1 and stride < reach:
+            return buffer.nbytes > 0 and (stride == 0 or _repeats_an_address(buffer))
+        reach += stride * (extent - 1)
+    return False
+
+
+def _repeats_an_address(buffer: Buffer) -> bool:
+    offsets = [np.arange(extent) * stride for extent, stride in zip(buffer.shape, buffer.strides or (), strict=True)]
+    everywhere = np.sort(functools.reduce(np.add.outer, offsets), axis=None)
+    return bool((np.diff(everywhere) < buffer.dtype.itemsize).any())
+
+
+def _left_to_python(operands: int, leaf: Any) -> Any:
+    """A Python number in a result is computed by Python, from the operands of each call."""
+    if not isinstance(leaf, Node) or not leaf.formula or leaf not in context.current().returned_numbers:
+        return leaf
+    formula, captured = leaf.formula, context.current().captured
+    try:
+        formula(context.current().operands)
+    except TraceError:  # it comes from one of NumPy's scalars, whose value only a kernel has
+        return cast(leaf, leaf.dtype)
+    return Apply(lambda *given: formula([*given, *captured]), list(map(Operand, range(operands))))
+
+
+class BoundCall:
+    """The operands are plain arrays of the host, Python numbers or None."""
+
+    def __init__(self, op: str, host: Host, out: Any, accumulate: bool, operands: Sequence[Any]) -> None:
+        self.op, self.host, self.out, self.accumulate = op, host, out, accumulate
+        self.baked = {position: operand for position, operand in enumerate(operands) if _is_baked(operand, host)}
+        self.operands = [0.0 if position in self.baked else operand for position, operand in enumerate(operands)]
+        self.inputs = [self._describe(operand, position) for position, operand in enumerate(self.operands)]
+        self.target = None if out is None else replace(host.describe(op, out), role="out")
+        self.flat_length: int | None = None
+        self.result: Any = None  # of the function that was recorded, with its derivative rules
+        if self.target and _overlaps_itself(self.target):
+            raise ValueError(f"{op}: several elements of out share their memory; pass an array that has its own")
+
+    def _describe(self, operand: Any, position: int) -> Buffer:
+        if is_bare(operand):
+            return Buffer((), number_type(operand), (), "input", position)
+        return replace(self.host.describe(self.op, operand), position=position)
+
+    def overwritten(self, in_place_is_safe: bool) -> list[int]:
+        """The operands that writing to `out` could change before they are read."""
+        if self.target is None or not self.target.nbytes:
+            return []
+        memory, first = self.host.address(self.out)
+        low, high = extremes(self.target, first)
+        found = []
+        for operand, buffer in zip(self.operands, self.inputs, strict=True):
+            if is_bare(operand) or not buffer.nbytes:
+                continue
+            other, start = self.host.address(operand)
+            begin, end = extremes(buffer, start)
+            layouts = [(b.shape, b.strides, b.dtype.itemsize) for b in (buffer, self.target)]
+            in_place = in_place_is_safe and start == first and layouts[0] == layouts[1]
+            if other == memory and begin < high and low < end and not in_place:
+                found.append(buffer.position)
+        return found
+
+    def flatten(self, length: int) -> None:
+        """Plan for arrays of any one shape that are packed by rows, by way of an example."""
+        self.flat_length = length
+        for buffer in (*self.inputs, self.target):
+            if buffer and buffer.shape:
+                buffer.shape, buffer.strides = (length,), (buffer.dtype.itemsize,)
+
+    @property
+    def signature(self) -> tuple[Any, ...]:
+        layouts = [b and (b.shape, b.strides, b.dtype, b.swapped) for b in (*self.inputs, self.target)]
+        return self.host, self.accumulate, *layouts
+
+    @property
+    def description(self) -> tuple[Any, ...]:
+        """Equal for calls whose traces would see the same."""
+        kinds = [interop.number_class(o) if is_bare(o) else self.host.requires_gradient(o) for o in self.operands]
+        needs = tuple(map(self.host.needs_gradient, (self.out, *self.operands)))
+        return self.signature, needs, self.host.settings(), *kinds
+
+    @property
+    def needs_gradient(self) -> bool:
+        return any(map(self.host.needs_gradient, (self.out, *self.operands)))
+
+    def _node(self, operand: Any, buffer: Buffer) -> Node | None:
+        node = Node("input", buffer.shape, buffer.dtype, (), buffer.position)
+        if type(operand) in NUMBERS:
+            node.number, node.formula = operand, operator.itemgetter(buffer.position)
+        elif self.host.requires_gradient(operand):
+            context.current().variables.add(node)
+        return None if operand is None else node
+
+    def record(self, function: Callable[..., Any]) -> Graph:
+        """Arrays that the function captures become further operands."""
+
+        def run() -> Any:
+            given, trace = len(self.operands), context.current()
+            result = self.result = function(*map(self._node, self.operands, self.inputs))
+            if self.target is None and trace.returned_numbers:
+                result = self.result = trees.mapped(functools.partial(_left_to_python, given), result)
+            if self.target is None:
+                return result
+            out = Node("input", self.target.shape, self.target.dtype, (), OUT)
+            return written_to(self.op, result, out, self.accumulate)
+
+        def adopt(thing: Any) -> tuple[Any, Any]:
+            self.operands.append(self.host.adopt(self.op, thing))
+            self.inputs.append(self._describe(self.operands[-1], len(self.inputs)))
+            return self.operands[-1], self._node(self.operands[-1], self.inputs[-1])
+
+        arrays = concrete.Concrete(self.op, self.host, adopt)
+        token, uses = destination.set(self.host.destination), concrete.current.set(arrays)
+        layouts = is_contiguous.set(lambda position: is_row_major(self.inputs[position]))
+        try:
+            return record(run, self.operands, self.host.promotion, arrays.capture)
+        finally:
+            destination.reset(token)
+            concrete.current.reset(uses)
+            is_contiguous.reset(layouts)
+
+    def is_repeated(self, function: Callable[..., Any], graph: Graph) -> bool:
+        """Whether recording the function once more gives the same."""
+        given = len(self.operands) - len(graph.captured)
+        other = copy.copy(self)
+        other.operands, other.inputs = self.operands[:given], self.inputs[:given]
+        again = other.record(function)
+        pairs = zip(graph.captured, again.captured, strict=False)
+        return graph.outline == again.outline and all(concrete.are_equal(self.host, *pair) for pair in pairs)
+
+    def plan(self, graph: Graph, form: Any, keeps_captured: bool, whole: bool = False) -> Plan:
+        numbers = frozenset(i for i, o in enumerate(self.operands) if is_bare(o))
+        bare = replace(graph, form=None, captured=[])  # a plan must not keep this call's arrays alive
+        unit = CompilationUnit(self.op, self.host, bare, form, self.inputs, numbers, self.target)
+        unit.captured, unit.whole, unit.flat_length = graph.captured * keeps_captured, whole, self.flat_length
+        return plan_for(unit)

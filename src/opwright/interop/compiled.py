@@ -1,0 +1,256 @@
+"""Inside torch.compile and torch.export. Tensors have no values there, so each plan becomes one call of an operator."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch._C._dynamo import eval_frame
+from torch._dynamo.guards import install_guard
+from torch._dynamo.source import GlobalStateSource
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import _disable_current_modes
+
+from opwright.backends import cache
+from opwright.compiler.nest import Buffer
+from opwright.compiler.packing import row_major
+from opwright.dtypes import FLOAT64
+from opwright.interop import dynamo, torch_operators
+from opwright.interop import torch as eager
+from opwright.interop.foreign import result_of
+from opwright.interop.host import CompilationUnit, Plan
+from opwright.interop.spelling import spelled
+from opwright.interop.viewed import ViewedHost
+from opwright.ir import context, trees
+from opwright.ir.external import Call
+from opwright.ir.graph import Apply, nodes_of
+from opwright.ir.node import Node, walk
+from opwright.ir.refusals import refuse
+from opwright.ir.simplify import fingerprint
+
+Planner = Callable[[CompilationUnit], Plan]
+
+_FORM_DIGITS = 14  # of a digest, which fit a tensor's size
+# Of results, with ... for each tensor. torch.compile would guard the length of a dictionary, which grows.
+_forms = types.SimpleNamespace()
+
+
+def _nodes(unit: CompilationUnit) -> list[Node]:
+    return walk(nodes_of(unit.graph.outputs, unit.graph.checks))
+
+
+def _graph(unit: CompilationUnit) -> str:
+    """Users' functions and rules are in a graph as their bodies, and a node's name stands for our own source."""
+    checks = unit.graph.checks
+    nodes, roots = fingerprint(nodes_of(unit.graph.outputs, checks))
+    labelled = [(*label, spelled(attr) if label[0] == "external" else attr, args) for (*label, attr), *args in nodes]
+    return repr((labelled, roots, [repr(check.error((0,) * check.bad.ndim, 0)) for check in checks]))
+
+
+def _contents(tensor: Any) -> str:
+    elements = tensor.cpu().clone(memory_format=torch.contiguous_format).reshape(-1)
+    return hashlib.sha256(elements.view(torch.uint8).numpy()).hexdigest()
+
+
+class _Step:
+    """A plan with its constants. `fixed` holds the numbers and the real tensors among its inputs, by position."""
+
+    def __init__(self, source: _CompiledPlan, fixed: dict[int, Any]) -> None:
+        self.unit, self.host, self.results, self.planner = source.whole, source.real, source.results, source.planner
+        with _disable_current_modes():
+            self.fixed = {i: self._copy(x, self.unit.inputs[i]) if torch.is_tensor(x) else x for i, x in fixed.items()}
+            constants = [(i, _contents(x) if torch.is_tensor(x) else x) for i, x in self.fixed.items()]
+        layouts = [(buffer.shape, buffer.strides, buffer.dtype) for buffer in (*self.unit.inputs, *self.results)]
+        self.digest = cache.digest(repr((self.unit.op, self.host.name, _graph(self.unit), constants, layouts)))
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        return self.planner(replace(self.unit, host=self.host))
+
+    def _copy(self, tensor: Any, buffer: Buffer) -> Any:
+        copy = eager.empty(buffer, self.host.place)
+        once = tuple(slice(None if stride else 1) for stride in buffer.strides or ())
+        copy[once] = tensor[once].detach()
+        return copy
+
+    def _as_planned(self, tensor: Any, buffer: Buffer) -> Any:
+        """The compiler may have chosen other strides than it traced with."""
+        found = self.host.describe(self.unit.op, tensor)
+        if (found.shape, found.dtype) != (buffer.shape, buffer.dtype):
+            raise ValueError(
+                f"{self.unit.op}: it was compiled for {buffer.dtype}{buffer.shape}, but got {found.dtype}{found.shape}"
+            )
+        triples = zip(buffer.shape, found.strides or (), buffer.strides or (), strict=True)
+        if not buffer.nbytes or all(n == 1 or a == b for n, a, b in triples):
+            return tensor
+        return self._copy(tensor, buffer)
+
+    def run(self, tensors: Sequence[Any]) -> list[Any]:
+        given = iter(tensors)
+        operands = [
+            self.fixed[b.position] if b.position in self.fixed else self._as_planned(next(given), b)
+            for b in self.unit.inputs
+        ]
+        return [*map(self._as_planned, self.plan((), None, False, *operands), self.results)]
+
+    def empty_results(self) -> list[Any]:
+        return [eager.empty(buffer, self.host.place) for buffer in self.results]
+
+
+def _require_repeatable(op: str, is_repeatable: bool) -> None:
+    if not is_repeatable:
+        refuse(f"Drawing random numbers in {op} inside torch.compile", "draw them outside and pass them as arguments")
+
+
+class CompiledTorch(eager.TorchHost):
+    # A plan of this host must never be found for a call outside the compiler.
+    exchange = function_exchange = None  # type: ignore[assignment]
+    viewer = None  # with this attribute, a graph with external nodes goes to `plan_on_views`
+
+    def __init__(self, device: Any) -> None:
+        self._real = eager.host_at(device)
+        super().__init__(device, self._real.destination.backend)
+
+    def owns(self, thing: Any) -> bool:
+        return isinstance(thing, torch.Tensor) and thing.device == self.place
+
+    def adopt(self, op: str, thing: Any) -> Any:
+        """A real tensor, such as one that the op's function has made, becomes a constant."""
+        _require_repeatable(op, not context.is_tracing() or context.current().is_repeatable)
+        if not self.owns(thing) or is_fake(thing):
+            return super().adopt(op, thing)
+        if thing.requires_grad:
+            refuse(f"A parameter that {op} closes over inside torch.compile", "pass it as an argument")
+        with _disable_current_modes():
+            return super().adopt(op, thing)
+
+    def adopt_out(self, op: str, out: Any) -> Any:
+        raise TypeError(f"{op}: out= is not supported inside torch.compile; use out.copy_(result), which it fuses")
+
+    def from_numpy(self, array: Any) -> Any:
+        with _disable_current_modes():
+            return self._real.from_numpy(array)
+
+    def plan(self, unit: CompilationUnit) -> Plan:
+        _require_repeatable(unit.op, unit.graph.is_repeatable)
+        return _CompiledPlan(unit, self._real, self._real.plan)
+
+    def plan_on_views(self, unit: CompilationUnit, planner: Planner) -> Plan:
+        """Matrix products become the compiler's own. A registered kernel needs real arrays, so it stays in a step."""
+        _require_repeatable(unit.op, unit.graph.is_repeatable)
+        if not any(isinstance(node.attr, Call) for node in _nodes(unit)):
+            return _WithoutAutocast(planner(unit))
+        if isinstance(self._real, ViewedHost):
+            planner = functools.partial(self._real.plan_on_views, planner=planner)
+        return _CompiledPlan(unit, self._real, planner, has_stages=True)
+
+
+class _WithoutAutocast:
+    """Ops take the types that they are given, in their matrix products too."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self.explain = plan, plan.explain
+
+    def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
+        with torch._C._DisableAutocast():
+            return self._plan(static, out, accumulate, *operands)
+
+
+class _CompiledPlan:
+    """`planner` plans the work on real tensors. With `has_stages`, its results are packed by rows."""
+
+    def __init__(self, unit: CompilationUnit, real: Any, planner: Planner, has_stages: bool = False) -> None:
+        self._unit, self.real, self.planner = unit, real, planner
+        # What the graph does not read is left out, or torch.compile would save it for the backward pass.
+        self._unread = set(range(len(unit.inputs))) - {node.attr for node in _nodes(unit) if node.op == "input"}
+        inputs = [Buffer((), FLOAT64, (), "input", i) if i in self._unread else b for i, b in enumerate(unit.inputs)]
+        outputs, numbers = unit.graph.outputs, unit.numbers | self._unread
+        self.whole = replace(unit, form=Apply(None, outputs), inputs=inputs, numbers=numbers, captured=())
+        if any(output.node.op == "compact" for output in outputs):
+            raise TypeError(f"{unit.op}: the result's shape depends on the data; call it outside torch.compile")
+        packed = (row_major(Buffer(output.node.shape, output.node.dtype)) for output in outputs)
+        self.results = list(packed if has_stages else self.whole.lowered.arrays.values())
+
+    def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
+        given = [None if i in self._unread else x for i, x in enumerate((*operands, *self._unit.captured))]
+        step = _Step(self, {i: x for i, x in enumerate(given) if not is_fake(x)})
+        torch_operators.steps.setdefault(step.digest, step)
+        results = torch_operators.step([*filter(is_fake, given)], self._unit.op, step.digest)
+        return result_of(self._unit, results, operands)
+
+    def explain(self, code: bool) -> str:
+        return "backend: one library op in torch.compile's graph"
+
+
+host_at = functools.cache(CompiledTorch)
+
+
+def _concrete(leaf: Any) -> Any:
+    """Asking for the value makes torch.compile guard it."""
+    kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}.get(type(leaf))
+    return kind(leaf) if kind else leaf
+
+
+def _carried(result: Any) -> Any:
+    """A graph carries only tensors and sequences of them. The length of an empty one says which form they take."""
+    leaves, structure = trees.flatten(result)
+    if structure is None and isinstance(result, torch.Tensor):
+        return result
+    others = [... if torch.is_tensor(leaf) else leaf for leaf in leaves]
+    digest = int(cache.digest(spelled((structure, others)))[:_FORM_DIGITS], 16)
+    vars(_forms).setdefault(f"at_{digest}", (structure, others))
+    return torch.empty(digest, 0), *filter(torch.is_tensor, leaves)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _skip_frames() -> None:
+    """After a break, Dynamo would otherwise compile each function that is called, and those that it calls."""
+    skip = eval_frame._FrameAction.SKIP
+    for code in dynamo.uncompiled:
+        eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
+
+
+def break_graph() -> None:
+    _skip_frames()
+    torch._dynamo.graph_break(msg="make ops and their derivatives outside the compiled function, and call them inside")
+
+
+def call(key: str, *args: Any, **attributes: Any) -> Any:
+    carried = _call(key, *args, **attributes)
+    if isinstance(carried, torch.Tensor):
+        return carried
+    (structure, leaves), tensors = getattr(_forms, f"at_{len(carried[0])}"), iter(carried[1:])
+    return trees.unflatten(structure, [next(tensors) if leaf is ... else leaf for leaf in leaves])
+
+
+def _guard(name: str, is_unchanged: Callable[[], bool]) -> None:
+    """Make Dynamo compile the caller again once something that the op reads has changed."""
+
+    def add(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(lambda _: is_unchanged(), [f"{name} reads the same values"], None)
+
+    install_guard(GlobalStateSource().make_guard(add))
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _call(key: str, *args: Any, **attributes: Any) -> Any:
+    """torch.compile runs this while it traces, and sees nothing of what the op reads besides its arguments."""
+    function = dynamo.functions[key]
+    entry: Any = getattr(getattr(function, "opwright", None), "entry", None)
+    captures = entry.refresh() if entry and TracingContext.try_get() else None
+    result = function(*trees.mapped(_concrete, args), **trees.mapped(_concrete, attributes))
+    if captures:
+        if captures.tensors or not (captures.is_fixed and captures.is_unchanged()):
+            raise TypeError(
+                f"{function.__name__}: torch.compile cannot follow the mutable objects, random numbers or other state "
+                "that it uses; pass those values as arguments"
+            )
+        rules = entry.rules
+        _guard(function.__name__, lambda: entry.rules is rules and captures.is_unchanged())
+    return _carried(result)

@@ -1,0 +1,198 @@
+"""PyTorch tensors, and their autograd."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import operator
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch._C._functorch import is_functorch_wrapped_tensor, unwrap_if_dead
+from torch._subclasses.fake_tensor import is_fake
+from torch.autograd import forward_ad
+
+from opwright import dtypes
+from opwright.backends.vendor.library import TorchLibrary
+from opwright.compiler.nest import Buffer
+from opwright.interop import torch_autograd
+from opwright.interop.foreign import Backward, ForeignHost
+from opwright.interop.gpu import GpuHost
+from opwright.interop.vendor import VendorHost
+from opwright.interop.viewed import ViewedHost
+from opwright.ir import promotion
+from opwright.ir.external import Destination
+from opwright.runtime.exchange import Exchange
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_TYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.WITH_COMPLEX}
+_OURS = {theirs: dtype for dtype, theirs in _TYPES.items()}
+_is_outside_forward_mode = functools.partial(vars(forward_ad).get, "_current_level")  # it is then -1, and inside 0
+
+
+_probed = functools.partial(
+    Exchange,
+    _PLAIN,
+    [operator.attrgetter("requires_grad"), torch.Tensor.is_neg],
+    [_is_outside_forward_mode, torch._C._is_tracing, torch._C._len_torch_dispatch_stack],
+    [torch.Tensor.is_conj, torch.Tensor.is_inference],
+    [torch.is_grad_enabled, torch.is_inference_mode_enabled],
+)
+_exchange = _probed()
+_function_exchange = _probed([torch.get_default_dtype, torch._C._is_any_autocast_enabled])
+if sys.platform == "linux" and torch.backends.openmp.is_available():
+    _exchange.borrow_threads(torch._C.__file__)
+
+
+def empty(buffer: Buffer, device: torch.device) -> Any:
+    strides = [stride // buffer.dtype.itemsize for stride in buffer.strides or ()]
+    return torch.empty_strided(buffer.shape, strides, dtype=_TYPES[buffer.dtype], device=device)
+
+
+class TorchHost(ForeignHost):
+    promotion, exchange, function_exchange = promotion.TORCH, _exchange, _function_exchange
+
+    def __init__(self, device: torch.device, backend: str) -> None:
+        self.place, self.name = device, f"{device} (PyTorch)"
+        self.destination = Destination(backend, has_matmul=True, library="torch")
+
+    def adopt(self, op: str, thing: Any) -> Any:
+        if not self.owns(thing):
+            return super().adopt(op, thing)
+        thing = unwrap_if_dead(thing)  # the pullback of torch.func.vjp runs after its transform has ended
+        if thing.layout is not torch.strided or thing.is_nested or (thing._python_dispatch and not is_fake(thing)):
+            raise TypeError(f"{op}: this {type(thing).__name__} has no plain memory; pass a dense, ordinary tensor")
+        if _is_traced_by_example(thing):
+            raise TypeError(f"{op}: torch.jit.trace or make_fx would keep this result as a constant; use torch.compile")
+        if thing._is_zerotensor():  # autograd makes these, and they have no memory
+            return thing.clone()
+        if self.place.type in ("cpu", "cuda") and _is_freed(thing):
+            raise ValueError(f"{op}: the tensor's storage has been freed; gather or allocate it first")
+        return thing.resolve_neg().resolve_conj() if thing.is_neg() or thing.is_conj() else thing
+
+    def adopt_out(self, op: str, out: Any) -> Any:
+        if super().adopt_out(op, out) is not out:
+            raise ValueError(f"{op}: out is a lazily negated or conjugated view; pass out.resolve_neg().resolve_conj()")
+        if out.is_inference() and not torch.is_inference_mode_enabled():
+            raise ValueError(f"{op}: out was made in inference mode and cannot be written outside it; clone it")
+        return out
+
+    def describe(self, op: str, array: Any) -> Buffer:
+        dtype = _OURS.get(array.dtype) or dtypes.parse(op, array.dtype)
+        return Buffer(
+            tuple(map(int, array.shape)), dtype, tuple([int(n) * dtype.itemsize for n in array.stride()]), "input"
+        )
+
+    def address(self, array: Any) -> tuple[object, int]:
+        return None, array.data_ptr()
+
+    def to_numpy(self, array: Any) -> Any:
+        if array.dtype is torch.bfloat16:
+            return array.view(torch.int16).numpy(force=True).view(dtypes.BFLOAT16.numpy)
+        return array.numpy(force=True)
+
+    def from_numpy(self, array: Any) -> Any:
+        if array.dtype.kind == "V":
+            return torch.from_numpy(array.view("int16")).view(torch.bfloat16).to(self.place)
+        return torch.from_numpy(array).to(self.place)
+
+    def wrote(self, arrays: Sequence[Any], queue: Any) -> None:
+        torch._C._increment_version(arrays)  # the public wrapper takes as long again
+
+    def synchronize(self) -> None:
+        torch.get_device_module(self.place).synchronize(self.place)
+
+    def needs_gradient(self, thing: Any) -> bool:
+        return isinstance(thing, torch.Tensor) and _is_watched(thing)
+
+    def requires_gradient(self, thing: Any) -> bool:
+        return isinstance(thing, torch.Tensor) and bool(thing.requires_grad)
+
+    def settings(self) -> Hashable:
+        return torch.get_default_dtype(), torch._C._is_any_autocast_enabled()
+
+    def with_autograd(
+        self,
+        forward: Callable[..., Any],
+        backward: Backward,
+        is_array: Sequence[bool],
+        spares: Sequence[int],
+        until: Sequence[int],
+    ) -> Any:
+        return torch_autograd.with_autograd(forward, backward, is_array, spares, until)
+
+
+def _is_traced_by_example(tensor: Any) -> bool:
+    proxies = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    return bool(torch._C._is_tracing() or (proxies and not is_fake(tensor)))
+
+
+def _is_freed(tensor: Any) -> bool:
+    is_real = not (is_fake(tensor) or is_functorch_wrapped_tensor(tensor))
+    return bool(is_real and tensor.numel() and not tensor.untyped_storage().nbytes())
+
+
+def _is_watched(tensor: Any) -> bool:
+    """A transform that we do not support also goes through autograd, which then says so."""
+    wanted = tensor.requires_grad and torch.is_grad_enabled()
+    return bool(wanted or forward_ad._current_level >= 0 or is_functorch_wrapped_tensor(tensor))
+
+
+class CpuTorch(TorchHost, ViewedHost):
+    pass
+
+
+class CudaTorch(TorchHost, GpuHost):
+    def __init__(self, device: torch.device) -> None:
+        from opwright.backends.gpu import cuda
+
+        super().__init__(device, "cuda")
+        self.device = cuda.device(device.index)
+
+    def describe(self, op: str, array: Any) -> Buffer:
+        buffer = super().describe(op, array)
+        return buffer if is_functorch_wrapped_tensor(array) else self.aligned(op, buffer, array.data_ptr())
+
+    def empty(self, buffer: Buffer, queue: Any) -> Any:
+        return empty(buffer, self.place)
+
+    def queue(self, arrays: Sequence[Any]) -> Any:
+        return torch._C._cuda_getCurrentRawStream(self.place.index)  # the public way builds an object for each call
+
+
+class VendorTorch(TorchHost, VendorHost):
+    """A device that PyTorch drives, such as an NPU by way of torch_npu."""
+
+    def __init__(self, device: torch.device, backend: str) -> None:
+        super().__init__(device, backend)
+        self.use(TorchLibrary(torch, device))
+
+    def detached(self, array: Any) -> Any:
+        return array.detach()
+
+
+@functools.cache
+def host_at(device: torch.device) -> ForeignHost:
+    if device.type == "meta":
+        raise TypeError("a tensor on the meta device has no values; move it to a real device")
+    if device.type == "cuda" and torch.version.cuda:  # AMD's GPUs have the same name
+        return CudaTorch(device)
+    return CpuTorch(device, "cpu") if device.type == "cpu" else VendorTorch(device, device.type)
+
+
+def is_plain(kind: type) -> bool:
+    """Whether PyTorch's functions treat the type as an ordinary tensor."""
+    handler = inspect.getattr_static(kind, "__torch_function__")
+    return any(handler is inspect.getattr_static(plain, "__torch_function__") for plain in _PLAIN)
+
+
+def host_of(thing: Any) -> ForeignHost | None:
+    if not isinstance(thing, torch.Tensor):
+        return None
+    # While a compiler traces, a real tensor is a constant that goes with its fake ones.
+    is_compiled = is_fake(thing) or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    find = importlib.import_module("opwright.interop.compiled").host_at if is_compiled else host_at
+    return find(thing.device)

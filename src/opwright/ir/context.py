@@ -1,0 +1,92 @@
+"""What is being traced in this thread."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from opwright.ir.node import Formula, Node
+from opwright.ir.promotion import NUMPY, Promotion
+
+
+class Check(NamedTuple):
+    """A condition on the data. If `bad` holds anywhere, the call raises what `error` makes of the first place."""
+
+    bad: Node
+    values: Node
+    error: Callable[[tuple[int, ...], Any], Exception]  # given the position, and the element of `values`
+
+
+class Checks(list[Check]):
+    on_append: Callable[[Check], None] | None = None  # it may refuse one
+
+    def append(self, check: Check) -> None:
+        if self.on_append:
+            self.on_append(check)
+        super().append(check)
+
+
+class Reading(NamedTuple):
+    """Something that Python looked at while tracing. The graph holds only for calls with the same answer."""
+
+    ask: Formula
+    answer: Any
+
+
+@dataclass(eq=False)
+class Trace:
+    promotion: Promotion
+    capture: Callable[[Any], Node]  # turns an array that was not an argument into one more input
+    operands: Sequence[Any] = ()  # the real ones, followed by the captured arrays
+    captured: list[Any] = field(default_factory=list)
+    checks: Checks = field(default_factory=Checks)
+    readings: list[Reading] = field(default_factory=list)
+    is_repeatable: bool = True  # false once it has drawn random numbers, for example
+    bounds: dict[Node, tuple[int, int]] = field(default_factory=dict)  # of integers computed from Python's
+    variables: set[Node] = field(default_factory=set)  # that a derivative may be taken with respect to
+    kinds: dict[Node, Any] = field(default_factory=dict)  # of the inputs that were NumPy's scalars or lists
+    stand_ins: dict[int, Node] = field(default_factory=dict)  # by identity, for closed-over tensors that are operands
+    box: Any = None  # makes a traced value of a `Variable`, once a user's function runs
+    identity: object = field(default_factory=object)  # its values hold this, which keeps no operand alive
+    resumed: set[object] = field(default_factory=set)  # the identities of earlier traces that a rule goes on with
+    gives_values: bool = False  # whether the user's code gets real numbers and lists, where they have no derivative
+    may_retry: bool = True  # false after a refusal that those values must not get round
+    returned_numbers: set[Node] = field(default_factory=set)  # that the caller gets as Python's numbers
+    refusal: Exception | None = None  # the latest
+
+    def read(self, ask: Formula) -> Any:
+        answer = ask(self.operands)
+        if all(ask is not reading.ask for reading in self.readings):
+            self.readings.append(Reading(ask, answer))
+        return answer
+
+
+_current: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+def is_tracing() -> bool:
+    return _current.get() is not None
+
+
+def current() -> Trace:
+    trace = _current.get()
+    if trace is None:
+        raise TypeError("a traced value was used after its function had returned; return it instead")
+    return trace
+
+
+def promotion() -> Promotion:
+    trace = _current.get()
+    return trace.promotion if trace else NUMPY
+
+
+@contextlib.contextmanager
+def tracing(trace: Trace) -> Iterator[None]:
+    token = _current.set(trace)
+    try:
+        yield
+    finally:
+        _current.reset(token)

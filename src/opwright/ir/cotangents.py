@@ -1,0 +1,79 @@
+"""The cotangents of a backward pass, with their masks, and how they add up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from opwright.dtypes import BOOL
+from opwright.ir import shapes, sizes
+from opwright.ir.node import OPS, Node, Pick, Shape, walk
+
+
+class Cotangent(NamedTuple):
+    """Where `mask` is false, no selected side of a `where` leads here, and `value` is exactly 0."""
+
+    value: Node
+    mask: Node | None = None  # broadcasts to the shape of `value`
+
+
+class _Placed(NamedTuple):
+    """A total that is so far only pieces which do not overlap, as the gradient of `split` is."""
+
+    total: Node
+    zeros: Node
+    bounds: Sequence[tuple[int, int]]
+    elements: int
+
+
+class Totals(dict[Node, Cotangent]):
+    def __init__(self) -> None:
+        self.compared: set[Node] = set()  # those that have had a share by way of a comparison with indices
+        self._enlarged: dict[Node, bool] = {}
+        self._placed: dict[Node, _Placed] = {}
+
+    def is_enlarged(self, node: Node) -> bool:
+        if node not in self._enlarged and sizes.rank(node) > 1:
+            order = walk([node])
+            enlarged = sizes.enlarged(order, ())
+            self._enlarged |= {each: each in enlarged for each in order}
+        return self._enlarged.get(node, False)
+
+    def with_piece(self, source: Node, piece: Node, picks: Sequence[Pick]) -> Node:
+        """The total plus a piece, which is only stored where the total is known to be 0."""
+        bounds, earlier = [pick.span(piece.shape) for pick in picks], self.get(source)
+        zeros, elements = shapes.zeros_like(source), piece.size
+        if earlier:
+            placed = self._placed.get(source)
+            pairs = list(zip(bounds, placed.bounds, strict=True)) if placed else []
+            if not placed or placed.total is not earlier.value or all(a <= d and c <= b for (a, b), (c, d) in pairs):
+                return shapes.scatter(earlier.value, piece, picks, "sum")
+            bounds = [(min(a, c), max(b, d)) for (a, b), (c, d) in pairs]
+            zeros, elements = placed.zeros, elements + placed.elements
+        total = shapes.scatter(earlier.value if earlier else zeros, piece, picks, "place")
+        self._placed[source] = _Placed(total, zeros, bounds, elements)
+        if elements == source.size:
+            zeros.op = "blank"  # only these pieces refer to it
+        return total
+
+    def add(self, node: Node, share: Cotangent) -> None:
+        if earlier := self.get(node):
+            mask = None if earlier.mask is None or share.mask is None else earlier.mask | share.mask
+            share = Cotangent(earlier.value + share.value, mask)
+        self[node] = share
+
+
+def moved(ct: Cotangent, move: Callable[[Node], Node]) -> Cotangent:
+    mask = None if ct.mask is None else move(shapes.broadcast_to(ct.mask, ct.value.shape))
+    return Cotangent(move(ct.value), mask)
+
+
+def gathered(x: Node, axes: Sequence[int]) -> Node:
+    """Undo a broadcast along `axes`, of a cotangent or of its mask."""
+    total: Node = OPS["any" if x.dtype is BOOL else "sum"](x, tuple(axes), keepdims=True) if axes else x
+    return total
+
+
+def unbroadcast(x: Node, shape: Shape) -> Node:
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    return shapes.reshape(gathered(x, [i for i, n in enumerate(x.shape) if n != padded[i]]), shape)

@@ -1,0 +1,174 @@
+"""Runs a function on nodes, and keeps what it made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from opwright import dtypes
+from opwright.ir import context, shapes, trees
+from opwright.ir.context import Check, Reading
+from opwright.ir.elementwise import cast, complex_constant, rounded
+from opwright.ir.node import Node, walk
+from opwright.ir.promotion import Promotion
+from opwright.ir.simplify import fingerprint, simplify
+from opwright.ir.stencils import gather_stencils
+
+OUT = -1  # the position of `out` among the inputs
+# A result may go into an `out` of its own kind or a later one.
+_KINDS = ("bool", "unsigned", "signed", "float", "complex")
+
+
+@dataclass(eq=False)
+class Output:
+    """An array to be computed. The same one may stand in several places of a result."""
+
+    node: Node
+    read_only: bool = False
+    order: tuple[int, ...] | None = None  # of the axes in memory, outermost first, if the caller can rely on one
+
+
+@dataclass
+class Operand:
+    """An operand of the call, handed back as it is."""
+
+    position: int
+
+
+@dataclass
+class Apply:
+    """`function(*items)`, or the tuple of the items."""
+
+    function: Callable[..., Any] | None
+    items: Sequence[Any]
+
+
+def form_of(result: Any) -> Any:
+    """A result as a tree of `Apply`, whose leaves are `Output`, `Operand` and objects that stand for themselves."""
+    leaves, structure = trees.flatten(result)
+    pending = (Output(leaf) if isinstance(leaf, Node) else leaf for leaf in leaves)
+
+    def build(branch: trees.Structure) -> Any:
+        if branch is None:
+            return next(pending)
+        return Apply(None if branch.kind is tuple else branch.make, [build(child) for child in branch.children])
+
+    return build(structure)
+
+
+def _outputs(form: Any) -> Iterator[Output]:
+    if isinstance(form, Output):
+        yield form
+    for item in form.items if isinstance(form, Apply) else ():
+        yield from _outputs(item)
+
+
+def _outline(form: Any, outputs: Sequence[Output]) -> Any:
+    if isinstance(form, Apply):
+        return [_outline(item, outputs) for item in form.items]
+    return outputs.index(form) if isinstance(form, Output) else repr(form) if np.isscalar(form) else None
+
+
+def assembled(form: Any, arrays: Mapping[Output, Any], operands: Sequence[Any]) -> Any:
+    if isinstance(form, Output):
+        return arrays[form]
+    if isinstance(form, Apply):
+        items = [assembled(item, arrays, operands) for item in form.items]
+        return form.function(*items) if form.function else tuple(items)
+    return operands[form.position] if isinstance(form, Operand) else form
+
+
+@dataclass
+class Graph:
+    """The graph is simplified. Captured arrays are the inputs after the operands."""
+
+    form: Any
+    outputs: list[Output]
+    checks: list[Check] = field(default_factory=list)
+    captured: list[Any] = field(default_factory=list)
+    readings: list[Reading] = field(default_factory=list)
+    is_repeatable: bool = True  # whether tracing an equal call would give this graph again
+
+    @property
+    def computed(self) -> list[Node]:
+        """What every call computes. A check's values are needed only once it has failed."""
+        return [*[output.node for output in self.outputs], *[check.bad for check in self.checks]]
+
+    def assembled(self, form: Any, arrays: Sequence[Any], operands: Sequence[Any]) -> Any:
+        """A call's result, from an array for each output."""
+        return assembled(form, dict(zip(self.outputs, arrays, strict=True)), operands)
+
+    @property
+    def fingerprint(self) -> Hashable:
+        errors = [str(check.error((0,) * check.bad.ndim, 0)) for check in self.checks]  # each names its own op
+        results = tuple([(y.read_only, y.order) for y in self.outputs])
+        return fingerprint(self.computed), results, self.is_repeatable, *errors
+
+    @property
+    def outline(self) -> Any:
+        """Equal for two traces that did the same. Each has its own functions for external nodes and for the result."""
+        nodes: Any = fingerprint(self.computed)
+        rows = [
+            row[1:] if node.op == "external" else row for node, row in zip(walk(self.computed), nodes[0], strict=True)
+        ]
+        return rows, nodes[1], _outline(self.form, self.outputs), [repr(answer) for _, answer in self.readings]
+
+
+def nodes_of(outputs: Sequence[Output], checks: Sequence[Check]) -> list[Node]:
+    """The outputs' nodes, and then the two of each check."""
+    return [*[output.node for output in outputs], *[node for check in checks for node in (check.bad, check.values)]]
+
+
+def require_kind(op: str, name: str, values: Node, target_name: str, target: Node) -> None:
+    kind = "unsigned" if type(values.number) is int else values.dtype.kind  # a number's value is checked instead
+    if _KINDS.index(kind) > _KINDS.index(target.dtype.kind):
+        raise TypeError(
+            f"{op}: {target_name} is {target.dtype} and cannot hold {name} of type {values.dtype}; convert with astype"
+        )
+
+
+def written_to(op: str, result: Any, out: Node, accumulate: bool) -> Node:
+    """What `out` holds after a call."""
+    if not isinstance(result, Node):
+        raise TypeError(f"{op}: out= needs an op with exactly one result")
+    if result.shape != out.shape and (result.op != "map" or not _broadcasts(result, out)):
+        raise ValueError(f"{op}: the result has shape {result.shape}, but out has shape {out.shape}")
+    total = out + result if accumulate else shapes.broadcast_to(result, out.shape)
+    require_kind(op, "the result", total, "out", out)
+    # By way of float32, a wider result would be rounded twice on its way into a half type.
+    return (cast if total.dtype.working is out.dtype.working else rounded)(total, out.dtype)
+
+
+def _broadcasts(result: Node, out: Node) -> bool:
+    pairs = zip(result.shape[::-1], out.shape[::-1], strict=False)
+    return result.ndim <= out.ndim and all(n in (1, extent) for n, extent in pairs)
+
+
+def record(
+    function: Callable[[], Any], operands: Sequence[Any], promotion: Promotion, capture_array: Callable[[Any], Node]
+) -> Graph:
+    """`capture_array` is given an array that is no operand. It adds it to them, and to the trace's captured arrays."""
+
+    def capture(thing: Any) -> Node:
+        if isinstance(thing, np.generic) and thing.dtype.name in dtypes.BY_NAME:
+            dtype = dtypes.BY_NAME[thing.dtype.name]
+            if dtype.is_complex:
+                return complex_constant(complex(thing), dtype)
+            return shapes.constant(float(thing) if dtype.is_float else int(thing), dtype)
+        return capture_array(thing)
+
+    trace = context.Trace(promotion, capture, operands)
+    with context.tracing(trace):
+        form = form_of(function())
+    outputs = list(dict.fromkeys(_outputs(form)))
+    simple = simplify(nodes_of(outputs, trace.checks))
+    with context.tracing(trace):
+        simple = gather_stencils(simple)
+    for output, node in zip(outputs, simple, strict=False):
+        output.node, output.order = node, trace.box and trace.box.memory_order(output.node)
+    pairs = zip(trace.checks, simple[len(outputs) :: 2], simple[len(outputs) + 1 :: 2], strict=True)
+    checks = {bad: Check(bad, values, check.error) for check, bad, values in reversed(list(pairs))}
+    return Graph(form, outputs, list(checks.values())[::-1], trace.captured, trace.readings, trace.is_repeatable)

@@ -1,0 +1,155 @@
+"""Arithmetic on Python numbers that are run-time values. Python's integers never wrap, so neither may these."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opwright.dtypes import BOOL, INT64, DType
+from opwright.ir import context, handlers
+from opwright.ir.differentiate import original
+from opwright.ir.elementwise import as_node, cast, fits
+from opwright.ir.node import OPS, Formula, Node
+
+_MONOTONIC: dict[str, Callable[..., Any]] = {
+    "add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "negative": operator.neg,
+}  # fmt: skip
+# Python's operators, by the names of our ops
+OPERATORS: dict[str, Callable[..., Any]] = _MONOTONIC | {
+    "divide": operator.truediv, "floor_divide": operator.floordiv, "remainder": operator.mod, "pow": pow, "abs": abs,
+    "bitwise_and": operator.and_, "bitwise_or": operator.or_, "bitwise_xor": operator.xor,
+    "bitwise_invert": operator.invert, "positive": operator.pos, "matmul": operator.matmul,
+    "real": operator.attrgetter("real"), "imag": operator.attrgetter("imag"),
+    "equal": operator.eq, "not_equal": operator.ne, "less": operator.lt, "less_equal": operator.le,
+    "greater": operator.gt, "greater_equal": operator.ge,
+}  # fmt: skip
+_MAY_FAIL = ("divide", "floor_divide", "remainder", "pow")
+
+
+class _Applied:
+    """The formula of a function of numbers. A long chain of them is evaluated without recursion, and each link once."""
+
+    def __init__(self, function: Callable[..., Any], operands: Sequence[Node]) -> None:
+        self.function, self.parts = function, [x.formula or x.number for x in operands]
+
+    def __call__(self, operands: Sequence[Any]) -> Any:
+        values: dict[_Applied, Any] = {}
+        pending = [self]
+        while pending:
+            parts = pending[-1].parts
+            if missing := [part for part in parts if type(part) is _Applied and part not in values]:
+                pending += missing
+                continue
+            given = [values[p] if type(p) is _Applied else p(operands) if callable(p) else p for p in parts]
+            link = pending.pop()
+            values[link] = link.function(*given)
+        return values[self]
+
+
+def decided(function: Callable[..., Any], *operands: Node) -> Any:
+    """A Python function of numbers, called now. The trace then holds for the calls on which it gives the same."""
+    if not any(x.formula for x in operands):
+        return function(*[x.number for x in operands])
+    return context.current().read(_Applied(function, operands))
+
+
+def value_of(node: Node) -> Any:
+    """The value of a number. The trace then holds for that value alone."""
+    return context.current().read(node.formula) if node.formula else node.number
+
+
+def as_number(node: Node, number: Any, formula: Formula | None) -> Node:
+    """A copy that stands for a Python number."""
+    copy = node.with_args(node.args)
+    copy.number, copy.formula = number, formula
+    return copy
+
+
+def _bounds(node: Node) -> tuple[int, int]:
+    """Over all the calls that share a plan, whose arguments agree in sign and in length."""
+    node = original(node)
+    if node.op == "constant":
+        return int(node.attr), int(node.attr)
+    if node.op == "map":
+        return context.current().bounds.get(node, (INT64.smallest, INT64.largest))
+    number = int(node.number or 0)
+    limit = 1 << max(number, ~number).bit_length()
+    return (-limit, ~(limit // 2)) if number < 0 else (limit // 2, limit - 1)
+
+
+def _holds(dtype: DType, bounds: tuple[int, int]) -> bool:
+    return dtype.smallest <= bounds[0] and bounds[1] <= dtype.largest
+
+
+def _is_negative(node: Node) -> bool:
+    low, high = _bounds(node)
+    return low < 0 and (high < 0 or decided(lambda n: n < 0, node))
+
+
+def _is_complex_power(base: float, exponent: float) -> bool:
+    return base < 0 and exponent % 1 > 0
+
+
+def _fails(function: Callable[..., Any], *numbers: Any) -> bool:
+    try:
+        function(*numbers)
+    except ArithmeticError:
+        return True
+    return False
+
+
+def operate(name: str, operands: Sequence[Node]) -> Node:
+    """An operator on Python numbers, by Python's rules rather than NumPy's."""
+    operands = [as_node(int(value_of(x))) if x.dtype is BOOL else x for x in operands]
+    formula, are_integers = _Applied(OPERATORS[name], operands), all(x.dtype is INT64 for x in operands)
+    if not any(x.formula for x in operands) or (are_integers and not all(fits(x, INT64) for x in operands)):
+        return as_node(decided(OPERATORS[name], *operands))
+    is_watched = name in _MAY_FAIL and (handlers.is_caught(ZeroDivisionError) or handlers.is_caught(OverflowError))
+    if is_watched and decided(functools.partial(_fails, OPERATORS[name]), *operands):
+        formula(context.current().operands)  # raises Python's own error
+    if name == "pow" and are_integers and _is_negative(operands[1]):
+        operands = [operate("multiply", [operands[0], as_node(1.0)]), operands[1]]
+    elif name == "pow" and _may_give_complex(*operands) and decided(_is_complex_power, *operands):
+        operands = [operate("add", [operands[0], as_node(0j)]), operands[1]]
+    result: Node = OPS[name](*operands)
+    if result.dtype.is_integer:
+        return _integer_result(name, operands, result, formula)
+    return as_number(cast(result, result.dtype), 0j if result.dtype.is_complex else 0.0, formula)
+
+
+def _may_give_complex(base: Node, exponent: Node) -> bool:
+    if base.dtype.is_complex or not exponent.dtype.is_float:
+        return False
+    is_unsigned = _bounds(base)[0] >= 0 if base.dtype is INT64 else not base.formula and (base.number or 0) >= 0
+    return not is_unsigned and bool(exponent.formula or (exponent.number or 0) % 1)
+
+
+def _integer_result(name: str, operands: Sequence[Node], result: Node, formula: Formula) -> Node:
+    given = list(map(_bounds, operands))
+    if name in _MONOTONIC:
+        corners = list(itertools.starmap(_MONOTONIC[name], itertools.product(*given)))
+    else:
+        sizes = [max(-low, high) for low, high in given]
+        most = max(sizes[0], 1) ** min(sizes[1], INT64.bits) if name == "pow" else 2 * max(sizes) + 1
+        corners = [-most * any(low < 0 or name == "bitwise_invert" for low, _ in given), most]
+    bounds = min(corners), max(corners)
+    if not _holds(INT64, bounds):
+        return as_node(context.current().read(formula))
+    node = as_number(result, 0, formula)
+    context.current().bounds[node] = bounds
+    return node
+
+
+def settled(operands: Sequence[Node | None]) -> list[Node | None]:
+    """A computed integer that an array's type may not hold is told its value, to be checked as an argument is."""
+    types = [x.dtype for x in operands if x is not None and x.number is None and x.dtype.is_integer]
+
+    def settle(x: Node | None) -> Node | None:
+        if x is None or type(x.number) is not int or original(x).op != "map":
+            return x
+        return x if all(_holds(dtype, _bounds(x)) for dtype in types) else as_node(value_of(x))
+
+    return list(map(settle, operands))

@@ -1,0 +1,104 @@
+"""The gradient of a stencil adds shifted pieces into one array. This makes that one pass instead of one for each."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opwright.dtypes import INT64
+from opwright.ir import shapes
+from opwright.ir.elementwise import Elementwise, same
+from opwright.ir.external import destination
+from opwright.ir.node import Node, Pick, Shape, walk
+from opwright.ir.simplify import simplify
+from opwright.ir.sizes import SMALL
+from opwright.maths.scalar import Value, select
+
+_FEWEST_PIECES = 3  # with fewer, the passes that are saved do not pay for the borders' kernels
+
+
+def _shifted(position: Value, start: Value, extent: Value) -> Value:
+    at = position + start
+    return select(at < 0, -1, select(at < extent, at, -1))
+
+
+_SHIFTED = Elementwise("shifted", _shifted, same([INT64]))  # as one cheap op, it is never stored
+
+
+class _Piece(NamedTuple):
+    values: Node
+    corner: Shape
+
+
+def _adds_a_piece(node: Node) -> bool:
+    """Whether it adds, unturned, an array that leaves only a thin border of its base uncovered."""
+    if node.op != "scatter" or len(node.args) > 2 or node.attr[1] not in ("sum", "place"):
+        return False
+    base, piece = node.args
+    if node.attr[1] == "place" and base.args:  # that base may be unwritten where the piece goes
+        return False
+    return piece.ndim == node.ndim and all(
+        pick == Pick(pick.offset, axis) and (n == extent or (n > SMALL and extent - n <= SMALL // 2))
+        for axis, (pick, n, extent) in enumerate(zip(node.attr[0], piece.shape, node.shape, strict=True))
+    )
+
+
+def _within(piece: _Piece, corner: Shape, shape: Shape) -> Node:
+    """The piece as seen in a box of the whole, with zeros where it does not reach."""
+    picks, indices = [], []
+    for axis, extent in enumerate(piece.values.shape):
+        start = corner[axis] - piece.corner[axis]
+        is_inside = start >= 0 and start + shape[axis] <= extent
+        picks.append(Pick(start, axis) if is_inside else Pick(indirect=True))
+        if not is_inside:
+            args = shapes.iota(shape, axis), shapes.constant(start, INT64), shapes.constant(extent, INT64)
+            indices.append(Node("map", args[0].shape, INT64, args, _SHIFTED))
+    return shapes.view(piece.values, picks, shape, indices)
+
+
+def _summed(pieces: Sequence[_Piece], shape: Shape) -> Node:
+    """The middle, where all pieces meet, is elementwise work; so is each side of the border, with gathers."""
+    low = tuple(map(max, *[piece.corner for piece in pieces]))
+    high = tuple(map(min, *[map(operator.add, piece.corner, piece.values.shape) for piece in pieces]))
+    boxes = [(low, high)]
+    for axis in range(len(shape)):
+        for start, stop in (0, low[axis]), (high[axis], shape[axis]):
+            if start < stop:
+                rest = shape[axis + 1 :]
+                boxes.append(((*low[:axis], start, *[0] * len(rest)), (*high[:axis], stop, *rest)))
+    whole = Node("blank", shape, pieces[0].values.dtype)
+    for corner, end in boxes:
+        extents = tuple(map(operator.sub, end, corner))
+        total = functools.reduce(operator.add, [_within(piece, corner, extents) for piece in pieces])
+        whole = shapes.scatter(whole, total, map(Pick, corner, range(len(shape))), "place")
+    return whole
+
+
+def gather_stencils(outputs: list[Node]) -> list[Node]:
+    """For a simplified graph, while it is being traced. It is tuned for the CPU."""
+    if getattr(destination.get(None), "backend", None) != "cpu":
+        return outputs
+    order = walk(outputs)
+    adding = set(filter(_adds_a_piece, order))
+    if len(adding) < _FEWEST_PIECES:
+        return outputs
+    uses = Counter([*outputs, *[arg for node in order for arg in node.args]])
+    inner = {node.args[0] for node in adding if node.args[0] in adding and uses[node.args[0]] == 1}
+    moved: dict[Node, Node] = {}
+    for node in order:
+        moved[node] = node.with_args(tuple([moved[arg] for arg in node.args])) if node.args else node
+        if node not in adding or node in inner:
+            continue
+        chain = [node]
+        while chain[-1].args[0] in inner:
+            chain.append(chain[-1].args[0])
+        if len(chain) >= _FEWEST_PIECES:
+            pieces = [_Piece(moved[link.args[1]], tuple(p.offset for p in link.attr[0])) for link in reversed(chain)]
+            base = moved[chain[-1].args[0]]
+            if base.op != "blank" and not (base.op == "constant" and base.attr == 0):
+                pieces.insert(0, _Piece(base, (0,) * node.ndim))
+            moved[node] = _summed(pieces, node.shape)
+    return simplify([moved[output] for output in outputs])

@@ -1,0 +1,1 @@
+"""Kernels by name, and the registration of hand-tuned ones."""
