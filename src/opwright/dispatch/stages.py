@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from opwright.compiler.nest import Buffer
 from opwright.compiler.packing import is_row_major, row_major
@@ -27,7 +28,7 @@ _PRODUCTS: dict[tuple[bool, ...], Callable[..., Any]] = {
 
 
 class _Stage(NamedTuple):
-    """Arrays are numbered: first the operands, and then what each stage gives."""
+    """Arrays are numbered: first the operands, and then what each stage gives. `run` takes `static` before them."""
 
     run: Callable[..., Sequence[Any]]
     takes: list[int]
@@ -65,20 +66,20 @@ def plan_for(unit: CompilationUnit) -> Plan:
     return plan
 
 
-def _packed(unit: CompilationUnit, node: Node, array: Any) -> Any:
+def _packed(unit: CompilationUnit, node: Node, static: Any, array: Any) -> Any:
     """What an external function returned, with the layout that later stages were planned for."""
     array = unit.host.adopt(unit.op, array)
     found = unit.host.describe(unit.op, array)
-    if (found.shape, found.dtype) != (node.shape, node.dtype):
+    if node.attr is not operator.matmul and (found.shape, found.dtype) != (node.shape, node.dtype):
         raise TypeError(
             f"{unit.op}: a kernel returned {found.dtype} of shape {found.shape}, "
             f"but it must return {node.dtype} of shape {node.shape}"
         )
     if not found.swapped and is_row_major(found):
         return array
-    graph = Graph(None, [Output(Node("input", node.shape, node.dtype, (), 0))])
+    graph = Graph(None, [Output(Node("input", found.shape, found.dtype, (), 0))])
     copying = CompilationUnit(unit.op, unit.host, graph, graph.outputs[0], [found], packed=1)
-    return unit.host.plan(copying)((), None, False, array)
+    return unit.host.plan(copying)(static, None, False, array)
 
 
 class _StagedPlan:
@@ -106,7 +107,7 @@ class _StagedPlan:
         is_one_call = len(self._stages) == 1 and type(unit.form) is Output and not self._rest
         if is_one_call and not unit.graph.checks and not unit.captured:
             run, takes, _ = self._stages[0]
-            self.direct = lambda static, out, accumulate, *operands: run(*[operands[slot] for slot in takes])[0]
+            self.direct = lambda static, out, accumulate, *operands: run(static, *[operands[slot] for slot in takes])[0]
 
     def _unstored(self, roots: Sequence[Node]) -> list[Node]:
         return walk(roots, lambda node: () if node in self._slots else node.args)
@@ -140,7 +141,7 @@ class _StagedPlan:
             part, takes = self._part([Output(given) for given in gives])
             part.packed = len(missing) * packs
             plan = part.host.plan(part)
-            self._stages.append(_Stage(functools.partial(plan, (), None, False), takes, plan.explain))
+            self._stages.append(_Stage(lambda static, *xs: plan(static, None, False, *xs), takes, plan.explain))
             for given, buffer in zip(gives, part.lowered.arrays.values(), strict=True):
                 slots[given] = len(self._buffers)
                 self._buffers.append(row_major(buffer) if hasattr(plan, "falls_back") else buffer)
@@ -149,13 +150,15 @@ class _StagedPlan:
 
         is_packed, function = gives_list, _PRODUCTS[tuple(flips)] if any(flips) else node.attr
 
-        def run(*arrays: Any) -> list[Any]:
+        is_product = node.attr is operator.matmul
+
+        def run(static: Any, *arrays: Any) -> list[Any]:
             nonlocal is_packed
             result = function(*arrays)
-            if is_packed:
+            if is_packed or (is_product and type(result) is np.ndarray and result.flags.c_contiguous):
                 return [result]
-            packed = _packed(self._unit, node, result)
-            is_packed = packed is result and node.attr is operator.matmul  # the same layouts give the same again
+            packed = _packed(self._unit, node, static, result)
+            is_packed = packed is result and is_product  # a device's plan is for one layout, which gives the same again
             return [packed]
 
         line = (
@@ -168,11 +171,11 @@ class _StagedPlan:
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
         arrays = [*operands, *self._unit.captured]
         for position, (run, takes, _) in enumerate(self._stages):
-            arrays += run(*[arrays[slot] for slot in takes])
+            arrays += run(static, *[arrays[slot] for slot in takes])
             for slot in takes:
                 if self._last_use[slot] == position:
                     arrays[slot] = None
-        rest = self._final((), out, accumulate, *[arrays[slot] for slot in self._final_takes])
+        rest = self._final(static, out, accumulate, *[arrays[slot] for slot in self._final_takes])
         results = {output: arrays[slot] for output, slot in self._results.items()}
         return assembled(self._unit.form, results | dict(zip(self._rest, rest, strict=True)), operands)
 

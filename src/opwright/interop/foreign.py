@@ -151,7 +151,7 @@ class FallbackPlan:
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
         _announce_fallback(self._message, self._supported)
         given = map(self._downloaded, (*operands, *self._unit.captured))
-        results = self._plan((), self._downloaded(out), accumulate, *given)
+        results = self._plan(static, self._downloaded(out), accumulate, *given)
         arrays = [self._host.from_numpy(array.copy("C")) for array in results]
         if out is not None:
             self._host.assign(out, arrays[0])

@@ -21,6 +21,8 @@ from opwright.ir.promotion import Promotion
 
 
 class Plan(Protocol):
+    """`static` is opaque to a plan, which passes it unchanged to each plan that it runs."""
+
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any: ...
 
     def explain(self, code: bool) -> str: ...
@@ -95,7 +97,7 @@ class CompilationUnit:
             outputs = [Output(check.bad), Output(check.values)]
             graph = Graph(None, outputs)
             unit = replace(self, graph=graph, form=Apply(None, outputs), out=None)
-            bad, values = map(self.host.to_numpy, self.host.plan(unit)((), None, False, *operands))
+            bad, values = map(self.host.to_numpy, self.host.plan(unit)(static, None, False, *operands))
             if bad.any():
                 position = tuple(map(int, np.unravel_index(bad.argmax(), bad.shape)))
                 raise check.error(position, np.broadcast_to(values, bad.shape)[position].item())
