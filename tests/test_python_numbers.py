@@ -41,7 +41,7 @@ def test_ordinary_integer_arithmetic_is_traced_once():
     fused = ow.op(lambda x, n: x * (n * n - 3) + 2**n)
     for n in range(8, 16):
         assert fused(np.ones(2, np.int32), n).tolist() == [n * n - 3 + 2**n] * 2
-    assert len(fused.opwright.dispatch.entry._state[0]) == 1
+    assert len(fused.opwright.entry._state[0]) == 1
 
 
 def test_a_list_of_numpy_scalars_is_an_array():

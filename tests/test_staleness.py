@@ -743,7 +743,7 @@ def test_an_array_that_keeps_changing_is_read_on_each_call():
     for step in range(15):
         array[:] = step
         assert_array_equal(f(X), step * X)
-    assert not f.opwright.dispatch.entry.refresh().is_fixed
+    assert not f.opwright.entry.refresh().is_fixed
 
 
 def test_what_is_referred_to_weakly_may_die():

@@ -190,7 +190,7 @@ def fused(function: Callable[..., Any], arrays: int | None, rules: dict[str, Any
                 raise TypeError(f"{name}.{direction}: it decorates a function, but got {type(rule).__name__}")
             rules[direction] = rule
             public.opwright.sources = (function, *rules.values())  # whatever has traced this op watches it
-            public.opwright.dispatch.entry.set_rules(*rules.values())
+            public.opwright.entry.set_rules(*rules.values())
             return rule
 
         return define
