@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
 from typing import Any
 
 from opwright.backends.cpu.code import Cell, Code, Number, Word
 from opwright.backends.cpu.status import Status
 from opwright.backends.cpu.vectors import I32, VOID
-from opwright.runtime import keys, objects, pool
+from opwright.runtime import executor, keys, objects, pool, workers
 from opwright.runtime.objects import called, has_type, is_none, release, retained
-from opwright.runtime.words import Argument, Array, Header, Library, Plan, Result, Slot
+from opwright.runtime.words import STACK_ARENA_BYTES, Argument, Array, Header, Hooks, Library, Plan, Result, Slot
 
 _NUMPY_TRACE_DOMAIN = 389047  # `numpy.lib.tracemalloc_domain`
+_RELEASE_GIL_NS = 10_000  # shorter work ends before another thread could start
+
+
+class _Caller(IntEnum):
+    """The words that follow Python's `Hooks`."""
+
+    THREAD_STATE = Hooks.SIZE  # 0 unless the GIL has been released
+    RESULTS = Hooks.SIZE + 1  # see `new_arrays`
+    SIZE = Hooks.SIZE + 2
 
 
 def _new_array(code: Code) -> None:
@@ -53,16 +65,71 @@ def _new_array(code: Code) -> None:
 
 
 def _new_arrays(code: Code) -> None:
-    """new_arrays(plan, slots, model): 0 if one could not be made."""
-    plan, slots, model = code.args
-    description, addresses = Cell(code, plan + plan[Header.ARRAYS_AT] * 8), slots[Slot.NEW_ARRAYS]
+    """new_arrays(plan, length, model, results): 0 if one could not be made.
+
+    `results` points at the slots for the arrays' addresses, which are followed by room for the objects.
+    """
+    plan, length, model, addresses = code.args
+    description = Cell(code, plan + plan[Header.ARRAYS_AT] * 8)
     with code.range(0, plan[Header.ARRAYS]) as position:
         library, address = plan[Header.LIBRARY], addresses + position * 8
-        array = code.call("new_array", description.value, model, slots[Slot.LENGTH], library, address)
+        array = code.call("new_array", description.value, model, length, library, address)
         code.ret_if(array.eq(0), 0)
         addresses[plan[Header.ARRAYS] + position] = array
         description.value += (code.max(description.value[Array.RANK], 0) * 2 + Array.SIZE) * 8
     code.ret(1)
+
+
+@contextmanager
+def _holding_gil(code: Code, caller: Word) -> Iterator[None]:
+    with code.when(caller[_Caller.THREAD_STATE]):
+        code.call("PyEval_RestoreThread", caller[_Caller.THREAD_STATE], result=VOID)
+    yield
+    with code.when(caller[_Caller.THREAD_STATE]):
+        code.call("PyEval_SaveThread")
+
+
+def _check_signals(code: Code) -> None:
+    """check_signals(hooks): the hook by which Ctrl-C stops a plan."""
+    # Only the main thread handles signals. Another could be ended here, at exit, while workers use its stack.
+    code.ret_if(workers.is_main_thread(code).eq(0), 0)
+    with _holding_gil(code, code.args[0]):
+        raised = code.call("PyErr_CheckSignals", result=I32)
+    code.ret(raised)
+
+
+def _new_counted_arrays(code: Code) -> None:
+    """new_counted_arrays(hooks, plan, slots): the hook that makes results whose length the plan has counted."""
+    caller, plan, slots = code.args
+    with _holding_gil(code, caller):
+        made = code.call("new_arrays", plan, slots[Slot.LENGTH], 0, caller[_Caller.RESULTS])
+    code.ret(made.eq(0))
+
+
+def _run_with_hooks(code: Code) -> None:
+    """run_with_hooks(plan, slots, results): a `Status`. It finds the scratch, and releases the GIL for long work."""
+    plan, slots, results = code.args
+    scratch = Cell(code, code.stack(STACK_ARENA_BYTES))
+    with code.when(slots[Slot.LENGTH] <= plan[Header.LONE_LENGTH]):
+        slots[Slot.HOOKS] = 0
+        code.ret(code.call("run_plan", plan, slots, scratch.value))
+    is_pooled = plan[Header.ARENA_BYTES] > STACK_ARENA_BYTES
+    with code.when(is_pooled):
+        scratch.value = code.call("pool_allocate", 0, plan[Header.ARENA_BYTES])
+        with code.when(scratch.value.eq(0)):
+            code.call("PyErr_NoMemory")
+            code.ret(Status.RAISED)
+    caller = slots[Slot.HOOKS] = code.stack(8 * _Caller.SIZE)
+    caller[Hooks.ALLOCATE], caller[_Caller.RESULTS] = code.symbol("new_counted_arrays"), results
+    caller[Hooks.POLL] = caller[_Caller.THREAD_STATE] = 0
+    with code.when(executor.estimated_nanoseconds(plan, slots) > _RELEASE_GIL_NS):
+        caller[Hooks.POLL], caller[_Caller.THREAD_STATE] = code.symbol("check_signals"), code.call("PyEval_SaveThread")
+    status = code.call("run_plan", plan, slots, scratch.value)
+    with code.when(caller[_Caller.THREAD_STATE]):
+        code.call("PyEval_RestoreThread", caller[_Caller.THREAD_STATE], result=VOID)
+    with code.when(is_pooled):
+        code.call("pool_release", 0, scratch.value, 0)
+    code.ret(status)
 
 
 def _assemble(code: Code) -> None:
@@ -134,14 +201,14 @@ def _execute(code: Code) -> None:
         spare = numbers + position * 8
         slots[Slot.SIZE + position] = _address(code, arguments, noted, Argument.SIZE + position, library, spare)
 
-    slots[Slot.NEW_ARRAYS] = arrays - wanted * 8
+    results = arrays - wanted * 8
     with code.range(0, wanted) as position:
         arrays[position] = 0
     is_ready, result = Cell(code, 1), Cell(code, 0)
     with code.when(plan[Header.COUNTS].eq(0)):
-        is_ready.value = code.call("new_arrays", plan, slots, model)
+        is_ready.value = code.call("new_arrays", plan, slots[Slot.LENGTH], model, results)
     with code.when(is_ready.value):
-        status = code.call("run_plan", plan, slots)
+        status = code.call("run_with_hooks", plan, slots, results)
         with code.when(status.eq(Status.DONE)):
             steps = plan + plan[Header.RESULT_AT] * 8
             code.ret_if(wanted.eq(1) & steps[0].eq(1) & steps[1].eq(Result.ARRAY), arrays[0])
@@ -155,6 +222,9 @@ def _execute(code: Code) -> None:
 
 def define(module: Any) -> None:
     _new_array(Code(module, "new_array", 5))
-    _new_arrays(Code(module, "new_arrays", 3))
+    _new_arrays(Code(module, "new_arrays", 4))
+    _check_signals(Code(module, "check_signals", 1))
+    _new_counted_arrays(Code(module, "new_counted_arrays", 3))
+    _run_with_hooks(Code(module, "run_with_hooks", 3))
     _assemble(Code(module, "assemble", 3))
     _execute(Code(module, "execute", 5))

@@ -1,4 +1,7 @@
-"""Generates the code that runs a plan's launches, block by block and tile by tile."""
+"""Generates the code that runs a plan's launches, block by block and tile by tile.
+
+Together with `workers`, it needs nothing of Python's, so any program can call `run_plan`. `calls` does so for Python.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +14,11 @@ from llvmlite import ir
 
 from opwright.backends.cpu.code import Cell, Code, Word
 from opwright.backends.cpu.status import Status
-from opwright.backends.cpu.vectors import I32, I64, VOID
-from opwright.runtime import workers
+from opwright.backends.cpu.vectors import I64
 from opwright.runtime.float_mode import default_float_mode
-from opwright.runtime.words import STACK_ARENA_BYTES, TILE_VARIABLES, Call, Cut, Header, Launch, Slot
+from opwright.runtime.words import TILE_VARIABLES, Cut, Header, Hooks, Launch, NestCall, Slot
 
-_RELEASE_GIL_NS = 10_000  # shorter work ends before another thread could start
-_POLL_NS = 20_000_000  # of estimated work between looks for Ctrl-C; estimates can be ten times too low
+_POLL_NS = 20_000_000  # of estimated work between polls; estimates can be ten times too low
 _COPIED_WORDS = 4  # at a time; the end of a plan has at least three words after the last call
 
 _START, _SIZE, _CHUNK, _STEP = range(len(TILE_VARIABLES))
@@ -28,7 +29,7 @@ class _Job(IntEnum):
     SLOTS = 1
     PLAN = 2
     STATUS = 3
-    THREAD_STATE = 16  # these two are the caller's alone, so they have their own cache line
+    POLL = 16  # the hook; these two words are the caller's alone, so they have their own cache line
     UNTIL_POLL = 17
     SIZE = 24
 
@@ -48,18 +49,18 @@ def _chunks(code: Code, cut: Word, slots: Word) -> Word:
     return chunks.value
 
 
-def _poll_signals(code: Code) -> None:
-    """poll_signals(job, nanoseconds since the last call)"""
+def estimated_nanoseconds(plan: Word, slots: Word) -> Word:
+    return plan[Header.NANOSECONDS] + (slots[Slot.LENGTH] * plan[Header.PICOSECONDS_EACH] >> 10)
+
+
+def _poll(code: Code) -> None:
+    """poll_caller(job, nanoseconds since the last call)"""
     job, elapsed = code.args
     job[_Job.UNTIL_POLL] -= elapsed
-    with code.when((job[_Job.UNTIL_POLL] < 0) & job[_Job.THREAD_STATE].ne(0) & job[_Job.STATUS].eq(Status.DONE)):
+    with code.when((job[_Job.UNTIL_POLL] < 0) & job[_Job.POLL].ne(0) & job[_Job.STATUS].eq(Status.DONE)):
         job[_Job.UNTIL_POLL] = _POLL_NS
-        # Only the main thread handles signals. Another could be ended here, at exit, while workers use its stack.
-        code.ret_if(workers.is_main_thread(code).eq(0), 0)
-        code.call("PyEval_RestoreThread", job[_Job.THREAD_STATE], result=VOID)
-        with code.when(code.call("PyErr_CheckSignals", result=I32)):
+        with code.when(code.call(job[_Job.POLL], job[_Job.SLOTS][Slot.HOOKS])):
             (job + 8 * _Job.STATUS).atomic("max", Status.RAISED)
-        code.call("PyEval_SaveThread")
     code.ret(0)
 
 
@@ -69,15 +70,15 @@ def _run_calls(code: Code, launch: Word, slots: Word, variables: Word, arguments
     cursor = Cell(code, _cut(launch, launch[Launch.CUTS]))
     with code.filled_range(0, launch[Launch.CALLS]), code.when(status.value.ne(Status.FAILED_CHECK)):
         call = cursor.value
-        constants = call + 8 * Call.SIZE
-        with code.filled_range(0, call[Call.ARGUMENTS] * 8, 8 * _COPIED_WORDS) as offset:
+        constants = call + 8 * NestCall.SIZE
+        with code.filled_range(0, call[NestCall.ARGUMENTS] * 8, 8 * _COPIED_WORDS) as offset:
             (arguments + offset).store((constants + offset).load(ir.VectorType(I64, _COPIED_WORDS)))
-        terms = constants + call[Call.ARGUMENTS] * 8
-        cursor.value = terms + call[Call.TERMS] * 24
+        terms = constants + call[NestCall.ARGUMENTS] * 8
+        cursor.value = terms + call[NestCall.TERMS] * 24
         with code.range(terms, cursor.value, 24) as term:
             source = code.select(term[1] < 0, variables + (term[1] ^ -1) * 8, slots + term[1] * 8)
             arguments[term[0]] += source[0] * term[2]
-        status.value = code.call(call[Call.FUNCTION], arguments)
+        status.value = code.call(call[NestCall.FUNCTION], arguments)
     return status.value
 
 
@@ -107,8 +108,8 @@ def _run_block(code: Code) -> None:
             tile[_SIZE] = code.min(cut[Cut.TILE], _extent(code, cut, slots) - tile[_START])
         with code.when(status := _run_calls(code, launch, slots, variables, arguments)):
             (job + 8 * _Job.STATUS).atomic("max", status)
-        with code.when(thread.eq(0)), code.when(job[_Job.THREAD_STATE]):
-            code.call("poll_signals", job, launch[Launch.TILE_NANOSECONDS])
+        with code.when(thread.eq(0)), code.when(job[_Job.POLL]):
+            code.call("poll_caller", job, launch[Launch.TILE_NANOSECONDS])
         carry = Cell(code, 1)
         with each_cut() as (cut, tile):
             step = tile[_STEP] + carry.value
@@ -121,20 +122,18 @@ def _run_block(code: Code) -> None:
 
 
 def _allocate_counted(code: Code, job: Word, plan: Word, slots: Word) -> None:
-    """Replace each count by the total of those before it, and make the arrays for the whole."""
+    """Replace each count by the total of those before it, and have the caller make the results."""
     counts, total = slots[Slot.ARENA] + plan[Header.COUNTS_AT], Cell(code, 0)
     with code.filled_range(0, plan[Header.COUNTS]) as tile:
         counts[tile], total.value = total.value, total.value + counts[tile]
     slots[Slot.LENGTH] = total.value
-    with code.when(job[_Job.THREAD_STATE]):
-        code.call("PyEval_RestoreThread", job[_Job.THREAD_STATE], result=VOID)
-    with code.when(code.call("new_arrays", plan, slots, 0).eq(0)):
-        job[_Job.STATUS] = Status.RAISED
-    with code.when(job[_Job.THREAD_STATE]):
-        code.call("PyEval_SaveThread")
+    hooks = slots[Slot.HOOKS]
+    with code.when(hooks), code.when(hooks[Hooks.ALLOCATE]):
+        job[_Job.STATUS] = code.select(code.call(hooks[Hooks.ALLOCATE], hooks, plan, slots), Status.RAISED, Status.DONE)
 
 
-def _run_launches(code: Code, job: Word, plan: Word, slots: Word, time: Word) -> None:
+def _run_launches(code: Code, job: Word, plan: Word, slots: Word) -> None:
+    time = estimated_nanoseconds(plan, slots)
     cursor, left = Cell(code, plan + 8 * Header.SIZE), Cell(code, plan[Header.LAUNCHES])
     with code.loop() as leave_if:
         with code.when(plan[Header.COUNTS]), code.when(left.value.eq(1) & job[_Job.STATUS].eq(Status.DONE)):
@@ -153,7 +152,7 @@ def _run_launches(code: Code, job: Word, plan: Word, slots: Word, time: Word) ->
             stop_if(block.value >= blocks.value)
             stop_if(code.call("run_block", job, block.value, 0))
             block.value += 1
-        job[_Job.STATUS] *= job[_Job.STATUS].ne(Status.FINISHED)
+        job[_Job.STATUS] = code.select(job[_Job.STATUS].eq(Status.FINISHED), Status.DONE, job[_Job.STATUS])
         cursor.value, left.value = launch + launch[Launch.WORDS] * 8, left.value - 1
 
 
@@ -170,32 +169,25 @@ def _run_lone_tile(code: Code, plan: Word, slots: Word) -> None:
 
 
 def _run_plan(code: Code) -> None:
-    """run_plan(plan, slots): a `Status`. The caller holds the GIL."""
-    plan, slots = code.args
-    slots[Slot.ARENA] = code.stack(STACK_ARENA_BYTES)
+    """run_plan(plan, buffers, scratch): a `Status`, which is RAISED if a hook stopped it.
+
+    `buffers` is laid out as `Slot` says. `scratch` has the plan's ARENA_BYTES, and is aligned to a cache line.
+    """
+    plan, slots, scratch = code.args
+    slots[Slot.ARENA] = scratch
     with code.when(slots[Slot.LENGTH] <= plan[Header.LONE_LENGTH]):
         _run_lone_tile(code, plan, slots)
-    job, pooled = code.stack(8 * _Job.SIZE), plan[Header.ARENA_BYTES] > STACK_ARENA_BYTES
-    with code.when(pooled):
-        slots[Slot.ARENA] = code.call("pool_allocate", 0, plan[Header.ARENA_BYTES])
-        with code.when(slots[Slot.ARENA].eq(0)):
-            code.call("PyErr_NoMemory")
-            code.ret(Status.RAISED)
+    job = code.stack(8 * _Job.SIZE)
     job[_Job.SLOTS], job[_Job.PLAN], job[_Job.UNTIL_POLL] = slots, plan, _POLL_NS
-    job[_Job.STATUS] = job[_Job.THREAD_STATE] = 0
-    time = plan[Header.NANOSECONDS] + (slots[Slot.LENGTH] * plan[Header.PICOSECONDS_EACH] >> 10)
-    with code.when(time > _RELEASE_GIL_NS):
-        job[_Job.THREAD_STATE] = code.call("PyEval_SaveThread")
+    job[_Job.STATUS] = job[_Job.POLL] = 0
+    with code.when(slots[Slot.HOOKS]):
+        job[_Job.POLL] = slots[Slot.HOOKS][Hooks.POLL]
     with default_float_mode(code):
-        _run_launches(code, job, plan, slots, time)
-    with code.when(job[_Job.THREAD_STATE]):
-        code.call("PyEval_RestoreThread", job[_Job.THREAD_STATE], result=VOID)
-    with code.when(pooled):
-        code.call("pool_release", 0, slots[Slot.ARENA], 0)
+        _run_launches(code, job, plan, slots)
     code.ret(job[_Job.STATUS])
 
 
 def define(module: Any) -> None:
-    _poll_signals(Code(module, "poll_signals", 2))
+    _poll(Code(module, "poll_caller", 2))
     _run_block(Code(module, "run_block", 3))
-    _run_plan(Code(module, "run_plan", 2))
+    _run_plan(Code(module, "run_plan", 3))

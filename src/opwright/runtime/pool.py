@@ -5,14 +5,14 @@ The GIL guards it. NumPy knows it as an allocator, so an array from the pool own
 
 from __future__ import annotations
 
-import mmap
 from typing import Any
 
 from llvmlite import ir
 
 from opwright.backends.cpu.code import Cell, Code, Word
 from opwright.backends.cpu.target import LINE
-from opwright.backends.cpu.vectors import I32, I64, VOID
+from opwright.backends.cpu.vectors import I64, VOID
+from opwright.runtime import system
 
 MOST_BYTES = 520 << 20
 # Small buffers have a shelf of their own, so that a burst of them does not push out the large ones.
@@ -76,9 +76,8 @@ def _allocate(code: Code) -> None:
         code.ret_if(allocation.value.eq(0), 0)
     buffer = ((allocation.value + 16 - _OFFSET_IN_PAGE + period - 1) & period * -1) + _OFFSET_IN_PAGE
     buffer[_ALLOCATION], buffer[_CAPACITY] = allocation.value, size
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with code.when(size >= _HUGE_PAGE_BYTES):
-            code.call("madvise", buffer & -mmap.PAGESIZE, size, mmap.MADV_HUGEPAGE, result=I32)
+    with code.when(size >= _HUGE_PAGE_BYTES):
+        system.ask_for_huge_pages(code, buffer, size)
     code.ret(buffer)
 
 

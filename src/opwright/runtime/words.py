@@ -56,9 +56,10 @@ class Cut(IntEnum):
     SIZE = 3
 
 
-class Call(IntEnum):
-    """A constant for each argument follows it, and then each term as (argument, variable, coefficient).
+class NestCall(IntEnum):
+    """A call of one compiled nest.
 
+    A constant for each argument follows it, and then each term as (argument, variable, coefficient).
     A variable is a `Slot`, or the complement of a position among the thread's variables. Those are the
     address of its scratch, and then `TILE_VARIABLES` for each cut.
     """
@@ -74,13 +75,26 @@ TILE_VARIABLES = ("start", "size", "chunk", "step")
 
 
 class Slot(IntEnum):
-    """The addresses of the operands follow these, and then those of the new arrays."""
+    """The buffers that a plan runs on. The addresses of the operands follow these, and then those of the results."""
 
-    ARENA = 0
-    LENGTH = 1
+    ARENA = 0  # the executor sets it
+    LENGTH = 1  # of a flat plan's arrays; in a plan with counts, the executor leaves their total here
     OUT = 2
-    NEW_ARRAYS = 3  # where the slots for their addresses are; the objects themselves follow those
+    HOOKS = 3  # the address of the caller's `Hooks`, or 0
     SIZE = 4
+
+
+class Hooks(IntEnum):
+    """Functions that the executor calls on the caller's thread. Each may be 0, and returns 0 unless the run must stop.
+
+    They are given the address of these words, which the caller may follow with its own.
+    """
+
+    POLL = 0  # poll(hooks), every few milliseconds
+    # allocate(hooks, plan, buffers) fills in the results' addresses once their length has been counted. Without it,
+    # the results that the caller gave must have room for the greatest count.
+    ALLOCATE = 1
+    SIZE = 2
 
 
 class Array(IntEnum):

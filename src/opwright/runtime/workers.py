@@ -1,18 +1,17 @@
-"""Generates the worker threads. They never touch Python, spin briefly after a job, and then sleep on a lock.
+"""Generates the worker threads. They never touch Python, spin briefly after a job, and then sleep.
 
 The caller works too, and waits only for workers that have joined in, never for one that is still waking.
 """
 
 from __future__ import annotations
 
-import sys
-import time
 from enum import IntEnum
 from typing import Any
 
 from opwright.backends.cpu.code import Cell, Code, Word
 from opwright.backends.cpu.target import host_target
 from opwright.backends.cpu.vectors import I32, VOID
+from opwright.runtime import system
 from opwright.runtime.float_mode import default_float_mode
 from opwright.runtime.pool import zeroed_words
 from opwright.runtime.threads import MOST as MOST_THREADS
@@ -23,8 +22,6 @@ _SPINS_PER_YIELD = 128
 _SPIN_NS = 100_000
 _WORTH_WAKING_NS = 40_000  # waking a thread costs the caller several microseconds, and it arrives some tens later
 _MOST_BORROWED_NS = 20_000_000
-_CPU_SET_BYTES = 128
-_PLACES_THREADS = sys.platform == "linux"
 
 # The gate counts the workers inside in its low bits, and the jobs so far in its high bits.
 _OPEN, _NEXT_JOB = 1 << 16, 1 << 17
@@ -48,9 +45,10 @@ class _Member(IntEnum):
     NEXT_BLOCK = 0
     END_BLOCK = 1
     ASLEEP = 2
-    LOCK = 3
-    THREAD = 4
-    AVOIDED_CPU = 5
+    THREAD = 3
+    AVOIDED_CPU = 4
+    EVENT = 8  # on which it sleeps
+    SIZE = EVENT + system.EVENT_BYTES // 8  # a whole number of line pairs
 
 
 def _field(base: Word, position: int) -> Word:
@@ -58,7 +56,7 @@ def _field(base: Word, position: int) -> Word:
 
 
 def _member(code: Code, thread: Word) -> Word:
-    return _field(code.symbol("crew"), _Crew.SIZE) + thread * (8 * _LINE_PAIR)
+    return _field(code.symbol("crew"), _Crew.SIZE) + thread * (8 * _Member.SIZE)
 
 
 def _spin(code: Code, spins: Cell) -> None:
@@ -67,22 +65,11 @@ def _spin(code: Code, spins: Cell) -> None:
         code.call("llvm.x86.sse2.pause", result=VOID)
     spins.value += 1
     with code.when((spins.value % _SPINS_PER_YIELD).eq(0)):
-        code.call("sched_yield", result=I32)
-
-
-def _cpu(code: Code) -> Word:
-    """The number of this thread's CPU, counted from 1; 0 if it is not known."""
-    return code.call("sched_getcpu", result=I32) + 1 if _PLACES_THREADS else code.word(0)
-
-
-def _now(code: Code) -> Word:
-    moment = code.stack(16)
-    code.call("clock_gettime", time.CLOCK_MONOTONIC, moment, result=I32)
-    return moment[0] * 10**9 + moment[1]
+        system.yield_cpu(code)
 
 
 def is_main_thread(code: Code) -> Word:
-    return code.call("PyThread_get_thread_ident").eq(code.symbol("crew")[_Crew.MAIN_THREAD])
+    return system.this_thread(code).eq(code.symbol("crew")[_Crew.MAIN_THREAD])
 
 
 def _work(code: Code) -> None:
@@ -116,17 +103,17 @@ def _worker(code: Code) -> None:
             with code.when(state & _OPEN), code.when(thread < crew[_Crew.THREADS]):
                 code.call("work", crew[_Crew.JOB], thread, crew[_Crew.THREADS])
                 # A worker that spun on the caller's CPU would only hold it up.
-                spins.value = (_cpu(code).eq(crew[_Crew.CALLER_CPU]) & crew[_Crew.CALLER_CPU].ne(0)) * _SPINS
+                spins.value = (system.this_cpu(code).eq(crew[_Crew.CALLER_CPU]) & crew[_Crew.CALLER_CPU].ne(0)) * _SPINS
             gate.atomic("sub", 1)
         _spin(code, spins)
         with code.when(spins.value > _SPINS):
             spins.value = 0
             asleep.atomic("xchg", 1)
             must_wait = Cell(code, 1)
-            with code.when(has_news()):  # whoever clears the flag for us also releases the lock
+            with code.when(has_news()):  # whoever clears the flag for us also sets the event
                 must_wait.value = asleep.atomic("xchg", 0).eq(0)
             with code.when(must_wait.value):
-                code.call("PyThread_acquire_lock", me[_Member.LOCK], 1, result=I32)
+                system.wait_for_event(code, _field(me, _Member.EVENT))
     code.ret(0)
 
 
@@ -136,26 +123,11 @@ def _start_workers(code: Code, threads: Word) -> None:
     with code.loop() as leave_if:
         thread = crew[_Crew.STARTED] + 1
         leave_if(thread >= threads)
-        lock = code.call("PyThread_allocate_lock")
-        leave_if(lock.eq(0))
-        code.call("PyThread_acquire_lock", lock, 1, result=I32)
-        _member(code, thread)[_Member.LOCK] = lock
-        started = _member(code, thread)[_Member.THREAD] = code.call("PyThread_start_new_thread", entry, thread)
-        refused = started.eq(-1)
-        with code.when(refused):
-            code.call("PyThread_free_lock", lock, result=VOID)
-        leave_if(refused)
+        member = _member(code, thread)
+        system.prepare_event(code, _field(member, _Member.EVENT))
+        started = member[_Member.THREAD] = system.start_thread(code, entry, thread)
+        leave_if(started.eq(0))
         crew[_Crew.STARTED] = thread
-
-
-def _keep_off(code: Code, thread: Word, cpu: Word, for_good: bool) -> None:
-    """Move a thread to any of the present thread's CPUs but one. An empty set is refused, and changes nothing."""
-    allowed, is_known = code.stack(_CPU_SET_BYTES), (cpu - 1).below(8 * _CPU_SET_BYTES)
-    with code.when(is_known), code.when(code.call("sched_getaffinity", 0, _CPU_SET_BYTES, allowed, result=I32).eq(0)):
-        word = allowed[(cpu - 1) >> 6]
-        for bits in [word & ((code.word(1) << ((cpu - 1) & 63)) ^ -1), *[word] * (not for_good)]:
-            allowed[(cpu - 1) >> 6] = bits
-            code.call("pthread_setaffinity_np", thread, _CPU_SET_BYTES, allowed, result=I32)
 
 
 def _wake(code: Code) -> None:
@@ -165,11 +137,12 @@ def _wake(code: Code) -> None:
     milliseconds. So a worker may use any of the caller's CPUs but the one that the caller is on.
     """
     member, cpu = code.args
-    if _PLACES_THREADS:
+    if system.PLACES_THREADS:
         with code.when(cpu.ne(member[_Member.AVOIDED_CPU])):
             member[_Member.AVOIDED_CPU] = cpu
-            _keep_off(code, member[_Member.THREAD], cpu, for_good=True)
-    code.ret(code.call("PyThread_release_lock", member[_Member.LOCK], result=VOID))
+            system.move_off_cpu(code, member[_Member.THREAD], cpu, may_return=False)
+    system.set_event(code, _field(member, _Member.EVENT))
+    code.ret(0)
 
 
 def _wake_sleepers(code: Code, threads: Word, nanoseconds: Word) -> None:
@@ -179,7 +152,7 @@ def _wake_sleepers(code: Code, threads: Word, nanoseconds: Word) -> None:
         asleep = _field(_member(code, thread), _Member.ASLEEP)
         with code.when(asleep.atomic_load()):
             with code.when(worthwhile.value.eq(0)):
-                now = _now(code)
+                now = system.nanoseconds(code)
                 worthwhile.value, crew[_Crew.LAST_SKIPPED] = now - crew[_Crew.LAST_SKIPPED] < _SPIN_NS, now
             leave_if(worthwhile.value.eq(0))
             with code.when(asleep.atomic("xchg", 0)):
@@ -195,9 +168,9 @@ def _guest(code: Code) -> None:
     """
     (library,), crew, spins = code.args, code.symbol("crew"), Cell(code, 0)
     thread, arrived = code.call(library[Library.THREAD], result=I32), _field(crew, _Crew.GUESTS)
-    if _PLACES_THREADS:
-        with code.when(thread.ne(0) & _cpu(code).eq(crew[_Crew.CALLER_CPU])):
-            _keep_off(code, code.call("PyThread_get_thread_ident"), crew[_Crew.CALLER_CPU], for_good=False)
+    if system.PLACES_THREADS:
+        with code.when(thread.ne(0) & system.this_cpu(code).eq(crew[_Crew.CALLER_CPU])):
+            system.move_off_cpu(code, system.this_thread(code), crew[_Crew.CALLER_CPU], may_return=True)
     arrived.atomic("add", 1)
     with code.when(thread < crew[_Crew.THREADS]), default_float_mode(code):
         code.call("work", crew[_Crew.JOB], thread, crew[_Crew.THREADS])
@@ -208,7 +181,10 @@ def _guest(code: Code) -> None:
 
 
 def _borrow(code: Code, library: Word, threads: Word, nanoseconds: Word) -> None:
-    """Any other thread would get a team of its own, and a long job has to look for Ctrl-C while it waits."""
+    """Run a short job of the main thread on a library's OpenMP threads.
+
+    Any other caller would get a team of its own, and a long job has to poll while it waits.
+    """
     with code.when(library), code.when(library[Library.PARALLEL]):  # noqa: SIM117
         with code.when(is_main_thread(code) & (nanoseconds < _MOST_BORROWED_NS)):
             with code.when(code.call(library[Library.MOST_THREADS], result=I32) >= threads):
@@ -228,7 +204,7 @@ def _share(code: Code) -> None:
     with code.filled_range(0, threads) as thread:
         _member(code, thread)[_Member.NEXT_BLOCK] = blocks * thread // threads
         _member(code, thread)[_Member.END_BLOCK] = blocks * (thread + 1) // threads
-    crew[_Crew.JOB], crew[_Crew.THREADS], crew[_Crew.CALLER_CPU] = job, threads, _cpu(code)
+    crew[_Crew.JOB], crew[_Crew.THREADS], crew[_Crew.CALLER_CPU] = job, threads, system.this_cpu(code)
     _borrow(code, library, threads, nanoseconds)
     _start_workers(code, threads)
     gate.atomic("add", _NEXT_JOB + _OPEN)
@@ -239,20 +215,20 @@ def _share(code: Code) -> None:
     with code.loop() as leave_if:
         leave_if((gate.atomic_load() & (_OPEN - 1)).eq(0))
         _spin(code, spins)
-        code.call("poll_signals", job, _SPIN_NS // _SPINS)
+        code.call("poll_caller", job, _SPIN_NS // _SPINS)
     _field(crew, _Crew.BUSY).atomic("xchg", 0)
     code.ret(1)
 
 
 def _start_afresh(code: Code) -> None:
     """start_afresh(main thread): a new process has no workers, even if it is a fork of one that had."""
-    code.call("memset", code.symbol("crew"), 0, 8 * (_Crew.SIZE + MOST_THREADS * _LINE_PAIR))
+    code.call("memset", code.symbol("crew"), 0, 8 * (_Crew.SIZE + MOST_THREADS * _Member.SIZE))
     code.symbol("crew")[_Crew.MAIN_THREAD] = code.args[0]
     code.ret(0)
 
 
 def define(module: Any) -> None:
-    zeroed_words(module, "crew", _Crew.SIZE + MOST_THREADS * _LINE_PAIR)
+    zeroed_words(module, "crew", _Crew.SIZE + MOST_THREADS * _Member.SIZE)
     _work(Code(module, "work", 3))
     _worker(Code(module, "worker", 1))
     _wake(Code(module, "wake", 2))
