@@ -1,11 +1,16 @@
-"""The random cases of the benchmark: ours agrees with the reference, and every peer does the same work."""
+"""The cases of the benchmark: ours agrees with the reference, and every peer does the same work."""
+
+import json
+import os
+import re
 
 import numpy as np
 import pytest
 import torch
 
 import opwright as ow
-from opwright.bench import anything, peers, spellings, timing, works
+from opwright import cli
+from opwright.bench import SUITES, anything, new_sizes, peers, per_sample, spellings, timing, works
 from opwright.bench.interfaces import OURS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -30,3 +35,64 @@ def test_a_random_case(seed):
     is_usual = not any(word in case.name for word in ("16", "huge", "tiny", "under", "-inf", "nonzero"))
     for name in set(calls) - {OURS, timing.COPY} if is_usual else ():
         np.testing.assert_allclose(_numbers(calls[name]()), ours, 1e-2, 1e-3, err_msg=f"{name}: {case.name}")
+
+
+def _smallest_of_each_model():
+    cases = per_sample.cases(np.random.default_rng(0), batches=[20])
+    return {re.split(r" \d", case.name)[0]: case for case in reversed(list(cases))}
+
+
+@pytest.mark.parametrize("case", _smallest_of_each_model().values(), ids=lambda case: case.name)
+def test_per_sample_gradients_are_those_of_torch_func(case):
+    arguments = case.arguments()
+    ours = case.spellings[OURS](ow)(*arguments)
+    theirs = peers.Torch().value(case, arguments)()
+    assert len(ours) == len(theirs) > 1
+    for gradient, expected in zip(ours, theirs, strict=True):
+        assert len(gradient) == len(arguments[-1])
+        np.testing.assert_allclose(gradient, expected, rtol=1e-4, atol=1e-6)
+
+
+def test_a_stream_has_each_size_once_and_none_from_the_warm_up():
+    counts = new_sizes.row_counts(np.random.default_rng(0))
+    assert sorted([*counts, *new_sizes.WARM_UP]) == list(range(20, 1001))
+    assert counts != sorted(counts)
+    assert counts == new_sizes.row_counts(np.random.default_rng(0))
+
+
+@pytest.mark.parametrize("stream", list(new_sizes.streams()), ids=lambda stream: f"{stream.group}: {stream.name}")
+def test_the_peer_of_a_stream_does_the_same_work(stream):
+    whole = new_sizes.whole_operands(np.random.default_rng(0))
+    ours, theirs = (stream.prepared(whole, library, 37)() for library in stream.binders)
+    np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+def test_a_wrong_part_of_a_result_is_noticed():
+    right = np.ones(3), np.ones(2)
+    timing.assert_agrees("pair", right, right, "numpy")
+    for wrong in (right[0], right[1] * 1.01), (right[0], right[0]), right[0]:
+        with pytest.raises(AssertionError, match="pair: the result differs from numpy's"):
+            timing.assert_agrees("pair", wrong, right, "numpy")
+
+
+@pytest.fixture
+def own_environment(monkeypatch):
+    """The command sets variables for the peers, which later tests' subprocesses should not inherit."""
+    monkeypatch.setattr("os.environ", dict(os.environ))
+
+
+def test_the_command_reports_a_stream(own_environment, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(new_sizes, "row_counts", lambda random: [40, 30])
+    cli.main(["bench", "--suite", "new-sizes", "arrays: exp", "--json", str(tmp_path / "times.json")])
+    (row,) = json.loads((tmp_path / "times.json").read_text())["results"]
+    result = timing.Result(**row)
+    assert (result.group, result.name, result.peers) == ("built-in ops on arrays", "exp", ["numpy"])
+    mean = result.figures["mean repeat, µs"] + result.figures["mean extra, µs"]
+    assert mean == pytest.approx(1e6 * result.seconds[OURS])
+    assert "median extra" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_each_suite_lists_its_cases(suite, own_environment):
+    with pytest.raises(SystemExit, match=r"no case matches 'nothing such'; they are named like .+: .+"):
+        cli.main(["bench", "--suite", suite, "nothing such"])

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import opwright as ow
 from opwright.backends import cache
+from opwright.bench import SUITES
 
 
 def _ops(arguments: argparse.Namespace) -> None:
@@ -28,15 +29,12 @@ def _cache(arguments: argparse.Namespace) -> None:
 
 
 def _bench(arguments: argparse.Namespace) -> None:
-    if arguments.device == "cuda":
-        if arguments.peers or arguments.json or arguments.random is not None:
-            raise ValueError("bench: --peers, --json and --random are for the CPU; leave them out with --device cuda")
-        from opwright.bench import cuda
-
-        return cuda.run(arguments.pattern, arguments.seed)
     from opwright.bench.run import run
 
-    run(arguments.pattern, arguments.seed, arguments.peers, arguments.json, arguments.random)
+    if arguments.device == "cuda" and (arguments.suite or arguments.random is not None):
+        raise ValueError("bench: --suite and --random are for the CPU; leave them out with --device cuda")
+    suite = "cuda" if arguments.device == "cuda" else arguments.suite
+    run(suite, arguments.pattern, arguments.seed, arguments.peers, arguments.json, arguments.random)
 
 
 def _check(arguments: argparse.Namespace) -> None:
@@ -64,7 +62,9 @@ def _parser() -> argparse.ArgumentParser:
     bench = commands.add_parser("bench", help="time our ops beside other libraries")
     bench.add_argument("pattern", nargs="?", default="", help="a regular expression that picks cases")
     bench.add_argument("--seed", type=int, default=0, help="sizes and values come from it")
-    bench.add_argument("--random", type=int, metavar="N", help="draw N cases of any op, type, layout and interface")
+    instead = bench.add_mutually_exclusive_group()
+    instead.add_argument("--suite", choices=SUITES, help="run these cases instead of the fixed families")
+    instead.add_argument("--random", type=int, metavar="N", help="draw N cases of any op, type, layout and interface")
     bench.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="on CUDA the peer is PyTorch")
     peers = ["numpy", "scipy", "torch", "torch.compile", "jax", "paddle", "numba"]
     bench.add_argument("--peers", nargs="+", choices=peers, help="default: all that are installed")

@@ -73,8 +73,8 @@ def _single(random: Random, family: Family, size: int, layout: str) -> Case:
     work = family.work(draw)
     interface, gradient = _interface(random, op, work, draw)
     shape = next((spelled(x.shape) for x in work.operands if isinstance(x, Operand)), "")
-    words = [f"{op}{' gradient' * bool(gradient)} {dtype} {shape}", *map(str, work.attributes), work.details]
-    words += [layout * (layout != "packed"), values * (values != "usual"), interface]
+    words = [f"{op}{' gradient' if gradient else ''} {dtype} {shape}", *map(str, work.attributes), work.details]
+    words += ["" if layout == "packed" else layout, "" if values == "usual" else values, interface]
     return Case(
         VIEWS if op in _VIEWING else f"random {family.group}",
         ", ".join(filter(None, words)),

@@ -41,11 +41,11 @@ def case(random: Random, size: int, layout: str) -> Case:
     steps.insert(random.integers(len(steps)) + 1, one_of(random, _JOINS[:3]))
     ending = one_of(random, _ENDINGS)
     operands = [Operand(shape, dtype, (-1.5, 1.5), layout=layout), Operand(other, dtype, (0.2, 1))]
-    name = f"{' '.join(steps)}{f' {ending} along {axis}' * bool(ending)}, {dtype} {spelled(shape)}"
+    name = f"{' '.join(steps)}{f' {ending} along {axis}' if ending else ''}, {dtype} {spelled(shape)}"
     chain = functools.partial(_chain, tuple(steps), ending, axis)
     return Case(
         GROUP,
-        f"{name} with {spelled(other)}{f', {layout}' * (layout != 'packed')}",
+        f"{name} with {spelled(other)}{'' if layout == 'packed' else f', {layout}'}",
         functools.partial(made, operands, new_seed(random)),
         {peer: functools.partial(chain, peer) for peer in ("opwright", "scipy", "torch", "jax", "paddle")},
         gradient=(0, 1),

@@ -3,26 +3,17 @@
 from __future__ import annotations
 
 import functools
-import re
-import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
-import numpy as np
 import torch
 
 import opwright as ow
-from opwright.bench.case import about
-
-_ROUNDS, _TURN_SECONDS = 5, 0.01
-Call = Callable[[], Any]
-
-
-class _Case(NamedTuple):
-    group: str
-    name: str
-    calls: Callable[[], tuple[Call, Call]]  # ours, and the one to compare with
+from opwright.bench.case import Random, about, new_seed
+from opwright.bench.interfaces import OURS
+from opwright.bench.peers import Call
+from opwright.bench.timing import Measurement, Trial, medians
 
 
 def _normal(*shape: int, dtype: Any = torch.float32) -> Any:
@@ -77,19 +68,30 @@ def _sinkhorn(count: int, depth: int) -> tuple[Call, Call]:
     return functools.partial(ours, *args), functools.partial(theirs, *args)
 
 
-def _cases(random: np.random.Generator) -> Iterator[_Case]:
+def _clock() -> float:
+    """It waits for the work that has been queued."""
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _trial(group: str, name: str, calls: Callable[[], tuple[Call, Call]]) -> Trial:
+    return Trial(group, name, lambda: Measurement(medians(dict(zip((OURS, "torch"), calls(), strict=True)), _clock)))
+
+
+def cases(random: Random) -> Iterator[Trial]:
+    torch.manual_seed(new_seed(random.spawn(1)[0]))
     for name in ("exp", "relu", "sin", "tanh", "log", "asin", "atan", "asinh"):
         for dtype in (torch.float32, torch.bfloat16, torch.float64):
             size = about(random, 1 << 27)
             calls = functools.partial(_elementwise, name, dtype, size)
-            yield _Case(f"elementwise {dtype}, against a copy", f"{name} {size}", calls)
+            yield _trial(f"elementwise {dtype}, against a copy", f"{name} {size}", calls)
     shapes = [((1 << 15, 1024), 1), ((4096, 50_000), 1), ((1 << 21, 16), 1), ((8, 1 << 23), 1), ((4096, 8192), 0)]
     for name in ("logsumexp", "softmax"):
         for (rows, columns), axis in shapes:
             for dtype in (torch.float32, torch.bfloat16):
                 shape = about(random, rows), about(random, columns) if columns > 16 else columns
                 calls = functools.partial(_with_gradient, name, shape, axis, dtype)
-                yield _Case(f"{name} with its gradient", f"{shape} axis {axis} {dtype}", calls)
+                yield _trial(f"{name} with its gradient", f"{shape} axis {axis} {dtype}", calls)
     for places, count, row in [
         (10_000, 200_000, 64),
         (1 << 20, 1 << 23, 1),
@@ -98,38 +100,8 @@ def _cases(random: np.random.Generator) -> Iterator[_Case]:
     ]:
         for skew in (1, 8):
             extents = about(random, places), about(random, count), row
-            name = "{1} rows of {2} into {0}".format(*extents) + ", skewed" * (skew > 1)
-            yield _Case("scatter, against the deterministic mode", name, functools.partial(_scatter, *extents, skew))
+            name = "{1} rows of {2} into {0}".format(*extents) + (", skewed" if skew > 1 else "")
+            yield _trial("scatter, against the deterministic mode", name, functools.partial(_scatter, *extents, skew))
     for count, depth in [(about(random, 4096), 2), (about(random, 32768), 3)]:
         calls = functools.partial(_sinkhorn, count, depth)
-        yield _Case("Sinkhorn step, against torch.compile", f"{count} points in {depth} dimensions", calls)
-
-
-def _seconds(call: Call, repeats: int) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) / repeats
-
-
-def _medians(calls: Mapping[str, Call]) -> dict[str, float]:
-    repeats = {name: 1 + int(_TURN_SECONDS / min(_seconds(call, 1) for _ in range(3))) for name, call in calls.items()}
-    rounds = [{name: _seconds(call, repeats[name]) for name, call in calls.items()} for _ in range(_ROUNDS)]
-    return {name: statistics.median(times[name] for times in rounds) for name in calls}
-
-
-def run(pattern: str, seed: int) -> None:
-    print(f"seed {seed}, {torch.cuda.get_device_name()}, torch {torch.__version__}")
-    torch.manual_seed(seed)
-    ratios: dict[str, list[float]] = {}
-    for group, name, calls in _cases(np.random.default_rng(seed)):
-        if re.search(pattern, f"{group}: {name}"):
-            ours, theirs = _medians(dict(zip(("ours", "theirs"), calls(), strict=True))).values()
-            ratios.setdefault(group, []).append(theirs / ours)
-            print(
-                f"{group}: {name}: {ours * 1e6:.0f} µs, theirs {theirs * 1e6:.0f} µs, {theirs / ours:.2f}", flush=True
-            )
-    for group, found in ratios.items():
-        print(f"{group}: geometric mean {statistics.geometric_mean(found):.2f}, worst {min(found):.2f}")
+        yield _trial("Sinkhorn step, against torch.compile", f"{count} points in {depth} dimensions", calls)

@@ -15,7 +15,7 @@ from opwright import recipes
 
 def _namespace(library: Any, **others: Any) -> Any:
     dialect = types.ModuleType("dialect")
-    shared = ("exp", "log", "floor", "where", "zeros_like", "stack")
+    shared = ("exp", "log", "tanh", "floor", "where", "zeros_like", "stack")
     vars(dialect).update({name: getattr(library, name) for name in shared} | others)
     return dialect
 
@@ -100,12 +100,12 @@ def _torch() -> Any:
     )
 
 
-_DIALECTS = {"numpy": _numpy, "jax": _jax, "torch": _torch}
+DIALECTS = {"numpy": _numpy, "jax": _jax, "torch": _torch}
 
 
 def translated(recipe: Callable[..., Any], library: str) -> Callable[..., Any]:
     """The recipe, and those that it calls, without the decorator and on the arrays of `library`."""
-    names = vars(recipes) | {"ow": _DIALECTS[library]()}
+    names = vars(recipes) | {"ow": DIALECTS[library]()}
     for name, value in vars(recipes).items():
         if hasattr(value, "opwright") and inspect.isfunction(plain := inspect.unwrap(value)):
             names[name] = types.FunctionType(plain.__code__.replace(), names, name)

@@ -53,7 +53,7 @@ def _case(group: str, op: str, dtype: str, size: int, seed: int, gradient: bool)
         return [drawn(random, size, dtype, *span) if span else random.random(size) < 0.5 for span in SPANS[op]]
 
     name, attributes = f"{op} {dtype} {size}", _ATTRIBUTES.get(op, ())
-    return Case(group, name, arguments, spellings(op), attributes, (0,) * gradient, shows_out=not gradient)
+    return Case(group, name, arguments, spellings(op), attributes, (0,) if gradient else (), shows_out=not gradient)
 
 
 def cases(random: Random) -> Iterator[Case]:

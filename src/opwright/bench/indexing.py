@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from opwright.bench.case import Case, Random, between, drawn, new_seed
+from opwright.bench.operands import spelled
 from opwright.bench.reductions import sizes
 from opwright.bench.spellings import spellings
 
@@ -27,7 +28,11 @@ def indices(random: Random, slots: int, count: int, pattern: str) -> Any:
 def _moving(random: Random, op: str, size: int, row: int, pattern: str) -> Case:
     """`size` elements are gathered or scattered. The ops ending in nd pick single elements of a matrix."""
     count, seed = max(size // row, 4), new_seed(random)
-    slots, trailing, columns = max(count // between(random, 1, 30), 4), (row,) * (row > 1), between(random, 2, 50)
+    slots, trailing, columns = (
+        max(count // between(random, 1, 30), 4),
+        (row,) if row > 1 else (),
+        between(random, 2, 50),
+    )
     shape = (-(-slots // columns), columns) if "_nd" in op else (slots, *trailing)
 
     def arguments() -> list[Any]:
@@ -47,7 +52,7 @@ def _selecting(random: Random, op: str, size: int, rank: int, share: float, dtyp
     def arguments() -> list[Any]:
         return [(np.random.default_rng(seed).random(shape, np.float32) < share).astype(dtype)]
 
-    name = f"{op} {dtype} {' x '.join(map(str, shape))}, {share:.0%} set"
+    name = f"{op} {dtype} {spelled(shape)}, {share:.0%} set"
     return Case(_SELECTIONS, name, arguments, spellings(op))
 
 

@@ -162,7 +162,7 @@ class Jax(Peer):
         return self.library.numpy.broadcast_to(array, shape)
 
     def _compiled(self, function: Function, arguments: Sequence[Any]) -> Call:
-        """`function` gives a tuple."""
+        """`function` gives a tuple of arrays, which all become ready together."""
 
         def on_bases(*bases: Any) -> Any:
             pairs = zip(bases, arguments, strict=True)
@@ -173,8 +173,8 @@ class Jax(Peer):
         return lambda: compiled()[0].block_until_ready()
 
     def value(self, case: Case, arguments: Sequence[Any]) -> Call:
-        function = self.function(case)
-        return self._compiled(lambda *arrays: (function(*arrays, *case.attributes),), arguments)
+        function, leaves = self.function(case), self.library.tree.leaves
+        return self._compiled(lambda *arrays: tuple(leaves(function(*arrays, *case.attributes))), arguments)
 
     into_out = value
 

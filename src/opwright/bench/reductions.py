@@ -1,4 +1,4 @@
-"""Cases for logsumexp, the softmaxes, sum and prod, over every kind of shape."""
+"""Cases for logsumexp, the softmaxes, sum, prod and the moments, over every kind of shape."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opwright.bench.case import Case, Random, about, between, drawn, new_seed
+from opwright.bench.operands import spelled
 from opwright.bench.spellings import spellings
 
 
@@ -45,9 +46,10 @@ def _case(group: str, op: str, work: _Work, dtype: str, seed: int, gradient: boo
             x[values.random(shape, np.float32) > 2000 / x.size] = 1
         return [x.T if work.transposed else x]
 
-    name = f"{op} {dtype} {' x '.join(map(str, work.shape))}{' transposed' * work.transposed}, axis {work.axis}"
-    interface = "@ow.op" if gradient else "NumPy"
-    return Case(group, name, arguments, spellings(op), (work.axis,), (0,) * gradient, interface, not gradient)
+    name = f"{op} {dtype} {spelled(work.shape)}{' transposed' if work.transposed else ''}, axis {work.axis}"
+    if gradient:
+        return Case(group, name, arguments, spellings(op), (work.axis,), gradient=(0,), interface="@ow.op")
+    return Case(group, name, arguments, spellings(op), (work.axis,), shows_out=True)
 
 
 def cases(random: Random) -> Iterator[Case]:
@@ -61,3 +63,6 @@ def cases(random: Random) -> Iterator[Case]:
     yield from group("softmax and log_softmax", ["softmax", "log_softmax"])
     yield from group("sum and prod", ["sum"])
     yield from group("sum and prod", ["prod"])
+    yield from group("mean, var, std and norm", ["mean", "var", "std", "norm"])
+    yield from group("mean, var, std and norm, value and gradient", ["mean", "var", "std", "norm"], True)
+    yield from group("log_softmax and its gradient", ["log_softmax"], True)

@@ -8,7 +8,7 @@ import statistics
 import time
 import timeit
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,14 +31,32 @@ _MOST_CHECKED = 1 << 20  # elements of a result, evenly spread
 OUT, COPY = "out=", "copy"
 
 
+class Measurement(NamedTuple):
+    seconds: dict[str, float]  # for ours, for each peer, and for `OUT` and `COPY`
+    figures: dict[str, float] | None = None  # anything else, by a title that gives its unit
+
+
+class Trial(NamedTuple):
+    """It takes the place of a `Case` where the work is not one repeated call that any peer may try."""
+
+    group: str
+    name: str
+    measure: Callable[[], Measurement]
+
+
 class Result(NamedTuple):
     group: str
     name: str
-    seconds: dict[str, float]  # by library, and for `OUT` and `COPY`
+    seconds: dict[str, float]
+    figures: dict[str, float] | None = None
+
+    @property
+    def peers(self) -> list[str]:
+        return _peers_among(self.seconds)
 
     @property
     def fastest_peer(self) -> str:
-        return min(set(self.seconds) - {OURS, OUT, COPY}, key=self.seconds.__getitem__)
+        return min(self.peers, key=self.seconds.__getitem__)
 
     @property
     def ratio(self) -> float:
@@ -50,27 +68,51 @@ def _wide(thing: Any) -> Any:
     return thing.astype(complex if thing.dtype.kind == "c" else float, copy=False) if is_floating else thing
 
 
+def _peers_among(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name not in (OURS, OUT, COPY)]
+
+
+def _parts(result: Any) -> list[Any]:
+    return [np.asarray(part) for part in (result if type(result) is tuple else [result])]
+
+
+def _agrees(result: Any, expected: Any) -> bool:
+    """Where the reference overflows or gives NaN, only the tests can tell."""
+    if result.shape != expected.shape:
+        return False
+    some = slice(None, None, 1 + 2 * (result.size // _MOST_CHECKED))
+    ours, right = _wide(result.flat[some]), _wide(expected.flat[some].astype(result.dtype))
+    agrees = (ours == right) | (right != right) | (right == np.inf)
+    if result.dtype.kind in "fVc":
+        scale = abs(right[np.isfinite(right)]).max(initial=1)
+        agrees |= abs(ours - right) <= _TOLERANCE[result.real.itemsize] * scale
+    return bool(agrees.all())
+
+
+def assert_agrees(name: str, result: Any, expected: Any, peer: str) -> None:
+    ours, theirs = _parts(result), _parts(expected)
+    if len(ours) != len(theirs) or not all(map(_agrees, ours, theirs)):
+        raise AssertionError(f"{name}: the result differs from {peer}'s")
+
+
 def check(case: Case, arguments: Sequence[Any], result: Any) -> None:
-    """Against NumPy or SciPy in double precision. Where that overflows or gives NaN, only the tests can tell."""
-    peer, result = PEERS["numpy" if "numpy" in case.spellings else "scipy"](), np.asarray(result)
-    arrays = [_wide(peer.held(argument)) for argument in arguments]
-    if result.dtype.kind in "fV":  # these would be computed with in float16, or wrap round; indices are left alone
+    """Against NumPy in double precision, or SciPy or PyTorch where NumPy cannot do the work."""
+    peer = next(PEERS[name] for name in ("numpy", "scipy", "torch") if name in case.spellings)()
+    arrays = [_wide(Peer().held(argument)) for argument in arguments]
+    if _parts(result)[0].dtype.kind in "fV":
+        # Narrow integers would be computed with in float16, or wrap round. Indices are left alone.
         arrays = [x.astype(float) if isinstance(x, np.ndarray) and x.dtype not in _KEPT else x for x in arrays]
-    expected = np.asarray(peer.function(case)(*arrays, *case.attributes))
-    if result.shape == expected.shape:
-        some = slice(None, None, 1 + 2 * (result.size // _MOST_CHECKED))
-        ours, right = _wide(result.flat[some]), _wide(expected.flat[some].astype(result.dtype))
-        agrees = (ours == right) | (right != right) | (right == np.inf)
-        if result.dtype.kind in "fVc":
-            scale = abs(right[np.isfinite(right)]).max(initial=1)
-            agrees |= abs(ours - right) <= _TOLERANCE[result.real.itemsize] * scale
-        if agrees.all():
-            return
-    raise AssertionError(f"{case.name}: the result differs from {peer.name}'s")
+    assert_agrees(case.name, result, peer.value(case, arrays)(), peer.name)
 
 
-def turn(call: Call) -> float:
-    timer, calls = timeit.Timer(call), 1
+def once(call: Call) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def turn(call: Call, clock: Callable[[], float] = time.perf_counter) -> float:
+    timer, calls = timeit.Timer(call, timer=clock), 1
     while (spent := timer.timeit(calls)) < _TURN_SECONDS / 4:  # also wakes the threads and fills the caches
         calls *= 4
     if spent > 20 * _TURN_SECONDS:
@@ -79,20 +121,21 @@ def turn(call: Call) -> float:
     return timer.timeit(calls) / calls
 
 
-def medians(calls: Mapping[str, Call]) -> dict[str, float]:
+def medians(calls: Mapping[str, Call], clock: Callable[[], float] = time.perf_counter) -> dict[str, float]:
     """A close race, won or lost, gets more rounds."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     latest = math.inf
     for number in range(_MOST_ROUNDS):
         found = {name: statistics.median(seconds) for name, seconds in times.items() if seconds}
-        peers = {name: seconds for name, seconds in found.items() if name not in (OURS, OUT, COPY)}
+        peers = {name: found[name] for name in _peers_among(found)}
         if number >= _ROUNDS and not (peers and 1 / _CLOSE < min(peers.values()) / found[OURS] < _CLOSE):
             break
         for name, call in calls.items():
             is_hopeless = name in peers and peers[name] > _HOPELESS * min(peers.values())
             if not is_hopeless and (number < _ROUNDS or name not in (OUT, COPY)):
-                time.sleep(_REST_SECONDS * (latest > _SHARED_SECONDS))
-                times[name].append(latest := turn(call))
+                if latest > _SHARED_SECONDS:
+                    time.sleep(_REST_SECONDS)
+                times[name].append(latest := turn(call, clock))
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
@@ -120,7 +163,7 @@ def calls_for(case: Case, peers: Sequence[Peer]) -> dict[str, Call]:
     calls = {OURS: interfaces.call_for(ours, case, arguments)}
     model = calls[OURS]()
     # A sum of results that have been rounded to a half type would be no test of the fused one.
-    check(case, arguments[: len(arguments) - bool(case.gradient)], model[0] if case.interface == "ow.grad" else result)
+    check(case, arguments[:-1] if case.gradient else arguments, model[0] if case.interface == "ow.grad" else result)
     for peer in peers:
         try:
             call = interfaces.call_for(peer, case, arguments)
@@ -133,8 +176,8 @@ def calls_for(case: Case, peers: Sequence[Peer]) -> dict[str, Call]:
     return calls | {COPY: copying([x for x in touched if isinstance(x, np.ndarray)])}
 
 
-def measure(case: Case, peers: Sequence[Peer]) -> Result | None:
+def measure(case: Case, peers: Sequence[Peer]) -> Measurement | None:
     """None if no peer can do the work."""
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         calls = calls_for(case, peers)
-        return Result(case.group, case.name, medians(calls)) if set(calls) - {OURS, OUT, COPY} else None
+        return Measurement(medians(calls)) if _peers_among(calls) else None

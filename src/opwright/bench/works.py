@@ -55,7 +55,7 @@ def _elementwise(draw: Draw) -> Work:
         spans = [_POSITIVE, (0, 3)]
     operands: list[Any] = [draw.operand(shape, span or _UNIT, dtype=draw.dtype if span else "bool") for span in spans]
     if len(operands) == 1:
-        return Work([*operands, 1, 3]) if op == "clip" else Work(operands, (3,) * (op == "full_like"))
+        return Work([*operands, 1, 3]) if op == "clip" else Work(operands, (3,) if op == "full_like" else ())
     companion = weighted(random, {"alike": 4, "packed": 1, "smaller": 3, "number": draw.dtype != "bool"})
     kept = [random.random() < 0.5 for _ in shape]
     smaller = tuple(n if keeps else 1 for n, keeps in zip(shape, kept, strict=True))
@@ -100,7 +100,7 @@ def _indexing(draw: Draw) -> Work:
     details = f"{spelled(moved)} by {pattern} {kind} indices"
     if op == "scatter_nd":
         return Work([index, updates], (x.shape,), details)
-    return Work([x, index, *[updates] * ("scatter" in op)], () if "_nd" in op else (axis,), details)
+    return Work([x, index, updates] if "scatter" in op else [x, index], () if "_nd" in op else (axis,), details)
 
 
 def _selection(draw: Draw) -> Work:
