@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import opwright as ow
-from opwright.ir.external import external
+from opwright.ir.kinds import External
 from opwright.ir.traced import boxed
 
 
 def outside(function, x, shape=None):
-    return boxed(external(function, [x.node], shape or x.shape, x.node.dtype))
+    return boxed(External(function, [x.node], shape or x.shape, x.node.dtype))
 
 
 X = np.random.default_rng(0).standard_normal((40, 30))

@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose
 from programs import random_program
 
 import opwright as ow
+from opwright.dispatch import overrides
+from opwright.dispatch.entry import forget_plans
 
 RANDOM = np.random.default_rng(0)
 X, W = RANDOM.standard_normal((5, 4, 3)), RANDOM.standard_normal((3, 6))
@@ -115,12 +117,12 @@ def test_the_unselected_side_still_adds_nothing():
 
 
 def test_a_registered_kernel_is_not_given_a_batch(monkeypatch):
-    monkeypatch.setattr(ow.overrides, "kernels", {})
+    monkeypatch.setattr(overrides, "kernels", {})
     ow.register_kernel("softmax")(lambda x, *args, **options: np.exp(x) / np.exp(x).sum())
     try:
         assert_close(ow.vmap(ow.softmax)(X[0]), np.exp(X[0]) / np.exp(X[0]).sum(1, keepdims=True))
     finally:
-        ow.entry.forget_plans()
+        forget_plans()
 
 
 def test_tensors_go_through_autograd():

@@ -17,23 +17,26 @@ from opwright.blocks import tasks
 from opwright.blocks.tasks import Labels, Region, Step
 from opwright.dtypes import DType
 from opwright.ir.context import Check
+from opwright.ir.kinds import Constant, Input, Iota, Map, Reduce, Reshape, Scatter, State, View
 from opwright.ir.node import Node, Pick, walk
 from opwright.ir.reducer import Reducer
 from opwright.maths.combine import COMBINE, identity
 from opwright.ops.define import ELEMENTWISE
 
 
-def _keeps_axes(view: Node) -> bool:
+def _keeps_axes(view: View) -> bool:
     """Whether a view only transposes and broadcasts."""
-    axes = [pick.axis for pick in view.attr if pick.axis is not None]
+    axes = [pick.axis for pick in view.picks if pick.axis is not None]
     return len(set(axes)) == len(axes) and all(
         pick == Pick(0, pick.axis) and extent == (1 if pick.axis is None else view.shape[pick.axis])
-        for pick, extent in zip(view.attr, view.args[0].shape, strict=True)
+        for pick, extent in zip(view.picks, view.source.shape, strict=True)
     )
 
 
 def _is_fused(node: Node) -> bool:
-    return node.op in ("map", "constant") or (node.op == "view" and _keeps_axes(node))
+    if isinstance(node, Constant):
+        return not node.is_blank
+    return isinstance(node, Map) or (isinstance(node, View) and _keeps_axes(node))
 
 
 def _unchanged(block: Any, *others: Any, **options: Any) -> Any:
@@ -80,43 +83,43 @@ class Lazy:
         )
 
     def _cut(self, node: Node) -> Any:
-        if node.op == "input":
-            return self._operands[node.attr]
-        if node.op == "iota":
-            return da.arange(node.size, dtype=np.int64)
-        if node.op == "state":
-            return self._arrays[node.args[0]].map_blocks(
-                operator.itemgetter(f"item{node.attr}"), meta=np.empty((0,) * node.ndim, node.dtype.numpy)
-            )
-        if node.op == "reshape":
-            return self._stored(node.args[0]).reshape(node.shape)
-        if node.op == "reduce":
-            reducer, axes = node.attr
-            kind = tasks.record_type(reducer.state_types(tuple(arg.dtype.working for arg in node.args)))
-            return _merged(
-                reducer, self._blockwise(node.args, functools.partial(tasks.reduced, reducer, axes), kind, axes), axes
-            )
-        if node.op == "view" and len(node.args) == 1:
-            return self._sliced(node)
-        if node.op == "scatter" and len(node.args) > 2:
-            return self._scattered(node)
-        what = {"view": "a gather", "scatter": "joining or padding", "blank": "joining or padding"}
-        raise self._refuse(what.get(node.op, "this op"))
+        match node:
+            case Input():
+                return self._operands[node.position]
+            case Iota():
+                return da.arange(node.size, dtype=np.int64)
+            case State():
+                meta = np.empty((0,) * node.ndim, node.dtype.numpy)
+                return self._arrays[node.reduction].map_blocks(operator.itemgetter(f"item{node.position}"), meta=meta)
+            case Reshape():
+                return self._stored(node.source).reshape(node.shape)
+            case Reduce(reducer=reducer, axes=axes):
+                finish, kind = functools.partial(tasks.reduced, reducer, axes), tasks.record_type(node.state_types)
+                return _merged(reducer, self._blockwise(node.args, finish, kind, axes), axes)
+            case View() if not node.indices:
+                return self._sliced(node)
+            case View():
+                raise self._refuse("a gather")
+            case Scatter() if node.indices:
+                return self._scattered(node)
+            case Scatter() | Constant():
+                raise self._refuse("joining or padding")
+        raise self._refuse("this op")
 
-    def _sliced(self, node: Node) -> Any:
-        axes = [pick.axis for pick in node.attr if pick.axis is not None]
+    def _sliced(self, node: View) -> Any:
+        axes = [pick.axis for pick in node.picks if pick.axis is not None]
         if len(set(axes)) < len(axes):
             raise self._refuse("a diagonal")
         key: list[Any] = []
-        for offset, axis, step, _ in node.attr:
+        for offset, axis, step, _ in node.picks:
             stop = None if axis is None else offset + step * node.shape[axis]
             key.append(offset if stop is None else slice(offset, stop if stop >= 0 else None, step))
-        picked = self._stored(node.args[0])[tuple(key)].transpose([axes.index(axis) for axis in sorted(axes)])
+        picked = self._stored(node.source)[tuple(key)].transpose([axes.index(axis) for axis in sorted(axes)])
         return da.broadcast_to(picked[tuple(slice(None) if i in axes else None for i in range(node.ndim))], node.shape)
 
-    def _scattered(self, node: Node) -> Any:
+    def _scattered(self, node: Scatter) -> Any:
         """Every block of the updates goes into a blank copy of every block of the base, and the copies are merged."""
-        (base, updates, *indices), (picks, combine), dtype = node.args, node.attr, node.dtype.working
+        (base, updates, *indices), picks, combine, dtype = node.args, node.picks, node.combine, node.dtype.working
         start = self._stored(base)
         finish = functools.partial(tasks.scattered, picks, combine, identity(combine, dtype))
         meeting = [axis for axis in range(updates.ndim) if axis not in [pick.axis for pick in picks]]
@@ -132,7 +135,7 @@ class Lazy:
             np.ndarray.view, tasks.record_type([dtype]), meta=np.empty((0,) * copies.ndim, tasks.record_type([dtype]))
         )
         total = _merged(reducer, copies, range(len(meeting)))["item0"][(0,) * len(meeting)]
-        pair = [Node("input", node.shape, dtype, (), position) for position in range(2)]
+        pair = [Input(node.shape, dtype, position) for position in range(2)]
         combined = ELEMENTWISE[{"sum": "add", "max": "maximum", "min": "minimum"}[combine]].record(*pair)
         return Lazy(self._op, [start, total]).result(combined, dtype)
 
@@ -154,7 +157,7 @@ class Lazy:
         out = range(len(shape)) if out is None else out
         arguments = [part for pair in (*builder.operands, *extras) for part in pair]
         new_axes = {label: 1 for label in out if label < 0 and (label,) not in [e[1] for e in extras]}
-        run = functools.partial(tasks.run, payload, len(collapsed) * bool(extras))
+        run = functools.partial(tasks.run, payload, len(collapsed) if extras else 0)
         options = {
             "adjust_chunks": dict.fromkeys(collapsed, 1),
             "new_axes": new_axes,
@@ -193,17 +196,24 @@ class _RegionBuilder:
                 continue
             if node in self._arrays:
                 self._known[key] = self.operand(self._arrays[node], labels)
-            elif node.op == "view":
+            elif isinstance(node, View):
                 self._known[key] = self._known[args[0]]
             else:
-                attr = replace(node.attr, partials=(), types=None) if node.op == "map" else node.attr
                 self._known[key] = len(self.steps)
-                self.steps.append(Step(node.op, node.dtype, tuple(map(self._known.__getitem__, args)), attr))
+                self.steps.append(Step(node.kind, node.dtype, tuple(map(self._known.__getitem__, args)), _sent(node)))
         return self._known[_placed(root, whole)]
 
 
+def _sent(node: Node) -> Any:
+    """What a worker needs to make the node again."""
+    if isinstance(node, Map):
+        return replace(node.record, partials=(), types=None)  # type: ignore[arg-type]
+    assert isinstance(node, Constant)
+    return node.value
+
+
 def _inner(node: Node, labels: Labels) -> Labels:
-    return tuple(None if p.axis is None else labels[p.axis] for p in node.attr) if node.op == "view" else labels
+    return tuple(None if p.axis is None else labels[p.axis] for p in node.picks) if isinstance(node, View) else labels
 
 
 def _placed(node: Node, labels: Labels) -> tuple[Node, Labels]:

@@ -14,6 +14,7 @@ from opwright.dispatch.entry import Entry
 from opwright.dtypes import INT64, DType
 from opwright.ir import shapes, trees
 from opwright.ir.elementwise import Elementwise, cast, same
+from opwright.ir.kinds import Map
 from opwright.ir.node import OPS, Node, Pick
 from opwright.ir.reducer import Reducer
 from opwright.runtime import threads
@@ -49,7 +50,7 @@ class Region(NamedTuple):
                 nodes.append(shapes.constant(attr, dtype))
             else:
                 given = tuple(nodes[arg] for arg in args)
-                nodes.append(Node("map", shapes.broadcast_shapes("map", [n.shape for n in given]), dtype, given, attr))
+                nodes.append(Map(shapes.broadcast_shapes("map", [n.shape for n in given]), dtype, given, attr))
         return self.finish([shapes.broadcast_to(nodes[result], tuple(extents)) for result in self.results], operands)
 
 
@@ -119,7 +120,7 @@ def merged(reducer: Reducer, *items: Node) -> tuple[Node, ...]:
     def item(position: int) -> Node:
         name, like = f"merge_{reducer}_{position}", items[position]
         record = Elementwise(name, lambda *values: reducer.merge(values[:count], values[count:])[position], same(()))
-        return Node("map", like.shape, like.dtype, items, record)
+        return Map(like.shape, like.dtype, items, record)
 
     return tuple(map(item, range(count)))
 

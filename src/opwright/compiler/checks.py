@@ -43,7 +43,8 @@ def _with_check(nest: Nest, check: Nest, read: int) -> Nest:
     for value in walk(check.values):
         if value.op == "number":
             places[value.attr] = known.get((value.dtype, check.numbers[value.attr]), len(numbers))
-            numbers += [check.numbers[value.attr]] * (places[value.attr] == len(numbers))
+            if places[value.attr] == len(numbers):
+                numbers.append(check.numbers[value.attr])
     fault = _renumbered(check.values[0], read, tuple(places.items()))
     return replace(nest, numbers=numbers, faults=(*nest.faults, fault))
 

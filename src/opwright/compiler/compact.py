@@ -1,8 +1,4 @@
-"""Lowers the coordinates of a mask's true elements, whose number only the data knows.
-
-A "compact" node has the mask as its argument, and as many elements as it, which is their upper bound. Its attribute
-is the axis whose coordinate it holds, or None for a column for each axis. It can only be a result.
-"""
+"""Lowers the coordinates of a mask's true elements, whose number only the data knows."""
 
 from __future__ import annotations
 
@@ -12,12 +8,13 @@ from dataclasses import replace
 from opwright.compiler.lower import lower
 from opwright.compiler.nest import Access, Buffer, Effect, Index, Nest
 from opwright.dtypes import BOOL, INT64
-from opwright.ir.node import Node, Shape
+from opwright.ir.kinds import Compact
+from opwright.ir.node import Shape
 from opwright.maths.scalar import Value
 
 
-def counted_buffer(node: Node, position: int) -> Buffer:
-    shape = node.shape if node.attr is not None else (*node.shape, node.args[0].ndim)
+def counted_buffer(node: Compact, position: int) -> Buffer:
+    shape = node.shape if node.axis is not None else (*node.shape, node.mask.ndim)
     buffer = Buffer(shape, INT64, None, "result", position, counted=True)
     buffer.lay_out()
     return buffer
@@ -34,9 +31,9 @@ def _coordinates(number: Value, shape: Shape, numbers: list[int]) -> list[Value]
     return [number, *found[::-1]][: len(shape)]
 
 
-def lower_compact(inputs: Sequence[Buffer], results: Sequence[tuple[Node, Buffer]]) -> list[Nest]:
+def lower_compact(inputs: Sequence[Buffer], results: Sequence[tuple[Compact, Buffer]]) -> list[Nest]:
     """The nest that would store the mask becomes the compact nest."""
-    (mask,) = results[0][0].args
+    mask = results[0][0].mask
     stored = Buffer(mask.shape, BOOL)
     stored.lay_out()
     *earlier, nest = lower(inputs, [(mask, stored)], [], whole=True)
@@ -45,7 +42,7 @@ def lower_compact(inputs: Sequence[Buffer], results: Sequence[tuple[Node, Buffer
     coordinates = _coordinates(Value("position", INT64, (), len(nest.reads)), mask.shape, numbers)
     values, writes = list(nest.values), []
     for node, buffer in results:
-        for axis in range(mask.ndim) if node.attr is None else [node.attr]:
+        for axis in range(mask.ndim) if node.axis is None else [node.axis]:
             values.append(coordinates[axis])
             writes.append(Access(buffer, (Index(), Index(axis))[: len(buffer.shape)], ((0, 1),)))
     compact = replace(nest, effect=Effect("compact"), values=tuple(values), reads=reads, writes=writes, numbers=numbers)

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,18 +17,20 @@ from opwright.compiler.packing import is_row_major
 from opwright.compiler.roots import choose_roots
 from opwright.dtypes import BOOL, INT64, DType
 from opwright.ir import shapes, sizes
+from opwright.ir.kinds import Constant, Input, Reduce, Scatter, State
 from opwright.ir.node import Node, Pick, Shape, walk
 from opwright.maths import scalar
 from opwright.maths.combine import COMBINE
-from opwright.maths.scalar import Value, select
+from opwright.maths.scalar import Value
 
 _ZERO = Linear()
 _MOST_BODIES = 1024
+_LARGEST_BAKED = 16  # whole and half numbers up to this are mostly part of a formula, and LLVM can fold them
 
 
 def _is_baked(number: float) -> bool:
     """Other numbers are arguments of the kernel, so that changing one compiles nothing."""
-    return not math.isfinite(number) or (abs(number) <= sizes.SMALL and (2 * number) % 1 == 0)
+    return not math.isfinite(number) or (abs(number) <= _LARGEST_BAKED and (2 * number) % 1 == 0)
 
 
 def _interned(values: Sequence[Value]) -> tuple[Value, ...]:
@@ -47,7 +49,7 @@ def _built(steps: tuple[tuple[Any, ...], ...], roots: tuple[int, ...]) -> tuple[
 
 
 class _NestBuilder:
-    """Evaluates nodes at one point of a box. `pieces` has the extents into which each dimension is split."""
+    """The `Evaluator` for one box. `pieces` has the extents into which each dimension is split."""
 
     def __init__(self, buffers: dict[Node, list[Buffer]], pieces: Sequence[Sequence[int]]) -> None:
         self._buffers = buffers
@@ -92,40 +94,23 @@ class _NestBuilder:
                 self._loads[key] = Value("load", buffer.dtype, values, read).to(buffer.dtype.working)
         return self._loads[key]
 
-    def value(self, node: Node, point: Point) -> Value:
-        return self._items(node, point)[0]
+    def position(self, point: Point) -> Value:
+        return self.load(None, point)
 
-    def _items(self, node: Node, point: Point) -> Sequence[Value]:
-        """A node's value, or each item of a reduction's state. `point` may have the rank of a broadcast."""
+    def value(self, node: Node, point: Point) -> Value:
+        return self.item(node, 0, point)
+
+    def item(self, node: Node, position: int, point: Point) -> Value:
+        """`point` may have the rank of a broadcast."""
         point = point[len(point) - node.ndim :]
         if 1 in node.shape:
             point = tuple([_ZERO if n == 1 else index for index, n in zip(point, node.shape, strict=True)])
+        if node in self._buffers:
+            return self.load(self._buffers[node][position], point)
         key = (node, point)
         if key not in self._values:
-            if node.op == "state" and node.args[0] in self._buffers:
-                self._values[key] = [self.load(self._buffers[node.args[0]][node.attr], point)]
-            elif node in self._buffers:
-                self._values[key] = [self.load(self._buffers[node][0], point)]
-            else:
-                self._values[key] = self.computed(node, point)
-        return self._values[key]
-
-    def computed(self, node: Node, point: Point) -> Sequence[Value]:
-        if node.op == "reduce":
-            return self._unrolled(node, point)
-        self.cost += sizes.own_cost(node)
-        if node.op == "map":
-            args = tuple([self.value(arg, point) for arg in node.args])
-            return [Value("call", node.dtype.working, args, node.attr)]
-        if node.op == "state":
-            return [self._items(node.args[0], point)[node.attr]]
-        if node.op == "view":
-            return [self._viewed(node, point)]
-        if node.op == "reshape":
-            return [self._reshaped(node, point)]
-        if node.op == "iota":
-            return [self.load(None, point).to(node.dtype)]
-        return [self.number(0 if node.op == "blank" else node.attr, node.dtype.working)]
+            self._values[key] = node.lowered(self, point)
+        return self._values[key][position]
 
     def picked(self, picks: Sequence[Pick], point: Point, indirect: Sequence[Value]) -> Point:
         values = iter(indirect)
@@ -136,15 +121,15 @@ class _NestBuilder:
             for pick in picks
         )
 
-    def _viewed(self, node: Node, point: Point) -> Value:
-        given = [self.value(index, point) for index in node.args[1:]]
-        safe = [scalar.greater(index, 0) for index in given]
-        value = self.value(node.args[0], self.picked(node.attr, point, safe))
-        return select(functools.reduce(Value.__and__, [index >= 0 for index in given]), value, 0) if given else value
+    def along(self, point: Point, axes: Sequence[int], shape: Shape) -> Iterator[Point]:
+        moved = list(point)
+        for position in itertools.product(*[range(shape[axis]) for axis in axes]):
+            for axis, offset in zip(axes, position, strict=True):
+                moved[axis] = Linear(offset)
+            yield tuple(moved)
 
-    def _reshaped(self, node: Node, point: Point) -> Value:
-        source = node.args[0]
-        if source.op == "input" and is_row_major(buffer := self._buffers[source][0]):
+    def reshaped(self, node: Node, source: Node, point: Point) -> Value:
+        if isinstance(source, Input) and is_row_major(buffer := self._buffers[source][0]):
             alias = replace(buffer, shape=node.shape)
             alias.lay_out()
             self._buffers[node] = [alias]
@@ -162,17 +147,6 @@ class _NestBuilder:
         whole, by = self.load(None, (index,)), self.number(divisor, INT64)
         quotient = whole / by
         return indices.along(quotient), indices.along(whole - quotient * by)
-
-    def _unrolled(self, node: Node, point: Point) -> Sequence[Value]:
-        reducer, axes = node.attr
-        elements, moved = [], list(point)
-        for position in itertools.product(*[range(node.args[0].shape[axis]) for axis in axes]):
-            for axis, offset in zip(axes, position, strict=True):
-                moved[axis] = Linear(offset)
-            elements.append([self.value(arg, tuple(moved)) for arg in node.args])
-        self.cost += reducer.cost * len(elements)
-        state: Sequence[Value] = reducer.unrolled(elements)
-        return state
 
 
 class _Lowering:
@@ -209,14 +183,14 @@ class _Lowering:
 
     def store(self, node: Node, buffers: Sequence[Buffer], is_root: bool = False) -> None:
         def body(at: _NestBuilder) -> tuple[Sequence[Value], Sequence[Access]]:
-            values = at.computed(node, at.point) if is_root else [at.value(node, at.point)]
+            values = node.lowered(at, at.point) if is_root else [at.value(node, at.point)]
             stored = [value.to(buffer.dtype) for value, buffer in zip(values, buffers, strict=True)]
             return stored, [at.access(buffer, at.point)[0] for buffer in buffers]
 
         self._add(node.shape, Effect("store"), body)
 
-    def reduce(self, node: Node, buffers: Sequence[Buffer]) -> None:
-        reducer, axes = node.attr
+    def reduce(self, node: Reduce, buffers: Sequence[Buffer]) -> None:
+        reducer, axes = node.reducer, node.axes
 
         def body(at: _NestBuilder) -> tuple[Sequence[Value], Sequence[Access]]:
             kept = tuple([_ZERO if axis in axes else index for axis, index in enumerate(at.point)])
@@ -225,9 +199,8 @@ class _Lowering:
 
         self._add(node.args[0].shape, Effect("reduce", reducer), body, axes)
 
-    def scatter(self, node: Node, buffer: Buffer) -> None:
-        _, updates, *index_nodes = node.args
-        picks, combine = node.attr
+    def scatter(self, node: Scatter, buffer: Buffer) -> None:
+        updates, index_nodes, picks, combine = node.updates, node.indices, node.picks, node.combine
 
         def body(at: _NestBuilder) -> tuple[Sequence[Value], Sequence[Access]]:
             value = at.value(updates, at.point)
@@ -245,13 +218,13 @@ class _Lowering:
 
 def _can_hold(buffer: Buffer, node: Node, uses: Counter[Node]) -> bool:
     """Whether a result's buffer can be the root's own, so that nothing is copied."""
-    if buffer.role == "out" and node.op == "reduce":
+    if buffer.role == "out" and isinstance(node, Reduce):
         return False  # partial states are merged as packed arrays
     if not buffer.dtype.is_half:
         return True
-    while node.op == "scatter" and node.attr[1] == "place" and uses[node] == 1:  # nothing reads what is rounded
-        node = node.args[0]
-    return node.op in ("blank", "constant")
+    while isinstance(node, Scatter) and node.combine == "place" and uses[node] == 1:  # nothing reads what is rounded
+        node = node.base
+    return isinstance(node, Constant)
 
 
 def lower(
@@ -261,27 +234,25 @@ def lower(
     wanted = [*faults, *[node for node, _ in results]]
     order = walk(wanted)
     uses = Counter([*wanted, *[arg for node in order for arg in node.args]])
-    bases = {node.args[0]: node for node in order if node.op == "scatter" and uses[node.args[0]] == 1}
-    reduced = [node.args[0] for node in wanted if node.op == "state"]
+    bases = {node.base: node for node in order if type(node) is Scatter and uses[node.base] == 1}
+    reduced = [node.reduction for node in wanted if type(node) is State]
     too_large = set() if whole else sizes.enlarged(order, {*wanted, *reduced, *bases})
     roots = set() if whole else choose_roots(order, wanted, too_large)
     # A scatter works in the buffer of its base if nothing else needs that.
     taken_over = {base: node for base, node in bases.items() if base in roots}
     offered: dict[tuple[Node, int], Buffer] = {}
     for node, buffer in results:
-        root, item = (node.args[0], node.attr) if node.op == "state" else (node, 0)
+        root, item = (node.reduction, node.position) if type(node) is State else (node, 0)
         if root in roots and buffer.dtype is node.dtype and _can_hold(buffer, root, uses):
             offered.setdefault((root, item), buffer)
 
-    buffers = {node: [inputs[node.attr]] for node in order if node.op == "input"}
+    buffers: dict[Node, list[Buffer]] = {node: [inputs[node.position]] for node in order if type(node) is Input}
     own: dict[Node, list[Buffer]] = {}
     for node in reversed(order):
         if node in taken_over:
             own[node] = own[taken_over[node]]
         elif node in roots:
-            types = [node.dtype.working]
-            if node.op == "reduce":
-                types = node.attr[0].state_types(tuple(arg.dtype.working for arg in node.args))
+            types = node.state_types if type(node) is Reduce else [node.dtype.working]
             own[node] = [
                 offered.get((node, item)) or Buffer(node.shape, dtype, recomputed=node in too_large)
                 for item, dtype in enumerate(types)
@@ -290,11 +261,11 @@ def lower(
     lowering = _Lowering(buffers)
     checked = set(faults)
     for node in order:
-        if node.op == "scatter":
-            if node.args[0] not in taken_over and node.args[0].op != "blank":
-                lowering.store(node.args[0], own[node])
+        if type(node) is Scatter:
+            if node.base not in taken_over and not (type(node.base) is Constant and node.base.is_blank):
+                lowering.store(node.base, own[node])
             lowering.scatter(node, own[node][0])
-        elif node.op == "reduce" and not sizes.is_short(node):
+        elif type(node) is Reduce and not node.is_short:
             lowering.reduce(node, own[node])
         elif node in roots:
             lowering.store(node, own[node], is_root=True)

@@ -1,64 +1,170 @@
-"""What a backend is given: the nests of a recorded call, and the buffers that they refer to."""
+"""The way from a traced graph to the nests that a backend is given. `passes` lists the steps."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
+from opwright.compiler import layout
 from opwright.compiler.compact import counted_buffer, lower_compact
 from opwright.compiler.distinct import distinct_part, without_repeats
-from opwright.compiler.layout import lay_out
 from opwright.compiler.lower import lower
 from opwright.compiler.nest import Buffer, Nest
-from opwright.ir.graph import Graph, Output
-from opwright.ir.node import Node
+from opwright.compiler.products import choose_products
+from opwright.compiler.registered import choose_kernels
+from opwright.compiler.split import split_complex
+from opwright.compiler.stencils import gather_stencils
+from opwright.compiler.target import Target
+from opwright.compiler.unread import without_unread
+from opwright.ir import context, kinds
+from opwright.ir.context import Check
+from opwright.ir.elementwise import as_node
+from opwright.ir.graph import Graph, Output, nodes_of
+from opwright.ir.node import Node, walk
+from opwright.ir.promotion import NUMPY
+from opwright.ir.simplify import simplify
+
+# Each is told the name of every pass that has run, and the graph's roots or the nests after it. The tests verify those.
+observers: list[Callable[[str, Sequence[Node] | Sequence[Nest]], None]] = []
 
 
-class Lowered(NamedTuple):
-    nests: list[Nest]
+class GraphPass(NamedTuple):
+    run: Callable[[list[Node], Target], list[Node]]
+    rewrites: type[Node] | None = None  # it is skipped for a graph that has no node of this kind
+
+
+@dataclass
+class Lowered:
+    """One plan's work on its way from a graph to nests. The passes change it in place."""
+
+    roots: list[Node]  # the results, and then the conditions under which the call fails
+    results: list[Buffer]
+    sources: list[Buffer]  # of the inputs, and then `out`
     inputs: int  # the operands and the captured arrays
     arrays: dict[Output, Buffer]  # to be allocated; empty if the call has `out`
+    whole: bool  # whether it must be one nest, as work in place must
+    packed: int  # how many of the first arrays must be packed by rows
+    nests: list[Nest] = field(default_factory=list)
+
+    def _replace(self, **changes: Any) -> Lowered:  # bridge
+        return replace(self, **changes)
 
 
-def _changes_nothing(nest: Nest) -> bool:
-    """A scatter in place starts with a copy of `out` into itself."""
-    return nest.effect.kind == "store" and nest.reads == nest.writes and [v.op for v in nest.values] == ["load"]
+def passes() -> tuple[list[GraphPass], list[Callable[[Lowered], None]]]:
+    """All passes in their order: those on the whole graph, and those for each plan.
+
+    Between the two lists, a graph with external nodes is cut into several plans. Dask and the vendor libraries take
+    the graph as it is then. A backend groups the nests into kernels and schedules them.
+    """
+    on_graph = [
+        GraphPass(drop_rules),
+        GraphPass(choose_kernels, kinds.Composite),
+        GraphPass(refuse_placeholders, kinds.Placeholder),
+        GraphPass(choose_products, kinds.Product),
+        GraphPass(gather_stencils, kinds.Scatter),
+    ]
+    return on_graph, [drop_repeats, fuse, drop_idle_copies, lay_out, split_parts, drop_unread]
 
 
-def _nests(
-    inputs: list[Buffer], results: Sequence[tuple[Node, Buffer]], faults: Sequence[Node], whole: bool
-) -> list[Nest]:
-    distinct = list(map(distinct_part, inputs))
-    if distinct != inputs:
-        nodes = without_repeats([*[node for node, _ in results], *faults], distinct)
-        results, faults = (
-            [(node, buffer) for node, (_, buffer) in zip(nodes, results, strict=False)],
-            nodes[len(results) :],
-        )
+def specialise(graph: Graph, target: Target) -> Graph:
+    """A traced graph, made ready for one target. Its outputs change in place, since its form refers to them."""
+    roots, present = nodes_of(graph.outputs, graph.checks), set[type[Node]]()
+    with context.tracing(context.Trace(NUMPY, as_node, takes_kernels=False)):  # passes build nodes with ops
+        for run, rewrites in passes()[0]:
+            if rewrites is None or rewrites in present:
+                before, roots = roots, run(roots, target)
+                present = present if roots is before else set(map(type, walk(roots)))
+                for observer in observers:
+                    observer(run.__name__, roots)
+    found = iter(roots)
+    for output in graph.outputs:
+        output.node = next(found)
+    checks: dict[Node, Check] = {}  # of equal ones, only the first can fail
+    for check in graph.checks:
+        bad, values = next(found), next(found)
+        checks.setdefault(bad, Check(bad, values, check.error))
+    return replace(graph, checks=list(checks.values()))
+
+
+def to_nests(graph: Graph, inputs: Sequence[Buffer], out: Buffer | None, whole: bool, packed: int) -> Lowered:
+    """For a specialised graph that has no external nodes."""
+    return _run(passes()[1], _begun(graph, inputs, out, whole, packed))
+
+
+def lower_graph(graph: Graph, inputs: Sequence[Buffer], out: Buffer | None, whole: bool = False) -> Lowered:  # bridge
+    return _run(passes()[1][:-2], _begun(graph, inputs, out, whole, 0))
+
+
+def _run(steps: Sequence[Callable[[Lowered], None]], work: Lowered) -> Lowered:
+    for step in steps:
+        step(work)
+        for observer in observers:
+            observer(step.__name__, work.nests or work.roots)
+    return work
+
+
+def _begun(graph: Graph, inputs: Sequence[Buffer], out: Buffer | None, whole: bool, packed: int) -> Lowered:
+    arrays = {output: _result_buffer(output, i) for i, output in enumerate(() if out else graph.outputs)}
+    results = [out or arrays[output] for output in graph.outputs]
+    return Lowered(graph.computed, results, [*inputs, out] if out else [*inputs], len(inputs), arrays, whole, packed)
+
+
+def _result_buffer(output: Output, position: int) -> Buffer:
+    if isinstance(output.node, kinds.Compact):
+        return counted_buffer(output.node, position)
+    buffer = Buffer(output.node.shape, output.node.dtype, None, "result", position)
+    if output.order:
+        buffer.lay_out(output.order)
+    return buffer
+
+
+def drop_rules(roots: list[Node], target: Target) -> list[Node]:
+    return simplify(roots, keeps_rules=False)
+
+
+def refuse_placeholders(roots: list[Node], target: Target) -> list[Node]:
+    for node in walk(roots):
+        if isinstance(node, kinds.Placeholder):
+            raise TypeError(node.refusal)
+    return roots
+
+
+def drop_repeats(work: Lowered) -> None:
+    distinct = list(map(distinct_part, work.sources))
+    if distinct != work.sources and not any(buffer.counted for buffer in work.results):
         # One nest is needed only for work in place, and an operand with repeats cannot be `out` as well.
-        whole = whole and any(b.shape and b in inputs for b in distinct if b.role == "input")
-    return lower(distinct, results, faults, whole)
+        work.whole = work.whole and any(b.shape and b in work.sources for b in distinct if b.role == "input")
+        work.roots, work.sources = without_repeats(work.roots, distinct), distinct
 
 
-def lower_graph(graph: Graph, inputs: Sequence[Buffer], out: Buffer | None, whole: bool = False) -> Lowered:
-    counts = any(output.node.op == "compact" for output in graph.outputs)
-    arrays = {
-        output: counted_buffer(output.node, position)
-        if counts
-        else Buffer(output.node.shape, output.node.dtype, None, "result", position)
-        for position, output in enumerate(() if out else graph.outputs)
-    }
-    for output, buffer in arrays.items():
-        if output.order and not counts:
-            buffer.lay_out(output.order)
-    results = [(output.node, out or arrays[output]) for output in graph.outputs]
-    if counts:
-        nests = lower_compact(inputs, results)
+def fuse(work: Lowered) -> None:
+    results = list(zip(work.roots, work.results, strict=False))
+    if compacts := [(node, buffer) for node, buffer in results if isinstance(node, kinds.Compact)]:
+        work.nests = lower_compact(work.sources, compacts)
     else:
-        nests = _nests([*inputs, *([out] if out else [])], results, [check.bad for check in graph.checks], whole)
-    nests = [nest for nest in nests if not _changes_nothing(nest)]
-    lay_out(nests)
-    for buffer in arrays.values():
-        if buffer.strides is None:  # it is empty, so no nest writes it
+        work.nests = lower(work.sources, results, work.roots[len(results) :], work.whole)
+
+
+def drop_idle_copies(work: Lowered) -> None:
+    """A scatter in place starts with a copy of `out` into itself."""
+
+    def is_idle(nest: Nest) -> bool:
+        return nest.effect.kind == "store" and nest.reads == nest.writes and [v.op for v in nest.values] == ["load"]
+
+    work.nests = [nest for nest in work.nests if not is_idle(nest)]
+
+
+def lay_out(work: Lowered) -> None:
+    layout.lay_out(work.nests)
+    for position, buffer in enumerate(work.arrays.values()):
+        if buffer.strides is None or position < work.packed:  # no nest has given an empty one a layout
             buffer.lay_out()
-    return Lowered(nests, len(inputs), arrays)
+
+
+def split_parts(work: Lowered) -> None:
+    work.nests = split_complex(work.nests)
+
+
+def drop_unread(work: Lowered) -> None:
+    work.nests = list(map(without_unread, work.nests))

@@ -7,6 +7,7 @@ from collections.abc import Container, Iterator, Sequence
 
 from opwright.dtypes import INT64
 from opwright.ir import sizes
+from opwright.ir.kinds import Input, Iota, Map, Reduce, Reshape, Scatter, State, View
 from opwright.ir.node import Node
 
 # The most instructions that are computed again rather than stored and loaded
@@ -21,26 +22,27 @@ _MOST_COST = 400  # LLVM's time grows faster than a nest's size
 _MOST_DEPTH = 100  # lowering recurses
 
 
-def _repeating_axes(view: Node) -> set[int]:
-    return {axis for axis, extent in enumerate(view.shape) if extent > 1} - {pick.axis for pick in view.attr}
+def _repeating_axes(view: View) -> set[int]:
+    return {axis for axis, extent in enumerate(view.shape) if extent > 1} - {pick.axis for pick in view.picks}
 
 
 def _repeats(node: Node, arg: Node) -> bool:
     """Whether `node` reads elements of `arg` more than once."""
-    if node.op == "view" and arg is node.args[0]:
-        return len(node.args) > 1 or bool(_repeating_axes(node))
-    if node.op == "scatter":
-        return arg in node.args[2:] and arg.size < node.args[1].size
-    return node.op in ("map", "view") and arg.size < node.size
+    if type(node) is View and arg is node.source:
+        return bool(node.indices or _repeating_axes(node))
+    if type(node) is Scatter:
+        return arg in node.indices and arg.size < node.updates.size
+    return type(node) in (Map, View) and arg.size < node.size
 
 
 def _spread_within_rows(order: Sequence[Node], results: Sequence[Node]) -> set[Node]:
     """The views that repeat elements only along the rows of written-out reductions, which compute each once."""
-    found, others = set(), set(results)
+    found: set[Node] = set()
+    others = set(results)
     for node in order:
-        axes = node.attr[1] if node.op == "reduce" and sizes.is_short(node) else None
+        axes = node.axes if type(node) is Reduce and node.is_short else None
         for arg in node.args:
-            if axes and arg.op == "view" and len(arg.args) == 1 and _repeating_axes(arg).issubset(axes):
+            if axes and type(arg) is View and not arg.indices and _repeating_axes(arg).issubset(axes):
                 found.add(arg)
             else:
                 others.add(arg)
@@ -48,17 +50,22 @@ def _spread_within_rows(order: Sequence[Node], results: Sequence[Node]) -> set[N
 
 
 def _always_stored(node: Node) -> bool:
-    return node.op == "scatter" or (node.op == "reduce" and not sizes.is_short(node))
+    return node.is_stored and type(node) is not Input
+
+
+def _passes_on(node: Node) -> bool:
+    """Whether it computes nothing, and only says where its argument is read."""
+    return type(node) in (View, Reshape, State) and len(node.args) == 1
 
 
 def _picks_a_few(node: Node) -> bool:
     """Whether a gather reads so little of its source that it should compute those elements alone."""
-    return node.op == "view" and len(node.args) > 1 and sizes.rank(node) < sizes.rank(node.args[0])
+    return type(node) is View and bool(node.indices) and sizes.rank(node) < sizes.rank(node.source)
 
 
-def _moves_tiles(view: Node) -> bool:
+def _moves_tiles(view: View) -> bool:
     """Whether a view shifts, cuts or reorders the large axes of its source."""
-    picks = [(pick, n) for pick, n in zip(view.attr, view.args[0].shape, strict=True) if n > sizes.SMALL]
+    picks = [(pick, n) for pick, n in zip(view.picks, view.source.shape, strict=True) if n > sizes.SMALL]
     axes = [pick.axis for pick, n in picks if pick.axis is not None and pick.step == 1 and view.shape[pick.axis] == n]
     return len(axes) < len(picks) or axes != sorted(axes)
 
@@ -77,31 +84,29 @@ def _reused(order: Sequence[Node], results: Sequence[Node], enlarged: Container[
     """The nodes that would be computed more than once if they were not stored, and up to what cost that pays."""
     phases = _phases(order, enlarged) if enlarged else {}
     # A user is a nest, together with the last view by way of which it reads.
-    users: dict[Node, set[tuple[Node | int, Node | None]]] = {node: set() for node in order}
+    users: dict[Node, set[tuple[Node | int, View | None]]] = {node: set() for node in order}
     for position, result in enumerate(results):
         users[result].add((position, None))
     repeated: set[Node] = set()
     reused, harmless = {}, _spread_within_rows(order, results)
     for node in reversed(order):
         mine = users.pop(node)
-        passes_on = node.op in ("view", "reshape", "state") and not (node.op == "view" and node.args[1:])
+        passes_on = _passes_on(node)
         if node in enlarged and any(_moves_tiles(view) for _, view in mine if view is not None):
             pass  # its tiles would not be those of its users
         elif not passes_on and node in repeated:
             reused[node] = _CHEAP_REPEATED if node.size > 1 else _CHEAP_ONCE
         elif not passes_on and len(mine) > 1 and node in enlarged:
             # A scatter has a kernel to itself, so it would share no tile.
-            sharing = [
-                phases.get(nest) for nest, view in mine if view is not None or getattr(nest, "op", "") != "scatter"
-            ]
+            sharing = [phases.get(nest) for nest, view in mine if view is not None or type(nest) is not Scatter]
             if len(sharing) > 1:
                 reused[node] = _CHEAP if len(set(sharing)) < len(sharing) else _CHEAP_APART
         elif not passes_on and len(mine) > 1:
             reused[node] = _CHEAP if node.size > 1 else _CHEAP_ONCE
         if node in reused or _always_stored(node):
             mine = {(node, None)}
-        for arg in node.args[_picks_a_few(node) :]:
-            users[arg] |= {(nest, node) for nest, _ in mine} if node.op == "view" else mine
+        for arg in node.args[1:] if _picks_a_few(node) else node.args:
+            users[arg] |= {(nest, node) for nest, _ in mine} if type(node) is View else mine
             if (_repeats(node, arg) and node not in harmless) or (passes_on and node in repeated):
                 repeated.add(arg)
     return reused
@@ -109,14 +114,14 @@ def _reused(order: Sequence[Node], results: Sequence[Node], enlarged: Container[
 
 def _is_hoisted(arg: Node, node: Node) -> bool:
     """Whether the loops of `node` will mostly not change `arg`."""
-    return arg.size == 1 < node.size or (node.op == "view" and arg is not node.args[0] and arg.size < node.size)
+    return arg.size == 1 < node.size or (type(node) is View and arg is not node.source and arg.size < node.size)
 
 
 def _costly_args(node: Node, share: dict[Node, float]) -> Iterator[Node]:
     """Where to cut above a node that has grown too large: at values, not at views of them."""
     for arg in sorted(node.args, key=lambda arg: -share[arg]):
         source = arg
-        while source.op in ("view", "reshape", "state") and len(source.args) == 1:
+        while _passes_on(source):
             source = source.args[0]
         if share[arg] and source.args:
             yield source
@@ -132,8 +137,8 @@ def choose_roots(order: Sequence[Node], results: Sequence[Node], enlarged: Conta
     share: dict[Node, float] = {}  # its cost divided among its users, which adds up to a nest's cost
     depth: dict[Node, int] = {}
     for node in order:
-        copies = sizes.count(node) if node.op == "reduce" and sizes.is_short(node) else 1
-        own = sizes.own_cost(node)
+        copies = node.count if type(node) is Reduce and node.is_short else 1
+        own = node.cost()
         inlined: Sequence[Node] = node.args
         if copies > 1 and copies * (own + sum(share[arg] for arg in inlined)) > _MOST_COST:
             roots.update(_costly_args(node, share))
@@ -141,16 +146,16 @@ def choose_roots(order: Sequence[Node], results: Sequence[Node], enlarged: Conta
         alone = copies * (own + sum([tree[arg] for arg in inlined if not _is_hoisted(arg, node)]))
         cost = copies * (own + sum([share[arg] for arg in inlined]))
         deep = 1 + max([depth[arg] for arg in inlined], default=0)
-        too_large = node.op != "state" and (cost > _MOST_COST or deep > _MOST_DEPTH)
+        too_large = type(node) is not State and (cost > _MOST_COST or deep > _MOST_DEPTH)
         links[node] = max([links[arg] for arg in node.args if arg.size >= node.size], default=0)
         is_step = links[node] >= _LONG_CHAIN and node not in enlarged and node.size > 1
         worth_storing = node in reused and alone > (_CHEAP_STEP if is_step else reused[node])
-        narrowed = node.op == "iota" and node.dtype is not INT64  # counted in 64 bits, it would halve the lanes
+        narrowed = type(node) is Iota and node.dtype is not INT64  # counted in 64 bits, it would halve the lanes
         # Its reader may run much later, and the far larger operand would have to be kept until then.
         frees_operand = copies >= _MUCH_SHORTER and node.args[0] in roots and sizes.rank(node) > 1
         if _always_stored(node) or too_large or worth_storing or narrowed or frees_operand:
             roots.add(node)
-            links[node] += node.op == "map"
+            links[node] += type(node) is Map
             alone = cost = deep = 0
         tree[node], share[node], depth[node] = min(alone, _MOST_COST), cost / max(fan_out[node], 1), deep
     return roots

@@ -54,6 +54,7 @@ class Trace:
     resumed: set[object] = field(default_factory=set)  # the identities of earlier traces that a rule goes on with
     gives_values: bool = False  # whether the user's code gets real numbers and lists, where they have no derivative
     may_retry: bool = True  # false after a refusal that those values must not get round
+    takes_kernels: bool = True  # false for a pass, whose nodes no registered kernel should replace
     returned_numbers: set[Node] = field(default_factory=set)  # that the caller gets as Python's numbers
     refusal: Exception | None = None  # the latest
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from opwright.dtypes import BOOL
-from opwright.ir import shapes, sizes
+from opwright.ir import kinds, shapes, sizes
+from opwright.ir.elementwise import cast
 from opwright.ir.node import OPS, Node, Pick, Shape, walk
 
 
@@ -21,13 +22,16 @@ class _Placed(NamedTuple):
     """A total that is so far only pieces which do not overlap, as the gradient of `split` is."""
 
     total: Node
-    zeros: Node
+    zeros: kinds.Constant
     bounds: Sequence[tuple[int, int]]
     elements: int
 
 
 class Totals(dict[Node, Cotangent]):
-    def __init__(self) -> None:
+    """What a transpose rule is given: the sum of the shares that each node has had so far."""
+
+    def __init__(self, active: set[Node]) -> None:
+        self.active = active  # the nodes that need a cotangent
         self.compared: set[Node] = set()  # those that have had a share by way of a comparison with indices
         self._enlarged: dict[Node, bool] = {}
         self._placed: dict[Node, _Placed] = {}
@@ -42,7 +46,7 @@ class Totals(dict[Node, Cotangent]):
     def with_piece(self, source: Node, piece: Node, picks: Sequence[Pick]) -> Node:
         """The total plus a piece, which is only stored where the total is known to be 0."""
         bounds, earlier = [pick.span(piece.shape) for pick in picks], self.get(source)
-        zeros, elements = shapes.zeros_like(source), piece.size
+        zeros, elements = kinds.Constant(source.shape, source.dtype, 0), piece.size
         if earlier:
             placed = self._placed.get(source)
             pairs = list(zip(bounds, placed.bounds, strict=True)) if placed else []
@@ -53,7 +57,7 @@ class Totals(dict[Node, Cotangent]):
         total = shapes.scatter(earlier.value if earlier else zeros, piece, picks, "place")
         self._placed[source] = _Placed(total, zeros, bounds, elements)
         if elements == source.size:
-            zeros.op = "blank"  # only these pieces refer to it
+            zeros.is_blank = True  # only these pieces refer to it
         return total
 
     def add(self, node: Node, share: Cotangent) -> None:
@@ -61,6 +65,11 @@ class Totals(dict[Node, Cotangent]):
             mask = None if earlier.mask is None or share.mask is None else earlier.mask | share.mask
             share = Cotangent(earlier.value + share.value, mask)
         self[node] = share
+
+
+def like(tangent: Node, node: Node) -> Node:
+    """A tangent or a cotangent in the shape and the type of its node."""
+    return shapes.broadcast_to(cast(tangent, node.dtype), node.shape)
 
 
 def moved(ct: Cotangent, move: Callable[[Node], Node]) -> Cotangent:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from opwright import dtypes
 from opwright.dtypes import BOOL, COMPLEX128, FLOAT64, INT64, DType
-from opwright.ir import context, shapes
+from opwright.ir import context, kinds, shapes
 from opwright.ir.node import OPS, Node
 from opwright.maths import conversion, pairs
 from opwright.maths.pairs import Pair
@@ -49,7 +49,7 @@ class Elementwise:
         inputs, result = record.types(self.name, nodes)
         shape = shapes.broadcast_shapes(self.name, [node.shape for node in nodes])
         args = tuple([cast(node, dtype, self.name) for node, dtype in zip(nodes, inputs, strict=True)])
-        node = Node("map", shape, result, args, record)
+        node = kinds.Map(shape, result, args, record)
         if all(x.number is not None for x in nodes):
             return node
         return context.promotion().promoted(node, nodes[1:] if self.selects else nodes)
@@ -157,25 +157,25 @@ def cast(x: Node, dtype: DType, op: str = "astype") -> Node:
         return from_parts(cast(x, dtype.part), shapes.constant(0, dtype.part))
     if x.dtype.is_complex and (x.dtype is not dtype or x.number is not None):
         target = dtype if dtype.is_complex or dtype is BOOL else x.dtype.part
-        return cast(Node("map", x.shape, target, (x,), _complex_conversion(target)), dtype)
-    if x.op == "constant" and x.number is not None and (dtype.is_float or not x.dtype.is_float):
-        return shapes.constant(x.attr, dtype, x.shape)
+        return cast(kinds.Map(x.shape, target, (x,), _complex_conversion(target)), dtype)
+    if type(x) is kinds.Constant and x.number is not None and (dtype.is_float or not x.dtype.is_float):
+        return shapes.constant(x.value, dtype, x.shape)
     if x.dtype is dtype and x.number is None:
         return x
-    return Node("map", x.shape, dtype, (x,), _conversion(dtype, False))
+    return kinds.Map(x.shape, dtype, (x,), _conversion(dtype, False))
 
 
 def is_cast(x: Node) -> bool:
     """Whether x is just its argument in another real type."""
-    return x.op == "map" and x.attr is _conversion(x.dtype, False)
+    return type(x) is kinds.Map and x.record is _conversion(x.dtype, False)
 
 
 def rounded(x: Node, dtype: DType, op: str = "astype") -> Node:
     """x as `dtype`, holding only values of that type."""
     if not dtype.is_half:
         return context.promotion().with_weakness(cast(x, dtype, op), False)
-    source = cast(x, FLOAT64, op) if x.dtype.is_complex or (x.op == "constant" and x.number is not None) else x
-    return Node("map", x.shape, dtype, (source,), _conversion(dtype, True))
+    source = cast(x, FLOAT64, op) if x.dtype.is_complex or (type(x) is kinds.Constant and x.number is not None) else x
+    return kinds.Map(x.shape, dtype, (source,), _conversion(dtype, True))
 
 
 def require(op: str, dtype: DType, supported: Sequence[DType]) -> DType:

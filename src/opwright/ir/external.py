@@ -1,18 +1,15 @@
-"""Nodes that Python computes between two plans: a host's matrix product, or a hand-tuned kernel."""
+"""Where a call runs, and the kernels that users register for such places."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from opwright.dtypes import DType
-from opwright.ir.node import Node, Shape
-
 
 class Destination(NamedTuple):
-    """What a function that is being traced may know about where it will run."""
+    """Where a call will run. Tracing needs only the library; the rest is for the compiler's passes."""
 
     backend: str
     has_matmul: bool  # whether the arrays there support `@`
@@ -20,7 +17,7 @@ class Destination(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
+class RegisteredKernel:
     """A function whose result is a list of arrays, which further external nodes pick from."""
 
     name: str
@@ -31,12 +28,6 @@ class Call:
         return self.function(*operands)
 
 
+Call = RegisteredKernel  # bridge
+
 destination: ContextVar[Destination] = ContextVar("destination")
-
-
-def external(function: Callable[..., Any], operands: Sequence[Node], shape: Shape, dtype: DType) -> Node:
-    """`function(*arrays)`, which must return a new array. It has no derivative until `derived` gives it one.
-
-    Nothing is fused across it: each operand is stored, and so rounded if its type is a half type.
-    """
-    return Node("external", shape, dtype, tuple(operands), function)

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from opwright import dtypes
-from opwright.ir import context, shapes, trees
+from opwright.ir import bridge, context, shapes, trees
 from opwright.ir.context import Check, Reading
 from opwright.ir.elementwise import cast, complex_constant, rounded
+from opwright.ir.kinds import External, Item, Map
 from opwright.ir.node import Node, walk
 from opwright.ir.promotion import Promotion
-from opwright.ir.simplify import fingerprint, simplify
-from opwright.ir.stencils import gather_stencils
+from opwright.ir.simplify import fingerprint
 
 OUT = -1  # the position of `out` among the inputs
 # A result may go into an `out` of its own kind or a later one.
@@ -83,7 +83,10 @@ def assembled(form: Any, arrays: Mapping[Output, Any], operands: Sequence[Any]) 
 
 @dataclass
 class Graph:
-    """The graph is simplified. Captured arrays are the inputs after the operands."""
+    """The trace of a whole call. Captured arrays are the inputs after the operands.
+
+    It knows no target, and has its derivative rules, until `compiler/pipeline.py` specialises it.
+    """
 
     form: Any
     outputs: list[Output]
@@ -111,9 +114,8 @@ class Graph:
     def outline(self) -> Any:
         """Equal for two traces that did the same. Each has its own functions for external nodes and for the result."""
         nodes: Any = fingerprint(self.computed)
-        rows = [
-            row[1:] if node.op == "external" else row for node, row in zip(walk(self.computed), nodes[0], strict=True)
-        ]
+        pairs = zip(walk(self.computed), nodes[0], strict=True)
+        rows = [row[1:] if isinstance(node, External) else row for node, row in pairs]
         return rows, nodes[1], _outline(self.form, self.outputs), [repr(answer) for _, answer in self.readings]
 
 
@@ -134,7 +136,7 @@ def written_to(op: str, result: Any, out: Node, accumulate: bool) -> Node:
     """What `out` holds after a call."""
     if not isinstance(result, Node):
         raise TypeError(f"{op}: out= needs an op with exactly one result")
-    if result.shape != out.shape and (result.op != "map" or not _broadcasts(result, out)):
+    if result.shape != out.shape and not (_is_elementwise(result) and shapes.broadcasts(result.shape, out.shape)):
         raise ValueError(f"{op}: the result has shape {result.shape}, but out has shape {out.shape}")
     total = out + result if accumulate else shapes.broadcast_to(result, out.shape)
     require_kind(op, "the result", total, "out", out)
@@ -142,9 +144,8 @@ def written_to(op: str, result: Any, out: Node, accumulate: bool) -> Node:
     return (cast if total.dtype.working is out.dtype.working else rounded)(total, out.dtype)
 
 
-def _broadcasts(result: Node, out: Node) -> bool:
-    pairs = zip(result.shape[::-1], out.shape[::-1], strict=False)
-    return result.ndim <= out.ndim and all(n in (1, extent) for n, extent in pairs)
+def _is_elementwise(result: Node) -> bool:
+    return _is_elementwise(result.definition) if isinstance(result, Item) else isinstance(result, Map)
 
 
 def record(
@@ -164,11 +165,8 @@ def record(
     with context.tracing(trace):
         form = form_of(function())
     outputs = list(dict.fromkeys(_outputs(form)))
-    simple = simplify(nodes_of(outputs, trace.checks))
-    with context.tracing(trace):
-        simple = gather_stencils(simple)
-    for output, node in zip(outputs, simple, strict=False):
-        output.node, output.order = node, trace.box and trace.box.memory_order(output.node)
-    pairs = zip(trace.checks, simple[len(outputs) :: 2], simple[len(outputs) + 1 :: 2], strict=True)
-    checks = {bad: Check(bad, values, check.error) for check, bad, values in reversed(list(pairs))}
-    return Graph(form, outputs, list(checks.values())[::-1], trace.captured, trace.readings, trace.is_repeatable)
+    for output in outputs:
+        output.order = trace.box and trace.box.memory_order(output.node)
+    graph = Graph(form, outputs, list(trace.checks), trace.captured, trace.readings, trace.is_repeatable)
+    graph = bridge.after_recording(graph)  # bridge
+    return graph

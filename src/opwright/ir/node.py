@@ -1,41 +1,29 @@
-"""The nodes of the array graph.
-
-| op       | args                    | attr                                                          |
-|----------|-------------------------|---------------------------------------------------------------|
-| input    |                         | its position among the arguments, or another label            |
-| constant |                         | the number in every element                                   |
-| blank    |                         | (zeros that are never written, since a scatter covers them)   |
-| iota     |                         |                                                               |
-| map      | operands, broadcast     | an `Elementwise` record                                       |
-| view     | source, indices         | a `Pick` for each axis of the source                          |
-| reshape  | source                  |                                                               |
-| reduce   | operands, of one shape  | (`Reducer`, axes); the reduced axes stay, with extent 1       |
-| state    | a reduce                | which item of the reducer's state                             |
-| scatter  | base, updates, indices  | (a `Pick` for each axis of the base, how to combine)          |
-| compact  | mask                    | which axis's coordinates of its true elements; None for all   |
-| external | operands                | the Python function that computes it from stored arrays       |
-| derived  | result, operands        | the `Rule` that differentiates the result                     |
-
-A node does not change, except that a gradient's own zeros become blank once its pieces cover them.
-"""
+"""What all nodes of the array graph have in common. Their kinds are in `kinds/`."""
 
 from __future__ import annotations
 
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, NoReturn, Self, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
 
 from opwright.dtypes import DType
+from opwright.ir import bridge, kinds, sizes
+
+if TYPE_CHECKING:
+    from opwright.ir.batching import Batch
+    from opwright.ir.cotangents import Cotangent, Totals
+    from opwright.ir.subgraph import Subgraph
+    from opwright.maths.scalar import Value
 
 Shape: TypeAlias = tuple[int, ...]
 Formula: TypeAlias = Callable[[Sequence[Any]], Any]  # gives a Python value from the operands of a call
+Tangents: TypeAlias = Sequence["Node | None"]  # None is zero
+Point: TypeAlias = tuple[Any, ...]  # an index for each axis, which only an `Evaluator` looks into
 
 # Ops enter themselves here, so that the graph can use them without importing them.
 OPS: dict[str, Callable[..., Any]] = {}
-
-EXAMPLE = "example"  # the label of an input that stands for any one example of a batch, and so has no values
 
 _serials = itertools.count()
 _serial = operator.attrgetter("serial")
@@ -102,17 +90,47 @@ class Operators:
         return self._operate("bitwise_invert", self)
 
 
-class Node(Operators):
-    """An array that has not been computed. A node of a half type holds float32 values."""
+class Evaluator(Protocol):
+    """What a lowering rule is given. It evaluates nodes at the points of one loop nest."""
 
-    __slots__ = ("args", "attr", "dtype", "formula", "ndim", "number", "op", "serial", "shape", "size")
+    cost: int  # the instructions so far, to which a rule adds its own
 
-    def __init__(self, op: str, shape: Shape, dtype: DType, args: tuple[Node, ...] = (), attr: Any = None) -> None:
-        self.op = op
-        self.shape, self.ndim, self.size = shape, len(shape), math.prod(shape)
-        self.dtype = dtype
-        self.args = args
-        self.attr = attr
+    def value(self, node: Node, point: Point) -> Value: ...
+
+    def item(self, node: Node, position: int, point: Point) -> Value:
+        """One of the values of a node that has several."""
+
+    def number(self, number: float, dtype: DType) -> Value: ...
+
+    def position(self, point: Point) -> Value:
+        """The only index of a point, as a value."""
+
+    def picked(self, picks: Sequence[Pick], point: Point, indirect: Sequence[Value]) -> Point:
+        """Where a view reads its source."""
+
+    def along(self, point: Point, axes: Sequence[int], shape: Shape) -> Iterable[Point]:
+        """The points of `shape` that differ from this one only along `axes`, in row-major order."""
+
+    def reshaped(self, node: Node, source: Node, point: Point) -> Value:
+        """The element of `source` that has the row-major position of a point of `node`."""
+
+
+class Node(Operators, bridge.Untyped):
+    """An array that has not been computed. A node of a half type holds float32 values.
+
+    A kind of node is a subclass, and the methods below are its rules. Using a rule that it lacks is an error.
+    """
+
+    __slots__ = ("args", "dtype", "formula", "ndim", "number", "serial", "shape", "size")
+
+    kind: ClassVar[str]
+    is_stored: ClassVar[bool] = False  # whether it is always in memory, and never computed where it is used
+
+    def __init__(self, shape: Any, dtype: Any, args: Any = (), *_: Any) -> None:  # bridge: Shape, DType, tuple, no *_
+        self.shape: Shape = shape
+        self.dtype: DType = dtype
+        self.args: tuple[Node, ...] = args
+        self.ndim, self.size = len(shape), math.prod(self.shape)
         self.serial = next(_serials)  # arguments are always older
         # Set if this stands for a Python number, which takes its type from arrays. It is a number of the same
         # kind that fits the same integer types.
@@ -120,20 +138,80 @@ class Node(Operators):
         self.formula: Formula | None = None  # how Python computes that number, unless it is a constant
 
     def __repr__(self) -> str:
-        return f"<{self.op} {self.dtype}{list(self.shape)}>"
+        return f"<{self.kind} {self.dtype}{list(self.shape)}>"
 
     def __bool__(self) -> bool:
         raise TypeError("a graph node has no truth value")
 
-    def with_args(self, args: tuple[Node, ...]) -> Node:
-        return Node(self.op, self.shape, self.dtype, args, self.attr)
-
     def _operate(self, name: str, *operands: Any) -> Any:
         return OPS[name](*operands)
 
+    def _lacks(self, rule: str) -> Exception:
+        return NotImplementedError(f"a node of the kind {type(self).__name__} has no rule for {rule}")
 
-def refuse_example(*_: Any) -> NoReturn:
-    raise TypeError("vmap: a value of one example was used outside the mapped function; return it from there instead")
+    # Structure
+
+    @property
+    def label(self) -> Hashable:
+        """Its fields. Nodes of one kind, shape and type are equal if their labels and their arguments are."""
+        return None
+
+    def with_args(self, args: tuple[Node, ...]) -> Node:
+        """A new node with the same fields, on arguments of the same shapes and types."""
+        raise self._lacks("copying")
+
+    def subgraphs(self) -> Sequence[Subgraph]:
+        return ()
+
+    def faults(self) -> Iterator[str]:
+        """What the verifier reports: each way in which its fields, shape and type do not suit its arguments."""
+        raise self._lacks("verifying")
+
+    def computed_from(self) -> Sequence[Node]:
+        """The arguments that its value depends on."""
+        return self.args if self.size else ()
+
+    def simplified(self) -> Node:
+        """A node with the same bits, given that its arguments are simplified and that it is not empty."""
+        return self
+
+    # Transforms
+
+    def differentiable_args(self) -> Sequence[Node]:
+        """Those that `tangent` is given a tangent for, and that `transpose` may give a share to."""
+        return self.args
+
+    def gradient_sources(self) -> Sequence[Node]:
+        """Those among them that a host's autograd should count as used."""
+        return self.differentiable_args()
+
+    def tangent(self, tangents: Tangents) -> Node | None:
+        """Forward mode also visits nodes whose tangents nothing reads, so without a rule the error has to wait."""
+        return kinds.Placeholder(self, str(self._lacks("differentiation")))
+
+    def transpose(self, ct: Cotangent, totals: Totals) -> None:
+        """Add each active argument's share of the node's cotangent to `totals`."""
+        raise self._lacks("differentiation")
+
+    def batched(self, batch: Batch) -> Node:
+        """Its values for all examples, along a new first axis. Some argument differs between the examples."""
+        raise self._lacks("batching")
+
+    # Compilation
+
+    def cost(self) -> int:
+        """Roughly the instructions for one element, without those of its arguments."""
+        return 0
+
+    def spans(self, known: Mapping[Node, Iterable[sizes.Span]]) -> Iterable[sizes.Span]:
+        """For each stored array that it is computed from, its own axes along which that is read."""
+        if self.is_stored:
+            return [sizes.large_axes(self.shape)]
+        return [span for arg in self.args for span in known[arg]]
+
+    def lowered(self, at: Evaluator, point: Point) -> Sequence[Value]:
+        """Its value at a point, or each of its values if it has several."""
+        raise self._lacks("lowering")
 
 
 def walk(roots: Iterable[Node], args_of: Callable[[Node], Sequence[Node]] | None = None, since: int = 0) -> list[Node]:

@@ -12,6 +12,7 @@ from opwright.dtypes import BOOL, INT64, DType
 from opwright.ir import context, handlers
 from opwright.ir.differentiate import original
 from opwright.ir.elementwise import as_node, cast, fits
+from opwright.ir.kinds import Constant, Map
 from opwright.ir.node import OPS, Formula, Node
 
 _MONOTONIC: dict[str, Callable[..., Any]] = {
@@ -71,9 +72,9 @@ def as_number(node: Node, number: Any, formula: Formula | None) -> Node:
 def _bounds(node: Node) -> tuple[int, int]:
     """Over all the calls that share a plan, whose arguments agree in sign and in length."""
     node = original(node)
-    if node.op == "constant":
-        return int(node.attr), int(node.attr)
-    if node.op == "map":
+    if isinstance(node, Constant):
+        return int(node.value), int(node.value)
+    if isinstance(node, Map):
         return context.current().bounds.get(node, (INT64.smallest, INT64.largest))
     number = int(node.number or 0)
     limit = 1 << max(number, ~number).bit_length()
@@ -148,7 +149,7 @@ def settled(operands: Sequence[Node | None]) -> list[Node | None]:
     types = [x.dtype for x in operands if x is not None and x.number is None and x.dtype.is_integer]
 
     def settle(x: Node | None) -> Node | None:
-        if x is None or type(x.number) is not int or original(x).op != "map":
+        if x is None or type(x.number) is not int or not isinstance(original(x), Map):
             return x
         return x if all(_holds(dtype, _bounds(x)) for dtype in types) else as_node(value_of(x))
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from opwright.dtypes import DType
-from opwright.ir import shapes
+from opwright.ir import kinds, shapes
 from opwright.ir.elementwise import refuse_complex
 from opwright.ir.node import Node
 from opwright.maths.scalar import Rewriter, Value, constant, rarely_each, walk
@@ -65,10 +65,7 @@ class Reducer:
             refuse_complex(self.name, operands[0].dtype)
         shape = shapes.broadcast_shapes(self.name, [operand.shape for operand in operands])
         args = tuple(shapes.broadcast_to(operand, shape) for operand in operands)
-        kept = shapes.reduced_shape(shape, axes)
-        node = Node("reduce", kept, args[0].dtype, args, (self, tuple(sorted(axes))))
-        types = self.state_types(tuple(arg.dtype.working for arg in args))
-        return [Node("state", kept, dtype, (node,), position) for position, dtype in enumerate(types)]
+        return kinds.Reduce(args, self, tuple(sorted(axes))).state()
 
     @functools.cache  # noqa: B019  # reducers live as long as the program
     def state_types(self, operands: tuple[DType, ...]) -> list[DType]:

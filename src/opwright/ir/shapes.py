@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from opwright.dtypes import INT64, DType
+from opwright.ir import kinds
 from opwright.ir.node import Node, Pick, Shape
 
 MAX_RANK = 64  # NumPy's limit
@@ -72,6 +73,10 @@ def broadcast_shapes(op: str, shapes: Sequence[Shape]) -> Shape:
     return result
 
 
+def broadcasts(shape: Shape, to: Shape) -> bool:
+    return len(shape) <= len(to) and all(n in (1, extent) for n, extent in zip(shape[::-1], to[::-1], strict=False))
+
+
 def require_unchanged(op: str, now: Node, then: Node) -> None:
     if (now.shape, now.dtype) != (then.shape, then.dtype):
         raise ValueError(
@@ -81,7 +86,12 @@ def require_unchanged(op: str, now: Node, then: Node) -> None:
 
 
 def constant(number: float, dtype: DType, shape: Shape = ()) -> Node:
-    return Node("constant", shape, dtype, (), number)
+    return kinds.Constant(shape, dtype, number)
+
+
+def blank(shape: Shape, dtype: DType) -> Node:
+    """Zeros that are never written, since scatters will cover them."""
+    return kinds.Constant(shape, dtype, 0, is_blank=True)
 
 
 def zeros_like(x: Node) -> Node:
@@ -90,17 +100,16 @@ def zeros_like(x: Node) -> Node:
 
 def iota(shape: Shape, axis: int, dtype: DType = INT64) -> Node:
     """Each element's position along `axis`, in a shape that broadcasts to `shape`."""
-    count = Node("iota", (shape[axis],), dtype)
+    count = kinds.Iota((shape[axis],), dtype)
     return view(count, [Pick(0, axis)], tuple(n if i == axis else 1 for i, n in enumerate(shape)))
 
 
 def view(x: Node, picks: Iterable[Pick], shape: Shape, indices: Sequence[Node] = ()) -> Node:
-    return Node("view", shape, x.dtype, (x, *indices), tuple(picks))
+    return kinds.View(shape, (x, *indices), tuple(picks))
 
 
 def scatter(base: Node, updates: Node, picks: Iterable[Pick], combine: str, indices: Sequence[Node] = ()) -> Node:
-    """The transpose of `view`. `combine` is sum, max, min, or place: a sum with elements known to be 0."""
-    return Node("scatter", base.shape, base.dtype, (base, updates, *indices), (tuple(picks), combine))
+    return kinds.Scatter((base, updates, *indices), tuple(picks), combine)
 
 
 def broadcast_to(x: Node, shape: Shape, op: str = "broadcast_to") -> Node:
@@ -121,7 +130,7 @@ def reshape(x: Node, shape: Shape) -> Node:
     if shape == x.shape:
         return x
     if [n for n in shape if n != 1] != [n for n in x.shape if n != 1]:
-        return Node("reshape", shape, x.dtype, (x,))
+        return kinds.Reshape(x, shape)
     targets = (i for i, n in enumerate(shape) if n != 1)
     return view(x, [Pick(0, None if n == 1 else next(targets)) for n in x.shape], shape)
 

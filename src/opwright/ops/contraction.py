@@ -1,9 +1,8 @@
-"""Matrix products and einsum: products and sums that fuse, or the host's matrix product where that is faster."""
+"""Matrix products and einsum: products and sums that fuse, or a `Product` node where a library may be faster."""
 
 from __future__ import annotations
 
 import math
-import operator
 import string
 from collections import Counter
 from collections.abc import Sequence
@@ -12,68 +11,32 @@ from typing import Any
 from opwright.dispatch.entry import builtin, entry
 from opwright.dtypes import BOOL, FLOAT32
 from opwright.ir import context, shapes
-from opwright.ir.cotangents import Cotangent, unbroadcast
-from opwright.ir.differentiate import Rule, Tangents, derived, sum_of
 from opwright.ir.elementwise import cast
-from opwright.ir.external import destination, external
-from opwright.ir.node import OPS, Node, Pick, walk
-from opwright.ir.sizes import SMALL
+from opwright.ir.kinds import Input, Product
+from opwright.ir.kinds.product import Sides
+from opwright.ir.node import Node, Pick, walk
 from opwright.ops.define import Array
 from opwright.ops.reduction import total
 
 Labels = Sequence[int | str]
 
-# The host's product stores its operands and its result. Beyond both limits, they are fused and never stored.
+_LONGEST_FUSED_SIDE = 16  # with a side as short as this, a library's product would not repay storing its operands
+# A library's product stores its operands and its result. Beyond both limits, they are fused and never stored.
 _MOST_STORED = 1 << 22  # elements
 _MOST_GROWTH = 8  # times the largest array that they are computed from
-
-
-def _swapped(x: Node) -> Node:
-    return shapes.transpose(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
-
-
-def host_product(a: Node, b: Node) -> Node:
-    """a @ b for stacks of matrices of one rank and one floating type that is not a half type."""
-    shape = (*shapes.broadcast_shapes("matmul", [a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1])
-
-    def tangent(_: Node, tangents: Tangents) -> Node | None:
-        ta, tb = tangents
-        return sum_of([None if ta is None else host_product(ta, b), None if tb is None else host_product(a, tb)])
-
-    def shares(ct: Node, a: Node, b: Node) -> list[Node]:
-        return [host_product(ct, _swapped(b)), host_product(_swapped(a), ct)]
-
-    def backward(_: Node, ct: Node) -> list[Node]:
-        return [unbroadcast(share, x.shape) for share, x in zip(shares(ct, a, b), (a, b), strict=True)]
-
-    def masked(ct: Cotangent) -> list[Cotangent]:
-        """A row or a column that a `where` left out altogether adds exactly 0."""
-        assert ct.mask is not None
-        mask, where = shapes.reshape(ct.mask, (1,) * (len(shape) - ct.mask.ndim) + ct.mask.shape), OPS["where"]
-        rows, columns = (OPS["any"](mask, axis, keepdims=True) for axis in (-1, -2))
-        found = zip(shares(ct.value, where(rows, a, 0), where(columns, b, 0)), (rows, columns), (a, b), strict=True)
-        return [
-            Cotangent(
-                unbroadcast(where(used, share, 0), x.shape),
-                unbroadcast(shapes.broadcast_to(used, share.shape), x.shape),
-            )
-            for share, used, x in found
-        ]
-
-    return derived(external(operator.matmul, [a, b], shape, a.dtype), [a, b], Rule(tangent, backward, False, masked))
 
 
 def _stays_linear(a: Node, b: Node, result_size: int) -> bool:
     largest = max(a.size, b.size, result_size)
     if largest <= _MOST_STORED:
         return True
-    return largest <= _MOST_GROWTH * max([node.size for node in walk([a, b]) if node.op == "input"], default=0)
+    return largest <= _MOST_GROWTH * max([node.size for node in walk([a, b]) if isinstance(node, Input)], default=0)
 
 
-def _by_host(a: Node, b: Node, summed: Sequence[int]) -> Node | None:
+def _as_product(a: Node, b: Node, summed: Sequence[int]) -> Node | None:
     """The sum of a * b over some axes, which stay, if it is a product of matrices with three long sides."""
     if a.dtype is BOOL:  # a count may be rounded, but never to 0
-        counts = _by_host(cast(a, FLOAT32), cast(b, FLOAT32), summed)
+        counts = _as_product(cast(a, FLOAT32), cast(b, FLOAT32), summed)
         return None if counts is None else cast(counts, BOOL)
     kinds: dict[tuple[bool, bool], list[int]] = {(True, True): [], (True, False): [], (False, True): []}
     for axis, (m, n) in enumerate(zip(a.shape, b.shape, strict=True)):
@@ -81,19 +44,15 @@ def _by_host(a: Node, b: Node, summed: Sequence[int]) -> Node | None:
             return None
         if axis not in summed:
             kinds[(m != 1, n != 1) if m != n else (True, True)].append(axis)
-    stack, rows, columns = kinds.values()
+    _, rows, columns = kinds.values()
     m, k, n = (math.prod(x.shape[i] for i in axes) for x, axes in ((a, rows), (a, summed), (b, columns)))
     shape = shapes.reduced_shape(shapes.broadcast_shapes("matmul", [a.shape, b.shape]), summed)
-    if min(m, k, n) <= SMALL or not math.prod(shape) or not a.dtype.is_float or not destination.get().has_matmul:
+    if min(m, k, n) <= _LONGEST_FUSED_SIDE or not math.prod(shape) or not a.dtype.is_float:
         return None
     if not _stays_linear(a, b, math.prod(shape)):
         return None
-    leading, inside = tuple(shape[i] for i in stack if shape[i] != 1), a.dtype.working
-    left = shapes.reshape(shapes.transpose(cast(a, inside), [*stack, *rows, *summed, *columns]), (*leading, m, k))
-    right = shapes.reshape(shapes.transpose(cast(b, inside), [*stack, *summed, *columns, *rows]), (*leading, k, n))
-    order = [*stack, *rows, *columns, *summed]
-    product = shapes.reshape(host_product(left, right), tuple(shape[i] for i in order))
-    return shapes.transpose(product, [order.index(i) for i in range(a.ndim)])
+    operands = cast(a, a.dtype.working), cast(b, a.dtype.working)
+    return Product(operands, Sides(tuple(rows), tuple(summed), tuple(columns)))
 
 
 def _contracted(op: str, operands: Sequence[tuple[Node, Labels]], kept: Labels) -> Node:
@@ -116,8 +75,8 @@ def _contracted(op: str, operands: Sequence[tuple[Node, Labels]], kept: Labels) 
         product = aligned if result is None else result * aligned
         later = {*kept, *[label for _, labels in operands[position + 1 :] for label in labels]}
         if done := tuple(i for i, label in enumerate(order) if label not in later and product.shape[i] != 1):
-            hosted = None if result is None else _by_host(result, aligned, done)
-            product = cast(total(product, done) if hosted is None else hosted, dtype)
+            whole = None if result is None else _as_product(result, aligned, done)
+            product = cast(total(product, done) if whole is None else whole, dtype)
         result = product
     assert result is not None
     return context.promotion().promoted(
@@ -134,7 +93,7 @@ def _require_matching(op: str, a: Node, b: Node) -> None:
 def _matmul(a: Node, b: Node) -> Node:
     _require_matching("matmul", a, b)
     batch = range(2 - max(a.ndim, b.ndim), 0)
-    rows, columns = ["i"] * (a.ndim > 1), ["j"] * (b.ndim > 1)
+    rows, columns = ["i"] if a.ndim > 1 else [], ["j"] if b.ndim > 1 else []
     left: Labels = [*range(2 - a.ndim, 0), *rows, "k"]
     right: Labels = [*range(2 - b.ndim, 0), "k", *columns]
     return _contracted("matmul", [(a, left), (b, right)], [*batch, *rows, *columns])
@@ -153,7 +112,7 @@ def _dot(a: Node, b: Node) -> Node:
         return product
     _require_matching("dot", a, b)
     left: Labels = [*range(a.ndim - 1), "k"]
-    right: Labels = [*range(a.ndim, a.ndim + b.ndim - 2), "k", *["j"] * (b.ndim > 1)]
+    right: Labels = [*range(a.ndim, a.ndim + b.ndim - 2), "k", *(["j"] if b.ndim > 1 else [])]
     return _contracted("dot", [(a, left), (b, right)], [label for label in (*left, *right) if label != "k"])
 
 
@@ -184,7 +143,7 @@ def _einsum(*arguments: Any) -> Node:
     spare = sum(isinstance(label, int) for label in counts)
     if not arrow:
         output = "..." + "".join(sorted(label for label, n in counts.items() if n == 1 and isinstance(label, str)))
-    kept = _labels(output, len(output.replace("...", "")) + spare * ("..." in output))
+    kept = _labels(output, len(output.replace("...", "")) + (spare if "..." in output else 0))
     if len(set(kept)) < len(kept) or not set(kept) <= set(counts):
         raise ValueError(f"einsum: each letter of the result {output!r} must come from an array, and appear once")
     return _contracted("einsum", operands, kept)

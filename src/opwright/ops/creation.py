@@ -14,9 +14,10 @@ from opwright.dispatch.entry import Entry, builtin, entry
 from opwright.dtypes import BOOL, FLOAT64, INT64, DType
 from opwright.ir import context, shapes, traced
 from opwright.ir.context import Check
-from opwright.ir.differentiate import Rule, Tangents, derived
 from opwright.ir.elementwise import RangeError, cast, given, rounded
-from opwright.ir.node import Node, Pick, Shape
+from opwright.ir.kinds import Derived
+from opwright.ir.kinds.derived import Rule
+from opwright.ir.node import Node, Pick, Shape, Tangents
 from opwright.maths.scalar import Value
 from opwright.ops.arithmetic import where
 from opwright.ops.define import Array, helper
@@ -166,7 +167,7 @@ def ones_like(x: Array, dtype: Any = None, *, out: Array | None = None, accumula
 
 def _tiled(shape: Shape, dtype: DType, pieces: Sequence[tuple[Sequence[int], Node]]) -> Node:
     """An array that the pieces cover exactly, each from its own corner."""
-    result = Node("blank", shape, dtype)
+    result = shapes.blank(shape, dtype)
     for corner, piece in pieces:
         result = shapes.scatter(result, piece, [Pick(start, axis) for axis, start in enumerate(corner)], "place")
     return result
@@ -223,14 +224,15 @@ def _interleaved(pieces: Sequence[Node]) -> Node:
     for number, piece in enumerate(others, 1):
         result = where(equal(position, number), piece, result)
 
-    def tangent(_: Node, tangents: Tangents) -> Node:
-        return _interleaved([shapes.zeros_like(x) if t is None else t for x, t in zip(pieces, tangents, strict=True)])
+    def tangent(y: Derived, tangents: Tangents) -> Node:
+        pairs = zip(y.operands, tangents, strict=True)
+        return _interleaved([shapes.zeros_like(x) if t is None else t for x, t in pairs])
 
-    def shares(_: Node, cotangent: Node) -> Tangents:
+    def shares(y: Derived, cotangent: Node) -> Tangents:
         unmoved = [Pick(0, axis) for axis in range(len(shape))]
-        return [shapes.view(cotangent, [*unmoved, Pick(number)], shape) for number in range(len(pieces))]
+        return [shapes.view(cotangent, [*unmoved, Pick(number)], shape) for number in range(len(y.operands))]
 
-    return derived(result, pieces, Rule(tangent, shares, only_moves=True))
+    return Derived(result, pieces, Rule(tangent, shares, only_moves=True))
 
 
 @entry

@@ -9,6 +9,7 @@ from opwright.dispatch.entry import Entry, builtin
 from opwright.ir import context
 from opwright.ir.context import Check
 from opwright.ir.elementwise import Elementwise, as_node, cast, floating
+from opwright.ir.kinds import Constant, Map
 from opwright.ir.node import Node
 from opwright.ir.traced import Traced, unboxed
 from opwright.maths import exp as exponentials
@@ -98,7 +99,7 @@ def rsqrt(x: Value) -> Value:
 
 
 def _by_base(t: Node, result: Node, x: Node, y: Node) -> Node:
-    record = _by_number if result.attr is _by_number else _power
+    record = _by_number if isinstance(result, Map) and result.record is _by_number else _power
     overflows = abs(x) <= 2.0 ** -(x.dtype.part.working.bias + 1)  # 1 / x does, and 0 times that would be NaN
     share: Node = t * (y * record(x, where(equal(y, 0) & overflows, 1, y - 1)))
     return share
@@ -130,7 +131,7 @@ def _negative_exponent(position: tuple[int, ...], value: int) -> Exception:
 def _pow(x: Node, y: Node) -> Node:
     result = _power(x, y)
     if not result.dtype.is_inexact and y.dtype.kind == "signed":
-        known = y.attr if y.op == "constant" and y.size else None if y.op == "map" else y.number
+        known = y.value if isinstance(y, Constant) and y.size else None if isinstance(y, Map) else y.number
         if known is None:
             context.current().checks.append(Check(y < 0, y, _negative_exponent))
         elif known < 0:

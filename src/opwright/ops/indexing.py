@@ -12,10 +12,11 @@ from opwright import dtypes, interop
 from opwright.dispatch import overrides
 from opwright.dispatch.entry import Entry, builtin, entry
 from opwright.ir import shapes
-from opwright.ir.differentiate import Rule, Tangents, derived
 from opwright.ir.elementwise import cast, given, refuse_complex
 from opwright.ir.graph import OUT, require_kind
-from opwright.ir.node import OPS, Node, Pick, Shape
+from opwright.ir.kinds import Constant, Derived, Input
+from opwright.ir.kinds.derived import Rule
+from opwright.ir.node import OPS, Node, Pick, Shape, Tangents
 from opwright.ir.traced import Traced
 from opwright.ops import indices as index_arrays
 from opwright.ops.arithmetic import gate
@@ -53,10 +54,10 @@ def _route_nd(op: str, shape: Shape, index: Node, mode: Any) -> Route:
 def _route_along(op: str, shape: Shape, index: Node, axis: Any, mode: Any) -> Route:
     """The index's axes take the place of one axis of x."""
     at = shapes.checked_axis(op, axis, len(shape))
-    if index.op == "constant" and index.dtype.is_integer and mode == "raise":  # it needs no check at run time
-        if index.size and not -shape[at] <= index.attr < shape[at]:
-            raise IndexError(f"{op}: the index is {index.attr}, but axis {at} of x has size {shape[at]}")
-        index, mode = shapes.constant(index.attr % max(shape[at], 1), dtypes.INT64, index.shape), "skip"
+    if isinstance(index, Constant) and index.dtype.is_integer and mode == "raise":  # it needs no check at run time
+        if index.size and not -shape[at] <= index.value < shape[at]:
+            raise IndexError(f"{op}: the index is {index.value}, but axis {at} of x has size {shape[at]}")
+        index, mode = shapes.constant(index.value % max(shape[at], 1), dtypes.INT64, index.shape), "skip"
     found = positions(op, index, shape[at], at, mode, element_of("indices"))
     picks = [_INDIRECT if i == at else Pick(0, i if i < at else i + index.ndim - 1) for i in range(len(shape))]
     result = shapes.checked_shape(op, (*shape[:at], *index.shape, *shape[at + 1 :]))
@@ -82,8 +83,9 @@ def _scattered(op: str, x: Node, updates: Node, route: Route, combine: str) -> N
     if combine == "sum":
         return result
 
-    def tangent(extreme: Node, tangents: Tangents) -> Node:
+    def tangent(extreme: Derived, tangents: Tangents) -> Node:
         """Ties share the gradient evenly."""
+        (x, updates), found = extreme.operands, extreme.saved
         wins = attains(x, extreme), attains(updates, shapes.view(extreme, picks, shape, found))
         shares = [
             shapes.zeros_like(p) if t is None else gate(w, t)
@@ -93,7 +95,7 @@ def _scattered(op: str, x: Node, updates: Node, route: Route, combine: str) -> N
         mean: Node = shapes.scatter(shares[0], shares[1], picks, "sum", found) / ties
         return mean
 
-    return derived(result, [x, updates], Rule(tangent))
+    return Derived(result, [x, updates], Rule(tangent), found)
 
 
 def _in_place(scatter: Entry) -> Entry:
@@ -101,7 +103,7 @@ def _in_place(scatter: Entry) -> Entry:
 
     def body(*arguments: Any) -> Any:
         *others, shape, dtype = arguments
-        return scatter.function(Node("input", shape, dtypes.parse(scatter.name, dtype), (), OUT), *others)
+        return scatter.function(Input(shape, dtypes.parse(scatter.name, dtype), OUT), *others)
 
     return Entry(scatter.name, body)
 

@@ -9,6 +9,7 @@ from opwright.dispatch.entry import Entry, builtin
 from opwright.dtypes import ALL, BOOL, FLOAT64, INT64, INTEGERS, UINT64, DType
 from opwright.ir import context, shapes
 from opwright.ir.elementwise import Elementwise, cast, fits, given, rounded, same
+from opwright.ir.kinds import Input
 from opwright.ir.node import Node
 from opwright.maths.scalar import Value, constant, select
 from opwright.ops.define import ELEMENTWISE, Array, Listing, binary, unary
@@ -148,7 +149,9 @@ def _size_test(name: str, body: Callable[[Value], Value]) -> Entry:
     """A half value is held in float32 inside an op, so it shows that it has overflowed only once it is rounded."""
     record = Elementwise(name, body, same(ALL, BOOL))
     ELEMENTWISE[name] = Listing(record, 1, False)
-    return Entry(name, lambda x: record(x if given(name, x).op == "input" else rounded(x, x.dtype)), elementwise=True)
+    return Entry(
+        name, lambda x: record(x if isinstance(given(name, x), Input) else rounded(x, x.dtype)), elementwise=True
+    )
 
 
 _isinf = _size_test("isinf", lambda x: abs(x).eq(math.inf) if x.dtype.is_float else constant(False, BOOL))

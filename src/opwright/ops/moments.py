@@ -8,26 +8,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, SupportsFloat
+from typing import Any, NamedTuple, SupportsFloat
 
 from opwright.dispatch.entry import Entry, builtin
 from opwright.dtypes import BOOL, INT64, DType
 from opwright.ir import shapes
-from opwright.ir.differentiate import Rule, Tangents, derived, stop_gradient, sum_of
+from opwright.ir.differentiate import sum_of
 from opwright.ir.elementwise import cast, from_parts
-from opwright.ir.node import OPS, Node
-from opwright.ir.sizes import SMALL
+from opwright.ir.kinds import Derived
+from opwright.ir.kinds.derived import Rule
+from opwright.ir.node import OPS, Node, Tangents
 from opwright.maths import exact, moments
 from opwright.ops import scaled_sums, wide_integers
 from opwright.ops.arithmetic import as_divisor, gate, imag, maximum, real, where
 from opwright.ops.define import Array, helper
 from opwright.ops.logic import equal
-from opwright.ops.reducers import LONG_SUM, LONG_SUMS, SUM, as_given
+from opwright.ops.reducers import as_given
 from opwright.ops.reduction import (
     REDUCTIONS,
     Axes,
     AxisArgument,
-    as_sum,
     count,
     filled,
     quotient_type,
@@ -38,15 +38,14 @@ from opwright.ops.reduction import (
     with_hessian,
 )
 
+_MOST_UNCLAMPED_TERMS = 16  # the sum of so few of the largest numbers is never rounded up, so their mean stays finite
+
 _reciprocal = helper(exact.power_reciprocal)
-_unscaled = helper(moments.unscaled_within_range, lambda t, _, value, unit: t * unit, None, cost=5)
-# Rules stand in for the derivatives of these. Their own serve a pullback, whose graph has lost its rules.
-_central_squares = helper(moments.central_squares, lambda t, *_: t, cost=10, types=as_given)
-_centre_high = helper(moments.centre_high, lambda t, *_: t, cost=2, types=as_given)
+_unscaled = helper(moments.unscaled_within_range, cost=5)
+_central_squares = helper(moments.central_squares, cost=10, types=as_given)
+_centre_high = helper(moments.centre_high, cost=2, types=as_given)
 _centre_low = helper(moments.centre_low, cost=12, types=as_given)
-_scaled_deviation = helper(
-    moments.scaled_deviation, lambda t, _, x, scale, *centre: t * scale, None, lambda t, *_: -t, cost=2
-)
+_scaled_deviation = helper(moments.scaled_deviation, cost=2)
 # The weights add up to 0, so the mean changes nothing but the rounding errors, and needs no derivative.
 _weighted_gap = helper(
     moments.weighted_gap,
@@ -68,15 +67,13 @@ def _added(terms: Tangents) -> Node:
 
 
 def _mean_of_state(x: Node, axes: Axes, state: Sequence[Node]) -> Node:
-    def spread(cotangent: Node) -> Node:
-        return shapes.broadcast_to(cotangent if cotangent.dtype is BOOL else cotangent / count(x, axes), x.shape)
+    def spread(y: Derived, cotangent: Node) -> list[Node]:
+        (x,) = y.operands
+        return [shapes.broadcast_to(cotangent if cotangent.dtype is BOOL else cotangent / count(x, axes), x.shape)]
 
-    rule = Rule(
-        lambda _, ts: None if ts[0] is None else _mean(ts[0], axes), lambda _, ct: [spread(ct)], only_moves=True
-    )
+    rule = Rule(lambda _, ts: None if ts[0] is None else _mean(ts[0], axes), spread, only_moves=True)
     unit, scaled = state[0], state[1] / count(x, axes)
-    # The sum of a few of the largest numbers is never rounded up.
-    return derived(scaled * unit if count(x, axes) <= SMALL else _unscaled(scaled, unit), [x], rule)
+    return Derived(scaled * unit if count(x, axes) <= _MOST_UNCLAMPED_TERMS else _unscaled(scaled, unit), [x], rule)
 
 
 def _mean(x: Node, axes: Axes) -> Node:
@@ -88,22 +85,6 @@ def _mean(x: Node, axes: Axes) -> Node:
     parts = _parts(x)
     both = scaled_sums.COMPLEX_ELEMENTS(axes, *parts)
     return from_parts(*[_mean_of_state(part, axes, both[i::2]) for i, part in enumerate(parts)])
-
-
-def with_linear_rule(item: Node) -> Node | None:
-    """An item of the state of a sum or a mean, with the rule that simplification has dropped. None for other items."""
-    reduction = item.args[0]
-    (reducer, axes), operands = reduction.attr, reduction.args
-    position, part = divmod(item.attr, len(operands))
-    is_mean = reducer in (scaled_sums.ELEMENTS, scaled_sums.COMPLEX_ELEMENTS)
-    if reducer in (SUM, LONG_SUM, LONG_SUMS) and position == 0:
-        return as_sum(item, operands[part], axes)
-    if (is_mean and position == 0) or (reducer is scaled_sums.DEVIATIONS and item.attr in (0, 3, 4)):
-        return stop_gradient(item)  # a unit, or the sum of the deviations, which is only a rounding error
-    if is_mean and position == 1:
-        unit = stop_gradient(Node("state", item.shape, item.dtype, (reduction,), part))
-        return as_sum(item, operands[part] * _reciprocal(unit), axes)
-    return None
 
 
 def _mean_of_integers(x: Node, axes: Axes, dtype: DType) -> Node:
@@ -119,30 +100,38 @@ def mean(x: Node, axes: Axes) -> Node:
     return _mean(x, axes)
 
 
-class _Deviations:
-    """Those of a real array from its mean, in a unit. `squares` is the sum of their squares."""
+class _Deviations(NamedTuple):
+    """Those of a real array from its mean, in a unit."""
 
-    def __init__(self, x: Node, axes: Axes) -> None:
-        self._x, self._axes, self._mean = x, axes, _mean(x, axes)
-        self._count = shapes.constant(count(x, axes), INT64)
-        self.unit, squares, squares_low, *self._sum = scaled_sums.DEVIATIONS(axes, x, self._mean)
-        self.squares = _central_squares(squares, squares_low, *self._sum, self._count)
+    x: Node
+    mean: Node
+    terms: Node  # how many there are in each row
+    unit: Node
+    sum_high: Node
+    sum_low: Node
+    squares: Node  # the sum of their squares
+
+    @classmethod
+    def of(cls, x: Node, axes: Axes) -> _Deviations:
+        mean, terms = _mean(x, axes), shapes.constant(count(x, axes), INT64)
+        unit, squares, squares_low, high, low = scaled_sums.DEVIATIONS(axes, x, mean)
+        return cls(x, mean, terms, unit, high, low, _central_squares(squares, squares_low, high, low, terms))
 
     def times(self, factor: Node) -> Node:
         """They are taken from the true mean, as a pair, and so are right even where they are below its last place."""
         scale = _reciprocal(self.unit)
-        centre = self._mean * scale, *self._sum, self._count
+        centre = self.mean * scale, self.sum_high, self.sum_low, self.terms
         low = gate(~equal(self.squares, 0), _centre_low(*centre))
-        product: Node = _scaled_deviation(self._x, scale, _centre_high(*centre), low) * factor
+        product: Node = _scaled_deviation(self.x, scale, _centre_high(*centre), low) * factor
         return product
 
-    def unscaled_times(self, factor: float) -> Node:
+    def unscaled_times(self, factor: float, axes: Axes) -> Node:
         """(x - mean) * factor. It is linear, and the gradient of a multiple of the variance."""
 
-        def hessian(tangents: Sequence[Node]) -> Sequence[Node]:
-            return [_Deviations(tangents[0], self._axes).unscaled_times(factor)]
+        def hessian(gradients: Sequence[Node], parts: Sequence[Node], tangents: Sequence[Node]) -> Sequence[Node]:
+            return [_Deviations.of(tangents[0], axes).unscaled_times(factor, axes)]
 
-        return with_hessian([self.times(self.unit * factor)], [self._x], self._axes, hessian)[0]
+        return with_hessian([self.times(self.unit * factor)], [self.x], axes, hessian)[0]
 
 
 def _inner(tangents: Tangents, slopes: Sequence[Node], axes: Axes, is_central: bool) -> Node:
@@ -155,30 +144,41 @@ def _root_of_squares(
     result: Node,
     parts: Sequence[Node],
     axes: Axes,
-    root: Node,
-    unit: Node,
-    slopes_of: Callable[[Node], Sequence[Node]],
+    saved: Sequence[Node],
+    slopes_of: Callable[..., Sequence[Node]],
     divisor: float | None = None,
 ) -> Node:
-    """Gives its derivatives to a norm, or with a `divisor` to a standard deviation. The result is `root * unit`.
+    """Gives its derivatives to a norm, or with a `divisor` to a standard deviation.
 
-    `slopes_of(root)` has its gradient in each part. All derivatives are 0 where the result is.
+    `saved` begins with a root and a unit, whose product is the result. `slopes_of(parts, *saved)` has its gradient in
+    each part. All derivatives are 0 where the result is.
     """
+    is_central = divisor is not None
 
-    def tangent(result: Node, tangents: Tangents) -> Node:
-        scale, is_central = _reciprocal(unit), divisor is not None
-        size = derived(root, parts, Rule(lambda _, ts: _inner(ts, slopes, axes, is_central) * scale))
+    def root_tangent(root: Derived, tangents: Tangents) -> Node:
+        scale, *slopes = root.saved
+        tangent: Node = _inner(tangents, slopes, axes, is_central) * scale
+        return tangent
 
-        def hessian(ts: Sequence[Node]) -> Sequence[Node]:
-            if divisor is not None:
-                ts = [_Deviations(t, axes).unscaled_times(_inverse(divisor)) for t in ts]
-            along = _inner(ts, slopes, axes, False) * (1 if divisor is None else divisor)
-            return [(t - slope * along) / as_divisor(size) * scale for t, slope in zip(ts, slopes, strict=True)]
+    def hessian(
+        slopes: Sequence[Node], parts: Sequence[Node], ts: Sequence[Node], root: Node, scale: Node
+    ) -> list[Node]:
+        size = Derived(root, parts, Rule(root_tangent), [scale, *slopes])
+        if divisor is not None:
+            ts = [_Deviations.of(t, axes).unscaled_times(_inverse(divisor), axes) for t in ts]
+        along = _inner(ts, slopes, axes, False) * (1 if divisor is None else divisor)
+        return [(t - slope * along) / as_divisor(size) * scale for t, slope in zip(ts, slopes, strict=True)]
 
-        slopes = with_hessian(slopes_of(as_divisor(root)), parts, axes, hessian)
-        return _inner(tangents, slopes, axes, is_central)
+    def tangent(y: Derived, tangents: Tangents) -> Node:
+        root, unit, *others = y.saved
+        scale, values = _reciprocal(unit), slopes_of(y.operands, as_divisor(root), unit, *others)
+        return _inner(tangents, with_hessian(values, y.operands, axes, hessian, root, scale), axes, is_central)
 
-    return derived(result, parts, Rule(tangent))
+    return Derived(result, parts, Rule(tangent), saved)
+
+
+def _norm_slopes(parts: Sequence[Node], size: Node, unit: Node) -> list[Node]:
+    return [part * _reciprocal(unit) / size for part in parts]
 
 
 @reduction(real_quotient_type)
@@ -189,9 +189,7 @@ def norm(x: Node, axes: Axes) -> Node:
         return filled(parts[0], axes, 0)
     unit, squares, _ = scaled_sums.SQUARES(axes, *parts)
     root = OPS["sqrt"](squares)
-    return _root_of_squares(
-        root * unit, parts, axes, root, unit, lambda size: [part * _reciprocal(unit) / size for part in parts]
-    )
+    return _root_of_squares(root * unit, parts, axes, [root, unit], _norm_slopes)
 
 
 def _inverse(divisor: float) -> float:
@@ -199,10 +197,12 @@ def _inverse(divisor: float) -> float:
 
 
 def _variance(x: Node, axes: Axes, divisor: float) -> Node:
+    def tangent(y: Derived, tangents: Tangents) -> Node:
+        return _inner(tangents, [_Deviations(*y.saved).unscaled_times(2 * _inverse(divisor), axes)], axes, True)
+
     def of_part(part: Node) -> Node:
-        deviations = _Deviations(part, axes)
-        rule = Rule(lambda _, ts: _inner(ts, [deviations.unscaled_times(2 * _inverse(divisor))], axes, True))
-        return derived(deviations.squares / divisor * deviations.unit * deviations.unit, [part], rule)
+        spread = _Deviations.of(part, axes)
+        return Derived(spread.squares / divisor * spread.unit * spread.unit, [part], Rule(tangent), spread)
 
     return _added([of_part(part) for part in _parts(x)])
 
@@ -219,17 +219,21 @@ def _in_one_unit(spreads: Sequence[_Deviations]) -> tuple[Node, list[Any]]:
 
 def _standard_deviation(x: Node, axes: Axes, divisor: float) -> Node:
     parts = _parts(x)
-    spreads = [_Deviations(part, axes) for part in parts]
+    spreads = [_Deviations.of(part, axes) for part in parts]
     unit, ratios = _in_one_unit(spreads)
     pairs = list(zip(spreads, ratios, strict=True))
     root = OPS["sqrt"](_added([spread.squares * ratio * ratio for spread, ratio in pairs]) / divisor)
     is_bounded = len(parts) == 1 and divisor >= count(x, axes)
 
-    def slopes_of(size: Node) -> Sequence[Node]:
+    def slopes_of(parts: Sequence[Node], size: Node, unit: Node, *saved: Node) -> Sequence[Node]:
+        each = len(_Deviations._fields)
+        spreads = [_Deviations(*saved[start : start + each]) for start in range(0, len(saved), each)]
+        pairs = zip(spreads, _in_one_unit(spreads)[1], strict=True)
         return [spread.times(ratio / (size * divisor)) for spread, ratio in pairs]
 
     result = _unscaled(root, unit) if is_bounded else root * unit
-    return _root_of_squares(result, parts, axes, root, unit, slopes_of, divisor)
+    saved = [root, unit, *[node for spread in spreads for node in spread]]
+    return _root_of_squares(result, parts, axes, saved, slopes_of, divisor)
 
 
 def _spread(op: str, of_elements: Callable[[Node, Axes, float], Node]) -> Entry:

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from opwright.dtypes import INT64, DType
 from opwright.ir import shapes
-from opwright.ir.differentiate import Rule, derived, push_forward, with_tangent
+from opwright.ir.differentiate import push_forward
 from opwright.ir.elementwise import cast
+from opwright.ir.kinds.derived import with_tangent
 from opwright.ir.node import OPS, Node, Pick
-from opwright.ir.sizes import SMALL
 from opwright.maths import scalar
 from opwright.maths.scalar import Value, copysign, select
 from opwright.ops import reducers
@@ -18,6 +18,8 @@ from opwright.ops.complex import complex_product
 from opwright.ops.define import helper
 from opwright.ops.logic import equal, isinf, isnan
 from opwright.ops.reduction import Axes, count, filled, reduction, total, total_type
+
+_MOST_PLAIN_FACTORS = 16  # the exponents of so few add up exactly as floats, which leaves room for more lanes
 
 
 def _scaled(mantissa: Value, exponent: Value) -> Value:
@@ -71,12 +73,12 @@ def _others_along(x: Node, axes: Axes) -> Node:
 
 
 def _others(x: Node, axes: Axes) -> Node:
-    def tangent(_: Node, tangents: Sequence[Node | None]) -> Node | None:
-        return None if tangents[0] is None else push_forward([x], [tangents[0]], [_others_along(x, axes)])[0]
+    def tangent(t: Node, _: Node, x: Node) -> Node | None:
+        return push_forward([x], [t], [_others_along(x, axes)])[0]
 
     counts = [total(cast(found, x.dtype), axes) for found in (equal(x, 0), isinf(x), isnan(x))]
     others = _product_without(x, *reducers.SCALED_PRODUCT(axes, _ordinary_part(x)), *counts)
-    return derived(others, [x], Rule(tangent))
+    return with_tangent(others, x, tangent)
 
 
 @reduction(total_type)
@@ -85,9 +87,9 @@ def prod(x: Node, axes: Axes) -> Node:
     if not count(x, axes):
         return filled(x, axes, 1)
     if x.dtype.is_complex:
-        return with_tangent(complex_product(x, axes), x, lambda t, _: total(t * _others_along(x, axes), axes))
+        return with_tangent(complex_product(x, axes), x, lambda t, _, x: total(t * _others_along(x, axes), axes))
     if not x.dtype.is_float:
         return reducers.PRODUCT(axes, x)[0]
-    reducer = reducers.SHORT_PRODUCT if count(x, axes) <= SMALL else reducers.SCALED_PRODUCT
+    reducer = reducers.SHORT_PRODUCT if count(x, axes) <= _MOST_PLAIN_FACTORS else reducers.SCALED_PRODUCT
     result = _scale(*reducer(axes, x))
-    return with_tangent(result, x, lambda t, _: total(t * _others(x, axes), axes))
+    return with_tangent(result, x, lambda t, _, x: total(t * _others(x, axes), axes))

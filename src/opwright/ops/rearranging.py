@@ -13,6 +13,7 @@ import numpy as np
 
 from opwright.dtypes import BOOL
 from opwright.ir import context, shapes, traced, trees
+from opwright.ir.kinds import Constant
 from opwright.ir.node import OPS, Node, Pick, Shape
 from opwright.ir.refusals import refuse
 from opwright.ir.traced import Traced, Variable
@@ -154,7 +155,7 @@ def _read(item: Any) -> Any:
         refuse("x[mask], whose shape depends on the data,", "use ow.where(mask, x, 0), or ow.nonzero outside")
     if not index.dtype.is_integer and (index.size or not isinstance(item, list)):
         raise IndexError(f"an array of indices must hold integers or bools, but it is {index.dtype}")
-    return int(index.attr) if index.op == "constant" and not index.shape else index
+    return int(index.value) if isinstance(index, Constant) and not index.shape else index
 
 
 def _rank(item: Any) -> int:

@@ -11,6 +11,7 @@ from typing import TypeVar
 from opwright.dtypes import ALL, FLOAT32, INT64, UINT8, DType
 from opwright.ir import shapes
 from opwright.ir.elementwise import Elementwise, same
+from opwright.ir.kinds import Map
 from opwright.ir.node import Node
 from opwright.ir.reducer import Monoid, Reducer, State, monoid
 from opwright.maths import combine, exp, scalar
@@ -48,7 +49,7 @@ _times = Elementwise("times", combine.multiply, same(ALL))
 
 
 def multiplied(state: Sequence[Node], times: int) -> Sequence[Node]:
-    return [Node("map", item.shape, item.dtype, (item, shapes.constant(times, item.dtype)), _times) for item in state]
+    return [Map(item.shape, item.dtype, (item, shapes.constant(times, item.dtype)), _times) for item in state]
 
 
 def _unchanged(state: Sequence[Node], times: int) -> Sequence[Node]:

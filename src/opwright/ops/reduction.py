@@ -12,11 +12,11 @@ from opwright.dispatch.entry import Entry, builtin
 from opwright.dtypes import BOOL, INT32, INT64, DType
 from opwright.ir import context, shapes
 from opwright.ir.cotangents import Cotangent, gathered
-from opwright.ir.differentiate import Rule, Tangents, derived, with_tangent
 from opwright.ir.elementwise import cast, from_parts, given, rounded
-from opwright.ir.node import Node
+from opwright.ir.kinds import Derived
+from opwright.ir.kinds.derived import Rule, with_tangent
+from opwright.ir.node import Node, Tangents
 from opwright.ir.reducer import Reducer
-from opwright.ir.sizes import SMALL
 from opwright.ops import reducers
 from opwright.ops.arithmetic import gate, imag, real, where
 from opwright.ops.define import Array, like
@@ -26,6 +26,11 @@ Axes: TypeAlias = tuple[int, ...]
 AxisArgument: TypeAlias = int | Sequence[int] | None
 Body: TypeAlias = Callable[..., Node]  # (x, axes) -> the result, with the reduced axes kept
 OfIntegers: TypeAlias = Callable[[Node, Axes, DType], Node]  # the same, computed in a floating type
+
+# (the gradients, the parts of the operand, their tangents, *what was saved) -> the tangents of the gradients
+Hessian: TypeAlias = Callable[..., Sequence[Node]]
+
+_MOST_PLAIN_TERMS = 16  # so few lose too little to rounding to need a compensated sum
 
 REDUCTIONS: dict[str, Callable[[DType], DType]] = {}  # the result's type for each
 
@@ -50,7 +55,7 @@ def count(x: Node, axes: Axes) -> int:
 def filled(x: Node, axes: Axes, number: float) -> Node:
     """The result of a reduction over nothing. It depends on x, or an empty batch would break a host's autograd."""
     result = shapes.constant(number, x.dtype, shapes.reduced_shape(x.shape, axes))
-    return derived(result, [x], Rule(lambda *_: None, lambda *_: [shapes.zeros_like(x)]))
+    return Derived(result, [x], Rule(lambda *_: None, lambda y, _: [shapes.zeros_like(y.operands[0])]))
 
 
 def reduce(
@@ -127,55 +132,62 @@ def total(x: Node, axes: Axes) -> Node:
         return filled(x, axes, 0)
     if x.dtype.is_complex:
         return from_parts(*two_totals(real(x), imag(x), axes))
-    reducer = reducers.LONG_SUM if x.dtype.is_float and count(x, axes) > SMALL else reducers.SUM
-    return as_sum((reducers.ANY if x.dtype is BOOL else reducer)(axes, x)[0], x, axes)
+    reducer = reducers.LONG_SUM if x.dtype.is_float and count(x, axes) > _MOST_PLAIN_TERMS else reducers.SUM
+    return _as_sum((reducers.ANY if x.dtype is BOOL else reducer)(axes, x)[0], x, axes)
 
 
 def two_totals(x: Node, y: Node, axes: Axes) -> list[Node]:
     """Those of two floating arrays of one shape, in one pass."""
     sums = reducers.LONG_SUMS(axes, x, y)
-    return [as_sum(sums[0], x, axes), as_sum(sums[1], y, axes)]
+    return [_as_sum(sums[0], x, axes), _as_sum(sums[1], y, axes)]
 
 
-def as_sum(result: Node, x: Node, axes: Axes) -> Node:
+def _as_sum(result: Node, x: Node, axes: Axes) -> Node:
     rule = Rule(
         lambda _, tangents: None if tangents[0] is None else total(tangents[0], axes),
-        lambda _, cotangent: [shapes.broadcast_to(cotangent, x.shape)],
+        lambda y, cotangent: [shapes.broadcast_to(cotangent, y.operands[0].shape)],
         only_moves=True,
     )
-    return derived(result, [x], rule)
+    return Derived(result, [x], rule)
 
 
-def rule_by_rows(axes: Axes, jvp: Callable[[Tangents], Node | None], vjp: Callable[[Node], Sequence[Node]]) -> Rule:
+def rule_by_rows(
+    axes: Axes, jvp: Callable[[Derived, Tangents], Node | None], vjp: Callable[[Derived, Node], Sequence[Node]]
+) -> Rule:
     """For a function that mixes the elements along `axes`. A row of which nothing is selected gets exactly 0."""
 
-    def masked_vjp(ct: Cotangent) -> Sequence[Cotangent]:
+    def masked_vjp(y: Derived, ct: Cotangent) -> Sequence[Cotangent]:
         assert ct.mask is not None
         mask = gathered(shapes.broadcast_to(ct.mask, ct.value.shape), axes)
-        return [Cotangent(where(mask, share, 0), mask) for share in vjp(ct.value)]
+        return [Cotangent(where(mask, share, 0), mask) for share in vjp(y, ct.value)]
 
-    return Rule(lambda _, tangents: jvp(tangents), lambda _, ct: vjp(ct), masked_vjp=masked_vjp)
+    return Rule(jvp, vjp, masked_vjp=masked_vjp)
 
 
 def with_hessian(
-    gradients: Sequence[Node], parts: Sequence[Node], axes: Axes, hessian: Callable[[Sequence[Node]], Sequence[Node]]
+    gradients: Sequence[Node], parts: Sequence[Node], axes: Axes, hessian: Hessian, *saved: Node
 ) -> list[Node]:
     """Gives a derivative to the gradients of a reduction in each part of its operand.
 
     A Hessian is its own transpose, so both directions take the same steps, and have the same accuracy.
     """
-
-    def times(tangents: Tangents) -> Sequence[Node]:
-        return hessian([shapes.zeros_like(part) if t is None else t for t, part in zip(tangents, parts, strict=True)])
+    count = len(parts)
 
     def rule(position: int) -> Rule:
+        def times(y: Derived, tangents: Tangents) -> Sequence[Node]:
+            values, others = y.saved[:count], y.saved[count:]
+            ruled = with_hessian(values, y.operands, axes, hessian, *others)
+            ruled[position] = y
+            filled = [shapes.zeros_like(x) if t is None else t for t, x in zip(tangents, y.operands, strict=True)]
+            return hessian(ruled, y.operands, filled, *others)
+
         return rule_by_rows(
             axes,
-            lambda tangents: times(tangents)[position],
-            lambda ct: times([ct if i == position else None for i in range(len(parts))]),
+            lambda y, tangents: times(y, tangents)[position],
+            lambda y, ct: times(y, [ct if i == position else None for i in range(count)]),
         )
 
-    return [derived(gradient, parts, rule(position)) for position, gradient in enumerate(gradients)]
+    return [Derived(value, parts, rule(position), (*gradients, *saved)) for position, value in enumerate(gradients)]
 
 
 @reduction(total_type)
@@ -196,7 +208,7 @@ def attains(x: Node, extreme: Node) -> Node:
 
 
 def _extreme(reducer: Reducer, x: Node, axes: Axes) -> Node:
-    def tangent(t: Node, result: Node) -> Node:
+    def tangent(t: Node, result: Node, x: Node) -> Node:
         ties = attains(x, result)
         mean: Node = total(gate(ties, t), axes) / total(cast(ties, x.dtype), axes)
         return mean

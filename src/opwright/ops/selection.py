@@ -9,6 +9,7 @@ from opwright.dispatch.entry import Entry, builtin
 from opwright.dtypes import BOOL, INT64
 from opwright.ir import shapes
 from opwright.ir.elementwise import cast, given
+from opwright.ir.kinds import Compact
 from opwright.ir.node import Node
 from opwright.ir.refusals import refuse
 from opwright.ops.define import Array
@@ -22,7 +23,7 @@ class _Untraceable(Entry):
 def _coordinates(x: Node, axis: int | None) -> Node:
     if not x.size:
         return shapes.constant(0, INT64, (0, x.ndim) if axis is None else (0,))
-    return Node("compact", (x.size,), INT64, (cast(x, BOOL),), axis)
+    return Compact(cast(x, BOOL), axis)
 
 
 def _each_axis(x: Node) -> tuple[Node, ...]:

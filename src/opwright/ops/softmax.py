@@ -10,9 +10,10 @@ from opwright.dispatch.entry import Entry, builtin
 from opwright.dtypes import DType
 from opwright.ir import context, shapes
 from opwright.ir.context import Check
-from opwright.ir.differentiate import Rule, Tangents, derived, with_tangent
 from opwright.ir.elementwise import cast, given, refuse_complex
-from opwright.ir.node import Node
+from opwright.ir.kinds import Derived
+from opwright.ir.kinds.derived import Rule, with_tangent
+from opwright.ir.node import Node, Tangents
 from opwright.maths import exp, log
 from opwright.maths.scalar import Value, greater, select
 from opwright.ops import reducers
@@ -72,11 +73,11 @@ def _less_mean(t: Node, shares: Node, is_dominant: Node, axes: Axes) -> Node:
 def _normalised(weights: Node, sums: Node, x: Node, axes: Axes) -> Node:
     """The softmax of x, which is the gradient of logsumexp."""
 
-    def hessian(tangents: Sequence[Node]) -> Sequence[Node]:
+    def hessian(gradients: Sequence[Node], _: Sequence[Node], tangents: Sequence[Node]) -> Sequence[Node]:
+        (shares,) = gradients
         return [shares * _less_mean(tangents[0], shares, shares > _DOMINANT, axes)]
 
-    (shares,) = with_hessian([weights * where(equal(sums, 0), 0, 1 / sums)], [x], axes, hessian)
-    return shares
+    return with_hessian([weights * where(equal(sums, 0), 0, 1 / sums)], [x], axes, hessian)[0]
 
 
 def _softmax_of_state(x: Node, axes: Axes, state: Sequence[Node]) -> Node:
@@ -84,11 +85,13 @@ def _softmax_of_state(x: Node, axes: Axes, state: Sequence[Node]) -> Node:
 
 
 def _logsumexp(x: Node, axes: Axes) -> Node:
+    def tangent(t: Node, _: Node, x: Node, *state: Node) -> Node:
+        return total(_softmax_of_state(x, axes, state) * t, axes)
+
     if not count(x, axes):
         return filled(x, axes, -math.inf)
-    state = peak, high, low = reducers.LOGSUMEXP(axes, x)
-    result = peak + _log_total(high, low)
-    return with_tangent(result, x, lambda t, _: total(_softmax_of_state(x, axes, state) * t, axes))
+    peak, high, low = reducers.LOGSUMEXP(axes, x)
+    return with_tangent(peak + _log_total(high, low), x, tangent, peak, high)
 
 
 def _negative_weight(position: tuple[int, ...], value: float) -> Exception:
@@ -107,10 +110,12 @@ def _weighted(x: Node, b: Node, axes: Axes) -> Node:
     larger, smaller = where(head < rest, rest, head), where(head < rest, head, rest)
     result = peak + (logarithm(larger) + log1p(smaller / where(equal(larger, 0), 1, larger)))
 
-    def tangent(result: Node, tangents: Sequence[Node | None]) -> Node | None:
+    def tangent(result: Derived, tangents: Tangents) -> Node | None:
+        (x, b), (counted, peak, head, rest, larger) = result.operands, result.saved
+
         def by_weight(value: Node) -> Node:
             """exp(x - result), and its own derivative."""
-            return derived(value, [x, result], Rule(lambda y, ts: y * (_or_zero(ts[0]) - _or_zero(ts[1]))))
+            return Derived(value, [x, result], Rule(lambda y, ts: y * (_or_zero(ts[0]) - _or_zero(ts[1]))))
 
         scale = where(equal(larger, 0), 0, 1 / (head + rest))
         shares = None
@@ -121,7 +126,7 @@ def _weighted(x: Node, b: Node, axes: Axes) -> Node:
             shares = tangents[1] * slope if shares is None else shares + tangents[1] * slope
         return None if shares is None else total(shares, axes)
 
-    return derived(result, [x, b], Rule(tangent))
+    return Derived(result, [x, b], Rule(tangent), [counted, peak, head, rest, larger])
 
 
 def _or_zero(tangent: Node | None) -> Any:
@@ -159,21 +164,25 @@ def _log_softmax(x: Node, axes: Axes) -> Node:
         return x
     state = peak, high, low = reducers.LOGSUMEXP(axes, x)
 
-    def shares_and_dominance() -> tuple[Node, Node]:
+    def shares_and_dominance(y: Derived) -> tuple[Node, Node]:
+        (x,), (peak, high, _) = y.operands, y.saved
         has_dominant = (high < 1 / _DOMINANT) & (peak > -math.inf)
-        return _softmax_of_state(x, axes, state), equal(x, where(has_dominant, peak, math.nan))
+        return _softmax_of_state(x, axes, y.saved), equal(x, where(has_dominant, peak, math.nan))
 
-    def jvp(tangents: Tangents) -> Node | None:
-        return None if tangents[0] is None else _less_mean(tangents[0], *shares_and_dominance(), axes)
+    def jvp(y: Derived, tangents: Tangents) -> Node | None:
+        return None if tangents[0] is None else _less_mean(tangents[0], *shares_and_dominance(y), axes)
 
-    def vjp(ct: Node) -> Sequence[Node]:
+    def complement_tangent(t: Node, _: Node, shares: Node, is_dominant: Node) -> Node:
+        return total(where(is_dominant, 0, t), axes)
+
+    def vjp(y: Derived, ct: Node) -> Sequence[Node]:
         """ct - shares * sum(ct). At a dominant share that would cancel, so there its own term leaves the sum."""
-        shares, is_dominant = shares_and_dominance()
-        complement = with_tangent((high - 1 + low) / high, shares, lambda t, _: total(where(is_dominant, 0, t), axes))
+        (shares, is_dominant), (_, high, low) = shares_and_dominance(y), y.saved
+        complement = with_tangent((high - 1 + low) / high, shares, complement_tangent, is_dominant)
         of_all, of_others = two_totals(ct, where(is_dominant, 0, ct), axes)
         return [where(is_dominant, ct * complement, ct) - shares * where(is_dominant, of_others, of_all)]
 
-    return derived(_shifted(x, peak) - _log_total(high, low), [x], rule_by_rows(axes, jvp, vjp))
+    return Derived(_shifted(x, peak) - _log_total(high, low), [x], rule_by_rows(axes, jvp, vjp), state)
 
 
 def _keeping_shape(op: str, body: Body) -> Entry:

@@ -14,6 +14,7 @@ from opwright.dispatch.entry import Entry
 from opwright.interop.dynamo import make_compilable
 from opwright.ir import context, elementwise, shapes, traced
 from opwright.ir.elementwise import cast
+from opwright.ir.kinds import Input
 from opwright.ir.node import OPS, Node
 from opwright.ir.promotion import NUMPY
 from opwright.ops.define import ELEMENTWISE, Array
@@ -173,8 +174,8 @@ def supported_types(name: str) -> Sequence[dtypes.DType]:
 
     def accepts(dtype: dtypes.DType) -> bool:
         try:
-            with context.tracing(context.Trace(NUMPY, traced.unboxed)):
-                return function(*[Node("input", (1,), dtype)] * arity) is not None
+            with context.tracing(context.Trace(NUMPY, traced.unboxed, takes_kernels=False)):
+                return function(*[Input((1,), dtype, 0)] * arity) is not None
         except TypeError:
             return False
 

@@ -6,19 +6,20 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NoReturn, Protocol
 
 from opwright.dtypes import FLOAT32
 from opwright.frontend.calling import call_traced, require_no_traced
 from opwright.interop import dynamo
 from opwright.ir import shapes, traced, trees
-from opwright.ir.differentiate import Rule, Tangents, alias, derived, differentiable_args
-from opwright.ir.node import Node, walk
+from opwright.ir.differentiate import alias, differentiable_args
+from opwright.ir.kinds import Derived, Input
+from opwright.ir.kinds.derived import Closure, Rule
+from opwright.ir.node import Node, Tangents, walk
 from opwright.ops.define import like
 from opwright.transforms.function import Attributes, FunctionEntry, Layout, call_on_nodes, packed
 from opwright.transforms.methods import OpEntry
-from opwright.transforms.record import ObjectOp, Record, array_parameters, name_of, record_of
+from opwright.transforms.record import ObjectOp, OpInfo, array_parameters, name_of, record_of
 
 
 class Op(Protocol):
@@ -62,7 +63,7 @@ def callable_for(entry: FunctionEntry, model: Callable[..., Any]) -> Any:
 
     function: Any = like(call, model) if inspect.isfunction(model) else call
     functools.update_wrapper(function, model, updated=())
-    Record(function, entry)
+    OpInfo(function, entry)
     dynamo.make_compilable(function)
     return function
 
@@ -90,8 +91,8 @@ def _beyond_rules(op: str, outputs: Sequence[Any], operands: Sequence[Node], sin
 
     inside = walk([leaf for leaf in outputs if isinstance(leaf, Node)], sources, since)
     reached = [*[leaf for leaf in outputs if isinstance(leaf, Node)], *[a for node in inside for a in sources(node)]]
-    closed_over = [node for node in dict.fromkeys(reached) if node.serial < since or node.op == "input"]
-    return derived(shapes.constant(0, FLOAT32), closed_over, Rule(refuse, refuse))
+    closed_over = [node for node in dict.fromkeys(reached) if node.serial < since or isinstance(node, Input)]
+    return Derived(shapes.constant(0, FLOAT32), closed_over, Rule(refuse, refuse))
 
 
 def _in_places(leaves: Sequence[Any], tangents: Tangents) -> Tangents:
@@ -121,7 +122,7 @@ def _with_rules(
 
     def forward(position: int, _: Node, tangents: Tangents) -> Node | None:
         if tangents[-1] is not None:
-            beyond.attr.jvp()
+            beyond.tangent(tangents)  # which refuses
         filled = _in_places(primals, tangents)
         found = apply("jvp", (arguments, primals), (arguments, filled), (results, ruled))
         return _nodes_like(op, results, found, outputs, "the result of the jvp rule")[position]
@@ -137,14 +138,13 @@ def _with_rules(
     def backward_alone(node: Node, cotangent: Node) -> Tangents:
         return backward([cotangent if y is node else None for y in arrays])
 
-    arrays: list[Node] = []
+    arrays: list[Derived] = []
     ruled = list(outputs)
     for position, y in enumerate(outputs):
         if isinstance(y, Node):
-            rule = Rule(functools.partial(forward, position) if "jvp" in rules else None)
-            if "vjp" in rules:
-                rule = replace(rule, vjp=backward_alone, together=(arrays, backward))
-            ruled[position] = derived(y, [*operands, beyond], rule)
+            jvp = functools.partial(forward, position) if "jvp" in rules else None
+            rule = Closure(jvp, backward_alone, together=(arrays, backward)) if "vjp" in rules else Closure(jvp)
+            ruled[position] = Derived(y, [*operands, beyond], rule)
             arrays.append(ruled[position])
     return trees.unflatten(results, ruled)
 

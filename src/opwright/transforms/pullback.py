@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from opwright.dispatch.entry import Entry
 from opwright.frontend.calling import call_traced
 from opwright.interop.dynamo import outside_graphs
 from opwright.ir import context, differentiate, shapes, sizes, traced, trees
-from opwright.ir.differentiate import Rule, derived
 from opwright.ir.graph import Apply, Operand, Output, form_of
+from opwright.ir.kinds import Input, Item, Placeholder, Product
 from opwright.ir.node import Node, walk
-from opwright.ir.simplify import simplify
-from opwright.ops.contraction import host_product
-from opwright.ops.moments import with_linear_rule
+from opwright.ir.rewrite import substitute
+from opwright.ir.simplify import simplified
 from opwright.transforms.function import Attributes, Layout, packed, unpacked
 from opwright.transforms.gradients import gradients_of, is_floating, matching, transformed
 from opwright.transforms.record import array_parameters
+
+_NOT_SAVED = "pullback: this one cannot be differentiated; call ow.vjp inside the function that is"
 
 
 def _variables(args: Sequence[Any]) -> tuple[list[Any], trees.Structure]:
@@ -39,36 +39,18 @@ def _cotangent_leaves(results: trees.Structure, floating: Sequence[bool], cotang
     return [leaf for leaf, wanted in zip(leaves, floating, strict=True) if wanted]
 
 
-def _saved(outputs: Sequence[Node], gradients: Sequence[Node], probes: Sequence[Node]) -> list[Node]:
+def _saved(outputs: Sequence[Node], gradients: Sequence[Node]) -> list[Node]:
     """What the backward pass reads: inputs, results, and what is costly and small. It recomputes the rest."""
     order = walk(outputs)
     kept = {node for node in outputs if node.args and not node.dtype.is_half}  # a half result has been rounded
-    kept |= {node for node in order if node.op == "external"}
+    kept |= {node for node in order if isinstance(node, Product)}
+    # An op with a registered kernel may yet be inlined, so its result is saved only if that is exact and cheap.
+    affordable = max([node.size for node in order if isinstance(node, Input)], default=0)
+    kept |= {y for y in order if isinstance(y, Item) and y.size <= affordable and not y.dtype.is_half}
     kept |= sizes.worth_keeping(order, outputs)
     kept = {node for node in kept if context.promotion().stored(node.dtype) is node.dtype}
     reached = walk(gradients, lambda node: () if node in kept else node.args)
-    return [node for node in reached if node in kept or (node.op == "input" and node not in probes)]
-
-
-def _no_derivative(*_: Any) -> NoReturn:
-    raise TypeError("pullback: this one cannot be differentiated; call ow.vjp inside the function that is")
-
-
-def _differentiable(gradients: Sequence[Node], given: Sequence[Node]) -> list[Node]:
-    """Gives the linear steps of a backward pass the rules that simplification has dropped."""
-    ruled = {node: node for node in given}
-    for node in walk(gradients, lambda node: () if node in ruled else node.args):
-        if node in ruled:
-            continue
-        copy = ruled[node] = node.with_args(tuple([ruled[arg] for arg in node.args]))
-        if node.op == "state" and node.dtype.is_float and (linear := with_linear_rule(copy)) is not None:
-            ruled[node] = linear
-        elif node.op == "external" and node.attr is operator.matmul:
-            ruled[node] = host_product(*copy.args)
-        elif node.op in ("state", "external") or (node.op == "scatter" and node.attr[1] in ("max", "min")):
-            operands = copy.args[0].args if node.op == "state" else copy.args
-            ruled[node] = derived(copy, operands, Rule(_no_derivative, _no_derivative))
-    return [ruled[gradient] for gradient in gradients]
+    return [node for node in reached if node in kept or isinstance(node, Input)]
 
 
 def _pullback(backward: Entry, results: trees.Structure, floating: Sequence[bool], *saved: Any) -> Callable[..., Any]:
@@ -85,12 +67,15 @@ def _split(
     given = call_traced(function, trees.unflatten(structure, leaves), dict(attributes), differentiates=True)
     outputs, results = trees.flatten(given)
     floating = list(filter(is_floating, outputs))
-    probes = [Node("input", y.shape, y.dtype, (), ("cotangent", i)) for i, y in enumerate(floating)]
+    probes = [Placeholder(y, "vjp: a cotangent was used before the pullback was called") for y in floating]
     gradients = gradients_of(floating, probes, list(filter(is_floating, leaves)))
     arrays = [leaf for leaf in outputs if isinstance(leaf, Node)]
-    simple = simplify([*arrays, *gradients])
-    arrays, gradients = simple[: len(arrays)], simple[len(arrays) :]
-    saved = _saved(arrays, gradients, probes)
+    # What is saved is chosen among the simplified nodes, but the backward pass keeps its derivative rules.
+    simple = simplified([*arrays, *gradients], {}, keeps_rules=False)
+    saved = _saved([simple[y] for y in arrays], [simple[gradient] for gradient in gradients])
+    unsaved: dict[Node, Node] = {
+        x: Placeholder(x, _NOT_SAVED) for x in walk([*arrays, *gradients]) if isinstance(x, Input)
+    }
 
     def pulled(*given: Node) -> Any:
         if len(given) != len(saved) + len(probes):
@@ -100,18 +85,22 @@ def _split(
         cotangents = [
             matching("pullback", "cotangent", *pair) for pair in zip(given[len(saved) :], probes, strict=True)
         ]
-        replaced = dict(zip([*saved, *probes], [*given[: len(saved)], *cotangents], strict=True))
-        return _gradients(leaves, structure, _differentiable(simplify(gradients, replaced), given))
+        values = dict(zip([*saved, *probes], [*given[: len(saved)], *cotangents], strict=True))
+        replaced = {**unsaved, **{node: values[same] for node, same in simple.items() if same in values}}
+        return _gradients(leaves, structure, substitute(gradients, replaced))
 
     trace = context.current()
-    returned = [Output(node, read_only=node in saved and node.op != "input") for node in arrays]
+    returned = [
+        Output(node, read_only=node in saved and not isinstance(node, Input))
+        for node in map(simple.__getitem__, arrays)
+    ]
     shared = {output.node: output for output in returned if output.read_only}
 
     def keep(node: Node) -> Any:
-        if node.op != "input":
+        if not isinstance(node, Input):
             return shared.get(node) or Output(node)
         given = len(trace.operands) - len(trace.captured)
-        return Operand(node.attr) if node.attr < given else trace.captured[node.attr - given]
+        return Operand(node.position) if node.position < given else trace.captured[node.position - given]
 
     remaining = iter(returned)
     result = form_of(trees.unflatten(results, [next(remaining) if isinstance(y, Node) else y for y in outputs]))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 
-class Record:
+class OpInfo:
     """It names its function, because `functools.wraps` and bound methods pass an op's attributes on to others."""
 
     def __init__(self, function: Callable[..., Any], entry: Any = None) -> None:
@@ -39,13 +39,13 @@ def array_parameters(function: Any) -> int | None:
     return None if hasattr(function, "__wrapped__") else count
 
 
-def record_of(function: Any) -> Record | None:
+def record_of(function: Any) -> OpInfo | None:
     """None unless this is an op, built in or not, or a derivative."""
     function = function.op if type(function) is ObjectOp else function
     record = getattr(function, "opwright", None)
-    if isinstance(record, Record) and record.function is function:
+    if isinstance(record, OpInfo) and record.function is function:
         return record
-    return None if array_parameters(function) is None else Record(function)
+    return None if array_parameters(function) is None else OpInfo(function)
 
 
 def name_of(function: Any) -> str:

@@ -8,16 +8,18 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from opwright.compiler.target import Target
 from opwright.dtypes import INT64
 from opwright.ir import shapes
 from opwright.ir.elementwise import Elementwise, same
-from opwright.ir.external import destination
+from opwright.ir.kinds import Constant, Map, Scatter
 from opwright.ir.node import Node, Pick, Shape, walk
 from opwright.ir.simplify import simplify
 from opwright.ir.sizes import SMALL
 from opwright.maths.scalar import Value, select
 
 _FEWEST_PIECES = 3  # with fewer, the passes that are saved do not pay for the borders' kernels
+_WIDEST_BORDER = 8  # elements along an axis; a border is computed with gathers, so it must be a small part
 
 
 def _shifted(position: Value, start: Value, extent: Value) -> Value:
@@ -33,16 +35,16 @@ class _Piece(NamedTuple):
     corner: Shape
 
 
-def _adds_a_piece(node: Node) -> bool:
+def _adds_a_piece(node: Scatter) -> bool:
     """Whether it adds, unturned, an array that leaves only a thin border of its base uncovered."""
-    if node.op != "scatter" or len(node.args) > 2 or node.attr[1] not in ("sum", "place"):
+    if node.indices or node.combine not in ("sum", "place"):
         return False
     base, piece = node.args
-    if node.attr[1] == "place" and base.args:  # that base may be unwritten where the piece goes
+    if node.combine == "place" and base.args:  # that base may be unwritten where the piece goes
         return False
     return piece.ndim == node.ndim and all(
-        pick == Pick(pick.offset, axis) and (n == extent or (n > SMALL and extent - n <= SMALL // 2))
-        for axis, (pick, n, extent) in enumerate(zip(node.attr[0], piece.shape, node.shape, strict=True))
+        pick == Pick(pick.offset, axis) and (n == extent or (n > SMALL and extent - n <= _WIDEST_BORDER))
+        for axis, (pick, n, extent) in enumerate(zip(node.picks, piece.shape, node.shape, strict=True))
     )
 
 
@@ -55,7 +57,7 @@ def _within(piece: _Piece, corner: Shape, shape: Shape) -> Node:
         picks.append(Pick(start, axis) if is_inside else Pick(indirect=True))
         if not is_inside:
             args = shapes.iota(shape, axis), shapes.constant(start, INT64), shapes.constant(extent, INT64)
-            indices.append(Node("map", args[0].shape, INT64, args, _SHIFTED))
+            indices.append(Map(args[0].shape, INT64, args, _SHIFTED))
     return shapes.view(piece.values, picks, shape, indices)
 
 
@@ -69,7 +71,7 @@ def _summed(pieces: Sequence[_Piece], shape: Shape) -> Node:
             if start < stop:
                 rest = shape[axis + 1 :]
                 boxes.append(((*low[:axis], start, *[0] * len(rest)), (*high[:axis], stop, *rest)))
-    whole = Node("blank", shape, pieces[0].values.dtype)
+    whole = shapes.blank(shape, pieces[0].values.dtype)
     for corner, end in boxes:
         extents = tuple(map(operator.sub, end, corner))
         total = functools.reduce(operator.add, [_within(piece, corner, extents) for piece in pieces])
@@ -77,28 +79,28 @@ def _summed(pieces: Sequence[_Piece], shape: Shape) -> Node:
     return whole
 
 
-def gather_stencils(outputs: list[Node]) -> list[Node]:
-    """For a simplified graph, while it is being traced. It is tuned for the CPU."""
-    if getattr(destination.get(None), "backend", None) != "cpu":
+def gather_stencils(outputs: list[Node], target: Target) -> list[Node]:
+    """It is tuned for the CPU, and leaves the graph alone elsewhere."""
+    if target.destination.backend != "cpu":
         return outputs
     order = walk(outputs)
-    adding = set(filter(_adds_a_piece, order))
+    adding = {node for node in order if isinstance(node, Scatter) and _adds_a_piece(node)}
     if len(adding) < _FEWEST_PIECES:
         return outputs
     uses = Counter([*outputs, *[arg for node in order for arg in node.args]])
-    inner = {node.args[0] for node in adding if node.args[0] in adding and uses[node.args[0]] == 1}
+    inner = {node.base for node in adding if node.base in adding and uses[node.base] == 1}
     moved: dict[Node, Node] = {}
     for node in order:
         moved[node] = node.with_args(tuple([moved[arg] for arg in node.args])) if node.args else node
-        if node not in adding or node in inner:
+        if not isinstance(node, Scatter) or node not in adding or node in inner:
             continue
         chain = [node]
-        while chain[-1].args[0] in inner:
-            chain.append(chain[-1].args[0])
+        while isinstance(base := chain[-1].base, Scatter) and base in inner:
+            chain.append(base)
         if len(chain) >= _FEWEST_PIECES:
-            pieces = [_Piece(moved[link.args[1]], tuple(p.offset for p in link.attr[0])) for link in reversed(chain)]
-            base = moved[chain[-1].args[0]]
-            if base.op != "blank" and not (base.op == "constant" and base.attr == 0):
+            pieces = [_Piece(moved[link.updates], tuple(p.offset for p in link.picks)) for link in reversed(chain)]
+            base = moved[base]
+            if not (isinstance(base, Constant) and base.value == 0):
                 pieces.insert(0, _Piece(base, (0,) * node.ndim))
             moved[node] = _summed(pieces, node.shape)
-    return simplify([moved[output] for output in outputs])
+    return simplify([moved[output] for output in outputs], keeps_rules=False)

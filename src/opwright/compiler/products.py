@@ -1,0 +1,52 @@
+"""Chooses how each large product of matrices is computed: by the host's own function, or by a fused sum."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+
+from opwright.compiler.target import Target
+from opwright.ir import shapes
+from opwright.ir.kinds import External, Product
+from opwright.ir.node import OPS, Node
+from opwright.ir.rewrite import expand
+from opwright.ir.simplify import simplify
+
+
+def _matrices(x: Node, stack: Sequence[int], rows: Sequence[int], columns: Sequence[int], flips: bool) -> Node:
+    """x as a stack of matrices. With `flips`, as a transposed view of one, which the host reads without a copy."""
+    if flips:
+        flipped = _matrices(x, stack, columns, rows, False)
+        return shapes.transpose(flipped, [*range(len(stack)), len(stack) + 1, len(stack)])
+    order = [*stack, *rows, *columns]
+    sides = [math.prod(x.shape[axis] for axis in side) for side in (rows, columns)]
+    moved = shapes.transpose(x, [*order, *[axis for axis in range(x.ndim) if axis not in order]])
+    return shapes.reshape(moved, (*[x.shape[axis] for axis in stack], *sides))
+
+
+def _by_host(node: Node) -> Node:
+    if not isinstance(node, Product):
+        return node
+    rows, inner, columns, flips = node.sides
+    stack = [axis for axis in node.stack if node.shape[axis] != 1]
+    left = _matrices(node.left, stack, rows, inner, flips[0])
+    right = _matrices(node.right, stack, inner, columns, flips[1])
+    shape = (*[node.shape[axis] for axis in stack], left.shape[-2], right.shape[-1])
+    product = External(operator.matmul, [left, right], shape, node.dtype)
+    order = [*node.stack, *rows, *columns, *inner]
+    unmerged = shapes.reshape(product, tuple([node.shape[axis] for axis in order]))
+    return shapes.transpose(unmerged, [order.index(axis) for axis in range(node.ndim)])
+
+
+def _fused(node: Node) -> Node:
+    if not isinstance(node, Product):
+        return node
+    terms = node.left * node.right
+    terms = terms if node.mask is None else OPS["where"](node.mask, terms, 0)
+    total: Node = OPS["sum"](terms, node.sides.inner, keepdims=True)
+    return total
+
+
+def choose_products(roots: list[Node], target: Target) -> list[Node]:
+    return simplify(expand(roots, _by_host if target.destination.has_matmul else _fused), keeps_rules=False)

@@ -1,0 +1,13 @@
+"""What the passes on a graph know about the call that they compile for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from opwright.ir.external import Destination
+
+
+class Target(NamedTuple):
+    destination: Destination
+    is_packed: Callable[[int], bool]  # whether the input at a position is packed by rows

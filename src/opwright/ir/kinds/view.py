@@ -1,0 +1,221 @@
+"""A view: a slice, a transpose, a broadcast, a diagonal or a gather."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from opwright.dtypes import BOOL, INT32, INT64
+from opwright.ir import kinds, shapes
+from opwright.ir.cotangents import Cotangent, Totals, gathered, moved
+from opwright.ir.elementwise import cast
+from opwright.ir.node import OPS, Evaluator, Node, Pick, Point, Shape, Tangents
+from opwright.ir.sizes import Span
+from opwright.maths.scalar import Value, greater, select
+
+if TYPE_CHECKING:
+    from opwright.ir.batching import Batch
+
+_MOST_PIECES = 16  # that a view looks through, so that many views of a long stack take linear time
+_GATHER_COST = 4
+
+
+class View(Node):
+    """Elements of `source`, with a pick for each of its axes. Each indirect pick takes the next of `indices`."""
+
+    __slots__ = ("picks",)
+    kind = "view"
+
+    def __init__(self, shape: Shape, args: tuple[Node, ...], picks: tuple[Pick, ...]) -> None:
+        Node.__init__(self, shape, args[0].dtype, args)
+        self.picks = picks
+
+    @property
+    def source(self) -> Node:
+        return self.args[0]
+
+    @property
+    def indices(self) -> tuple[Node, ...]:
+        return self.args[1:]
+
+    @property
+    def label(self) -> Hashable:
+        return self.picks
+
+    def with_args(self, args: tuple[Node, ...]) -> Node:
+        return View(self.shape, args, self.picks)
+
+    def faults(self) -> Iterator[str]:
+        return pick_faults(self.picks, self.source.shape, self.shape, self.indices)
+
+    def simplified(self) -> Node:
+        source, shape = self.source, self.shape
+        if not source.size:
+            return shapes.zeros_like(self)  # no index can be in range
+        if self.indices:
+            return self
+        picks: Sequence[Pick] = self.picks
+        while True:
+            if isinstance(source, View) and not source.indices:
+                picks, source = [_composed(pick, picks) for pick in source.picks], source.source
+            joined, (source, picks) = source, _from_one_piece(source, picks, shape)
+            if source is joined:
+                break
+        if isinstance(source, kinds.Constant):
+            return shapes.constant(source.value, self.dtype, shape)
+        picks = [Pick(p.offset) if p.axis is None or shape[p.axis] == 1 else p for p in picks]
+        unmoved = [Pick() if extent == 1 else Pick(0, axis) for axis, extent in enumerate(shape)]
+        return source if source.shape == shape and picks == unmoved else shapes.view(source, picks, shape)
+
+    def tangent(self, tangents: Tangents) -> Node | None:
+        return None if tangents[0] is None else self.with_args((tangents[0], *self.indices))
+
+    def transpose(self, ct: Cotangent, totals: Totals) -> None:
+        """Another view, a comparison with the indices, or failing those a scatter."""
+        source, indices, picks = self.source, self.indices, self.picks
+        if not indices:
+            used = {pick.axis for pick in picks}
+            repeated = [axis for axis, n in enumerate(self.shape) if axis not in used and n != 1]
+            ct = moved(ct, lambda x: gathered(x, repeated))
+        if (inverse := _inverse(picks, source.shape, ct.value.shape)) is not None:
+            totals.add(source, moved(ct, lambda x: shapes.view(x, inverse, source.shape)))
+            return
+        # Many comparisons would cost more than scatters do, unless those need an array that is too large.
+        is_worthwhile = (indices and source not in totals.compared) or totals.is_enlarged(source)
+        if is_worthwhile and ct.value.shape == self.shape and (share := _by_comparison(self, ct)):
+            totals.compared.add(source)
+            totals.add(source, share)
+            return
+        # Adding into the total so far keeps a loop over the rows of one array linear in its length.
+        earlier = totals.get(source)
+        base = earlier or Cotangent(shapes.zeros_like(source), shapes.constant(False, BOOL))
+        if indices or not ct.value.size:
+            value = shapes.scatter(base.value, ct.value, picks, "sum", indices)
+        else:
+            value = totals.with_piece(source, ct.value, picks)
+        mask = None
+        if ct.mask is not None and base.mask is not None:
+            masks = shapes.broadcast_to(base.mask, source.shape), shapes.broadcast_to(ct.mask, ct.value.shape)
+            mask = shapes.scatter(*masks, picks, "max", indices)
+        totals[source] = Cotangent(value, mask)
+
+    def batched(self, batch: Batch) -> Node:
+        source, picks = self.source, batched_picks(self.picks)
+        picks = [Pick(0, 0), *picks] if batch.varies(source) else picks
+        indices = [batch.aligned(index, self.ndim) for index in self.indices]
+        return shapes.view(batch.aligned(source, source.ndim), picks, (batch.size, *self.shape), indices)
+
+    def cost(self) -> int:
+        return sum([1 if index.size < self.size else _GATHER_COST for index in self.indices])  # a whole row is a load
+
+    def spans(self, known: Mapping[Node, Iterable[Span]]) -> Iterable[Span]:
+        for span in known[self.source]:
+            picks = [self.picks[axis] for axis in span]
+            yield frozenset([pick.axis - self.ndim for pick in picks if pick.axis is not None])
+        for index in self.indices:
+            yield from known[index]
+
+    def lowered(self, at: Evaluator, point: Point) -> Sequence[Value]:
+        if not self.indices:
+            return [at.value(self.source, at.picked(self.picks, point, ()))]
+        at.cost += self.cost()
+        given = [at.value(index, point) for index in self.indices]
+        value = at.value(self.source, at.picked(self.picks, point, [greater(index, 0) for index in given]))
+        return [select(functools.reduce(Value.__and__, [index >= 0 for index in given]), value, 0)]
+
+
+def pick_faults(picks: Sequence[Pick], source: Shape, shape: Shape, indices: Sequence[Node]) -> Iterator[str]:
+    """What is wrong with reading an array of `shape` from one of the shape `source`."""
+    if len(picks) != len(source) or sum(pick.indirect for pick in picks) != len(indices):
+        yield "it needs a pick for each axis, and an index array for each indirect pick"
+    elif any(index.dtype is not INT64 or not shapes.broadcasts(index.shape, shape) for index in indices):
+        yield "an index array must be of int64, and broadcast to the elements that it picks"
+    elif any(pick.axis is not None and not 0 <= pick.axis < len(shape) for pick in picks):
+        yield "a pick follows an axis that does not exist"
+    elif math.prod(shape):
+        spans = [(*pick.span(shape), extent) for pick, extent in zip(picks, source, strict=True) if not pick.indirect]
+        if any(low < 0 or high >= extent for low, high, extent in spans):
+            yield "a pick is out of range"
+
+
+def batched_picks(picks: Sequence[Pick]) -> list[Pick]:
+    """The same picks, after a new first axis."""
+    return [pick if pick.axis is None else pick._replace(axis=pick.axis + 1) for pick in picks]
+
+
+def _composed(inner: Pick, outer: Sequence[Pick]) -> Pick:
+    if inner.axis is None:
+        return inner
+    pick = outer[inner.axis]
+    return Pick(inner.offset + inner.step * pick.offset, pick.axis, inner.step * pick.step)
+
+
+def _from_one_piece(source: Node, picks: Sequence[Pick], shape: Shape) -> tuple[Node, Sequence[Pick]]:
+    """A view of arrays that were joined reads the one that it lies in, if there is one."""
+    joined = source
+    for _ in range(_MOST_PIECES):
+        if not isinstance(joined, kinds.Scatter) or joined.combine != "place":
+            break
+        base, piece = joined.args
+        corner = [place.offset for place in joined.picks]
+        if piece.ndim != base.ndim or joined.picks != tuple(map(Pick, corner, range(piece.ndim))):
+            break
+        spans = [pick.span(shape) for pick in picks]
+        sides = [
+            (low - start, high - start, n) for (low, high), start, n in zip(spans, corner, piece.shape, strict=True)
+        ]
+        if all(low >= 0 and high < n for low, high, n in sides):
+            return piece, [pick._replace(offset=pick.offset - start) for pick, start in zip(picks, corner, strict=True)]
+        if all(high >= 0 and low < n for low, high, n in sides):
+            break
+        joined = base
+    return source, picks
+
+
+def _inverse(picks: Sequence[Pick], source: Shape, shape: Shape) -> list[Pick] | None:
+    """The picks that undo a view, if it reads every element once."""
+    inverse = [Pick()] * len(shape)
+    for axis, (pick, extent) in enumerate(zip(picks, source, strict=True)):
+        if pick.indirect or extent != (1 if pick.axis is None else shape[pick.axis]):
+            return None
+        if pick.axis is not None and extent > 1:
+            if inverse[pick.axis].axis is not None:
+                return None
+            inverse[pick.axis] = pick._replace(axis=axis)  # the step is 1 or -1
+    return inverse
+
+
+def _by_comparison(node: View, ct: Cotangent) -> Cotangent | None:
+    """The transpose of a view of one element from each row, as elementwise work that fuses with what follows."""
+    source, indices, picks = node.source, node.indices, node.picks
+    rows: dict[int | None, int] = {}  # for an axis of the view, the first axis of the source that it runs along
+    for axis, pick in enumerate(picks):
+        if pick.axis is not None and node.shape[pick.axis] != 1:
+            if pick != Pick(0, pick.axis) or node.shape[pick.axis] != source.shape[axis]:
+                return None
+            rows.setdefault(pick.axis, axis)
+    shape = tuple(n if axis in rows.values() else 1 for axis, n in enumerate(source.shape))
+    if not rows or node.size != math.prod(shape) or max(source.shape) > INT32.largest:
+        return None
+
+    def by_row(x: Node) -> Node:
+        whole = shapes.broadcast_to(x, node.shape)
+        return shapes.view(whole, [Pick(0, rows.get(axis)) for axis in range(node.ndim)], shape)
+
+    hit, given = None, iter(indices)
+    for axis, pick in enumerate(picks):
+        if pick.indirect:
+            wanted = by_row(cast(next(given), INT32))
+        elif shape[axis] == source.shape[axis]:
+            continue
+        elif pick.axis in rows:  # a diagonal
+            wanted = shapes.iota(source.shape, rows[pick.axis], INT32)
+        else:
+            wanted = shapes.constant(pick.offset, INT32)
+        found = OPS["equal"](shapes.iota(source.shape, axis, INT32), wanted)
+        hit = found if hit is None else hit & found
+    if hit is None:
+        return None
+    return Cotangent(OPS["where"](hit, by_row(ct.value), 0), None if ct.mask is None else hit & by_row(ct.mask))
