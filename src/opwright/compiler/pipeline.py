@@ -70,13 +70,13 @@ def passes() -> tuple[list[GraphPass], list[Callable[[Lowered], None]]]:
 def specialise(graph: Graph, target: Target) -> Graph:
     """A traced graph, made ready for one target. Its outputs change in place, since its form refers to them."""
     roots, present = nodes_of(graph.outputs, graph.checks), set[type[Node]]()
+    _observe("tracing", roots)
     with context.tracing(context.Trace(NUMPY, as_node, takes_kernels=False)):  # passes build nodes with ops
         for run, rewrites in passes()[0]:
             if rewrites is None or rewrites in present:
                 before, roots = roots, run(roots, target)
                 present = present if roots is before else set(map(type, walk(roots)))
-                for observer in observers:
-                    observer(run.__name__, roots)
+                _observe(run.__name__, roots)
     found = iter(roots)
     for output in graph.outputs:
         output.node = next(found)
@@ -99,9 +99,13 @@ def lower_graph(graph: Graph, inputs: Sequence[Buffer], out: Buffer | None, whol
 def _run(steps: Sequence[Callable[[Lowered], None]], work: Lowered) -> Lowered:
     for step in steps:
         step(work)
-        for observer in observers:
-            observer(step.__name__, work.nests or work.roots)
+        _observe(step.__name__, work.nests or work.roots)
     return work
+
+
+def _observe(name: str, ir: Sequence[Node] | Sequence[Nest]) -> None:
+    for observer in observers:
+        observer(name, ir)
 
 
 def _begun(graph: Graph, inputs: Sequence[Buffer], out: Buffer | None, whole: bool, packed: int) -> Lowered:

@@ -7,6 +7,7 @@ from typing import Any
 
 from opwright import interop
 from opwright.dispatch.call import BoundCall, is_bare
+from opwright.ir.printer import spell_graph
 from opwright.transforms.function import bound_positionally, call_on_nodes, unpacked
 from opwright.transforms.record import array_parameters, name_of, record_of
 
@@ -21,4 +22,5 @@ def explain(f: Callable[..., Any], *args: Any, code: bool = False, **attributes:
     plain = [o if is_bare(o) else host.adopt(name, o) for o in operands]
     call = BoundCall(name, host, None, False, plain)
     graph = call.record(lambda *nodes: call_on_nodes(f, nodes, layout, tuple(named.items())))
-    return f"{name}\n{call.plan(graph, graph.form, True).explain(code)}"
+    text = f"{name}\n{call.plan(graph, graph.form, True).explain(code)}"
+    return f"{text}\ngraph:\n{spell_graph(graph.computed)}" if code else text
