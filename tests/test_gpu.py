@@ -53,10 +53,10 @@ def test_pyopencl_arrays_keep_their_queue():
 def test_an_opencl_kernel_is_released_with_its_plan_but_still_runs_if_it_is_queued(monkeypatch):
     import pyopencl
 
-    from opwright.backends.gpu.opencl import OpenCLDevice
+    from opwright.backends.gpu.opencl import OpenCLDriver
 
-    made, build = [], OpenCLDevice._build
-    monkeypatch.setattr(OpenCLDevice, "_build", lambda *args: made.append(weakref.ref(built := build(*args))) or built)
+    made, build = [], OpenCLDriver._build
+    monkeypatch.setattr(OpenCLDriver, "_build", lambda *args: made.append(weakref.ref(built := build(*args))) or built)
     x = ow.to_device(X, "opencl")
     ow.empty_cache()
     ow.negative(x), ow.negative(x[:200])
@@ -75,7 +75,7 @@ def test_an_opencl_kernel_is_released_with_its_plan_but_still_runs_if_it_is_queu
 @needs_opencl
 def test_a_device_without_float64(monkeypatch):
     x = ow.to_device(X, "opencl")
-    monkeypatch.setattr(interop.host_of("test", [x]), "capabilities", Capabilities(dtypes.ALL[:-1]))
+    monkeypatch.setattr(interop.host_of("test", [x]).device, "capabilities", Capabilities(dtypes.ALL[:-1]))
     np.testing.assert_array_equal(ow.to_numpy(ow.subtract(x, 0.1)), X - np.float32(0.1))
     with pytest.warns(FallbackWarning, match="no kernel for float64"):
         total = ow.sum(x, dtype="float64")
@@ -109,7 +109,7 @@ def cuda_kernels(monkeypatch, f, *args):
     steps, plan = [], NUMPY.plan
 
     def spy(work):
-        steps.extend(launches.launches(dialect.CUDA, work.lowered.nests, work.numbers).steps)
+        steps.extend(launches.launches(dialect.CUDA, work.lowered.nests, work.numbers).kernels)
         return plan(work)
 
     monkeypatch.setattr(NUMPY, "plan", spy)

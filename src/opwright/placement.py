@@ -9,7 +9,7 @@ from typing import Any
 from opwright import interop
 from opwright.backends.vendor.tables import TABLES
 from opwright.interop import plugins
-from opwright.interop.foreign import ForeignHost
+from opwright.interop.host import Host
 from opwright.interop.numpy import NUMPY
 
 
@@ -35,7 +35,7 @@ def devices() -> list[str]:
 
 def host_for(op: str, device: Any, library: str = "numpy") -> Any:
     """The host of a device such as "cuda" or "opencl:1", for arrays that come from `library`."""
-    if device is NUMPY or isinstance(device, ForeignHost):
+    if isinstance(device, Host):
         return device
     kind, colon, number = str(device).partition(":")
     is_cpu = kind == "cpu" and number in ("", "0")
@@ -63,12 +63,10 @@ def to_device(x: Any, device: str) -> Any:
     source = interop.host_of("to_device", [x])
     target = host_for("to_device", device, source.destination.library)
     if target.destination.library == source.destination.library == "torch":
-        return x.to(target.place)
+        return x.to(target.library.place)
     return target.adopt("to_device", x if target is source else to_numpy(x))
 
 
 def synchronize(device: str = "cpu") -> None:
     """Wait until the device has finished what it was given."""
-    host = host_for("synchronize", device)
-    if isinstance(host, ForeignHost):
-        host.synchronize()
+    host_for("synchronize", device).library.synchronize()

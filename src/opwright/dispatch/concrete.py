@@ -19,7 +19,6 @@ from opwright.ir.refusals import refuse
 
 SMALL_BYTES = 1 << 18  # copying this much takes about a hundredth of the time of a trace
 _CHANGED = "Changing a tensor in place after it has been used", "change a copy, made with .clone()"
-_VERSIONS = {"torch": "_version", "paddle": "inplace_version"}  # the counters of writes that their autograd keeps
 
 
 class Effects(Protocol):
@@ -60,14 +59,9 @@ def _is_equal(a: Any, b: Any) -> bool:
     return bool((a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes()))
 
 
-def _is_compiling(host: Host) -> bool:
-    """While PyTorch compiles, its tensors cannot be read or copied."""
-    return getattr(host, "viewer", True) is None
-
-
 def are_equal(host: Host, a: Any, b: Any) -> bool:
     """False too if that cannot be told."""
-    return not _is_compiling(host) and _is_equal(host.to_numpy(a), host.to_numpy(b))
+    return host.library.has_values and _is_equal(host.to_numpy(a), host.to_numpy(b))
 
 
 class Concrete:
@@ -85,7 +79,7 @@ class Concrete:
             return self._capture_numpy(thing)
         if self._host is NUMPY:  # the result would be of the wrong kind, and without its gradient
             refuse(f"A {type(thing).__name__} in a call on NumPy's arrays or on numbers", "pass one as an argument")
-        use, version = self._uses.get(id(thing)), self._version(thing)
+        use, version = self._uses.get(id(thing)), self._host.library.version(thing)
         if use and use.copy is None and use.version != version:
             refuse(*_CHANGED)
         if use and (use.copy is None or (version is not None and version == use.version and self._holds(use))):
@@ -117,34 +111,25 @@ class Concrete:
         self._uses[key] = _Use(original, copy, version, node)
         return node
 
-    def _version(self, array: Any) -> int | None:
-        try:
-            return getattr(array, _VERSIONS.get(self._host.destination.library, ""), None)
-        except RuntimeError:  # PyTorch counts no writes to a tensor that was made in inference mode
-            return None
-
     def _holds(self, use: _Use) -> bool:
-        """A write by way of `.data` or `.numpy()` is not counted."""
-        return not hasattr(self._host, "viewer") or are_equal(self._host, use.original, use.copy)
+        """A write by way of `.data` or `.numpy()` is not counted, so compare the values where that is cheap."""
+        return self._host.device.backend != "cpu" or are_equal(self._host, use.original, use.copy)
 
     def _foreign_copy(self, thing: Any, version: int | None) -> Any:
-        host: Any = self._host
-        if host.destination.library == "jax" or _is_compiling(host):  # JAX's arrays never change
+        host, library = self._host, self._host.library
+        if not (library.is_mutable and library.has_values):
             return None
         array = host.adopt(self._op, thing)
         if host.requires_gradient(array) or host.needs_gradient(array):  # autograd must see the original
             return None
         if version is not None:
-            return array.clone() if host.describe(self._op, array).nbytes <= SMALL_BYTES else None
-        if not self._may_write(array):
-            return None
-        copy = getattr(array, "clone", None) or getattr(array, "copy", None)
-        return copy() if copy else host.from_numpy(host.to_numpy(array).copy("C"))
+            return library.copy(array) if host.describe(self._op, array).nbytes <= SMALL_BYTES else None
+        return library.copy(array) if self._may_write(array) else None
 
     @contextlib.contextmanager
     def running(self, effects: Effects, operands: Sequence[Any]) -> Iterator[None]:
         """Refuses what a user's function changes that was not copied."""
-        versions = [(operand, self._version(operand)) for operand in operands]
+        versions = [(operand, self._host.library.version(operand)) for operand in operands]
         copies = [(x, _copied(x)) for x in operands if type(x) is np.ndarray and effects.may_write_by_name(x)]
         self.effects = effects
         try:
@@ -152,9 +137,11 @@ class Concrete:
         finally:
             self.effects = None
         for use in self._uses.values():
-            if use.copy is None and use.version is not None and use.version != self._version(use.original):
+            if use.copy is None and use.version is not None and use.version != self._host.library.version(use.original):
                 raise effects.refusal(*_CHANGED)
-        is_counted = any(version is not None and version != self._version(operand) for operand, version in versions)
+        is_counted = any(
+            version is not None and version != self._host.library.version(operand) for operand, version in versions
+        )
         if is_counted or not all(_is_equal(*pair) for pair in copies):
             raise effects.refusal("Changing an argument by way of another name", "pass a copy of it")
 

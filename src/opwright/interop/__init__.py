@@ -42,16 +42,15 @@ def module_of(kind: type) -> Any:
 def host_of(op: str, things: Iterable[Any]) -> Host:
     """Numbers, lists and NumPy's scalars go with any host."""
     found: set[Host] = {module.host_of(thing) for thing in things if (module := module_of(type(thing)))} - {None}
-    if any(getattr(host, "takes_numpy", False) for host in found):  # as its own functions do
+    if any(host.library.takes_numpy for host in found):
         found.discard(NUMPY)
     if len(found) > 1:
-        raise mixed(op, found)
+        raise mixed(op, [host.name for host in found])
     return found.pop() if found else NUMPY
 
 
-def mixed(op: str, found: Iterable[Host]) -> Exception:
-    names = " and ".join(sorted(host.name for host in found))
-    return ValueError(f"{op}: the arrays are on {names}; move them to one device of one library")
+def mixed(op: str, names: Iterable[str]) -> Exception:
+    return ValueError(f"{op}: the arrays are on {' and '.join(sorted(names))}; move them to one device of one library")
 
 
 @_by_type

@@ -18,23 +18,22 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 
 from opwright.backends import cache
+from opwright.backends.device import Device, result_of, steps_for
+from opwright.backends.steps import StepPlan
 from opwright.compiler.nest import Buffer
 from opwright.compiler.packing import row_major
 from opwright.dtypes import FLOAT64
 from opwright.interop import dynamo, torch_operators
 from opwright.interop import torch as eager
-from opwright.interop.foreign import result_of
-from opwright.interop.host import CompilationUnit, Plan
+from opwright.interop.foreign import ForeignHost
+from opwright.interop.host import CompilationUnit, Host, Plan, Planner
 from opwright.interop.spelling import spelled
-from opwright.interop.viewed import ViewedHost
 from opwright.ir import context, trees
 from opwright.ir.external import Call
 from opwright.ir.graph import Apply, nodes_of
 from opwright.ir.node import Node, walk
 from opwright.ir.refusals import refuse
 from opwright.ir.simplify import fingerprint
-
-Planner = Callable[[CompilationUnit], Plan]
 
 _FORM_DIGITS = 14  # of a digest, which fit a tensor's size
 # Of results, with ... for each tensor. torch.compile would guard the length of a dictionary, which grows.
@@ -58,10 +57,13 @@ def _contents(tensor: Any) -> str:
     return hashlib.sha256(elements.view(torch.uint8).numpy()).hexdigest()
 
 
-class _Step:
-    """A plan with its constants. `fixed` holds the numbers and the real tensors among its inputs, by position."""
+class _Operation:
+    """What one call of the operator does: a plan with its constants.
 
-    def __init__(self, source: _CompiledPlan, fixed: dict[int, Any]) -> None:
+    `fixed` holds the numbers and the real tensors among its inputs, by position.
+    """
+
+    def __init__(self, source: _Template, fixed: dict[int, Any]) -> None:
         self.unit, self.host, self.results, self.planner = source.whole, source.real, source.results, source.planner
         with _disable_current_modes():
             self.fixed = {i: self._copy(x, self.unit.inputs[i]) if torch.is_tensor(x) else x for i, x in fixed.items()}
@@ -74,7 +76,7 @@ class _Step:
         return self.planner(replace(self.unit, host=self.host))
 
     def _copy(self, tensor: Any, buffer: Buffer) -> Any:
-        copy = eager.empty(buffer, self.host.place)
+        copy = eager.empty(buffer, self.host.library.place)
         once = tuple(slice(None if stride else 1) for stride in buffer.strides or ())
         copy[once] = tensor[once].detach()
         return copy
@@ -100,7 +102,7 @@ class _Step:
         return [*map(self._as_planned, self.plan((), None, False, *operands), self.results)]
 
     def empty_results(self) -> list[Any]:
-        return [eager.empty(buffer, self.host.place) for buffer in self.results]
+        return [eager.empty(buffer, self.host.library.place) for buffer in self.results]
 
 
 def _require_repeatable(op: str, is_repeatable: bool) -> None:
@@ -108,14 +110,9 @@ def _require_repeatable(op: str, is_repeatable: bool) -> None:
         refuse(f"Drawing random numbers in {op} inside torch.compile", "draw them outside and pass them as arguments")
 
 
-class CompiledTorch(eager.TorchHost):
-    # A plan of this host must never be found for a call outside the compiler.
-    exchange = function_exchange = None  # type: ignore[assignment]
-    viewer = None  # with this attribute, a graph with external nodes goes to `plan_on_views`
-
-    def __init__(self, device: Any) -> None:
-        self._real = eager.host_at(device)
-        super().__init__(device, self._real.destination.backend)
+class _FakeTensors(eager.TorchTensors):
+    has_values = False
+    exchange = function_exchange = None  # a plan for these must never be found for a call outside the compiler
 
     def owns(self, thing: Any) -> bool:
         return isinstance(thing, torch.Tensor) and thing.device == self.place
@@ -135,37 +132,39 @@ class CompiledTorch(eager.TorchHost):
 
     def from_numpy(self, array: Any) -> Any:
         with _disable_current_modes():
-            return self._real.from_numpy(array)
+            return super().from_numpy(array)
+
+
+class _Compiler(Device[CompilationUnit]):
+    """A call adds to PyTorch's graph. The host `real` runs the plan when the compiled function is called."""
+
+    def __init__(self, real: Host) -> None:
+        self._real, self.backend = real, real.device.backend
 
     def plan(self, unit: CompilationUnit) -> Plan:
         _require_repeatable(unit.op, unit.graph.is_repeatable)
-        return _CompiledPlan(unit, self._real, self._real.plan)
+        return _Template(unit, self._real, self._real.plan).plan()
 
-    def plan_on_views(self, unit: CompilationUnit, planner: Planner) -> Plan:
-        """Matrix products become the compiler's own. A registered kernel needs real arrays, so it stays in a step."""
+    def plan_stages(self, unit: CompilationUnit, planner: Planner) -> Plan:
+        """Matrix products become the compiler's own. A registered kernel needs real arrays, so it stays inside."""
         _require_repeatable(unit.op, unit.graph.is_repeatable)
-        if not any(isinstance(node.attr, Call) for node in _nodes(unit)):
-            return _WithoutAutocast(planner(unit))
-        if isinstance(self._real, ViewedHost):
-            planner = functools.partial(self._real.plan_on_views, planner=planner)
-        return _CompiledPlan(unit, self._real, planner, has_stages=True)
+        if any(isinstance(node.attr, Call) for node in _nodes(unit)):
+            planner = functools.partial(self._real.device.plan_stages, planner=planner)
+            return _Template(unit, self._real, planner, has_stages=True).plan()
+        steps, outputs = steps_for(unit), unit.graph.outputs
+        staged = planner(replace(unit, form=Apply(None, outputs), captured=()))
+        result = result_of(unit, steps, steps.run_plan(staged, steps.inputs, len(outputs)))
+        # Ops take the types that they are given, in their matrix products too.
+        return StepPlan(steps, result, context=torch._C._DisableAutocast)
 
 
-class _WithoutAutocast:
-    """Ops take the types that they are given, in their matrix products too."""
+class _Template:
+    """An operation without its constants.
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self.explain = plan, plan.explain
+    `planner` plans the work on real tensors. With `has_stages`, its results are packed by rows.
+    """
 
-    def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
-        with torch._C._DisableAutocast():
-            return self._plan(static, out, accumulate, *operands)
-
-
-class _CompiledPlan:
-    """`planner` plans the work on real tensors. With `has_stages`, its results are packed by rows."""
-
-    def __init__(self, unit: CompilationUnit, real: Any, planner: Planner, has_stages: bool = False) -> None:
+    def __init__(self, unit: CompilationUnit, real: Host, planner: Planner, has_stages: bool = False) -> None:
         self._unit, self.real, self.planner = unit, real, planner
         # What the graph does not read is left out, or torch.compile would save it for the backward pass.
         self._unread = set(range(len(unit.inputs))) - {node.attr for node in _nodes(unit) if node.op == "input"}
@@ -177,18 +176,22 @@ class _CompiledPlan:
         packed = (row_major(Buffer(output.node.shape, output.node.dtype)) for output in outputs)
         self.results = list(packed if has_stages else self.whole.lowered.arrays.values())
 
-    def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
-        given = [None if i in self._unread else x for i, x in enumerate((*operands, *self._unit.captured))]
-        step = _Step(self, {i: x for i, x in enumerate(given) if not is_fake(x)})
-        torch_operators.steps.setdefault(step.digest, step)
-        results = torch_operators.step([*filter(is_fake, given)], self._unit.op, step.digest)
-        return result_of(self._unit, results, operands)
+    def _record(self, *inputs: Any) -> Any:
+        given = [None if i in self._unread else x for i, x in enumerate(inputs)]
+        operation = _Operation(self, {i: x for i, x in enumerate(given) if not is_fake(x)})
+        torch_operators.steps.setdefault(operation.digest, operation)
+        return torch_operators.step([*filter(is_fake, given)], self._unit.op, operation.digest)
 
-    def explain(self, code: bool) -> str:
-        return "backend: one library op in torch.compile's graph"
+    def plan(self) -> Plan:
+        unit, steps = self._unit, steps_for(self._unit)
+        steps.call(self._record, *steps.inputs)
+        result = result_of(unit, steps, steps.unpack(len(unit.graph.outputs)))
+        return StepPlan(steps, result, ["backend: one library op in torch.compile's graph"])
 
 
-host_at = functools.cache(CompiledTorch)
+@functools.cache
+def host_at(place: torch.device) -> ForeignHost:
+    return ForeignHost(_FakeTensors(place), _Compiler(eager.host_at(place)))
 
 
 def _concrete(leaf: Any) -> Any:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import cupy
 
+from opwright.backends.device import Place
 from opwright.backends.gpu import cuda
+from opwright.backends.gpu.device import Gpu
 from opwright.compiler.nest import Buffer
-from opwright.interop.gpu import GpuHost
+from opwright.interop.foreign import ForeignHost, ForeignLibrary
 from opwright.interop.numpy import NUMPY
-from opwright.ir import promotion
-from opwright.ir.external import Destination
 
 
 def _movable(array: Any) -> Any:
@@ -21,42 +21,45 @@ def _movable(array: Any) -> Any:
     return array.view("u2") if array.dtype.kind == "V" else array
 
 
-class CuPyHost(GpuHost):
-    promotion = promotion.NUMPY
-    destination = Destination("cuda", has_matmul=True)
-
+class CuPyArrays(ForeignLibrary):
     def __init__(self, index: int) -> None:
-        self.device, self.name, self._index = cuda.device(index), f"cuda:{index} (CuPy)", index
+        self.name, self.place = f"cuda:{index} (CuPy)", index
 
     def describe(self, op: str, array: Any) -> Buffer:
-        return self.aligned(op, NUMPY.describe(op, array), array.data.ptr)
+        return NUMPY.describe(op, array)
 
-    def address(self, array: Any) -> tuple[object, int]:
+    def address(self, array: Any) -> Place:
         return None, array.data.ptr
 
     def empty(self, buffer: Buffer, queue: Any) -> Any:
-        with cupy.cuda.Device(self._index):
+        with cupy.cuda.Device(self.place):
             memory = cupy.cuda.alloc(buffer.nbytes)
             return cupy.ndarray(buffer.shape, buffer.dtype.numpy, memory, buffer.strides if buffer.nbytes else None)
 
-    def queue(self, arrays: Sequence[Any]) -> Any:
-        return cupy.cuda.get_current_stream(self._index).ptr
+    def queue(self, *arrays: Any) -> Any:
+        return cupy.cuda.get_current_stream(self.place).ptr
 
     def to_numpy(self, array: Any) -> Any:
         return _movable(array).get().view(array.dtype)
 
     def from_numpy(self, array: Any) -> Any:
-        with cupy.cuda.Device(self._index):
+        with cupy.cuda.Device(self.place):
             return cupy.asarray(_movable(array)).view(array.dtype)
 
+    def copy(self, array: Any) -> Any:
+        return array.copy()
+
     def synchronize(self) -> None:
-        cuda.device(self._index).synchronize()
+        cuda.driver_at(self.place).synchronize()
 
 
-host_at = functools.cache(CuPyHost)
+@functools.cache
+def host_at(index: int) -> ForeignHost:
+    arrays = CuPyArrays(index)
+    return ForeignHost(arrays, Gpu(cuda.driver_at(index), arrays))
 
 
-def host_of(thing: Any) -> CuPyHost | None:
+def host_of(thing: Any) -> ForeignHost | None:
     return host_at(thing.device.id) if isinstance(thing, cupy.ndarray) else None
 
 

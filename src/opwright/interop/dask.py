@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 import dask.array as da
 
 from opwright import dtypes
+from opwright.backends.device import Device, result_of, steps_for
+from opwright.backends.steps import StepPlan
 from opwright.blocks.lazy import Lazy
 from opwright.compiler.nest import Buffer
 from opwright.compiler.packing import row_major
-from opwright.interop.foreign import ForeignHost, result_of
+from opwright.interop.foreign import ForeignHost, ForeignLibrary
 from opwright.interop.host import CompilationUnit, Plan
 from opwright.interop.numpy import NUMPY
-from opwright.ir import promotion
-from opwright.ir.external import Destination
 
 
-class DaskHost(ForeignHost):
-    name, promotion, takes_numpy = "Dask", promotion.NUMPY, True
-    destination = Destination("dask", has_matmul=False)
+class DaskArrays(ForeignLibrary):
+    name, takes_numpy, has_matmul = "Dask", True, False
 
     def adopt(self, op: str, thing: Any) -> Any:
         if self.owns(thing):
@@ -35,34 +35,39 @@ class DaskHost(ForeignHost):
     def describe(self, op: str, array: Any) -> Buffer:
         return row_major(Buffer(tuple(map(int, array.shape)), dtypes.parse(op, array.dtype), None, "input"))
 
-    def plan(self, unit: CompilationUnit) -> Plan:
-        return _LazyPlan(unit)
-
     def to_numpy(self, array: Any) -> Any:
         return array.compute()
 
     def from_numpy(self, array: Any) -> Any:
         return da.from_array(array)
 
-
-class _LazyPlan:
-    def __init__(self, unit: CompilationUnit) -> None:
-        self._unit = unit
-
-    def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
-        unit = self._unit
-        lazy = Lazy(unit.op, (*operands, *unit.captured))
-        arrays = [lazy.result(output.node, output.node.dtype) for output in unit.graph.outputs]
-        for check in unit.graph.checks:
-            arrays = [lazy.checked(array, check) for array in arrays]
-        return result_of(unit, arrays, operands)
-
-    def explain(self, code: bool) -> str:
-        return "backend: Dask; each block runs on the CPU, fused up to the next reduction or scatter"
+    def copy(self, array: Any) -> Any:
+        return array.copy()
 
 
-DASK = DaskHost()
+def _lazy_results(unit: CompilationUnit, *inputs: Any) -> list[Any]:
+    lazy = Lazy(unit.op, inputs)
+    arrays = [lazy.result(output.node, output.node.dtype) for output in unit.graph.outputs]
+    for check in unit.graph.checks:
+        arrays = [lazy.checked(array, check) for array in arrays]
+    return arrays
 
 
-def host_of(thing: Any) -> DaskHost | None:
+class _Scheduler(Device[CompilationUnit]):
+    """A call only adds tasks to Dask's graph."""
+
+    backend = "dask"
+
+    def plan(self, unit: CompilationUnit) -> Plan:
+        steps = steps_for(unit)
+        steps.call(functools.partial(_lazy_results, unit), *steps.inputs)
+        result = result_of(unit, steps, steps.unpack(len(unit.graph.outputs)))
+        heading = "backend: Dask; each block runs on the CPU, fused up to the next reduction or scatter"
+        return StepPlan(steps, result, [heading])
+
+
+DASK = ForeignHost(DaskArrays(), _Scheduler())
+
+
+def host_of(thing: Any) -> ForeignHost | None:
     return DASK if isinstance(thing, da.Array) else None

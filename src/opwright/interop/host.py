@@ -1,67 +1,54 @@
-"""What the rest of the package needs from an array library on a device, and what it hands over."""
+"""Where a call runs: an array library together with a device. Also what is handed to them to be planned."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from opwright.backends.capabilities import Capabilities
+from opwright.backends.device import Device
+from opwright.backends.steps import Plan, directly
 from opwright.compiler.nest import Buffer
 from opwright.compiler.pipeline import Lowered, lower_graph
 from opwright.compiler.split import split_complex
 from opwright.compiler.unread import without_unread
+from opwright.interop.library import ArrayLibrary
 from opwright.ir.external import Destination
 from opwright.ir.graph import Apply, Graph, Output
 from opwright.ir.node import walk
-from opwright.ir.promotion import Promotion
+
+__all__ = ["CompilationUnit", "Host", "Plan", "Planner", "directly"]
+
+Planner: TypeAlias = Callable[["CompilationUnit"], Plan]
 
 
-class Plan(Protocol):
-    """`static` is opaque to a plan, which passes it unchanged to each plan that it runs."""
+class Host:
+    """The library's methods are also the host's own, so that a call pays nothing to reach them."""
 
-    def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any: ...
+    def __init__(self, library: ArrayLibrary, device: Device[Any]) -> None:
+        self.library, self.device, self.capabilities = library, device, device.capabilities
+        self.destination = Destination(device.backend, library.has_matmul, library.dialect)
+        self.name, self.promotion, self.settings = library.name, library.promotion, library.settings
+        self.exchange, self.function_exchange = library.exchange, library.function_exchange
+        self.adopt, self.adopt_out, self.to_numpy = library.adopt, library.adopt_out, library.to_numpy
+        self.describe = self._describe_aligned if device.needs_alignment else library.describe
+        self.needs_gradient, self.requires_gradient = library.needs_gradient, library.requires_gradient
+        self.address, self.with_autograd = library.address, library.with_autograd
 
-    def explain(self, code: bool) -> str: ...
+    def _describe_aligned(self, op: str, array: Any) -> Buffer:
+        buffer = self.library.describe(op, array)
+        first = self.address(array)[1] if self.library.has_address(array) else 0
+        steps = [stride for stride, extent in zip(buffer.strides or (), buffer.shape, strict=True) if extent > 1]
+        if buffer.swapped or any(distance % buffer.dtype.itemsize for distance in (first, *steps)):
+            raise ValueError(f"{op}: a GPU cannot read unaligned or byte-swapped {buffer.dtype}; copy the array first")
+        return buffer
 
-
-def directly(plan: Plan) -> Callable[..., Any]:
-    """Some plans have the same call with less Python in it."""
-    return getattr(plan, "direct", plan)
-
-
-class Host(Protocol):
-    name: str
-    promotion: Promotion
-    destination: Destination
-    capabilities: Capabilities
-
-    def adopt(self, op: str, thing: Any) -> Any:
-        """`thing` as a plain array of this host; the very same object if it is one."""
-
-    def adopt_out(self, op: str, out: Any) -> Any:
-        """As `adopt`, for an array that will be written."""
-
-    def describe(self, op: str, array: Any) -> Buffer: ...
-
-    def address(self, array: Any) -> tuple[object, int]:
-        """The memory that an array is in, and where in it the first element is."""
-
-    def plan(self, unit: CompilationUnit) -> Plan: ...
-
-    def to_numpy(self, array: Any) -> Any: ...
-
-    def needs_gradient(self, thing: Any) -> bool:
-        """Whether the library's autograd must see a call with this operand."""
-
-    def requires_gradient(self, thing: Any) -> bool:
-        """Whether an operand is marked as wanting a gradient, whether or not gradients are on."""
-
-    def settings(self) -> Hashable:
-        """The library's global settings that change what a user's function does."""
+    def plan(self, unit: CompilationUnit) -> Plan:
+        """For a graph without external nodes."""
+        return self.device.plan(unit)
 
 
 @dataclass(eq=False)

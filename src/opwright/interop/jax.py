@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -11,26 +11,23 @@ import jax
 import numpy as np
 from jax._src.interpreters.pxla import batched_device_put  # `jax.device_put` takes five times as long
 
+from opwright.backends.device import Device, Place, given_arrays, result_of, steps_for
+from opwright.backends.steps import StepPlan
 from opwright.compiler.nest import Buffer
 from opwright.dtypes import DType
-from opwright.interop.foreign import result_of
-from opwright.interop.host import CompilationUnit, Plan
+from opwright.interop.cpu import on_numpy, run_on_views
+from opwright.interop.foreign import ForeignHost, ForeignLibrary
+from opwright.interop.host import CompilationUnit, Plan, Planner
 from opwright.interop.jax_types import JaxHabit, is_marked_weak, origin
 from opwright.interop.numpy import NUMPY
-from opwright.interop.viewed import ViewedHost, views_for
-from opwright.ir.external import Destination
-from opwright.ir.graph import Apply, Output
+from opwright.ir.graph import Output
 
 
-class JaxHost(ViewedHost):
-    """There is one for each setting of `jax_enable_x64`, so that the two never share a plan."""
+class JaxArrays(ForeignLibrary):
+    name, dialect, takes_numpy, is_mutable = "cpu (JAX)", "jax", True, False
 
-    name, takes_numpy = "cpu (JAX)", True
-    destination = Destination("cpu", has_matmul=True, library="jax")
-    promotion: JaxHabit
-
-    def __init__(self, x64: bool) -> None:
-        self.promotion = JaxHabit(integers_widen_floats=False, x64=x64)
+    def __init__(self, promotion: JaxHabit) -> None:
+        self.promotion = promotion
 
     def adopt(self, op: str, thing: Any) -> Any:
         if isinstance(thing, jax.core.Tracer):
@@ -52,20 +49,11 @@ class JaxHost(ViewedHost):
     def describe(self, op: str, array: Any) -> Buffer:
         return NUMPY.describe(op, np.asarray(array))
 
-    def address(self, array: Any) -> tuple[object, int]:
+    def address(self, array: Any) -> Place:
         return NUMPY.address(np.asarray(array))
-
-    def plan(self, unit: CompilationUnit) -> Plan:
-        return self.plan_on_views(unit, NUMPY.plan)
-
-    def plan_on_views(self, unit: CompilationUnit, planner: Callable[[CompilationUnit], Plan]) -> Plan:
-        return _JaxPlan(unit, self, planner)
 
     def to_numpy(self, array: Any) -> Any:
         return np.asarray(array)
-
-    def viewer(self, dtype: DType) -> Callable[[Any], Any]:
-        return np.asarray
 
 
 @functools.cache
@@ -75,49 +63,67 @@ def _sharding_on(device: Any) -> Any:
     return jax.sharding.SingleDeviceSharding(device if is_cpu else jax.local_devices(backend="cpu")[0])
 
 
-def _committed_device(op: str, operands: Sequence[Any]) -> Any:
-    """As in JAX, committed arrays decide where the result is, and the others follow. None if there are only those."""
-    found = {device for operand in operands if getattr(operand, "committed", False) for device in operand.devices()}
+def _placement(op: str, *arrays: Any) -> tuple[Any, list[Any], bool]:
+    """The results' sharding, its devices, and whether they are committed to it. Committed arrays decide, as in JAX."""
+    found = {device for array in arrays if array.committed for device in array.devices()}
     if len(found) > 1:
         names = " and ".join(sorted(map(str, found)))
         raise ValueError(f"{op}: the arrays are on {names}; move them to one device with jax.device_put")
-    return found.pop() if found else None
+    sharding = _sharding_on(next(iter(found)) if found else jax.default_device.value)
+    return sharding, list(sharding.device_set), bool(found)
 
 
 _abstract = functools.lru_cache(maxsize=1024)(jax.core.ShapedArray)
 
 
-class _JaxPlan:
-    def __init__(self, unit: CompilationUnit, host: JaxHost, planner: Callable[[CompilationUnit], Plan]) -> None:
-        self._unit, (self._viewers, captured), checks = unit, views_for(unit, host), list(unit.graph.checks)
-        nodes = [output.node for output in unit.graph.outputs]
+def _put(dtype: Any, is_weak: bool, placement: tuple[Any, list[Any], bool], values: Any, like: Any = None) -> Any:
+    """A JAX array of NumPy's `values`. If there is a `like`, the result is weak just when that operand is."""
+    sharding, devices, is_committed = placement
+    is_weak = is_weak if like is None else isinstance(like, jax.Array) and like.weak_type
+    kind = _abstract(values.shape, dtype, is_weak)
+    return batched_device_put(kind, sharding, [np.asarray(values, dtype)], devices, is_committed)
+
+
+def _viewer(dtype: DType) -> Callable[[Any], Any]:
+    return np.asarray
+
+
+class _JaxCpu(Device[CompilationUnit]):
+    """Plans run on NumPy's views, and JAX then takes over their results."""
+
+    backend = "cpu"
+
+    def __init__(self, promotion: JaxHabit) -> None:
+        self._promotion = promotion
+
+    def plan(self, unit: CompilationUnit) -> Plan:
+        return self.plan_stages(unit, NUMPY.plan)
+
+    def plan_stages(self, unit: CompilationUnit, planner: Planner) -> Plan:
+        steps, nodes, checks = steps_for(unit), [y.node for y in unit.graph.outputs], list(unit.graph.checks)
         # Positions of true elements can only be results, so they are narrowed afterwards.
-        outputs = [Output(x if x.op == "compact" else host.promotion.narrowed(x, checks)) for x in nodes]
-        graph = replace(unit.graph, outputs=outputs, checks=checks)
-        viewed = replace(unit, host=NUMPY, graph=graph, form=Apply(None, outputs), captured=captured)
-        self._plan = planner(replace(viewed, packed=len(outputs)))  # JAX would copy any other layout
-        self.explain, self._types = self._plan.explain, [host.promotion.stored(x.dtype).numpy for x in nodes]
-        # Each result is weak or not, or else is as the operand at some position is.
-        self._weakness = [(is_marked_weak(x), x.attr if x.op == "input" else None) for x in map(origin, nodes)]
-
-    def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
-        unit = self._unit
-        given = (*operands, *unit.captured)
-        device = _committed_device(unit.op, given)
-        sharding = _sharding_on(device or jax.default_device.value)
-        views = [view(operand) if view else operand for view, operand in zip(self._viewers, operands, strict=True)]
-        arrays, devices, results = self._plan(static, None, False, *views), list(sharding.device_set), []
-        for array, dtype, (is_weak, position) in zip(arrays, self._types, self._weakness, strict=True):
-            is_weak = is_weak if position is None else getattr(given[position], "weak_type", False)
-            kind, values = _abstract(array.shape, dtype, is_weak), np.asarray(array, dtype)
-            results.append(batched_device_put(kind, sharding, [values], devices, device is not None))
-        return result_of(unit, results, operands)
+        outputs = [Output(x if x.op == "compact" else self._promotion.narrowed(x, checks)) for x in nodes]
+        viewed = on_numpy(unit, replace(unit.graph, outputs=outputs, checks=checks), _viewer)
+        viewed.packed = len(outputs)  # JAX would copy any other layout
+        placement = steps.call(functools.partial(_placement, unit.op), *given_arrays(unit, steps))
+        arrays = []
+        for node, values in zip(nodes, run_on_views(unit, steps, _viewer, planner(viewed)), strict=True):
+            source = origin(node)
+            put = functools.partial(_put, self._promotion.stored(node.dtype).numpy, is_marked_weak(source))
+            like = [steps.inputs[source.attr]] if source.op == "input" else []
+            arrays.append(steps.call(put, placement, values, *like))
+        return StepPlan(steps, result_of(unit, steps, arrays))
 
 
-_HOSTS = {x64: JaxHost(x64) for x64 in (False, True)}
+def _host(x64: bool) -> ForeignHost:
+    promotion = JaxHabit(integers_widen_floats=False, x64=x64)
+    return ForeignHost(JaxArrays(promotion), _JaxCpu(promotion))
 
 
-def host_of(thing: Any) -> JaxHost | None:
+_HOSTS = {x64: _host(x64) for x64 in (False, True)}  # the two settings of `jax_enable_x64` never share a plan
+
+
+def host_of(thing: Any) -> ForeignHost | None:
     return _HOSTS[bool(jax.enable_x64.value)] if isinstance(thing, jax.Array) else None
 
 

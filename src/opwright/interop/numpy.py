@@ -1,19 +1,17 @@
-"""NumPy arrays, and whatever NumPy reads as one."""
+"""NumPy arrays, and whatever NumPy reads as one, and the CPU that runs their plans."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from opwright import dtypes
-from opwright.backends.capabilities import Capabilities
+from opwright.backends.device import Device, Place
 from opwright.compiler.nest import Buffer
-from opwright.interop.host import CompilationUnit, Plan
-from opwright.ir import promotion
-from opwright.ir.external import Destination
+from opwright.interop.host import CompilationUnit, Host, Plan
+from opwright.interop.library import ArrayLibrary
 from opwright.ir.shapes import MAX_RANK
 from opwright.runtime.plan import CpuPlan
 
@@ -33,11 +31,8 @@ def _holds(thing: Any, kind: type, depth: int) -> bool:
     return isinstance(thing, kind)
 
 
-class NumPyHost:
+class NumPyArrays(ArrayLibrary):
     name = "cpu (NumPy)"
-    promotion = promotion.NUMPY
-    capabilities = Capabilities()
-    destination = Destination("cpu", has_matmul=True)
 
     def adopt(self, op: str, thing: Any) -> Any:
         if type(thing) is np.ndarray:
@@ -62,26 +57,24 @@ class NumPyHost:
             array.shape, dtypes.parse(op, array.dtype), array.strides, "input", swapped=not array.dtype.isnative
         )
 
-    def address(self, array: Any) -> tuple[object, int]:
+    def address(self, array: Any) -> Place:
         return None, array.ctypes.data
-
-    def plan(self, unit: CompilationUnit) -> Plan:
-        return CpuPlan(unit.lowered, unit.form, unit.raise_first, unit.captured, unit.flat_length)
 
     def to_numpy(self, array: Any) -> Any:
         return array
 
-    def needs_gradient(self, thing: Any) -> bool:
-        return False
-
-    def requires_gradient(self, thing: Any) -> bool:
-        return False
-
-    def settings(self) -> Hashable:
-        return None
+    def from_numpy(self, array: Any) -> Any:
+        return array
 
 
-NUMPY = NumPyHost()
+class Cpu(Device[CompilationUnit]):
+    backend = "cpu"
+
+    def plan(self, unit: CompilationUnit) -> Plan:
+        return CpuPlan(unit.lowered, unit.form, unit.raise_first, unit.captured, unit.flat_length)
+
+
+NUMPY = Host(NumPyArrays(), Cpu())
 
 
 def is_plain(kind: type) -> bool:
@@ -90,5 +83,5 @@ def is_plain(kind: type) -> bool:
     return issubclass(kind, np.generic | np.memmap) or overridden & vars(np.ndarray).keys() <= _HARMLESS
 
 
-def host_of(thing: Any) -> NumPyHost | None:
+def host_of(thing: Any) -> Host | None:
     return NUMPY if isinstance(thing, np.ndarray) and thing.ndim else None

@@ -11,14 +11,15 @@ import paddle
 from paddle.base.layer_helper_base import LayerHelperBase as _Helper
 
 from opwright import dtypes
-from opwright.backends.vendor.library import PaddleLibrary
+from opwright.backends.device import Place
+from opwright.backends.vendor.device import VendorDevice
+from opwright.backends.vendor.operators import PaddleOperators
 from opwright.compiler.nest import Buffer
-from opwright.interop.foreign import Backward, ForeignHost
+from opwright.interop.cpu import ExchangeCpu
+from opwright.interop.foreign import ForeignHost, ForeignLibrary
+from opwright.interop.library import Backward
 from opwright.interop.numpy import NUMPY
-from opwright.interop.vendor import VendorHost
-from opwright.interop.viewed import ViewedHost
 from opwright.ir import promotion
-from opwright.ir.external import Destination
 from opwright.runtime.exchange import Exchange
 
 _probed = functools.partial(
@@ -66,12 +67,11 @@ class _Recorded(paddle.autograd.PyLayer):  # type: ignore[misc]
         )
 
 
-class _Paddle(ForeignHost):
-    promotion, exchange, function_exchange = promotion.TORCH, _exchange, _function_exchange
+class PaddleTensors(ForeignLibrary):
+    dialect, promotion, exchange, function_exchange = "paddle", promotion.TORCH, _exchange, _function_exchange
 
-    def __init__(self, place: Any, backend: str) -> None:
-        self.place, self.name = place, f"{backend} (Paddle)"
-        self.destination = Destination(backend, has_matmul=True, library="paddle")
+    def __init__(self, place: Any, kind: str) -> None:
+        self.place, self.name, self._is_cpu = place, f"{kind} (Paddle)", kind == "cpu"
 
     def adopt(self, op: str, thing: Any) -> Any:
         if self.owns(thing) and not (thing.is_dense() and (thing._is_initialized() or not thing.size)):
@@ -84,10 +84,24 @@ class _Paddle(ForeignHost):
             tuple(array.shape), dtype, tuple([step * dtype.itemsize for step in array.get_strides()]), "input"
         )
 
-    def address(self, array: Any) -> tuple[object, int]:
+    def address(self, array: Any) -> Place:
         return None, array.data_ptr()
 
-    def wrote(self, arrays: Sequence[Any], queue: Any) -> None:
+    def to_numpy(self, array: Any) -> Any:
+        viewer = _exchange.viewer(self.describe("to_numpy", array).dtype)
+        return viewer(array if self._is_cpu else array.detach().cpu())
+
+    def from_numpy(self, array: Any) -> Any:
+        tensor = _exchange.wrapper(NUMPY.describe("to_device", array).dtype)(array)
+        return tensor if self._is_cpu else tensor.to(self.place)
+
+    def copy(self, array: Any) -> Any:
+        return array.clone()
+
+    def version(self, thing: Any) -> int | None:
+        return thing.inplace_version if isinstance(thing, paddle.Tensor) else None
+
+    def wrote(self, queue: Any, *arrays: Any) -> None:
         for array in arrays:
             array._bump_inplace_version()
 
@@ -110,35 +124,16 @@ class _Paddle(ForeignHost):
         return recorded
 
 
-class CpuPaddle(_Paddle, ViewedHost):
-    def to_numpy(self, array: Any) -> Any:
-        return self.viewer(self.describe("to_numpy", array).dtype)(array)
-
-
-class VendorPaddle(_Paddle, VendorHost):
-    """Any other place, such as an XPU, runs Paddle's own ops."""
+class VendorPaddle(ForeignHost):
+    """Any place but the CPU, such as an XPU, runs Paddle's own ops."""
 
     def __init__(self, place: Any, backend: str) -> None:
-        super().__init__(place, backend)
-        self.use(PaddleLibrary(paddle, place))
-
-    def detached(self, array: Any) -> Any:
-        return array.detach()
-
-    def assign(self, out: Any, values: Any) -> None:
-        if out.ndim:
-            out[...] = values
-        else:
-            paddle.assign(values, out)
-
-    def to_numpy(self, array: Any) -> Any:
-        return CPU.to_numpy(array.detach().cpu())
-
-    def from_numpy(self, array: Any) -> Any:
-        return _exchange.wrapper(NUMPY.describe("to_device", array).dtype)(array).to(self.place)
+        tensors = PaddleTensors(place, backend)
+        super().__init__(tensors, VendorDevice(tensors.name, backend, PaddleOperators(paddle, place)))
 
 
-CPU = CpuPaddle(paddle.CPUPlace(), "cpu")
+_on_cpu = PaddleTensors(paddle.CPUPlace(), "cpu")
+CPU = ForeignHost(_on_cpu, ExchangeCpu(_exchange, _on_cpu.wrote))
 
 
 @functools.cache

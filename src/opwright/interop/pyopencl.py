@@ -3,46 +3,42 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 import pyopencl.array
 
+from opwright.backends.device import Place
 from opwright.backends.gpu import opencl
+from opwright.backends.gpu.device import Gpu
 from opwright.compiler.nest import Buffer
 from opwright.compiler.packing import extremes
-from opwright.interop.gpu import GpuHost
+from opwright.interop.foreign import ForeignHost, ForeignLibrary
 from opwright.interop.numpy import NUMPY
-from opwright.ir import promotion
-from opwright.ir.external import Destination
 
 
-class PyOpenCLHost(GpuHost):
-    promotion = promotion.NUMPY
-    destination = Destination("opencl", has_matmul=False)
+class PyOpenCLArrays(ForeignLibrary):
+    has_matmul = False
 
-    def __init__(self, context: Any, device: Any) -> None:
-        self.device = opencl.OpenCLDevice(context, device)
-        self.name, self._queue = f"{self.device.name} (PyOpenCL)", cl.CommandQueue(context, device)
-        self._latest, self.capabilities = self._queue, self.device.capabilities
+    def __init__(self, name: str, queue: Any) -> None:
+        self.name, self._queue, self._latest = f"{name} (PyOpenCL)", queue, queue
 
     def describe(self, op: str, array: Any) -> Buffer:
-        return self.aligned(op, NUMPY.describe(op, array), array.offset)
+        return NUMPY.describe(op, array)
 
-    def address(self, array: Any) -> tuple[object, int]:
+    def address(self, array: Any) -> Place:
         return array.base_data, array.offset
 
     def empty(self, buffer: Buffer, queue: Any) -> Any:
         return cl.array.Array(queue, buffer.shape, buffer.dtype.numpy, strides=buffer.strides)
 
-    def queue(self, arrays: Sequence[Any]) -> Any:
+    def queue(self, *arrays: Any) -> Any:
         queue = self._latest = next((array.queue for array in arrays if array.queue), self._queue)
         cl.enqueue_barrier(queue, wait_for=[event for array in arrays for event in array.events])
         return queue
 
-    def wrote(self, arrays: Sequence[Any], queue: Any) -> None:
+    def wrote(self, queue: Any, *arrays: Any) -> None:
         done = cl.enqueue_marker(queue)
         for array in arrays:
             array.add_event(done)
@@ -53,7 +49,7 @@ class PyOpenCLHost(GpuHost):
             return np.empty(array.shape, array.dtype)
         low, high = extremes(NUMPY.describe("to_numpy", array), array.offset)
         memory = np.empty(high - low, np.uint8)
-        cl.enqueue_copy(self.queue([array]), memory, array.base_data, src_offset=low)
+        cl.enqueue_copy(self.queue(array), memory, array.base_data, src_offset=low)
         return np.ndarray(array.shape, array.dtype, memory, array.offset - low, array.strides)
 
     def from_numpy(self, array: Any) -> Any:
@@ -62,15 +58,22 @@ class PyOpenCLHost(GpuHost):
             cl.enqueue_copy(self._queue, result.base_data, array.reshape(-1).view(np.uint8))
         return result
 
+    def copy(self, array: Any) -> Any:
+        return array.copy()
+
     def synchronize(self) -> None:
         self._queue.finish()
         self._latest.finish()
 
 
-_host = functools.cache(PyOpenCLHost)
+@functools.cache
+def _host(context: Any, device: Any) -> ForeignHost:
+    driver = opencl.OpenCLDriver(context, device)
+    arrays = PyOpenCLArrays(driver.name, cl.CommandQueue(context, device))
+    return ForeignHost(arrays, Gpu(driver, arrays))
 
 
-def host_of(thing: Any) -> PyOpenCLHost | None:
+def host_of(thing: Any) -> ForeignHost | None:
     if not isinstance(thing, cl.array.Array):
         return None
     context: Any = thing.context
@@ -78,6 +81,6 @@ def host_of(thing: Any) -> PyOpenCLHost | None:
 
 
 @functools.cache
-def host_at(index: int) -> PyOpenCLHost:
+def host_at(index: int) -> ForeignHost:
     device = opencl.every_device()[index]
     return _host(cl.Context([device]), device)

@@ -8,29 +8,25 @@ from typing import Any
 import numpy as np
 
 from opwright import dtypes
-from opwright.backends.vendor.library import Library
+from opwright.backends.device import Place
+from opwright.backends.vendor.device import VendorDevice
+from opwright.backends.vendor.operators import Operators
 from opwright.compiler.nest import Buffer
 from opwright.compiler.packing import row_major
-from opwright.interop.vendor import VendorHost
-from opwright.ir import promotion
-from opwright.ir.external import Destination
+from opwright.interop.foreign import ForeignHost, ForeignLibrary
 
 _CPU = 1  # DLPack's device type
 
 
-class StandardHost(VendorHost):
-    promotion = promotion.NUMPY
-
-    def __init__(self, module: Any, device: Any) -> None:
-        self.name = f"{device} ({module.__name__})"
-        self.destination = Destination(module.__name__, has_matmul=True)
-        self.use(Library(module, device))
+class StandardArrays(ForeignLibrary):
+    def __init__(self, module: Any, place: Any) -> None:
+        self._module, self.place, self.name = module, place, f"{place} ({module.__name__})"
 
     def describe(self, op: str, array: Any) -> Buffer:
         """The standard hides strides, and a library's ops do not need them."""
         return row_major(Buffer(array.shape, dtypes.parse(op, array.dtype), None, "input"))
 
-    def address(self, array: Any) -> tuple[object, int]:
+    def address(self, array: Any) -> Place:
         """Results are complete before `out` is written, so no overlap matters."""
         return object(), 0
 
@@ -39,11 +35,14 @@ class StandardHost(VendorHost):
         return np.from_dlpack(array) if array.__dlpack_device__()[0] == _CPU else np.from_dlpack(array, device="cpu")
 
     def from_numpy(self, array: Any) -> Any:
-        return self.library.module.asarray(array, device=self.library.device)
+        return self._module.asarray(array, device=self.place)
 
 
-_host = functools.cache(StandardHost)
+@functools.cache
+def _host(module: Any, place: Any) -> ForeignHost:
+    arrays = StandardArrays(module, place)
+    return ForeignHost(arrays, VendorDevice(arrays.name, module.__name__, Operators(module, place)))
 
 
-def host_of(thing: Any) -> StandardHost:
+def host_of(thing: Any) -> ForeignHost:
     return _host(thing.__array_namespace__(), thing.device)

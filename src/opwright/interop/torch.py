@@ -16,15 +16,15 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
 from opwright import dtypes
-from opwright.backends.vendor.library import TorchLibrary
+from opwright.backends.device import Place
+from opwright.backends.vendor.device import VendorDevice
+from opwright.backends.vendor.operators import TorchOperators
 from opwright.compiler.nest import Buffer
 from opwright.interop import torch_autograd
-from opwright.interop.foreign import Backward, ForeignHost
-from opwright.interop.gpu import GpuHost
-from opwright.interop.vendor import VendorHost
-from opwright.interop.viewed import ViewedHost
+from opwright.interop.cpu import ExchangeCpu
+from opwright.interop.foreign import ForeignHost, ForeignLibrary
+from opwright.interop.library import Backward
 from opwright.ir import promotion
-from opwright.ir.external import Destination
 from opwright.runtime.exchange import Exchange
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -52,12 +52,13 @@ def empty(buffer: Buffer, device: torch.device) -> Any:
     return torch.empty_strided(buffer.shape, strides, dtype=_TYPES[buffer.dtype], device=device)
 
 
-class TorchHost(ForeignHost):
-    promotion, exchange, function_exchange = promotion.TORCH, _exchange, _function_exchange
+class TorchTensors(ForeignLibrary):
+    dialect, promotion = "torch", promotion.TORCH
+    exchange: Exchange | None = _exchange
+    function_exchange: Exchange | None = _function_exchange
 
-    def __init__(self, device: torch.device, backend: str) -> None:
-        self.place, self.name = device, f"{device} (PyTorch)"
-        self.destination = Destination(backend, has_matmul=True, library="torch")
+    def __init__(self, place: torch.device) -> None:
+        self.place, self.name = place, f"{place} (PyTorch)"
 
     def adopt(self, op: str, thing: Any) -> Any:
         if not self.owns(thing):
@@ -86,8 +87,18 @@ class TorchHost(ForeignHost):
             tuple(map(int, array.shape)), dtype, tuple([int(n) * dtype.itemsize for n in array.stride()]), "input"
         )
 
-    def address(self, array: Any) -> tuple[object, int]:
+    def has_address(self, array: Any) -> bool:
+        return not is_functorch_wrapped_tensor(array)
+
+    def address(self, array: Any) -> Place:
         return None, array.data_ptr()
+
+    def empty(self, buffer: Buffer, queue: Any) -> Any:
+        return empty(buffer, self.place)
+
+    def queue(self, *arrays: Any) -> Any:
+        """CUDA's current stream."""
+        return torch._C._cuda_getCurrentRawStream(self.place.index)  # the public way builds an object for each call
 
     def to_numpy(self, array: Any) -> Any:
         if array.dtype is torch.bfloat16:
@@ -99,7 +110,16 @@ class TorchHost(ForeignHost):
             return torch.from_numpy(array.view("int16")).view(torch.bfloat16).to(self.place)
         return torch.from_numpy(array).to(self.place)
 
-    def wrote(self, arrays: Sequence[Any], queue: Any) -> None:
+    def copy(self, array: Any) -> Any:
+        return array.clone()
+
+    def version(self, thing: Any) -> int | None:
+        try:
+            return thing._version if isinstance(thing, torch.Tensor) else None
+        except RuntimeError:  # PyTorch counts no writes to a tensor that was made in inference mode
+            return None
+
+    def wrote(self, queue: Any, *arrays: Any) -> None:
         torch._C._increment_version(arrays)  # the public wrapper takes as long again
 
     def synchronize(self) -> None:
@@ -141,46 +161,26 @@ def _is_watched(tensor: Any) -> bool:
     return bool(wanted or forward_ad._current_level >= 0 or is_functorch_wrapped_tensor(tensor))
 
 
-class CpuTorch(TorchHost, ViewedHost):
-    pass
-
-
-class CudaTorch(TorchHost, GpuHost):
-    def __init__(self, device: torch.device) -> None:
-        from opwright.backends.gpu import cuda
-
-        super().__init__(device, "cuda")
-        self.device = cuda.device(device.index)
-
-    def describe(self, op: str, array: Any) -> Buffer:
-        buffer = super().describe(op, array)
-        return buffer if is_functorch_wrapped_tensor(array) else self.aligned(op, buffer, array.data_ptr())
-
-    def empty(self, buffer: Buffer, queue: Any) -> Any:
-        return empty(buffer, self.place)
-
-    def queue(self, arrays: Sequence[Any]) -> Any:
-        return torch._C._cuda_getCurrentRawStream(self.place.index)  # the public way builds an object for each call
-
-
-class VendorTorch(TorchHost, VendorHost):
+class VendorTorch(ForeignHost):
     """A device that PyTorch drives, such as an NPU by way of torch_npu."""
 
-    def __init__(self, device: torch.device, backend: str) -> None:
-        super().__init__(device, backend)
-        self.use(TorchLibrary(torch, device))
-
-    def detached(self, array: Any) -> Any:
-        return array.detach()
+    def __init__(self, place: torch.device, backend: str) -> None:
+        tensors = TorchTensors(place)
+        super().__init__(tensors, VendorDevice(tensors.name, backend, TorchOperators(torch, place)))
 
 
 @functools.cache
-def host_at(device: torch.device) -> ForeignHost:
-    if device.type == "meta":
+def host_at(place: torch.device) -> ForeignHost:
+    if place.type == "meta":
         raise TypeError("a tensor on the meta device has no values; move it to a real device")
-    if device.type == "cuda" and torch.version.cuda:  # AMD's GPUs have the same name
-        return CudaTorch(device)
-    return CpuTorch(device, "cpu") if device.type == "cpu" else VendorTorch(device, device.type)
+    tensors = TorchTensors(place)
+    if place.type == "cpu":
+        return ForeignHost(tensors, ExchangeCpu(_exchange, tensors.wrote))
+    if place.type == "cuda" and torch.version.cuda:  # AMD's GPUs have the same name
+        from opwright.backends.gpu import cuda, device
+
+        return ForeignHost(tensors, device.Gpu(cuda.driver_at(place.index), tensors))
+    return VendorTorch(place, place.type)
 
 
 def is_plain(kind: type) -> bool:

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from opwright.interop.foreign import Backward
+from opwright.interop.library import Backward
 
 _CHECKS_PER_CALL = 3  # more than one, so that the queue shrinks faster than it grows
 _MOST_WAITING = 1024

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from opwright.backends.gpu.body import Body
 from opwright.backends.gpu.dialect import Dialect
-from opwright.backends.gpu.source import THREADS, Launch, Source, ceiling
+from opwright.backends.gpu.source import THREADS, GpuKernel, Source, ceiling
 from opwright.compiler.loops import Loops
 from opwright.compiler.nest import Buffer
 from opwright.dtypes import INT64
@@ -49,7 +49,7 @@ class _Compaction:
                 source.do(f"{kept} |= (u32){body.print(body.values[0])} << {k}")
             yield start, kept
 
-    def count(self) -> Launch:
+    def count(self) -> GpuKernel:
         source = Source(self._dialect)
         count = source.let("i64", "0", "count")
         with self._runs(Body(source, self._loops, self._numbers)) as (_, kept):
@@ -58,7 +58,7 @@ class _Compaction:
         source.do(f"if (THREAD == 0) {source.pointer(self._counts, 'i64')}[GROUP] = {total}")
         return source.launch(self._groups, "count the kept points")
 
-    def add_up(self) -> Launch:
+    def add_up(self) -> GpuKernel:
         source = Source(self._dialect)
         counts, total, groups = source.pointer(self._counts, "i64"), source.let("i64", "0"), source.word(self._groups)
         with source.loop(0, groups, THREADS) as start:
@@ -68,7 +68,7 @@ class _Compaction:
         source.do(f"if (THREAD == 0) *{source.pointer(self._total, 'i64')} = {total}")
         return source.launch(1, "add the counts up")
 
-    def write(self, summary: str) -> Launch:
+    def write(self, summary: str) -> GpuKernel:
         """Another queue may change the input after it was counted, so the total is checked again."""
         source = Source(self._dialect)
         body, total = Body(source, self._loops, self._numbers), source.pointer(self._total, "i64")
@@ -87,7 +87,7 @@ class _Compaction:
 
 def compact(
     dialect: Dialect, loops: Loops, numbers: Container[Buffer | None], total: Buffer, summary: str
-) -> list[Launch]:
+) -> list[GpuKernel]:
     """The results can be allocated once `total` has been written, before the last launch."""
     compaction = _Compaction(dialect, loops, numbers, total)
     return [compaction.count(), compaction.add_up(), compaction.write(summary)]

@@ -11,9 +11,11 @@ from typing import Any
 from cuda.bindings import driver, nvrtc
 
 from opwright.backends import cache
-from opwright.backends.gpu.device import Launcher, Place
+from opwright.backends.capabilities import Capabilities
+from opwright.backends.device import Place
 from opwright.backends.gpu.dialect import CUDA, CUDA_BEFORE_AMPERE
-from opwright.backends.gpu.source import ENTRY, Launch
+from opwright.backends.gpu.driver import Launcher
+from opwright.backends.gpu.source import ENTRY, GpuKernel
 
 # Only the first differs from NVRTC's defaults, but the same bits on every device depend on all four.
 _EXACT = (b"--fmad=false", b"--ftz=false", b"--prec-div=true", b"--prec-sqrt=true")
@@ -51,8 +53,10 @@ def count() -> int:
     return int(_checked(driver.cuDeviceGetCount()))
 
 
-class CudaDevice:
+class CudaDriver:
     """It works in the device's primary context, as PyTorch and CuPy do. A queue is a stream's handle."""
+
+    backend, capabilities = "cuda", Capabilities()
 
     def __init__(self, index: int) -> None:
         _checked(driver.cuInit(0))
@@ -64,7 +68,7 @@ class CudaDevice:
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(handle))
         self._functions: dict[str, Any] = {}
 
-    def entered(self) -> CudaDevice:
+    def entered(self) -> CudaDriver:
         return self
 
     def __enter__(self) -> None:
@@ -81,12 +85,12 @@ class CudaDevice:
             self._functions[text] = _checked(driver.cuModuleGetFunction(module, ENTRY.encode()))
         return self._functions[text]
 
-    def launcher(self, launch: Launch) -> Launcher:
-        function, lock = self._function(launch.text), threading.Lock()
-        changing = len(launch.buffers) + len(launch.numbers)
-        values = array.array("q", [0] * changing + launch.words)
+    def launcher(self, kernel: GpuKernel) -> Launcher:
+        function, lock = self._function(kernel.text), threading.Lock()
+        changing = len(kernel.buffers) + len(kernel.numbers)
+        values = array.array("q", [0] * changing + kernel.words)
         pointers = array.array("Q", [values.buffer_info()[0] + 8 * position for position in range(changing + 1)])
-        shape = (launch.groups, 1, 1, launch.threads, 1, 1, 0)
+        shape = (kernel.groups, 1, 1, kernel.threads, 1, 1, 0)
 
         def run(queue: Any, buffers: Sequence[Place], numbers: Sequence[int]) -> None:
             with lock:  # the driver copies the values before it returns
@@ -112,4 +116,4 @@ class CudaDevice:
             _checked(driver.cuCtxSynchronize())
 
 
-device = functools.cache(CudaDevice)
+driver_at = functools.cache(CudaDriver)

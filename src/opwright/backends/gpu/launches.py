@@ -13,7 +13,7 @@ from opwright.backends.gpu.inline import inlined
 from opwright.backends.gpu.rows import Rows, Teams, rows_of, teams_for
 from opwright.backends.gpu.scatter import Scatter
 from opwright.backends.gpu.sort import sort
-from opwright.backends.gpu.source import FULL, Launch
+from opwright.backends.gpu.source import FULL, GpuKernel
 from opwright.compiler.group import Kernel, group
 from opwright.compiler.loops import Loops, merged_loops
 from opwright.compiler.nest import Buffer, Nest
@@ -29,8 +29,8 @@ _MOST_UNSPLIT = 64  # elements of a row for each thread; sharing out so few woul
 _LEAST_THREADS = FULL // 16  # with fewer, splitting the rows gains more than reading them twice loses
 
 
-class Launches(NamedTuple):
-    steps: list[Launch]
+class GpuSchedule(NamedTuple):
+    kernels: list[GpuKernel]  # in the order of their launches
     arena: Space
     status: Buffer  # a word in the arena, which a failing check sets
     total: Buffer  # another, for the number of points that a compact nest keeps
@@ -58,11 +58,11 @@ class _Planner:
         self.total = Buffer((), INT64)
         self._names: dict[Buffer, int] = {}
 
-    def _teams(self, nests: Sequence[Rows], chosen: Teams) -> Launch:
+    def _teams(self, nests: Sequence[Rows], chosen: Teams) -> GpuKernel:
         summary = "\n".join(f"  {spell_nest(rows.loops.nest, self._names)}" for rows in nests)
         return teams.launch(self.dialect, nests, chosen, self.numbers, self.status, summary)
 
-    def kernel(self, kernel: Kernel) -> Iterator[Launch]:
+    def kernel(self, kernel: Kernel) -> Iterator[GpuKernel]:
         nests = merged_loops(kernel)
         if len(nests) == 1:
             yield from self._alone(nests[0])
@@ -72,7 +72,7 @@ class _Planner:
             for part in kernel.parts:
                 yield from self.kernel(part)
 
-    def _alone(self, loops: Loops) -> Iterator[Launch]:
+    def _alone(self, loops: Loops) -> Iterator[GpuKernel]:
         if loops.nest.effect.kind == "scatter":
             yield from self._scatter(loops)
             return
@@ -89,7 +89,7 @@ class _Planner:
         yield self._teams([rows._replace(loops=replace(loops, writes=writes))], chosen)
         yield from self._alone(merging_loops(reducer, partials, states))
 
-    def _scatter(self, loops: Loops) -> Iterator[Launch]:
+    def _scatter(self, loops: Loops) -> Iterator[GpuKernel]:
         scatter = Scatter(self.dialect, loops, self.numbers)
         for launch in self._alone(scatter.listing()):
             yield launch._replace(summary="list the destinations")
@@ -98,12 +98,12 @@ class _Planner:
         yield from scatter.launches(entries, f"runs of sorted destinations\n  {spell_nest(loops.nest, self._names)}")
 
 
-def launches(dialect: Dialect, nests: Sequence[Nest], number_positions: Container[int]) -> Launches:
+def launches(dialect: Dialect, nests: Sequence[Nest], number_positions: Container[int]) -> GpuSchedule:
     numbers = number_buffers(nests, number_positions)
     planner, arena = _Planner(dialect, numbers), Space()
     nests = [replace(n, order=tuple(sorted(n.order))) if n.effect.kind == "compact" else n for n in nests]
-    steps = [launch for kernel in group(inlined(nests)) for launch in planner.kernel(kernel)]
-    flag = [planner.status] if any(planner.status in step.buffers for step in steps) else []
-    uses = [flag, *[step.buffers for step in steps], flag]
+    kernels = [launch for kernel in group(inlined(nests)) for launch in planner.kernel(kernel)]
+    flag = [planner.status] if any(planner.status in kernel.buffers for kernel in kernels) else []
+    uses = [flag, *[kernel.buffers for kernel in kernels], flag]
     arena.place(uses, {b: b.nbytes for buffers in uses for b in buffers if b.role == "temporary"})
-    return Launches(steps, arena, planner.status, planner.total)
+    return GpuSchedule(kernels, arena, planner.status, planner.total)

@@ -14,9 +14,10 @@ import pyopencl as cl
 from opwright import dtypes
 from opwright.backends import loaded
 from opwright.backends.capabilities import Capabilities
-from opwright.backends.gpu.device import Launcher, Place
+from opwright.backends.device import Place
 from opwright.backends.gpu.dialect import OPENCL
-from opwright.backends.gpu.source import ENTRY, Launch
+from opwright.backends.gpu.driver import Launcher
+from opwright.backends.gpu.source import ENTRY, GpuKernel
 
 _LOOSE_DIVISION_ULP = 8  # OpenCL allows 2.5 for a quotient and 3 for a root, on top of our own error
 
@@ -35,8 +36,8 @@ class _Built:
     kernel: Any
 
 
-class OpenCLDevice:
-    dialect = OPENCL
+class OpenCLDriver:
+    backend, dialect = "opencl", OPENCL
 
     def __init__(self, context: Any, device: Any) -> None:
         self.context, self._device = context, device
@@ -53,21 +54,20 @@ class OpenCLDevice:
         return contextlib.nullcontext()
 
     def _build(self, text: str) -> _Built:
-        options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * self.rounds_division]
+        options = ["-w", "-cl-fp32-correctly-rounded-divide-sqrt"] if self.rounds_division else ["-w"]
         return _Built(cl.Kernel(cl.Program(self.context, text).build(options, [self._device]), ENTRY))
 
-    def launcher(self, launch: Launch) -> Launcher:
-        built = loaded.shared((self, launch.text), lambda: self._build(launch.text))
+    def launcher(self, kernel: GpuKernel) -> Launcher:
+        built = loaded.shared((self, kernel.text), lambda: self._build(kernel.text))
         flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-        words = cl.Buffer(self.context, flags, hostbuf=np.array(launch.words, np.int64))
+        words = cl.Buffer(self.context, flags, hostbuf=np.array(kernel.words, np.int64))
 
         def run(queue: Any, buffers: Sequence[Place], numbers: Sequence[int]) -> None:
-            kernel = built.kernel
             located = [part for memory, offset in buffers for part in (memory, np.int64(offset))]
             with self._lock:
                 for position, argument in enumerate([*located, *map(np.int64, numbers), words]):
-                    kernel.set_arg(position, argument)
-                cl.enqueue_nd_range_kernel(queue, kernel, (launch.groups * launch.threads,), (launch.threads,))
+                    built.kernel.set_arg(position, argument)
+                cl.enqueue_nd_range_kernel(queue, built.kernel, (kernel.groups * kernel.threads,), (kernel.threads,))
             if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
                 cl.enqueue_barrier(queue)
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from opwright.backends.gpu.body import Body, changes, element_at
 from opwright.backends.gpu.dialect import Dialect, stored_name, type_name
-from opwright.backends.gpu.source import FULL, THREADS, Launch, Source, ceiling
+from opwright.backends.gpu.source import FULL, THREADS, GpuKernel, Source, ceiling
 from opwright.compiler.loops import Loops
 from opwright.compiler.nest import Address, Buffer, Effect
 from opwright.dtypes import INT64, UINT64
@@ -75,7 +75,7 @@ class Scatter:
             reads, write, extents = [r._replace(strides=(0,)) for r in reads], write._replace(strides=(0,)), [1]
         return Loops(nest, extents, [False] * len(extents), [None] * len(extents), reads, [write])
 
-    def launches(self, entries: Buffer, summary: str) -> list[Launch]:
+    def launches(self, entries: Buffer, summary: str) -> list[GpuKernel]:
         groups = ceiling(math.prod(self.carries.shape), THREADS)
         runs, carries = _Chunk(self, entries), _Chunk(self, entries)
         runs.combine_runs()

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from opwright.backends.gpu.dialect import Dialect
-from opwright.backends.gpu.source import Launch, Source, ceiling
+from opwright.backends.gpu.source import GpuKernel, Source, ceiling
 from opwright.compiler.nest import Buffer
 from opwright.dtypes import INT64, UINT64
 
@@ -66,7 +66,7 @@ class _Pass:
         with self._source.unrolled(_RUN) as k, self._source.block(f"if ({position.format(k=k)} < {count})"):
             yield k, position.format(k=k)
 
-    def count(self) -> Launch:
+    def count(self) -> GpuKernel:
         source = self._source
         with self._tallying("u32") as total, source.loop(self._first, self._end, _TILE) as start:
             own = self._loaded(start, f"{self._end} - {start}")
@@ -81,7 +81,7 @@ class _Pass:
             self._source.do(f"{own}[{k}] = {self._entries}[{start} + {position}]")
         return own
 
-    def move(self, target: Buffer) -> Launch:
+    def move(self, target: Buffer) -> GpuKernel:
         """A tile is put in order in the group's memory, so that entries with one digit are written together."""
         source, moved = self._source, self._source.pointer(target, "u64")
         everywhere, following = source.let("i64", "0", "everywhere"), source.let("i64", "0", "following")
@@ -115,11 +115,11 @@ class _Pass:
         return source.launch(self._groups, "move entries by digit")
 
 
-def sort(dialect: Dialect, entries: Buffer, low: int, high: int) -> tuple[list[Launch], Buffer]:
+def sort(dialect: Dialect, entries: Buffer, low: int, high: int) -> tuple[list[GpuKernel], Buffer]:
     """By the bits from `low` up to `high`. Gives the launches, and the buffer that the entries end up in."""
     groups = ceiling(entries.shape[0], _TILE * ceiling(entries.shape[0], _TILE * _MOST_GROUPS))
     counts, spare = Buffer((groups, _DIGITS), INT64), Buffer(entries.shape, UINT64)
-    launches: list[Launch] = []
+    launches: list[GpuKernel] = []
     for shift in range(low, high, _DIGIT_BITS):
         launches += _Pass(dialect, entries, counts, shift).count(), _Pass(dialect, entries, counts, shift).move(spare)
         entries, spare = spare, entries

@@ -19,8 +19,8 @@ FULL = 1 << 18  # threads that keep a large GPU busy; fixed, so that no result d
 _DIVIDE = "FUNCTION i64 divide(i64 a, i64 b) { return (a | b) >> 32 ? a / b : (u32)a / (u32)b; }"
 
 
-class Launch(NamedTuple):
-    """The kernel's parameters are the buffers, then the bits of the numbers, then the words."""
+class GpuKernel(NamedTuple):
+    """A kernel's text, and how it is launched. It takes the buffers, the bits of the numbers, and the words."""
 
     text: str
     groups: int
@@ -122,7 +122,7 @@ class Source:
             position = quotient
         return [position, *reversed(point)] if extents else []
 
-    def launch(self, groups: int, summary: str) -> Launch:
+    def launch(self, groups: int, summary: str) -> GpuKernel:
         words = self._words or [0]
         parameters = [f"BUFFER({name})" for name in self._buffers.values()]
         parameters += [*[f"i64 {name}" for name in self._numbers.values()], f"WORDS({len(words)})"]
@@ -131,7 +131,7 @@ class Source:
         lines += [*[f"  LOCATE({name});" for name in self._buffers.values()], *self._lines, "}\n"]
         body = "\n".join(lines)
         text = f"{self.dialect.prelude(body)}\n{body}"
-        return Launch(text, groups, self.threads, [*self._buffers], [*self._numbers], words, summary)
+        return GpuKernel(text, groups, self.threads, [*self._buffers], [*self._numbers], words, summary)
 
 
 def ceiling(a: int, b: int) -> int:

@@ -11,7 +11,7 @@ from opwright.backends.gpu.dialect import Dialect, stored_name, type_name
 from opwright.backends.gpu.pieces import LOAD, STORE
 from opwright.backends.gpu.printer import Running
 from opwright.backends.gpu.rows import Rows, Teams
-from opwright.backends.gpu.source import THREADS, Launch, Source, ceiling
+from opwright.backends.gpu.source import THREADS, GpuKernel, Source, ceiling
 from opwright.compiler.nest import Address, Buffer
 from opwright.ir.sizes import SMALL
 from opwright.maths.scalar import Value
@@ -196,7 +196,7 @@ def launch(
     numbers: Container[Buffer | None],
     status: Buffer,
     summary: str,
-) -> Launch:
+) -> GpuKernel:
     """With several parts, a reduction writes each part's states after those of the part before."""
     source = Source(dialect)
     team = _Team(source, teams, nests[0])

@@ -1,0 +1,76 @@
+"""What runs a graph. A device knows no array library; it is given the few functions that it needs of one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NoReturn, Protocol, TypeAlias, TypeVar
+
+from opwright.backends.capabilities import Capabilities
+from opwright.backends.steps import OUT, Plan, Steps
+from opwright.compiler.nest import Buffer
+from opwright.compiler.pipeline import Lowered
+from opwright.ir.graph import Graph
+
+Place: TypeAlias = tuple[Any, int]  # some memory, and a position in it in bytes
+
+
+class Unsupported(Exception):
+    """What a device has no kernel for."""
+
+
+class Unit(Protocol):
+    """What a device reads of a `CompilationUnit`."""
+
+    graph: Graph
+    form: Any
+    inputs: Sequence[Buffer]
+    numbers: frozenset[int]
+    out: Buffer | None
+    captured: Sequence[Any]
+
+    @property
+    def lowered(self) -> Lowered: ...
+
+    @property
+    def uses_complex(self) -> bool: ...
+
+    def raise_first(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> NoReturn: ...
+
+
+_Unit = TypeVar("_Unit", bound=Unit)
+
+
+class Device(Generic[_Unit]):
+    backend: str  # the name that kernels are registered for
+    capabilities = Capabilities()
+    needs_alignment = False  # whether arrays must be aligned, and in the machine's byte order
+    assign: Callable[[Any, Any], None] | None = None  # (out, values), if a plan cannot copy elements as bits
+
+    def plan(self, unit: _Unit) -> Plan:
+        """For a graph without external nodes. It may raise `Unsupported`."""
+        raise NotImplementedError
+
+    def plan_stages(self, unit: _Unit, planner: Callable[[_Unit], Plan]) -> Plan:
+        """For a graph with external nodes, which `planner` cuts into stages."""
+        return planner(unit)
+
+
+def steps_for(unit: Unit) -> Steps:
+    return Steps(len(unit.inputs), unit.captured)
+
+
+def given_arrays(unit: Unit, steps: Steps) -> list[int]:
+    """The buffers of the inputs that are not numbers, and of `out` if there is one."""
+    arrays = [buffer for position, buffer in enumerate(steps.inputs) if position not in unit.numbers]
+    return [*arrays, OUT] if unit.out else arrays
+
+
+def converted_inputs(unit: Unit, steps: Steps, convert: Callable[[Any], Any]) -> tuple[list[int], int]:
+    """The buffers of the inputs and of `out`, after a step that calls `convert` on each array among them."""
+    converted = {buffer: steps.call(convert, buffer) for buffer in given_arrays(unit, steps)}
+    return [converted.get(buffer, buffer) for buffer in steps.inputs], converted.get(OUT, OUT)
+
+
+def result_of(unit: Unit, steps: Steps, arrays: Sequence[int]) -> int:
+    """The buffer of the call's result, from those of the outputs. A call with `out` has that as its only output."""
+    return steps.assemble(unit.form, dict(zip(unit.graph.outputs, [OUT] if unit.out else arrays, strict=True)))

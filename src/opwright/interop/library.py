@@ -1,0 +1,94 @@
+"""What the rest of the package needs from an array library. How a graph is computed is the device's business."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from opwright.backends.device import Place
+from opwright.compiler.nest import Buffer
+from opwright.ir import promotion
+from opwright.runtime.exchange import Exchange
+
+# (which operands need a gradient, the operands, the results' cotangents or None) -> a gradient or None for each operand
+Backward = Callable[[Sequence[bool], Sequence[Any], Sequence[Any]], Sequence[Any]]
+
+
+class ArrayLibrary:
+    """A library's arrays in one place, such as PyTorch's on the second GPU."""
+
+    name: str  # for messages, with the place
+    place: Any = None  # the library's own name for it
+    dialect = "numpy"  # whose methods the traced values imitate
+    promotion = promotion.NUMPY
+    has_matmul = True  # whether its arrays support `@`
+    takes_numpy = False  # whether its own functions take NumPy's arrays beside its own
+    has_values = True  # while PyTorch compiles, its tensors cannot be read or copied
+    is_mutable = True
+    exchange: Exchange | None = None  # if generated code can look at its arrays
+    function_exchange: Exchange | None = None  # a second one for users' functions, which depend on more settings
+
+    def adopt(self, op: str, thing: Any) -> Any:
+        """`thing` as a plain array in this place; the very same object if it is one."""
+        raise NotImplementedError
+
+    def adopt_out(self, op: str, out: Any) -> Any:
+        """As `adopt`, for an array that will be written."""
+        raise NotImplementedError
+
+    def describe(self, op: str, array: Any) -> Buffer:
+        raise NotImplementedError
+
+    def has_address(self, array: Any) -> bool:
+        """An array that one of the library's transforms has wrapped has none."""
+        return True
+
+    def address(self, array: Any) -> Place:
+        """The memory that an array is in, and where in it the first element is."""
+        raise NotImplementedError
+
+    def to_numpy(self, array: Any) -> Any:
+        raise NotImplementedError
+
+    def from_numpy(self, array: Any) -> Any:
+        """A new array from one that is packed by rows."""
+        raise NotImplementedError
+
+    def copy(self, array: Any) -> Any:
+        return self.from_numpy(self.to_numpy(array).copy("C"))
+
+    def version(self, thing: Any) -> int | None:
+        """How often an array has been written, if the library counts that for its autograd."""
+        return None
+
+    def wrote(self, queue: Any, *arrays: Any) -> None:
+        """Tell the library that a kernel writes to these."""
+
+    def synchronize(self) -> None:
+        """Wait for the work that has been queued."""
+
+    def settings(self) -> Hashable:
+        """The library's global settings that change what a user's function does."""
+        return None
+
+    def needs_gradient(self, thing: Any) -> bool:
+        """Whether the library's autograd must see a call with this operand."""
+        return False
+
+    def requires_gradient(self, thing: Any) -> bool:
+        """Whether an operand is marked as wanting a gradient, whether or not gradients are on."""
+        return False
+
+    def with_autograd(
+        self,
+        forward: Callable[..., Any],
+        backward: Backward,
+        is_array: Sequence[bool],
+        spares: Sequence[int],
+        until: Sequence[int],
+    ) -> Any:
+        """A function like `forward`, from operands to a tuple of arrays, that is one step of the library's autograd.
+
+        It may keep the results at `spares`, to stand in for operands, until those at `until` can no longer change.
+        """
+        raise NotImplementedError
