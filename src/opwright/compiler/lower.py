@@ -105,11 +105,12 @@ class _NestBuilder:
         point = point[len(point) - node.ndim :]
         if 1 in node.shape:
             point = tuple([_ZERO if n == 1 else index for index, n in zip(point, node.shape, strict=True)])
-        if node in self._buffers:
-            return self.load(self._buffers[node][position], point)
         key = (node, point)
         if key not in self._values:
-            self._values[key] = node.lowered(self, point)
+            buffers = self._buffers.get(node)
+            if buffers and len(buffers) > 1:  # only the items that are used may be read
+                return self.load(buffers[position], point)
+            self._values[key] = [self.load(buffers[0], point)] if buffers else node.lowered(self, point)
         return self._values[key][position]
 
     def picked(self, picks: Sequence[Pick], point: Point, indirect: Sequence[Value]) -> Point:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -17,12 +18,10 @@ from opwright.compiler.split import split_complex
 from opwright.compiler.stencils import gather_stencils
 from opwright.compiler.target import Target
 from opwright.compiler.unread import without_unread
-from opwright.ir import context, kinds
+from opwright.ir import kinds
 from opwright.ir.context import Check
-from opwright.ir.elementwise import as_node
 from opwright.ir.graph import Graph, Output, nodes_of
 from opwright.ir.node import Node, walk
-from opwright.ir.promotion import NUMPY
 from opwright.ir.simplify import simplify
 
 # Each is told the name of every pass that has run, and the graph's roots or the nests after it. The tests verify those.
@@ -51,6 +50,7 @@ class Lowered:
         return replace(self, **changes)
 
 
+@functools.cache
 def passes() -> tuple[list[GraphPass], list[Callable[[Lowered], None]]]:
     """All passes in their order: those on the whole graph, and those for each plan.
 
@@ -68,15 +68,14 @@ def passes() -> tuple[list[GraphPass], list[Callable[[Lowered], None]]]:
 
 
 def specialise(graph: Graph, target: Target) -> Graph:
-    """A traced graph, made ready for one target. Its outputs change in place, since its form refers to them."""
+    """Makes a traced graph ready for one target. It changes in place, since its form refers to its outputs."""
     roots, present = nodes_of(graph.outputs, graph.checks), set[type[Node]]()
     _observe("tracing", roots)
-    with context.tracing(context.Trace(NUMPY, as_node, takes_kernels=False)):  # passes build nodes with ops
-        for run, rewrites in passes()[0]:
-            if rewrites is None or rewrites in present:
-                before, roots = roots, run(roots, target)
-                present = present if roots is before else set(map(type, walk(roots)))
-                _observe(run.__name__, roots)
+    for run, rewrites in passes()[0]:
+        if rewrites is None or rewrites in present:
+            before, roots = roots, run(roots, target)
+            present = present if roots is before else set(map(type, walk(roots)))
+            _observe(run.__name__, roots)
     found = iter(roots)
     for output in graph.outputs:
         output.node = next(found)
@@ -84,7 +83,8 @@ def specialise(graph: Graph, target: Target) -> Graph:
     for check in graph.checks:
         bad, values = next(found), next(found)
         checks.setdefault(bad, Check(bad, values, check.error))
-    return replace(graph, checks=list(checks.values()))
+    graph.checks = list(checks.values())
+    return graph
 
 
 def to_nests(graph: Graph, inputs: Sequence[Buffer], out: Buffer | None, whole: bool, packed: int) -> Lowered:

@@ -7,11 +7,10 @@ import operator
 from collections.abc import Sequence
 
 from opwright.compiler.target import Target
-from opwright.ir import shapes
+from opwright.ir import context, shapes
 from opwright.ir.kinds import External, Product
 from opwright.ir.node import OPS, Node
-from opwright.ir.rewrite import expand
-from opwright.ir.simplify import simplify
+from opwright.ir.simplify import expanded
 
 
 def _matrices(x: Node, stack: Sequence[int], rows: Sequence[int], columns: Sequence[int], flips: bool) -> Node:
@@ -25,9 +24,7 @@ def _matrices(x: Node, stack: Sequence[int], rows: Sequence[int], columns: Seque
     return shapes.reshape(moved, (*[x.shape[axis] for axis in stack], *sides))
 
 
-def _by_host(node: Node) -> Node:
-    if not isinstance(node, Product):
-        return node
+def _by_host(node: Product) -> Node:
     rows, inner, columns, flips = node.sides
     stack = [axis for axis in node.stack if node.shape[axis] != 1]
     left = _matrices(node.left, stack, rows, inner, flips[0])
@@ -39,14 +36,14 @@ def _by_host(node: Node) -> Node:
     return shapes.transpose(unmerged, [order.index(axis) for axis in range(node.ndim)])
 
 
-def _fused(node: Node) -> Node:
-    if not isinstance(node, Product):
-        return node
-    terms = node.left * node.right
-    terms = terms if node.mask is None else OPS["where"](node.mask, terms, 0)
-    total: Node = OPS["sum"](terms, node.sides.inner, keepdims=True)
+def _fused(node: Product) -> Node:
+    with context.building():
+        terms = node.left * node.right
+        terms = terms if node.mask is None else OPS["where"](node.mask, terms, 0)
+        total: Node = OPS["sum"](terms, node.sides.inner, keepdims=True)
     return total
 
 
 def choose_products(roots: list[Node], target: Target) -> list[Node]:
-    return simplify(expand(roots, _by_host if target.destination.has_matmul else _fused), keeps_rules=False)
+    compute = _by_host if target.destination.has_matmul else _fused
+    return expanded(roots, lambda node: compute(node) if type(node) is Product else None)

@@ -7,34 +7,29 @@ import operator
 from opwright.compiler.target import Target
 from opwright.dtypes import BOOL
 from opwright.ir.kinds import Composite, External, Input, Item
-from opwright.ir.node import Node, walk
-from opwright.ir.rewrite import expand
-from opwright.ir.simplify import simplify
+from opwright.ir.node import Node
+from opwright.ir.simplify import expanded
 
 
-def _call(node: Composite, target: Target) -> External | None:
+def _results(node: Composite, target: Target) -> list[Node]:
     """Whatever is not an input is stored by rows if a kernel needs that."""
     operands = node.args[: node.offer.operands]
     may_pack = all(target.is_packed(x.position) for x in operands if isinstance(x, Input))
     for backend, kernel in node.offer.kernels:
         if backend == target.destination.backend and (may_pack or not kernel.needs_packed):
-            return External(kernel, operands, (), BOOL)
-    return None
+            call = External(kernel, operands, (), BOOL)  # it gives a list
+            return [External(operator.itemgetter(i), [call], y.shape, y.dtype) for i, y in enumerate(node.body.outputs)]
+    return node.body.applied(node.args)
 
 
 def choose_kernels(roots: list[Node], target: Target) -> list[Node]:
     results: dict[Node, list[Node]] = {}
 
-    def chosen(node: Node) -> Node:
-        if isinstance(node, Composite):
-            call = _call(node, target)
-            if call is None:
-                results[node] = node.body.applied(node.args)
-            else:
-                outputs = enumerate(node.body.outputs)
-                results[node] = [External(operator.itemgetter(i), [call], y.shape, y.dtype) for i, y in outputs]
-        return results[node.composite][node.position] if isinstance(node, Item) else node
+    def chosen(node: Node) -> Node | None:
+        if not isinstance(node, Item):
+            return None
+        if node.composite not in results:
+            results[node.composite] = _results(node.composite, target)
+        return results[node.composite][node.position]
 
-    while any(isinstance(node, Composite) for node in walk(roots)):  # a body may hold further ones
-        roots = simplify(expand(roots, chosen), keeps_rules=False)
-    return roots
+    return expanded(roots, chosen)

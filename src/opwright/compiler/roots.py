@@ -105,8 +105,10 @@ def _reused(order: Sequence[Node], results: Sequence[Node], enlarged: Container[
             reused[node] = _CHEAP if node.size > 1 else _CHEAP_ONCE
         if node in reused or _always_stored(node):
             mine = {(node, None)}
+        if type(node) is View:
+            mine = {(nest, node) for nest, _ in mine}
         for arg in node.args[1:] if _picks_a_few(node) else node.args:
-            users[arg] |= {(nest, node) for nest, _ in mine} if type(node) is View else mine
+            users[arg] |= mine
             if (_repeats(node, arg) and node not in harmless) or (passes_on and node in repeated):
                 repeated.add(arg)
     return reused
@@ -143,9 +145,12 @@ def choose_roots(order: Sequence[Node], results: Sequence[Node], enlarged: Conta
         if copies > 1 and copies * (own + sum(share[arg] for arg in inlined)) > _MOST_COST:
             roots.update(_costly_args(node, share))
             inlined = ()
-        alone = copies * (own + sum([tree[arg] for arg in inlined if not _is_hoisted(arg, node)]))
-        cost = copies * (own + sum([share[arg] for arg in inlined]))
-        deep = 1 + max([depth[arg] for arg in inlined], default=0)
+        alone, cost, deep = float(own), float(own), 1
+        for arg in inlined:
+            alone += 0 if _is_hoisted(arg, node) else tree[arg]
+            cost += share[arg]
+            deep = max(deep, 1 + depth[arg])
+        alone, cost = copies * alone, copies * cost
         too_large = type(node) is not State and (cost > _MOST_COST or deep > _MOST_DEPTH)
         links[node] = max([links[arg] for arg in node.args if arg.size >= node.size], default=0)
         is_step = links[node] >= _LONG_CHAIN and node not in enlarged and node.size > 1

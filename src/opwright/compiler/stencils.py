@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from opwright.compiler.target import Target
 from opwright.dtypes import INT64
-from opwright.ir import shapes
+from opwright.ir import context, shapes
 from opwright.ir.elementwise import Elementwise, same
 from opwright.ir.kinds import Constant, Map, Scatter
 from opwright.ir.node import Node, Pick, Shape, walk
@@ -102,5 +102,6 @@ def gather_stencils(outputs: list[Node], target: Target) -> list[Node]:
             base = moved[base]
             if not (isinstance(base, Constant) and base.value == 0):
                 pieces.insert(0, _Piece(base, (0,) * node.ndim))
-            moved[node] = _summed(pieces, node.shape)
+            with context.building():
+                moved[node] = _summed(pieces, node.shape)
     return simplify([moved[output] for output in outputs], keeps_rules=False)

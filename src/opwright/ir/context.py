@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from opwright.ir.node import Formula, Node
 from opwright.ir.promotion import NUMPY, Promotion
@@ -91,3 +91,12 @@ def tracing(trace: Trace) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+def _no_arrays(thing: Any) -> NoReturn:
+    raise TypeError(f"a pass can apply ops only to nodes and numbers, but it used {type(thing).__name__}")
+
+
+def building() -> contextlib.AbstractContextManager[None]:
+    """Lets a pass apply ops to nodes, whatever the library of the call is."""
+    return tracing(Trace(NUMPY, _no_arrays, takes_kernels=False))

@@ -76,12 +76,3 @@ def substitute(roots: Sequence[Node], replaced: Mapping[Node, Node]) -> list[Nod
         elif not changed.keys().isdisjoint(node.args):
             changed[node] = rewrite.copy(node, tuple([changed.get(arg, arg) for arg in node.args]))
     return [changed.get(root, root) for root in roots]
-
-
-def expand(roots: Sequence[Node], rule: Callable[[Node], Node]) -> list[Node]:
-    """The roots, with `rule(node)` in place of each node. All are made anew, so that they keep their order."""
-    new: dict[Node, Node] = {}
-    rewrite = Rewrite(new)
-    for node in walk(roots):
-        new[node] = rule(rewrite.copy(node, tuple([new[arg] for arg in node.args])) if node.args else node)
-    return [new[root] for root in roots]

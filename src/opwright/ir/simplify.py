@@ -2,51 +2,76 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from opwright.ir import shapes
 from opwright.ir.kinds import Derived
 from opwright.ir.node import Node, walk
 from opwright.ir.rewrite import Rewrite
 
+Expansion: TypeAlias = Callable[[Node], "Node | None"]  # None keeps the node
+
 
 def computed_from(node: Node) -> Sequence[Node]:
     return node.computed_from()
 
 
-def simplified(outputs: Sequence[Node], replaced: Mapping[Node, Node], keeps_rules: bool) -> dict[Node, Node]:
-    """What each node becomes. `replaced` puts nodes in place of others.
+class _Simplifier:
+    """`result` holds what each node has become. `expand` may put other nodes in place of each simplified one."""
 
-    Without its derivative rules, a graph is smaller and more of its nodes are equal, but it can only be computed.
-    """
-    result = dict(replaced)
-    shared: dict[Hashable, Node] = {}
-    rewrite = Rewrite(result)
+    def __init__(self, replaced: Mapping[Node, Node], keeps_rules: bool, expand: Expansion | None = None) -> None:
+        self.result = dict(replaced)
+        self._keeps_rules, self._expand = keeps_rules, expand
+        self._shared: dict[Hashable, Node] = {}
+        self._rewrite = Rewrite(self.result)
 
-    def args_of(node: Node) -> Sequence[Node]:
-        return () if node in replaced else node.args if keeps_rules else node.computed_from()
-
-    for node in walk(outputs, args_of):
-        if node in result:
-            continue
-        if type(node) is Derived:
-            args = tuple([result[arg] for arg in args_of(node)])
-            result[node] = rewrite.copy(node, args) if keeps_rules else args[0]
-            continue
-        if not node.size:
-            simple = shapes.zeros_like(node)
-        elif node.args:
-            simple = node.with_args(tuple([result[arg] for arg in node.args])).simplified()
-        else:
-            simple = node
-        result[node] = shared.setdefault((simple.kind, simple.shape, simple.dtype, simple.label, simple.args), simple)
-    return result
+    def __call__(self, outputs: Sequence[Node]) -> list[Node]:
+        result, keeps_rules, expand = self.result, self._keeps_rules, self._expand
+        for node in walk(outputs, lambda n: () if n in result else n.args if keeps_rules else n.computed_from()):
+            if node in result:
+                continue
+            if type(node) is Derived and keeps_rules:
+                result[node] = self._rewrite.copy(node, tuple([result[arg] for arg in node.args]))
+                continue
+            if type(node) is Derived:
+                result[node] = result[node.value]
+                continue
+            if not node.size:
+                simple = shapes.zeros_like(node)
+            elif node.args:
+                simple = node.with_args(tuple([result[arg] for arg in node.args])).simplified()
+            else:
+                simple = node
+            simple = self._shared.setdefault(
+                (simple.kind, simple.shape, simple.dtype, simple.label, simple.args), simple
+            )
+            if expand:
+                expanded = expand(simple)
+                simple = simple if expanded is None else self([expanded])[0]
+                result[simple] = simple  # so that an expansion that reads it leaves it alone
+            result[node] = simple
+        return [result[output] for output in outputs]
 
 
 def simplify(outputs: Sequence[Node], replaced: Mapping[Node, Node] = {}, keeps_rules: bool = True) -> list[Node]:
-    result = simplified(outputs, replaced, keeps_rules)
-    return [result[output] for output in outputs]
+    """`replaced` puts nodes in place of others.
+
+    Without its derivative rules, a graph is smaller and more of its nodes are equal, but it can only be computed.
+    """
+    return _Simplifier(replaced, keeps_rules)(outputs)
+
+
+def simplest_forms(outputs: Sequence[Node]) -> dict[Node, Node]:
+    """What each node that is computed becomes, without derivative rules."""
+    simplifier = _Simplifier({}, False)
+    simplifier(outputs)
+    return simplifier.result
+
+
+def expanded(outputs: Sequence[Node], expand: Expansion) -> list[Node]:
+    """A graph without derivative rules, with `expand(node)` in place of each node, and of those in that, in turn."""
+    return _Simplifier({}, False, expand)(outputs)
 
 
 def fingerprint(outputs: Sequence[Node]) -> tuple[tuple[Any, ...], tuple[int, ...]]:

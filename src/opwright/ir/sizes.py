@@ -44,16 +44,18 @@ def enlarged(order: Sequence[Node], stored: Container[Node]) -> set[Node]:
     affordable = max([node.size for node in order if type(node) is kinds.Input], default=0)
     for node in order:
         large = large_axes(node.shape)
-        spans[node] = {span & large for span in node.spans(spans)}
+        spans[node] = {large}
+        if not large or node in stored or (type(node) is kinds.State and node.reduction not in costs):
+            continue
+        read = {span & large for span in node.spans(spans)}
+        if large in read:
+            continue
         long = type(node) is kinds.Reduce and not node.is_short
         cost = _LONG_REDUCTION_COST if long else node.cost()
         cost += max([costs.get(arg, 0) for arg in node.args], default=0)
-        follows = type(node) is kinds.State and node.reduction not in costs
         is_worth_storing = cost > _MOST_RECOMPUTED or (long and node.size <= affordable)
-        if not large or large in spans[node] or node in stored or is_worth_storing or follows:
-            spans[node] = {large}
-        else:
-            costs[node] = cost
+        if not is_worth_storing:
+            spans[node], costs[node] = read, cost
     return set(costs)
 
 

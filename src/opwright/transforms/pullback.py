@@ -14,7 +14,7 @@ from opwright.ir.graph import Apply, Operand, Output, form_of
 from opwright.ir.kinds import Input, Item, Placeholder, Product
 from opwright.ir.node import Node, walk
 from opwright.ir.rewrite import substitute
-from opwright.ir.simplify import simplified
+from opwright.ir.simplify import simplest_forms
 from opwright.transforms.function import Attributes, Layout, packed, unpacked
 from opwright.transforms.gradients import gradients_of, is_floating, matching, transformed
 from opwright.transforms.record import array_parameters
@@ -71,7 +71,7 @@ def _split(
     gradients = gradients_of(floating, probes, list(filter(is_floating, leaves)))
     arrays = [leaf for leaf in outputs if isinstance(leaf, Node)]
     # What is saved is chosen among the simplified nodes, but the backward pass keeps its derivative rules.
-    simple = simplified([*arrays, *gradients], {}, keeps_rules=False)
+    simple = simplest_forms([*arrays, *gradients])
     saved = _saved([simple[y] for y in arrays], [simple[gradient] for gradient in gradients])
     unsaved: dict[Node, Node] = {
         x: Placeholder(x, _NOT_SAVED) for x in walk([*arrays, *gradients]) if isinstance(x, Input)

@@ -54,20 +54,23 @@ class View(Node):
         source, shape = self.source, self.shape
         if not source.size:
             return shapes.zeros_like(self)  # no index can be in range
-        if self.indices:
+        if len(self.args) > 1:
             return self
         picks: Sequence[Pick] = self.picks
         while True:
-            if isinstance(source, View) and not source.indices:
+            if type(source) is View and not source.indices:
                 picks, source = [_composed(pick, picks) for pick in source.picks], source.source
+            if type(source) is not kinds.Scatter:
+                break
             joined, (source, picks) = source, _from_one_piece(source, picks, shape)
             if source is joined:
                 break
-        if isinstance(source, kinds.Constant):
+        if type(source) is kinds.Constant:
             return shapes.constant(source.value, self.dtype, shape)
-        picks = [Pick(p.offset) if p.axis is None or shape[p.axis] == 1 else p for p in picks]
-        unmoved = [Pick() if extent == 1 else Pick(0, axis) for axis, extent in enumerate(shape)]
-        return source if source.shape == shape and picks == unmoved else shapes.view(source, picks, shape)
+        picks = tuple([_plain(pick, shape) for pick in picks])
+        if source.shape == shape and picks == tuple([_plain(Pick(0, axis), shape) for axis in range(self.ndim)]):
+            return source
+        return self if source is self.source and picks == self.picks else View(shape, (source,), picks)
 
     def tangent(self, tangents: Tangents) -> Node | None:
         return None if tangents[0] is None else self.with_args((tangents[0], *self.indices))
@@ -108,6 +111,8 @@ class View(Node):
         return shapes.view(batch.aligned(source, source.ndim), picks, (batch.size, *self.shape), indices)
 
     def cost(self) -> int:
+        if len(self.args) == 1:
+            return 0
         return sum([1 if index.size < self.size else _GATHER_COST for index in self.indices])  # a whole row is a load
 
     def spans(self, known: Mapping[Node, Iterable[Span]]) -> Iterable[Span]:
@@ -143,6 +148,12 @@ def pick_faults(picks: Sequence[Pick], source: Shape, shape: Shape, indices: Seq
 def batched_picks(picks: Sequence[Pick]) -> list[Pick]:
     """The same picks, after a new first axis."""
     return [pick if pick.axis is None else pick._replace(axis=pick.axis + 1) for pick in picks]
+
+
+def _plain(pick: Pick, shape: Shape) -> Pick:
+    """One spelling for all direct picks that read the same."""
+    is_plain = pick.step == 1 if pick.axis is None else shape[pick.axis] != 1
+    return pick if is_plain else Pick(pick.offset)
 
 
 def _composed(inner: Pick, outer: Sequence[Pick]) -> Pick:
