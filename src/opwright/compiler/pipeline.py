@@ -33,7 +33,7 @@ class GraphPass(NamedTuple):
     rewrites: type[Node] | None = None  # it is skipped for a graph that has no node of this kind
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Lowered:
     """One plan's work on its way from a graph to nests. The passes change it in place."""
 

@@ -9,12 +9,16 @@ from collections.abc import Sequence
 from opwright.compiler.target import Target
 from opwright.ir import context, shapes
 from opwright.ir.kinds import External, Product
-from opwright.ir.node import OPS, Node
+from opwright.ir.node import OPS, Node, Pick
 from opwright.ir.simplify import expanded
 
 
 def _matrices(x: Node, stack: Sequence[int], rows: Sequence[int], columns: Sequence[int], flips: bool) -> Node:
     """x as a stack of matrices. With `flips`, as a transposed view of one, which the host reads without a copy."""
+    if len(rows) == len(columns) == 1:  # nothing merges, so one view does it all
+        order = [*stack, *rows, *columns]
+        picks = [Pick(0, order.index(axis) if axis in order else None) for axis in range(x.ndim)]
+        return shapes.view(x, picks, tuple([x.shape[axis] for axis in order]))
     if flips:
         flipped = _matrices(x, stack, columns, rows, False)
         return shapes.transpose(flipped, [*range(len(stack)), len(stack) + 1, len(stack)])
@@ -31,6 +35,8 @@ def _by_host(node: Product) -> Node:
     right = _matrices(node.right, stack, inner, columns, flips[1])
     shape = (*[node.shape[axis] for axis in stack], left.shape[-2], right.shape[-1])
     product = External(operator.matmul, [left, right], shape, node.dtype)
+    if len(rows) == len(columns) == 1:
+        return shapes.view(product, [Pick(0, axis) for axis in (*stack, *rows, *columns)], node.shape)
     order = [*node.stack, *rows, *columns, *inner]
     unmerged = shapes.reshape(product, tuple([node.shape[axis] for axis in order]))
     return shapes.transpose(unmerged, [order.index(axis) for axis in range(node.ndim)])

@@ -36,7 +36,7 @@ class Reading(NamedTuple):
     answer: Any
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Trace:
     promotion: Promotion
     capture: Callable[[Any], Node]  # turns an array that was not an argument into one more input

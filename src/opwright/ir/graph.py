@@ -81,7 +81,7 @@ def assembled(form: Any, arrays: Mapping[Output, Any], operands: Sequence[Any]) 
     return operands[form.position] if isinstance(form, Operand) else form
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Graph:
     """The trace of a whole call. Captured arrays are the inputs after the operands.
 

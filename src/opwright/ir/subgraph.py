@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from opwright.ir.kinds import Placeholder
 from opwright.ir.node import Node, walk
 from opwright.ir.rewrite import substitute
 
 
-@dataclass(frozen=True, eq=False)
 class Subgraph:
     """The outputs depend on no array but the inputs, which are placeholders."""
 
-    inputs: tuple[Node, ...]
-    outputs: tuple[Node, ...]
+    def __init__(self, inputs: tuple[Node, ...], outputs: tuple[Node, ...]) -> None:
+        self.inputs, self.outputs = inputs, outputs
 
     def applied(self, args: Sequence[Node]) -> list[Node]:
         """The outputs for these arguments, as ordinary nodes with their derivative rules."""

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from opwright.ir.batching import Batch
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Rule:
     """A derivative. If only one direction is given, it is transposed for the other.
 

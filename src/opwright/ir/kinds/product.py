@@ -38,8 +38,9 @@ class Product(Node):
     kind, is_stored = "product", True
 
     def __init__(self, args: tuple[Node, ...], sides: Sides) -> None:
-        whole = shapes.broadcast_shapes("matmul", [args[0].shape, args[1].shape])
-        Node.__init__(self, shapes.reduced_shape(whole, sides.inner), args[0].dtype, args)
+        extents = enumerate(zip(args[0].shape, args[1].shape, strict=True))
+        shape = tuple([1 if axis in sides.inner else n if m == 1 else m for axis, (m, n) in extents])
+        Node.__init__(self, shape, args[0].dtype, args)
         self.sides = sides
 
     @property
@@ -68,8 +69,10 @@ class Product(Node):
 
     def faults(self) -> Iterator[str]:
         left, right, (rows, inner, columns, _) = self.left, self.right, self.sides
-        if left.ndim != right.ndim or left.dtype is not right.dtype or not left.dtype.is_float or left.dtype.is_half:
-            yield "its operands need one rank, and one floating type that is not a half type"
+        if left.dtype is not right.dtype or not left.dtype.is_float or left.dtype.is_half:
+            yield "its operands need one floating type that is not a half type"
+        elif any(m != n and 1 not in (m, n) for m, n in zip(left.shape, right.shape, strict=True)):
+            yield "its operands do not broadcast"
         elif any(left.shape[axis] != right.shape[axis] for axis in inner):
             yield "its operands differ along an inner axis"
         elif any(right.shape[axis] != 1 for axis in rows) or any(left.shape[axis] != 1 for axis in columns):
