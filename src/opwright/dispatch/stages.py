@@ -17,8 +17,9 @@ from opwright.interop.foreign import FallbackPlan
 from opwright.interop.host import CompilationUnit, Plan
 from opwright.ir import shapes, sizes
 from opwright.ir.context import Check
-from opwright.ir.external import Call
+from opwright.ir.external import RegisteredKernel
 from opwright.ir.graph import OUT, Apply, Graph, Output, nodes_of
+from opwright.ir.kinds import External, Input, View
 from opwright.ir.node import Node, walk
 from opwright.ir.simplify import simplify
 
@@ -36,11 +37,11 @@ def _nodes(graph: Graph) -> list[Node]:
 
 def _is_transpose(node: Node) -> bool:
     """Whether it is a whole array with its last two axes swapped."""
-    if node.op != "view" or len(node.args) > 1 or node.args[0].ndim != node.ndim:
+    if not isinstance(node, View) or len(node.args) > 1 or node.args[0].ndim != node.ndim:
         return False
     order = [*range(node.ndim - 2), node.ndim - 1, node.ndim - 2]
     swapped = shapes.transpose(node.args[0], order)
-    return (node.shape, node.attr) == (swapped.shape, swapped.attr)
+    return (node.shape, node.label) == (swapped.shape, swapped.label)
 
 
 def _has_order(buffer: Buffer, order: Sequence[int] | None) -> bool:
@@ -49,7 +50,7 @@ def _has_order(buffer: Buffer, order: Sequence[int] | None) -> bool:
 
 
 def has_stages(graph: Graph) -> bool:
-    return any(node.op == "external" for node in _nodes(graph))
+    return any(isinstance(node, External) for node in _nodes(graph))
 
 
 def plan_for(unit: CompilationUnit) -> Plan:
@@ -58,25 +59,25 @@ def plan_for(unit: CompilationUnit) -> Plan:
     return unit.host.device.plan_stages(unit, lambda each: _Stages(each).plan())
 
 
-def _packed(unit: CompilationUnit, node: Node, static: Any, array: Any) -> Any:
+def _packed(unit: CompilationUnit, node: External, static: Any, array: Any) -> Any:
     """What an external function returned, with the layout that later stages were planned for."""
     array = unit.host.adopt(unit.op, array)
     found = unit.host.describe(unit.op, array)
-    if node.attr is not operator.matmul and (found.shape, found.dtype) != (node.shape, node.dtype):
+    if node.function is not operator.matmul and (found.shape, found.dtype) != (node.shape, node.dtype):
         raise TypeError(
             f"{unit.op}: a kernel returned {found.dtype} of shape {found.shape}, "
             f"but it must return {node.dtype} of shape {node.shape}"
         )
     if not found.swapped and is_row_major(found):
         return array
-    graph = Graph(None, [Output(Node("input", found.shape, found.dtype, (), 0))])
+    graph = Graph(None, [Output(Input(found.shape, found.dtype, 0))])
     copying = CompilationUnit(unit.op, unit.host, graph, graph.outputs[0], [found], packed=1)
     return unit.host.plan(copying)(static, None, False, array)
 
 
-def _packing(unit: CompilationUnit, node: Node, function: Callable[..., Any]) -> Callable[..., Any]:
+def _packing(unit: CompilationUnit, node: External, function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, but it takes `static` first and its result is packed by rows."""
-    is_product, stays_packed = node.attr is operator.matmul, False
+    is_product, stays_packed = node.function is operator.matmul, False
 
     def run(static: Any, *arrays: Any) -> Any:
         nonlocal stays_packed
@@ -96,13 +97,15 @@ class _Stages:
         inputs = self._steps.inputs
         self._layouts = dict(zip(inputs, unit.inputs, strict=True))  # by the number of the buffer
         self._numbers = {inputs[position] for position in unit.numbers}
-        self._stored = {node: inputs[node.attr] for node in self._order if node.op == "input" and node.attr != OUT}
+        self._stored: dict[Node, int] = {
+            x: inputs[x.position] for x in self._order if isinstance(x, Input) and x.position != OUT
+        }
 
     def plan(self) -> Plan:
         unit = self._unit
-        costly = sizes.worth_keeping(self._order, {node for node in self._order if node.op == "external"})
+        costly = sizes.worth_keeping(self._order, {node for node in self._order if isinstance(node, External)})
         for node in self._order:
-            if node.op == "external":
+            if isinstance(node, External):
                 self._add_external(node, costly)
         results = {} if unit.out else self._finished_outputs()
         rest, heading = [output for output in unit.graph.outputs if output not in results], []
@@ -135,7 +138,7 @@ class _Stages:
         unit, wanted = self._unit, nodes_of(outputs, checks)
         taken = [node for node in self._unstored(wanted) if node in self._stored]
         takes = [self._stored[node] for node in taken]
-        inputs = {node: Node("input", node.shape, node.dtype, (), i) for i, node in enumerate(taken)}
+        inputs: dict[Node, Node] = {node: Input(node.shape, node.dtype, i) for i, node in enumerate(taken)}
         nodes = iter(simplify(wanted, inputs))
         moved = [replace(output, node=next(nodes)) for output in outputs]
         graph = Graph(None, moved, [Check(next(nodes), next(nodes), c.error) for c in checks])
@@ -157,21 +160,21 @@ class _Stages:
                 self._stored[node] = buffer
         return buffers
 
-    def _add_external(self, node: Node, costly: set[Node]) -> None:
-        reads_strides = node.attr is operator.matmul and self._unit.host.device.backend == "cpu"
+    def _add_external(self, node: External, costly: set[Node]) -> None:
+        reads_strides = node.function is operator.matmul and self._unit.host.device.backend == "cpu"
         flips = [reads_strides and arg not in self._stored and _is_transpose(arg) for arg in node.args]
         args = [arg.args[0] if is_flipped else arg for arg, is_flipped in zip(node.args, flips, strict=True)]
-        is_registered = isinstance(node.attr, Call)
-        packs = is_registered and node.attr.needs_packed
+        registered = node.function if isinstance(node.function, RegisteredKernel) else None
+        packs = registered is not None and registered.needs_packed
         stored = {arg: self._stored[arg] for arg in args if arg in self._stored}
         buffers = {arg: buffer for arg, buffer in stored.items() if not packs or is_row_major(self._layouts[buffer])}
         if missing := [arg for arg in dict.fromkeys(args) if arg not in buffers]:
             buffers |= self._store(missing, packs, costly)
         takes = [buffers[arg] for arg in args]
-        if is_registered:  # it gives a list, from which further external nodes pick
-            result = self._steps.call(node.attr, *takes, explain=lambda code: f"call the registered {node.attr.name}")
+        if registered:  # it gives a list, from which further external nodes pick
+            result = self._steps.call(registered, *takes, explain=lambda code: f"call the registered {registered.name}")
         else:
-            run = _packing(self._unit, node, _PRODUCTS[tuple(flips)] if any(flips) else node.attr)
+            run = _packing(self._unit, node, _PRODUCTS[tuple(flips)] if any(flips) else node.function)
             line = f"get {node.dtype}{list(node.shape)} from Python"
             result = self._steps.call(run, steps.STATIC, *takes, explain=lambda code: line)
         self._stored[node], self._layouts[result] = result, row_major(Buffer(node.shape, node.dtype))

@@ -29,8 +29,9 @@ from opwright.interop.foreign import ForeignHost
 from opwright.interop.host import CompilationUnit, Host, Plan, Planner
 from opwright.interop.spelling import spelled
 from opwright.ir import context, trees
-from opwright.ir.external import Call
+from opwright.ir.external import RegisteredKernel
 from opwright.ir.graph import Apply, nodes_of
+from opwright.ir.kinds import Compact, External, Input
 from opwright.ir.node import Node, walk
 from opwright.ir.refusals import refuse
 from opwright.ir.simplify import fingerprint
@@ -48,7 +49,7 @@ def _graph(unit: CompilationUnit) -> str:
     """Users' functions and rules are in a graph as their bodies, and a node's name stands for our own source."""
     checks = unit.graph.checks
     nodes, roots = fingerprint(nodes_of(unit.graph.outputs, checks))
-    labelled = [(*label, spelled(attr) if label[0] == "external" else attr, args) for (*label, attr), *args in nodes]
+    labelled = [(*head, spelled(label) if head[0] == External.kind else label, args) for (*head, label), *args in nodes]
     return repr((labelled, roots, [repr(check.error((0,) * check.bad.ndim, 0)) for check in checks]))
 
 
@@ -148,7 +149,7 @@ class _Compiler(Device[CompilationUnit]):
     def plan_stages(self, unit: CompilationUnit, planner: Planner) -> Plan:
         """Matrix products become the compiler's own. A registered kernel needs real arrays, so it stays inside."""
         _require_repeatable(unit.op, unit.graph.is_repeatable)
-        if any(isinstance(node.attr, Call) for node in _nodes(unit)):
+        if any(isinstance(node, External) and isinstance(node.function, RegisteredKernel) for node in _nodes(unit)):
             planner = functools.partial(self._real.device.plan_stages, planner=planner)
             return _Template(unit, self._real, planner, has_stages=True).plan()
         steps, outputs = steps_for(unit), unit.graph.outputs
@@ -167,11 +168,13 @@ class _Template:
     def __init__(self, unit: CompilationUnit, real: Host, planner: Planner, has_stages: bool = False) -> None:
         self._unit, self.real, self.planner = unit, real, planner
         # What the graph does not read is left out, or torch.compile would save it for the backward pass.
-        self._unread = set(range(len(unit.inputs))) - {node.attr for node in _nodes(unit) if node.op == "input"}
+        self._unread = set(range(len(unit.inputs))) - {
+            node.position for node in _nodes(unit) if isinstance(node, Input)
+        }
         inputs = [Buffer((), FLOAT64, (), "input", i) if i in self._unread else b for i, b in enumerate(unit.inputs)]
         outputs, numbers = unit.graph.outputs, unit.numbers | self._unread
         self.whole = replace(unit, form=Apply(None, outputs), inputs=inputs, numbers=numbers, captured=())
-        if any(output.node.op == "compact" for output in outputs):
+        if any(isinstance(output.node, Compact) for output in outputs):
             raise TypeError(f"{unit.op}: the result's shape depends on the data; call it outside torch.compile")
         packed = (row_major(Buffer(output.node.shape, output.node.dtype)) for output in outputs)
         self.results = list(packed if has_stages else self.whole.lowered.arrays.values())

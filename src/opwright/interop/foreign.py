@@ -17,7 +17,7 @@ from opwright.interop.host import CompilationUnit, Host, Plan
 from opwright.interop.library import ArrayLibrary
 from opwright.interop.numpy import NUMPY
 from opwright.ir.graph import Apply, Graph, Output
-from opwright.ir.node import Node
+from opwright.ir.kinds import Input
 
 
 class FallbackWarning(UserWarning):
@@ -61,7 +61,7 @@ class ForeignHost(Host):
         source, target = (self.describe("copy", array) for array in (values, out))
         source, target = (as_parts(buffer) if buffer.dtype.is_complex else buffer for buffer in (source, target))
         bits = dtypes.unsigned(source.dtype.bits)
-        output = Output(Node("input", source.shape, bits, (), 0))
+        output = Output(Input(source.shape, bits, 0))
         unit = CompilationUnit("copy", self, Graph(None, [output]), output, [replace(source, dtype=bits)])
         unit.out = replace(target, dtype=bits, role="out")
         self.plan(unit)((), out, False, values)

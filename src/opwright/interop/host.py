@@ -12,9 +12,7 @@ import numpy as np
 from opwright.backends.device import Device
 from opwright.backends.steps import Plan, directly
 from opwright.compiler.nest import Buffer
-from opwright.compiler.pipeline import Lowered, lower_graph
-from opwright.compiler.split import split_complex
-from opwright.compiler.unread import without_unread
+from opwright.compiler.pipeline import Lowered, to_nests
 from opwright.interop.library import ArrayLibrary
 from opwright.ir.external import Destination
 from opwright.ir.graph import Apply, Graph, Output
@@ -69,10 +67,7 @@ class CompilationUnit:
 
     @functools.cached_property
     def lowered(self) -> Lowered:
-        lowered = lower_graph(self.graph, self.inputs, self.out, self.whole)
-        for buffer in list(lowered.arrays.values())[: self.packed]:
-            buffer.lay_out()
-        return lowered._replace(nests=list(map(without_unread, split_complex(lowered.nests))))
+        return to_nests(self.graph, self.inputs, self.out, self.whole, self.packed)
 
     @property
     def uses_complex(self) -> bool:

@@ -21,6 +21,7 @@ from opwright.interop.host import CompilationUnit, Plan, Planner
 from opwright.interop.jax_types import JaxHabit, is_marked_weak, origin
 from opwright.interop.numpy import NUMPY
 from opwright.ir.graph import Output
+from opwright.ir.kinds import Compact, Input
 
 
 class JaxArrays(ForeignLibrary):
@@ -102,7 +103,7 @@ class _JaxCpu(Device[CompilationUnit]):
     def plan_stages(self, unit: CompilationUnit, planner: Planner) -> Plan:
         steps, nodes, checks = steps_for(unit), [y.node for y in unit.graph.outputs], list(unit.graph.checks)
         # Positions of true elements can only be results, so they are narrowed afterwards.
-        outputs = [Output(x if x.op == "compact" else self._promotion.narrowed(x, checks)) for x in nodes]
+        outputs = [Output(x if isinstance(x, Compact) else self._promotion.narrowed(x, checks)) for x in nodes]
         viewed = on_numpy(unit, replace(unit.graph, outputs=outputs, checks=checks), _viewer)
         viewed.packed = len(outputs)  # JAX would copy any other layout
         placement = steps.call(functools.partial(_placement, unit.op), *given_arrays(unit, steps))
@@ -110,7 +111,7 @@ class _JaxCpu(Device[CompilationUnit]):
         for node, values in zip(nodes, run_on_views(unit, steps, _viewer, planner(viewed)), strict=True):
             source = origin(node)
             put = functools.partial(_put, self._promotion.stored(node.dtype).numpy, is_marked_weak(source))
-            like = [steps.inputs[source.attr]] if source.op == "input" else []
+            like = [steps.inputs[source.position]] if isinstance(source, Input) else []
             arrays.append(steps.call(put, placement, values, *like))
         return StepPlan(steps, result_of(unit, steps, arrays))
 

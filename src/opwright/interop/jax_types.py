@@ -22,6 +22,7 @@ from opwright.dtypes import ALL, BOOL, COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, 
 from opwright.ir import context, shapes
 from opwright.ir.context import Check
 from opwright.ir.elementwise import Elementwise, RangeError, cast, is_cast, same
+from opwright.ir.kinds import Constant, Derived, Input, Map, Reshape, View
 from opwright.ir.node import Formula, Node
 from opwright.ir.promotion import Promotion
 from opwright.maths.scalar import Value
@@ -68,13 +69,13 @@ def _weakness_of(position: int) -> Formula:
 
 def origin(x: Node) -> Node:
     """The node whose elements x only selects or rearranges, and whose weakness it has."""
-    while x.number is None and x.op in ("view", "reshape", "derived"):
+    while x.number is None and isinstance(x, View | Reshape | Derived):
         x = x.args[0]
     return x
 
 
 def is_marked_weak(x: Node) -> bool:
-    return x.attr is _WEAK
+    return isinstance(x, Map) and x.record is _WEAK
 
 
 @dataclass(frozen=True)
@@ -112,18 +113,18 @@ class JaxHabit(Promotion):
 
     def is_weak(self, x: Node) -> bool:
         x = origin(x)
-        if x.op != "input" or x.number is not None:
+        if not isinstance(x, Input) or x.number is not None:
             return x.dtype is not BOOL and (x.number is not None or is_marked_weak(x))
         trace = context.current()
-        if x.attr not in range(len(trace.operands)):  # a cotangent that is yet to come
+        if x.position not in range(len(trace.operands)):  # a cotangent that is yet to come
             return False
-        is_captured = x.attr >= len(trace.operands) - len(trace.captured)
-        return bool(trace.operands[x.attr].weak_type if is_captured else trace.read(_weakness_of(x.attr)))
+        is_captured = x.position >= len(trace.operands) - len(trace.captured)
+        return bool(trace.operands[x.position].weak_type if is_captured else trace.read(_weakness_of(x.position)))
 
     def with_weakness(self, x: Node, is_weak: bool) -> Node:
         if x.dtype is BOOL or self.is_weak(x) == is_weak:
             return x
-        return Node("map", x.shape, x.dtype, (x,), _WEAK if is_weak else _STRONG)
+        return Map(x.shape, x.dtype, (x,), _WEAK if is_weak else _STRONG)
 
     def promoted(self, result: Node, operands: Sequence[Node]) -> Node:
         return self.with_weakness(result, self._join(operands)[1])
@@ -133,19 +134,19 @@ class JaxHabit(Promotion):
         dtype = self.stored(x.dtype)
         if dtype is x.dtype:
             return x
-        if x.op == "map" and (x.attr in (_WEAK, _STRONG) or x.attr.selects):
-            return Node("map", x.shape, dtype, tuple([self.narrowed(arg, checks) for arg in x.args]), x.attr)
-        if x.op in ("view", "reshape") and x.args[0].size <= x.size:  # or the check would cover what is left out
-            return Node(x.op, x.shape, dtype, (self.narrowed(x.args[0], checks), *x.args[1:]), x.attr)
+        if isinstance(x, Map) and (x.record in (_WEAK, _STRONG) or x.record.selects):
+            return Map(x.shape, dtype, tuple([self.narrowed(arg, checks) for arg in x.args]), x.record)
+        if isinstance(x, View | Reshape) and x.source.size <= x.size:  # or the check would cover what is left out
+            return x.with_args((self.narrowed(x.source, checks), *x.args[1:]))  # these take their source's type
         if is_cast(x) and x.args[0].dtype not in (INT64, UINT64):  # so that a float saturates at the narrow limits
             return _converted(x.args[0], dtype)
-        if x.op == "constant" and dtype.is_integer and dtype.smallest <= x.attr <= dtype.largest:
-            return shapes.constant(x.attr, dtype, x.shape)
+        if isinstance(x, Constant) and dtype.is_integer and dtype.smallest <= x.value <= dtype.largest:
+            return shapes.constant(x.value, dtype, x.shape)
         if dtype.is_integer:
-            checks.append(Check(Node("map", x.shape, BOOL, (x,), _TOO_WIDE), x, _too_wide))
+            checks.append(Check(Map(x.shape, BOOL, (x,), _TOO_WIDE), x, _too_wide))
         return cast(x, dtype)
 
 
 def _converted(x: Node, dtype: DType) -> Node:
     """x as a strong array of `dtype`."""
-    return Node("map", x.shape, dtype, (x,), _STRONG) if x.dtype is dtype else cast(x, dtype)
+    return Map(x.shape, dtype, (x,), _STRONG) if x.dtype is dtype else cast(x, dtype)

@@ -19,6 +19,7 @@ import numpy as np
 
 from opwright.dtypes import DType
 from opwright.interop.dynamo import process_name
+from opwright.ir.kinds import Constant
 from opwright.ir.node import Node
 
 _PLAIN = (bool, int, float, complex, str, bytes, range, slice, type(None), type(...), DType, operator.itemgetter)
@@ -65,7 +66,7 @@ def _parts(thing: Any) -> Any:
     if type(thing) is functools.partial:
         return [thing.func, thing.args, thing.keywords]
     if isinstance(thing, Node):
-        return [thing.op, thing.shape, thing.dtype, thing.number is None, thing.op == "constant" and thing.attr]
+        return [thing.kind, thing.shape, thing.dtype, thing.number is None, isinstance(thing, Constant) and thing.label]
     if dataclasses.is_dataclass(thing) and not isinstance(thing, type) and _library(type(thing).__module__):
         return list(vars(thing).values())
     return None

@@ -59,7 +59,7 @@ def _new_array(code: Code) -> None:
     with code.when(data.value):
         fields.allocator_at[0] = retained(code, code.symbol("pool_handler")[0])
         code.call("PyTraceMalloc_Track", _NUMPY_TRACE_DOMAIN, data.value, size.value, result=VOID)
-    flags = fields.flags & ~objects.WRITEABLE | description[Array.READ_ONLY].eq(0) * objects.WRITEABLE
+    flags = fields.flags & ~objects.WRITEABLE | code.select(description[Array.READ_ONLY], 0, objects.WRITEABLE)
     fields.flags_at.store((flags | objects.OWNS_DATA).narrow(I32))
     code.ret(array)
 

@@ -103,7 +103,8 @@ def _worker(code: Code) -> None:
             with code.when(state & _OPEN), code.when(thread < crew[_Crew.THREADS]):
                 code.call("work", crew[_Crew.JOB], thread, crew[_Crew.THREADS])
                 # A worker that spun on the caller's CPU would only hold it up.
-                spins.value = (system.this_cpu(code).eq(crew[_Crew.CALLER_CPU]) & crew[_Crew.CALLER_CPU].ne(0)) * _SPINS
+                is_in_the_way = system.this_cpu(code).eq(crew[_Crew.CALLER_CPU]) & crew[_Crew.CALLER_CPU].ne(0)
+                spins.value = code.select(is_in_the_way, _SPINS, 0)
             gate.atomic("sub", 1)
         _spin(code, spins)
         with code.when(spins.value > _SPINS):

@@ -91,7 +91,7 @@ class Body:
         read = self.loops.reads[value.attr]
         if read.buffer is None:
             return self.address(read, value.args)
-        element = self.element(read, value.args) + " != 0" * (value.dtype is BOOL)
+        element = self.element(read, value.args) + (" != 0" if value.dtype is BOOL else "")
         return f"{self.guard} ? {element} : 0" if self.guard else element
 
 

@@ -30,11 +30,13 @@ def move(source: Source, form: str, address: str, dtype: DType, width: int, piec
         assignment = form.format(
             memory=element_at(f"{pointer} + {k} * {dtype.itemsize}", dtype), registers=f"{piece}.at[{k}]"
         )
-        source.do(f"if ({filled} >> {k} & 1) {assignment}", *[f"else {piece}.at[{k}] = 0"] * (form == LOAD))
+        source.do(f"if ({filled} >> {k} & 1) {assignment}")
+        if form == LOAD:
+            source.do(f"else {piece}.at[{k}] = 0")
 
 
 def element_of(source: Source, piece: str, position: object, dtype: DType) -> str:
-    return source.let(type_name(dtype), f"{piece}.at[{position}]" + " != 0" * (dtype is BOOL))
+    return source.let(type_name(dtype), f"{piece}.at[{position}]" + (" != 0" if dtype is BOOL else ""))
 
 
 def load_neighbours(body: Body, loads: Iterable[Value]) -> None:
