@@ -78,6 +78,9 @@ class View(Node):
     def transpose(self, ct: Cotangent, totals: Totals) -> None:
         """Another view, a comparison with the indices, or failing those a scatter."""
         source, indices, picks = self.source, self.indices, self.picks
+        if not source.size:  # there is no element to scatter to
+            totals.add(source, moved(ct, lambda x: shapes.view(x, [Pick()] * x.ndim, source.shape)))
+            return
         if not indices:
             used = {pick.axis for pick in picks}
             repeated = [axis for axis, n in enumerate(self.shape) if axis not in used and n != 1]
