@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from opwright.compiler import layout
 from opwright.compiler.compact import counted_buffer, lower_compact
@@ -45,9 +45,6 @@ class Lowered:
     whole: bool  # whether it must be one nest, as work in place must
     packed: int  # how many of the first arrays must be packed by rows
     nests: list[Nest] = field(default_factory=list)
-
-    def _replace(self, **changes: Any) -> Lowered:  # bridge
-        return replace(self, **changes)
 
 
 @functools.cache
@@ -89,15 +86,10 @@ def specialise(graph: Graph, target: Target) -> Graph:
 
 def to_nests(graph: Graph, inputs: Sequence[Buffer], out: Buffer | None, whole: bool, packed: int) -> Lowered:
     """For a specialised graph that has no external nodes."""
-    return _run(passes()[1], _begun(graph, inputs, out, whole, packed))
-
-
-def lower_graph(graph: Graph, inputs: Sequence[Buffer], out: Buffer | None, whole: bool = False) -> Lowered:  # bridge
-    return _run(passes()[1][:-2], _begun(graph, inputs, out, whole, 0))
-
-
-def _run(steps: Sequence[Callable[[Lowered], None]], work: Lowered) -> Lowered:
-    for step in steps:
+    arrays = {output: _result_buffer(output, i) for i, output in enumerate(() if out else graph.outputs)}
+    results = [out or arrays[output] for output in graph.outputs]
+    work = Lowered(graph.computed, results, [*inputs, out] if out else [*inputs], len(inputs), arrays, whole, packed)
+    for step in passes()[1]:
         step(work)
         _observe(step.__name__, work.nests or work.roots)
     return work
@@ -106,12 +98,6 @@ def _run(steps: Sequence[Callable[[Lowered], None]], work: Lowered) -> Lowered:
 def _observe(name: str, ir: Sequence[Node] | Sequence[Nest]) -> None:
     for observer in observers:
         observer(name, ir)
-
-
-def _begun(graph: Graph, inputs: Sequence[Buffer], out: Buffer | None, whole: bool, packed: int) -> Lowered:
-    arrays = {output: _result_buffer(output, i) for i, output in enumerate(() if out else graph.outputs)}
-    results = [out or arrays[output] for output in graph.outputs]
-    return Lowered(graph.computed, results, [*inputs, out] if out else [*inputs], len(inputs), arrays, whole, packed)
 
 
 def _result_buffer(output: Output, position: int) -> Buffer:

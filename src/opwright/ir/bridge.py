@@ -15,14 +15,11 @@ if TYPE_CHECKING:
 
 
 class _ByName(type):
-    """Makes `Node("input", shape, dtype, args, attr)` a node of that kind."""
+    """Makes `Node("input", shape, dtype, args, attr)` an `Input`."""
 
     def __call__(cls, op: str, shape: Any, dtype: Any, args: Any = (), attr: Any = None) -> Any:
-        if op == "input":
-            return kinds.Input(shape, dtype, attr)
-        if op == "map":
-            return kinds.Map(shape, dtype, args, attr)
-        return kinds.View(shape, args, attr) if op == "view" else kinds.Reshape(args[0], shape)
+        assert op == "input"
+        return kinds.Input(shape, dtype, attr)
 
 
 class _Typed(_ByName):

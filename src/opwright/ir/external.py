@@ -28,6 +28,4 @@ class RegisteredKernel:
         return self.function(*operands)
 
 
-Call = RegisteredKernel  # bridge
-
 destination: ContextVar[Destination] = ContextVar("destination")
