@@ -22,8 +22,8 @@ def seeded():
 
 @pytest.fixture
 def traces(monkeypatch):
-    found, record = [], ow.request.BoundCall.record
-    monkeypatch.setattr(ow.request.BoundCall, "record", lambda *args: found.append(args[0].op) or record(*args))
+    found, record = [], ow.dispatch.call.BoundCall.record
+    monkeypatch.setattr(ow.dispatch.call.BoundCall, "record", lambda *args: found.append(args[0].op) or record(*args))
     return found
 
 

@@ -42,9 +42,9 @@ SCALE = 2.0
 
 def is_traced_again(f, *args, **attributes):
     f(*args, **attributes), f(*args, **attributes)
-    traces, record = [], ow.request.BoundCall.record
+    traces, record = [], ow.dispatch.call.BoundCall.record
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ow.request.BoundCall, "record", lambda *given: traces.append(1) or record(*given))
+        patch.setattr(ow.dispatch.call.BoundCall, "record", lambda *given: traces.append(1) or record(*given))
         f(*args, **attributes)
     return bool(traces)
 
@@ -518,7 +518,7 @@ def paused(monkeypatch, owner, name, call):
         thread.join()
 
 
-TRACING, PLANNING = (ow.graph.node.OPS, "multiply"), (vars(ow.request), "plan_for")
+TRACING, PLANNING = (ow.ir.node.OPS, "multiply"), (vars(ow.dispatch.call), "plan_for")
 
 
 @pytest.mark.parametrize("stage", [TRACING, PLANNING])
@@ -572,7 +572,7 @@ def test_a_rule_that_is_set_while_another_thread_makes_a_plan(stage, monkeypatch
 
 @pytest.mark.parametrize("function", [ow.tan, ow.op(lambda x: ow.tan(x))])
 def test_a_kernel_that_is_registered_while_another_thread_makes_a_plan(function, monkeypatch):
-    monkeypatch.setattr(ow.overrides, "kernels", {})
+    monkeypatch.setattr(ow.dispatch.overrides, "kernels", {})
     ow.empty_cache()
     try:
         with paused(monkeypatch, *PLANNING, lambda: function(X)):
@@ -585,11 +585,11 @@ def test_a_kernel_that_is_registered_while_another_thread_makes_a_plan(function,
 @pytest.mark.parametrize("function", [ow.cos, ow.op(lambda x: x * X)])
 @pytest.mark.parametrize("change", [ow.empty_cache, lambda: ow.set_num_threads(ow.get_num_threads() + 1)])
 def test_a_plan_that_is_made_while_plans_are_forgotten_is_forgotten_too(function, change, monkeypatch):
-    threads, plans, plan_for = ow.get_num_threads(), [], ow.request.plan_for
+    threads, plans, plan_for = ow.get_num_threads(), [], ow.dispatch.call.plan_for
     ow.empty_cache()
     with paused(monkeypatch, *PLANNING, lambda: function(X)):
         change()
-    monkeypatch.setattr(ow.request, "plan_for", lambda work: plans.append(work) or plan_for(work))
+    monkeypatch.setattr(ow.dispatch.call, "plan_for", lambda work: plans.append(work) or plan_for(work))
     function(X)
     ow.set_num_threads(threads)
     assert len(plans) == 1

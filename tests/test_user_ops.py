@@ -85,9 +85,9 @@ def test_a_new_number_of_indices_compiles_nothing(compiled, row):
 
 
 def test_a_registered_elementwise_kernel_is_traced_once_for_each_shape(monkeypatch):
-    traces, record = [], ow.request.BoundCall.record
-    monkeypatch.setattr(ow.overrides, "kernels", {})
-    monkeypatch.setattr(ow.request.BoundCall, "record", lambda *args: traces.append(1) or record(*args))
+    traces, record = [], ow.dispatch.call.BoundCall.record
+    monkeypatch.setattr(ow.dispatch.overrides, "kernels", {})
+    monkeypatch.setattr(ow.dispatch.call.BoundCall, "record", lambda *args: traces.append(1) or record(*args))
     ow.register_kernel("tan", backend="cpu")(lambda x: x + 1)
     try:
         counts = []
@@ -96,12 +96,12 @@ def test_a_registered_elementwise_kernel_is_traced_once_for_each_shape(monkeypat
             counts.append(len(traces))
         assert len(set(counts)) == 1
     finally:
-        ow.entry.forget_plans()
+        ow.dispatch.entry.forget_plans()
 
 
 def test_an_op_is_traced_once(monkeypatch):
     traces = []
-    monkeypatch.setitem(ow.graph.node.OPS, "multiply", lambda a, b: traces.append(1) or ow.multiply(a, b))
+    monkeypatch.setitem(ow.ir.node.OPS, "multiply", lambda a, b: traces.append(1) or ow.multiply(a, b))
     scaled = ow.op(lambda tree, factor: tree["x"] * factor)
     for factor in (0.3, 0.7, 1.9):
         assert_array_equal(scaled({"x": X}, factor), X * factor)

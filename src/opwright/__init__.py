@@ -66,10 +66,6 @@ from opwright.ops.reduction import all, any, argmax, argmin, max, min, sum
 from opwright.ops.selection import argwhere, nonzero
 from opwright.ops.softmax import log_softmax, logsumexp, softmax
 from opwright.ops.trigonometric import acos, acosh, asin, asinh, atan, atan2, atanh, cos, cosh, sin, sinh, tan, tanh
-from opwright.transforms.explain import explain
-from opwright.transforms.gradients import grad, jvp, stop_gradient, value_and_grad
-from opwright.transforms.op import op
-from opwright.transforms.pullback import vjp
 
 if TYPE_CHECKING:
     from opwright import testing as testing
@@ -77,12 +73,18 @@ if TYPE_CHECKING:
     from opwright.placement import devices, synchronize, to_device, to_numpy
     from opwright.registry.named import kernel
     from opwright.registry.registration import register_kernel, support
+    from opwright.transforms.explain import explain
+    from opwright.transforms.gradients import grad, jvp, stop_gradient, value_and_grad
     from opwright.transforms.mapping import hessian, jacobian, vmap
+    from opwright.transforms.op import op
+    from opwright.transforms.pullback import vjp
 
 __version__ = "0.1.0"
 
 # Imported on first use, to keep start-up short
 _LATER = {
+    "op": "transforms.op", "explain": "transforms.explain", "vjp": "transforms.pullback",
+    **dict.fromkeys(("grad", "jvp", "stop_gradient", "value_and_grad"), "transforms.gradients"),
     "vmap": "transforms.mapping", "jacobian": "transforms.mapping", "hessian": "transforms.mapping",
     "run_op": "legacy", "kernel": "registry.named",
     "register_kernel": "registry.registration", "support": "registry.registration",

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from opwright.compiler.nest import Access, Index, Nest, renumbered
 from opwright.maths.scalar import Value, walk
+from opwright.symbolic.size import identity
 
 _MOST_FAULTS = 256  # the same objects let later caches recognise a nest
 
@@ -39,10 +40,10 @@ def _renumbered(fault: Value, read: int, numbers: tuple[tuple[int, int], ...]) -
 def _with_check(nest: Nest, check: Nest, read: int) -> Nest:
     """Equal numbers are shared, so that the fault shares its work with the index that it is about."""
     numbers, places = list(nest.numbers), {}
-    known = {(v.dtype, nest.numbers[v.attr]): v.attr for v in walk(nest.values) if v.op == "number"}
+    known = {(v.dtype, identity(nest.numbers[v.attr])): v.attr for v in walk(nest.values) if v.op == "number"}
     for value in walk(check.values):
         if value.op == "number":
-            places[value.attr] = known.get((value.dtype, check.numbers[value.attr]), len(numbers))
+            places[value.attr] = known.get((value.dtype, identity(check.numbers[value.attr])), len(numbers))
             if places[value.attr] == len(numbers):
                 numbers.append(check.numbers[value.attr])
     fault = _renumbered(check.values[0], read, tuple(places.items()))

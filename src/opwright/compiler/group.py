@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from opwright.compiler.nest import Access, Buffer, Nest
 from opwright.ir.sizes import SMALL
+from opwright.symbolic.tables import table
 
 _MOST_RECOMPUTED_BYTES = 256 << 10  # in a tile of `SMALL` rows, the fewest over which a reduction runs well
 _LEAST_REDUCED = 256  # elements, to give a few threads partial states that are worth merging
@@ -97,7 +98,8 @@ def _matching_axes(kernel: Kernel, part: Kernel) -> dict[int, int]:
     common = [buffer for buffer in part.dimensions if buffer in kernel.dimensions]
     matches: dict[int, int] = {}
     for buffer in sorted((b for b in common if _spans_a_nest(b, part)), key=lambda b: b not in kernel.written):
-        axes = {run: axis for axis, run in part.dimensions[buffer].items() if axis in part.shared}
+        axes = table()
+        axes.update([(run, axis) for axis, run in part.dimensions[buffer].items() if axis in part.shared])
         for axis, run in kernel.dimensions[buffer].items():
             if axis in kernel.shared and run in axes and axes[run] not in matches.values():
                 matches.setdefault(axis, axes[run])
@@ -121,9 +123,10 @@ def _outgrows_cache(kernel: Kernel, part: Kernel, matches: dict[int, int]) -> bo
 
 def _starves(kernel: Kernel, part: Kernel, matches: dict[int, int]) -> bool:
     """Whether threads would be left with only a short axis that the part reduces, where they had more."""
-    if math.prod(kernel.shared[axis] for axis in matches) >= min(_LEAST_REDUCED, math.prod(part.shared.values())):
+    if not all(any(part.axes[nest][axis] in nest.reduced for nest in part.nests) for axis in matches.values()):
         return False
-    return all(any(part.axes[nest][axis] in nest.reduced for nest in part.nests) for axis in matches.values())
+    kept = math.prod(kernel.shared[axis] for axis in matches)
+    return kept < math.prod(part.shared.values()) and kept < _LEAST_REDUCED
 
 
 def _hampers(kernel: Kernel, part: Kernel, matches: dict[int, int]) -> bool:

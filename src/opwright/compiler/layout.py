@@ -52,7 +52,9 @@ def _awkward_extents(nests: Sequence[Nest]) -> set[int]:
             if is_short and not any(nest.go_together(axis, other) for other in nest.large_axes):
                 found.add(extent)
         for buffer, indices, _ in nest.reads:
-            found.update([n for n, i in zip(buffer.shape, indices, strict=True) if not i.terms] if buffer else ())
+            found.update(
+                [n for n, i in zip(buffer.shape, indices, strict=True) if not i.terms and n <= SMALL] if buffer else ()
+            )
     return found
 
 

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,13 +15,15 @@ from opwright.compiler.indices import Linear, Point
 from opwright.compiler.nest import Access, Buffer, Effect, Index, Nest
 from opwright.compiler.packing import is_row_major
 from opwright.compiler.roots import choose_roots
-from opwright.dtypes import BOOL, INT64, DType
+from opwright.dtypes import BOOL, FLOAT32, INT64, DType
 from opwright.ir import shapes, sizes
 from opwright.ir.kinds import Constant, Input, Reduce, Scatter, State
 from opwright.ir.node import Node, Pick, Shape, walk
 from opwright.maths import scalar
 from opwright.maths.combine import COMBINE
 from opwright.maths.scalar import Value
+from opwright.symbolic.size import identity, is_symbolic, pinned
+from opwright.symbolic.tables import table
 
 _ZERO = Linear()
 _MOST_BODIES = 1024
@@ -31,6 +33,18 @@ _LARGEST_BAKED = 16  # whole and half numbers up to this are mostly part of a fo
 def _is_baked(number: float) -> bool:
     """Other numbers are arguments of the kernel, so that changing one compiles nothing."""
     return not math.isfinite(number) or (abs(number) <= _LARGEST_BAKED and (2 * number) % 1 == 0)
+
+
+def _word_of_size(size: Any, dtype: DType) -> Any:
+    """As `scalar.as_word`. It is None for a value that would be baked in, or that an integer type would change."""
+    if not dtype.is_float:
+        is_exact = dtype.is_integer and not size.is_float and dtype.smallest <= size <= dtype.largest
+        return size if is_exact and abs(size) > _LARGEST_BAKED else None
+    apply = size.scope.apply
+    exact = apply("to_single" if dtype is FLOAT32 else "to_float", size, 0)
+    if abs(exact if size.is_float else size) <= _LARGEST_BAKED and math.floor(2 * exact) == 2 * exact:
+        return None
+    return apply("single_bits" if dtype is FLOAT32 else "bits", exact, 0)
 
 
 def _interned(values: Sequence[Value]) -> tuple[Value, ...]:
@@ -56,21 +70,24 @@ class _NestBuilder:
         self.extents = tuple([extent for piece in pieces for extent in piece])
         axes = map(indices.along, itertools.count())
         self.point: Point = tuple([indices.flattened([next(axes) for _ in piece], piece) for piece in pieces])
-        self.reads: dict[Access, int] = {}
+        self.reads: MutableMapping[Access, int] = table()
         self.numbers: list[int] = []
         self.cost = 0
-        self._values: dict[tuple[Node, Point], Sequence[Value]] = {}
-        self._constants: dict[tuple[str, DType], Value] = {}
-        self._loads: dict[tuple[Access, tuple[Value, ...]], Value] = {}
+        self._values: MutableMapping[tuple[Node, Point], Sequence[Value]] = table()
+        self._constants: dict[tuple[Any, DType], Value] = {}
+        self._loads: MutableMapping[tuple[Access, tuple[Value, ...]], Value] = table()
 
     def number(self, number: float, dtype: DType) -> Value:
-        exact = scalar.rounded(number, dtype)
-        if _is_baked(exact):
-            return scalar.constant(exact, dtype)
-        key = (repr(exact), dtype)
+        word = _word_of_size(number, dtype) if is_symbolic(number) else None
+        if word is None:
+            exact = scalar.rounded(pinned(number), dtype)
+            if _is_baked(exact):
+                return scalar.constant(exact, dtype)
+            word = scalar.as_word(exact, dtype)
+        key = (identity(word), dtype)
         if key not in self._constants:
             self._constants[key] = Value("number", dtype, (), len(self.numbers))
-            self.numbers.append(scalar.as_word(exact, dtype))
+            self.numbers.append(word)
         return self._constants[key]
 
     def access(self, buffer: Buffer | None, point: Point) -> tuple[Access, tuple[Value, ...]]:

@@ -45,7 +45,7 @@ class Buffer:
         strides, stride = [0] * len(self.shape), self.dtype.itemsize
         for dimension in reversed(order or range(len(self.shape))):
             strides[dimension] = stride
-            stride *= max(self.shape[dimension], 1)
+            stride *= self.shape[dimension] or 1
         self.strides = tuple(strides)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from opwright.compiler.nest import Buffer
+from opwright.symbolic.size import identity
 
 
 class Space:
@@ -21,11 +22,13 @@ class Space:
         for step, buffers in enumerate(uses):
             touched = [buffer for buffer in dict.fromkeys(buffers) if buffer in sizes]
             for buffer in touched:
-                if buffer not in self.offsets and (free := self._free.get(sizes[buffer])):
+                if buffer not in self.offsets and (free := self._free.get(identity(sizes[buffer]))):
                     self.offsets[buffer] = free.pop()
                 elif buffer not in self.offsets:
                     self.offsets[buffer] = self.size
-                    self.size += (sizes[buffer] + 63 | 127) - 63  # an odd number of lines, to spread over cache sets
+                    self.size += (
+                        sizes[buffer] + 63
+                    ) // 128 * 128 + 64  # an odd number of lines, to spread over cache sets
             for buffer in touched:
                 if last[buffer] == step:
-                    self._free.setdefault(sizes[buffer], []).append(self.offsets[buffer])
+                    self._free.setdefault(identity(sizes[buffer]), []).append(self.offsets[buffer])

@@ -11,12 +11,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opwright.dispatch.call import BoundCall, is_bare
+from opwright.dispatch.families import Forward
 from opwright.interop.host import Plan, directly
 from opwright.ir import context, differentiate, from_results, shapes, trees
 from opwright.ir.elementwise import as_node
 from opwright.ir.graph import Apply, Graph, Output
 from opwright.ir.node import Node, walk
 from opwright.ir.simplify import computed_from
+from opwright.symbolic.size import active as active_scope
+from opwright.symbolic.size import is_symbolic
 
 _LARGE = 256 << 10  # bytes of spare results, from which it is worth some microseconds to release them early
 
@@ -88,6 +91,22 @@ def _unused(outputs: Sequence[Node], needs: Sequence[bool]) -> list[int]:
     return [position for position, is_needed in enumerate(needs) if is_needed and position not in reached]
 
 
+def _backward(entry: Any, needs: Sequence[bool], operands: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+    call = entry.call
+    return call((needs,), None, False, *operands, *cotangents)
+
+
+def _sized_forward(plan: Callable[..., Any], *operands: Any) -> Any:
+    return plan(operands[-1], None, False, *operands[:-1])
+
+
+def _sized_backward(
+    entry: Any, sizes_in: Callable[[Any], Any], needs: Any, operands: Sequence[Any], cotangents: Sequence[Any]
+) -> Any:
+    call = entry.call
+    return *call((needs[: len(operands) - 1], sizes_in(operands[-1])), None, False, *operands[:-1], *cotangents), None
+
+
 class RecordedPlan:
     """`plan` takes the captured arrays too, and gives a tuple. `entry_for(name, function)` makes an entry."""
 
@@ -98,31 +117,37 @@ class RecordedPlan:
         self._graph, self.explain = graph, plan.explain
         outputs = _outputs(call.result)
         needs = list(map(host.needs_gradient, call.operands))
-        active = _active(outputs, needs)
+        reached = _active(outputs, needs)
         self._unused = _unused(outputs, needs)
-        self._constants = [position for position, y in enumerate(outputs) if y.dtype.is_inexact and y not in active]
+        self._constants = [position for position, y in enumerate(outputs) if y.dtype.is_inexact and y not in reached]
         with context.tracing(context.Trace(host.promotion, as_node)):
-            spares = from_results.stand_ins(outputs, active)
+            spares = from_results.stand_ins(outputs, reached)
         is_large = sum(outputs[position].size * outputs[position].dtype.itemsize for position in spares) >= _LARGE
         until = sorted({operand for operands in spares.values() for operand in operands}) if is_large else []
-        entry = entry_for(f"{call.op}_backward", functools.partial(_gradients, call.op, call.result))
-
-        def backward(needs: Sequence[bool], operands: Sequence[Any], cotangents: Sequence[Any]) -> Any:
-            run = entry.call
-            return run((needs,), None, False, *operands, *cotangents)
-
-        forward = functools.partial(directly(plan), (), None, False)
-        is_array = [not is_bare(operand) for operand in call.operands]
+        gradients, name = functools.partial(_gradients, call.op, call.result), f"{call.op}_backward"
+        is_array, scope = [not is_bare(operand) for operand in call.operands], active_scope.get()
+        self._takes_key = scope is not None and bool(outputs)
+        forward: Callable[..., Any] = functools.partial(directly(plan), (), None, False)
+        if scope is None or not outputs:
+            backward = functools.partial(_backward, entry_for(name, gradients))
+        else:
+            # Autograd keeps the call's key as it keeps a number, as one more operand.
+            sizes = [*[buffer.shape for buffer in call.inputs], *[y.shape for y in outputs]]
+            extents = [n for shape in sizes for n in shape if is_symbolic(n)]
+            entry = entry_for(name, lambda *arguments: gradients(*arguments[:-1]), forward=Forward(scope, extents))
+            backward, is_array = functools.partial(_sized_backward, entry, scope.reader()), [*is_array, False]
+            forward = functools.partial(_sized_forward, directly(plan))
         self._run = run = host.with_autograd(forward, backward, is_array, list(spares), until) if outputs else forward
         if type(graph.form) is Output and not (self._constants or self._unused or graph.captured):
-            self.direct = getattr(run, "direct", lambda static, out, accumulate, *operands: run(*operands)[0])
+            direct = getattr(run, "direct", lambda static, out, accumulate, *operands: run(*operands)[0])
+            self.direct = (lambda key, *arguments: direct(key, *arguments, key)) if self._takes_key else direct
 
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
         graph = self._graph
         given = [*operands, *graph.captured]
         for position in self._unused:
             given[position] = given[position].detach()
-        arrays = self._run(*given)
+        arrays = self._run(*given, static) if self._takes_key else self._run(*given)
         if self._constants:
             arrays = [array.detach() if i in self._constants else array for i, array in enumerate(arrays)]
         return graph.assembled(graph.form, arrays, operands)

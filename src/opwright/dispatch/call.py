@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -26,8 +27,11 @@ from opwright.ir.external import destination
 from opwright.ir.graph import OUT, Apply, Graph, Operand, record, written_to
 from opwright.ir.node import Node
 from opwright.ir.refusals import TraceError
+from opwright.symbolic.size import without_scope
 
 NUMBERS = (bool, int, float, complex)
+
+input_buffers: ContextVar[Sequence[Buffer]] = ContextVar("input_buffers")  # of the call that is being traced
 
 
 def is_bare(operand: Any) -> bool:
@@ -64,7 +68,7 @@ def _left_to_python(operands: int, leaf: Any) -> Any:
         return leaf
     formula, captured = leaf.formula, context.current().captured
     try:
-        formula(context.current().operands)
+        without_scope(formula, context.current().operands)
     except TraceError:  # it comes from one of NumPy's scalars, whose value only a kernel has
         return cast(leaf, leaf.dtype)
     return Apply(lambda *given: formula([*given, *captured]), list(map(Operand, range(operands))))
@@ -79,6 +83,7 @@ class BoundCall:
         self.operands = [0.0 if position in self.baked else operand for position, operand in enumerate(operands)]
         self.inputs = [self._describe(operand, position) for position, operand in enumerate(self.operands)]
         self.target = None if out is None else replace(host.describe(op, out), role="out")
+        self._given = len(operands)  # captured arrays follow
         self.flat_length: int | None = None
         self.result: Any = None  # of the function that was recorded, with its derivative rules
         if self.target and _overlaps_itself(self.target):
@@ -158,6 +163,7 @@ class BoundCall:
 
         arrays = concrete.Concrete(self.op, self.host, adopt)
         token, uses = destination.set(self.host.destination), concrete.current.set(arrays)
+        described = input_buffers.set(self.inputs)
         layouts = is_contiguous.set(lambda position: is_row_major(self.inputs[position]))
         try:
             return record(run, self.operands, self.host.promotion, arrays.capture)
@@ -165,15 +171,29 @@ class BoundCall:
             destination.reset(token)
             concrete.current.reset(uses)
             is_contiguous.reset(layouts)
+            input_buffers.reset(described)
 
-    def is_repeated(self, function: Callable[..., Any], graph: Graph) -> bool:
-        """Whether recording the function once more gives the same."""
-        given = len(self.operands) - len(graph.captured)
+    def copy(self, buffers: Mapping[Buffer | None, Buffer] = {}) -> BoundCall:
+        """As it was before any function was recorded, and with other descriptions of some arrays."""
         other = copy.copy(self)
-        other.operands, other.inputs = self.operands[:given], self.inputs[:given]
-        again = other.record(function)
-        pairs = zip(graph.captured, again.captured, strict=False)
-        return graph.outline == again.outline and all(concrete.are_equal(self.host, *pair) for pair in pairs)
+        other.operands, other.target = self.operands[: self._given], buffers.get(self.target, self.target)
+        other.inputs = [buffers.get(buffer, buffer) for buffer in self.inputs[: self._given]]
+        return other
+
+    def keeps_out_apart(self) -> bool:
+        """Whether `out` overlaps neither itself nor an operand, other than one that it is in every element."""
+        if self.target is None:
+            return True
+        arrays = [pair for pair in zip(self.operands, self.inputs, strict=True) if not is_bare(pair[0])]
+        same = [buffer for operand, buffer in arrays if self.host.address(operand) == self.host.address(self.out)]
+        is_in_place = all((b.shape, b.strides) == (self.target.shape, self.target.strides) for b in same)
+        return is_in_place and not _overlaps_itself(self.target)
+
+    def are_alike(self, graph: Graph, other: Graph) -> bool:
+        """Whether two traces of this call did the same."""
+        pairs = zip(graph.captured, other.captured, strict=False)
+        same_orders = [y.order for y in graph.outputs] == [y.order for y in other.outputs]
+        return same_orders and graph.outline == other.outline and all(concrete.are_equal(self.host, *p) for p in pairs)
 
     def plan(self, graph: Graph, form: Any, keeps_captured: bool, whole: bool = False) -> Plan:
         numbers = frozenset(i for i, o in enumerate(self.operands) if is_bare(o))

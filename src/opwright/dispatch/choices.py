@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+from opwright.dispatch.cache import plan_in
 from opwright.interop.host import Plan, directly
 from opwright.ir.context import Reading
 from opwright.ir.node import Formula
+from opwright.runtime.native import runtime
 
 _MOST_PLANS = 256
 
@@ -51,3 +53,21 @@ class Choices:
 
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
         return (self.find(operands) or self._on_miss)(static, out, accumulate, *operands)
+
+
+class IfAnswered:
+    """A plan for many sizes, which also holds only for the answers that its trace got. It is called with the key."""
+
+    def __init__(
+        self, readings: Sequence[Reading], plan: Plan, earlier: list[tuple[Any, ...]], on_miss: Callable[..., Any]
+    ) -> None:
+        """`earlier` has the variants to try otherwise."""
+        self._expected = [(ask, _key(answer)) for ask, answer in readings]
+        self._run, self.explain, self._earlier, self._on_miss = directly(plan), plan.explain, earlier, on_miss
+
+    def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
+        for ask, answer in self._expected:
+            if _key(ask(operands)) != answer:
+                holder = runtime().first_serving(self._earlier, static)
+                return (plan_in(holder) if holder else self._on_miss)(static, out, accumulate, *operands)
+        return self._run(static, out, accumulate, *operands)

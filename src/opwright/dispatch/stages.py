@@ -175,6 +175,7 @@ class _Stages:
             result = self._steps.call(registered, *takes, explain=lambda code: f"call the registered {registered.name}")
         else:
             run = _packing(self._unit, node, _PRODUCTS[tuple(flips)] if any(flips) else node.function)
-            line = f"get {node.dtype}{list(node.shape)} from Python"
-            result = self._steps.call(run, steps.STATIC, *takes, explain=lambda code: line)
+            result = self._steps.call(
+                run, steps.STATIC, *takes, explain=lambda code: f"get {node.dtype}{list(node.shape)} from Python"
+            )
         self._stored[node], self._layouts[result] = result, row_major(Buffer(node.shape, node.dtype))

@@ -15,6 +15,7 @@ from opwright.frontend.values import Dispatching, is_written_with_a_dot, op_as_m
 from opwright.ir.node import OPS, Operators, Shape
 from opwright.ir.refusals import is_users, package_of, refuse
 from opwright.ir.traced import Variable
+from opwright.symbolic.size import active, simplest
 
 OUTSIDE = "return the array, and convert it outside the function"
 OTHER_OPS = "write it with the ops that `opwright ops` lists"
@@ -86,7 +87,8 @@ class TracedArray(Dispatching, Operators):
 
     @property
     def shape(self) -> Shape:
-        return self.variable.latest.shape
+        shape = self.variable.latest.shape
+        return tuple(map(simplest, shape)) if active.get() else shape
 
     @property
     def ndim(self) -> int:
@@ -94,7 +96,8 @@ class TracedArray(Dispatching, Operators):
 
     @property
     def size(self) -> int:
-        return self.variable.latest.size
+        size: int = simplest(self.variable.latest.size)
+        return size
 
     @property
     def dtype(self) -> Any:

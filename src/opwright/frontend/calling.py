@@ -19,6 +19,7 @@ from opwright.frontend.arrays import OTHER_OPS
 from opwright.frontend.dialect import can_be_given
 from opwright.frontend.escapes import Escapes, Snapshot, changed_names, containers_in, holds_traced
 from opwright.frontend.identity import with_identities
+from opwright.frontend.lengths import with_symbolic_len
 from opwright.frontend.numbers import CONVERT, TracedList, TracedNumber
 from opwright.frontend.operands import is_operand, require_plain
 from opwright.frontend.purity import is_library_constant
@@ -29,6 +30,7 @@ from opwright.ir import context, handlers, traced, trees
 from opwright.ir.external import destination
 from opwright.ir.node import Node
 from opwright.ir.refusals import TraceError, is_users, package_of, refusal, refuse
+from opwright.symbolic.size import active, pinned, unguarded
 
 _NAMES_A_TRACED_TYPE = re.compile(r"\bTraced[A-Z]")  # as C code does when it is given a type that it does not know
 _PLACEHOLDER = re.compile(r"Traced\w*\((shape|value)=")
@@ -37,7 +39,7 @@ _DIALECTS = {"numpy": "numpy.arrays", "jax": "jax", "paddle": "paddle", "torch":
 
 def _result_node(keeps_numbers: bool, leaf: Any) -> Any:
     if is_bare(leaf) or not is_operand(leaf):
-        return leaf
+        return pinned(leaf)
     if keeps_numbers and type(leaf) is TracedList and can_be_given(leaf.node):
         return trees.mapped(functools.partial(_result_node, True), copy.copy(leaf))
     require_plain(leaf)
@@ -102,11 +104,12 @@ def _called(
 ) -> Any:
     """`copies` are the attributes that are not the caller's own objects."""
     trace = context.current()
+    runnable = with_symbolic_len(function) if active.get() else function
     with trace.box.running(differentiates):
         given = with_identities(traced.boxed(tuple(args), is_argument=True))
         containers = Snapshot(containers_in((given, copies)))
         try:
-            result = trees.mapped(functools.partial(_result_node, keeps_numbers), function(*given, **attributes))
+            result = trees.mapped(functools.partial(_result_node, keeps_numbers), runnable(*given, **attributes))
         except Exception as error:
             if (explained := _explained(error)) is error:
                 raise
@@ -119,7 +122,8 @@ def _called(
 
 def _require_uncaught(check: context.Check) -> None:
     """Its error comes once the function has returned, and so would pass the handler by."""
-    kind = type(check.error((0,) * check.bad.ndim, 0))
+    with unguarded():
+        kind = type(check.error((0,) * check.bad.ndim, 0))
     if handlers.is_caught(kind):
         refuse(f"Catching {kind.__name__} where it depends on the data", "catch it around the call, or use ow.where")
 

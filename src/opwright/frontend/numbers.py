@@ -22,6 +22,7 @@ from opwright.ir.elementwise import as_node, cast
 from opwright.ir.node import OPS, Formula, Node, Operators, walk
 from opwright.ir.refusals import package_of, refuse
 from opwright.ir.traced import Traced, Variable, boxed, strong, unboxed
+from opwright.symbolic.size import Size
 
 SHORT = 256  # the most numbers of a list that may be handed to Python one by one
 CONVERT = "convert it first, as with int(n), float(p) or [int(n) for n in w]"
@@ -76,7 +77,7 @@ def _step(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function whose slope is 0, and which has far fewer results than arguments."""
 
     def method(self: Traced, *args: Any) -> Any:
-        if not all(type(each) in (*NUMBERS, TracedNumber) for each in args):
+        if not all(type(each) in (*NUMBERS, TracedNumber, Size) for each in args):
             return NotImplemented  # an array's own operator comes next
         return numbers.decided(function, self.node, *map(unboxed, args))
 
@@ -101,7 +102,7 @@ class TracedNumber(Dispatching, Operators):
         return type(self.variable.latest.number)
 
     def _operate(self, name: str, *operands: Any) -> Any:
-        others = [each for each in operands if type(each) not in (*NUMBERS, TracedNumber)]
+        others = [each for each in operands if type(each) not in (*NUMBERS, TracedNumber, Size)]
         if not others and name in _COMPARISONS:
             return numbers.decided(numbers.OPERATORS[name], *map(unboxed, operands))
         if not others:

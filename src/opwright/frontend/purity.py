@@ -125,7 +125,7 @@ _CONSTANTS = {
     "opwright": _names("Entry"),
 }
 # Ours are pure, other than those that look at the machine and those that are written as a user's code is.
-_NOT_OPS = tuple(
+NOT_OPS = tuple(
     f"opwright.{name}"
     for name in _names("control placement registry.registration backends.cache cli runtime bench testing recipes")
 )
@@ -179,7 +179,7 @@ def is_pure(thing: Any) -> bool:
         return package == "numpy" and name not in _NUMPY_WITH_STATE
     if package == "opwright":
         is_made_later = "<locals>" in (thing.__code__.co_qualname if kind is FunctionType else "")
-        return not is_made_later and not home_of(thing).startswith(_NOT_OPS)
+        return not is_made_later and not home_of(thing).startswith(NOT_OPS)
     if isinstance(thing, type) and issubclass(thing, BaseException | np.generic):
         return package in _MODULES and thing is not np.datetime64  # which can tell the time
     if kind is BuiltinFunctionType and package == "torch":

@@ -17,6 +17,7 @@ from opwright.frontend.numbers import TracedNumber
 from opwright.ir import context
 from opwright.ir.refusals import refusal
 from opwright.ir.traced import Traced
+from opwright.symbolic.size import active
 
 _ARE_CONCRETE = ("len", "int", "float", "bool", "str", "tuple", "list", "isinstance")  # whatever they are given
 
@@ -58,6 +59,8 @@ def _number_in(frame: FrameType, given: Sequence[Expression] | None) -> Expressi
 def _check(frame: FrameType, given: Sequence[Expression] | None) -> None:
     if frame.f_globals.get("type", type) is not type:
         return
+    if scope := active.get():  # it would show a symbolic size for what it is
+        scope.pin_all()
     if given is None:
         is_fooled = holds_traced(frame.f_locals.values())
     else:

@@ -49,7 +49,7 @@ def variable(x: Node) -> Node:
 
 def original(x: Node) -> Node:
     """The node that x is an alias of."""
-    while type(x) in (kinds.Reshape, kinds.Derived) and x.args[0].shape == x.shape:
+    while type(x) in (kinds.Reshape, kinds.Derived) and shapes.are_equal(x.args[0].shape, x.shape):
         x = x.args[0]
     return x
 

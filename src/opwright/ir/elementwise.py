@@ -14,6 +14,7 @@ from opwright.ir.node import OPS, Node
 from opwright.maths import conversion, pairs
 from opwright.maths.pairs import Pair
 from opwright.maths.scalar import Value
+from opwright.symbolic.size import Size
 
 # (op, operands) -> (the type to cast each operand to, the result's type)
 TypeRule: TypeAlias = Callable[[str, Sequence[Node]], tuple[Sequence[DType], DType]]
@@ -100,7 +101,7 @@ def given(op: str, operand: _Operand | None) -> _Operand:
 
 
 def number_type(number: complex) -> DType:
-    return {bool: BOOL, int: INT64, complex: COMPLEX128}.get(type(number), FLOAT64)
+    return {bool: BOOL, int: INT64, complex: COMPLEX128}.get(number.__class__, FLOAT64)
 
 
 def complex_constant(number: complex, dtype: DType) -> Node:
@@ -110,7 +111,7 @@ def complex_constant(number: complex, dtype: DType) -> Node:
 def as_node(operand: Any) -> Node:
     if isinstance(operand, Node):
         return operand
-    if type(operand) not in (bool, int, float, complex):
+    if type(operand) not in (bool, int, float, complex, Size):
         return context.current().capture(operand)
     dtype = number_type(operand)
     node = complex_constant(operand, dtype) if dtype.is_complex else shapes.constant(operand, dtype)
@@ -120,10 +121,10 @@ def as_node(operand: Any) -> Node:
 
 def fits(node: Node, dtype: DType) -> bool:
     """False for a Python integer that `dtype` cannot hold."""
-    if type(node.number) is not int:
+    if node.number.__class__ is not int:
         return True
     if dtype.is_inexact:
-        return abs(node.number) <= FLOAT64.largest
+        return type(node.number) is Size or abs(node.number) <= FLOAT64.largest
     return dtype is BOOL or dtype.smallest <= node.number <= dtype.largest
 
 

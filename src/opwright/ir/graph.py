@@ -16,6 +16,7 @@ from opwright.ir.kinds import External, Item, Map
 from opwright.ir.node import Node, walk
 from opwright.ir.promotion import Promotion
 from opwright.ir.simplify import fingerprint
+from opwright.symbolic.size import is_integer
 
 OUT = -1  # the position of `out` among the inputs
 # A result may go into an `out` of its own kind or a later one.
@@ -125,7 +126,7 @@ def nodes_of(outputs: Sequence[Output], checks: Sequence[Check]) -> list[Node]:
 
 
 def require_kind(op: str, name: str, values: Node, target_name: str, target: Node) -> None:
-    kind = "unsigned" if type(values.number) is int else values.dtype.kind  # a number's value is checked instead
+    kind = "unsigned" if is_integer(values.number) else values.dtype.kind  # a number's value is checked instead
     if _KINDS.index(kind) > _KINDS.index(target.dtype.kind):
         raise TypeError(
             f"{op}: {target_name} is {target.dtype} and cannot hold {name} of type {values.dtype}; convert with astype"

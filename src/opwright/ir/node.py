@@ -44,7 +44,7 @@ class Pick(NamedTuple):
     def span(self, shape: Shape) -> tuple[int, int]:
         """The least and the greatest position that a view of `shape` reads, if it is direct."""
         last = self.offset + (0 if self.axis is None else self.step * (shape[self.axis] - 1))
-        return min(self.offset, last), max(self.offset, last)
+        return (self.offset, last) if self.step > 0 else (last, self.offset)
 
 
 def _forward(name: str) -> Callable[[Any, Any], Any]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import inspect
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from opwright.ir import context
 
@@ -23,8 +23,13 @@ def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
+def is_library(space: Mapping[str, Any]) -> bool:
+    """Whether these are the globals of a module that is not the user's."""
+    return str(space.get("__name__")).partition(".")[0] in _LIBRARIES
+
+
 def is_users(frame: FrameType) -> bool:
-    return package_of(frame) not in _LIBRARIES
+    return not is_library(frame.f_globals)
 
 
 def refusal(what: str, instead: str, places: Iterable[tuple[FrameType, int]] | None = None) -> TraceError:

@@ -10,6 +10,7 @@ from typing import Any
 from opwright.dtypes import INT64, DType
 from opwright.ir import kinds
 from opwright.ir.node import Node, Pick, Shape
+from opwright.symbolic.size import is_integer
 
 MAX_RANK = 64  # NumPy's limit
 _SEQUENCES = (tuple, list, range)
@@ -20,8 +21,8 @@ class AxisError(ValueError, IndexError):
 
 
 def integer(op: str, name: str, value: Any) -> int:
-    if type(value) is int:
-        return value
+    if is_integer(value):
+        return value  # type: ignore[no-any-return]
     is_array = hasattr(value, "dtype") and (len(getattr(value, "shape", ())) > 0 or "int" not in str(value.dtype))
     if isinstance(value, bool) or is_array or not hasattr(value, "__index__"):
         raise TypeError(f"{op}: {name} must be an integer, but it is {value!r}")
@@ -36,13 +37,13 @@ def integers(op: str, name: str, values: Any) -> tuple[int, ...]:
 
 def checked_shape(op: str, shape: Any) -> Shape:
     extents = integers(op, "shape", shape)
-    if min(extents, default=0) < 0 or len(extents) > MAX_RANK or math.prod(filter(None, extents)) >= 1 << 60:
+    if any(n < 0 for n in extents) or len(extents) > MAX_RANK or math.prod(filter(None, extents)) >= 1 << 60:
         raise ValueError(f"{op}: no array can have the shape {extents}")
     return extents
 
 
 def checked_axis(op: str, axis: Any, ndim: int) -> int:
-    position = integer(op, "axis", axis)
+    position = operator.index(integer(op, "axis", axis))
     if not -ndim <= position < ndim:
         valid = f"valid: {-ndim} to {ndim - 1}" if ndim else "it has no axes"
         raise AxisError(f"{op}: axis {position} is out of range for an array of rank {ndim} ({valid})")
@@ -59,10 +60,15 @@ def checked_axes(op: str, axes: Any, ndim: int) -> tuple[int, ...]:
     return found
 
 
+def are_equal(a: Shape, b: Shape) -> bool:
+    """Python would compare the extents first, and leave guards on symbolic ones even where the ranks differ."""
+    return len(a) == len(b) and a == b
+
+
 def broadcast_shapes(op: str, shapes: Sequence[Shape]) -> Shape:
     result = max(shapes, key=len)
     for shape in shapes:
-        if shape and shape != result:
+        if shape and not are_equal(shape, result):
             pairs = list(zip(result, (1,) * (len(result) - len(shape)) + shape, strict=True))
             if any(a != b and 1 not in (a, b) for a, b in pairs):
                 listed = " and ".join(map(str, shapes))
@@ -113,7 +119,7 @@ def scatter(base: Node, updates: Node, picks: Iterable[Pick], combine: str, indi
 
 
 def broadcast_to(x: Node, shape: Shape, op: str = "broadcast_to") -> Node:
-    if x.shape == shape:
+    if are_equal(x.shape, shape):
         return x
     if broadcast_shapes(op, [x.shape, shape]) != shape:
         raise ValueError(f"{op}: an array of shape {x.shape} does not broadcast to {shape}")
@@ -127,7 +133,7 @@ def transpose(x: Node, order: Sequence[int]) -> Node:
 
 def reshape(x: Node, shape: Shape) -> Node:
     """`shape` has as many elements as x."""
-    if shape == x.shape:
+    if are_equal(shape, x.shape):
         return x
     if [n for n in shape if n != 1] != [n for n in x.shape if n != 1]:
         return kinds.Reshape(x, shape)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
 from opwright.ir import shapes
 from opwright.ir.kinds import Derived
 from opwright.ir.node import Node, walk
 from opwright.ir.rewrite import Rewrite
+from opwright.symbolic.tables import table
 
 Expansion: TypeAlias = Callable[[Node], "Node | None"]  # None keeps the node
 
@@ -23,7 +24,7 @@ class _Simplifier:
     def __init__(self, replaced: Mapping[Node, Node], keeps_rules: bool, expand: Expansion | None = None) -> None:
         self.result = dict(replaced)
         self._keeps_rules, self._expand = keeps_rules, expand
-        self._shared: dict[Hashable, Node] = {}
+        self._shared: MutableMapping[Hashable, Node] = table()
         self._rewrite = Rewrite(self.result)
 
     def __call__(self, outputs: Sequence[Node]) -> list[Node]:

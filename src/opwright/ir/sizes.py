@@ -10,6 +10,7 @@ from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from opwright.ir import kinds
+from opwright.symbolic.size import maximum
 
 if TYPE_CHECKING:
     from opwright.ir.node import Node, Shape
@@ -32,7 +33,6 @@ def rank(node: Node) -> int:
     return len(large_axes(node.shape))
 
 
-@functools.lru_cache(maxsize=256)
 def large_axes(shape: Shape) -> Span:
     return frozenset([axis - len(shape) for axis, extent in enumerate(shape) if extent > SMALL])
 
@@ -41,7 +41,7 @@ def enlarged(order: Sequence[Node], stored: Container[Node]) -> set[Node]:
     """The nodes that broadcasting or gathering has made larger than every array they are computed from."""
     spans: dict[Node, set[Span]] = {}
     costs: dict[Node, int] = {}
-    affordable = max([node.size for node in order if type(node) is kinds.Input], default=0)
+    affordable = functools.reduce(maximum, [node.size for node in order if type(node) is kinds.Input], 0)
     for node in order:
         large = large_axes(node.shape)
         spans[node] = {large}

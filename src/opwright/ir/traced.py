@@ -57,6 +57,7 @@ class Traced:
 
     __slots__ = ()
     variable: Variable
+    takes_sizes = True  # a symbolic size leaves an operator to it
 
     @property
     def node(self) -> Node:

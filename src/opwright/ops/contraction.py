@@ -47,7 +47,7 @@ def _as_product(a: Node, b: Node, summed: Sequence[int]) -> Node | None:
     _, rows, columns = kinds.values()
     m, k, n = (math.prod(x.shape[i] for i in axes) for x, axes in ((a, rows), (a, summed), (b, columns)))
     shape = shapes.reduced_shape(shapes.broadcast_shapes("matmul", [a.shape, b.shape]), summed)
-    if min(m, k, n) <= _LONGEST_FUSED_SIDE or not math.prod(shape) or not a.dtype.is_float:
+    if any(side <= _LONGEST_FUSED_SIDE for side in (m, k, n)) or not math.prod(shape) or not a.dtype.is_float:
         return None
     if not _stays_linear(a, b, math.prod(shape)):
         return None

@@ -19,6 +19,7 @@ from opwright.ir.refusals import refuse
 from opwright.ir.traced import Traced, Variable
 from opwright.ops.indexing import with_trailing_axes
 from opwright.ops.indices import element_of, positions
+from opwright.symbolic.size import is_integer, resolved
 
 
 def _view_op(body: Callable[..., Node]) -> Callable[..., Node]:
@@ -41,7 +42,7 @@ def reshape(x: Node, shape: Any) -> Node:
     wanted = shapes.integers("reshape", "shape", shape)
     known = math.prod(n for n in wanted if n != -1)
     filled = tuple(x.size // known if n == -1 and known else n for n in wanted)
-    if wanted.count(-1) > 1 or min(filled, default=0) < 0 or math.prod(filled) != x.size:
+    if wanted.count(-1) > 1 or any(n < 0 for n in filled) or math.prod(filled) != x.size:
         raise ValueError(f"reshape: an array of shape {x.shape} has {x.size} elements, which do not fill {wanted}")
     return shapes.reshape(x, filled)
 
@@ -134,7 +135,7 @@ def gathers(key: Any) -> bool:
 
 def _read(item: Any) -> Any:
     """An item of a key as None, an ellipsis, a slice, an integer, a concrete mask, or a kind of index array."""
-    if item is None or item is ... or type(item) in (slice, int):
+    if item is None or item is ... or type(item) is slice or is_integer(item):
         return item
     if not any(map(traced.is_symbolic, trees.flatten(item)[0])):
         if isinstance(item, bool | np.bool_ | list | tuple | range):
@@ -213,9 +214,9 @@ def subscript(x: Node, key: Any) -> Node:
             continue
         axis, extent = len(picks), x.shape[len(picks)]
         if isinstance(item, slice):
-            chosen = range(extent)[item]
-            picks.append(Pick.of_range(chosen, len(shape)))
-            shape.append(len(chosen))
+            start, step, length = resolved(item, extent)
+            picks.append(Pick(start, len(shape), step if length > 1 else 1))
+            shape.append(length)
         elif isinstance(item, Node):
             picks.append(Pick(indirect=True))
             mode = "skip" if 0 in block and item.shape else "raise"  # NumPy checks only the positions that it reads
@@ -225,7 +226,7 @@ def subscript(x: Node, key: Any) -> Node:
                 raise IndexError(f"index {extent} is out of range for axis {axis} of an array of shape {x.shape}")
             picks.append(Pick(0, block_end - len(item) + item.index(max(item))))
         elif -extent <= item < extent:
-            picks.append(Pick(item % extent))
+            picks.append(Pick(item + extent if item < 0 else item))
         else:
             raise IndexError(f"index {item} is out of range for axis {axis} of an array of shape {x.shape}")
     return shapes.view(x, picks, tuple(shape), [with_trailing_axes(index, len(shape) - block_end) for index in found])

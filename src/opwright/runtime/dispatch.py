@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from opwright.backends.cpu.code import Cell, Code, Word
+from opwright.backends.cpu.code import Cell, Code, Number, Word
 from opwright.backends.cpu.vectors import I32, VOID
 from opwright.runtime import keys, objects
 from opwright.runtime.objects import called, is_none, release, retained
-from opwright.runtime.state import State
-from opwright.runtime.words import MOST_TENSOR_ARGUMENTS, Library, Plan
+from opwright.runtime.state import MOST_PLANS, Holder, State
+from opwright.runtime.words import MOST_TENSOR_ARGUMENTS, Argument, Library
 
 
 def _described(code: Code, model: Word) -> tuple[Word, Word, Word]:
@@ -29,6 +29,33 @@ def _described(code: Code, model: Word) -> tuple[Word, Word, Word]:
     return key.value, end.value, addresses.value
 
 
+def _executed(code: Code, holder: Word, arguments: Word, count: Word, model: Number, addresses: Number) -> Word:
+    sizes, given = objects.tuple_items(holder)[Holder.SIZES], Cell(code, arguments)
+    with code.when(is_none(sizes).eq(0)):
+        given.value = code.stack(count * 8)
+        with code.filled_range(0, count) as position:
+            given.value[position] = code.select(position.eq(Argument.STATIC), sizes, arguments[position])
+    return code.call("execute", holder, given.value, count, model, addresses)
+
+
+def _on_new_sizes(code: Code, items: Word, key: Word, addresses: Word) -> None:
+    """If a variant serves the call, this releases the key and returns the call's result."""
+    _, arguments, count = code.args
+    variant = code.call("serving", items[State.VARIANTS], key)
+    with code.when(variant):
+        # Allocating may run Python code, which may replace the items.
+        instances, result = retained(code, items[State.INSTANCES]), Cell(code, 0)
+        holder = code.call("instance", retained(code, variant), key)
+        with code.when(holder):
+            with code.when(code.call("PyDict_Size", instances) >= MOST_PLANS):
+                code.call("PyDict_Clear", instances, result=VOID)
+            with code.when(code.call("PyDict_SetItem", instances, key, holder, result=I32).eq(0)):
+                result.value = _executed(code, holder, arguments, count, 0, addresses)
+        for reference in holder, variant, instances, key:
+            release(code, reference)
+        code.ret(result.value)
+
+
 def _dispatch(code: Code) -> None:
     """dispatch(state, arguments, count): a METH_FASTCALL function."""
     state, arguments, count = code.args
@@ -41,7 +68,7 @@ def _dispatch(code: Code) -> None:
     with code.when(items[State.IS_ELEMENTWISE].eq(code.symbol("_Py_TrueStruct"))):
         model.value = code.call("flat_model", arguments, count)
     key, end, addresses = _described(code, model.value)
-    plan, latest = Cell(code, 0), objects.tuple_items(items[State.LATEST])[Plan.KEY]
+    plan, latest = Cell(code, 0), objects.tuple_items(items[State.LATEST])[Holder.KEY]
     with code.when(objects.length(latest).eq(end - key) & end.ne(0), likely=True):
         # Word by word: memcmp's wide loads would stall on the narrow stores that have just made the key.
         differs = Cell(code, 0)
@@ -55,6 +82,10 @@ def _dispatch(code: Code) -> None:
                 spelled.value = code.call("PyBytes_FromStringAndSize", key, end - key)
                 code.ret_if(spelled.value.eq(0), 0)
                 plan.value = code.call("PyDict_GetItem", items[State.PLANS], spelled.value)
+                with code.when(plan.value.eq(0)):
+                    plan.value = code.call("PyDict_GetItem", items[State.INSTANCES], spelled.value)
+                with code.when(plan.value.eq(0)):
+                    _on_new_sizes(code, items, spelled.value, addresses)
             with undescribed:
                 spelled.value = retained(code, code.symbol("_Py_NoneStruct"))
         with code.when(plan.value.eq(0)):
@@ -69,14 +100,20 @@ def _dispatch(code: Code) -> None:
     retained(code, plan.value)  # another thread may evict it while the GIL is released
     with code.when(plan.value.ne(items[State.LATEST]), likely=False):
         code.call("PyList_SetItem", state, State.LATEST, retained(code, plan.value), result=I32)
-    result = code.call("execute", plan.value, arguments, count, model.value, addresses)
+    result = _executed(code, plan.value, arguments, count, model.value, addresses)
     release(code, plan.value)
     code.ret(result)
 
 
 def _run(code: Code) -> None:
-    """run(None, arguments, count): a METH_FASTCALL function whose first argument is the plan to run."""
+    """run(None, arguments, count): a METH_FASTCALL function whose first argument is the holder of the plan to run."""
     _, arguments, count = code.args
+    with code.when(is_none(objects.tuple_items(arguments[0])[Holder.FILLING]).eq(0)):
+        holder = code.call("instance", arguments[0], arguments[1 + Argument.STATIC])
+        code.ret_if(holder.eq(0), 0)
+        result = code.call("execute", holder, arguments + 8, count - 1, 0, 0)
+        release(code, holder)
+        code.ret(result)
     model = code.call("flat_model", arguments + 8, count - 1)
     code.ret(code.call("execute", arguments[0], arguments + 8, count - 1, model, 0))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import array
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,9 +15,11 @@ from opwright.compiler.nest import Buffer
 from opwright.compiler.pipeline import Lowered
 from opwright.ir.graph import Apply, Operand, Output
 from opwright.runtime.words import STACK_ARENA_BYTES, TILE_VARIABLES, Argument, Header, Launch, Result, Slot
+from opwright.symbolic.size import maximum, minimum, one_if_less
 
 _NAMED = {"arena": Slot.ARENA, "length": Slot.LENGTH, "scratch": ~0}
 _ANY_LENGTH = 1 << 62
+_MOST_NANOSECONDS = 1 << 50
 
 
 def _variable(variable: Variable, cuts: int, operands: int) -> int:
@@ -53,8 +55,8 @@ def _launch(launch: launches.Launch, operands: int, captured: Sequence[int], fla
     words = [0] * Launch.SIZE
     words[Launch.CUTS], words[Launch.CALLS] = len(cuts), len(launch.calls)
     words[Launch.MOST_ARGUMENTS] = max(len(call.arguments) for call in launch.calls)
-    words[Launch.PARALLEL_BLOCKS] = max(2, math.ceil(tiling.PARALLEL_NS / block_time) + bool(flat_length))
-    words[Launch.TILE_NANOSECONDS] = int(min(total / tiles, 1e9)) + 1
+    words[Launch.PARALLEL_BLOCKS] = maximum(2, math.ceil(tiling.PARALLEL_NS / block_time) + bool(flat_length))
+    words[Launch.TILE_NANOSECONDS] = math.floor(minimum(total / tiles, 1e9)) + 1
     for cut in reversed(cuts):
         words += (-_lengths(cut, flat_length) or cut.extent, cut.tile, cut.tiles_per_chunk)
     for _, library, sums in launch.calls:
@@ -84,12 +86,14 @@ def _result_steps(form: Any, positions: Mapping[Output, int]) -> list[int]:
 
 
 def _lone_length(work: Launches, flat_length: int | None) -> int:
-    if len(work.steps) != 1 or work.arena_bytes + work.scratch_bytes > STACK_ARENA_BYTES or any(work.counts):
+    if len(work.steps) != 1 or any(work.counts):
         return -1
+    fits = one_if_less(work.arena_bytes + work.scratch_bytes, STACK_ARENA_BYTES + 1)
     cuts, nanoseconds, _ = work.steps[0].tiling
     if flat_length:
-        return cuts[0].tile // _lengths(cuts[0], flat_length) if len(cuts) == 1 else -1
-    return -1 if cuts or nanoseconds > tiling.PARALLEL_NS else _ANY_LENGTH
+        return cuts[0].tile // _lengths(cuts[0], flat_length) if fits and len(cuts) == 1 else -1
+    is_lone = fits * one_if_less(nanoseconds, tiling.PARALLEL_NS) * one_if_less(work.steps[0].tiling.tiles, 2)
+    return is_lone * (_ANY_LENGTH + 1) - 1 if len(cuts) <= 1 else -1
 
 
 def encode(
@@ -100,11 +104,12 @@ def encode(
     threads: int,
     flat_length: int | None,
     exchange: Any,
-) -> bytes:
+) -> list[int]:
     """The words refer to objects in `form` and to code in `work`, which must be kept alive with them."""
     words, arrays = [0] * Header.SIZE, lowered.arrays
-    busiest = threads if flat_length else min(threads, max([step.tiling.blocks for step in work.steps], default=1))
-    words[Header.ARENA_BYTES] = min(work.arena_bytes + busiest * work.scratch_bytes, 1 << 62)
+    most_blocks = functools.reduce(maximum, [step.tiling.blocks for step in work.steps], 1)
+    busiest = threads if flat_length else minimum(threads, most_blocks)
+    words[Header.ARENA_BYTES] = minimum(work.arena_bytes + busiest * work.scratch_bytes, 1 << 62)
     words[Header.SCRATCH_AT], words[Header.SCRATCH_BYTES] = work.arena_bytes, work.scratch_bytes
     words[Header.THREADS], words[Header.LAUNCHES], words[Header.ARRAYS] = threads, len(work.steps), len(arrays)
     words[Header.COUNTS_AT], words[Header.COUNTS] = work.counts
@@ -113,7 +118,7 @@ def encode(
     if flat_length:
         words[Header.PICOSECONDS_EACH] = math.ceil(1024 * time / flat_length)
     else:
-        words[Header.NANOSECONDS] = int(min(time, 1 << 60))
+        words[Header.NANOSECONDS] = math.floor(minimum(time, _MOST_NANOSECONDS))
     words[Header.LONE_LENGTH] = _lone_length(work, flat_length)
     for step in work.steps:
         words += _launch(step, lowered.inputs - len(captured), captured, flat_length)
@@ -129,4 +134,4 @@ def encode(
             words += (len(buffer.shape), buffer.nbytes, output.read_only, *layout)
     words[Header.RESULT_AT] = len(words)
     steps = _result_steps(form, {output: position for position, output in enumerate(arrays)})
-    return array.array("q", [*words, len(steps) // 2, *steps]).tobytes()
+    return [*words, len(steps) // 2, *steps]

@@ -15,6 +15,7 @@ from opwright.backends.cpu import jit
 from opwright.dtypes import BFLOAT16, DType
 from opwright.runtime.interpreter import METH_FASTCALL, METH_O, Functions, capsule_address, numpy_symbols
 from opwright.runtime.native import runtime
+from opwright.runtime.state import KeyFormat
 from opwright.runtime.words import Library
 
 _CONVENTIONS = {"view": METH_O, "wrap": METH_O, "key": METH_FASTCALL}
@@ -86,6 +87,7 @@ class Exchange:
         self._probes = (*kinds, tuple(flags), (*flags, *more_flags), tuple(modes), tuple(more_modes), tuple(settings))
         self._words[Library.PROBES] = id(self._probes)
         self.key = functions.bind("key", struct.pack("Q", self.address))
+        self.key_format = KeyFormat(4 + len(settings), 4, False)
         self.viewer = functools.cache(lambda dtype: functions.bind("view", words(id(dtype.numpy))))
         self.wrapper = functools.cache(lambda dtype: functions.bind("wrap", words(self.type_word(dtype))))
 

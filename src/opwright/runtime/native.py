@@ -11,7 +11,7 @@ from opwright.backends.cpu import jit
 from opwright.runtime.interpreter import METH_FASTCALL, Functions, numpy_symbols, python_api
 
 _ALLOCATOR = ("pool_allocate", "pool_allocate_zeros", "pool_resize", "pool_release")
-_METHODS = ("dispatch", "run", "guards_hold")
+_METHODS = ("dispatch", "run", "guards_hold", "first_serving")
 _EXPORTS = (*_METHODS, "pool_empty", "start_afresh", *_ALLOCATOR)
 
 
@@ -29,10 +29,10 @@ class _Handler(ctypes.Structure):
 def _module() -> Any:
     from llvmlite import ir  # not needed while the cache on disk is warm
 
-    from opwright.runtime import calls, dispatch, executor, guards, keys, pool, workers
+    from opwright.runtime import calls, dispatch, executor, guards, keys, pool, sizes, workers
 
     module = ir.Module()
-    for part in (pool, workers, executor, keys, guards, calls, dispatch):
+    for part in (pool, workers, executor, keys, guards, sizes, calls, dispatch):
         part.define(module)
     return module
 
@@ -49,6 +49,7 @@ class Runtime:
         self._capsule.value = new_capsule(ctypes.addressof(self._handler), self._capsule_name, None)
         self.bind = Functions(library, dict.fromkeys(_METHODS, METH_FASTCALL)).bind
         self.run = self.bind("run", None)
+        self.first_serving = self.bind("first_serving", None)
         self.release_address = library["pool_release"]
         self.empty_pool = ctypes.PYFUNCTYPE(None)(library["pool_empty"])
         start_afresh = ctypes.PYFUNCTYPE(None, ctypes.c_ulong)(library["start_afresh"])

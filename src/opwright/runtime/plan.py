@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from opwright.compiler.printer import spell_nest
 from opwright.runtime import threads
 from opwright.runtime.encode import encode
 from opwright.runtime.native import runtime
+from opwright.symbolic.size import active
 
 
 class CpuPlan:
@@ -26,17 +28,20 @@ class CpuPlan:
         flat_length: int | None,
         exchange: Any = None,  # if the operands and the results are another library's tensors
     ) -> None:
-        self._lowered, self._on_failure, self._threads = lowered, on_failure, threads.count()
+        self._lowered, self._threads, scope = lowered, threads.count(), active.get()
         self._work = launches.launches(lowered.nests, self._threads, flat_length)
-        addresses = [array.ctypes.data for array in captured]
-        self._words = encode(self._work, lowered, addresses, form, self._threads, flat_length, exchange)
+        addresses = [each.ctypes.data for each in captured]
+        words = encode(self._work, lowered, addresses, form, self._threads, flat_length, exchange)
         libraries = [call.library for step in self._work.steps for call in step.calls]
-        self._kept_alive = (form, captured, libraries + self._work.spares)
-        self.direct = functools.partial(runtime().run, self.holder(b""))  # a call without any Python
+        filling = None
+        if scope:
+            from opwright.symbolic import program  # start-up does without it
 
-    def holder(self, key: bytes) -> tuple[Any, ...]:
-        """What the generated code runs; see `words.Plan`."""
-        return self._words, key, self._on_failure, self._kept_alive
+            filling = program.filling(scope, words)
+            words, on_failure = list(map(scope.value, words)), scope.with_values(on_failure)
+        kept_alive = form, captured, libraries + self._work.spares
+        self.holder = array.array("q", words).tobytes(), b"", on_failure, kept_alive, filling, None  # see `Holder`
+        self.direct = functools.partial(runtime().run, self.holder)  # a call without any Python
 
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
         return self.direct(static, out, accumulate, *operands)
@@ -54,10 +59,10 @@ class CpuPlan:
         for number, step in enumerate(work.steps):
             tile = " x ".join(f"{cut.tile} of {cut.extent}" for cut in step.tiling.cuts) or "everything"
             lines.append(f"kernel {number}: {step.tiling.blocks} blocks, in tiles of {tile}")
-            for (program, loops), _, _ in step.calls:
-                lines.append(f"  {spell_nest(loops.nest, names)}; {program.lanes} lanes along {loops.extents[-1]}")
+            for (scheduled, loops), _, _ in step.calls:
+                lines.append(f"  {spell_nest(loops.nest, names)}; {scheduled.lanes} lanes along {loops.extents[-1]}")
                 if code:
                     from opwright.backends.cpu import emit
 
-                    lines += [program.text, jit.assembly(emit.module_for(program, target, loading.ENTRY), target)]
+                    lines += [scheduled.text, jit.assembly(emit.module_for(scheduled, target, loading.ENTRY), target)]
         return "\n".join(lines)

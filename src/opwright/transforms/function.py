@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opwright.dispatch.cache import PlanCache
 from opwright.dispatch.call import is_bare
-from opwright.dispatch.entry import Entry, Kept
+from opwright.dispatch.entry import Entry
 from opwright.frontend.calling import call_traced, require_unchanged
 from opwright.frontend.escapes import Snapshot, containers_in
 from opwright.frontend.operands import Kind, is_operand, kind_of, require_plain
@@ -158,7 +159,7 @@ class FunctionEntry(Entry):
         return getattr(host, "function_exchange", None) or super()._exchange(host)
 
     def _noticing_torch(self) -> contextlib.AbstractContextManager[Any]:
-        captures = self._state[State.KEPT].dependencies  # if they have been forgotten, so will this trace be
+        captures = self._state[State.CACHE].dependencies  # if they have been forgotten, so will this trace be
         if not (captures and captures.is_fixed and captures.uses_torch) or destination.get().library == "torch":
             return contextlib.nullcontext()
         mode: contextlib.AbstractContextManager[Any] = importlib.import_module("opwright.frontend.torch_use").Noticing()
@@ -174,7 +175,7 @@ class FunctionEntry(Entry):
 
     def _closed_over(self) -> list[Any]:
         """The tensors to pass after the arguments."""
-        captures = self.kept().dependencies
+        captures = self.cache().dependencies
         return captures.tensors if captures and captures.is_fixed and self._passes_tensors else []
 
     def set_rules(self, *rules: Callable[..., Any]) -> None:
@@ -182,38 +183,38 @@ class FunctionEntry(Entry):
         self.forget()
 
     def forget(self) -> None:
-        self._start_afresh(Kept())
+        self._start_afresh(PlanCache())
 
-    def kept(self) -> Kept:
-        kept = super().kept()
-        return kept if kept.dependencies or not self.remembers else self._search()
+    def cache(self) -> PlanCache:
+        cache = super().cache()
+        return cache if cache.dependencies or not self.remembers else self._search()
 
-    def _search(self) -> Kept:
+    def _search(self) -> PlanCache:
         rules = self.rules
         captures = Captures(self.source, *rules, watches_containers=self._changes <= _MOST_CHANGES)
-        self._start_afresh(kept := Kept(captures), captures.guards)
+        self._start_afresh(cache := PlanCache(captures), captures.guards)
         self._outlines = {}
-        return kept if self.rules is rules else self._search()  # another thread has set a rule meanwhile
+        return cache if self.rules is rules else self._search()  # another thread has set a rule meanwhile
 
     def refresh(self) -> Captures:
         """Forget the traces if something that they depend on has changed."""
-        captures: Captures | None = super().kept().dependencies
+        captures: Captures | None = super().cache().dependencies
         if captures is None or not captures.is_unchanged():
             self._changes += captures is not None
             captures = self._search().dependencies
         assert captures is not None
         return captures
 
-    def is_repeatable(self, kept: Kept, static: Any) -> bool:
+    def is_repeatable(self, cache: PlanCache, static: Any) -> bool:
         # Nothing guards what an attribute refers to.
         return (
-            self.remembers and super().is_repeatable(kept, static) and Captures(static, watches_classes=False).is_fixed
+            self.remembers and super().is_repeatable(cache, static) and Captures(static, watches_classes=False).is_fixed
         )
 
     def _is_closed(self, static: Any) -> bool:
         """Whether it is certain to read no traced value but its arguments."""
-        kept = self.kept()
-        return self.is_repeatable(kept, static) and not (kept.dependencies and kept.dependencies.tensors)
+        cache = self.cache()
+        return self.is_repeatable(cache, static) and not (cache.dependencies and cache.dependencies.tensors)
 
     def _unpacked(self, arguments: Sequence[Any]) -> tuple[list[Any], Layout | None]:
         return unpacked(arguments, None)
@@ -270,7 +271,7 @@ class FunctionEntry(Entry):
             static, operands = (static[0], layout, fixed), [*given, *tensors]
         if layout is None and len(named) == len(attributes):
             return super().miss(key, static, out, accumulate, *operands)
-        captures = self.kept().dependencies
+        captures = self.cache().dependencies
         is_fixed = captures and captures.is_fixed
         may_change = not is_fixed or (captures.has_stores and captures.has_containers)
         containers = Snapshot(containers_in(args) if may_change else ())  # the function may know them by other names

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeAlias
@@ -14,6 +15,7 @@ from opwright.compiler.nest import Address, Buffer
 from opwright.compiler.packing import extremes
 from opwright.compiler.space import Space
 from opwright.ir.sizes import SMALL
+from opwright.symbolic.size import maximum, minimum, one_if_less
 
 _FAR_ROWS_BYTES = 6 << 20  # long rows come from the last-level cache fast enough
 
@@ -34,18 +36,18 @@ class Sum(NamedTuple):
     terms: Sequence[tuple[Variable, int]] = ()
 
 
-def _is_far(loops: Loops) -> bool:
-    """Whether some rows are likely to be missing from the cache when they are needed."""
+def _is_far(loops: Loops) -> int:
+    """1 if some rows are likely to be missing from the cache when they are needed."""
     is_scatter, accesses = loops.nest.effect.kind == "scatter", loops.addresses
     long_rows = loops.extents[-1] > SMALL and not (is_scatter and loops.reduced[-1])
     sizes = [a.buffer.nbytes for a in accesses if a.buffer and (a.indirect or (is_scatter and long_rows))]
-    return max(sizes, default=0) > (_FAR_ROWS_BYTES if long_rows else FAR_BYTES)
+    return one_if_less(_FAR_ROWS_BYTES if long_rows else FAR_BYTES, functools.reduce(maximum, sizes, 0))
 
 
 def _cached_bytes(buffer: Buffer) -> int:
     """Roughly, since some of the gaps between its elements come along with them."""
     low, high = extremes(buffer, 0) if buffer.strides else (0, buffer.nbytes)
-    return min(high - low, 2 * buffer.nbytes)
+    return minimum(high - low, 2 * buffer.nbytes)
 
 
 class Binder:
@@ -110,7 +112,7 @@ class Binder:
 
     def _read_bytes(self, loops: Loops) -> Sum:
         buffers = {read.buffer for read in loops.reads if read.buffer and not read.indirect} - self.folds.keys()
-        return self._bytes(min(sum(map(_cached_bytes, buffers)), 1 << 62))  # a recomputed buffer has any size
+        return self._bytes(minimum(sum(map(_cached_bytes, buffers)), 1 << 62))  # a recomputed buffer has any size
 
     def _bytes(self, size: int) -> Sum:
         return Sum(0, [("length", size // self.flat_length)]) if self.flat_length else Sum(size)

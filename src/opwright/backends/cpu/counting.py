@@ -20,6 +20,7 @@ from opwright.compiler.loops import Loops
 from opwright.compiler.nest import Access, Address, Buffer, Effect, Nest
 from opwright.dtypes import BOOL, FLOAT64, INT64, UINT16, UINT64
 from opwright.maths.scalar import Rewriter, Value, fma
+from opwright.symbolic.size import maximum, minimum
 
 _GRAIN = 4096  # points; a tile has a multiple of it, so that no two share a line of marks
 _TILES = 32
@@ -66,8 +67,8 @@ def _from_list(value: Value) -> Value | None:
 def phases(nest: Nest) -> tuple[Phase, Phase, Buffer]:
     """And the buffer of the tiles' counts."""
     size, rank = math.prod(nest.extents), len(nest.extents)
-    tile = min(_GRAIN * max(size // (_TILES * _GRAIN), 2), _MOST_TILE)
-    cuts, tiles = [Cut(0, size, tile)] * (size > tile), -(-size // tile)
+    tile = minimum(_GRAIN * maximum(size // (_TILES * _GRAIN), 2), _MOST_TILE)
+    cuts, tiles = [Cut(0, size, tile)] if size > tile else [], -(-size // tile)
     marks, counts = Buffer((-(-size // 64),), UINT64), Buffer((tiles,), INT64)
     kept = [Address(buffer, 0, (0,), ()) for buffer in (marks, counts)]
     per_tile: dict[Buffer | None, int] = {marks: tile // 8, counts: 8}
@@ -86,10 +87,10 @@ def phases(nest: Nest) -> tuple[Phase, Phase, Buffer]:
     writes = [Address(a.buffer, a.offset, a.indirect, ()) for a in (write.address(rank) for write in nest.writes)]
     write = scheduled("write", list(values), reads, writes)
     return (
-        Phase(mark, Tiling(cuts, nanoseconds(mark), False), per_tile),
+        Phase(mark, Tiling(cuts, nanoseconds(mark)), per_tile),
         Phase(
             write,
-            Tiling(cuts, size * _NS_PER_COLUMN * max(len(writes), 1), False),
+            Tiling(cuts, size * _NS_PER_COLUMN * max(len(writes), 1)),
             {**per_tile, None: tile, **dict.fromkeys(nest.written, 0)},
         ),
         counts,

@@ -19,6 +19,7 @@ from opwright.compiler.checks import with_checks_inside
 from opwright.compiler.group import group
 from opwright.compiler.nest import Buffer, Nest
 from opwright.compiler.space import Space
+from opwright.symbolic.size import maximum
 
 
 class Call(NamedTuple):
@@ -81,5 +82,5 @@ def launches(nests: Sequence[Nest], threads: int, flat_length: int | None = None
         calls = [Call(nest, compiled(nest.program), binder.arguments(*nest)) for nest in kernel.nests]
         result.add(Launch(kernel.tiling, calls), apart=kernel in ending[-1:])
         stage_bytes = STAGE_BYTES * any(nest.program.is_staged for nest in kernel.nests)
-        result.scratch_bytes = max(result.scratch_bytes, binder.scratch.size + stage_bytes)
+        result.scratch_bytes = maximum(result.scratch_bytes, binder.scratch.size + stage_bytes)
     return result

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from dataclasses import replace
 from itertools import compress
 
@@ -17,6 +17,7 @@ from opwright.compiler.loops import Loops
 from opwright.compiler.nest import Address, renumbered
 from opwright.ir.sizes import SMALL
 from opwright.maths.scalar import Value
+from opwright.symbolic.tables import table
 
 _MOST_BODIES = 1024  # lowering interns them, so a new shape or a repeated step finds its own here
 _MOST_UNROLLED_COST = 400  # instructions, which compile time limits
@@ -62,6 +63,7 @@ def _masks(values: tuple[Value, ...], moving: tuple[int, ...]) -> dict[Value, in
 class _Scheduler:
     def __init__(self, loops: Loops, target: Target) -> None:
         self.loops, self.target, self.nest = loops, target, loops.nest
+        self.has_long_axis = any(extent > SMALL for extent in loops.extents)
         moving = [bit_mask(read.strides) for read in loops.reads]
         self.masks = _masks((*self.nest.values, *self.nest.faults), tuple(moving))
         # The axes along which each access's indirect indices change
@@ -93,7 +95,7 @@ class _Scheduler:
         loops, kind = self.loops, self.nest.effect.kind
         jumps = [jumps for jumps in (*self.jumps, self.scatter_jumps) if jumps]
         is_row = not any(each >> axis & 1 for each in jumps) and not loops.reduced[axis]
-        is_row = is_row and (bool(jumps) or max(loops.extents) > SMALL)
+        is_row = is_row and (bool(jumps) or self.has_long_axis)
         return is_row and 1 < loops.extents[axis] <= SMALL and kind in ("store", "scatter")
 
     def unrolled_axes(self, vector: int) -> list[int]:
@@ -192,7 +194,7 @@ class _Scheduler:
 
     def vector_axis(self) -> int:
         extents = self.loops.extents
-        if len(extents) == 1 or max(extents) <= SMALL:
+        if len(extents) == 1 or not self.has_long_axis:
             return len(extents) - 1
         # A scatter's updates stay in order.
         meeting = [axis for axis, meets in enumerate(self.loops.reduced) if meets]
@@ -203,13 +205,15 @@ class _Scheduler:
 def _cluster(addresses: Sequence[Address], share_indirect: bool) -> tuple[list[Address], list[Place]]:
     """Addresses that move together and are a few elements apart become one stream."""
     streams: list[Address] = []
-    places: dict[Address, Place] = {}
-    families: dict[Address, list[Address]] = {}
+    places: MutableMapping[Address, Place] = table()
+    families: MutableMapping[Address, list[Address]] = table()
     for address in addresses:
         families.setdefault(address._replace(offset=0), []).append(address)
     for family in families.values():
         first = len(streams)
-        for address in sorted(set(family), key=lambda address: address.offset):
+        for address in sorted(family, key=lambda address: address.offset):
+            if address in places:
+                continue
             size = address.buffer.dtype.itemsize if address.buffer else 1
             distance, misfit = divmod(address.offset - streams[-1].offset, size) if streams[first:] else (0, 1)
             if misfit or distance >= SMALL or (address.indirect and not share_indirect):
@@ -235,7 +239,7 @@ def _staged(reads: Sequence[Address], places: Sequence[Place]) -> list[int]:
 def schedule(loops: Loops, target: Target, vector: int | None = None) -> Scheduled:
     nest, scheduler = loops.nest, _Scheduler(loops, target)
     vector = scheduler.vector_axis() if vector is None else vector
-    unrolled = scheduler.unrolled_axes(vector) if max(loops.extents) > SMALL else []
+    unrolled = scheduler.unrolled_axes(vector) if scheduler.has_long_axis else []
     outer = [axis for axis in range(len(loops.extents)) if axis != vector and axis not in unrolled]
     if nest.effect.kind == "reduce" and (stepped := [axis for axis in outer if loops.reduced[axis]]):
         tiled = max(stepped, key=lambda axis: (loops.extents[axis] > SMALL, axis))

@@ -19,6 +19,7 @@ from opwright.compiler.partials import merging_loops
 from opwright.dtypes import DType
 from opwright.ir.reducer import Reducer
 from opwright.ir.sizes import SMALL
+from opwright.symbolic.size import minimum
 
 OWNERS = -1  # the axis of a scatter's destinations
 FAR_BYTES = 1 << 20  # about what the second-level cache holds
@@ -72,7 +73,7 @@ def _with_owners(scheduled: Scheduled, tiles: Tiling, threads: int) -> Tiling:
 
 
 def _lengthened(cut: Cut) -> Cut:
-    return cut._replace(tile=min(cut.tile * _LONGER_TILES, cut.extent)) if cut.chunks == 1 else cut
+    return cut._replace(tile=minimum(cut.tile * _LONGER_TILES, cut.extent)) if cut.chunks == 1 else cut
 
 
 def _ending_early(scheduled: Scheduled) -> Scheduled:
@@ -85,7 +86,7 @@ def tiled(whole: Kernel, threads: int) -> list[TiledKernel]:
     nests = [schedule(loops, host_target()) for loops in merged_loops(whole)]
     nests = [_ending_early(nests[0])] if len(nests) == 1 else nests
     tiles = tiling.tile(nests)
-    if tiles.is_poor and len(whole.parts) > 1:
+    if len(whole.parts) > 1 and tiling.is_poor(tiles, nests):
         return [kernel for part in divided(whole) for kernel in tiled(part, threads)]
     if nests[-1].program.effect.kind == "scatter":
         tiles = _with_owners(nests[-1], _in_input_order(nests[-1].loops, tiles), threads)
@@ -97,7 +98,7 @@ def tiled(whole: Kernel, threads: int) -> list[TiledKernel]:
         if reducer is None or (states[0].recomputed and not any(a is not None for a, _ in reduced)):
             continue
         copies = math.prod(cut.chunks for cut in tiles.cuts if cut.axis in dict(reduced))
-        if copies == 1 and max(extent for _, extent in reduced) <= SMALL:
+        if copies == 1 and all(extent <= SMALL for _, extent in reduced):
             continue
         kernels[0].merges.append(_merge_program(reducer, tuple([state.dtype for state in states])))
         if copies > 1:

@@ -5,15 +5,18 @@ Neither depends on the number of threads or on an address, so the bits of a redu
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from opwright.backends.cpu.program import LEAST_BATCH, LONG_ROW, STAGED_ROWS, Scheduled
 from opwright.backends.cpu.target import LINE
 from opwright.compiler.nest import Address
 from opwright.ir.sizes import SMALL
+from opwright.symbolic.size import is_symbolic, maximum, minimum, one_if_less
 
 _NS_PER_INSTRUCTION = 0.25  # of a vector instruction
 _NS_PER_BYTE = 0.012  # through the second-level cache
@@ -28,6 +31,7 @@ _STREAMED_ALONG_LANES, _STREAMED_BYTES = 1024, 16 << 20  # memory gives shorter 
 _LEAST_ALONG_LINE = 16  # elements of an axis along which some access runs through a cache line
 _BLOCKS = 64  # enough to balance the threads of a large machine
 _FEW_BLOCKS = 8
+_LEAST_SHRINK = 1.5  # times; a tile that is too large by less than this is left whole
 _LEAST_PER_PARTIAL_STATE = 256  # elements, so that merging the states costs little
 _NS_PER_PARTIAL_BYTE = 2  # or of work, of which storing and merging a state's byte is then a fiftieth
 _MOST_PARTIAL_BYTES = 16 << 20
@@ -50,7 +54,11 @@ class Cut(NamedTuple):
 class Tiling(NamedTuple):
     cuts: list[Cut]  # outermost first
     nanoseconds: float
-    is_poor: bool  # whether the kernel's parts would do better apart
+    cached_bytes: int = 0  # what a tile would keep in cache for its later nests
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(-(-cut.extent // cut.tile) for cut in self.cuts)
 
     @property
     def blocks(self) -> int:
@@ -66,7 +74,12 @@ def nanoseconds(scheduled: Scheduled) -> float:
             each += _NS_PER_LANE if stream.step != 1 else 4 * _NS_PER_BYTE * stream.dtype.itemsize
         elif stream.dtype and stream.step:
             each += _NS_PER_BYTE * stream.dtype.itemsize * abs(stream.step)
-    return each * math.prod(loops.extents[:-1]) * max(loops.extents[-1], program.lanes)
+    return each * math.prod(loops.extents[:-1]) * maximum(loops.extents[-1], program.lanes)
+
+
+def _total(times: Iterable[float]) -> float:
+    """From Python 3.12 on, `sum` would round plain floats otherwise than symbolic ones."""
+    return functools.reduce(operator.add, times, 0.0)
 
 
 def _stays_in_line(address: Address, axis: int) -> bool:
@@ -86,15 +99,15 @@ def _streams_down_columns(nests: Sequence[Scheduled]) -> bool:
 def _least_tile(axis: int, nests: Sequence[Scheduled], times: Sequence[float]) -> int:
     if any(program.row and loops.shared[-1] == axis for program, loops in nests):
         return SMALL  # its extent is compiled in
-    on_lanes = sum([time for (_, loops), time in zip(nests, times, strict=True) if loops.shared[-1] == axis])
-    if on_lanes * _LEAST_ALONG_LINE > sum(times):
+    on_lanes = _total([time for (_, loops), time in zip(nests, times, strict=True) if loops.shared[-1] == axis])
+    if on_lanes * _LEAST_ALONG_LINE > _total(times):
         if _streams_down_columns(nests):
             return _STREAMED_ALONG_LANES
         extent = next(loops.extents[-1] for _, loops in nests if loops.shared[-1] == axis)
-        is_heavy = on_lanes / len(nests) * _FEW_ALONG_LANES / extent > _TILE_NS / 8
-        return _FEW_ALONG_LANES if is_heavy else _LEAST_ALONG_LANES
+        is_heavy = one_if_less(_TILE_NS / 8, on_lanes / len(nests) * _FEW_ALONG_LANES / extent)
+        return _LEAST_ALONG_LANES - is_heavy * (_LEAST_ALONG_LANES - _FEW_ALONG_LANES)
     # Light nests may leave lanes idle, so that the heavy ones stay in cache.
-    least = _LEAST_ALONG_LINE if on_lanes * _LEAST_ALONG_LANES > sum(times) else 1
+    least = _LEAST_ALONG_LINE if on_lanes * _LEAST_ALONG_LANES > _total(times) else 1
     for program, loops in nests:
         own, reducer = loops.shared.index(axis), program.effect.reducer
         if own == len(loops.extents) - 1:
@@ -126,11 +139,11 @@ def _chunked(cuts: list[Cut], nests: Sequence[Scheduled], total: float) -> list[
     for cut in cuts:
         if cut.axis in states:
             room = _MOST_PARTIAL_BYTES // (states[cut.axis] * partials)
-            few = min(_FEW_BLOCKS // blocks, cut.extent * _FEW_BLOCKS // _LEAST_PER_PARTIAL_STATE)
-            affordable = int(total / (partials * (states[cut.axis] * _NS_PER_PARTIAL_BYTE + _TILE_NS)))
-            worthwhile = max(cut.extent // _LEAST_PER_PARTIAL_STATE, few, affordable)
-            wanted = min(-(-_BLOCKS // blocks), worthwhile, room)
-            chunks = 1 if cut.axis in serial else max(wanted, 1)
+            few = minimum(_FEW_BLOCKS // blocks, cut.extent * _FEW_BLOCKS // _LEAST_PER_PARTIAL_STATE)
+            affordable = math.floor(total / (partials * (states[cut.axis] * _NS_PER_PARTIAL_BYTE + _TILE_NS)))
+            worthwhile = maximum(cut.extent // _LEAST_PER_PARTIAL_STATE, maximum(few, affordable))
+            wanted = minimum(-(-_BLOCKS // blocks), minimum(worthwhile, room))
+            chunks = 1 if cut.axis in serial else maximum(wanted, 1)
             cut = cut._replace(tiles_per_chunk=-(-cut.chunks // chunks))
             blocks, partials = blocks * cut.chunks, partials * cut.chunks
         result.append(cut)
@@ -147,7 +160,7 @@ def _lie_apart(nests: Sequence[Scheduled]) -> bool:
 
 def tile(nests: Sequence[Scheduled]) -> Tiling:
     times = list(map(nanoseconds, nests))
-    total, slowest = sum(times), nests[times.index(max(times))].loops
+    total, slowest = _total(times), nests[times.index(max(times))].loops
     extents = {
         axis: extent
         for axis, extent in zip(slowest.shared, slowest.extents, strict=True)
@@ -158,21 +171,27 @@ def tile(nests: Sequence[Scheduled]) -> Tiling:
     seen = set(touched)
     reused_bytes = sum(buffer.nbytes for buffer in seen) if len(seen) < len(touched) else 0
     reused_bytes = reused_bytes * min(len(nests), _NEIGHBOURS) // len(nests)
-    shrink = max(total / (_TILE_NS * len(nests)), reused_bytes / _TILE_BYTES)
-    cuts = []
+    shrink = maximum(total / (_TILE_NS * len(nests)), reused_bytes / _TILE_BYTES)
+    cuts, scatters = [], nests[-1].program.effect.kind == "scatter"
     # An axis that is neither reduced nor on the lanes is the cheapest to cut.
     costly = {
         axis for _, loops in nests for axis in (loops.shared[-1], *itertools.compress(loops.shared, loops.reduced))
     }
     for axis, extent in sorted(extents.items(), key=lambda item: len(nests) > 1 and item[0] in costly):
         least = _least_tile(axis, nests, times)
-        tiles = math.ceil(shrink) if shrink >= 1.5 else 1
-        size = min(extent, least * max(1, -(-extent // (tiles * least))))
-        if size < extent:
+        tiles = maximum(1, math.ceil(shrink) - one_if_less(shrink, _LEAST_SHRINK))
+        size = minimum(extent, least * maximum(1, -(-extent // (tiles * least))))
+        # A cut into one tile makes the same calls as no cut, so a symbolic extent needs no second plan for that.
+        if (is_symbolic(extent) and extent > SMALL and not scatters) or size < extent:
             cuts.append(Cut(axis, extent, size))
             shrink *= size / extent
             reused_bytes = reused_bytes * size // extent if extent > SMALL else reused_bytes
-    cuts = _chunked(cuts, nests, total)
-    starved = math.prod(cut.chunks for cut in cuts) < min(_FEW_BLOCKS, total / (4 * _TILE_NS * len(nests)))
-    recomputes = any(buffer.recomputed for buffer in seen)
-    return Tiling(cuts, total, starved or _lie_apart(nests) or (reused_bytes > _MOST_TILE_BYTES and not recomputes))
+    return Tiling(_chunked(cuts, nests, total), total, reused_bytes)
+
+
+def is_poor(tiles: Tiling, nests: Sequence[Scheduled]) -> bool:
+    """Whether the kernel's parts would do better apart."""
+    if _lie_apart(nests) or tiles.blocks < minimum(_FEW_BLOCKS, tiles.nanoseconds / (4 * _TILE_NS * len(nests))):
+        return True
+    recomputes = any(buffer.recomputed for _, loops in nests for buffer in loops.nest.buffers)
+    return not recomputes and tiles.cached_bytes > _MOST_TILE_BYTES

@@ -45,6 +45,7 @@ from opwright.ir.elementwise import cast
 from opwright.ir.node import Node, Shape
 from opwright.ir.refusals import TraceError
 from opwright.ir.traced import Traced, Variable
+from opwright.symbolic.size import Size, active, example
 
 Weak: TypeAlias = Node
 Correction: TypeAlias = float  # taken off a count of elements, of which a stand-in has too few for it
@@ -157,6 +158,11 @@ class _Result(NamedTuple):
     operand: int | None  # the position of the operand that it is, if it was handed back
 
 
+def _examples(value: Any) -> Any:
+    """NumPy is asked about the present sizes. The implementation's own checks leave the guards for others."""
+    return type(value)(map(_examples, value)) if type(value) in (tuple, list) else example(value)
+
+
 def _spelling(value: Any) -> Any:
     """Equal only for arguments that behave alike, which 1, 1.0 and True do not."""
     kind = type(value)
@@ -167,7 +173,8 @@ def _spelling(value: Any) -> Any:
     return kind, (value if getattr(kind, "__hash__", None) else repr(value))
 
 
-_answers: dict[Hashable, tuple[trees.Structure, list[_Result]]] = {}
+# The structure and the parts of a result, and whether tiny stand-ins had failed
+_answers: dict[Hashable, tuple[trees.Structure, list[_Result], bool]] = {}
 
 
 class Call:
@@ -189,13 +196,13 @@ class Call:
     def _operand(self, thing: Any, read: Callable[[Any], Node]) -> tuple[Node, _StandIn]:
         node = read(thing)
         self.operands.append((thing, node))
-        if type(thing) in (*NUMBERS, TracedNumber):
-            number = weak(thing).number
+        if type(thing) in (*NUMBERS, TracedNumber, Size):
+            number = example(weak(thing).number)
             # NumPy checks whether a type holds a weak number. Of a traced integer, we know enough for that.
             is_known = read is weak and (type(thing) is not TracedNumber or type(number) is int)
             return node, _StandIn((), node.dtype, type(number), number if is_known else self.rule.fill)
         kind = list if isinstance(thing, list | tuple) else np.generic if isinstance(thing, np.generic) else np.ndarray
-        return node, _StandIn(node.shape, node.dtype, kind, None)
+        return node, _StandIn(_examples(node.shape), node.dtype, kind, None)
 
     def _read(self, name: str, value: Any) -> Any:
         """Keeps the argument for the implementation, and returns the one for the real function."""
@@ -221,7 +228,7 @@ class Call:
             theirs = ours.numpy
         else:
             ours = concrete(value)
-            theirs = min(ours, 1) if annotation == "Correction" else ours
+            theirs = min(example(ours), 1) if annotation == "Correction" else _examples(ours)
         self.values[name] = ours
         return theirs
 
@@ -258,13 +265,17 @@ class Call:
 
     def _answer(self, with_out: bool) -> tuple[trees.Structure, list[_Result]]:
         key = self.function, with_out, *self.options, *map(_spelling, [*self.args, *self.options.values()])
-        if (answer := _answers.get(key)) is None:
+        answer: Any = _answers.get(key)
+        if answer is None:
             with contextlib.suppress(Exception):  # the error may be due to the small shapes, and would quote them
                 answer = None if self.rule.exact else self._ask(True, with_out)
             if len(_answers) >= _MOST_ANSWERS:
                 _answers.clear()
-            answer = _answers[key] = answer or self._ask(False, with_out)
-        return answer
+            structure, results = answer or self._ask(False, with_out)
+            answer = _answers[key] = structure, results, not (answer or self.rule.exact)
+        if answer[2] and (scope := active.get()):  # only NumPy knows which other sizes it would take
+            scope.pin_all()
+        return answer[0], answer[1]
 
     def _computed(self, result_type: DType) -> Any:
         values = dict(self.values)

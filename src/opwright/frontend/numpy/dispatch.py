@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,6 +27,7 @@ from opwright.frontend.numpy.operands import (
 from opwright.ir import context, handlers, promotion, shapes, trees
 from opwright.ir.refusals import refuse
 from opwright.ir.traced import Traced
+from opwright.symbolic.size import active, example, simplest
 
 _SELECTIONS = (np.where, np.nonzero, np.argwhere, np.flatnonzero, np.extract, np.compress)
 _SCATTER = "use ow.where, ow.scatter_nd_add or ow.scatter_reduce, and keep the result"
@@ -154,15 +156,26 @@ def _unread(thing: Any) -> Any:
     if type(thing) is TracedNumber:
         return thing.node.number if type(thing.node.number) is not int else concrete(thing)
     if isinstance(thing, Traced):
-        array = np.broadcast_to(np.zeros((), thing.node.dtype.numpy), thing.node.shape)
+        array = np.broadcast_to(np.zeros((), thing.node.dtype.numpy), tuple(map(example, thing.node.shape)))
         return list(array) if isinstance(thing, list) else array
     return thing
 
 
+def _with_sizes(function: Any, answer: Any, a: Any, axis: Any = None) -> Any:
+    """NumPy's answer is about the present sizes, which may be symbolic."""
+    if not active.get():
+        return answer
+    shape = tuple(map(simplest, strong(a).shape))
+    return (
+        shape if function is np.shape else math.prod([shape[i] for i in shapes.checked_axes("size", axis, len(shape))])
+    )
+
+
 def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
     if function in QUERIES:
-        args, options = trees.mapped(_unread, (tuple(args), options))
-        return function(*args, **options)
+        unread, named = trees.mapped(_unread, (tuple(args), options))
+        answer = function(*unread, **named)
+        return _with_sizes(function, answer, *args, **options) if function in (np.shape, np.size) else answer
     rule = functions().get(function)
     if function is np.einsum and not isinstance(args[0], str):
         refuse("np.einsum with lists of axes", "name the axes in a string")

@@ -18,6 +18,7 @@ from opwright.ir import numbers, shapes, traced, trees
 from opwright.ir.elementwise import as_node, cast, fits, rounded
 from opwright.ir.node import OPS, Node
 from opwright.ir.refusals import TraceError, refuse
+from opwright.symbolic.size import Size
 
 WITHOUT_IT = "write the same thing without it"
 
@@ -33,7 +34,7 @@ def weak(thing: Any) -> Node:
     """An operand as a node. A Python number still takes its type from the arrays that it meets."""
     if isinstance(thing, traced.Traced):
         return thing.node
-    if type(thing) in NUMBERS:
+    if type(thing) in (*NUMBERS, Size):
         return as_node(thing)
     if isinstance(thing, list | tuple) and any(map(traced.is_symbolic, trees.flatten(thing)[0])):
         stacked: Node = OPS["stack"]([strong(item) for item in thing])
@@ -73,7 +74,7 @@ def converted(x: Node, dtype: DType) -> Node:
 
 def promoted(dtype: DType, nodes: Sequence[Node]) -> list[Node]:
     """Operands with which one of our ops computes in `dtype`. Numbers stay numbers wherever that gives the same."""
-    kinds = [type(x.number) for x in nodes]
+    kinds = [x.number.__class__ for x in nodes]
     if NoneType not in kinds:
         return [cast(x, dtype) for x in nodes]
     arrays = [x if x.dtype is dtype or x.number is not None else converted(x, dtype) for x in nodes]

@@ -25,7 +25,10 @@ def _alone(x: Node, /) -> None:
 def reshape(a: Node, shape: Any, /, order: str | None = "C") -> Node:
     if order in ("F", "f"):
         return views.transpose(views.reshape(views.transpose(a), shapes.integers("reshape", "shape", shape)[::-1]))
-    if order not in ("C", "c", None) and sum(n > 1 for n in a.shape) + len(np.atleast_1d(shape)) > 2:
+    if (
+        order not in ("C", "c", None)
+        and sum(n > 1 for n in a.shape) + len(shapes.integers("reshape", "shape", shape)) > 2
+    ):
         raise Unhandled(f"with order={order!r}, which depends on the memory layout,", "use 'C' or 'F'")
     return views.reshape(a, shape)
 
@@ -108,7 +111,7 @@ for _rank, _function in enumerate((np.atleast_1d, np.atleast_2d, np.atleast_3d),
 @implements(np.split, np.array_split, views=True, exact=True)
 def split(x: Node, /, indices_or_sections: Any, axis: int = 0) -> list[Node]:
     cuts = indices_or_sections
-    if not np.ndim(cuts):
+    if not isinstance(cuts, list | tuple) and not np.ndim(cuts):
         size, longer = divmod(x.shape[axis], int(cuts))
         cuts = [section * size + min(section, longer) for section in range(1, int(cuts))]
     return [composites.along(x, axis, slice(*ends)) for ends in itertools.pairwise([None, *cuts, None])]
@@ -214,7 +217,7 @@ def take(a: Node, indices: Node, /, axis: int | None = None, mode: str = "raise"
         return OPS["take"](a, indices, axis)
     if mode not in ("wrap", "clip"):
         raise Unhandled(f"with mode={mode!r}", "use 'raise', 'wrap' or 'clip'")
-    indices = indices % max(extent, 1) if mode == "wrap" else OPS["clip"](indices, 0, extent - 1)
+    indices = indices % (extent or 1) if mode == "wrap" else OPS["clip"](indices, 0, extent - 1)
     return OPS["take"](a, indices, axis, mode="skip")  # they are all in range, so they need no check
 
 

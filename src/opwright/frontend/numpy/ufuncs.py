@@ -97,7 +97,7 @@ def enter_scipy() -> None:
 
 
 def _kind(x: Node) -> Any:
-    return x.dtype if x.number is None or x.dtype is BOOL else type(x.number)
+    return x.dtype if x.number is None or x.dtype is BOOL else x.number.__class__
 
 
 @functools.cache
@@ -114,7 +114,9 @@ def _loop(ufunc: np.ufunc, kinds: tuple[Any, ...], dtype: DType | None, casting:
 def check_options(ufunc: np.ufunc, nodes: Sequence[Node], options: dict[str, Any]) -> None:
     """Raises what NumPy would for these options on such operands."""
     with np.errstate(all="ignore"):
-        ufunc(*[np.ones((1, 1), x.dtype.numpy) if x.number is None else type(x.number)(1) for x in nodes], **options)
+        ufunc(
+            *[np.ones((1, 1), x.dtype.numpy) if x.number is None else x.number.__class__(1) for x in nodes], **options
+        )
 
 
 def computed(

@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch.utils import _python_dispatch as modes
 
+from opwright.dispatch.call import input_buffers
 from opwright.dtypes import FLOAT64, INT64
 from opwright.frontend.dialect import Dialect
 from opwright.frontend.numbers import TracedNumber
 from opwright.frontend.torch.closures import StandingIn
+from opwright.frontend.torch.sizes import from_torch, strides_of
 from opwright.frontend.torch.tensor import TracedTensor, plainly
 from opwright.ir import context, differentiate, numbers
 from opwright.ir.differentiate import Rule, derived, original, stop_gradient
@@ -37,7 +39,7 @@ def packed_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> 
     """`order` has the axes from the outermost to the innermost."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
-        strides[axis], step = step, step * max(shape[axis], 1)
+        strides[axis], step = step, step * (shape[axis] or 1)
     return strides
 
 
@@ -109,9 +111,9 @@ class TorchDialect(Dialect):
             self._active[node] = node.dtype.is_inexact  # a rule is transposed by differentiating it at zeros
         source = original(node)
         real: Any = self.trace.operands[source.attr] if source.op == "input" and type(source.attr) is int else None
-        strides: Sequence[int] | None = (
-            [*map(int, real.stride())] if torch.is_tensor(real) and real.shape == node.shape else None
-        )
+        strides: Sequence[int] | None = None
+        if torch.is_tensor(real) and (buffer := input_buffers.get()[source.attr]).shape == node.shape:
+            strides = [stride // buffer.dtype.itemsize for stride in buffer.strides or ()]
         strides = strides or self._strides.get(source)
         self._guesses_strides |= strides is None and node.ndim > 1
         return self.flagged(self.tensor(variable, strides or packed_strides(node.shape)))
@@ -125,6 +127,7 @@ class TorchDialect(Dialect):
 
     def tensor(self, variable: Variable, strides: Sequence[int], is_detached: bool = False) -> TracedTensor:
         """Unless it is an argument, it is the result of an op that has just run."""
+        strides = list(map(from_torch, strides))
         is_unrecorded = is_detached or not (variable.is_argument or self.records)
         if is_unrecorded and variable.latest.dtype.is_inexact:
             variable.latest = stop_gradient(variable.latest)
@@ -158,12 +161,12 @@ class TorchDialect(Dialect):
         if not self.records and before.dtype.is_inexact:
             tensor.variable.latest = derived(tensor.variable.latest, [before], _UNCHANGED)
         with plainly():
-            self._strides.setdefault(original(tensor.variable.latest), tensor.stride())
+            self._strides.setdefault(original(tensor.variable.latest), strides_of(tensor))
         self.flagged(tensor)
 
     @contextlib.contextmanager
     def running(self, differentiates: bool) -> Iterator[None]:
-        from opwright.frontend.torch import functions, watcher
+        from opwright.frontend.torch import dispatch, functions, watcher  # noqa: F401  # it lets PyTorch take sizes
 
         with contextlib.ExitStack() as stack:
             if self.mode is None:

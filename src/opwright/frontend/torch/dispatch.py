@@ -18,12 +18,14 @@ from opwright.frontend.operands import operand, require_plain
 from opwright.frontend.torch import aten, scalars
 from opwright.frontend.torch.dialect import TorchDialect, as_python_number, current, packed_strides, visiting
 from opwright.frontend.torch.names import spelling
+from opwright.frontend.torch.sizes import each_size, for_pytorch, for_users
 from opwright.frontend.torch.tensor import TracedTensor, leaves, plainly
 from opwright.ir import context, numbers, trees
 from opwright.ir.differentiate import stop_gradient
 from opwright.ir.node import OPS
 from opwright.ir.refusals import refuse
 from opwright.ir.traced import Traced, Variable
+from opwright.symbolic.size import Size, active, pinned
 
 _Tensor = torch.Tensor
 
@@ -63,7 +65,7 @@ _CONVERSIONS: dict[Any, Callable[[], Any]] = {
 def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
     if function in _DESCRIPTIONS:
         with plainly():
-            return function(*args, **options)
+            return for_users(function(*args, **options))
     if function in _REFUSED:
         refuse(spelling(function), _REFUSED[function])
     if function in _CONVERSIONS:
@@ -87,7 +89,7 @@ def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -
             result = _call_builtin(dialect, function, args, options)
         for each in result if isinstance(result, tuple | list) else [result]:
             dialect.flagged(each)
-        return result
+        return for_users(result)
     except RuntimeError as error:
         if "data is not allocated" not in str(error) and "Cannot access data pointer" not in str(error):
             raise
@@ -97,6 +99,17 @@ def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -
     finally:
         dialect.calls.pop()
         dialect.unwrapped = None
+
+
+def _with_sizes(cls: type, function: Any, types: Any, args: Any = (), options: Any = None) -> Any:
+    """PyTorch's parser passes a size on only if it has this hook. A function of real tensors gets its value."""
+    options = options or {}
+    if any(isinstance(leaf, Traced) for leaf in trees.flatten((args, options))[0]):
+        return call_function(function, args, options)
+    return function(*each_size(pinned, args), **{name: each_size(pinned, value) for name, value in options.items()})
+
+
+Size.__torch_function__ = classmethod(_with_sizes)  # type: ignore[attr-defined]
 
 
 def _take_over(dialect: TorchDialect, real: Any) -> None:
@@ -164,6 +177,8 @@ def _call_builtin(dialect: TorchDialect, function: Any, args: Sequence[Any], opt
         lowered = {name: _lowered(dialect, value, carries) for name, value in options.items()}
         return function(*[_lowered(dialect, value, carries) for value in args], **lowered)
 
+    if active.get():
+        args, options = for_pytorch(tuple(args)), {name: for_pytorch(value) for name, value in options.items()}
     is_casting = torch._C._is_any_autocast_enabled()
     outer, dialect.grad_mode = dialect.grad_mode, dialect.records and not torch.is_inference_mode_enabled()
     try:

@@ -15,7 +15,9 @@ from opwright import dtypes
 from opwright.dtypes import DType
 from opwright.frontend.torch.dialect import order_of, packed_strides
 from opwright.frontend.torch.scalars import SYMBOLIC
+from opwright.frontend.torch.sizes import from_torch, is_size, shape_of, strides_of
 from opwright.frontend.torch.tensor import leaves
+from opwright.symbolic.size import example, pinned
 
 _LONGEST = 3  # elements along an axis; a cross product needs three
 _SIZES = {"size", "normalized_shape", "repeats", "pad"}  # the parameters that must shrink with the tensors
@@ -39,7 +41,7 @@ class _Miniature(NamedTuple):
 def _shrunk(name: str, thing: Any) -> Any:
     """Hashable, and equal only for arguments that PyTorch treats alike, which 1 and 1.0 are not."""
     if isinstance(thing, torch.Tensor):
-        shape, strides = tuple([min(n, _LONGEST) for n in thing.shape]), thing.stride()
+        shape, strides = tuple([pinned(min(n, _LONGEST)) for n in shape_of(thing)]), strides_of(thing)
         packed = [
             step * bool(real) for step, real in zip(packed_strides(shape, order_of(strides)), strides, strict=True)
         ]
@@ -47,6 +49,8 @@ def _shrunk(name: str, thing: Any) -> Any:
     if isinstance(thing, list | tuple):
         return list, tuple([_shrunk(name, item) for item in thing])
     thing = _ANY_SHAPE.get(name, thing)
+    if is_size(thing) and name in _SIZES:
+        thing = pinned(max(min(from_torch(thing), _LONGEST), 0))
     if isinstance(thing, SYMBOLIC):
         thing = 1 if isinstance(thing, torch.SymInt) else 1.0
     return type(thing), max(min(thing, _LONGEST), 0) if name in _SIZES and type(thing) is int else thing
@@ -72,8 +76,10 @@ def _asked(operator: Any, arguments: tuple[tuple[str, Any], ...], default_type: 
 
 
 def on_meta(thing: Any) -> Any:
+    """With the sizes of the present call."""
     if isinstance(thing, torch.Tensor):
-        return torch.empty_strided(thing.shape, thing.stride(), dtype=thing.dtype, device="meta")
+        shape, strides = (tuple(map(example, sizes)) for sizes in (shape_of(thing), strides_of(thing)))
+        return torch.empty_strided(shape, strides, dtype=thing.dtype, device="meta")
     return [*map(on_meta, thing)] if isinstance(thing, list | tuple) else _grown(_shrunk("", thing))
 
 

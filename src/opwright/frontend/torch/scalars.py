@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from opwright.frontend.numbers import exact_value
+from opwright.frontend.torch.sizes import is_size
 from opwright.ir.node import Node
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat)
@@ -42,5 +43,7 @@ def carried(number: Node) -> Any:
 
 def known(scalar: Any) -> Any:
     """The value of a Python number, of a node that stands for one, or of one that is being carried."""
+    if is_size(scalar):
+        return scalar
     node = scalar.node.number if isinstance(scalar, SYMBOLIC) else scalar
     return exact_value(node) if isinstance(node, Node) else node

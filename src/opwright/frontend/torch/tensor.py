@@ -17,12 +17,14 @@ import torch
 
 from opwright.dispatch.entry import is_immutable
 from opwright.dtypes import WITH_COMPLEX
+from opwright.frontend.torch.sizes import for_pytorch
 from opwright.frontend.values import Dispatching, is_written_with_a_dot, op_as_method, operator_at_caller
 from opwright.ir import context, numbers
 from opwright.ir.differentiate import original
 from opwright.ir.node import OPS, Node
 from opwright.ir.refusals import is_users, refuse
 from opwright.ir.traced import Variable
+from opwright.symbolic.size import active
 
 TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in WITH_COMPLEX}
 
@@ -38,8 +40,9 @@ class TracedTensor(Dispatching, torch.Tensor):  # type: ignore[misc]
     @staticmethod
     def of(variable: Variable, strides: Sequence[int], device: Any) -> TracedTensor:
         node = variable.latest
+        shape, strides = for_pytorch((node.shape, strides)) if active.get() else (node.shape, strides)
         tensor: TracedTensor = torch.Tensor._make_wrapper_subclass(
-            TracedTensor, node.shape, strides, dtype=TORCH_TYPES[node.dtype], device=device
+            TracedTensor, shape, strides, dtype=TORCH_TYPES[node.dtype], device=device
         )
         tensor.variable, tensor.seen_history = variable, None
         return tensor
@@ -94,6 +97,28 @@ class TracedTensor(Dispatching, torch.Tensor):  # type: ignore[misc]
         if name.startswith("_") or not is_dotted:
             raise AttributeError(name)
         return op_as_method(self, name)
+
+
+def _taking_sizes(name: str) -> Any:
+    """PyTorch's parser would pin a symbolic size just to see whether it is an integer, unless it is one of its own."""
+    method = getattr(torch.Tensor, name)
+    return functools.wraps(method)(lambda self, *args, **options: method(self, *for_pytorch(args), **options))
+
+
+for _name in [
+    "view",
+    "reshape",
+    "expand",
+    "broadcast_to",
+    "repeat",
+    "tile",
+    "narrow",
+    "unflatten",
+    "new_zeros",
+    "new_ones",
+    "new_full",
+]:
+    setattr(TracedTensor, _name, _taking_sizes(_name))
 
 
 def _attribute(position: Any, name: str, operands: Sequence[Any]) -> tuple[Any, ...] | None:

@@ -11,11 +11,14 @@ from opwright.frontend.operands import operand
 from opwright.frontend.torch.dialect import TorchDialect, packed_strides
 from opwright.frontend.torch.results import on_meta
 from opwright.frontend.torch.rules import Unsupported
+from opwright.frontend.torch.sizes import each_size, is_size, shape_of, strides_of
 from opwright.frontend.torch.tensor import TracedTensor, leaves
 from opwright.ir import shapes
 from opwright.ir.elementwise import from_parts
 from opwright.ir.node import OPS, Node, Pick, Shape
 from opwright.ir.traced import Variable
+from opwright.ops import rearranging
+from opwright.symbolic.size import Size, example, is_symbolic, pinned, simplest
 
 aten = torch.ops.aten
 
@@ -27,23 +30,27 @@ def _position(offset: int, shape: Shape) -> list[int]:
 
 def _picked(x: Node, view: Any) -> Node:
     """`view` is of a packed tensor, where a step along one of its axes shows which axes of x it moves along."""
-    shape, start = tuple(view.shape), view.storage_offset()
+    shape, start, whole = list(view.shape), view.storage_offset(), tuple(map(example, x.shape))
     if not view.numel():
-        return shapes.view(x, [Pick()] * x.ndim, shape)
-    picks = [Pick(offset) for offset in _position(start, x.shape)]
+        each_size(pinned, x.shape)
+        return shapes.view(x, [Pick()] * x.ndim, tuple(shape))
+    picks = [Pick(offset) for offset in _position(start, whole)]
     for axis, stride in enumerate(view.stride()):
-        for moved, place in enumerate(_position(start + stride, x.shape) if shape[axis] > 1 else ()):
+        for moved, place in enumerate(_position(start + stride, whole) if shape[axis] > 1 else ()):
             if step := place - picks[moved].offset:
                 if picks[moved].axis is not None:
                     raise Unsupported("whose windows slide along an axis")
                 picks[moved] = Pick(picks[moved].offset, axis, step)
-    return shapes.view(x, picks, shape)
+    for pick, extent in zip(picks, x.shape, strict=True):
+        if is_symbolic(extent) and pick.axis is not None:  # the operator does not cut this axis
+            shape[pick.axis] = extent
+    return shapes.view(x, picks, tuple(shape))
 
 
 def _reshaped(x: Node, view: Any) -> Node:
     if view.dtype.itemsize != x.dtype.itemsize or str(view.dtype) != f"torch.{x.dtype}":
         raise Unsupported("which reads a tensor's bits as another type")
-    return shapes.reshape(x, tuple(view.shape))
+    return shapes.reshape(x, x.shape if view.shape == tuple(map(example, x.shape)) else tuple(view.shape))
 
 
 def _as_complex(x: Node, view: Any) -> Node:
@@ -67,18 +74,83 @@ VIEWS: dict[Any, Callable[[Node, Any], Node]] = {
 }
 
 
+def _expanded(x: Node, size: Sequence[int], implicit: bool) -> Node:
+    own = [*[-1] * (len(size) - x.ndim), *x.shape]
+    return shapes.broadcast_to(
+        x, shapes.checked_shape("expand", [b if a == -1 else a for a, b in zip(size, own, strict=True)])
+    )
+
+
+def _along(x: Node, dim: int, key: Any) -> Node:
+    return rearranging.subscript(x, (*[slice(None)] * (dim % x.ndim), key))
+
+
+# The views whose results depend on how long an axis is. Any other view has to know the length of an axis that it cuts.
+_OF_ANY_SIZE: dict[Any, Callable[..., Node]] = {
+    aten.slice.Tensor: lambda x, dim, start, end, step: _along(x, dim, slice(start, end, step)),
+    aten.select.int: _along,
+    aten.expand.default: _expanded,
+    **dict.fromkeys((aten.view.default, aten._unsafe_view.default), rearranging.reshape),
+    aten._reshape_alias.default: lambda x, size, stride: rearranging.reshape(x, size),
+}
+_KEEP_AXES_WHOLE = (aten.t, aten.transpose, aten.permute, aten.squeeze, aten.unsqueeze)
+
+
+def _pin_what_is_cut(x: Node, operator: Any, named: Mapping[str, Any]) -> None:
+    each_size(pinned, list(named.values()))
+    cuts = VIEWS[operator.overloadpacket] is _picked and operator.overloadpacket not in _KEEP_AXES_WHOLE
+    axes = [axis % x.ndim for name, axis in named.items() if name.startswith("dim") and cuts and x.ndim]
+    for axis, extent in enumerate(x.shape):
+        if axis in axes or extent <= 1:
+            pinned(extent)
+
+
+def _sized_strides(view: Node, examples: Sequence[int], x: Node, strides: Sequence[int]) -> list[int]:
+    """The expressions for the strides that PyTorch has given a view of x in the present call."""
+    known: dict[int, int] = {0: 0, 1: 1}
+
+    def offer(*sizes: int) -> None:
+        for size in sizes:
+            known.setdefault(example(size), size) == size  # noqa: B015  # if two agree by chance, that is guarded
+
+    for stride, extent in zip(strides, x.shape, strict=True):
+        offer(stride, stride * extent)
+    for pick, stride in zip(view.attr, strides, strict=True) if view.op == "view" and view.args[0] is x else ():
+        offer(pick.step * stride)
+    found = list(examples)
+    for axis in sorted(range(view.ndim), key=lambda axis: (examples[axis], -axis)):
+        if examples[axis] not in known:
+            each_size(pinned, [*strides, *x.shape])
+        found[axis] = known.get(examples[axis], examples[axis])
+        offer(found[axis] * view.shape[axis])
+    return found
+
+
 def view(dialect: TorchDialect, operator: Any, arguments: Mapping[str, Any]) -> Any:
     source, *others = arguments.values()
     x, rule, named = operand(source), VIEWS[operator.overloadpacket], dict(zip([*arguments][1:], others, strict=True))
-    made = operator(on_meta(source), **named)
-    models: Sequence[Any] = [*leaves([made])]
-    if rule is _picked and list(source.stride()) != packed_strides(x.shape):
-        models = [*leaves([operator(torch.empty(x.shape, device="meta"), **named)])]
+    strides, examples = strides_of(source), {name: each_size(example, value) for name, value in named.items()}
+    is_sized = Size in map(type, (*shape_of(source), *strides)) or any(map(is_size, leaves(others)))
+    made = operator(on_meta(source), **examples)
+    results = [*leaves([made])]
+    if is_sized and operator in _OF_ANY_SIZE:
+        nodes = [_OF_ANY_SIZE[operator](x, *each_size(simplest, others))]
+    else:
+        if is_sized:
+            _pin_what_is_cut(x, operator, named)
+        models: Sequence[Any] = results
+        if rule is _picked and [*each_size(example, strides)] != packed_strides(shape := each_size(example, x.shape)):
+            models = [*leaves([operator(torch.empty(shape, device="meta"), **examples)])]
+        nodes = [rule(x, model) for model in models]
     base = source.variable if isinstance(source, TracedTensor) else Variable(x, None, is_argument=True)
     # A composite operator uses this one on its own temporary, which nothing else sees.
     is_new, is_detached = operator.overloadpacket is aten._unsafe_view, operator.overloadpacket is aten.detach
     tensors = [
-        dialect.tensor(Variable(rule(x, model), None if is_new else base), real.stride(), is_detached)
-        for real, model in zip(leaves([made]), models, strict=True)
+        dialect.tensor(
+            Variable(node, None if is_new else base),
+            _sized_strides(node, real.stride(), x, strides) if is_sized else real.stride(),
+            is_detached,
+        )
+        for node, real in zip(nodes, results, strict=True)
     ]
     return tensors[0] if isinstance(made, torch.Tensor) else tensors

@@ -8,6 +8,7 @@ from opwright.dtypes import DType
 from opwright.ir.node import Evaluator, Node, Point, Shape
 from opwright.ir.sizes import Span, large_axes
 from opwright.maths.scalar import Value
+from opwright.symbolic.tables import spelled
 
 
 class Input(Node):
@@ -71,7 +72,7 @@ class Constant(Node):
 
     @property
     def label(self) -> Hashable:
-        return "blank" if self.is_blank else repr(self.value)  # text keeps -0.0 apart from 0.0
+        return "blank" if self.is_blank else spelled(self.value)
 
     def with_args(self, args: tuple[Node, ...]) -> Node:
         return Constant(self.shape, self.dtype, self.value, self.is_blank)

@@ -62,7 +62,7 @@ class Map(Node):
                 chosen = self.args[0] if position == 1 else ~self.args[0]
                 mask = chosen if mask is None else mask & chosen
             share = Cotangent(shapes.broadcast_to(cast(value, arg.dtype), self.shape), mask)
-            if arg.shape != self.shape:
+            if not shapes.are_equal(arg.shape, self.shape):
                 share = moved(share, lambda x: unbroadcast(x, arg.shape))  # noqa: B023  # called at once
             totals.add(arg, share)
 

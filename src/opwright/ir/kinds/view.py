@@ -68,7 +68,7 @@ class View(Node):
         if type(source) is kinds.Constant:
             return shapes.constant(source.value, self.dtype, shape)
         picks = tuple([_plain(pick, shape) for pick in picks])
-        if source.shape == shape and picks == tuple([_plain(Pick(0, axis), shape) for axis in range(self.ndim)]):
+        if picks == tuple([_plain(Pick(0, axis), shape) for axis in range(self.ndim)]) and source.shape == shape:
             return source
         return self if source is self.source and picks == self.picks else View(shape, (source,), picks)
 
