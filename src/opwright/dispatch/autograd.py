@@ -16,6 +16,7 @@ from opwright.interop.host import Plan, directly
 from opwright.ir import context, differentiate, from_results, shapes, trees
 from opwright.ir.elementwise import as_node
 from opwright.ir.graph import Apply, Graph, Output
+from opwright.ir.kinds import Derived, Input
 from opwright.ir.node import Node, walk
 from opwright.ir.simplify import computed_from
 from opwright.symbolic.size import active as active_scope
@@ -35,7 +36,9 @@ def _outputs(result: Any) -> list[Node]:
 def _changed(roots: Sequence[Node], operands: Sequence[Any]) -> Node | None:
     """An operand that the roots are computed from, but whose values are gone."""
     gone = [position for position, operand in enumerate(operands) if operand is None]
-    return next((x for x in walk(roots if gone else (), computed_from) if x.op == "input" and x.attr in gone), None)
+    return next(
+        (x for x in walk(roots if gone else (), computed_from) if isinstance(x, Input) and x.position in gone), None
+    )
 
 
 def _gradients(op: str, result: Any, *arguments: Any) -> tuple[Node | None, ...]:
@@ -52,12 +55,13 @@ def _gradients(op: str, result: Any, *arguments: Any) -> tuple[Node | None, ...]
     kept = zip(outputs, rest[len(outputs) :], strict=False)
     results = {y: value for y, value in kept if value is not None and _changed([y], operands) is not None}
     # Each trace has its own node for an operand, and a graph of gradients has those of several.
-    inputs = [node for node in walk(outputs) if node.op == "input"]
-    for then, now in (*[(node, operands[node.attr]) for node in inputs], *results.items()):
+    inputs = [node for node in walk(outputs) if isinstance(node, Input)]
+    pairs: list[tuple[Node, Any]] = [(node, operands[node.position]) for node in inputs]
+    for then, now in (*pairs, *results.items()):
         if now is not None:
             shapes.require_unchanged(op, now, then)
     reached = set(walk([y for y, _ in seeds], differentiate.gradient_sources))  # the others get None, and not zeros
-    inputs = [node for node in inputs if needs[node.attr] and node in reached]
+    inputs = [node for node in inputs if needs[node.position] and node in reached]
     if results:
         shares = from_results.pull_back_from(results, seeds, inputs)
     else:
@@ -69,7 +73,7 @@ def _gradients(op: str, result: Any, *arguments: Any) -> tuple[Node | None, ...]
         )
     totals: dict[int, Node] = {}
     for node, share in zip(inputs, shares, strict=True):
-        totals[node.attr] = totals[node.attr] + share if node.attr in totals else share
+        totals[node.position] = totals[node.position] + share if node.position in totals else share
     return tuple(map(totals.get, range(len(needs))))
 
 
@@ -77,7 +81,7 @@ def _active(outputs: Sequence[Node], needs: Sequence[bool]) -> set[Node]:
     """The nodes that a gradient can pass through, as it cannot with stop_gradient and zeros_like."""
     active: set[Node] = set()
     for node in walk(outputs, differentiate.gradient_sources):
-        is_variable = node.op == "input" and node.dtype.is_inexact and needs[node.attr]
+        is_variable = isinstance(node, Input) and node.dtype.is_inexact and needs[node.position]
         if is_variable or not active.isdisjoint(differentiate.gradient_sources(node)):
             active.add(node)
     return active
@@ -85,9 +89,9 @@ def _active(outputs: Sequence[Node], needs: Sequence[bool]) -> set[Node]:
 
 def _unused(outputs: Sequence[Node], needs: Sequence[bool]) -> list[int]:
     """The operands that must stay out of autograd's graph, as a detached state must."""
-    if any(node.op == "derived" and node.attr.together for node in walk(outputs)):
+    if any(isinstance(node, Derived) and node.rule.together for node in walk(outputs)):
         return []  # a user's rule may read one, and then be differentiated in turn
-    reached = {node.attr for node in walk(outputs, differentiate.gradient_sources) if node.op == "input"}
+    reached = {node.position for node in walk(outputs, differentiate.gradient_sources) if isinstance(node, Input)}
     return [position for position, is_needed in enumerate(needs) if is_needed and position not in reached]
 
 

@@ -15,8 +15,9 @@ import numpy as np
 from opwright import interop
 from opwright.compiler.nest import Buffer
 from opwright.compiler.packing import extremes, is_row_major
+from opwright.compiler.pipeline import specialise
+from opwright.compiler.target import Target
 from opwright.dispatch import concrete
-from opwright.dispatch.overrides import is_contiguous
 from opwright.dispatch.stages import plan_for
 from opwright.dtypes import INT64
 from opwright.interop.host import CompilationUnit, Host, Plan
@@ -25,6 +26,7 @@ from opwright.ir import context, trees
 from opwright.ir.elementwise import cast, number_type
 from opwright.ir.external import destination
 from opwright.ir.graph import OUT, Apply, Graph, Operand, record, written_to
+from opwright.ir.kinds import Input
 from opwright.ir.node import Node
 from opwright.ir.refusals import TraceError
 from opwright.symbolic.size import without_scope
@@ -136,7 +138,7 @@ class BoundCall:
         return any(map(self.host.needs_gradient, (self.out, *self.operands)))
 
     def _node(self, operand: Any, buffer: Buffer) -> Node | None:
-        node = Node("input", buffer.shape, buffer.dtype, (), buffer.position)
+        node = Input(buffer.shape, buffer.dtype, buffer.position)
         if type(operand) in NUMBERS:
             node.number, node.formula = operand, operator.itemgetter(buffer.position)
         elif self.host.requires_gradient(operand):
@@ -153,7 +155,7 @@ class BoundCall:
                 result = self.result = trees.mapped(functools.partial(_left_to_python, given), result)
             if self.target is None:
                 return result
-            out = Node("input", self.target.shape, self.target.dtype, (), OUT)
+            out = Input(self.target.shape, self.target.dtype, OUT)
             return written_to(self.op, result, out, self.accumulate)
 
         def adopt(thing: Any) -> tuple[Any, Any]:
@@ -164,14 +166,13 @@ class BoundCall:
         arrays = concrete.Concrete(self.op, self.host, adopt)
         token, uses = destination.set(self.host.destination), concrete.current.set(arrays)
         described = input_buffers.set(self.inputs)
-        layouts = is_contiguous.set(lambda position: is_row_major(self.inputs[position]))
         try:
-            return record(run, self.operands, self.host.promotion, arrays.capture)
+            graph = record(run, self.operands, self.host.promotion, arrays.capture)
         finally:
             destination.reset(token)
             concrete.current.reset(uses)
-            is_contiguous.reset(layouts)
             input_buffers.reset(described)
+        return specialise(graph, Target(self.host.destination, lambda position: is_row_major(self.inputs[position])))
 
     def copy(self, buffers: Mapping[Buffer | None, Buffer] = {}) -> BoundCall:
         """As it was before any function was recorded, and with other descriptions of some arrays."""

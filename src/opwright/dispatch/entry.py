@@ -29,7 +29,6 @@ from opwright.runtime.state import NUMPY_KEYS, Holder, State
 
 _MOST_STATICS = 4096
 _EXACT = frozenset([type(None), bool, int, str])  # equal values of these types behave alike
-_WITH_NODES = {Node, type(None), *NUMBERS}
 _NO_PLAN = (b"", b"")
 _CACHE, _KEPT_ALIVE = int(State.CACHE), int(Holder.KEPT_ALIVE)  # quicker to read
 
@@ -61,6 +60,10 @@ def _quick(static: Any, out: Any, accumulate: Any, operands: Sequence[Any]) -> H
     if not signatures or static == ():
         return signatures or None
     return (spelling, signatures) if (spelling := _spelling(static)) else None
+
+
+def _is_node_or_bare(operand: Any) -> bool:
+    return isinstance(operand, Node) or is_bare(operand)
 
 
 def _copied(static: Any) -> Any:
@@ -149,7 +152,7 @@ class Entry:
         if accumulate and out is None:
             raise ValueError(f"{self.name}: accumulate=True adds to out; pass out as well")
         if context.is_tracing() or isinstance(out, Traced) or any(isinstance(o, Traced) for o in operands):
-            if operands and type(operands[0]) is Node and out is None and set(map(type, operands)) <= _WITH_NODES:
+            if operands and isinstance(operands[0], Node) and out is None and all(map(_is_node_or_bare, operands)):
                 return self.traced(static, out, False, operands, False)  # one op within another, which is common
             if context.is_tracing() and (stand_ins := context.current().stand_ins):
                 out, *given = [
@@ -221,7 +224,7 @@ class Entry:
         return run(static, out, call.accumulate, *operands)
 
     def _exchange(self, host: Any) -> Any:
-        return getattr(host, "exchange", None)
+        return host.exchange
 
 
 def entry(function: Callable[..., Any]) -> Entry:

@@ -10,6 +10,7 @@ from typing import Any
 from opwright.frontend.numbers import SHORT, TracedList, given_value, is_differentiated, number_for
 from opwright.ir import context, numbers
 from opwright.ir.differentiate import original
+from opwright.ir.kinds import Input
 from opwright.ir.node import Node
 from opwright.ir.traced import Variable
 
@@ -17,7 +18,7 @@ from opwright.ir.traced import Variable
 def can_be_given(node: Node) -> bool:
     """Whether it stands for a number, a NumPy scalar or a short list, whose real value would lose no derivative."""
     source = original(node)
-    was_converted = source.op == "input" and source in context.current().kinds and node.size <= SHORT
+    was_converted = isinstance(source, Input) and source in context.current().kinds and node.size <= SHORT
     return bool(node.formula or was_converted) and not is_differentiated(node)
 
 
@@ -35,8 +36,8 @@ class Dialect:
             return given_value(source, kind) if kind and node.number is None else numbers.value_of(node)
         if node.number is not None:
             return number_for(node)
-        if isinstance(kind, tuple):
-            return TracedList(variable, kind, operator.itemgetter(source.attr))
+        if isinstance(kind, tuple) and isinstance(source, Input):
+            return TracedList(variable, kind, operator.itemgetter(source.position))
         return self.array(variable, kind)
 
     def array(self, variable: Variable, scalar_type: type | None) -> Any:

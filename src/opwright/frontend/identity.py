@@ -13,6 +13,7 @@ from opwright.frontend.numbers import TracedNumber, exact_value
 from opwright.frontend.reach import Reach
 from opwright.ir import context, trees
 from opwright.ir.differentiate import original
+from opwright.ir.kinds import Input
 from opwright.ir.node import Node
 from opwright.ir.traced import Traced
 
@@ -28,7 +29,7 @@ def _firsts(things: Sequence[Any], positions: Sequence[int], operands: Sequence[
 
 def _position(node: Node) -> int | None:
     source = original(node)
-    return source.attr if source.op == "input" and type(source.attr) is int else None
+    return source.position if isinstance(source, Input) else None
 
 
 def _could_be(a: Any, b: Any) -> bool:
@@ -67,9 +68,9 @@ def _require_distinct(args: tuple[Any, ...], reach: Reach) -> None:
     trace = context.current()
     contents = [trees.flatten(arg) for arg in args]
     containers = [(shape, *map(id, leaves)) for leaves, shape in contents if shape and holds_traced(leaves)]
-    converted = [node for node in trace.kinds if node.op == "input"]
+    converted = [node for node in trace.kinds if isinstance(node, Input)]
     pairs = [
-        (a.attr, b.attr)
+        (a.position, b.position)
         for a, b in itertools.combinations(converted, 2)
         if (trace.kinds[a], a.shape) == (trace.kinds[b], b.shape)
     ]
@@ -79,7 +80,7 @@ def _require_distinct(args: tuple[Any, ...], reach: Reach) -> None:
 
 def _merged(value: Traced, first: Any, reach: Reach) -> Any:
     """An argument that is no plain input has a derivative of its own, which merging would lose."""
-    if isinstance(first, Traced) and all(each.variable.latest.op == "input" for each in (value, first)):
+    if isinstance(first, Traced) and all(isinstance(each.variable.latest, Input) for each in (value, first)):
         return first
     if type(value) is TracedNumber:
         exact_value(value.node)  # which refuses one that is being differentiated

@@ -16,8 +16,8 @@ from opwright.frontend.eager import Deferral, EagerDialect
 from opwright.frontend.methods import LibraryArray, Method, StandIn, computed, one_or_several, stand_in
 from opwright.interop.jax_types import JaxHabit
 from opwright.ir import context, shapes
-from opwright.ir.differentiate import with_tangent
 from opwright.ir.elementwise import rounded
+from opwright.ir.kinds.derived import with_tangent
 from opwright.ir.node import OPS, Node
 from opwright.ir.refusals import refuse
 from opwright.ir.traced import Variable
@@ -50,7 +50,7 @@ def _clip(x: Node, min: Node | None = None, max: Node | None = None) -> Any:
 def _abs(x: Node) -> Node:
     """JAX's slope at 0 is 1."""
     size: Node = abs(x)
-    return with_tangent(size, x, lambda t, _: OPS["where"](x >= 0, t, -t)) if x.dtype.is_float else size
+    return with_tangent(size, x, lambda t, _, x: OPS["where"](x >= 0, t, -t)) if x.dtype.is_float else size
 
 
 def _dot(x: Node, b: Node) -> Any:

@@ -49,11 +49,11 @@ def _as_given(contents: Any, kind: Kind) -> Any:
     return kind(real)
 
 
-def given_value(source: Node, kind: Kind) -> Any:
+def given_value(source: Any, kind: Kind) -> Any:
     """The list or the NumPy scalar that became this input. The trace then holds for those contents alone."""
 
     def contents(operands: Any) -> Any:
-        array = operands[source.attr]
+        array = operands[source.position]
         return (array if hasattr(array, "tolist") else interop.host_of("op", [array]).to_numpy(array)).tolist()
 
     return _as_given(context.current().read(contents), kind)

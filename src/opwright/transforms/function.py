@@ -156,7 +156,7 @@ class FunctionEntry(Entry):
         return self  # a user's op may have a built-in op's name
 
     def _exchange(self, host: Any) -> Any:
-        return getattr(host, "function_exchange", None) or super()._exchange(host)
+        return host.function_exchange or host.exchange
 
     def _noticing_torch(self) -> contextlib.AbstractContextManager[Any]:
         captures = self._state[State.CACHE].dependencies  # if they have been forgotten, so will this trace be

@@ -18,6 +18,7 @@ from opwright.frontend.values import is_written_with_a_dot, op_as_method
 from opwright.ir import context, shapes
 from opwright.ir.differentiate import original
 from opwright.ir.external import destination
+from opwright.ir.kinds import Input
 from opwright.ir.node import Node
 from opwright.ir.refusals import refuse
 from opwright.ir.traced import Variable
@@ -192,7 +193,7 @@ class NumPyDialect(Dialect):
     def array(self, variable: Variable, scalar_type: type | None) -> Any:
         node = variable.latest
         source = original(node)
-        was_array = variable.is_argument and source.op == "input" and type(source.attr) is int
+        was_array = variable.is_argument and isinstance(source, Input)
         if scalar_type or (self._array_type is np.ndarray and not node.shape and not was_array):
             return TracedScalar(variable, scalar_type or node.dtype.numpy.type)
         return TracedNdarray(variable, self._array_type)

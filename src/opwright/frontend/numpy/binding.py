@@ -42,6 +42,7 @@ from opwright.frontend.numpy.operands import (
 )
 from opwright.ir import context, numbers, trees
 from opwright.ir.elementwise import cast
+from opwright.ir.kinds import Map, Reshape, View
 from opwright.ir.node import Node, Shape
 from opwright.ir.refusals import TraceError
 from opwright.ir.traced import Traced, Variable
@@ -315,7 +316,7 @@ class Call:
     def result(self) -> Any:
         structure, expected = self._answer(with_out=False)
         found = self._computed(expected[0].dtype) if expected else []
-        nodes = [found] if type(found) is Node else found
+        nodes = [found] if isinstance(found, Node) else found
         things = [thing for thing, _ in self.operands]
         leaves = []
         for node, (dtype, kind, position) in zip(nodes, expected, strict=True):
@@ -340,8 +341,8 @@ def _count(node: Node, most: int) -> TracedNumber:
 def _sources(node: Node) -> Iterator[Node]:
     """A node and those that it only rearranges, or whose real or imaginary part it is."""
     yield node
-    if node.op == "map" and len(node.args) == 1:
+    if isinstance(node, Map) and len(node.args) == 1:
         yield node.args[0]
-    while node.op in ("view", "reshape"):
+    while isinstance(node, View | Reshape):
         node = node.args[0]
         yield node

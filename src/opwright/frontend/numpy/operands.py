@@ -16,6 +16,7 @@ from opwright.frontend.numbers import TracedList, TracedNumber, exact_value
 from opwright.frontend.operands import operand
 from opwright.ir import numbers, shapes, traced, trees
 from opwright.ir.elementwise import as_node, cast, fits, rounded
+from opwright.ir.kinds import Constant
 from opwright.ir.node import OPS, Node
 from opwright.ir.refusals import TraceError, refuse
 from opwright.symbolic.size import Size
@@ -66,8 +67,13 @@ def our_type(dtype: np.dtype[Any]) -> DType:
 
 def converted(x: Node, dtype: DType) -> Node:
     """x as `dtype`. It is rounded to a half type only if it comes from a more precise one."""
-    if x.op == "constant" and x.dtype.is_integer and dtype.is_integer and dtype.smallest <= x.attr <= dtype.largest:
-        return shapes.constant(x.attr, dtype, x.shape)  # an op can check a constant while it is traced
+    if (
+        isinstance(x, Constant)
+        and x.dtype.is_integer
+        and dtype.is_integer
+        and dtype.smallest <= x.value <= dtype.largest
+    ):
+        return shapes.constant(x.value, dtype, x.shape)  # an op can check a constant while it is traced
     is_exact = x.dtype is dtype or x.dtype.itemsize == 1 or x.number is not None
     return cast(x, dtype) if is_exact else rounded(x, dtype)
 

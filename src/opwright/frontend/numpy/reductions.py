@@ -15,6 +15,7 @@ from opwright.frontend.numpy.operands import Unhandled, converted
 from opwright.ir import context, shapes
 from opwright.ir.context import Check
 from opwright.ir.elementwise import as_node, cast, rounded
+from opwright.ir.kinds import Input
 from opwright.ir.node import OPS, Node, walk
 from opwright.ops import composites, rearranging
 
@@ -173,7 +174,7 @@ def average(
             weights = shapes.reshape(weights, tuple([n if i in axes else 1 for i, n in enumerate(a.shape)]))
         weights = cast(weights, result_type)
         scale = _along("sum", weights, axes, keepdims)
-        if any(node.op == "input" for node in walk([weights])):
+        if any(isinstance(node, Input) for node in walk([weights])):
             context.current().checks.append(Check(OPS["equal"](scale, 0), OPS["real"](scale), _no_weight))
         result = _along("sum", weights * cast(a, result_type), axes, keepdims) / scale
     return (result, shapes.broadcast_to(scale, result.shape)) if returned else result

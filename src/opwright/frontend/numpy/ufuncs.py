@@ -13,6 +13,7 @@ from opwright.dtypes import BOOL, DType
 from opwright.frontend.numpy.operands import Unhandled, converted, our_type, promoted
 from opwright.ir import shapes
 from opwright.ir.elementwise import cast
+from opwright.ir.kinds import Constant
 from opwright.ir.node import OPS, Node
 from opwright.ops import composites, rearranging
 
@@ -36,7 +37,7 @@ def _power(x: Node, y: Node) -> Any:
     """Our op has its quick forms for Python's own numbers. NumPy takes the root, which differs from pow at -inf."""
     if not x.size or not y.size:  # then no exponent is negative
         return x * y
-    if y.op != "constant" or y.number is None:
+    if not isinstance(y, Constant) or y.number is None:
         return OPS["pow"](x, y)
     return OPS["sqrt"](x) if y.number == 0.5 and x.shape else OPS["pow"](x, y.number)
 

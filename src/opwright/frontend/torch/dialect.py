@@ -18,8 +18,10 @@ from opwright.frontend.torch.closures import StandingIn
 from opwright.frontend.torch.sizes import from_torch, strides_of
 from opwright.frontend.torch.tensor import TracedTensor, plainly
 from opwright.ir import context, differentiate, numbers
-from opwright.ir.differentiate import Rule, derived, original, stop_gradient
+from opwright.ir.differentiate import original, stop_gradient
 from opwright.ir.elementwise import cast
+from opwright.ir.kinds import Constant, Derived, Input
+from opwright.ir.kinds.derived import Rule
 from opwright.ir.node import Node, walk
 from opwright.ir.refusals import refuse
 from opwright.ir.traced import Variable
@@ -92,28 +94,25 @@ class TorchDialect(Dialect):
             if each not in known:
                 known[each] = each in variables or any(map(known.get, differentiate.gradient_sources(each)))
                 # A derivative rule runs in a later trace than its forward pass, and may be differentiated in turn.
-                known[each] |= each.op == "input" and each.dtype.is_inexact and self._is_resumed(each)
+                known[each] |= isinstance(each, Input) and each.dtype.is_inexact and self._is_resumed(each)
         return known[node]
 
-    def _is_resumed(self, node: Node) -> bool:
-        position, operands = node.attr, self.trace.operands
-        return (
-            type(position) is int
-            and 0 <= position < len(operands)
-            and getattr(operands[position], "requires_grad", False)
-        )
+    def _is_resumed(self, node: Input) -> bool:
+        position, operands = node.position, self.trace.operands
+        return 0 <= position < len(operands) and getattr(operands[position], "requires_grad", False)
 
     def array(self, variable: Variable, scalar_type: type | None) -> Any:
         node = variable.latest
         if scalar_type and (node.dtype.is_float or node.dtype.is_integer):
             return TracedNumber(Variable(as_python_number(node)))
-        if variable.is_argument and self.differentiates and node.op == "constant":
+        if variable.is_argument and self.differentiates and isinstance(node, Constant):
             self._active[node] = node.dtype.is_inexact  # a rule is transposed by differentiating it at zeros
         source = original(node)
-        real: Any = self.trace.operands[source.attr] if source.op == "input" and type(source.attr) is int else None
         strides: Sequence[int] | None = None
-        if torch.is_tensor(real) and (buffer := input_buffers.get()[source.attr]).shape == node.shape:
-            strides = [stride // buffer.dtype.itemsize for stride in buffer.strides or ()]
+        if isinstance(source, Input) and torch.is_tensor(self.trace.operands[source.position]):
+            buffer = input_buffers.get()[source.position]
+            if buffer.shape == node.shape:
+                strides = [stride // buffer.dtype.itemsize for stride in buffer.strides or ()]
         strides = strides or self._strides.get(source)
         self._guesses_strides |= strides is None and node.ndim > 1
         return self.flagged(self.tensor(variable, strides or packed_strides(node.shape)))
@@ -159,7 +158,7 @@ class TorchDialect(Dialect):
         before = tensor.node
         yield
         if not self.records and before.dtype.is_inexact:
-            tensor.variable.latest = derived(tensor.variable.latest, [before], _UNCHANGED)
+            tensor.variable.latest = Derived(tensor.variable.latest, [before], _UNCHANGED)
         with plainly():
             self._strides.setdefault(original(tensor.variable.latest), strides_of(tensor))
         self.flagged(tensor)

@@ -21,9 +21,10 @@ from opwright.frontend.torch.dialect import TorchDialect, current
 from opwright.frontend.torch.tensor import TracedTensor, plainly
 from opwright.ir import context, shapes
 from opwright.ir.cotangents import unbroadcast
-from opwright.ir.differentiate import Rule, Tangents, derived
 from opwright.ir.elementwise import cast
-from opwright.ir.node import Node
+from opwright.ir.kinds import Derived
+from opwright.ir.kinds.derived import Closure, Rule
+from opwright.ir.node import Node, Tangents
 from opwright.ir.refusals import refuse
 
 _OWN_RULE = "give an ow.op its own rule with @op.vjp"
@@ -65,7 +66,7 @@ def adopt_history(tensor: TracedTensor) -> None:
         edge = history, tensor.output_nr
         twins = [x for x in current().tensors if not x.is_unrecorded and (x.grad_fn, x.output_nr) == edge]
         operands = [] if twins else list(map(operand, _sources(current(), history)))
-        tensor.variable.latest = twins[0].node if twins else derived(value, operands, Rule(_no_rule, _no_rule))
+        tensor.variable.latest = twins[0].node if twins else Derived(value, operands, Rule(_no_rule, _no_rule))
 
 
 def _ruled_results(dialect: TorchDialect, history: Any) -> dict[int, Node]:
@@ -97,7 +98,7 @@ def _ruled_results(dialect: TorchDialect, history: Any) -> dict[int, Node]:
 
     together: list[Node] = []
     for position, value in values.items():
-        ruled[position] = derived(value, operands, Rule(vjp=backward_alone, together=(together, backward)))
+        ruled[position] = Derived(value, operands, Closure(vjp=backward_alone, together=(together, backward)))
         together.append(ruled[position])
     backward.keeps = results  # type: ignore[attr-defined]  # autograd frees what a Function saved with its results
     return ruled

@@ -21,6 +21,7 @@ from opwright.frontend.torch.sizes import for_pytorch
 from opwright.frontend.values import Dispatching, is_written_with_a_dot, op_as_method, operator_at_caller
 from opwright.ir import context, numbers
 from opwright.ir.differentiate import original
+from opwright.ir.kinds import Input
 from opwright.ir.node import OPS, Node
 from opwright.ir.refusals import is_users, refuse
 from opwright.ir.traced import Variable
@@ -88,8 +89,8 @@ class TracedTensor(Dispatching, torch.Tensor):  # type: ignore[misc]
     def __getattr__(self, name: str) -> Any:
         is_dotted = is_written_with_a_dot()
         is_asked = name == "_is_param" or (is_users(sys._getframe(1)) and not (is_dotted and name in OPS))
-        if is_asked and self.variable.is_argument and (source := original(self.variable.latest)).op == "input":
-            found = context.current().read(functools.partial(_attribute, source.attr, name))
+        if is_asked and self.variable.is_argument and isinstance(source := original(self.variable.latest), Input):
+            found = context.current().read(functools.partial(_attribute, source.position, name))
             if found is None:
                 refuse(f"The attribute {name!r} of a tensor", "pass its value as another argument")
             if found:
@@ -121,9 +122,9 @@ for _name in [
     setattr(TracedTensor, _name, _taking_sizes(_name))
 
 
-def _attribute(position: Any, name: str, operands: Sequence[Any]) -> tuple[Any, ...] | None:
+def _attribute(position: int, name: str, operands: Sequence[Any]) -> tuple[Any, ...] | None:
     """One that an argument has been given, alone in a tuple. It is None if the value could change unnoticed."""
-    real = operands[position] if type(position) is int and 0 <= position < len(operands) else None
+    real = operands[position] if 0 <= position < len(operands) else None
     if name == "_is_param":  # by which `isinstance` knows a parameter of another class
         return (isinstance(real, torch.nn.Parameter),)
     found = [getattr(real, name)] if torch.is_tensor(real) and hasattr(real, name) else []

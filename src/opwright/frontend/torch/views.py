@@ -15,6 +15,7 @@ from opwright.frontend.torch.sizes import each_size, is_size, shape_of, strides_
 from opwright.frontend.torch.tensor import TracedTensor, leaves
 from opwright.ir import shapes
 from opwright.ir.elementwise import from_parts
+from opwright.ir.kinds import View
 from opwright.ir.node import OPS, Node, Pick, Shape
 from opwright.ir.traced import Variable
 from opwright.ops import rearranging
@@ -115,7 +116,7 @@ def _sized_strides(view: Node, examples: Sequence[int], x: Node, strides: Sequen
 
     for stride, extent in zip(strides, x.shape, strict=True):
         offer(stride, stride * extent)
-    for pick, stride in zip(view.attr, strides, strict=True) if view.op == "view" and view.args[0] is x else ():
+    for pick, stride in zip(view.picks, strides, strict=True) if isinstance(view, View) and view.source is x else ():
         offer(pick.step * stride)
     found = list(examples)
     for axis in sorted(range(view.ndim), key=lambda axis: (examples[axis], -axis)):

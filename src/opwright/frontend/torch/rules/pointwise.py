@@ -16,9 +16,11 @@ from opwright.frontend.torch.rules.table import REWRITES, aten, rule, stored, ty
 from opwright.frontend.torch.tensor import TORCH_TYPES
 from opwright.ir import context
 from opwright.ir.context import Check
-from opwright.ir.differentiate import Rule, Tangents, derived, stop_gradient, sum_of, with_tangent
+from opwright.ir.differentiate import stop_gradient, sum_of
 from opwright.ir.elementwise import cast, from_parts, rounded
-from opwright.ir.node import OPS, Node
+from opwright.ir.kinds import Derived
+from opwright.ir.kinds.derived import Rule, with_tangent
+from opwright.ir.node import OPS, Node, Tangents
 from opwright.ir.traced import unboxed
 from opwright.ops import composites
 from opwright.ops.arithmetic import as_divisor, where
@@ -195,7 +197,7 @@ rule(aten.clone, aten.lift_fresh_copy)(lambda dtype, x, *memory_format: +x)
 def _logit(dtype: DType, x: Node, eps: float | None) -> Node:
     p = typed(x, dtype) if eps is None else OPS["clip"](typed(x, dtype), min(eps, 1 - eps), 1 - eps)
     p = p if eps is None or eps <= 0.5 else where(x < eps, eps, p)
-    return with_tangent(OPS["log"](p / (1 - p)), p, lambda t, _: t / (p * (1 - p)))
+    return with_tangent(OPS["log"](p / (1 - p)), p, lambda t, _, p: t / (p * (1 - p)))
 
 
 @rule(aten.special_xlog1py)
@@ -203,17 +205,18 @@ def _xlog1py(dtype: DType, a: Any, b: Any) -> Node:
     x, y = typed(a, dtype), typed(b, dtype)
     logarithm = OPS["log1p"](y)
 
-    def tangent(_: Node, tangents: Tangents) -> Node | None:
-        slopes = where(equal(x, 0) & (y <= -1), 0, logarithm), x / (1 + y)
+    def tangent(result: Derived, tangents: Tangents) -> Node | None:
+        x, y = result.operands
+        slopes = where(equal(x, 0) & (y <= -1), 0, OPS["log1p"](y)), x / (1 + y)
         return sum_of([t * slope for t, slope in zip(tangents, slopes, strict=True) if t is not None])
 
-    return derived(where(equal(x, 0) & ~isnan(y), 0, x * logarithm), [x, y], Rule(tangent))
+    return Derived(where(equal(x, 0) & ~isnan(y), 0, x * logarithm), [x, y], Rule(tangent))
 
 
 @rule(aten.special_entr)
 def _entropy(dtype: DType, x: Node) -> Node:
     p = typed(x, dtype)
-    return with_tangent(where(p < 0, -math.inf, -OPS["xlogy"](p, p)), p, lambda t, _: t * (-1 - OPS["log"](p)))
+    return with_tangent(where(p < 0, -math.inf, -OPS["xlogy"](p, p)), p, lambda t, _, p: t * (-1 - OPS["log"](p)))
 
 
 def _check_probabilities(*arguments: Any) -> Any:

@@ -11,9 +11,11 @@ from opwright.dtypes import BOOL, DType
 from opwright.frontend.torch.rules.table import Unsupported, aten, axes_of, rule, stored, typed
 from opwright.frontend.torch.scalars import known
 from opwright.ir import shapes
-from opwright.ir.differentiate import Rule, Tangents, derived, sum_of
+from opwright.ir.differentiate import sum_of
 from opwright.ir.elementwise import cast
-from opwright.ir.node import OPS, Node
+from opwright.ir.kinds import Derived
+from opwright.ir.kinds.derived import Rule
+from opwright.ir.node import OPS, Node, Tangents
 from opwright.ops import composites
 from opwright.ops.arithmetic import where
 from opwright.ops.logic import equal, isnan
@@ -143,11 +145,12 @@ def _binary_cross_entropy(dtype: DType, p: Node, target: Node, weight: Node | No
     """PyTorch keeps the logarithms above -100, and the divisor of the slope above 1e-12."""
     of_p, of_rest = (OPS["clip"](logarithm, -100) for logarithm in (OPS["log"](p), OPS["log1p"](-p)))
 
-    def tangent(_: Node, tangents: Tangents) -> Node | None:
+    def tangent(result: Derived, tangents: Tangents) -> Node | None:
+        p, target = result.operands
         slopes = (p - target) / OPS["clip"](p * (1 - p), 1e-12), OPS["log"]((1 - p) / p)
         return sum_of([t * slope for t, slope in zip(tangents, slopes, strict=True) if t is not None])
 
-    losses = _affine(derived((target - 1) * of_rest - target * of_p, [p, target], Rule(tangent)), weight)
+    losses = _affine(Derived((target - 1) * of_rest - target * of_p, [p, target], Rule(tangent)), weight)
     return _reduced("mean" if reduction == 1 else "sum", losses) if reduction else losses
 
 
