@@ -13,7 +13,8 @@ from opwright.backends.cpu import jit
 from opwright.backends.cpu.status import Status
 from opwright.interop.numpy import NUMPY
 from opwright.runtime import executor, workers
-from opwright.runtime.words import Header, Hooks, Plan, Slot
+from opwright.runtime.state import Holder
+from opwright.runtime.words import Header, Hooks, Slot
 
 ADDRESS = ctypes.c_void_p
 
@@ -45,7 +46,7 @@ def run(run_plan, monkeypatch):
             function(*operands)
         else:
             ow.explain(function, *operands)
-        words = np.frombuffer(plans[-1].holder(b"")[Plan.WORDS], np.int64)
+        words = np.frombuffer(plans[-1].holder[Holder.WORDS], np.int64)
         slots = np.array([0] * Slot.SIZE + [array.ctypes.data for array in (*operands, *results)])
         slots[Slot.HOOKS] = ctypes.addressof(hooks) if hooks else 0
         scratch = np.empty(words[Header.ARENA_BYTES] + 64, np.uint8)

@@ -10,9 +10,7 @@ from programs import random_program
 import opwright as ow
 from opwright.compiler import pipeline
 from opwright.compiler.lower import lower
-from opwright.compiler.nest import Buffer, Index
 from opwright.compiler.target import Target
-from opwright.compiler.verify import verify_nests
 from opwright.dispatch import overrides
 from opwright.dispatch.entry import forget_plans
 from opwright.dtypes import BOOL, FLOAT32, FLOAT64, INT64
@@ -24,6 +22,8 @@ from opwright.ir.elementwise import as_node
 from opwright.ir.external import Destination
 from opwright.ir.graph import Graph, Output
 from opwright.ir.kinds.derived import Closure
+from opwright.ir.nest import Buffer, Index
+from opwright.ir.nest_verify import verify_nests
 from opwright.ir.node import Node, Pick, walk
 from opwright.ir.printer import spell_graph
 from opwright.ir.promotion import NUMPY

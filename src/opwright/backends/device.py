@@ -7,9 +7,9 @@ from typing import Any, Generic, NoReturn, Protocol, TypeAlias, TypeVar
 
 from opwright.backends.capabilities import Capabilities
 from opwright.backends.steps import OUT, Plan, Steps
-from opwright.compiler.nest import Buffer
 from opwright.compiler.pipeline import Lowered
 from opwright.ir.graph import Graph
+from opwright.ir.nest import Buffer
 
 Place: TypeAlias = tuple[Any, int]  # some memory, and a position in it in bytes
 

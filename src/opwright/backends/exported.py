@@ -8,9 +8,9 @@ from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from opwright import plugin
-from opwright.compiler.nest import Address, Buffer, Nest
 from opwright.compiler.passed import passer
 from opwright.dtypes import FLOAT32, DType
+from opwright.ir.nest import Address, Buffer, Nest
 from opwright.maths import portable
 from opwright.maths.combine import COMBINE
 from opwright.maths.scalar import Rewriter, Value, as_select, constant, walk

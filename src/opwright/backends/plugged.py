@@ -12,9 +12,9 @@ from opwright.backends.device import Device, Place, Unit, Unsupported, converted
 from opwright.backends.exported import Exported, exported
 from opwright.backends.steps import Plan, StepPlan
 from opwright.compiler.group import group
-from opwright.compiler.nest import Buffer, Nest
 from opwright.compiler.passed import number_buffers
-from opwright.compiler.printer import spell_nest
+from opwright.ir.nest import Buffer, Nest
+from opwright.ir.nest_printer import spell_nest
 from opwright.maths.scalar import rounded
 
 

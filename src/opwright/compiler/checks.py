@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opwright.compiler.nest import Access, Index, Nest, renumbered
+from opwright.ir.nest import Access, Index, Nest, renumbered
 from opwright.maths.scalar import Value, walk
 from opwright.symbolic.size import identity
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opwright.compiler.lower import lower
-from opwright.compiler.nest import Access, Buffer, Effect, Index, Nest
 from opwright.dtypes import BOOL, INT64
 from opwright.ir.kinds import Compact
+from opwright.ir.nest import Access, Buffer, Effect, Index, Nest
 from opwright.ir.node import Shape
 from opwright.maths.scalar import Value
 

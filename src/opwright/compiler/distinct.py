@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opwright.compiler.nest import Buffer
 from opwright.ir import shapes
 from opwright.ir.kinds import Constant, Input, Map, Reduce, State, View
+from opwright.ir.nest import Buffer
 from opwright.ir.node import Node, Pick, Shape, walk
 from opwright.ir.simplify import simplify
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from opwright.compiler.nest import Access, Buffer, Nest
+from opwright.ir.nest import Access, Buffer, Nest
 from opwright.ir.sizes import SMALL
 from opwright.symbolic.tables import table
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 
-from opwright.compiler.nest import Access, Buffer, Nest
+from opwright.ir.nest import Access, Buffer, Nest
 from opwright.ir.sizes import SMALL
 
 LEAST_ROW = 4  # a shorter row is worth less as a vector than its elements are across rows

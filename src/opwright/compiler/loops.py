@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opwright.compiler.group import Kernel
-from opwright.compiler.nest import Address, Nest
+from opwright.ir.nest import Address, Nest
 
 
 @dataclass

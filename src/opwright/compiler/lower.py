@@ -12,12 +12,12 @@ from typing import Any
 
 from opwright.compiler import indices
 from opwright.compiler.indices import Linear, Point
-from opwright.compiler.nest import Access, Buffer, Effect, Index, Nest
 from opwright.compiler.packing import is_row_major
 from opwright.compiler.roots import choose_roots
 from opwright.dtypes import BOOL, FLOAT32, INT64, DType
 from opwright.ir import shapes, sizes
 from opwright.ir.kinds import Constant, Input, Reduce, Scatter, State
+from opwright.ir.nest import Access, Buffer, Effect, Index, Nest
 from opwright.ir.node import Node, Pick, Shape, walk
 from opwright.maths import scalar
 from opwright.maths.combine import COMBINE

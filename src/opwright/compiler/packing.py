@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from opwright.compiler.nest import Buffer
+from opwright.ir.nest import Buffer
 
 
 def row_major(buffer: Buffer) -> Buffer:

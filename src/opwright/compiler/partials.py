@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opwright.compiler.loops import Loops
-from opwright.compiler.nest import Address, Buffer, Effect, Nest
+from opwright.ir.nest import Address, Buffer, Effect, Nest
 from opwright.ir.reducer import Reducer, merging
 from opwright.maths.scalar import Value
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 
-from opwright.compiler.nest import Address, Buffer, Nest
 from opwright.dtypes import FLOAT32, FLOAT64
+from opwright.ir.nest import Address, Buffer, Nest
 from opwright.maths.scalar import Rewriter, Value
 
 

@@ -11,7 +11,6 @@ from opwright.compiler import layout
 from opwright.compiler.compact import counted_buffer, lower_compact
 from opwright.compiler.distinct import distinct_part, without_repeats
 from opwright.compiler.lower import lower
-from opwright.compiler.nest import Buffer, Nest
 from opwright.compiler.products import choose_products
 from opwright.compiler.registered import choose_kernels
 from opwright.compiler.split import split_complex
@@ -21,6 +20,7 @@ from opwright.compiler.unread import without_unread
 from opwright.ir import kinds
 from opwright.ir.context import Check
 from opwright.ir.graph import Graph, Output, nodes_of
+from opwright.ir.nest import Buffer, Nest
 from opwright.ir.node import Node, walk
 from opwright.ir.simplify import simplify
 

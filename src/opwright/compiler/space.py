@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from opwright.compiler.nest import Buffer
+from opwright.ir.nest import Buffer
 from opwright.symbolic.size import identity
 
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from opwright.compiler.nest import Access, Buffer, Index, Nest, renumbered
 from opwright.ir.elementwise import Elementwise
+from opwright.ir.nest import Access, Buffer, Index, Nest, renumbered
 from opwright.maths.pairs import Pair
 from opwright.maths.scalar import Rewriter, Value, constant, select, walk
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import replace
 
-from opwright.compiler.nest import Nest, renumbered
+from opwright.ir.nest import Nest, renumbered
 from opwright.maths.scalar import Rewriter, Value, constant, walk
 
 _MOST_COST = 4  # a longer body is not expanded just to find out

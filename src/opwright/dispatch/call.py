@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from opwright import interop
-from opwright.compiler.nest import Buffer
 from opwright.compiler.packing import extremes, is_row_major
 from opwright.compiler.pipeline import specialise
 from opwright.compiler.target import Target
@@ -27,6 +26,7 @@ from opwright.ir.elementwise import cast, number_type
 from opwright.ir.external import destination
 from opwright.ir.graph import OUT, Apply, Graph, Operand, record, written_to
 from opwright.ir.kinds import Input
+from opwright.ir.nest import Buffer
 from opwright.ir.node import Node
 from opwright.ir.refusals import TraceError
 from opwright.symbolic.size import without_scope

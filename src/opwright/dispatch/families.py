@@ -6,8 +6,8 @@ import array
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from opwright.compiler.nest import Buffer
 from opwright.dispatch.call import BoundCall, is_bare
+from opwright.ir.nest import Buffer
 from opwright.runtime.state import KeyFormat
 
 if TYPE_CHECKING:

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from contextvars import ContextVar  # bridge
 from typing import Any, NamedTuple
 
-from opwright.compiler import pipeline  # bridge
-from opwright.compiler.target import Target  # bridge
 from opwright.dtypes import DType
-from opwright.ir import bridge, context, trees
+from opwright.ir import context, trees
 from opwright.ir.batching import is_example
 from opwright.ir.cotangents import Cotangent
 from opwright.ir.external import RegisteredKernel, destination
@@ -18,9 +15,6 @@ from opwright.ir.kinds.composite import Offer
 from opwright.ir.kinds.derived import Rule
 from opwright.ir.node import OPS, Node
 from opwright.ir.subgraph import cut_out
-
-is_contiguous: ContextVar[Callable[[int], bool]] = ContextVar("is_contiguous")  # bridge
-bridge.after_recording = lambda graph: pipeline.specialise(graph, Target(destination.get(), is_contiguous.get()))
 
 
 class Key(NamedTuple):

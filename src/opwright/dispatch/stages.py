@@ -11,7 +11,6 @@ import numpy as np
 
 from opwright.backends import steps
 from opwright.backends.device import steps_for
-from opwright.compiler.nest import Buffer
 from opwright.compiler.packing import is_row_major, row_major
 from opwright.interop.foreign import FallbackPlan
 from opwright.interop.host import CompilationUnit, Plan
@@ -20,6 +19,7 @@ from opwright.ir.context import Check
 from opwright.ir.external import RegisteredKernel
 from opwright.ir.graph import OUT, Apply, Graph, Output, nodes_of
 from opwright.ir.kinds import External, Input, View
+from opwright.ir.nest import Buffer
 from opwright.ir.node import Node, walk
 from opwright.ir.simplify import simplify
 

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from opwright.compiler.nest import Buffer
 from opwright.dispatch.cache import plan_in
 from opwright.dispatch.choices import IfAnswered
 from opwright.dispatch.families import Forward, History, SizedKey
 from opwright.interop.host import Plan
 from opwright.ir.graph import Graph
+from opwright.ir.nest import Buffer
 from opwright.ir.sizes import SMALL
 from opwright.runtime.state import Variant
 from opwright.symbolic import program

@@ -14,7 +14,7 @@ from opwright import dtypes
 from opwright.dtypes import DType
 from opwright.frontend.eager import Deferral, EagerDialect
 from opwright.frontend.methods import LibraryArray, Method, StandIn, computed, one_or_several, stand_in
-from opwright.interop.jax_types import JaxHabit
+from opwright.interop.jax_types import JaxPromotion
 from opwright.ir import context, shapes
 from opwright.ir.elementwise import rounded
 from opwright.ir.kinds.derived import with_tangent
@@ -164,7 +164,7 @@ class JaxDialect(EagerDialect):
 
     def __init__(self) -> None:
         super().__init__()
-        assert isinstance(self.trace.promotion, JaxHabit)
+        assert isinstance(self.trace.promotion, JaxPromotion)
         self._habit = self.trace.promotion  # the trace has NumPy's while one of NumPy's functions runs
 
     def array(self, variable: Variable, scalar_type: type | None) -> Any:

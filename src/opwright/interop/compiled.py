@@ -20,7 +20,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 from opwright.backends import cache
 from opwright.backends.device import Device, result_of, steps_for
 from opwright.backends.steps import StepPlan
-from opwright.compiler.nest import Buffer
 from opwright.compiler.packing import row_major
 from opwright.dtypes import FLOAT64
 from opwright.interop import dynamo, torch_operators
@@ -32,6 +31,7 @@ from opwright.ir import context, trees
 from opwright.ir.external import RegisteredKernel
 from opwright.ir.graph import Apply, nodes_of
 from opwright.ir.kinds import Compact, External, Input
+from opwright.ir.nest import Buffer
 from opwright.ir.node import Node, walk
 from opwright.ir.refusals import refuse
 from opwright.ir.simplify import fingerprint

@@ -11,9 +11,9 @@ import cupy
 from opwright.backends.device import Place
 from opwright.backends.gpu import cuda
 from opwright.backends.gpu.device import Gpu
-from opwright.compiler.nest import Buffer
 from opwright.interop.foreign import ForeignHost, ForeignLibrary
 from opwright.interop.numpy import NUMPY
+from opwright.ir.nest import Buffer
 
 
 def _movable(array: Any) -> Any:

@@ -12,11 +12,11 @@ from opwright import dtypes
 from opwright.backends.device import Device, result_of, steps_for
 from opwright.backends.steps import StepPlan
 from opwright.blocks.lazy import Lazy
-from opwright.compiler.nest import Buffer
 from opwright.compiler.packing import row_major
 from opwright.interop.foreign import ForeignHost, ForeignLibrary
 from opwright.interop.host import CompilationUnit, Plan
 from opwright.interop.numpy import NUMPY
+from opwright.ir.nest import Buffer
 
 
 class DaskArrays(ForeignLibrary):

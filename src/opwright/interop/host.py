@@ -11,11 +11,11 @@ import numpy as np
 
 from opwright.backends.device import Device
 from opwright.backends.steps import Plan, directly
-from opwright.compiler.nest import Buffer
 from opwright.compiler.pipeline import Lowered, to_nests
 from opwright.interop.library import ArrayLibrary
 from opwright.ir.external import Destination
 from opwright.ir.graph import Apply, Graph, Output
+from opwright.ir.nest import Buffer
 from opwright.ir.node import walk
 
 __all__ = ["CompilationUnit", "Host", "Plan", "Planner", "directly"]

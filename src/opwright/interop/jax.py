@@ -13,21 +13,21 @@ from jax._src.interpreters.pxla import batched_device_put  # `jax.device_put` ta
 
 from opwright.backends.device import Device, Place, given_arrays, result_of, steps_for
 from opwright.backends.steps import StepPlan
-from opwright.compiler.nest import Buffer
 from opwright.dtypes import DType
 from opwright.interop.cpu import on_numpy, run_on_views
 from opwright.interop.foreign import ForeignHost, ForeignLibrary
 from opwright.interop.host import CompilationUnit, Plan, Planner
-from opwright.interop.jax_types import JaxHabit, is_marked_weak, origin
+from opwright.interop.jax_types import JaxPromotion, is_marked_weak, origin
 from opwright.interop.numpy import NUMPY
 from opwright.ir.graph import Output
 from opwright.ir.kinds import Compact, Input
+from opwright.ir.nest import Buffer
 
 
 class JaxArrays(ForeignLibrary):
     name, dialect, takes_numpy, is_mutable = "cpu (JAX)", "jax", True, False
 
-    def __init__(self, promotion: JaxHabit) -> None:
+    def __init__(self, promotion: JaxPromotion) -> None:
         self.promotion = promotion
 
     def adopt(self, op: str, thing: Any) -> Any:
@@ -94,7 +94,7 @@ class _JaxCpu(Device[CompilationUnit]):
 
     backend = "cpu"
 
-    def __init__(self, promotion: JaxHabit) -> None:
+    def __init__(self, promotion: JaxPromotion) -> None:
         self._promotion = promotion
 
     def plan(self, unit: CompilationUnit) -> Plan:
@@ -117,7 +117,7 @@ class _JaxCpu(Device[CompilationUnit]):
 
 
 def _host(x64: bool) -> ForeignHost:
-    promotion = JaxHabit(integers_widen_floats=False, x64=x64)
+    promotion = JaxPromotion(integers_widen_floats=False, x64=x64)
     return ForeignHost(JaxArrays(promotion), _JaxCpu(promotion))
 
 

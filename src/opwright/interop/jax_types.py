@@ -79,7 +79,7 @@ def is_marked_weak(x: Node) -> bool:
 
 
 @dataclass(frozen=True)
-class JaxHabit(Promotion):
+class JaxPromotion(Promotion):
     x64: bool
 
     def _asked(self, function: Callable[[Any], Any], dtype: DType) -> DType:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from opwright.backends.device import Place
-from opwright.compiler.nest import Buffer
 from opwright.ir import promotion
+from opwright.ir.nest import Buffer
 from opwright.runtime.exchange import Exchange
 
 # (which operands need a gradient, the operands, the results' cotangents or None) -> a gradient or None for each operand

@@ -9,9 +9,9 @@ import numpy as np
 
 from opwright import dtypes
 from opwright.backends.device import Device, Place
-from opwright.compiler.nest import Buffer
 from opwright.interop.host import CompilationUnit, Host, Plan
 from opwright.interop.library import ArrayLibrary
+from opwright.ir.nest import Buffer
 from opwright.ir.shapes import MAX_RANK
 from opwright.runtime.plan import CpuPlan
 

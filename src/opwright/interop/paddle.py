@@ -14,12 +14,12 @@ from opwright import dtypes
 from opwright.backends.device import Place
 from opwright.backends.vendor.device import VendorDevice
 from opwright.backends.vendor.operators import PaddleOperators
-from opwright.compiler.nest import Buffer
 from opwright.interop.cpu import ExchangeCpu
 from opwright.interop.foreign import ForeignHost, ForeignLibrary
 from opwright.interop.library import Backward
 from opwright.interop.numpy import NUMPY
 from opwright.ir import promotion
+from opwright.ir.nest import Buffer
 from opwright.runtime.exchange import Exchange
 
 _probed = functools.partial(

@@ -10,10 +10,10 @@ import numpy as np
 from opwright import dtypes, plugin
 from opwright.backends.device import Place
 from opwright.backends.plugged import PluggedDevice, array_at, place_of
-from opwright.compiler.nest import Buffer
 from opwright.compiler.packing import extremes, row_major
 from opwright.interop.foreign import ForeignHost, ForeignLibrary
 from opwright.interop.numpy import NUMPY
+from opwright.ir.nest import Buffer
 
 
 @functools.cache

@@ -12,10 +12,10 @@ import pyopencl.array
 from opwright.backends.device import Place
 from opwright.backends.gpu import opencl
 from opwright.backends.gpu.device import Gpu
-from opwright.compiler.nest import Buffer
 from opwright.compiler.packing import extremes
 from opwright.interop.foreign import ForeignHost, ForeignLibrary
 from opwright.interop.numpy import NUMPY
+from opwright.ir.nest import Buffer
 
 
 class PyOpenCLArrays(ForeignLibrary):

@@ -11,9 +11,9 @@ from opwright import dtypes
 from opwright.backends.device import Place
 from opwright.backends.vendor.device import VendorDevice
 from opwright.backends.vendor.operators import Operators
-from opwright.compiler.nest import Buffer
 from opwright.compiler.packing import row_major
 from opwright.interop.foreign import ForeignHost, ForeignLibrary
+from opwright.ir.nest import Buffer
 
 _CPU = 1  # DLPack's device type
 

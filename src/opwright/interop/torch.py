@@ -19,12 +19,12 @@ from opwright import dtypes
 from opwright.backends.device import Place
 from opwright.backends.vendor.device import VendorDevice
 from opwright.backends.vendor.operators import TorchOperators
-from opwright.compiler.nest import Buffer
 from opwright.interop import torch_autograd
 from opwright.interop.cpu import ExchangeCpu
 from opwright.interop.foreign import ForeignHost, ForeignLibrary
 from opwright.interop.library import Backward
 from opwright.ir import promotion
+from opwright.ir.nest import Buffer
 from opwright.runtime.exchange import Exchange
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)

@@ -4,25 +4,11 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from opwright.ir import context, kinds, shapes
 from opwright.ir.cotangents import Cotangent, Totals, like
-from opwright.ir.node import Node, walk
-from opwright.ir.node import Tangents as Tangents  # bridge
-
-
-def Rule(*rules: Any, **named: Any) -> Any:  # bridge
-    return kinds.derived.Closure(*rules, **named)
-
-
-def derived(result: Node, operands: Sequence[Node], rule: Any) -> Node:  # bridge
-    return kinds.Derived(result, operands, rule)
-
-
-def with_tangent(result: Node, x: Node, tangent: Callable[[Node, Node], Node]) -> Node:  # bridge
-    return derived(result, [x], Rule(lambda node, ts: None if ts[0] is None else tangent(ts[0], node)))
+from opwright.ir.node import Node, Tangents, walk
 
 
 def stop_gradient(x: Node) -> Node:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opwright import dtypes
-from opwright.ir import bridge, context, shapes, trees
+from opwright.ir import context, shapes, trees
 from opwright.ir.context import Check, Reading
 from opwright.ir.elementwise import cast, complex_constant, rounded
 from opwright.ir.kinds import External, Item, Map
@@ -168,6 +168,4 @@ def record(
     outputs = list(dict.fromkeys(_outputs(form)))
     for output in outputs:
         output.order = trace.box and trace.box.memory_order(output.node)
-    graph = Graph(form, outputs, list(trace.checks), trace.captured, trace.readings, trace.is_repeatable)
-    graph = bridge.after_recording(graph)  # bridge
-    return graph
+    return Graph(form, outputs, list(trace.checks), trace.captured, trace.readings, trace.is_repeatable)

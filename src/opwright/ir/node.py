@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
 
 from opwright.dtypes import DType
-from opwright.ir import bridge, kinds, sizes
+from opwright.ir import kinds, sizes
 
 if TYPE_CHECKING:
     from opwright.ir.batching import Batch
@@ -115,7 +115,7 @@ class Evaluator(Protocol):
         """The element of `source` that has the row-major position of a point of `node`."""
 
 
-class Node(Operators, bridge.Untyped):
+class Node(Operators):
     """An array that has not been computed. A node of a half type holds float32 values.
 
     A kind of node is a subclass, and the methods below are its rules. Using a rule that it lacks is an error.
@@ -126,10 +126,8 @@ class Node(Operators, bridge.Untyped):
     kind: ClassVar[str]
     is_stored: ClassVar[bool] = False  # whether it is always in memory, and never computed where it is used
 
-    def __init__(self, shape: Any, dtype: Any, args: Any = (), *_: Any) -> None:  # bridge: Shape, DType, tuple, no *_
-        self.shape: Shape = shape
-        self.dtype: DType = dtype
-        self.args: tuple[Node, ...] = args
+    def __init__(self, shape: Shape, dtype: DType, args: tuple[Node, ...] = ()) -> None:
+        self.shape, self.dtype, self.args = shape, dtype, args
         self.ndim, self.size = len(shape), math.prod(self.shape)
         self.serial = next(_serials)  # arguments are always older
         # Set if this stands for a Python number, which takes its type from arrays. It is a number of the same

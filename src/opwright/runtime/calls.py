@@ -12,7 +12,8 @@ from opwright.backends.cpu.status import Status
 from opwright.backends.cpu.vectors import I32, VOID
 from opwright.runtime import executor, keys, objects, pool, workers
 from opwright.runtime.objects import called, has_type, is_none, release, retained
-from opwright.runtime.words import STACK_ARENA_BYTES, Argument, Array, Header, Hooks, Library, Plan, Result, Slot
+from opwright.runtime.state import Holder
+from opwright.runtime.words import STACK_ARENA_BYTES, Argument, Array, Header, Hooks, Library, Result, Slot
 
 _NUMPY_TRACE_DOMAIN = 389047  # `numpy.lib.tracemalloc_domain`
 _RELEASE_GIL_NS = 10_000  # shorter work ends before another thread could start
@@ -183,7 +184,7 @@ def _address(code: Code, arguments: Word, noted: Word, position: Number, library
 def _execute(code: Code) -> None:
     """execute(plan, arguments, count, flat model, the tensors' addresses if known): the call's result, or 0."""
     holder, arguments, count, model, noted = code.args
-    words = objects.tuple_items(holder)[Plan.WORDS]
+    words = objects.tuple_items(holder)[Holder.WORDS]
     with code.when(has_type(words, "PyBytes_Type").eq(0)):
         code.ret(called(code, words, arguments, count))
     plan = objects.bytes_data(words)
@@ -214,7 +215,7 @@ def _execute(code: Code) -> None:
             code.ret_if(wanted.eq(1) & steps[0].eq(1) & steps[1].eq(Result.ARRAY), arrays[0])
             result.value = code.call("assemble", steps, arguments, arrays)
         with code.when(status.eq(Status.FAILED_CHECK)):
-            result.value = called(code, objects.tuple_items(holder)[Plan.ON_FAILURE], arguments, count)
+            result.value = called(code, objects.tuple_items(holder)[Holder.ON_FAILURE], arguments, count)
     with code.range(0, wanted) as position:
         release(code, arrays[position])
     code.ret(result.value)

@@ -9,12 +9,12 @@ from typing import Any
 
 from opwright.backends.cpu import launches, loading, tiling
 from opwright.backends.cpu.arguments import Sum, TileVariable, Variable
-from opwright.backends.cpu.launches import Launches
+from opwright.backends.cpu.launches import CpuSchedule
 from opwright.backends.cpu.tiling import Cut
-from opwright.compiler.nest import Buffer
 from opwright.compiler.pipeline import Lowered
 from opwright.ir.graph import Apply, Operand, Output
-from opwright.runtime.words import STACK_ARENA_BYTES, TILE_VARIABLES, Argument, Header, Launch, Result, Slot
+from opwright.ir.nest import Buffer
+from opwright.runtime.words import STACK_ARENA_BYTES, TILE_VARIABLES, Argument, Header, LaunchWord, Result, Slot
 from opwright.symbolic.size import maximum, minimum, one_if_less
 
 _NAMED = {"arena": Slot.ARENA, "length": Slot.LENGTH, "scratch": ~0}
@@ -52,11 +52,11 @@ def _launch(launch: launches.Launch, operands: int, captured: Sequence[int], fla
     cuts, total, _ = launch.tiling
     tiles = math.prod(cut.extent / cut.tile for cut in cuts)
     block_time = total / tiles * math.prod(cut.tiles_per_chunk for cut in cuts)
-    words = [0] * Launch.SIZE
-    words[Launch.CUTS], words[Launch.CALLS] = len(cuts), len(launch.calls)
-    words[Launch.MOST_ARGUMENTS] = max(len(call.arguments) for call in launch.calls)
-    words[Launch.PARALLEL_BLOCKS] = maximum(2, math.ceil(tiling.PARALLEL_NS / block_time) + bool(flat_length))
-    words[Launch.TILE_NANOSECONDS] = math.floor(minimum(total / tiles, 1e9)) + 1
+    words = [0] * LaunchWord.SIZE
+    words[LaunchWord.CUTS], words[LaunchWord.CALLS] = len(cuts), len(launch.calls)
+    words[LaunchWord.MOST_ARGUMENTS] = max(len(call.arguments) for call in launch.calls)
+    words[LaunchWord.PARALLEL_BLOCKS] = maximum(2, math.ceil(tiling.PARALLEL_NS / block_time) + bool(flat_length))
+    words[LaunchWord.TILE_NANOSECONDS] = math.floor(minimum(total / tiles, 1e9)) + 1
     for cut in reversed(cuts):
         words += (-_lengths(cut, flat_length) or cut.extent, cut.tile, cut.tiles_per_chunk)
     for _, library, sums in launch.calls:
@@ -70,7 +70,7 @@ def _launch(launch: launches.Launch, operands: int, captured: Sequence[int], fla
         words += (library[loading.ENTRY], len(arguments), len(terms))
         words += [argument.constant for argument in arguments]
         words += [word for term in terms for word in term]
-    words[Launch.WORDS] = len(words)
+    words[LaunchWord.WORDS] = len(words)
     return words
 
 
@@ -85,19 +85,19 @@ def _result_steps(form: Any, positions: Mapping[Output, int]) -> list[int]:
     return [*steps, Result.TUPLE, len(form.items), *((Result.CALL, id(form.function)) if form.function else ())]
 
 
-def _lone_length(work: Launches, flat_length: int | None) -> int:
-    if len(work.steps) != 1 or any(work.counts):
+def _lone_length(schedule: CpuSchedule, flat_length: int | None) -> int:
+    if len(schedule.steps) != 1 or any(schedule.counts):
         return -1
-    fits = one_if_less(work.arena_bytes + work.scratch_bytes, STACK_ARENA_BYTES + 1)
-    cuts, nanoseconds, _ = work.steps[0].tiling
+    fits = one_if_less(schedule.arena_bytes + schedule.scratch_bytes, STACK_ARENA_BYTES + 1)
+    cuts, nanoseconds, _ = schedule.steps[0].tiling
     if flat_length:
         return cuts[0].tile // _lengths(cuts[0], flat_length) if fits and len(cuts) == 1 else -1
-    is_lone = fits * one_if_less(nanoseconds, tiling.PARALLEL_NS) * one_if_less(work.steps[0].tiling.tiles, 2)
+    is_lone = fits * one_if_less(nanoseconds, tiling.PARALLEL_NS) * one_if_less(schedule.steps[0].tiling.tiles, 2)
     return is_lone * (_ANY_LENGTH + 1) - 1 if len(cuts) <= 1 else -1
 
 
 def encode(
-    work: Launches,
+    schedule: CpuSchedule,
     lowered: Lowered,
     captured: Sequence[int],
     form: Any,
@@ -105,22 +105,22 @@ def encode(
     flat_length: int | None,
     exchange: Any,
 ) -> list[int]:
-    """The words refer to objects in `form` and to code in `work`, which must be kept alive with them."""
+    """The words refer to objects in `form` and to code in `schedule`, which must be kept alive with them."""
     words, arrays = [0] * Header.SIZE, lowered.arrays
-    most_blocks = functools.reduce(maximum, [step.tiling.blocks for step in work.steps], 1)
+    most_blocks = functools.reduce(maximum, [step.tiling.blocks for step in schedule.steps], 1)
     busiest = threads if flat_length else minimum(threads, most_blocks)
-    words[Header.ARENA_BYTES] = minimum(work.arena_bytes + busiest * work.scratch_bytes, 1 << 62)
-    words[Header.SCRATCH_AT], words[Header.SCRATCH_BYTES] = work.arena_bytes, work.scratch_bytes
-    words[Header.THREADS], words[Header.LAUNCHES], words[Header.ARRAYS] = threads, len(work.steps), len(arrays)
-    words[Header.COUNTS_AT], words[Header.COUNTS] = work.counts
+    words[Header.ARENA_BYTES] = minimum(schedule.arena_bytes + busiest * schedule.scratch_bytes, 1 << 62)
+    words[Header.SCRATCH_AT], words[Header.SCRATCH_BYTES] = schedule.arena_bytes, schedule.scratch_bytes
+    words[Header.THREADS], words[Header.LAUNCHES], words[Header.ARRAYS] = threads, len(schedule.steps), len(arrays)
+    words[Header.COUNTS_AT], words[Header.COUNTS] = schedule.counts
     words[Header.LIBRARY] = exchange.address if exchange else 0
-    time = sum(step.tiling.nanoseconds for step in work.steps)
+    time = sum(step.tiling.nanoseconds for step in schedule.steps)
     if flat_length:
         words[Header.PICOSECONDS_EACH] = math.ceil(1024 * time / flat_length)
     else:
         words[Header.NANOSECONDS] = math.floor(minimum(time, _MOST_NANOSECONDS))
-    words[Header.LONE_LENGTH] = _lone_length(work, flat_length)
-    for step in work.steps:
+    words[Header.LONE_LENGTH] = _lone_length(schedule, flat_length)
+    for step in schedule.steps:
         words += _launch(step, lowered.inputs - len(captured), captured, flat_length)
     words[Header.ARRAYS_AT] = len(words)
     for output, buffer in arrays.items():

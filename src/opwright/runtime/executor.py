@@ -16,7 +16,7 @@ from opwright.backends.cpu.code import Cell, Code, Word
 from opwright.backends.cpu.status import Status
 from opwright.backends.cpu.vectors import I64
 from opwright.runtime.float_mode import default_float_mode
-from opwright.runtime.words import TILE_VARIABLES, Cut, Header, Hooks, Launch, NestCall, Slot
+from opwright.runtime.words import TILE_VARIABLES, CutWord, Header, Hooks, LaunchWord, NestCall, Slot
 
 _POLL_NS = 20_000_000  # of estimated work between polls; estimates can be ten times too low
 _COPIED_WORDS = 4  # at a time; the end of a plan has at least three words after the last call
@@ -35,15 +35,15 @@ class _Job(IntEnum):
 
 
 def _cut(launch: Word, position: Word) -> Word:
-    return launch + (position * Cut.SIZE + Launch.SIZE) * 8
+    return launch + (position * CutWord.SIZE + LaunchWord.SIZE) * 8
 
 
 def _extent(code: Code, cut: Word, slots: Word) -> Word:
-    return code.select(cut[Cut.EXTENT] < 0, slots[Slot.LENGTH] * cut[Cut.EXTENT] * -1, cut[Cut.EXTENT])
+    return code.select(cut[CutWord.EXTENT] < 0, slots[Slot.LENGTH] * cut[CutWord.EXTENT] * -1, cut[CutWord.EXTENT])
 
 
 def _chunks(code: Code, cut: Word, slots: Word) -> Word:
-    extent, chunk, chunks = _extent(code, cut, slots), cut[Cut.TILE] * cut[Cut.TILES_PER_CHUNK], Cell(code, 1)
+    extent, chunk, chunks = _extent(code, cut, slots), cut[CutWord.TILE] * cut[CutWord.TILES_PER_CHUNK], Cell(code, 1)
     with code.when(extent > chunk):
         chunks.value = (extent - 1) // chunk + 1
     return chunks.value
@@ -67,8 +67,8 @@ def _poll(code: Code) -> None:
 def _run_calls(code: Code, launch: Word, slots: Word, variables: Word, arguments: Word) -> Word:
     """A `Status`. No call follows a failed check, as it might take what was left unwritten for indices."""
     status = Cell(code, 0)
-    cursor = Cell(code, _cut(launch, launch[Launch.CUTS]))
-    with code.filled_range(0, launch[Launch.CALLS]), code.when(status.value.ne(Status.FAILED_CHECK)):
+    cursor = Cell(code, _cut(launch, launch[LaunchWord.CUTS]))
+    with code.filled_range(0, launch[LaunchWord.CALLS]), code.when(status.value.ne(Status.FAILED_CHECK)):
         call = cursor.value
         constants = call + 8 * NestCall.SIZE
         with code.filled_range(0, call[NestCall.ARGUMENTS] * 8, 8 * _COPIED_WORDS) as offset:
@@ -86,9 +86,9 @@ def _run_block(code: Code) -> None:
     """run_block(job, block, thread): the job's status."""
     job, block, thread = code.args
     launch, slots, plan = job[_Job.LAUNCH], job[_Job.SLOTS], job[_Job.PLAN]
-    cuts = launch[Launch.CUTS]
+    cuts = launch[LaunchWord.CUTS]
     variables = code.stack((cuts * len(TILE_VARIABLES) + 1) * 8)
-    arguments = code.stack((launch[Launch.MOST_ARGUMENTS] + _COPIED_WORDS) * 8)
+    arguments = code.stack((launch[LaunchWord.MOST_ARGUMENTS] + _COPIED_WORDS) * 8)
     variables[0] = slots[Slot.ARENA] + plan[Header.SCRATCH_AT] + thread * plan[Header.SCRATCH_BYTES]
 
     @contextmanager
@@ -104,17 +104,17 @@ def _run_block(code: Code) -> None:
             tile[_CHUNK], rest.value = rest.value % chunks, rest.value // chunks
     with code.loop() as leave_if:
         with each_cut() as (cut, tile):
-            tile[_START] = (tile[_CHUNK] * cut[Cut.TILES_PER_CHUNK] + tile[_STEP]) * cut[Cut.TILE]
-            tile[_SIZE] = code.min(cut[Cut.TILE], _extent(code, cut, slots) - tile[_START])
+            tile[_START] = (tile[_CHUNK] * cut[CutWord.TILES_PER_CHUNK] + tile[_STEP]) * cut[CutWord.TILE]
+            tile[_SIZE] = code.min(cut[CutWord.TILE], _extent(code, cut, slots) - tile[_START])
         with code.when(status := _run_calls(code, launch, slots, variables, arguments)):
             (job + 8 * _Job.STATUS).atomic("max", status)
         with code.when(thread.eq(0)), code.when(job[_Job.POLL]):
-            code.call("poll_caller", job, launch[Launch.TILE_NANOSECONDS])
+            code.call("poll_caller", job, launch[LaunchWord.TILE_NANOSECONDS])
         carry = Cell(code, 1)
         with each_cut() as (cut, tile):
             step = tile[_STEP] + carry.value
             ended = tile[_START] + tile[_SIZE] >= _extent(code, cut, slots)
-            carry.value &= ended | (step >= cut[Cut.TILES_PER_CHUNK])
+            carry.value &= ended | (step >= cut[CutWord.TILES_PER_CHUNK])
             tile[_STEP] = code.select(carry.value, 0, step)
         status = (job + 8 * _Job.STATUS).atomic_load()
         leave_if(carry.value | status)
@@ -141,10 +141,10 @@ def _run_launches(code: Code, job: Word, plan: Word, slots: Word) -> None:
         leave_if(left.value.eq(0) | job[_Job.STATUS])
         launch = job[_Job.LAUNCH] = cursor.value
         blocks = Cell(code, 1)
-        with code.range(0, launch[Launch.CUTS]) as position:
+        with code.range(0, launch[LaunchWord.CUTS]) as position:
             blocks.value *= _chunks(code, _cut(launch, position), slots)
         done = Cell(code, 0)
-        with code.when((blocks.value >= launch[Launch.PARALLEL_BLOCKS]) & (plan[Header.THREADS] > 1)):
+        with code.when((blocks.value >= launch[LaunchWord.PARALLEL_BLOCKS]) & (plan[Header.THREADS] > 1)):
             threads = code.min(blocks.value, plan[Header.THREADS])
             done.value = code.call("share", job, blocks.value, threads, time, plan[Header.LIBRARY])
         block = Cell(code, code.select(done.value, blocks.value, 0))
@@ -153,13 +153,13 @@ def _run_launches(code: Code, job: Word, plan: Word, slots: Word) -> None:
             stop_if(code.call("run_block", job, block.value, 0))
             block.value += 1
         job[_Job.STATUS] = code.select(job[_Job.STATUS].eq(Status.FINISHED), Status.DONE, job[_Job.STATUS])
-        cursor.value, left.value = launch + launch[Launch.WORDS] * 8, left.value - 1
+        cursor.value, left.value = launch + launch[LaunchWord.WORDS] * 8, left.value - 1
 
 
 def _run_lone_tile(code: Code, plan: Word, slots: Word) -> None:
     """Most small calls need no job and no blocks."""
     launch, variables = plan + 8 * Header.SIZE, code.stack((1 + len(TILE_VARIABLES)) * 8)
-    tile, arguments = variables + 8, code.stack((launch[Launch.MOST_ARGUMENTS] + _COPIED_WORDS) * 8)
+    tile, arguments = variables + 8, code.stack((launch[LaunchWord.MOST_ARGUMENTS] + _COPIED_WORDS) * 8)
     variables[0] = slots[Slot.ARENA] + plan[Header.SCRATCH_AT]
     tile[_START] = tile[_CHUNK] = tile[_STEP] = 0
     tile[_SIZE] = _extent(code, _cut(launch, code.word(0)), slots)  # unused if there is no cut

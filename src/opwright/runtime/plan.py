@@ -9,9 +9,9 @@ from typing import Any
 
 from opwright.backends.cpu import jit, launches, loading
 from opwright.backends.cpu.target import host_target
-from opwright.compiler.nest import Buffer
 from opwright.compiler.pipeline import Lowered
-from opwright.compiler.printer import spell_nest
+from opwright.ir.nest import Buffer
+from opwright.ir.nest_printer import spell_nest
 from opwright.runtime import threads
 from opwright.runtime.encode import encode
 from opwright.runtime.native import runtime
@@ -29,17 +29,17 @@ class CpuPlan:
         exchange: Any = None,  # if the operands and the results are another library's tensors
     ) -> None:
         self._lowered, self._threads, scope = lowered, threads.count(), active.get()
-        self._work = launches.launches(lowered.nests, self._threads, flat_length)
+        self._schedule = launches.launches(lowered.nests, self._threads, flat_length)
         addresses = [each.ctypes.data for each in captured]
-        words = encode(self._work, lowered, addresses, form, self._threads, flat_length, exchange)
-        libraries = [call.library for step in self._work.steps for call in step.calls]
+        words = encode(self._schedule, lowered, addresses, form, self._threads, flat_length, exchange)
+        libraries = [call.library for step in self._schedule.steps for call in step.calls]
         filling = None
         if scope:
             from opwright.symbolic import program  # start-up does without it
 
             filling = program.filling(scope, words)
             words, on_failure = list(map(scope.value, words)), scope.with_values(on_failure)
-        kept_alive = form, captured, libraries + self._work.spares
+        kept_alive = form, captured, libraries + self._schedule.spares
         self.holder = array.array("q", words).tobytes(), b"", on_failure, kept_alive, filling, None  # see `Holder`
         self.direct = functools.partial(runtime().run, self.holder)  # a call without any Python
 
@@ -47,16 +47,16 @@ class CpuPlan:
         return self.direct(static, out, accumulate, *operands)
 
     def explain(self, code: bool) -> str:
-        target, work = host_target(), self._work
+        target, schedule = host_target(), self._schedule
         results = sum(buffer.nbytes for buffer in self._lowered.arrays.values())
         lines = [
             f"backend: cpu ({target.name}), {self._threads} threads",
-            f"kernels: {len(work.steps)}",
-            f"bytes allocated: {results} for results, {work.arena_bytes} for temporaries, "
-            f"{work.scratch_bytes} for each thread's tiles",
+            f"kernels: {len(schedule.steps)}",
+            f"bytes allocated: {results} for results, {schedule.arena_bytes} for temporaries, "
+            f"{schedule.scratch_bytes} for each thread's tiles",
         ]
         names: dict[Buffer, int] = {}
-        for number, step in enumerate(work.steps):
+        for number, step in enumerate(schedule.steps):
             tile = " x ".join(f"{cut.tile} of {cut.extent}" for cut in step.tiling.cuts) or "everything"
             lines.append(f"kernel {number}: {step.tiling.blocks} blocks, in tiles of {tile}")
             for (scheduled, loops), _, _ in step.calls:

@@ -37,7 +37,7 @@ class Library(IntEnum):
     MOST_THREADS = 8
 
 
-class Launch(IntEnum):
+class LaunchWord(IntEnum):
     """The cuts follow it, innermost first, and then the calls."""
 
     WORDS = 0
@@ -49,7 +49,7 @@ class Launch(IntEnum):
     SIZE = 6
 
 
-class Cut(IntEnum):
+class CutWord(IntEnum):
     EXTENT = 0  # -n is n times the length of a flat plan
     TILE = 1
     TILES_PER_CHUNK = 2
@@ -124,14 +124,6 @@ class Argument(IntEnum):
     OUT = 1
     ACCUMULATE = 2
     SIZE = 3
-
-
-class Plan(IntEnum):
-    """The items of the tuple that holds a plan. Any others are only kept alive."""
-
-    WORDS = 0  # or else a function of the call's arguments
-    KEY = 1
-    ON_FAILURE = 2  # called with the call's arguments, to raise the error
 
 
 class Guard(IntEnum):

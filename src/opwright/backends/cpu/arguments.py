@@ -11,9 +11,9 @@ from opwright.backends.cpu.program import Program
 from opwright.backends.cpu.tiled import FAR_BYTES, OWNERS, TiledKernel
 from opwright.backends.cpu.tiling import Cut
 from opwright.compiler.loops import Loops
-from opwright.compiler.nest import Address, Buffer
 from opwright.compiler.packing import extremes
 from opwright.compiler.space import Space
+from opwright.ir.nest import Address, Buffer
 from opwright.ir.sizes import SMALL
 from opwright.symbolic.size import maximum, minimum, one_if_less
 

@@ -17,8 +17,8 @@ from opwright.backends.cpu.schedule import schedule
 from opwright.backends.cpu.target import host_target
 from opwright.backends.cpu.tiling import Cut, Tiling, nanoseconds
 from opwright.compiler.loops import Loops
-from opwright.compiler.nest import Access, Address, Buffer, Effect, Nest
 from opwright.dtypes import BOOL, FLOAT64, INT64, UINT16, UINT64
+from opwright.ir.nest import Access, Address, Buffer, Effect, Nest
 from opwright.maths.scalar import Rewriter, Value, fma
 from opwright.symbolic.size import maximum, minimum
 

@@ -17,12 +17,12 @@ from opwright.backends.cpu.tiled import TiledKernel, tiled
 from opwright.backends.cpu.tiling import Tiling
 from opwright.compiler.checks import with_checks_inside
 from opwright.compiler.group import group
-from opwright.compiler.nest import Buffer, Nest
 from opwright.compiler.space import Space
+from opwright.ir.nest import Buffer, Nest
 from opwright.symbolic.size import maximum
 
 
-class Call(NamedTuple):
+class NestRun(NamedTuple):
     scheduled: Scheduled
     library: Any  # keeps the code loaded
     arguments: list[Sum]
@@ -30,11 +30,11 @@ class Call(NamedTuple):
 
 class Launch(NamedTuple):
     tiling: Tiling
-    calls: list[Call]
+    calls: list[NestRun]
 
 
 @dataclass
-class Launches:
+class CpuSchedule:
     steps: list[Launch] = field(default_factory=list)
     arena_bytes: int = 0
     scratch_bytes: int = 0  # for each thread
@@ -57,7 +57,7 @@ def _local_buffers(kernel: TiledKernel, kernels_using: Counter[Buffer]) -> set[B
     return {b for b in written if b.recomputed or (b.role == "temporary" and kernels_using[b] == 1 and b in read)}
 
 
-def launches(nests: Sequence[Nest], threads: int, flat_length: int | None = None) -> Launches:
+def launches(nests: Sequence[Nest], threads: int, flat_length: int | None = None) -> CpuSchedule:
     """With `flat_length`, the one axis has that extent only as an example, and takes another from each call."""
     ending: list[TiledKernel] = []
     if nests and nests[-1].effect.kind == "compact":
@@ -75,11 +75,11 @@ def launches(nests: Sequence[Nest], threads: int, flat_length: int | None = None
     uses = [[b for b in kernel.buffers if b not in mine] for kernel, mine in zip(kernels, local, strict=True)]
     arena = Space()
     arena.place(uses, {b: b.nbytes for buffers in uses for b in buffers if b.role == "temporary"})
-    result = Launches(arena_bytes=arena.size, counts=(arena.offsets[counts], counts.shape[0]) if ending else (0, 0))
+    result = CpuSchedule(arena_bytes=arena.size, counts=(arena.offsets[counts], counts.shape[0]) if ending else (0, 0))
     result.spares = list(map(compiled, spares))
     for kernel, mine in zip(kernels, local, strict=True):
         binder = Binder(kernel, mine, arena, flat_length)
-        calls = [Call(nest, compiled(nest.program), binder.arguments(*nest)) for nest in kernel.nests]
+        calls = [NestRun(nest, compiled(nest.program), binder.arguments(*nest)) for nest in kernel.nests]
         result.add(Launch(kernel.tiling, calls), apart=kernel in ending[-1:])
         stage_bytes = STAGE_BYTES * any(nest.program.is_staged for nest in kernel.nests)
         result.scratch_bytes = maximum(result.scratch_bytes, binder.scratch.size + stage_bytes)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from opwright.backends.cpu.target import LINE
 from opwright.compiler.loops import Loops
-from opwright.compiler.nest import Effect
-from opwright.compiler.printer import spell_values
 from opwright.dtypes import DType
+from opwright.ir.nest import Effect
+from opwright.ir.nest_printer import spell_values
 from opwright.maths.scalar import Value
 
 # What the generated loops and the choice of tiles have to agree on

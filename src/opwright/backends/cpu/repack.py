@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opwright.compiler.layout import LEAST_ROW
-from opwright.compiler.nest import Access, Buffer, Effect, Nest
+from opwright.ir.nest import Access, Buffer, Effect, Nest
 from opwright.ir.sizes import SMALL
 from opwright.maths.scalar import Value, walk
 

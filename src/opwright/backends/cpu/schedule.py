@@ -14,7 +14,7 @@ from opwright.backends.cpu.program import MOST_STAGED, Copy, Place, Program, Sch
 from opwright.backends.cpu.target import Target
 from opwright.compiler.dependence import bit_mask, dependence
 from opwright.compiler.loops import Loops
-from opwright.compiler.nest import Address, renumbered
+from opwright.ir.nest import Address, renumbered
 from opwright.ir.sizes import SMALL
 from opwright.maths.scalar import Value
 from opwright.symbolic.tables import table

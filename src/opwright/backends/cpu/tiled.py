@@ -14,9 +14,9 @@ from opwright.backends.cpu.target import host_target
 from opwright.backends.cpu.tiling import Cut, Tiling
 from opwright.compiler.group import Kernel, divided
 from opwright.compiler.loops import Loops, merged_loops
-from opwright.compiler.nest import Buffer
 from opwright.compiler.partials import merging_loops
 from opwright.dtypes import DType
+from opwright.ir.nest import Buffer
 from opwright.ir.reducer import Reducer
 from opwright.ir.sizes import SMALL
 from opwright.symbolic.size import minimum

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from opwright.backends.cpu.program import LEAST_BATCH, LONG_ROW, STAGED_ROWS, Scheduled
 from opwright.backends.cpu.target import LINE
-from opwright.compiler.nest import Address
+from opwright.ir.nest import Address
 from opwright.ir.sizes import SMALL
 from opwright.symbolic.size import is_symbolic, maximum, minimum, one_if_less
 

@@ -9,9 +9,9 @@ from opwright.backends.gpu.printer import Printer, outside_loops
 from opwright.backends.gpu.source import Source
 from opwright.compiler.dependence import bit_mask, dependence
 from opwright.compiler.loops import Loops
-from opwright.compiler.nest import Address, Buffer
 from opwright.compiler.passed import passer
 from opwright.dtypes import BOOL, DType
+from opwright.ir.nest import Address, Buffer
 from opwright.ir.sizes import SMALL
 from opwright.maths.scalar import Value, walk
 

@@ -10,8 +10,8 @@ from opwright.backends.gpu.body import Body
 from opwright.backends.gpu.dialect import Dialect
 from opwright.backends.gpu.source import THREADS, GpuKernel, Source, ceiling
 from opwright.compiler.loops import Loops
-from opwright.compiler.nest import Buffer
 from opwright.dtypes import INT64
+from opwright.ir.nest import Buffer
 
 _RUN = 16  # neighbouring points that one thread takes at a time
 _MOST_GROUPS = 8 * THREADS  # one group adds up the counts of all

@@ -21,8 +21,8 @@ from opwright.backends.gpu.driver import Driver
 from opwright.backends.gpu.launches import GpuSchedule, launches
 from opwright.backends.gpu.source import GpuKernel
 from opwright.backends.steps import OUT, Plan, StepPlan
-from opwright.compiler.nest import Buffer
 from opwright.dtypes import FLOAT64, UINT8
+from opwright.ir.nest import Buffer
 from opwright.maths.scalar import as_word
 
 

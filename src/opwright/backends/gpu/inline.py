@@ -13,8 +13,8 @@ from dataclasses import replace
 from opwright.compiler import indices
 from opwright.compiler.indices import Linear, Point
 from opwright.compiler.layout import lay_out
-from opwright.compiler.nest import Access, Buffer, Index, Nest
 from opwright.dtypes import INT64, DType
+from opwright.ir.nest import Access, Buffer, Index, Nest
 from opwright.maths.scalar import Value, walk
 
 _CHEAP = 40  # instructions, which take a GPU about as long as writing an element and reading it back

@@ -16,12 +16,12 @@ from opwright.backends.gpu.sort import sort
 from opwright.backends.gpu.source import FULL, GpuKernel
 from opwright.compiler.group import Kernel, group
 from opwright.compiler.loops import Loops, merged_loops
-from opwright.compiler.nest import Buffer, Nest
 from opwright.compiler.partials import merging_loops
 from opwright.compiler.passed import number_buffers
-from opwright.compiler.printer import spell_nest
 from opwright.compiler.space import Space
 from opwright.dtypes import INT64
+from opwright.ir.nest import Buffer, Nest
+from opwright.ir.nest_printer import spell_nest
 from opwright.ir.sizes import SMALL
 
 _MOST_BUFFERS = 48  # OpenCL promises only 1,024 bytes of parameters

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from opwright.backends.gpu.body import Body, element_at
 from opwright.backends.gpu.dialect import stored_name, type_name
 from opwright.backends.gpu.source import Source
-from opwright.compiler.nest import Address
 from opwright.dtypes import BOOL, DType
+from opwright.ir.nest import Address
 from opwright.maths.scalar import Value
 
 PIECE_BYTES = 16

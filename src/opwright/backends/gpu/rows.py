@@ -13,7 +13,7 @@ from typing import NamedTuple
 from opwright.backends.gpu.pieces import PIECE_BYTES
 from opwright.backends.gpu.source import FULL, THREADS, ceiling
 from opwright.compiler.loops import Loops
-from opwright.compiler.nest import Address
+from opwright.ir.nest import Address
 from opwright.ir.sizes import SMALL
 
 _TILE_COST = 640  # instructions, which registers and compile time limit

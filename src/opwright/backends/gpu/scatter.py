@@ -14,8 +14,8 @@ from opwright.backends.gpu.body import Body, changes, element_at
 from opwright.backends.gpu.dialect import Dialect, stored_name, type_name
 from opwright.backends.gpu.source import FULL, THREADS, GpuKernel, Source, ceiling
 from opwright.compiler.loops import Loops
-from opwright.compiler.nest import Address, Buffer, Effect
 from opwright.dtypes import INT64, UINT64
+from opwright.ir.nest import Address, Buffer, Effect
 from opwright.maths.combine import COMBINE
 from opwright.maths.scalar import Value, select
 

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 
 from opwright.backends.gpu.dialect import Dialect
 from opwright.backends.gpu.source import GpuKernel, Source, ceiling
-from opwright.compiler.nest import Buffer
 from opwright.dtypes import INT64, UINT64
+from opwright.ir.nest import Buffer
 
 _DIGIT_BITS = 6
 _DIGITS = 1 << _DIGIT_BITS  # also the threads in a group, so that each can add up one digit

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from opwright.backends.gpu.dialect import Dialect
-from opwright.compiler.nest import Buffer
 from opwright.dtypes import DType
+from opwright.ir.nest import Buffer
 
 ENTRY = "run"
 THREADS = 256  # in a group

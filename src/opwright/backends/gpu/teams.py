@@ -12,7 +12,7 @@ from opwright.backends.gpu.pieces import LOAD, STORE
 from opwright.backends.gpu.printer import Running
 from opwright.backends.gpu.rows import Rows, Teams
 from opwright.backends.gpu.source import THREADS, GpuKernel, Source, ceiling
-from opwright.compiler.nest import Address, Buffer
+from opwright.ir.nest import Address, Buffer
 from opwright.ir.sizes import SMALL
 from opwright.maths.scalar import Value
 

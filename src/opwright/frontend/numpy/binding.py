@@ -54,10 +54,10 @@ Correction: TypeAlias = float  # taken off a count of elements, of which a stand
 _TINY = 3  # elements along an axis of a stand-in; np.cross needs as many
 _MOST_ANSWERS = 4096  # that are kept
 _OUT = object()  # among the arguments for the real function
-_Implementation = TypeVar("_Implementation", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-class Rule:
+class Implementation:
     """How one function, method or property is traced."""
 
     def __init__(
@@ -106,10 +106,10 @@ class Rule:
         return value is default or (type(value) is type(default) and value == default)
 
     def apply(self, function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
-        return Call(function, self, args, options).result()
+        return _Invocation(function, self, args, options).result()
 
 
-FUNCTIONS: dict[Any, Rule] = {}
+FUNCTIONS: dict[Any, Implementation] = {}
 OLD_SIGNATURES: dict[Any, Callable[..., None]] = {
     np.concatenate: lambda arrays, /, axis=0, out=None, *, dtype=None, casting="same_kind": None,
     np.dot: lambda a, b, out=None: None,
@@ -120,13 +120,15 @@ OLD_SIGNATURES: dict[Any, Callable[..., None]] = {
 }
 
 
-def implements(*functions: Any, like: Any = None, **traits: Any) -> Callable[[_Implementation], _Implementation]:
+def implements(*functions: Any, like: Any = None, **traits: Any) -> Callable[[_Function], _Function]:
     """Enters an implementation. A method has the signature of the first function listed, unless `like` has it."""
 
-    def enter(implementation: _Implementation) -> _Implementation:
+    def enter(implementation: _Function) -> _Function:
         for function in functions:
             is_member = hasattr(function, "__objclass__")
-            FUNCTIONS[function] = Rule(implementation, like or (functions[0] if is_member else function), **traits)
+            FUNCTIONS[function] = Implementation(
+                implementation, like or (functions[0] if is_member else function), **traits
+            )
         return implementation
 
     return enter
@@ -178,10 +180,10 @@ def _spelling(value: Any) -> Any:
 _answers: dict[Hashable, tuple[trees.Structure, list[_Result], bool]] = {}
 
 
-class Call:
+class _Invocation:
     """One call, with its arguments both for the implementation and for the real function."""
 
-    def __init__(self, function: Any, rule: Rule, args: Sequence[Any], options: dict[str, Any]) -> None:
+    def __init__(self, function: Any, rule: Implementation, args: Sequence[Any], options: dict[str, Any]) -> None:
         self.function, self.rule = function, rule
         self.operands: list[tuple[Any, Node]] = []
         self.values: dict[str, Any] = {}

@@ -82,7 +82,7 @@ def _ruled_results(dialect: TorchDialect, history: Any) -> dict[int, Node]:
     # The oldest is the result itself, and any other is a copy that the Function has saved.
     results = {tensor.output_nr: tensor for tensor in reversed(dialect.tensors[first:]) if tensor.grad_fn is history}
     values = {position: tensor.variable.read() for position, tensor in sorted(results.items())}
-    ruled: dict[int, Node] = {}
+    ruled: dict[int, Derived] = {}
 
     def backward(cotangents: Tangents) -> Tangents:
         context.current().resumed.add(origin)
@@ -96,7 +96,7 @@ def _ruled_results(dialect: TorchDialect, history: Any) -> dict[int, Node]:
     def backward_alone(node: Node, cotangent: Node) -> Tangents:
         return backward([cotangent if result is node else None for result in ruled.values()])
 
-    together: list[Node] = []
+    together: list[Derived] = []
     for position, value in values.items():
         ruled[position] = Derived(value, operands, Closure(vjp=backward_alone, together=(together, backward)))
         together.append(ruled[position])

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator, Sequence
 
-from opwright.compiler.nest import Access, Buffer, Nest
-from opwright.compiler.printer import spell_nest
+from opwright.ir.nest import Access, Buffer, Nest
+from opwright.ir.nest_printer import spell_nest
 from opwright.ir.verify import InvalidIR
 from opwright.maths.scalar import walk
 

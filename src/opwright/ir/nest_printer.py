@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from opwright.compiler.nest import Buffer, Nest
+from opwright.ir.nest import Buffer, Nest
 from opwright.maths.scalar import Value, walk
 
 
