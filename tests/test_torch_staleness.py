@@ -133,7 +133,7 @@ def test_a_backward_plan_that_is_made_during_a_change_is_not_kept(monkeypatch):
         return torch.autograd.grad(f(x).sum(), x)[0]
 
     gradient()  # only the second backward pass makes a plan of its own
-    with paused(monkeypatch, vars(ow.autograd.differentiate), "pull_back", gradient):
+    with paused(monkeypatch, vars(ow.ir.differentiate), "pull_back", gradient):
         slope = 7.0
     slope = 2.0
     assert_array_equal(gradient(), 2)

@@ -43,6 +43,7 @@ _Unit = TypeVar("_Unit", bound=Unit)
 class Device(Generic[_Unit]):
     backend: str  # the name that kernels are registered for
     capabilities = Capabilities()
+    takes_symbolic_sizes = False  # whether its plans can be filled in for new sizes; see `symbolic/`
     needs_alignment = False  # whether arrays must be aligned, and in the machine's byte order
     assign: Callable[[Any, Any], None] | None = None  # (out, values), if a plan cannot copy elements as bits
 

@@ -147,7 +147,7 @@ class Planner:
 
     def _symbols(self, keys: Keys) -> Any:
         """The `Symbols` to plan for, if any size has varied."""
-        if not keys.words:
+        if not keys.words or not self.call.host.device.takes_symbolic_sizes:
             return None
         key = SizedKey(keys.words, keys.format, self.call, len(self.static[-1]) if self.forward else 0)
         histories, family = self.cache.histories, key.family

@@ -53,6 +53,10 @@ def has_stages(graph: Graph) -> bool:
     return any(isinstance(node, External) for node in _nodes(graph))
 
 
+def calls_registered_kernels(graph: Graph) -> bool:
+    return any(isinstance(node, External) and node.function is not operator.matmul for node in _nodes(graph))
+
+
 def plan_for(unit: CompilationUnit) -> Plan:
     if not has_stages(unit.graph):
         return unit.host.plan(unit)

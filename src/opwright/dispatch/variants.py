@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from opwright.dispatch.cache import plan_in
 from opwright.dispatch.choices import IfAnswered
 from opwright.dispatch.families import Forward, History, SizedKey
+from opwright.dispatch.stages import calls_registered_kernels
 from opwright.interop.host import Plan
 from opwright.ir.graph import Graph
 from opwright.ir.nest import Buffer
@@ -114,6 +115,8 @@ def _planned(planner: Planner, symbols: Symbols, plain: Graph | None, on_miss: C
     call = planner.call.copy(symbols.buffers)
     graph = planner.record(call)
     if not planner.is_lasting(graph) or symbols.scope.is_pinned or not call.keeps_out_apart():
+        return None
+    if calls_registered_kernels(graph):  # their results are checked against shapes while the plan runs
         return None
     with unguarded():  # a size only passes for an int, so the user's code may have treated it in another way
         if plain and not call.are_alike(plain, graph):

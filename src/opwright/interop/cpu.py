@@ -41,7 +41,7 @@ def run_on_views(unit: CompilationUnit, steps: Steps, viewer: Viewer, plan: Plan
 class ExchangeCpu(Device[CompilationUnit]):
     """For a library whose tensors generated code can read and make. `wrote` is that of its `ArrayLibrary`."""
 
-    backend = "cpu"
+    backend, takes_symbolic_sizes = "cpu", True
 
     def __init__(self, exchange: Exchange, wrote: Callable[..., None]) -> None:
         self._exchange, self._wrote = exchange, functools.partial(wrote, None)

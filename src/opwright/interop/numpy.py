@@ -68,7 +68,7 @@ class NumPyArrays(ArrayLibrary):
 
 
 class Cpu(Device[CompilationUnit]):
-    backend = "cpu"
+    backend, takes_symbolic_sizes = "cpu", True
 
     def plan(self, unit: CompilationUnit) -> Plan:
         return CpuPlan(unit.lowered, unit.form, unit.raise_first, unit.captured, unit.flat_length)

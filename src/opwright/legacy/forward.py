@@ -11,6 +11,7 @@ from opwright.legacy.elementwise import broadcasting, floating
 from opwright.legacy.record import Operator, in_pir, ops
 from opwright.legacy.reductions import along_axis, by_axis, by_dim, plain
 from opwright.ops.define import Array
+from opwright.transforms.gradients import stop_gradient
 
 _FLOATING = (
     "acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "erf", "exp", "expm1", "log", "log1p", "log2",
@@ -141,7 +142,7 @@ _OTHERS: dict[str, Operator] = {
     "fill_zeros_like": Operator(movement.zeros_like),
     "scatter_nd": Operator(_scatter_nd, "Index Updates", constants="Index"),
     "scatter_reduce": Operator(_scatter_reduce, "X Index Updates", constants="Index"),
-    "stop_gradient": Operator(ops.stop_gradient),
+    "stop_gradient": Operator(stop_gradient),
     "take": Operator(_take, "X Index", constants="Index"),
 }
 

@@ -15,6 +15,7 @@ from opwright.ir.kinds import Input, Item, Placeholder, Product
 from opwright.ir.node import Node, walk
 from opwright.ir.rewrite import substitute
 from opwright.ir.simplify import simplest_forms
+from opwright.symbolic.size import UnboundSizeError, active
 from opwright.transforms.function import Attributes, Layout, packed, unpacked
 from opwright.transforms.gradients import gradients_of, is_floating, matching, transformed
 from opwright.transforms.record import array_parameters
@@ -63,6 +64,8 @@ def _pullback(backward: Entry, results: trees.Structure, floating: Sequence[bool
 def _split(
     function: Callable[..., Any], nodes: Sequence[Node | None], layout: Layout | None, attributes: Attributes
 ) -> Any:
+    if active.get():  # the pullback keeps this graph, and may bring it into any later trace
+        raise UnboundSizeError
     leaves, structure = _variables(packed(nodes, layout))
     given = call_traced(function, trees.unflatten(structure, leaves), dict(attributes), differentiates=True)
     outputs, results = trees.flatten(given)

@@ -69,7 +69,7 @@ def adopt_history(tensor: TracedTensor) -> None:
         tensor.variable.latest = twins[0].node if twins else Derived(value, operands, Rule(_no_rule, _no_rule))
 
 
-def _ruled_results(dialect: TorchDialect, history: Any) -> dict[int, Node]:
+def _ruled_results(dialect: TorchDialect, history: Any) -> dict[int, Derived]:
     """The nodes of a Function's results by their positions, with its backward method as their rule."""
     if history._forward_cls.__module__ == "torch.utils.checkpoint":
         refuse("Checkpointing with use_reentrant=True", "drop it, since an op keeps no intermediate results anyway")
