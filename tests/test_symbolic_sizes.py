@@ -81,6 +81,8 @@ ONE_PLAN = {
     "len": lambda x: _helper(x) * len(x),
     "slices": lambda x: x[1:] - x[:-1] * x[-1],
     "reshape": lambda x: ow.exp(x.reshape(-1)).reshape(x.shape[0], 8, -1),
+    "slice op": lambda x: ow.strided_slice(x, [0], [1], [2000], [1]) * 2,
+    "vmap": lambda x: ow.vmap(lambda row: row * row[0])(x),
     "type tests": lambda x: x * isinstance(x.shape[0], int) + isinstance(x.shape, tuple),
 }
 
@@ -128,6 +130,58 @@ def test_python_may_look_at_a_size_in_any_way(function):
         ours, theirs = (y if type(y) is tuple else (y, 0) for y in (fused(X[:rows]), function(X[:rows])))
         assert (ours[0].dtype, ours[1], type(ours[1])) == (theirs[0].dtype, theirs[1], int)
         np.testing.assert_allclose(ours[0], theirs[0], 1e-5, 1e-6)
+
+
+def outcome(function, *arguments):
+    try:
+        return repr(function(*arguments))
+    except (RuntimeError, OverflowError) as error:
+        return repr(error)
+
+
+def _or_else(attempt):
+    def function(x):
+        try:
+            return attempt(x)
+        except (ValueError, RuntimeError, ZeroDivisionError):
+            return -x
+
+    return function
+
+
+INDEPENDENT = {
+    "NumPy's error is caught": (X, _or_else(lambda x: x.reshape(-1, 7) * 2)),
+    "PyTorch's error is caught": (T, _or_else(lambda x: x.view(-1, 7) * 2)),
+    "Python's error is caught": (X, _or_else(lambda x: x * (1 / (len(x) - 33)))),
+    "size in a slice": (X, lambda x: (x * 2, slice(len(x)))),
+    "size in a key": (X, lambda x: {x.shape[1]: x * 2}),
+    "inexact as a float": (X, lambda x: x.astype(float) * (len(x) * 2**47 + 1)),
+    "beyond 64 bits": (X, lambda x: x * x.size**4 * x.size**2 / (len(x) ** 4 * x.size**4)),
+    "too large for the tensor": (T, lambda x: x.to(torch.int8).masked_fill(x > 0, len(x) * 3)),
+}
+
+
+@pytest.mark.parametrize(("data", "function"), INDEPENDENT.values(), ids=INDEPENDENT)
+def test_a_call_does_not_depend_on_earlier_sizes(data, function):
+    fused = ow.op(function)
+    for rows, columns in (40, 24), (33, 29), (34, 29), (35, 29), (700, 60):
+        x = data[:rows, :columns] * 1
+        assert outcome(fused, x) == outcome(ow.op(function), x)
+
+
+def test_an_integer_argument_may_meet_a_size(planned):
+    fused = ow.op(lambda x, k: x * (k + len(x)))
+    for rows in ROWS:
+        assert (fused(X[:rows], 5) == X[:rows] * (5 + rows)).all()
+    assert len(planned) == 2
+
+
+def test_paddles_operators_keep_their_plan(planned):
+    paddle = pytest.importorskip("paddle")
+    fused = ow.op(lambda x: (x[1:] * x[:-1]).tanh() / len(x))
+    for rows in ROWS:
+        np.testing.assert_allclose(fused(paddle.to_tensor(X[:rows])), np.tanh(X[1:rows] * X[: rows - 1]) / rows, 1e-5)
+    assert len(planned) == 2
 
 
 def test_a_function_with_effects_runs_once_for_each_call():

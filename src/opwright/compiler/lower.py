@@ -84,6 +84,8 @@ class _NestBuilder:
             if _is_baked(exact):
                 return scalar.constant(exact, dtype)
             word = scalar.as_word(exact, dtype)
+        elif is_symbolic(word):
+            word.scope.require_computable(word)
         key = (identity(word), dtype)
         if key not in self._constants:
             self._constants[key] = Value("number", dtype, (), len(self.numbers))

@@ -43,7 +43,7 @@ class History:
 
     @property
     def has_varying(self) -> bool:
-        return any(map(self.may_vary, self._failures))
+        return any(map(self.may_vary, list(self._failures)))  # a copy, since another thread may add to it
 
 
 class SizedKey:

@@ -13,7 +13,7 @@ from opwright.dispatch.choices import IfAnswered
 from opwright.dispatch.families import Forward, History, SizedKey
 from opwright.dispatch.stages import calls_registered_kernels
 from opwright.interop.host import Plan
-from opwright.ir.graph import Graph
+from opwright.ir.graph import Apply, Graph, Output
 from opwright.ir.nest import Buffer
 from opwright.ir.sizes import SMALL
 from opwright.runtime.state import Variant
@@ -123,8 +123,15 @@ def _planned(planner: Planner, symbols: Symbols, plain: Graph | None, on_miss: C
             return None
     for ask, _ in graph.readings:  # one that involves a size fails here, and not in a later call
         without_scope(ask, call.operands)
+    without_scope(repr, _besides_arrays(graph.form))  # so does a size in a result, as in a dictionary's key
     plan = planner.plan(call, graph)
     return IfAnswered(graph.readings, plan, earlier, on_miss) if graph.readings else plan
+
+
+def _besides_arrays(form: Any) -> Any:
+    if isinstance(form, Apply):
+        return form.function, *map(_besides_arrays, form.items)
+    return None if isinstance(form, Output) else form
 
 
 def _with_readings(variants: Sequence[tuple[Any, ...]]) -> list[tuple[Any, ...]]:

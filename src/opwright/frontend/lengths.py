@@ -12,11 +12,12 @@ from opwright.frontend.purity import NOT_OPS
 from opwright.ir.handlers import codes_in
 from opwright.ir.refusals import is_library
 from opwright.ir.traced import Traced
+from opwright.symbolic.size import simplest
 
 
 def _len(thing: Any, /) -> Any:
     is_array = isinstance(thing, TracedArray) or (isinstance(thing, Traced) and hasattr(type(thing), "shape"))
-    return thing.shape[0] if is_array and thing.ndim else len(thing)
+    return simplest(thing.variable.latest.shape[0]) if is_array and thing.ndim else len(thing)
 
 
 def _contents(cell: CellType) -> Any:

@@ -23,6 +23,7 @@ from opwright.ir.elementwise import cast
 from opwright.ir.node import OPS, Node, Shape
 from opwright.ir.refusals import refuse
 from opwright.ir.traced import Traced, Variable
+from opwright.symbolic.size import Size, example
 
 Method = Callable[..., Any]
 
@@ -33,7 +34,7 @@ _signature = functools.cache(inspect.signature)
 class StandIn(NamedTuple):
     """What the type of a result may depend on. It can be hashed, so that the library is asked once."""
 
-    shape: Shape
+    shape: Shape  # an example, if sizes are symbolic; a library that has those is asked only about the rank
     dtype: DType
     is_weak: bool
     number_type: type | None  # if it is a Python number
@@ -42,7 +43,7 @@ class StandIn(NamedTuple):
 def stand_in(thing: Any) -> Any:
     if isinstance(thing, Node):
         number_type = None if thing.number is None else type(thing.number)
-        return StandIn(thing.shape, thing.dtype, context.promotion().is_weak(thing), number_type)
+        return StandIn(tuple(map(example, thing.shape)), thing.dtype, context.promotion().is_weak(thing), number_type)
     return tuple(map(stand_in, thing)) if isinstance(thing, list | tuple) else thing
 
 
@@ -87,7 +88,7 @@ class LibraryArray(TracedArray):
         return context.current().box(Variable(result, self.variable if is_view else None))
 
     def _operate(self, name: str, *operands: Any) -> Any:
-        if not all(each is not None and (is_operand(each) or type(each) is tuple) for each in operands):
+        if not all(each is not None and (is_operand(each) or type(each) in (tuple, Size)) for each in operands):
             return NotImplemented
         nodes = numbers.settled(list(map(operand, operands)))
         return self._boxed(self._typed(*_operator(name), dict(zip("xy", nodes, strict=False))))

@@ -218,7 +218,8 @@ class TracedPaddleTensor(LibraryArray):
         arrays = [i for i, item in enumerate(items) if item is not None and _rank(item)]
         if not arrays:
             result = super().__getitem__(key)
-            return self if result.shape == self.shape and self._is_left_alone(key) else result
+            is_whole = result.variable.latest.shape == self.variable.latest.shape
+            return self if is_whole and self._is_left_alone(key) else result
         if any(item is None for item in items[: arrays[-1]]):
             refuse("None before an index array", "add the axis afterwards, with .unsqueeze()")
         scalars = [item if item is ... or _is_scalar_index(item) else slice(None) for item in items if item is not None]

@@ -37,10 +37,6 @@ class Pick(NamedTuple):
     step: int = 1
     indirect: bool = False  # at the value of the next index array instead, where -1 is nowhere
 
-    @classmethod
-    def of_range(cls, taken: range, axis: int) -> Pick:
-        return cls(taken.start, axis, taken.step if len(taken) > 1 else 1)
-
     def span(self, shape: Shape) -> tuple[int, int]:
         """The least and the greatest position that a view of `shape` reads, if it is direct."""
         last = self.offset + (0 if self.axis is None else self.step * (shape[self.axis] - 1))

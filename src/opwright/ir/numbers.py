@@ -14,6 +14,7 @@ from opwright.ir.differentiate import original
 from opwright.ir.elementwise import as_node, cast, fits
 from opwright.ir.kinds import Constant, Map
 from opwright.ir.node import OPS, Formula, Node
+from opwright.symbolic.size import is_integer
 
 _MONOTONIC: dict[str, Callable[..., Any]] = {
     "add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "negative": operator.neg,
@@ -73,7 +74,8 @@ def _bounds(node: Node) -> tuple[int, int]:
     """Over all the calls that share a plan, whose arguments agree in sign and in length."""
     node = original(node)
     if isinstance(node, Constant):
-        return int(node.value), int(node.value)
+        value: Any = node.value if is_integer(node.value) else int(node.value)  # `int` would pin a size
+        return value, value
     if isinstance(node, Map):
         return context.current().bounds.get(node, (INT64.smallest, INT64.largest))
     number = int(node.number or 0)

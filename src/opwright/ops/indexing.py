@@ -23,6 +23,7 @@ from opwright.ops.arithmetic import gate
 from opwright.ops.define import Array
 from opwright.ops.indices import element_of, positions
 from opwright.ops.reduction import attains, total
+from opwright.symbolic.size import resolved
 
 Mode: TypeAlias = Literal["raise", "skip"]
 Route: TypeAlias = tuple[list[Pick], Shape, list[Node]]  # a view's picks, shape and indices
@@ -274,9 +275,9 @@ def _slices(op: str, ndim: int, axes: Any, starts: Any, ends: Any, strides: Any)
 
 
 def _sliced(x: Node, op: str, *lists: Any) -> Node:
-    ranges = [range(n)[part] for n, part in zip(given(op, x).shape, _slices(op, x.ndim, *lists), strict=True)]
-    picks = [Pick.of_range(taken, axis) for axis, taken in enumerate(ranges)]
-    return shapes.view(x, picks, tuple(map(len, ranges)))
+    ranges = [resolved(part, n) for n, part in zip(given(op, x).shape, _slices(op, x.ndim, *lists), strict=True)]
+    picks = [Pick(start, axis, step if length > 1 else 1) for axis, (start, step, length) in enumerate(ranges)]
+    return shapes.view(x, picks, tuple([length for _, _, length in ranges]))
 
 
 _copied_slice = Entry("slice", _sliced)

@@ -125,6 +125,10 @@ class Scope:
         for serial in self.ranges:
             self.pin(self.sizes[serial])
 
+    def require_computable(self, size: Size) -> None:
+        """Turns away the calls for which generated code cannot work it out, since it outgrows a machine's numbers."""
+        self.guards.append((self._size("is_equal", (size, size)), 1))
+
     def simplest(self, number: Any) -> Any:
         if not self._has_pins or type(number) is not Size:
             return number
@@ -189,7 +193,12 @@ class Scope:
         return self._size("to_float", (number, 0), True) if type(number) is Size else float(number)
 
     def _built(self, op: str, a: Any, b: Any) -> Any:
-        value = ON_VALUES[op](self.value(a), self.value(b))  # which raises Python's own errors
+        try:
+            value = ON_VALUES[op](self.value(a), self.value(b))
+        except (ArithmeticError, ValueError):  # a user's function may catch Python's own error, and go on
+            self.pin(a)
+            self.pin(b)
+            raise
         if type(a) is not Size and type(b) is not Size:
             return value
         if op in ("divide", "floor_divide", "remainder"):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -171,6 +171,17 @@ def unguarded() -> AbstractContextManager[Any]:
     """Inside it, sizes are the numbers of the present call, and leave no guards. No decision may depend on them."""
     scope = active.get()
     return scope.at(scope.symbol_values).entered() if scope else nullcontext()
+
+
+@contextmanager
+def pinning_on_error() -> Iterator[None]:
+    """Around code that is given examples. A user's function may catch its error, which other sizes might not cause."""
+    try:
+        yield
+    except Exception:
+        if scope := active.get():
+            scope.pin_all()
+        raise
 
 
 def without_scope(function: Callable[..., Any], *args: Any) -> Any:

@@ -43,9 +43,9 @@ def _mapped(
         for position, (leaf, axis) in enumerate(zip(leaves, _axis_for_each("in_axes", in_axes, structure), strict=True))
         if axis is not None and isinstance(leaf, Node)
     }
-    sizes = list(dict.fromkeys([node.shape[0] for node in batches.values()]))
-    if len(sizes) != 1:
-        found = f"their sizes are {' and '.join(map(str, sizes))}" if sizes else "no array is mapped"
+    sizes = [node.shape[0] for node in batches.values()]
+    if not sizes or any(size != sizes[0] for size in sizes):
+        found = f"their sizes are {' and '.join(map(str, dict.fromkeys(sizes)))}" if sizes else "no array is mapped"
         raise ValueError(f"vmap: the mapped axes must have one size, but {found}; see in_axes")
     batch = Batch(sizes[0])
     examples = [batch.example(batches[i]) if i in batches else leaf for i, leaf in enumerate(leaves)]

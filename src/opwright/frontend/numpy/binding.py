@@ -46,7 +46,7 @@ from opwright.ir.kinds import Map, Reshape, View
 from opwright.ir.node import Node, Shape
 from opwright.ir.refusals import TraceError
 from opwright.ir.traced import Traced, Variable
-from opwright.symbolic.size import Size, active, example
+from opwright.symbolic.size import Size, active, example, pinning_on_error
 
 Weak: TypeAlias = Node
 Correction: TypeAlias = float  # taken off a count of elements, of which a stand-in has too few for it
@@ -274,7 +274,8 @@ class _Invocation:
                 answer = None if self.rule.exact else self._ask(True, with_out)
             if len(_answers) >= _MOST_ANSWERS:
                 _answers.clear()
-            structure, results = answer or self._ask(False, with_out)
+            with pinning_on_error():
+                structure, results = answer or self._ask(False, with_out)
             answer = _answers[key] = structure, results, not (answer or self.rule.exact)
         if answer[2] and (scope := active.get()):  # only NumPy knows which other sizes it would take
             scope.pin_all()

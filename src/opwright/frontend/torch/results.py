@@ -17,7 +17,7 @@ from opwright.frontend.torch.dialect import order_of, packed_strides
 from opwright.frontend.torch.scalars import SYMBOLIC
 from opwright.frontend.torch.sizes import from_torch, is_size, shape_of, strides_of
 from opwright.frontend.torch.tensor import leaves
-from opwright.symbolic.size import example, pinned
+from opwright.symbolic.size import active, example, pinned, pinning_on_error
 
 _LONGEST = 3  # elements along an axis; a cross product needs three
 _SIZES = {"size", "normalized_shape", "repeats", "pad"}  # the parameters that must shrink with the tensors
@@ -51,6 +51,8 @@ def _shrunk(name: str, thing: Any) -> Any:
     thing = _ANY_SHAPE.get(name, thing)
     if is_size(thing) and name in _SIZES:
         thing = pinned(max(min(from_torch(thing), _LONGEST), 0))
+    if is_size(thing):
+        thing = example(from_torch(thing))
     if isinstance(thing, SYMBOLIC):
         thing = 1 if isinstance(thing, torch.SymInt) else 1.0
     return type(thing), max(min(thing, _LONGEST), 0) if name in _SIZES and type(thing) is int else thing
@@ -83,13 +85,31 @@ def on_meta(thing: Any) -> Any:
     return [*map(on_meta, thing)] if isinstance(thing, list | tuple) else _grown(_shrunk("", thing))
 
 
+def _guard_ranges(arguments: Mapping[str, Any]) -> None:
+    """PyTorch checks the sign of a number, and whether a tensor's type holds it. It is shown only a size's example."""
+    given = [*leaves([value for name, value in arguments.items() if name not in _SIZES])]
+    for size in map(from_torch, filter(is_size, given)):
+        limits = [0]
+        for kind in {
+            getattr(thing, "dtype", thing) for thing in given if isinstance(thing, torch.Tensor | torch.dtype)
+        }:
+            if kind.itemsize <= 4 and not kind.is_complex and kind is not torch.bool:
+                info = torch.finfo(kind) if kind.is_floating_point else torch.iinfo(kind)
+                limits += [info.min, -info.max, info.max]
+        for limit in limits:
+            _ = size < limit, size > limit  # each comparison leaves a guard
+
+
 def results_of(operator: Any, arguments: Mapping[str, Any]) -> list[Result]:
     given = {name: value for name, value in arguments.items() if name not in _PLACES}
+    if active.get():
+        _guard_ranges(given)
     try:
         return _asked(
             operator, tuple([(name, _shrunk(name, x)) for name, x in given.items()]), torch.get_default_dtype()
         )
     except (RuntimeError, IndexError) as error:
         failure = error
-    operator(**{name: on_meta(value) for name, value in given.items()})  # its error has the real sizes
-    raise failure
+    with pinning_on_error():
+        operator(**{name: on_meta(value) for name, value in given.items()})  # its error has the real sizes
+        raise failure

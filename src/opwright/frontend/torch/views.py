@@ -19,7 +19,7 @@ from opwright.ir.kinds import View
 from opwright.ir.node import OPS, Node, Pick, Shape
 from opwright.ir.traced import Variable
 from opwright.ops import rearranging
-from opwright.symbolic.size import Size, example, is_symbolic, pinned, simplest
+from opwright.symbolic.size import Size, example, is_symbolic, pinned, pinning_on_error, simplest
 
 aten = torch.ops.aten
 
@@ -132,7 +132,8 @@ def view(dialect: TorchDialect, operator: Any, arguments: Mapping[str, Any]) -> 
     x, rule, named = operand(source), VIEWS[operator.overloadpacket], dict(zip([*arguments][1:], others, strict=True))
     strides, examples = strides_of(source), {name: each_size(example, value) for name, value in named.items()}
     is_sized = Size in map(type, (*shape_of(source), *strides)) or any(map(is_size, leaves(others)))
-    made = operator(on_meta(source), **examples)
+    with pinning_on_error():
+        made = operator(on_meta(source), **examples)
     results = [*leaves([made])]
     if is_sized and operator in _OF_ANY_SIZE:
         nodes = [_OF_ANY_SIZE[operator](x, *each_size(simplest, others))]
