@@ -155,6 +155,7 @@ INDEPENDENT = {
     "Python's error is caught": (X, _or_else(lambda x: x * (1 / (len(x) - 33)))),
     "size in a slice": (X, lambda x: (x * 2, slice(len(x)))),
     "size in a key": (X, lambda x: {x.shape[1]: x * 2}),
+    "shape in a result": (T, lambda x: (x * 2, x.shape[1:], x.shape[1:] * 2)),
     "inexact as a float": (X, lambda x: x.astype(float) * (len(x) * 2**47 + 1)),
     "beyond 64 bits": (X, lambda x: x * x.size**4 * x.size**2 / (len(x) ** 4 * x.size**4)),
     "too large for the tensor": (T, lambda x: x.to(torch.int8).masked_fill(x > 0, len(x) * 3)),

@@ -13,6 +13,7 @@ from opwright.dispatch.choices import IfAnswered
 from opwright.dispatch.families import Forward, History, SizedKey
 from opwright.dispatch.stages import calls_registered_kernels
 from opwright.interop.host import Plan
+from opwright.ir import trees
 from opwright.ir.graph import Apply, Graph, Output
 from opwright.ir.nest import Buffer
 from opwright.ir.sizes import SMALL
@@ -22,6 +23,7 @@ from opwright.symbolic.scope import Scope
 from opwright.symbolic.size import Size, is_symbolic, unguarded, without_scope
 
 if TYPE_CHECKING:
+    from opwright.dispatch.call import BoundCall
     from opwright.dispatch.planner import Planner
 
 _LARGEST = 1 << 60
@@ -119,13 +121,18 @@ def _planned(planner: Planner, symbols: Symbols, plain: Graph | None, on_miss: C
     if calls_registered_kernels(graph):  # their results are checked against shapes while the plan runs
         return None
     with unguarded():  # a size only passes for an int, so the user's code may have treated it in another way
-        if plain and not call.are_alike(plain, graph):
+        if plain and not (call.are_alike(plain, graph) and _containers(planner.call) == _containers(call)):
             return None
     for ask, _ in graph.readings:  # one that involves a size fails here, and not in a later call
         without_scope(ask, call.operands)
     without_scope(repr, _besides_arrays(graph.form))  # so does a size in a result, as in a dictionary's key
     plan = planner.plan(call, graph)
     return IfAnswered(graph.readings, plan, earlier, on_miss) if graph.readings else plan
+
+
+def _containers(call: BoundCall) -> trees.Structure:
+    """Those of its result. A shape with symbolic sizes in it may have a type of our own."""
+    return trees.flatten(call.result)[1]
 
 
 def _besides_arrays(form: Any) -> Any:
