@@ -284,3 +284,12 @@ def test_len_keeps_its_plan_in_a_method_that_is_an_op(planned):
     for rows in ROWS:
         torch.testing.assert_close(module(T[:rows]), T[:rows] / rows)
     assert len(planned) == 2
+
+
+def test_is_on_sizes_does_not_depend_on_earlier_calls():
+    def doubled_if_square(x):
+        return x * 2 if x.shape[0] is x.shape[1] else x
+
+    fused = ow.op(doubled_if_square)
+    for rows in 30, 40, 50, 64:
+        assert_same_bits([fused(X[:rows])], [doubled_if_square(X[:rows])])

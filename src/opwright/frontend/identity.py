@@ -16,6 +16,7 @@ from opwright.ir.differentiate import original
 from opwright.ir.kinds import Input
 from opwright.ir.node import Node
 from opwright.ir.traced import Traced
+from opwright.symbolic.size import active
 
 _SHARED = "`is`, in a function that is given an array which it also has by another name,"
 _OUTSIDE = "make the test outside the function"
@@ -40,6 +41,8 @@ def with_identities(given: tuple[Any, ...]) -> tuple[Any, ...]:
     reach, trace = cast(Reach, concrete.current.get().effects), context.current()
     if not reach.tests_identity:
         return given
+    if scope := active.get():  # `is` would leave no guard on symbolic sizes
+        scope.pin_all()
     leaves, structure = trees.flatten(given)
     by_node: dict[Node, Any] = {}
     leaves = [by_node.setdefault(x.variable.latest, x) if isinstance(x, Traced) else x for x in leaves]

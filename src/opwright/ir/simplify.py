@@ -45,7 +45,7 @@ class _Simplifier:
             else:
                 simple = node
             simple = self._shared.setdefault(
-                (simple.kind, simple.shape, simple.dtype, simple.label, simple.args), simple
+                (simple.kind, simple.dtype, simple.label, simple.args, simple.shape), simple
             )
             if expand:
                 expanded = expand(simple)

@@ -17,6 +17,7 @@ from opwright.ir.kinds.product import Sides
 from opwright.ir.node import Node, Pick, walk
 from opwright.ops.define import Array
 from opwright.ops.reduction import total
+from opwright.symbolic.size import maximum
 
 Labels = Sequence[int | str]
 
@@ -27,7 +28,7 @@ _MOST_GROWTH = 8  # times the largest array that they are computed from
 
 
 def _stays_linear(a: Node, b: Node, result_size: int) -> bool:
-    largest = max(a.size, b.size, result_size)
+    largest = maximum(maximum(a.size, b.size), result_size)
     if largest <= _MOST_STORED:
         return True
     return largest <= _MOST_GROWTH * max([node.size for node in walk([a, b]) if isinstance(node, Input)], default=0)
