@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import array
-import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -101,7 +100,7 @@ class Entry:
         dependencies: Dependencies | None = None,
         forward: Forward | None = None,
     ) -> None:
-        self._forward = forward  # for the backward pass of a plan for many sizes
+        self.forward = forward  # for the backward pass of a plan for many sizes
         self.name, self.function, self.is_elementwise = name, function, elementwise
         self._defers_plan = shares_plans  # such an entry is often used once, so its own plan is not yet worthwhile
         self.call: Callable[..., Any] = self._bind_and_call
@@ -207,8 +206,7 @@ class Entry:
         def function(*nodes: Any) -> Any:
             return self._applied([as_node(baked[i]) if i in baked else node for i, node in enumerate(nodes)], fixed)
 
-        backward = functools.partial(Entry, shares_plans=True, dependencies=cache.dependencies)
-        planner = Planner(cache, call, fixed, function, self.is_elementwise, self._forward, backward, copy)
+        planner = Planner(self, cache, call, fixed, function)
         with planner.scoped():
             if not spelling or baked:
                 return planner.run_once(call.record(function))
@@ -216,12 +214,21 @@ class Entry:
             if exchange and (key := exchange.key(static, out, call.accumulate, *operands)):
                 self._libraries.add(exchange.address)
                 self._state[State.LIBRARIES] = array.array("Q", self._libraries).tobytes()
-            keys = Keys(key, exchange.key_format if exchange else NUMPY_KEYS, (spelling, *call.description))
-            keys.quick = None if key else _quick(static, out, call.accumulate, operands)
+            quick = None if key else _quick(static, out, call.accumulate, operands)
+            keys = Keys(key, exchange.key_format if exchange else NUMPY_KEYS, (spelling, *call.description), quick)
             defers_plan, self._defers_plan = self._defers_plan, False
             run = planner.prepare(keys, self.miss, defers_plan)
             self._state[State.LATEST] = _NO_PLAN  # which may be a plan that has just turned this call away
         return run(static, out, call.accumulate, *operands)
+
+    @staticmethod
+    def backward(cache: PlanCache, name: str, function: Callable[..., Any], forward: Forward | None = None) -> Entry:
+        """The entry for the backward pass of a plan in the cache."""
+        return Entry(name, function, shares_plans=True, dependencies=cache.dependencies, forward=forward)
+
+    @staticmethod
+    def copy(operand: Any) -> Any:
+        return copy(operand)
 
     def _exchange(self, host: Any) -> Any:
         return host.exchange

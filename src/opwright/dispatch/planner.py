@@ -6,13 +6,12 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opwright.dispatch.cache import PlanCache, plan_in, remember
 from opwright.dispatch.call import NUMBERS, BoundCall
 from opwright.dispatch.choices import Choices, IfAnswered
-from opwright.dispatch.families import Forward, History, SizedKey
+from opwright.dispatch.families import History, SizedKey
 from opwright.dispatch.stages import has_stages
 from opwright.interop.host import Plan
 from opwright.ir import context
@@ -21,6 +20,9 @@ from opwright.runtime.native import runtime
 from opwright.runtime.state import NUMPY_KEYS, KeyFormat
 from opwright.runtime.words import KEY_IS_FLAT
 from opwright.symbolic.size import active
+
+if TYPE_CHECKING:
+    from opwright.dispatch.entry import Entry
 
 _FLAT_EXAMPLE = (1 << 24) + 1  # elements: enough to be cut into tiles as any larger array is
 
@@ -31,14 +33,13 @@ def forget_shared_plans() -> None:
     _shared[0] = PlanCache()
 
 
-@dataclass
 class Keys:
     """The names of a call in a `PlanCache`."""
 
-    words: bytes | None  # from generated code, if it can describe the call
-    format: KeyFormat
-    description: Hashable  # equal for all calls whose traces would see the same
-    quick: Hashable = None  # from Python, in place of the words
+    def __init__(self, words: bytes | None, key_format: KeyFormat, description: Hashable, quick: Hashable) -> None:
+        self.words, self.format = words, key_format  # from generated code, if it can describe the call
+        self.description = description  # equal for all calls whose traces would see the same
+        self.quick = quick  # from Python, in place of the words
 
 
 class _InScope:
@@ -52,17 +53,15 @@ class _InScope:
             return self._plan(static, out, accumulate, *operands)
 
 
-@dataclass
 class Planner:
-    cache: PlanCache
-    call: BoundCall
-    static: Any  # the attributes, which nothing else may change
-    function: Callable[..., Any]  # of the operands' nodes
-    is_elementwise: bool
-    forward: Forward | None
-    backward_entry: Callable[..., Any]  # makes the entry of a recorded call's backward pass
-    copy: Callable[[Any], Any]
-    _is_stale = False  # whether something that a trace read has changed meanwhile
+    """For one call. `function` takes the operands' nodes, and nothing else may change the attributes in `static`."""
+
+    def __init__(
+        self, entry: Entry, cache: PlanCache, call: BoundCall, static: Any, function: Callable[..., Any]
+    ) -> None:
+        self.cache, self.call, self.static, self.function = cache, call, static, function
+        self._entry, self.is_elementwise, self.forward = entry, entry.is_elementwise, entry.forward
+        self._is_stale = False  # whether something that a trace read has changed meanwhile
 
     @contextlib.contextmanager
     def scoped(self) -> Iterator[None]:
@@ -108,7 +107,8 @@ class Planner:
         `on_miss` takes NumPy's key or None, and then the arguments of a call that a plan has turned away.
         """
         cache, call, key = self.cache, self.call, keys.words
-        if key and (holder := runtime().first_serving(cache.variants, key)) and type(plan_in(holder)) is not IfAnswered:
+        holder = runtime().first_serving(cache.variants, key) if key and cache.variants else None
+        if key and holder and type(plan_in(holder)) is not IfAnswered:
             return functools.partial(_with_key, plan_in(holder), key)
         is_flat, known = bool(key and key[0] == KEY_IS_FLAT), cache.find(keys.description)
         if known and is_flat:  # that plan is for one shape, and a flat key for all
@@ -169,13 +169,13 @@ class Planner:
         """Rules are traced later, and their plan is kept only if they then read what they would have read now."""
         from opwright.dispatch.autograd import RecordedPlan  # only a library with autograd needs it
 
-        return RecordedPlan(call, graph, plan, self.backward_entry)
+        return RecordedPlan(call, graph, plan, functools.partial(self._entry.backward, self.cache))
 
     def run_once(self, graph: Graph) -> Any:
         """The function was traced for this call alone, but an equal graph may have been planned before."""
         call = self.call
         if call.overwritten(self.is_elementwise):  # by now the captured arrays are known too
-            operands = [self.copy(o) if i in call.overwritten(False) else o for i, o in enumerate(call.operands)]
+            operands = [self._entry.copy(o) if i in call.overwritten(False) else o for i, o in enumerate(call.operands)]
             call = BoundCall(call.op, call.host, call.out, call.accumulate, operands)
         plan = self._shared_plan(call, graph)
         if call.needs_gradient:

@@ -150,6 +150,7 @@ def _pow_by_number(x: Node, y: Node) -> Node:
     return _by_number(x, y) if result.dtype.is_float else result
 
 
+_SYMBOLIC = (Traced, Node)  # a union would be built anew on every call
 _general, _quick, _by_argument = (Entry("pow", body, elementwise=True) for body in (_pow, _quick_pow, _pow_by_number))
 
 
@@ -158,6 +159,6 @@ def pow(x: Array, y: Array, *, out: Array | None = None, accumulate: bool = Fals
     """x to the power y. The Python numbers 2, 3, 0.5, -0.5 and -1 are as fast as products, roots and quotients."""
     if type(y) in (int, float) and y in _QUICK_POWERS:
         return _quick.call((y,), out, accumulate, x)
-    if isinstance(y, Traced | Node) and unboxed(y).formula:
+    if isinstance(y, _SYMBOLIC) and unboxed(y).formula:
         return _by_argument.call((), out, accumulate, x, y)
     return _general.call((), out, accumulate, x, y)

@@ -8,7 +8,7 @@ from opwright.backends.cpu.code import Cell, Code, Number, Word
 from opwright.backends.cpu.vectors import I32, VOID
 from opwright.runtime import keys, objects
 from opwright.runtime.objects import called, is_none, release, retained
-from opwright.runtime.state import MOST_PLANS, Holder, State
+from opwright.runtime.state import MOST_PLANS, Holder, Sized, State
 from opwright.runtime.words import MOST_TENSOR_ARGUMENTS, Argument, Library
 
 
@@ -41,11 +41,11 @@ def _executed(code: Code, holder: Word, arguments: Word, count: Word, model: Num
 def _on_new_sizes(code: Code, items: Word, key: Word, addresses: Word) -> None:
     """If a variant serves the call, this releases the key and returns the call's result."""
     _, arguments, count = code.args
-    variant = code.call("serving", items[State.VARIANTS], key)
+    variant = code.call(code.symbol("sized_functions")[Sized.SERVING], items[State.VARIANTS], key)
     with code.when(variant):
         # Allocating may run Python code, which may replace the items.
         instances, result = retained(code, items[State.INSTANCES]), Cell(code, 0)
-        holder = code.call("instance", retained(code, variant), key)
+        holder = code.call(code.symbol("sized_functions")[Sized.INSTANCE], retained(code, variant), key)
         with code.when(holder):
             with code.when(code.call("PyDict_Size", instances) >= MOST_PLANS):
                 code.call("PyDict_Clear", instances, result=VOID)
@@ -84,7 +84,7 @@ def _dispatch(code: Code) -> None:
                 plan.value = code.call("PyDict_GetItem", items[State.PLANS], spelled.value)
                 with code.when(plan.value.eq(0)):
                     plan.value = code.call("PyDict_GetItem", items[State.INSTANCES], spelled.value)
-                with code.when(plan.value.eq(0)):
+                with code.when(plan.value.eq(0) & objects.length(items[State.VARIANTS]).ne(0)):
                     _on_new_sizes(code, items, spelled.value, addresses)
             with undescribed:
                 spelled.value = retained(code, code.symbol("_Py_NoneStruct"))
@@ -109,7 +109,7 @@ def _run(code: Code) -> None:
     """run(None, arguments, count): a METH_FASTCALL function whose first argument is the holder of the plan to run."""
     _, arguments, count = code.args
     with code.when(is_none(objects.tuple_items(arguments[0])[Holder.FILLING]).eq(0)):
-        holder = code.call("instance", arguments[0], arguments[1 + Argument.STATIC])
+        holder = code.call(code.symbol("sized_functions")[Sized.INSTANCE], arguments[0], arguments[1 + Argument.STATIC])
         code.ret_if(holder.eq(0), 0)
         result = code.call("execute", holder, arguments + 8, count - 1, 0, 0)
         release(code, holder)

@@ -172,11 +172,13 @@ def _serving(code: Code) -> None:
     code.ret(0)
 
 
-def define(module: Any) -> None:
-    _evaluate(Code(module, "evaluate", 3))
-    _fits(Code(module, "fits", 2))
-    _instance(Code(module, "instance", 2))
-    _serving(Code(module, "serving", 2))
-    code = Code(module, "first_serving", 3)  # a METH_FASTCALL function of a list of variants and a key
+def module() -> Any:
+    made = ir.Module()
+    _evaluate(Code(made, "evaluate", 3))
+    _fits(Code(made, "fits", 2))
+    _instance(Code(made, "instance", 2))
+    _serving(Code(made, "serving", 2))
+    code = Code(made, "first_serving", 3)  # a METH_FASTCALL function of a list of variants and a key
     found = code.call("serving", code.args[1][0], code.args[1][1])
     code.ret(retained(code, code.select(found, found, code.symbol("_Py_NoneStruct"))))
+    return made

@@ -55,3 +55,10 @@ class Variant(IntEnum):
     PATTERN = 0  # for each word of a key, what it must be and a mask of the bits that count
     GUARDS = 1  # a program
     HOLDER = 2
+
+
+class Sized(IntEnum):
+    """The functions of `sizes` that the entry point calls by address. They are loaded before any variant is kept."""
+
+    SERVING = 0
+    INSTANCE = 1
