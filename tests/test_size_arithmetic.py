@@ -87,3 +87,14 @@ def test_slices_are_resolved_as_ranges_are():
         for extent in filter(lambda extent: passes(guards, extent), (17, 24, 30, 31, 100)):
             start, step, length = map(scope.at([extent]).value, found)
             assert range(start, start + step * length, step) == range(extent)[part]
+
+
+def test_generated_code_gives_powers_the_bits_that_python_does():
+    for exponent in 0.5, -0.5, 1 / 3, -2:
+        for value in 17, 1000, 123_457:
+            with Scope().entered() as scope:
+                n = scope.symbol(20, 0, 17, 1 << 60)
+                scope.guards.append((scope.apply("is_equal", n**exponent, value**exponent), 1))
+                guards = variant(scope, [n])
+            assert passes(guards, value)
+            assert not passes(guards, value + 1)

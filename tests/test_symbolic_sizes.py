@@ -79,6 +79,7 @@ ONE_PLAN = {
     "softmax": lambda x: ow.softmax(x),
     "shape": lambda x: x / x.shape[0],
     "len": lambda x: _helper(x) * len(x),
+    "power": lambda x: x * len(x) ** -0.5 + x.shape[0] ** -1,
     "slices": lambda x: x[1:] - x[:-1] * x[-1],
     "reshape": lambda x: ow.exp(x.reshape(-1)).reshape(x.shape[0], 8, -1),
     "slice op": lambda x: ow.strided_slice(x, [0], [1], [2000], [1]) * 2,

@@ -96,6 +96,7 @@ def _float_ops(code: Code, a: Word, b: Word) -> dict[Opcode, Callable[[], Word]]
         Opcode.FLOAT_TO_SINGLE: lambda: word(builder.fpext(single(), _DOUBLE)),
         Opcode.FLOAT_SINGLE_BITS: lambda: code.word(builder.bitcast(single(), I32)),
         Opcode.FLOAT_BITS: lambda: a,
+        Opcode.FLOAT_POWER: lambda: word(vectors.call(builder, "pow", _DOUBLE, x, y)),
     }
 
 

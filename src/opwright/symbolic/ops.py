@@ -39,6 +39,7 @@ class Opcode(IntEnum):
     FLOAT_TO_SINGLE = 23  # rounds to float32
     FLOAT_SINGLE_BITS = 24
     FLOAT_BITS = 25
+    FLOAT_POWER = 26  # by the C library's `pow`, which Python calls too
 
 
 def float_bits(number: float) -> int:
@@ -54,6 +55,7 @@ ON_VALUES: dict[str, Callable[[Any, Any], Any]] = {
     "divide": operator.truediv,
     "floor_divide": operator.floordiv,
     "remainder": operator.mod,
+    "power": operator.pow,
     "minimum": min,
     "maximum": max,
     "is_less": lambda a, b: int(a < b),

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 Number: TypeAlias = "int | float | Size"
 Monomial: TypeAlias = tuple[int, ...]  # the serials of its factors, in order; the constant term has none
 _Real = TypeVar("_Real", bound=float)
+_HIGHEST_POWER = 4  # that stays symbolic; no float can overflow on the way
 
 active: ContextVar[Scope | None] = ContextVar("active", default=None)
 
@@ -118,8 +119,11 @@ class Size:
         return other // self, other % self
 
     def __pow__(self, other: Any, modulus: Any = None) -> Any:
-        if type(other) is int and 1 <= other <= 4 and modulus is None and not self.is_float:
+        if type(other) is int and 1 <= other <= _HIGHEST_POWER and modulus is None and not self.is_float:
             return self if other == 1 else self ** (other - 1) * self
+        is_real = type(other) is float or (type(other) is int and other < 0)
+        if is_real and abs(other) <= _HIGHEST_POWER and modulus is None and not self.is_float and self > 0:
+            return self.scope.apply("power", self, float(other))
         return _with_foreign(lambda a, b: pow(a, b, pinned(modulus)), self, other)
 
     def __rpow__(self, other: Any) -> Any:
