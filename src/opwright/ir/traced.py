@@ -69,7 +69,7 @@ class Traced:
 
 
 def is_symbolic(thing: Any) -> bool:
-    return issubclass(type(thing), Node | Traced)
+    return issubclass(type(thing), (Node, Traced))
 
 
 def unboxed(thing: Any) -> Node:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from opwright.dispatch.entry import Entry, builtin
 from opwright.ir import context
 from opwright.ir.context import Check
 from opwright.ir.elementwise import Elementwise, as_node, cast, floating
 from opwright.ir.kinds import Constant, Map
 from opwright.ir.node import Node
-from opwright.ir.traced import Traced, unboxed
+from opwright.ir.traced import is_symbolic, unboxed
 from opwright.maths import exp as exponentials
 from opwright.maths import log as logarithms
 from opwright.maths import power, scalar
@@ -150,7 +152,7 @@ def _pow_by_number(x: Node, y: Node) -> Node:
     return _by_number(x, y) if result.dtype.is_float else result
 
 
-_SYMBOLIC = (Traced, Node)  # a union would be built anew on every call
+_PLAIN = frozenset([float, int, np.ndarray])  # quick to rule out
 _general, _quick, _by_argument = (Entry("pow", body, elementwise=True) for body in (_pow, _quick_pow, _pow_by_number))
 
 
@@ -159,6 +161,6 @@ def pow(x: Array, y: Array, *, out: Array | None = None, accumulate: bool = Fals
     """x to the power y. The Python numbers 2, 3, 0.5, -0.5 and -1 are as fast as products, roots and quotients."""
     if type(y) in (int, float) and y in _QUICK_POWERS:
         return _quick.call((y,), out, accumulate, x)
-    if isinstance(y, _SYMBOLIC) and unboxed(y).formula:
+    if type(y) not in _PLAIN and is_symbolic(y) and unboxed(y).formula:
         return _by_argument.call((), out, accumulate, x, y)
     return _general.call((), out, accumulate, x, y)
