@@ -9,6 +9,7 @@ from typing import Any
 
 from opwright.frontend.arrays import TracedArray
 from opwright.frontend.purity import NOT_OPS
+from opwright.frontend.usage import contents
 from opwright.ir.handlers import codes_in
 from opwright.ir.refusals import is_library
 from opwright.ir.traced import Traced
@@ -20,20 +21,13 @@ def _len(thing: Any, /) -> Any:
     return simplest(thing.variable.latest.shape[0]) if is_array and thing.ndim else len(thing)
 
 
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
-
-
 def _referred(function: FunctionType) -> dict[Any, Any]:
     """The values of its cells by position, and those of its globals by name unless it is a library's wrapper."""
     space = function.__globals__
     is_users = not is_library(space) or space["__name__"].startswith(NOT_OPS)
     names = {name for code in codes_in(function.__code__) for name in code.co_names} if is_users else ()
     found: dict[Any, Any] = {name: space.get(name, len) for name in names if name in space or name == "len"}
-    return found | dict(enumerate(map(_contents, function.__closure__ or ())))
+    return found | dict(enumerate(map(contents, function.__closure__ or ())))
 
 
 class _Copier:
