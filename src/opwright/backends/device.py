@@ -8,7 +8,7 @@ from typing import Any, Generic, NoReturn, Protocol, TypeAlias, TypeVar
 from opwright.backends.capabilities import Capabilities
 from opwright.backends.steps import OUT, Plan, Steps
 from opwright.compiler.pipeline import Lowered
-from opwright.ir.graph import Graph
+from opwright.ir.graph import Graph, Output
 from opwright.ir.nest import Buffer
 
 Place: TypeAlias = tuple[Any, int]  # some memory, and a position in it in bytes
@@ -72,6 +72,31 @@ def converted_inputs(unit: Unit, steps: Steps, convert: Callable[[Any], Any]) ->
     return [converted.get(buffer, buffer) for buffer in steps.inputs], converted.get(OUT, OUT)
 
 
+def destinations(unit: Unit, steps: Steps) -> dict[Output, int]:
+    """For each output that goes into an array of the caller's, the buffer of that array."""
+    given = [y for y in unit.graph.outputs if unit.out or y.into is not None]
+    return {y: OUT if y.into is None else steps.inputs[y.into] for y in given}
+
+
+def written_arrays(unit: Unit, steps: Steps) -> list[int]:
+    return list(destinations(unit, steps).values())
+
+
+def new_arrays(unit: Unit, arrays: Sequence[int]) -> list[tuple[Output, int]]:
+    """Of the buffers of all outputs, those that go into no array of the caller's."""
+    return [(y, array) for y, array in zip(unit.graph.outputs, arrays, strict=True) if not unit.out and y.into is None]
+
+
+def assigned(unit: Unit, steps: Steps, arrays: Sequence[int], assign: Callable[[Any, Any], None]) -> list[int]:
+    """Copy the outputs that go into the caller's arrays there. The buffers of the others are returned."""
+    computed = dict(zip(unit.graph.outputs, arrays, strict=True))
+    for output, destination in destinations(unit, steps).items():
+        steps.call(assign, destination, computed[output])
+    return [array for _, array in new_arrays(unit, arrays)]
+
+
 def result_of(unit: Unit, steps: Steps, arrays: Sequence[int]) -> int:
-    """The buffer of the call's result, from those of the outputs. A call with `out` has that as its only output."""
-    return steps.assemble(unit.form, dict(zip(unit.graph.outputs, [OUT] if unit.out else arrays, strict=True)))
+    """The buffer of the call's result, from those of the new arrays among the outputs."""
+    given = destinations(unit, steps)
+    new = zip([y for y in unit.graph.outputs if y not in given], arrays, strict=True)
+    return steps.assemble(unit.form, given | dict(new))

@@ -51,9 +51,9 @@ def _with_check(nest: Nest, check: Nest, read: int) -> Nest:
 
 
 def with_checks_inside(nests: Sequence[Nest]) -> list[Nest]:
-    """A call with `out` keeps its checks apart, since they must all pass before anything is written."""
+    """A call that writes to the caller's arrays keeps its checks apart, since they must all pass first."""
     result = list(nests)
-    if any(buffer.role == "out" for nest in nests for buffer in nest.written):
+    if any(nest.overwrites_given for nest in nests):
         return result
     for check in [nest for nest in nests if nest.effect.kind == "require" and len(nest.reads) == 1]:
         wanted = check.reads[0]

@@ -156,10 +156,15 @@ def _depths(parts: Sequence[Kernel], checks_first: bool) -> dict[Kernel, int]:
     """How many parts must run one after the other up to each."""
     depths: dict[Kernel, int] = {}
     ready: dict[Buffer, int] = {}
+    touched: dict[Buffer, int] = {}  # a write must also wait for the readers of the old values
     last_check = 0
     for part in parts:
-        depth = 1 + max([ready.get(buffer, 0) for buffer in part.dimensions], default=0)
-        depths[part] = depth
+        waits = [ready.get(buffer, 0) for buffer in part.dimensions]
+        waits += [touched.get(buffer, 0) for buffer in part.written if not buffer.recomputed]
+        if any(buffer.role == "input" for buffer in part.written):
+            waits.append(last_check)  # lowering has put the checks first
+        depth = depths[part] = 1 + max(waits, default=0)
+        touched.update({buffer: max(depth, touched.get(buffer, 0)) for buffer in part.dimensions})
         ready.update({buffer: depth for buffer in part.written if not buffer.recomputed})
         if part.nests[-1].effect.kind == "require":
             last_check = max(last_check, depth)
@@ -215,7 +220,7 @@ def _siblings(parts: Sequence[Kernel], depths: dict[Kernel, int]) -> list[Kernel
 
 
 def group(nests: Sequence[Nest]) -> list[Kernel]:
-    """Kernels in an order in which they can run. `out` is written only after every check has passed."""
+    """Kernels in an order in which they can run. The caller's arrays are written only after every check has passed."""
     producers = {buffer: nest for nest in nests for buffer in nest.written if buffer.recomputed}
     position = {nest: i for i, nest in enumerate(nests)}
     stored = [nest for nest in nests if not any(buffer.recomputed for buffer in nest.written)]
@@ -224,12 +229,15 @@ def group(nests: Sequence[Nest]) -> list[Kernel]:
     clock = itertools.count()
     written_by: dict[Buffer, Kernel] = {}
     touched_by: dict[Buffer, Kernel] = {}
+    readers: dict[Buffer, set[Kernel]] = {}  # since the last write
     awaited: set[Kernel] = set()  # any other kernel can be put off until a part that wants to join it is ready
     checks: list[Kernel] = []
     for part in _siblings(parts, _depths(parts, any(nest.effect.kind == "require" for nest in nests))):
         needed = {written_by[buffer] for buffer in part.dimensions if buffer in written_by}
         candidates = {touched_by[buffer] for buffer in part.dimensions if buffer in touched_by}
-        if any(buffer.role == "out" for buffer in part.written):
+        for buffer in part.written:
+            needed |= set() if buffer.recomputed else readers.pop(buffer, set())
+        if any(nest.overwrites_given for nest in part.nests):
             needed.update(checks)
             candidates.difference_update(checks)
         earliest = max([turns[kernel] for kernel in needed], default=0)
@@ -242,6 +250,8 @@ def group(nests: Sequence[Nest]) -> list[Kernel]:
             turns[kernel] = next(clock)
         awaited |= needed - {kernel}
         written_by.update({buffer: kernel for buffer in part.written if not buffer.recomputed})
+        for buffer in part.dimensions.keys() - part.written:
+            readers.setdefault(buffer, set()).add(kernel)
         touched_by.update(dict.fromkeys(part.dimensions, kernel))
         if any(nest.effect.kind == "require" for nest in part.nests):
             checks.append(kernel)

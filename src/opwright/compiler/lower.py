@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Container, Iterator, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -65,8 +65,10 @@ def _built(steps: tuple[tuple[Any, ...], ...], roots: tuple[int, ...]) -> tuple[
 class _NestBuilder:
     """The `Evaluator` for one box. `pieces` has the extents into which each dimension is split."""
 
-    def __init__(self, buffers: dict[Node, list[Buffer]], pieces: Sequence[Sequence[int]]) -> None:
-        self._buffers = buffers
+    def __init__(
+        self, buffers: dict[Node, list[Buffer]], written: Container[Buffer], pieces: Sequence[Sequence[int]]
+    ) -> None:
+        self._buffers, self._written = buffers, written
         self.extents = tuple([extent for piece in pieces for extent in piece])
         axes = map(indices.along, itertools.count())
         self.point: Point = tuple([indices.flattened([next(axes) for _ in piece], piece) for piece in pieces])
@@ -149,7 +151,9 @@ class _NestBuilder:
             yield tuple(moved)
 
     def reshaped(self, node: Node, source: Node, point: Point) -> Value:
-        if isinstance(source, Input) and is_row_major(buffer := self._buffers[source][0]):
+        buffer = self._buffers[source][0] if isinstance(source, Input) else None
+        # An input that is written must have one buffer alone, or its reads could not be ordered before the write.
+        if buffer and is_row_major(buffer) and buffer not in self._written:
             alias = replace(buffer, shape=node.shape)
             alias.lay_out()
             self._buffers[node] = [alias]
@@ -170,8 +174,8 @@ class _NestBuilder:
 
 
 class _Lowering:
-    def __init__(self, buffers: dict[Node, list[Buffer]]) -> None:
-        self.buffers = buffers
+    def __init__(self, buffers: dict[Node, list[Buffer]], written: Container[Buffer] = ()) -> None:
+        self.buffers, self.written = buffers, written
         self.nests: list[Nest] = []
 
     def _add(
@@ -185,7 +189,7 @@ class _Lowering:
             return
         pieces = [[] if extent == 1 else [extent] for extent in shape]
         while True:
-            builder = _NestBuilder(self.buffers, pieces)
+            builder = _NestBuilder(self.buffers, self.written, pieces)
             places = [(dimension, i) for dimension, piece in enumerate(pieces) for i in range(len(piece))]
             try:
                 values, writes = body(builder)
@@ -226,7 +230,7 @@ class _Lowering:
             value = at.value(updates, at.point)
             target = at.picked(picks, at.point, [at.value(index, at.point) for index in index_nodes])
             write, indirect = at.access(buffer, target)
-            if not indirect and combine != "place":
+            if not indirect and combine not in ("place", "set"):
                 value = COMBINE[combine](at.load(buffer, target), value)
             return [value.to(buffer.dtype), *indirect], [write]
 
@@ -250,7 +254,12 @@ def _can_hold(buffer: Buffer, node: Node, uses: Counter[Node]) -> bool:
 def lower(
     inputs: Sequence[Buffer], results: Sequence[tuple[Node, Buffer]], faults: Sequence[Node], whole: bool = False
 ) -> list[Nest]:
-    """Nests that fill the results' buffers, and fail if any of `faults` holds. With `whole`, nothing is cut."""
+    """Nests that fill the results' buffers, and fail if any of `faults` holds. With `whole`, nothing is cut.
+
+    A result's buffer may be one of `inputs`. Every result is still computed from their old values.
+    """
+    shadows = {buffer: Buffer(buffer.shape, buffer.dtype) for _, buffer in results if buffer.role == "input"}
+    results = [(node, shadows.get(buffer, buffer)) for node, buffer in results]
     wanted = [*faults, *[node for node, _ in results]]
     order = walk(wanted)
     uses = Counter([*wanted, *[arg for node in order for arg in node.args]])
@@ -278,7 +287,7 @@ def lower(
                 for item, dtype in enumerate(types)
             ]
 
-    lowering = _Lowering(buffers)
+    lowering = _Lowering(buffers, shadows)
     checked = set(faults)
     for node in order:
         if type(node) is Scatter:
@@ -297,4 +306,7 @@ def lower(
     for node, buffer in results:
         if buffer not in filled:
             lowering.store(node, [buffer])
+    for buffer, shadow in shadows.items():
+        buffers[stand_in := Input(buffer.shape, buffer.dtype, buffer.position)] = [shadow]
+        lowering.store(stand_in, [buffer])
     return lowering.nests

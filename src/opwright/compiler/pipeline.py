@@ -86,8 +86,9 @@ def specialise(graph: Graph, target: Target) -> Graph:
 
 def to_nests(graph: Graph, inputs: Sequence[Buffer], out: Buffer | None, whole: bool, packed: int) -> Lowered:
     """For a specialised graph that has no external nodes."""
-    arrays = {output: _result_buffer(output, i) for i, output in enumerate(() if out else graph.outputs)}
-    results = [out or arrays[output] for output in graph.outputs]
+    new = [output for output in graph.outputs if output.into is None and not out]
+    arrays = {output: _result_buffer(output, i) for i, output in enumerate(new)}
+    results = [out or arrays[y] if y.into is None else inputs[y.into] for y in graph.outputs]
     work = Lowered(graph.computed, results, [*inputs, out] if out else [*inputs], len(inputs), arrays, whole, packed)
     for step in passes()[1]:
         step(work)

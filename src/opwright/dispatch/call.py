@@ -88,6 +88,7 @@ class BoundCall:
         self._given = len(operands)  # captured arrays follow
         self.flat_length: int | None = None
         self.result: Any = None  # of the function that was recorded, with its derivative rules
+        self.writes: dict[int, Node] = {}  # as `result`, the final values of the operands that it wrote to
         if self.target and _overlaps_itself(self.target):
             raise ValueError(f"{op}: several elements of out share their memory; pass an array that has its own")
 
@@ -145,12 +146,24 @@ class BoundCall:
             context.current().variables.add(node)
         return None if operand is None else node
 
+    def _require_writes(self) -> None:
+        if not self.host.library.has_writes:
+            raise TypeError(
+                f"{self.op}: it writes to an argument, but arrays on {self.host.name} cannot be written; "
+                "write to a copy, and return that"
+            )
+        if self.target:
+            raise TypeError(f"{self.op}: it writes to an argument, so it cannot also take out=; use its result")
+
     def record(self, function: Callable[..., Any]) -> Graph:
         """Arrays that the function captures become further operands."""
 
         def run() -> Any:
             given, trace = len(self.operands), context.current()
             result = self.result = function(*map(self._node, self.operands, self.inputs))
+            self.writes = trace.writes
+            if trace.writes:
+                self._require_writes()
             if self.target is None and trace.returned_numbers:
                 result = self.result = trees.mapped(functools.partial(_left_to_python, given), result)
             if self.target is None:

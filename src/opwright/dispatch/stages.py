@@ -126,7 +126,7 @@ class _Stages:
         found: dict[Output, int] = {}
         for output in self._unit.graph.outputs:
             buffer = self._stored.get(output.node)
-            if buffer is None or buffer in self._steps.inputs or buffer in found.values():
+            if buffer is None or output.into is not None or buffer in self._steps.inputs or buffer in found.values():
                 continue
             if not output.read_only and _has_order(self._layouts[buffer], output.order):
                 found[output] = buffer
@@ -141,8 +141,11 @@ class _Stages:
         """The work that computes `outputs` from what is stored so far, and which buffers it takes."""
         unit, wanted = self._unit, nodes_of(outputs, checks)
         taken = [node for node in self._unstored(wanted) if node in self._stored]
-        takes = [self._stored[node] for node in taken]
-        inputs: dict[Node, Node] = {node: Input(node.shape, node.dtype, i) for i, node in enumerate(taken)}
+        # A part that writes to inputs takes them all, in their places, so that its plan sees whether any overlap.
+        given = self._steps.inputs if any(output.into is not None for output in outputs) else ()
+        places = {buffer: i for i, buffer in enumerate(dict.fromkeys([*given, *map(self._stored.__getitem__, taken)]))}
+        takes = list(places)
+        inputs: dict[Node, Node] = {x: Input(x.shape, x.dtype, places[self._stored[x]]) for x in taken}
         nodes = iter(simplify(wanted, inputs))
         moved = [replace(output, node=next(nodes)) for output in outputs]
         graph = Graph(None, moved, [Check(next(nodes), next(nodes), c.error) for c in checks])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from opwright.backends.device import Device, result_of, steps_for
+from opwright.backends.device import Device, new_arrays, result_of, steps_for, written_arrays
 from opwright.backends.steps import OUT, StepPlan, Steps
 from opwright.dtypes import DType
 from opwright.interop.host import CompilationUnit, Plan, Planner
@@ -46,12 +46,13 @@ class ExchangeCpu(Device[CompilationUnit]):
     def __init__(self, exchange: Exchange, wrote: Callable[..., None]) -> None:
         self._exchange, self._wrote = exchange, functools.partial(wrote, None)
 
-    def _written(self, result: Any, out: Any) -> Any:
-        self._wrote(out)
+    def _written(self, result: Any, *arrays: Any) -> Any:
+        self._wrote(*arrays)
         return result
 
     def plan(self, unit: CompilationUnit) -> Plan:
-        form = Apply(self._written, [unit.form, *unit.graph.outputs]) if unit.out else unit.form
+        written = [y for y in unit.graph.outputs if unit.out or y.into is not None]
+        form = replace(unit, form=Apply(self._written, [unit.form, *written]) if written else unit.form).result_form
         captured = _captured_views(unit, self._exchange.viewer)
         return CpuPlan(unit.lowered, form, unit.raise_first, captured, None, self._exchange)
 
@@ -61,8 +62,7 @@ class ExchangeCpu(Device[CompilationUnit]):
         outputs = [replace(y, read_only=False) for y in unit.graph.outputs]  # only NumPy has read-only arrays
         plan = planner(on_numpy(unit, replace(unit.graph, outputs=outputs), viewer))
         arrays = run_on_views(unit, steps, viewer, plan)
-        if unit.out:
-            steps.call(self._wrote, OUT)
-        else:
-            arrays = [steps.call(wrapper(y.node.dtype), array) for y, array in zip(outputs, arrays, strict=True)]
-        return StepPlan(steps, result_of(unit, steps, arrays))
+        if written := written_arrays(unit, steps):
+            steps.call(self._wrote, *written)
+        new = [steps.call(wrapper(y.node.dtype), array) for y, array in new_arrays(unit, arrays)]
+        return StepPlan(steps, result_of(unit, steps, new))

@@ -20,7 +20,7 @@ from opwright.ir.nest import Buffer
 
 
 class DaskArrays(ForeignLibrary):
-    name, takes_numpy, has_matmul = "Dask", True, False
+    name, takes_numpy, has_matmul, has_writes = "Dask", True, False, False
 
     def adopt(self, op: str, thing: Any) -> Any:
         if self.owns(thing):

@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from opwright import dtypes, interop
-from opwright.backends.device import Unsupported, converted_inputs, result_of, steps_for
-from opwright.backends.steps import OUT, StepPlan
+from opwright.backends.device import Unsupported, assigned, converted_inputs, result_of, steps_for
+from opwright.backends.steps import StepPlan
 from opwright.compiler.packing import row_major
 from opwright.compiler.split import as_parts
 from opwright.interop.host import CompilationUnit, Host, Plan
@@ -47,6 +47,7 @@ class ForeignLibrary(ArrayLibrary):
 
 class ForeignHost(Host):
     def plan(self, unit: CompilationUnit) -> Plan:
+        unit = unit if self.library.has_writes else unit.without_writes()
         try:
             return self.device.plan(unit)
         except Unsupported as error:
@@ -93,6 +94,5 @@ class FallbackPlan(StepPlan):
         moved.inputs, moved.out = [*map(row_major, unit.inputs)], unit.out and row_major(unit.out)
         results = steps.run_plan(NUMPY.plan(moved), inputs, len(unit.graph.outputs), out)
         arrays = [steps.call(lambda array: library.from_numpy(array.copy("C")), result) for result in results]
-        if unit.out:
-            steps.call(host.assign, OUT, arrays[0])
-        super().__init__(steps, result_of(unit, steps, arrays), [f"{message}, so it falls back to the CPU"])
+        new = assigned(unit, steps, arrays, host.assign)
+        super().__init__(steps, result_of(unit, steps, new), [f"{message}, so it falls back to the CPU"])

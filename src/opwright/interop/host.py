@@ -14,7 +14,7 @@ from opwright.backends.steps import Plan, directly
 from opwright.compiler.pipeline import Lowered, to_nests
 from opwright.interop.library import ArrayLibrary
 from opwright.ir.external import Destination
-from opwright.ir.graph import Apply, Graph, Output
+from opwright.ir.graph import Apply, Graph, Operand, Output, with_outputs
 from opwright.ir.nest import Buffer
 from opwright.ir.node import walk
 
@@ -68,6 +68,20 @@ class CompilationUnit:
     @functools.cached_property
     def lowered(self) -> Lowered:
         return to_nests(self.graph, self.inputs, self.out, self.whole, self.packed)
+
+    @property
+    def result_form(self) -> Any:
+        """`form`, with each output that is written into an input replaced by that operand or captured array."""
+        if not self.graph.written:
+            return self.form
+        given = [*map(Operand, range(len(self.inputs) - len(self.captured))), *self.captured]
+        return with_outputs(self.form, {y: given[y.into] for y in self.graph.outputs if y.into is not None})
+
+    def without_writes(self) -> CompilationUnit:
+        """The unit with new arrays for all its outputs."""
+        new = {y: replace(y, into=None) for y in self.graph.outputs if y.into is not None}
+        graph = replace(self.graph, outputs=[new.get(y, y) for y in self.graph.outputs])
+        return replace(self, graph=graph, form=with_outputs(self.form, new)) if new else self
 
     @property
     def uses_complex(self) -> bool:

@@ -26,6 +26,7 @@ from opwright.ir.nest import Buffer
 
 class JaxArrays(ForeignLibrary):
     name, dialect, takes_numpy, is_mutable = "cpu (JAX)", "jax", True, False
+    has_writes = False
 
     def __init__(self, promotion: JaxPromotion) -> None:
         self.promotion = promotion

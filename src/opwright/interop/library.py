@@ -25,6 +25,7 @@ class ArrayLibrary:
     takes_numpy = False  # whether its own functions take NumPy's arrays beside its own
     has_values = True  # while PyTorch compiles, its tensors cannot be read or copied
     is_mutable = True
+    has_writes = True  # whether a kernel can write to its arrays, as it cannot to lazy ones
     exchange: Exchange | None = None  # if generated code can look at its arrays
     function_exchange: Exchange | None = None  # a second one for users' functions, which depend on more settings
 

@@ -71,7 +71,7 @@ class Cpu(Device[CompilationUnit]):
     backend, takes_symbolic_sizes = "cpu", True
 
     def plan(self, unit: CompilationUnit) -> Plan:
-        return CpuPlan(unit.lowered, unit.form, unit.raise_first, unit.captured, unit.flat_length)
+        return CpuPlan(unit.lowered, unit.result_form, unit.raise_first, unit.captured, unit.flat_length)
 
 
 NUMPY = Host(NumPyArrays(), Cpu())

@@ -43,6 +43,8 @@ class Trace:
     operands: Sequence[Any] = ()  # the real ones, followed by the captured arrays
     captured: list[Any] = field(default_factory=list)
     checks: Checks = field(default_factory=Checks)
+    # The final values of the written operands, by position. A result that is one of these nodes is that operand.
+    writes: dict[int, Node] = field(default_factory=dict)
     readings: list[Reading] = field(default_factory=list)
     is_repeatable: bool = True  # false once it has drawn random numbers, for example
     bounds: dict[Node, tuple[int, int]] = field(default_factory=dict)  # of integers computed from Python's

@@ -30,6 +30,9 @@ class Output:
     node: Node
     read_only: bool = False
     order: tuple[int, ...] | None = None  # of the axes in memory, outermost first, if the caller can rely on one
+    # The position of the input that it is written into, and which then takes its place in a result. Every output is
+    # computed from the inputs' old values.
+    into: int | None = None
 
 
 @dataclass
@@ -47,10 +50,10 @@ class Apply:
     items: Sequence[Any]
 
 
-def form_of(result: Any) -> Any:
+def form_of(result: Any, known: Mapping[Node, Output] = {}) -> Any:
     """A result as a tree of `Apply`, whose leaves are `Output`, `Operand` and objects that stand for themselves."""
     leaves, structure = trees.flatten(result)
-    pending = (Output(leaf) if isinstance(leaf, Node) else leaf for leaf in leaves)
+    pending = (known.get(leaf) or Output(leaf) if isinstance(leaf, Node) else leaf for leaf in leaves)
 
     def build(branch: trees.Structure) -> Any:
         if branch is None:
@@ -71,6 +74,13 @@ def _outline(form: Any, outputs: Sequence[Output]) -> Any:
     if isinstance(form, Apply):
         return [_outline(item, outputs) for item in form.items]
     return outputs.index(form) if isinstance(form, Output) else repr(form) if np.isscalar(form) else None
+
+
+def with_outputs(form: Any, others: Mapping[Output, Any]) -> Any:
+    """The form, with other leaves in place of some outputs."""
+    if isinstance(form, Apply):
+        return Apply(form.function, [with_outputs(item, others) for item in form.items])
+    return others.get(form, form) if isinstance(form, Output) else form
 
 
 def assembled(form: Any, arrays: Mapping[Output, Any], operands: Sequence[Any]) -> Any:
@@ -101,6 +111,11 @@ class Graph:
         """What every call computes. A check's values are needed only once it has failed."""
         return [*[output.node for output in self.outputs], *[check.bad for check in self.checks]]
 
+    @property
+    def written(self) -> list[int]:
+        """The positions of the inputs that it writes to."""
+        return [output.into for output in self.outputs if output.into is not None]
+
     def assembled(self, form: Any, arrays: Sequence[Any], operands: Sequence[Any]) -> Any:
         """A call's result, from an array for each output."""
         return assembled(form, dict(zip(self.outputs, arrays, strict=True)), operands)
@@ -108,7 +123,7 @@ class Graph:
     @property
     def fingerprint(self) -> Hashable:
         errors = [str(check.error((0,) * check.bad.ndim, 0)) for check in self.checks]  # each names its own op
-        results = tuple([(y.read_only, y.order) for y in self.outputs])
+        results = tuple([(y.read_only, y.order, y.into) for y in self.outputs])
         return fingerprint(self.computed), results, self.is_repeatable, *errors
 
     @property
@@ -117,7 +132,8 @@ class Graph:
         nodes: Any = fingerprint(self.computed)
         pairs = zip(walk(self.computed), nodes[0], strict=True)
         rows = [row[1:] if isinstance(node, External) else row for node, row in pairs]
-        return rows, nodes[1], _outline(self.form, self.outputs), [repr(answer) for _, answer in self.readings]
+        answers = [repr(answer) for _, answer in self.readings]
+        return rows, nodes[1], _outline(self.form, self.outputs), answers, self.written
 
 
 def nodes_of(outputs: Sequence[Output], checks: Sequence[Check]) -> list[Node]:
@@ -164,8 +180,10 @@ def record(
 
     trace = context.Trace(promotion, capture, operands)
     with context.tracing(trace):
-        form = form_of(function())
-    outputs = list(dict.fromkeys(_outputs(form)))
+        result = function()
+        writes = [Output(node, into=position) for position, node in sorted(trace.writes.items())]
+        form = form_of(result, {output.node: output for output in writes})
+    outputs = list(dict.fromkeys([*_outputs(form), *writes]))
     for output in outputs:
-        output.order = trace.box and trace.box.memory_order(output.node)
+        output.order = trace.box and trace.box.memory_order(output.node) if output.into is None else None
     return Graph(form, outputs, list(trace.checks), trace.captured, trace.readings, trace.is_repeatable)

@@ -159,6 +159,11 @@ class Nest:
         return [access.buffer for access in self.writes if access.buffer]
 
     @property
+    def overwrites_given(self) -> bool:
+        """Whether it writes to an array of the caller's."""
+        return any(buffer.role in ("input", "out") for buffer in self.written)
+
+    @property
     def buffers(self) -> list[Buffer]:
         return [access.buffer for access in self.accesses if access.buffer]
 

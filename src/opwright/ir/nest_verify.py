@@ -49,8 +49,6 @@ def _effect_faults(nest: Nest) -> Iterator[str]:
         yield f"its values of {given} cannot be written to buffers of {written}"
     if kind == "reduce" and any(write.axes & nest.reduced for write in nest.writes):
         yield "a write moves along a reduced axis"
-    if any(buffer.role == "input" for buffer in nest.written):
-        yield "it writes to an input"
 
 
 def _faults(nest: Nest, written: Container[Buffer]) -> Iterator[str]:

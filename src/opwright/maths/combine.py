@@ -25,7 +25,12 @@ def minimum(a: Value, b: Value) -> Value:
     return select(a.ne(a), a, lesser(a, b)) if a.dtype.is_float else lesser(a, b)
 
 
-COMBINE: dict[str, Callable[[Value, Value], Value]] = {"sum": add, "max": maximum, "min": minimum}
+def later(a: Value, b: Value) -> Value:
+    return b
+
+
+# Each takes the earlier value first.
+COMBINE: dict[str, Callable[[Value, Value], Value]] = {"sum": add, "max": maximum, "min": minimum, "set": later}
 
 
 def identity(combine: str, dtype: DType) -> float:

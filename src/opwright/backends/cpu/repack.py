@@ -83,7 +83,8 @@ def _wanted(read: Access, buffer: Buffer, nest: Nest, inner: Sequence[int], flip
 
 
 def _with_copies(nests: Sequence[Nest], flips: bool) -> tuple[list[Nest], set[tuple[Buffer, Order, bool]]]:
-    copies: dict[tuple[Buffer, Order, bool], Nest] = {}
+    copied: set[tuple[Buffer, Order, bool]] = set()
+    latest: dict[Buffer, dict[tuple[Order, bool], Nest]] = {}  # the copies that no write has outdated
     result = []
     for nest in nests:
         row, reads = _row(nest) if nest.large_axes else [], list(nest.reads)
@@ -93,12 +94,15 @@ def _with_copies(nests: Sequence[Nest], flips: bool) -> tuple[list[Nest], set[tu
             if buffer is None or buffer.recomputed or buffer in nest.written or (read.indirect and not row):
                 continue
             if wanted := _wanted(read, buffer, nest, row or [vector or 0], flips):
-                if (key := (buffer, *wanted)) not in copies:
-                    copies[key] = _copy(*key)
-                    result.append(copies[key])
-                reads[position] = read._replace(buffer=copies[key].written[0])
+                if wanted not in (copies := latest.setdefault(buffer, {})):
+                    copies[wanted] = _copy(buffer, *wanted)
+                    result.append(copies[wanted])
+                    copied.add((buffer, *wanted))
+                reads[position] = read._replace(buffer=copies[wanted].written[0])
         result.append(nest if reads == nest.reads else replace(nest, reads=reads))
-    return result, set(copies)
+        for written in nest.written:
+            latest.pop(written, None)
+    return result, copied
 
 
 def repacked(nests: Sequence[Nest]) -> list[list[Nest]]:

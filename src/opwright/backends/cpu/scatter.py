@@ -41,6 +41,8 @@ class Scatter:
 
     def _combined(self, old: Register, update: Register) -> Register:
         name = self.frame.program.effect.combine
+        if name == "set":
+            return update
 
         def combine(a: Sequence[Value], b: Sequence[Value]) -> list[Value]:
             if name in _KEEPS_OLD_NAN and self.dtype.is_float and old.type.count == 1:  # x86 has no scalar blend

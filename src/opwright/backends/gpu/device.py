@@ -16,11 +16,12 @@ from opwright.backends.device import (
     given_arrays,
     result_of,
     steps_for,
+    written_arrays,
 )
 from opwright.backends.gpu.driver import Driver
 from opwright.backends.gpu.launches import GpuSchedule, launches
 from opwright.backends.gpu.source import GpuKernel
-from opwright.backends.steps import OUT, Plan, StepPlan
+from opwright.backends.steps import Plan, StepPlan
 from opwright.dtypes import FLOAT64, UINT8
 from opwright.ir.nest import Buffer
 from opwright.maths.scalar import as_word
@@ -109,8 +110,8 @@ class _Writer:
     def plan(self) -> Plan:
         unit, steps, driver, (kernels, arena, status, total) = self._unit, self._steps, self._driver, self._schedule
         results, checks, counts = unit.lowered.arrays.values(), status in arena.offsets, total in arena.offsets
-        # The host has to wait before `out` is written, or before results whose length was counted are made.
-        if unit.out:
+        # The host has to wait before the caller's arrays are written, or before results of a counted length are made.
+        if written := written_arrays(unit, steps):
             pause = max([i + 1 for i, kernel in enumerate(kernels) if status in kernel.buffers], default=0)
         else:
             pause = len(kernels) - 1 if counts else len(kernels)
@@ -125,7 +126,7 @@ class _Writer:
             count = self._on_word(driver.read_word, total)
             self._results = [self._allocate(buffer, count) for buffer in results]
         self._launch_all(kernels[pause:])
-        arrays = [OUT] if unit.out else [array for array, _ in self._results]
-        steps.call(self._arrays.wrote, self._queue, *arrays)
+        arrays = [array for array, _ in self._results]
+        steps.call(self._arrays.wrote, self._queue, *written, *arrays)
         sizes = f"bytes allocated: {sum(buffer.nbytes for buffer in results)} for results, {arena.size} for temporaries"
         return StepPlan(steps, result_of(unit, steps, arrays), [f"backend: {driver.name}", sizes], driver.entered)

@@ -107,7 +107,9 @@ def _producers(nests: Sequence[Nest]) -> dict[Buffer, Nest]:
         shares = [costs.get(r.buffer, (0, int(nest.large_axes <= r.axes))) for r in nest.reads]
         cost, arrays = nest.cost + sum(cost for cost, _ in shares), sum(arrays for _, arrays in shares)
         fills = all(n == 1 or write.plain_axis(d, nest.extents) is not None for d, n in enumerate(buffer.shape))
-        settled = all(writers[r.buffer] <= 1 and r.buffer.role != "out" for r in nest.reads if r.buffer)
+        settled = all(
+            writers[r.buffer] <= (r.buffer.role != "input") and r.buffer.role != "out" for r in nest.reads if r.buffer
+        )
         private = buffer.role == "temporary" and writers[buffer] == 1 and buffer not in repeated
         direct = not any(read.indirect or (read.buffer and read.buffer.recomputed) for read in nest.reads)
         if private and fills and settled and direct and nest.large_axes and cost <= _CHEAP and arrays <= _FEW_ARRAYS:

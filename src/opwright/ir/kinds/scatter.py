@@ -1,25 +1,27 @@
-"""The transpose of a view. It is always the effect of a nest, which `compiler/lower.py` makes."""
+"""A write, or the transpose of a view. It is always the effect of a nest, which `compiler/lower.py` makes."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from opwright.dtypes import INT64
 from opwright.ir import shapes
 from opwright.ir.cotangents import Cotangent, Totals, moved
-from opwright.ir.kinds.view import batched_picks, pick_faults
-from opwright.ir.node import Node, Pick, Tangents
+from opwright.ir.kinds.view import View, batched_picks, inverse_picks, pick_faults, picks_within, plain_picks
+from opwright.ir.node import OPS, Node, Pick, Tangents
 
 if TYPE_CHECKING:
     from opwright.ir.batching import Batch
 
-_LINEAR = ("sum", "place")
+_LINEAR = ("sum", "place", "set")
 
 
 class Scatter(Node):
     """`base`, with `updates` combined into the elements that a view with the same picks and indices would read.
 
-    `combine` is sum, max, min, or place: a sum with elements that are known to be 0.
+    `combine` is sum, max, min, set, or place: a sum with elements that are known to be 0. Where several updates set
+    one element, the last in row-major order wins.
     """
 
     __slots__ = ("combine", "picks")
@@ -56,7 +58,61 @@ class Scatter(Node):
             yield "its updates have another type"
 
     def simplified(self) -> Node:
-        return self if self.updates.size else self.base
+        if not self.updates.size:
+            return self.base
+        return self._simplified_set() if self.combine == "set" else self
+
+    def _simplified_set(self) -> Node:
+        base, updates, indices = self.base, self.updates, self.indices
+        if overwritten := [axis for axis in self._meeting_axes() if axis not in self._indexed_axes()]:
+            last = [Pick(n - 1) if axis in overwritten else Pick(0, axis) for axis, n in enumerate(updates.shape)]
+            updates = shapes.view(updates, last, shapes.reduced_shape(updates.shape, overwritten)).simplified()
+        picks = plain_picks(self.picks, updates.shape)
+        if (
+            type(updates) is View
+            and updates.args == (base, *indices)
+            and plain_picks(updates.picks, updates.shape) == picks
+        ):
+            return base  # as `x[i] += y` ends by storing what is there already
+        if updates.dtype is self.dtype and (inverse := inverse_picks(picks, self.shape, updates.shape)) is not None:
+            return shapes.view(updates, inverse, self.shape).simplified()
+        while type(base) is Scatter and base._lies_within(picks, updates, indices):
+            base = base.base
+        return Scatter((base, updates, *indices), picks, "set")
+
+    def _lies_within(self, picks: Sequence[Pick], updates: Node, indices: Sequence[Node]) -> bool:
+        """Whether another scatter reaches every element that this one does."""
+        if indices or self.indices:
+            is_alike = (self.picks, self.indices) == (picks, indices)
+            return is_alike and shapes.are_equal(self.updates.shape, updates.shape)
+        return picks_within(self.picks, self.updates.shape, picks, updates.shape) is not None
+
+    def _indexed_axes(self) -> set[int]:
+        """The axes of the updates along which some index may change."""
+        ndim = self.updates.ndim
+        return {ndim - index.ndim + axis for index in self.indices for axis, n in enumerate(index.shape) if n != 1}
+
+    def _meeting_axes(self) -> list[int]:
+        """The axes along which several updates may reach one element."""
+        followed = {pick.axis for pick in self.picks}
+        return [axis for axis, n in enumerate(self.updates.shape) if n != 1 and axis not in followed]
+
+    def _winners(self) -> Node | None:
+        """Which updates no later one overwrites, or None for all. They are found by scattering their numbers."""
+        meeting, indexed, whole = self._meeting_axes(), self._indexed_axes(), self.updates.shape
+        if not meeting or not self.updates.size or not self.size:
+            return None
+        shape = tuple([n if axis in meeting or axis in indexed else 1 for axis, n in enumerate(whole)])
+        numbers = shapes.iota(whole, meeting[0])
+        for axis in meeting[1:]:
+            numbers = numbers * whole[axis] + shapes.iota(whole, axis)
+        picks = [pick if pick.indirect or pick.axis in indexed else Pick() for pick in self.picks]
+        table = tuple([1 if pick == Pick() else n for pick, n in zip(picks, self.shape, strict=True)])
+        latest = shapes.scatter(
+            shapes.constant(0, INT64, table), shapes.broadcast_to(numbers, shape), picks, "set", self.indices
+        )
+        wins: Node = OPS["equal"](shapes.view(latest, picks, shape, self.indices), numbers)
+        return wins
 
     def tangent(self, tangents: Tangents) -> Node | None:
         if self.combine not in _LINEAR:
@@ -67,10 +123,16 @@ class Scatter(Node):
     def transpose(self, ct: Cotangent, totals: Totals) -> None:
         if self.combine not in _LINEAR:
             return super().transpose(ct, totals)
-        if self.base in totals.active:
+        if self.base in totals.active and self.combine == "set":
+            cleared = self.with_args((ct.value, shapes.zeros_like(self.updates), *self.indices))
+            totals.add(self.base, Cotangent(cleared, ct.mask))
+        elif self.base in totals.active:
             totals.add(self.base, ct)
         if self.updates in totals.active:
-            totals.add(self.updates, moved(ct, lambda x: shapes.view(x, self.picks, self.updates.shape, self.indices)))
+            share = moved(ct, lambda x: shapes.view(x, self.picks, self.updates.shape, self.indices))
+            if self.combine == "set" and (wins := self._winners()) is not None:
+                share = Cotangent(OPS["where"](wins, share.value, 0), wins if share.mask is None else wins & share.mask)
+            totals.add(self.updates, share)
 
     def batched(self, batch: Batch) -> Node:
         base, updates = batch.of(self.base), batch.of(self.updates)

@@ -67,7 +67,7 @@ class View(Node):
                 break
         if type(source) is kinds.Constant:
             return shapes.constant(source.value, self.dtype, shape)
-        picks = tuple([_plain(pick, shape) for pick in picks])
+        picks = plain_picks(picks, shape)
         if picks == tuple([_plain(Pick(0, axis), shape) for axis in range(self.ndim)]) and source.shape == shape:
             return source
         return self if source is self.source and picks == self.picks else View(shape, (source,), picks)
@@ -85,7 +85,7 @@ class View(Node):
             used = {pick.axis for pick in picks}
             repeated = [axis for axis, n in enumerate(self.shape) if axis not in used and n != 1]
             ct = moved(ct, lambda x: gathered(x, repeated))
-        if (inverse := _inverse(picks, source.shape, ct.value.shape)) is not None:
+        if (inverse := inverse_picks(picks, source.shape, ct.value.shape)) is not None:
             totals.add(source, moved(ct, lambda x: shapes.view(x, inverse, source.shape)))
             return
         # Many comparisons would cost more than scatters do, unless those need an array that is too large.
@@ -159,6 +159,10 @@ def _plain(pick: Pick, shape: Shape) -> Pick:
     return pick if is_plain else Pick(pick.offset)
 
 
+def plain_picks(picks: Sequence[Pick], shape: Shape) -> tuple[Pick, ...]:
+    return tuple([_plain(pick, shape) for pick in picks])
+
+
 def _composed(inner: Pick, outer: Sequence[Pick]) -> Pick:
     if inner.axis is None:
         return inner
@@ -166,29 +170,47 @@ def _composed(inner: Pick, outer: Sequence[Pick]) -> Pick:
     return Pick(inner.offset + inner.step * pick.offset, pick.axis, inner.step * pick.step)
 
 
+def picks_within(picks: Sequence[Pick], shape: Shape, places: Sequence[Pick], piece: Shape) -> list[Pick] | None:
+    """How a view reads a piece that is put at `places` of its source, if it lies within that. All picks are direct."""
+    found = [Pick()] * len(piece)
+    axes = [place.axis for place in places if place.axis is not None and piece[place.axis] != 1]
+    if len(set(axes)) < len(axes) or len(axes) < sum([n != 1 for n in piece]):
+        return None
+    for pick, place in zip(plain_picks(picks, shape), plain_picks(places, piece), strict=True):
+        (low, high), (least, greatest) = pick.span(shape), place.span(piece)
+        if low < least or high > greatest:
+            return None
+        if place.axis is not None:
+            offset, step = pick.offset - place.offset, place.step if pick.axis is None else pick.step
+            if place.step != 1 and (offset % place.step or step % place.step):
+                return None
+            found[place.axis] = Pick(offset // place.step, pick.axis, step // place.step)
+    return found
+
+
+def _are_apart(picks: Sequence[Pick], shape: Shape, places: Sequence[Pick], piece: Shape) -> bool:
+    spans = [(*pick.span(shape), *place.span(piece)) for pick, place in zip(picks, places, strict=True)]
+    return any(high < least or low > greatest for low, high, least, greatest in spans)
+
+
 def _from_one_piece(source: Node, picks: Sequence[Pick], shape: Shape) -> tuple[Node, Sequence[Pick]]:
-    """A view of arrays that were joined reads the one that it lies in, if there is one."""
-    joined = source
+    """A view of arrays that were joined, or of writes, reads the one piece that it lies in, if there is one."""
+    joined, has_set = source, False
     for _ in range(_MOST_PIECES):
-        if not isinstance(joined, kinds.Scatter) or joined.combine != "place":
+        if not isinstance(joined, kinds.Scatter) or joined.combine not in ("place", "set") or joined.indices:
             break
         base, piece = joined.args
-        corner = [place.offset for place in joined.picks]
-        if piece.ndim != base.ndim or joined.picks != tuple(map(Pick, corner, range(piece.ndim))):
-            break
-        spans = [pick.span(shape) for pick in picks]
-        sides = [
-            (low - start, high - start, n) for (low, high), start, n in zip(spans, corner, piece.shape, strict=True)
-        ]
-        if all(low >= 0 and high < n for low, high, n in sides):
-            return piece, [pick._replace(offset=pick.offset - start) for pick, start in zip(picks, corner, strict=True)]
-        if all(high >= 0 and low < n for low, high, n in sides):
+        has_set |= joined.combine == "set"
+        if (found := picks_within(picks, shape, joined.picks, piece.shape)) is not None:
+            return (piece, found) if piece.dtype is source.dtype or not has_set else (source, picks)
+        if not _are_apart(picks, shape, joined.picks, piece.shape):
             break
         joined = base
-    return source, picks
+    # Reading any other array as it was before a write could keep that write from being done in place.
+    return (joined if has_set and type(joined) is kinds.Constant else source), picks
 
 
-def _inverse(picks: Sequence[Pick], source: Shape, shape: Shape) -> list[Pick] | None:
+def inverse_picks(picks: Sequence[Pick], source: Shape, shape: Shape) -> list[Pick] | None:
     """The picks that undo a view, if it reads every element once."""
     inverse = [Pick()] * len(shape)
     for axis, (pick, extent) in enumerate(zip(picks, source, strict=True)):
