@@ -35,13 +35,6 @@ def test_known_values(function, x, expected):
     assert_array_equal(ow.op(lambda x: function(x))(x), expected, strict=True)
 
 
-def _write_to_a_row(x, n):
-    y = x * 2
-    row = y[n]
-    row += 1
-    return y
-
-
 @pytest.mark.parametrize(
     ("function", "start", "advice"),
     [
@@ -62,7 +55,6 @@ def _write_to_a_row(x, n):
         (lambda x, n: np.where(x), "np.where(mask), whose shape", "ow.where"),
         (lambda x, n: f"{x.sum():.2f}", "Formatting", "outside"),
         (lambda x, n: np.power(n, -1, out=x * 1, where=x < 0), "np.power of integers with where", "np.where"),
-        (_write_to_a_row, "Writing to a view", "a = a + b"),
     ],
 )
 def test_a_refusal_names_the_function(function, start, advice):

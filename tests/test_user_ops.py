@@ -202,10 +202,6 @@ def test_an_op_of_concrete_arrays_stays_concrete_in_a_trace():
     assert ow.grad(lambda x: x * float(total(X)))(1.0) == pytest.approx(X.sum())
 
 
-def _write_to_argument(x):
-    x += 1
-
-
 def _write_to_element(x):
     (x * 2)[0] = 1
 
@@ -213,13 +209,6 @@ def _write_to_element(x):
 def _add_to_concrete(x):
     total = np.zeros(20)
     total += x
-
-
-def _stale_view(x):
-    y = x * 2
-    view = y[1:]
-    y += 1
-    return view * 2
 
 
 @pytest.mark.parametrize(
@@ -236,11 +225,8 @@ def _stale_view(x):
         (lambda x: np.sort(x), "np.sort"),
         (lambda x: np.where(x > 1), "ow.where"),
         (lambda x: np.add.at(x * 2, [0], 1), "ow.scatter_nd_add"),
-        (lambda x: np.exp(x, out=x), "a = a + b"),
-        (_write_to_argument, "a = a + b"),
         (_write_to_element, "ow.where"),
         (_add_to_concrete, "a = a + b"),
-        (_stale_view, "a = a + b"),
     ],
 )
 def test_what_cannot_be_traced_names_the_line_and_the_remedy(function, advice):

@@ -15,22 +15,23 @@ from typing import Any
 from opwright.dispatch import concrete
 from opwright.dispatch.call import is_bare
 from opwright.dispatch.entry import is_immutable
+from opwright.frontend.arguments import Arguments
 from opwright.frontend.arrays import OTHER_OPS
 from opwright.frontend.dialect import can_be_given
 from opwright.frontend.escapes import Escapes, Snapshot, changed_names, containers_in, holds_traced
 from opwright.frontend.identity import with_identities
-from opwright.frontend.lengths import with_symbolic_len
 from opwright.frontend.numbers import CONVERT, TracedList, TracedNumber
 from opwright.frontend.operands import is_operand, require_plain
 from opwright.frontend.purity import is_library_constant
 from opwright.frontend.reach import Reach
+from opwright.frontend.rebinding import for_tracing
 from opwright.frontend.retrying import Checkpoint, needs_values
 from opwright.frontend.type_tests import checking
 from opwright.ir import context, handlers, traced, trees
 from opwright.ir.external import destination
 from opwright.ir.node import Node
 from opwright.ir.refusals import TraceError, is_users, package_of, refusal, refuse
-from opwright.symbolic.size import active, pinned, unguarded
+from opwright.symbolic.size import pinned, unguarded
 
 _NAMES_A_TRACED_TYPE = re.compile(r"\bTraced[A-Z]")  # as C code does when it is given a type that it does not know
 _PLACEHOLDER = re.compile(r"Traced\w*\((shape|value)=")
@@ -100,16 +101,21 @@ def _called(
     attributes: Mapping[str, Any],
     differentiates: bool,
     keeps_numbers: bool,
+    is_outermost: bool,
     copies: Any,
 ) -> Any:
     """`copies` are the attributes that are not the caller's own objects."""
     trace = context.current()
-    runnable = with_symbolic_len(function) if active.get() else function
+    runnable, arguments = for_tracing(function), Arguments(keeps_numbers, is_outermost)
     with trace.box.running(differentiates):
-        given = with_identities(traced.boxed(tuple(args), is_argument=True))
+        given = with_identities(arguments.boxed(args))
         containers = Snapshot(containers_in((given, copies)))
         try:
-            result = trees.mapped(functools.partial(_result_node, keeps_numbers), runnable(*given, **attributes))
+            result = arguments.results(
+                runnable(*given, **attributes),
+                functools.partial(_result_node, keeps_numbers),
+                lambda *words: Reach(function).refusal(*words),
+            )
         except Exception as error:
             if (explained := _explained(error)) is error:
                 raise
@@ -183,7 +189,7 @@ def call_traced(
     trace, arrays = context.current(), concrete.current.get()
     if trace.box is None:
         trace.box = importlib.import_module(f"opwright.frontend.{_DIALECTS[destination.get().library]}").DIALECT()
-    call = functools.partial(_called, function, args, attributes, differentiates, keeps_numbers)
+    call = functools.partial(_called, function, args, attributes, differentiates, keeps_numbers, not arrays.effects)
     if arrays.effects:  # another function of the user's has called this one, and is being watched
         return call(())
     leaves = _leaves(args)

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from types import BuiltinFunctionType, FrameType, FunctionType
 from typing import Any
 
+from opwright.frontend.rebinding import real_globals
 from opwright.frontend.usage import home_of
 from opwright.ir import context
 
@@ -31,12 +32,15 @@ def noticing_output(callers: Collection[int]) -> Iterator[None]:
     """`callers` has the ids of the globals of the functions to watch, since libraries keep logs of their own."""
     traces, previous = (*_traces.get(), context.current()), sys.getprofile()
 
+    def is_watched(frame: FrameType) -> bool:
+        return id(real_globals(frame.f_globals)) in callers
+
     def on_event(frame: FrameType, event: str, function: Any) -> None:
         if event == "call":
             module, caller = frame.f_globals.get("__name__"), frame.f_back or frame
-            has_happened = module in _READ_PRINT_OPTIONS or (module == "logging" and id(caller.f_globals) in callers)
+            has_happened = module in _READ_PRINT_OPTIONS or (module == "logging" and is_watched(caller))
         else:
-            has_happened = event == "c_call" and id(frame.f_globals) in callers and function in _IN_C
+            has_happened = event == "c_call" and is_watched(frame) and function in _IN_C
         if has_happened:
             for trace in traces:
                 trace.is_repeatable = False

@@ -45,6 +45,9 @@ class Trace:
     checks: Checks = field(default_factory=Checks)
     # The final values of the written operands, by position. A result that is one of these nodes is that operand.
     writes: dict[int, Node] = field(default_factory=dict)
+    written: list[tuple[Any, Node]] = field(default_factory=list)  # each write's root `Variable`, and what it had held
+    lent: Sequence[Any] = ()  # the operands of an op that a user's function is calling, until that op takes them
+    handed_back: dict[Node, Any] = field(default_factory=dict)  # the traced values that such an op's results are
     readings: list[Reading] = field(default_factory=list)
     is_repeatable: bool = True  # false once it has drawn random numbers, for example
     bounds: dict[Node, tuple[int, int]] = field(default_factory=dict)  # of integers computed from Python's

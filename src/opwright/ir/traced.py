@@ -2,51 +2,104 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
-from opwright.ir import context, trees
+from opwright.ir import aliasing, context, trees
+from opwright.ir.aliasing import Access, Step
 from opwright.ir.elementwise import as_node, cast
 from opwright.ir.graph import written_to
 from opwright.ir.node import OPS, Node
 from opwright.ir.refusals import refuse
 
+next_serial = itertools.count().__next__  # a variable with a lower serial is older
+
 
 class Variable:
-    """The memory behind a traced value: the node that it holds now, and whose view it is."""
+    """The memory behind a traced value. Only a root holds a value; a view is read from its root again after a write.
 
-    __slots__ = ("_base", "_trace", "_writes", "is_argument", "latest")
+    `node` is what it holds now. A view whose node only rearranges that of its base needs no `access`.
+    """
 
-    def __init__(self, node: Node, base: Variable | None = None, is_argument: bool = False) -> None:
+    __slots__ = (
+        "_access",
+        "_base",
+        "_root",
+        "_seen",
+        "_steps",
+        "_trace",
+        "is_argument",
+        "is_lent",
+        "is_private",
+        "latest",
+        "serial",
+    )
+
+    def __init__(
+        self, node: Node, base: Variable | None = None, is_argument: bool = False, access: Access | None = None
+    ) -> None:
         self.latest, self._trace, self.is_argument = node, context.current().identity, is_argument
-        self._base: Variable | None = base if base is None or base._base is None else base._base
-        self._writes: int = 0 if self._base is None else self._base._writes
+        self.is_lent = False  # whether it is an argument that may be written, since its owner will learn of that
+        self.is_private = False  # whether it is an argument whose owner must never learn of a write
+        self.serial = next_serial()
+        self._base, self._root = base, base and base.root
+        self._steps: list[Step] | None = None
+        if base is not None:
+            self._access = access or (base.read(), node)
+            self._seen = base.root.latest  # from which `latest` was read
+
+    @property
+    def root(self) -> Variable:
+        return self._root or self
 
     @property
     def is_current(self) -> bool:
-        """False for a view of an array that has been written since."""
-        return self._base is None or self._base._writes == self._writes
+        """False for a view whose root has been written since it was last read."""
+        return self._root is None or self._seen is self._root.latest
 
     @property
     def is_writable(self) -> bool:
-        return not self.is_argument and self._base is None
+        return self.root.is_lent or self.root.is_private or not self.root.is_argument
+
+    @property
+    def steps(self) -> list[Step]:
+        """From its root to it. They are found on first use, since most views never meet a write."""
+        pending, variable = [], self
+        while variable._base is not None and variable._steps is None:
+            pending.append(variable)
+            variable = variable._base
+        steps = variable._steps or []
+        for view in reversed(pending):
+            own = [view._access] if isinstance(view._access, Access) else aliasing.steps_between(*view._access)
+            steps = view._steps = aliasing.joined(steps, own)
+        return steps
 
     def read(self) -> Node:
         trace = context.current()
         if self._trace is not trace.identity and self._trace not in trace.resumed:
             refuse("A value from another call", "return it from that call, and pass it to this one")
-        if not self.is_current:
-            refuse("A view of an array that was then changed in place", "write `a = a + b` instead of `a += b`")
+        if self._root is not None and self._seen is not self._root.latest:
+            self.latest, self._seen = aliasing.read(self.steps, self._root.latest), self._root.latest
         return self.latest
 
     def require_writable(self) -> None:
         if not self.is_writable:
-            target = "an argument" if self.is_argument else "a view"
-            refuse(f"Writing to {target}", "write `a = a + b` instead of `a += b`, and return the result")
+            refuse("Writing to an array that belongs to the caller, at this point,", "write to a copy, and return it")
+
+    def assign(self, value: Node) -> None:
+        """`value` has its shape and type."""
+        self.require_writable()
+        root = self.root
+        root.replace(aliasing.written(self.steps, root.read(), value))
+
+    def replace(self, value: Node) -> None:
+        """Give a root another value, and log that."""
+        if value is not self.latest:
+            context.current().written.append((self, self.latest))
+            self.latest = value
 
     def write(self, op: str, value: Node, accumulate: bool = False) -> None:
-        self.require_writable()
-        self.latest = written_to(op, value, self.read(), accumulate)
-        self._writes += 1
+        self.assign(written_to(op, value, self.read(), accumulate))
 
 
 class Traced:
@@ -90,5 +143,13 @@ def strong(thing: Any) -> Node:
 
 def boxed(tree: Any, is_argument: bool = False) -> Any:
     """A tree with each node as a traced value of the library that the call is on."""
-    box = context.current().box
-    return trees.mapped(lambda leaf: box(Variable(leaf, None, is_argument)) if isinstance(leaf, Node) else leaf, tree)
+    trace = context.current()
+
+    def box(leaf: Any) -> Any:
+        if not isinstance(leaf, Node):
+            return leaf
+        return (
+            trace.handed_back.pop(leaf) if leaf in trace.handed_back else trace.box(Variable(leaf, None, is_argument))
+        )
+
+    return trees.mapped(box, tree)

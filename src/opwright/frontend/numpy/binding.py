@@ -300,7 +300,7 @@ class _Invocation:
         for node in _sources(result) if self.rule.views else ():
             for thing, operand in self.operands:
                 if node is operand and not isinstance(thing, (*NUMBERS, np.generic)):
-                    return thing.variable if isinstance(thing, Traced) else Variable(operand)
+                    return thing.variable if isinstance(thing, Traced) else Variable(operand, is_argument=True)
         return None
 
     def _is_unchanged(self, thing: Any, operand: Node, result: Node) -> bool:

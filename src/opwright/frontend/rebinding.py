@@ -1,0 +1,244 @@
+"""Runs a user's function with its own view of its globals and cells, in which some objects are replaced.
+
+`len` must give a real int and `np.zeros` a real array, so neither can hand a traced value over to us, and patching them
+would show in other threads. So a function is traced as a copy, with the same code, whose names lead to other functions.
+The functions and methods that it calls are copied in turn. An object is replaced only where the code cannot tell, which
+`opacity.py` finds: `np.zeros(3)` calls ours, but `f is np.zeros` sees NumPy's.
+"""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from types import CellType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any, cast
+
+from opwright.dispatch import concrete
+from opwright.frontend.arrays import TracedArray
+from opwright.frontend.opacity import Use, opacity_of
+from opwright.frontend.purity import NOT_OPS
+from opwright.frontend.reach import ATOMS, Reach
+from opwright.frontend.usage import Missing, builtins_of, contents, home_of
+from opwright.ir.traced import Traced
+from opwright.symbolic.size import simplest
+
+# The modules that enter something below. They are imported when the first function is traced.
+_TOPICS: tuple[str, ...] = ()
+_MOST_WRAPPERS = 4  # of libraries' decorators round a user's function
+
+_replacements: dict[int, tuple[Any, Any]] = {}  # by identity, with the original to keep that valid
+# Each is given the value of a global, a cell, or an attribute or item of a stand-in, however the code uses it.
+# It returns what the code gets instead, or the value itself.
+SUBSTITUTES: list[Callable[[Any], Any]] = []
+# Each is given an object that is about to be called, and returns a function that does the same, or None.
+CALLEES: list[Callable[[Any], Any]] = []
+
+
+def replace(original: Any, replacement: Any) -> None:
+    """Traced code that calls or indexes `original` gets `replacement` to do so."""
+    _replacements[id(original)] = original, replacement
+
+
+def _len(thing: Any, /) -> Any:
+    """A real int would pin a symbolic size."""
+    is_array = isinstance(thing, TracedArray) or (isinstance(thing, Traced) and hasattr(type(thing), "shape"))
+    return simplest(thing.variable.latest.shape[0]) if is_array and thing.ndim else len(thing)
+
+
+replace(len, _len)
+
+
+def _reach() -> Reach | None:
+    """None unless this thread is running a user's function for a trace. A copy may outlive that."""
+    arrays = concrete.current.get(None)
+    return cast(Reach | None, arrays and arrays.effects)
+
+
+def _is_users(thing: Any, reach: Reach) -> bool:
+    return reach.is_users(thing) or home_of(thing).startswith(NOT_OPS)
+
+
+class StandIn:
+    """Serves the opaque uses of what a cell holds. Unlike a copy of that, it sees later changes."""
+
+    __slots__ = ("cell",)
+
+    def __init__(self, cell: CellType) -> None:
+        object.__setattr__(self, "cell", cell)
+
+    def __getattribute__(self, name: str) -> Any:
+        return _as_used(getattr(unwrapped(self), name), sys._getframe(1))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(unwrapped(self), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(unwrapped(self), name)
+
+    def __call__(self, /, *args: Any, **options: Any) -> Any:
+        return rebound(unwrapped(self))(*args, **options)
+
+    def __getitem__(self, key: Any) -> Any:
+        thing = unwrapped(self)
+        is_replaced = id(thing) in _replacements and not callable(thing) and _reach()
+        return _as_used((_replacements[id(thing)][1] if is_replaced else thing)[key], sys._getframe(1))
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(_for_opaque_uses, unwrapped(self))
+
+
+def _cell_of(stand_in: StandIn) -> CellType:
+    cell: CellType = object.__getattribute__(stand_in, "cell")
+    return cell
+
+
+def unwrapped(thing: Any) -> Any:
+    """What a variable of a traced function would hold in the function itself."""
+    return _cell_of(thing).cell_contents if type(thing) is StandIn else thing
+
+
+def _leads_on(thing: Any, reach: Reach, depth: int = _MOST_WRAPPERS) -> bool:
+    """Whether something that is replaced may be reached by way of it."""
+    kind = type(thing)
+    if id(thing) in _replacements or kind is ModuleType:
+        return True
+    if kind in ATOMS or not depth or kind is StandIn or issubclass(kind, Traced):
+        return False
+    if kind is FunctionType:
+        if "opwright" in vars(thing) or type(thing.__globals__) is _Globals:  # an op makes a copy of its own
+            return False
+        cells = map(contents, thing.__closure__ or ())
+        return _is_users(thing, reach) or any(callable(each) and _leads_on(each, reach, depth - 1) for each in cells)
+    if kind is MethodType or kind is functools.partial:
+        return _leads_on(thing.__func__ if kind is MethodType else thing.func, reach, depth - 1)
+    if kind in (tuple, list, dict):
+        first = next(iter(thing.values() if kind is dict else thing), None)
+        return _leads_on(first, reach, depth - 1)
+    return _is_users(thing if issubclass(kind, type) else kind, reach) or any(find(thing) for find in CALLEES)
+
+
+def _substituted(thing: Any) -> Any:
+    for substitute in SUBSTITUTES:
+        thing = substitute(thing)
+    return thing
+
+
+def _for_opaque_uses(thing: Any) -> Any:
+    if not (reach := _reach()):
+        return thing
+    thing = _substituted(thing)
+    return StandIn(CellType(thing)) if _leads_on(thing, reach) else thing
+
+
+def _as_used(thing: Any, frame: FrameType) -> Any:
+    """What the instruction that a frame is running gets in place of `thing`."""
+    if type(thing) in ATOMS or not _reach() or type(frame.f_globals) is not _Globals:
+        return thing
+    use = opacity_of(frame.f_code).sites.get(frame.f_lasti)
+    return rebound(thing) if use is Use.CALLED else _for_opaque_uses(thing) if use else _substituted(thing)
+
+
+def _import(name: str, *args: Any) -> Any:
+    module, frame = builtins.__import__(name, *args), sys._getframe(1)
+    has_names = len(args) > 2 and args[2]  # each name of `from a import b` is a use of its own
+    return _for_opaque_uses(module) if has_names and "*" not in args[2] else _as_used(module, frame)
+
+
+class _Globals(dict[str, Any]):
+    """Python asks a subclass for each global that it loads. C code reads the items themselves, which are a copy."""
+
+    __slots__ = ("builtins", "real")
+
+    def __init__(self, function: FunctionType) -> None:
+        self.real, self.builtins = function.__globals__, builtins_of(function)
+        opacity = opacity_of(function.__code__)
+        if opacity.warns:  # a warning is shown once for each line, which is noted here
+            self.real.setdefault("__warningregistry__", {})
+        super().__init__(self.real, __builtins__=self.builtins)
+        if opacity.imports:
+            self["__builtins__"] = self.builtins | {"__import__": _import}
+
+    def __getitem__(self, name: str) -> Any:
+        if (thing := self.real.get(name, Missing)) is Missing:
+            thing = self.builtins[name]
+        return _as_used(thing, sys._getframe(1))
+
+
+def real_globals(space: dict[str, Any]) -> dict[str, Any]:
+    """The module's own, given those of a frame or a function."""
+    return space.real if type(space) is _Globals else space
+
+
+def _with(function: FunctionType, space: dict[str, Any], cells: list[CellType]) -> FunctionType:
+    copy = FunctionType(function.__code__, space, function.__name__, function.__defaults__, tuple(cells))
+    copy.__kwdefaults__, copy.__dict__ = function.__kwdefaults__, function.__dict__
+    return copy
+
+
+def original_of(function: FunctionType) -> FunctionType:
+    """A function that was defined inside a copy, with the globals and cells that it would otherwise have had."""
+    if type(function.__globals__) is not _Globals:
+        return function
+    cells = [_cell_of(held) if type(held := contents(c)) is StandIn else c for c in function.__closure__ or ()]
+    return _with(function, function.__globals__.real, cells)
+
+
+def _copy(function: FunctionType, reach: Reach) -> FunctionType:
+    opacity, is_users = opacity_of(function.__code__), _is_users(function, reach)
+
+    def cell_for(name: str, cell: CellType) -> CellType:
+        if name in opacity.rebinds or (held := contents(cell)) is Missing:
+            return cell
+        if is_users and (other := _substituted(held)) is not held:
+            return CellType(other)
+        is_opaque = name not in opacity.seen and (is_users or callable(held))
+        return CellType(StandIn(cell)) if is_opaque and _leads_on(held, reach) else cell
+
+    # Python stores a global without asking a subclass, so a function that does so must have the real ones.
+    space = _Globals(function) if is_users and not opacity.needs_globals else function.__globals__
+    return _with(function, space, list(map(cell_for, function.__code__.co_freevars, function.__closure__ or ())))
+
+
+def _method(method: MethodType, reach: Reach) -> MethodType:
+    """With a stand-in for `self`, so that the methods which it calls are copied too."""
+    function, owner = rebound(method.__func__), method.__self__
+    if type(function) is FunctionType and type(function.__globals__) is _Globals:
+        code = function.__code__
+        if code.co_argcount and code.co_varnames[0] not in opacity_of(code).seen:
+            owner = StandIn(CellType(owner))
+    return MethodType(function, owner)
+
+
+def rebound(thing: Any) -> Any:
+    """What to call in place of `thing`."""
+    kind, reach = type(thing), _reach()
+    if not reach or not _leads_on(thing, reach):
+        return thing
+    if id(thing) in _replacements:
+        return _replacements[id(thing)][1]
+    if kind is FunctionType:
+        return _copy(thing, reach)
+    if kind is MethodType:
+        return _method(thing, reach)
+    if kind is functools.partial:
+        return functools.partial(rebound(thing.func), *thing.args, **thing.keywords)
+    for find in CALLEES:
+        if function := find(thing):
+            return rebound(function)
+    call = next((vars(base)["__call__"] for base in kind.__mro__ if "__call__" in vars(base)), None)
+    return _method(MethodType(call, thing), reach) if type(call) is FunctionType and _is_users(call, reach) else thing
+
+
+@functools.cache
+def _enter_topics() -> None:
+    for topic in _TOPICS:
+        importlib.import_module(f"opwright.frontend.{topic}")
+
+
+def for_tracing(function: Any) -> Any:
+    """What a trace runs in place of a user's function."""
+    _enter_topics()
+    return rebound(function)
