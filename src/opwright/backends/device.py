@@ -9,6 +9,7 @@ from opwright.backends.capabilities import Capabilities
 from opwright.backends.steps import OUT, Plan, Steps
 from opwright.compiler.pipeline import Lowered
 from opwright.ir.graph import Graph, Output
+from opwright.ir.kinds import Scatter
 from opwright.ir.nest import Buffer
 
 Place: TypeAlias = tuple[Any, int]  # some memory, and a position in it in bytes
@@ -44,8 +45,13 @@ class Device(Generic[_Unit]):
     backend: str  # the name that kernels are registered for
     capabilities = Capabilities()
     takes_symbolic_sizes = False  # whether its plans can be filled in for new sizes; see `symbolic/`
+    checks_writes = False  # whether its plans test for themselves that the operands they write overlap no other
     needs_alignment = False  # whether arrays must be aligned, and in the machine's byte order
     assign: Callable[[Any, Any], None] | None = None  # (out, values), if a plan cannot copy elements as bits
+
+    def can_set(self, node: Scatter) -> bool:
+        """Whether it has a kernel for a write. It is given any other as a gather."""
+        return True
 
     def plan(self, unit: _Unit) -> Plan:
         """For a graph without external nodes. It may raise `Unsupported`."""

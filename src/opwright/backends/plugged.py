@@ -13,6 +13,7 @@ from opwright.backends.exported import Exported, exported
 from opwright.backends.steps import Plan, StepPlan
 from opwright.compiler.group import group
 from opwright.compiler.passed import number_buffers
+from opwright.ir.kinds import Scatter
 from opwright.ir.nest import Buffer, Nest
 from opwright.ir.nest_printer import spell_nest
 from opwright.maths.scalar import rounded
@@ -33,6 +34,10 @@ def _explain(nest: Nest, names: dict[Buffer, int], kernel: plugin.Kernel, code: 
 class PluggedDevice(Device[Unit]):
     def __init__(self, name: str, backend: str, device: plugin.Device) -> None:
         self._name, self.backend, self._device, self.capabilities = name, backend, device, device.capabilities
+
+    def can_set(self, node: Scatter) -> bool:
+        """A plug-in may take a scatter's points in any order."""
+        return not node.indices
 
     def _kernels(self, unit: Unit) -> dict[Nest, Exported]:
         """In this order, every check comes before the first write to `out`."""

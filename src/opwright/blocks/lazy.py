@@ -18,7 +18,7 @@ from opwright.blocks.tasks import Labels, Region, Step
 from opwright.dtypes import DType
 from opwright.ir.context import Check
 from opwright.ir.kinds import Constant, Input, Iota, Map, Reduce, Reshape, Scatter, State, View
-from opwright.ir.node import Node, Pick, walk
+from opwright.ir.node import Node, Pick, Shape, walk
 from opwright.ir.reducer import Reducer
 from opwright.maths.combine import COMBINE, identity
 from opwright.ops.define import ELEMENTWISE
@@ -100,21 +100,37 @@ class Lazy:
                 return self._sliced(node)
             case View():
                 raise self._refuse("a gather")
+            case Scatter(combine="set"):
+                return self._assigned(node)
             case Scatter() if node.indices:
                 return self._scattered(node)
             case Scatter() | Constant():
                 raise self._refuse("joining or padding")
         raise self._refuse("this op")
 
-    def _sliced(self, node: View) -> Any:
-        axes = [pick.axis for pick in node.picks if pick.axis is not None]
+    def _key(self, picks: Sequence[Pick], shape: Shape) -> tuple[tuple[Any, ...], list[int]]:
+        """The subscript for a view of `shape`, and the view's axis for each axis that the subscript leaves."""
+        axes = [pick.axis for pick in picks if pick.axis is not None]
         if len(set(axes)) < len(axes):
             raise self._refuse("a diagonal")
         key: list[Any] = []
-        for offset, axis, step, _ in node.picks:
-            stop = None if axis is None else offset + step * node.shape[axis]
+        for offset, axis, step, _ in picks:
+            stop = None if axis is None else offset + step * shape[axis]
             key.append(offset if stop is None else slice(offset, stop if stop >= 0 else None, step))
-        picked = self._stored(node.source)[tuple(key)].transpose([axes.index(axis) for axis in sorted(axes)])
+        return tuple(key), axes
+
+    def _assigned(self, node: Scatter) -> Any:
+        if node.indices:
+            raise self._refuse("a write by indices")
+        key, axes = self._key(node.picks, node.updates.shape)
+        updates = self._stored(node.updates)[tuple(slice(None) if i in axes else 0 for i in range(node.updates.ndim))]
+        result = self._stored(node.base).copy()
+        result[key] = updates.transpose([sorted(axes).index(axis) for axis in axes])
+        return result
+
+    def _sliced(self, node: View) -> Any:
+        key, axes = self._key(node.picks, node.shape)
+        picked = self._stored(node.source)[key].transpose([axes.index(axis) for axis in sorted(axes)])
         return da.broadcast_to(picked[tuple(slice(None) if i in axes else None for i in range(node.ndim))], node.shape)
 
     def _scattered(self, node: Scatter) -> Any:

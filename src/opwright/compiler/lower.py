@@ -12,8 +12,10 @@ from typing import Any
 
 from opwright.compiler import indices
 from opwright.compiler.indices import Linear, Point
+from opwright.compiler.inplace import InPlace, in_place
+from opwright.compiler.overwritten import is_write
 from opwright.compiler.packing import is_row_major
-from opwright.compiler.roots import choose_roots
+from opwright.compiler.roots import choose_roots, read_before_writes
 from opwright.dtypes import BOOL, FLOAT32, INT64, DType
 from opwright.ir import shapes, sizes
 from opwright.ir.kinds import Constant, Input, Reduce, Scatter, State
@@ -177,6 +179,7 @@ class _Lowering:
     def __init__(self, buffers: dict[Node, list[Buffer]], written: Container[Buffer] = ()) -> None:
         self.buffers, self.written = buffers, written
         self.nests: list[Nest] = []
+        self.fills: dict[Nest, Buffer | None] = {}  # those that start a scatter, and what each copies if it does
 
     def _add(
         self,
@@ -213,6 +216,11 @@ class _Lowering:
 
         self._add(node.shape, Effect("store"), body)
 
+    def fill(self, base: Node, buffer: Buffer) -> None:
+        if base.size:
+            self.store(base, [buffer])
+            self.fills[self.nests[-1]] = self.buffers[base][0] if base in self.buffers else None
+
     def reduce(self, node: Reduce, buffers: Sequence[Buffer]) -> None:
         reducer, axes = node.reducer, node.axes
 
@@ -242,13 +250,16 @@ class _Lowering:
 
 def _can_hold(buffer: Buffer, node: Node, uses: Counter[Node]) -> bool:
     """Whether a result's buffer can be the root's own, so that nothing is copied."""
-    if buffer.role == "out" and isinstance(node, Reduce):
+    if buffer.role in ("input", "out") and isinstance(node, Reduce):
         return False  # partial states are merged as packed arrays
     if not buffer.dtype.is_half:
         return True
-    while isinstance(node, Scatter) and node.combine == "place" and uses[node] == 1:  # nothing reads what is rounded
-        node = node.base
-    return isinstance(node, Constant)
+    has_set = False
+    while isinstance(node, Scatter) and uses[node] == 1:  # nothing may read what is rounded
+        if node.combine not in ("place", "set"):
+            return False
+        has_set, node = has_set or node.combine == "set", node.base
+    return has_set or isinstance(node, Constant)
 
 
 def lower(
@@ -258,22 +269,63 @@ def lower(
 
     A result's buffer may be one of `inputs`. Every result is still computed from their old values.
     """
-    shadows = {buffer: Buffer(buffer.shape, buffer.dtype) for _, buffer in results if buffer.role == "input"}
-    results = [(node, shadows.get(buffer, buffer)) for node, buffer in results]
+    return _lowered(inputs, results, faults, whole).nests
+
+
+def copied_inputs(
+    inputs: Sequence[Buffer], results: Sequence[tuple[Node, Buffer]], faults: Sequence[Node]
+) -> set[Buffer]:
+    """The inputs among the results' buffers whose new values `lower` has to write somewhere else first.
+
+    A loop does better to give such a carry two buffers, which its steps write in turn.
+    """
+    return _lowered(inputs, results, faults, False).copied
+
+
+def _lowered(
+    inputs: Sequence[Buffer], results: Sequence[tuple[Node, Buffer]], faults: Sequence[Node], whole: bool
+) -> InPlace:
+    results = [
+        (x, buffer)
+        for x, buffer in results
+        if not (type(x) is Input and buffer.role == "input" and inputs[x.position] is buffer)
+    ]
+    # An input's new value has a buffer of its own, until `in_place` finds that it needs none.
+    finals = {buffer: Buffer(buffer.shape, buffer.dtype) for _, buffer in results if buffer.role == "input"}
     wanted = [*faults, *[node for node, _ in results]]
     order = walk(wanted)
+    if finals and faults:  # every check comes before the first write to an input
+        order = list(dict.fromkeys([*walk(faults), *order]))
+    has_writes = bool(finals) or any(map(is_write, order))
     uses = Counter([*wanted, *[arg for node in order for arg in node.args]])
     bases = {node.base: node for node in order if type(node) is Scatter and uses[node.base] == 1}
     reduced = [node.reduction for node in wanted if type(node) is State]
     too_large = set() if whole else sizes.enlarged(order, {*wanted, *reduced, *bases})
-    roots = set() if whole else choose_roots(order, wanted, too_large)
+    # Whatever reads an input's new value must not compute it again, from old values that are gone by then.
+    stored = {node for node, buffer in results if buffer in finals and node.args and type(node) is not State}
+    roots = set() if whole else choose_roots(order, wanted, too_large, stored)
+    if has_writes:
+        written = {buffer.position: node for node, buffer in results if buffer in finals}
+        roots |= read_before_writes(order, wanted, roots - too_large, too_large, written)
     # A scatter works in the buffer of its base if nothing else needs that.
     taken_over = {base: node for base, node in bases.items() if base in roots}
     offered: dict[tuple[Node, int], Buffer] = {}
-    for node, buffer in results:
+    early: dict[Node, list[Buffer]] = {}  # the results that are stored as soon as they can be, ahead of later writes
+    late: list[tuple[Node, Buffer]] = []
+    for node, given in results:
         root, item = (node.reduction, node.position) if type(node) is State else (node, 0)
-        if root in roots and buffer.dtype is node.dtype and _can_hold(buffer, root, uses):
-            offered.setdefault((root, item), buffer)
+        buffer = finals.get(given, given)
+        if (
+            root in roots
+            and buffer.dtype is node.dtype
+            and _can_hold(given, root, uses)
+            and (root, item) not in offered
+        ):
+            offered[root, item] = buffer
+        elif has_writes and (node.args or given not in finals):
+            early.setdefault(node, []).append(buffer)
+        else:
+            late.append((node, buffer))
 
     buffers: dict[Node, list[Buffer]] = {node: [inputs[node.position]] for node in order if type(node) is Input}
     own: dict[Node, list[Buffer]] = {}
@@ -287,12 +339,12 @@ def lower(
                 for item, dtype in enumerate(types)
             ]
 
-    lowering = _Lowering(buffers, shadows)
+    lowering = _Lowering(buffers, finals)
     checked = set(faults)
     for node in order:
         if type(node) is Scatter:
             if node.base not in taken_over and not (type(node.base) is Constant and node.base.is_blank):
-                lowering.store(node.base, own[node])
+                lowering.fill(node.base, own[node][0])
             lowering.scatter(node, own[node][0])
         elif type(node) is Reduce and not node.is_short:
             lowering.reduce(node, own[node])
@@ -302,11 +354,14 @@ def lower(
             buffers[node] = own[node]
         if node in checked:
             lowering.require(node)
-    filled = set(offered.values())
-    for node, buffer in results:
-        if buffer not in filled:
+        for buffer in early.get(node, ()):
             lowering.store(node, [buffer])
-    for buffer, shadow in shadows.items():
-        buffers[stand_in := Input(buffer.shape, buffer.dtype, buffer.position)] = [shadow]
-        lowering.store(stand_in, [buffer])
-    return lowering.nests
+    for node, buffer in late:
+        lowering.store(node, [buffer])
+    if not has_writes:
+        return InPlace(lowering.nests, set())
+    ending = _Lowering(buffers)
+    for buffer, final in finals.items():
+        buffers[stand_in := Input(buffer.shape, buffer.dtype, buffer.position)] = [final]
+        ending.store(stand_in, [buffer])
+    return in_place(lowering.nests, lowering.fills, ending.nests, {*inputs, *[buffer for _, buffer in results]})

@@ -11,6 +11,7 @@ from opwright.compiler import layout
 from opwright.compiler.compact import counted_buffer, lower_compact
 from opwright.compiler.distinct import distinct_part, without_repeats
 from opwright.compiler.lower import lower
+from opwright.compiler.overwritten import drop_overwritten
 from opwright.compiler.products import choose_products
 from opwright.compiler.registered import choose_kernels
 from opwright.compiler.split import split_complex
@@ -59,6 +60,7 @@ def passes() -> tuple[list[GraphPass], list[Callable[[Lowered], None]]]:
         GraphPass(choose_kernels, kinds.Composite),
         GraphPass(refuse_placeholders, kinds.Placeholder),
         GraphPass(choose_products, kinds.Product),
+        GraphPass(drop_overwritten, kinds.Scatter),
         GraphPass(gather_stencils, kinds.Scatter),
     ]
     return on_graph, [drop_repeats, fuse, drop_idle_copies, lay_out, split_parts, drop_unread]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 from opwright.dtypes import INT64
 from opwright.ir import sizes
@@ -80,7 +80,9 @@ def _phases(order: Sequence[Node], enlarged: Container[Node]) -> dict[Node | int
     return phases
 
 
-def _reused(order: Sequence[Node], results: Sequence[Node], enlarged: Container[Node]) -> dict[Node, int]:
+def _reused(
+    order: Sequence[Node], results: Sequence[Node], enlarged: Container[Node], stored: Container[Node]
+) -> dict[Node, int]:
     """The nodes that would be computed more than once if they were not stored, and up to what cost that pays."""
     phases = _phases(order, enlarged) if enlarged else {}
     # A user is a nest, together with the last view by way of which it reads.
@@ -103,7 +105,7 @@ def _reused(order: Sequence[Node], results: Sequence[Node], enlarged: Container[
                 reused[node] = _CHEAP if len(set(sharing)) < len(sharing) else _CHEAP_APART
         elif not passes_on and len(mine) > 1:
             reused[node] = _CHEAP if node.size > 1 else _CHEAP_ONCE
-        if node in reused or _always_stored(node):
+        if node in reused or node in stored or _always_stored(node):
             mine = {(node, None)}
         if type(node) is View:
             mine = {(nest, node) for nest, _ in mine}
@@ -129,9 +131,11 @@ def _costly_args(node: Node, share: dict[Node, float]) -> Iterator[Node]:
             yield source
 
 
-def choose_roots(order: Sequence[Node], results: Sequence[Node], enlarged: Container[Node]) -> set[Node]:
-    """`order` is a simplified graph, arguments first."""
-    reused = _reused(order, results, enlarged)
+def choose_roots(
+    order: Sequence[Node], results: Sequence[Node], enlarged: Container[Node], stored: Container[Node] = ()
+) -> set[Node]:
+    """`order` is a simplified graph, arguments first. The nodes in `stored` are roots whatever they cost."""
+    reused = _reused(order, results, enlarged, stored)
     fan_out = Counter(arg for node in order for arg in node.args)
     roots: set[Node] = set()
     links: dict[Node, int] = {}  # the stored elementwise results of its size that lead to a node, one after another
@@ -158,9 +162,39 @@ def choose_roots(order: Sequence[Node], results: Sequence[Node], enlarged: Conta
         narrowed = type(node) is Iota and node.dtype is not INT64  # counted in 64 bits, it would halve the lanes
         # Its reader may run much later, and the far larger operand would have to be kept until then.
         frees_operand = copies >= _MUCH_SHORTER and node.args[0] in roots and sizes.rank(node) > 1
-        if _always_stored(node) or too_large or worth_storing or narrowed or frees_operand:
+        if _always_stored(node) or node in stored or too_large or worth_storing or narrowed or frees_operand:
             roots.add(node)
             links[node] += type(node) is Map
             alone = cost = deep = 0
         tree[node], share[node], depth[node] = min(alone, _MOST_COST), cost / max(fan_out[node], 1), deep
     return roots
+
+
+def read_before_writes(
+    order: Sequence[Node],
+    results: Sequence[Node],
+    roots: Container[Node],
+    enlarged: Container[Node],
+    written: Mapping[int, Node],
+) -> set[Node]:
+    """The small views that would be read once their source is being overwritten. Storing them saves copying that.
+
+    `written` has the new values of the inputs that may be overwritten, by their positions.
+    """
+    places = {node: place for place, node in enumerate(order)}
+    writes: dict[Node, Node] = {x: written[x.position] for x in order if type(x) is Input and x.position in written}
+    writes |= {
+        node.base: node for node in order if type(node) is Scatter and (node.base in roots or node.base in writes)
+    }
+    last_read = {node: places[node] for node in results}
+    found: set[Node] = set()
+    for node in reversed(order):
+        if type(node) is View and node not in enlarged and (write := writes.get(node.source)) is not None:
+            # The write itself reads a view at less cost than all its updates, which would otherwise be stored.
+            whole = write.updates if type(write) is Scatter and last_read[node] == places[write] else node.source
+            if places[node] < places[write] <= last_read[node] and sizes.rank(node) < sizes.rank(whole):
+                found.add(node)
+        time = places[node] if node in roots or node in found else last_read[node]
+        for arg in node.args:
+            last_read[arg] = max(last_read.get(arg, 0), time)
+    return found

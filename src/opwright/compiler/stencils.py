@@ -8,18 +8,18 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from opwright.compiler.borders import WIDEST_BORDER
 from opwright.compiler.target import Target
 from opwright.dtypes import INT64
 from opwright.ir import context, shapes
 from opwright.ir.elementwise import Elementwise, same
 from opwright.ir.kinds import Constant, Map, Scatter
-from opwright.ir.node import Node, Pick, Shape, walk
+from opwright.ir.node import OPS, Node, Pick, Shape, walk
 from opwright.ir.simplify import simplify
 from opwright.ir.sizes import SMALL
 from opwright.maths.scalar import Value, select
 
 _FEWEST_PIECES = 3  # with fewer, the passes that are saved do not pay for the borders' kernels
-_WIDEST_BORDER = 8  # elements along an axis; a border is computed with gathers, so it must be a small part
 
 
 def _shifted(position: Value, start: Value, extent: Value) -> Value:
@@ -33,24 +33,27 @@ _SHIFTED = Elementwise("shifted", _shifted, same([INT64]))  # as one cheap op, i
 class _Piece(NamedTuple):
     values: Node
     corner: Shape
+    replaces: bool = False  # whether it takes the place of the sum so far
 
 
-def _adds_a_piece(node: Scatter) -> bool:
-    """Whether it adds, unturned, an array that leaves only a thin border of its base uncovered."""
-    if node.indices or node.combine not in ("sum", "place"):
+def _is_piece(node: Scatter) -> bool:
+    """Whether it adds or sets, unturned, an array that leaves only a thin border of its base uncovered."""
+    if node.indices or node.combine not in ("sum", "place", "set"):
         return False
     base, piece = node.args
     if node.combine == "place" and base.args:  # that base may be unwritten where the piece goes
         return False
+    if node.combine == "set" and type(piece) is not Constant:  # only the gradient of a write is of interest
+        return False
     return piece.ndim == node.ndim and all(
-        pick == Pick(pick.offset, axis) and (n == extent or (n > SMALL and extent - n <= _WIDEST_BORDER))
+        pick == Pick(pick.offset, axis) and (n == extent or (n > SMALL and extent - n <= WIDEST_BORDER))
         for axis, (pick, n, extent) in enumerate(zip(node.picks, piece.shape, node.shape, strict=True))
     )
 
 
-def _within(piece: _Piece, corner: Shape, shape: Shape) -> Node:
-    """The piece as seen in a box of the whole, with zeros where it does not reach."""
-    picks, indices = [], []
+def _with_piece(total: Node | None, piece: _Piece, corner: Shape, shape: Shape) -> Node:
+    """The total with one more piece, as both are seen in a box of the whole."""
+    picks, indices = [], list[Node]()
     for axis, extent in enumerate(piece.values.shape):
         start = corner[axis] - piece.corner[axis]
         is_inside = start >= 0 and start + shape[axis] <= extent
@@ -58,7 +61,15 @@ def _within(piece: _Piece, corner: Shape, shape: Shape) -> Node:
         if not is_inside:
             args = shapes.iota(shape, axis), shapes.constant(start, INT64), shapes.constant(extent, INT64)
             indices.append(Map(args[0].shape, INT64, args, _SHIFTED))
-    return shapes.view(piece.values, picks, shape, indices)
+    seen = shapes.view(piece.values, picks, shape, indices)  # with zeros where it does not reach
+    if total is None or (piece.replaces and not indices):
+        return seen
+    if not piece.replaces:
+        added: Node = total + seen
+        return added
+    is_reached = functools.reduce(operator.and_, [index >= 0 for index in indices])
+    chosen: Node = OPS["where"](is_reached, shapes.view(piece.values, [Pick()] * len(shape), ()), total)
+    return chosen
 
 
 def _summed(pieces: Sequence[_Piece], shape: Shape) -> Node:
@@ -74,7 +85,9 @@ def _summed(pieces: Sequence[_Piece], shape: Shape) -> Node:
     whole = shapes.blank(shape, pieces[0].values.dtype)
     for corner, end in boxes:
         extents = tuple(map(operator.sub, end, corner))
-        total = functools.reduce(operator.add, [_within(piece, corner, extents) for piece in pieces])
+        total = _with_piece(None, pieces[0], corner, extents)
+        for piece in pieces[1:]:
+            total = _with_piece(total, piece, corner, extents)
         whole = shapes.scatter(whole, total, map(Pick, corner, range(len(shape))), "place")
     return whole
 
@@ -84,7 +97,7 @@ def gather_stencils(outputs: list[Node], target: Target) -> list[Node]:
     if target.destination.backend != "cpu":
         return outputs
     order = walk(outputs)
-    adding = {node for node in order if isinstance(node, Scatter) and _adds_a_piece(node)}
+    adding = {node for node in order if isinstance(node, Scatter) and _is_piece(node)}
     if len(adding) < _FEWEST_PIECES:
         return outputs
     uses = Counter([*outputs, *[arg for node in order for arg in node.args]])
@@ -98,7 +111,10 @@ def gather_stencils(outputs: list[Node], target: Target) -> list[Node]:
         while isinstance(base := chain[-1].base, Scatter) and base in inner:
             chain.append(base)
         if len(chain) >= _FEWEST_PIECES:
-            pieces = [_Piece(moved[link.updates], tuple(p.offset for p in link.picks)) for link in reversed(chain)]
+            pieces = [
+                _Piece(moved[link.updates], tuple(p.offset for p in link.picks), link.combine == "set")
+                for link in reversed(chain)
+            ]
             base = moved[base]
             if not (isinstance(base, Constant) and base.value == 0):
                 pieces.insert(0, _Piece(base, (0,) * node.ndim))

@@ -10,8 +10,6 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from opwright import interop
 from opwright.compiler.packing import extremes, is_row_major
 from opwright.compiler.pipeline import specialise
@@ -21,6 +19,7 @@ from opwright.dispatch.stages import plan_for
 from opwright.dtypes import INT64
 from opwright.interop.host import CompilationUnit, Host, Plan
 from opwright.interop.numpy import NUMPY
+from opwright.interop.overlap import overlaps_itself
 from opwright.ir import context, trees
 from opwright.ir.elementwise import cast, number_type
 from opwright.ir.external import destination
@@ -48,22 +47,6 @@ def _is_baked(thing: Any, host: Host) -> bool:
     return type(thing) is int and not INT64.smallest <= thing <= INT64.largest
 
 
-def _overlaps_itself(buffer: Buffer) -> bool:
-    """Whether it may: each stride of an array that does not clears all the smaller ones."""
-    reach = buffer.dtype.itemsize
-    for stride, extent in sorted(zip(map(abs, buffer.strides or ()), buffer.shape, strict=True)):
-        if extent > 1 and stride < reach:
-            return buffer.nbytes > 0 and (stride == 0 or _repeats_an_address(buffer))
-        reach += stride * (extent - 1)
-    return False
-
-
-def _repeats_an_address(buffer: Buffer) -> bool:
-    offsets = [np.arange(extent) * stride for extent, stride in zip(buffer.shape, buffer.strides or (), strict=True)]
-    everywhere = np.sort(functools.reduce(np.add.outer, offsets), axis=None)
-    return bool((np.diff(everywhere) < buffer.dtype.itemsize).any())
-
-
 def _left_to_python(operands: int, leaf: Any) -> Any:
     """A Python number in a result is computed by Python, from the operands of each call."""
     if not isinstance(leaf, Node) or not leaf.formula or leaf not in context.current().returned_numbers:
@@ -89,7 +72,7 @@ class BoundCall:
         self.flat_length: int | None = None
         self.result: Any = None  # of the function that was recorded, with its derivative rules
         self.writes: dict[int, Node] = {}  # as `result`, the final values of the operands that it wrote to
-        if self.target and _overlaps_itself(self.target):
+        if self.target and overlaps_itself(self.target):
             raise ValueError(f"{op}: several elements of out share their memory; pass an array that has its own")
 
     def _describe(self, operand: Any, position: int) -> Buffer:
@@ -201,7 +184,7 @@ class BoundCall:
         arrays = [pair for pair in zip(self.operands, self.inputs, strict=True) if not is_bare(pair[0])]
         same = [buffer for operand, buffer in arrays if self.host.address(operand) == self.host.address(self.out)]
         is_in_place = all((b.shape, b.strides) == (self.target.shape, self.target.strides) for b in same)
-        return is_in_place and not _overlaps_itself(self.target)
+        return is_in_place and not overlaps_itself(self.target)
 
     def are_alike(self, graph: Graph, other: Graph) -> bool:
         """Whether two traces of this call did the same."""

@@ -41,7 +41,7 @@ def run_on_views(unit: CompilationUnit, steps: Steps, viewer: Viewer, plan: Plan
 class ExchangeCpu(Device[CompilationUnit]):
     """For a library whose tensors generated code can read and make. `wrote` is that of its `ArrayLibrary`."""
 
-    backend, takes_symbolic_sizes = "cpu", True
+    backend, takes_symbolic_sizes, checks_writes = "cpu", True, True
 
     def __init__(self, exchange: Exchange, wrote: Callable[..., None]) -> None:
         self._exchange, self._wrote = exchange, functools.partial(wrote, None)
@@ -54,7 +54,7 @@ class ExchangeCpu(Device[CompilationUnit]):
         written = [y for y in unit.graph.outputs if unit.out or y.into is not None]
         form = replace(unit, form=Apply(self._written, [unit.form, *written]) if written else unit.form).result_form
         captured = _captured_views(unit, self._exchange.viewer)
-        return CpuPlan(unit.lowered, form, unit.raise_first, captured, None, self._exchange)
+        return CpuPlan(unit.lowered, form, unit.raise_first, captured, None, self._exchange, unit.write_check)
 
     def plan_stages(self, unit: CompilationUnit, planner: Planner) -> Plan:
         """On the CPU, a registered kernel gets NumPy arrays whichever library the caller uses."""

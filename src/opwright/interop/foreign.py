@@ -6,7 +6,7 @@ import functools
 import os
 import warnings
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 from opwright import dtypes, interop
 from opwright.backends.device import Unsupported, assigned, converted_inputs, result_of, steps_for
@@ -16,8 +16,13 @@ from opwright.compiler.split import as_parts
 from opwright.interop.host import CompilationUnit, Host, Plan
 from opwright.interop.library import ArrayLibrary
 from opwright.interop.numpy import NUMPY
-from opwright.ir.graph import Apply, Graph, Output
-from opwright.ir.kinds import Input
+from opwright.interop.overlap import CheckedPlan
+from opwright.ir import context
+from opwright.ir.context import Check
+from opwright.ir.graph import Apply, Graph, Output, nodes_of
+from opwright.ir.kinds import Input, Scatter
+from opwright.ir.node import Node, walk
+from opwright.ir.simplify import expanded
 
 
 class FallbackWarning(UserWarning):
@@ -48,11 +53,27 @@ class ForeignLibrary(ArrayLibrary):
 class ForeignHost(Host):
     def plan(self, unit: CompilationUnit) -> Plan:
         unit = unit if self.library.has_writes else unit.without_writes()
+        check = None if self.device.checks_writes else unit.write_check
         try:
-            return self.device.plan(unit)
+            plan = self.device.plan(self._with_gathers(unit))
         except Unsupported as error:
-            lack = str(error)
-        return FallbackPlan(unit, self, lack)
+            plan = FallbackPlan(unit, self, str(error))
+        return CheckedPlan(check, plan) if check else plan
+
+    def _with_gathers(self, unit: CompilationUnit) -> CompilationUnit:
+        """With a gather for each write that the device has no kernel for."""
+
+        def is_missing(node: Node) -> TypeGuard[Scatter]:
+            return isinstance(node, Scatter) and node.combine == "set" and not self.device.can_set(node)
+
+        outputs, checks = unit.graph.outputs, unit.graph.checks
+        roots = nodes_of(outputs, checks)
+        if not any(map(is_missing, walk(roots))):
+            return unit
+        with context.building():
+            new = iter(expanded(roots, lambda node: node.as_gather() if is_missing(node) else None))
+        unit = unit.with_outputs({output: replace(output, node=next(new)) for output in outputs})
+        return replace(unit, graph=replace(unit.graph, checks=[Check(next(new), next(new), c.error) for c in checks]))
 
     def assign(self, out: Any, values: Any) -> None:
         """From an array of the same shape and type. A plan moves it as bits, whatever types the device lacks."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, TypeAlias
 
@@ -13,6 +13,7 @@ from opwright.backends.device import Device
 from opwright.backends.steps import Plan, directly
 from opwright.compiler.pipeline import Lowered, to_nests
 from opwright.interop.library import ArrayLibrary
+from opwright.interop.overlap import WriteCheck
 from opwright.ir.external import Destination
 from opwright.ir.graph import Apply, Graph, Operand, Output, with_outputs
 from opwright.ir.nest import Buffer
@@ -64,6 +65,7 @@ class CompilationUnit:
     whole: bool = False  # whether it must be one nest, as work in place must
     flat_length: int | None = None
     packed: int = 0  # how many of the first results must be packed by rows
+    owns_written: bool = False  # whether the inputs that it writes to are known to be writeable and to overlap no other
 
     @functools.cached_property
     def lowered(self) -> Lowered:
@@ -77,11 +79,18 @@ class CompilationUnit:
         given = [*map(Operand, range(len(self.inputs) - len(self.captured))), *self.captured]
         return with_outputs(self.form, {y: given[y.into] for y in self.graph.outputs if y.into is not None})
 
-    def without_writes(self) -> CompilationUnit:
-        """The unit with new arrays for all its outputs."""
-        new = {y: replace(y, into=None) for y in self.graph.outputs if y.into is not None}
+    @property
+    def write_check(self) -> WriteCheck | None:
+        """What each call has to pass first, if anything."""
+        return WriteCheck(self) if self.graph.written and not self.owns_written else None
+
+    def with_outputs(self, new: Mapping[Output, Output]) -> CompilationUnit:
         graph = replace(self.graph, outputs=[new.get(y, y) for y in self.graph.outputs])
         return replace(self, graph=graph, form=with_outputs(self.form, new)) if new else self
+
+    def without_writes(self) -> CompilationUnit:
+        """The unit with new arrays for all its outputs."""
+        return self.with_outputs({y: replace(y, into=None) for y in self.graph.outputs if y.into is not None})
 
     @property
     def uses_complex(self) -> bool:

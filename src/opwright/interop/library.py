@@ -37,6 +37,9 @@ class ArrayLibrary:
         """As `adopt`, for an array that will be written."""
         raise NotImplementedError
 
+    def is_writeable(self, array: Any) -> bool:
+        return True
+
     def describe(self, op: str, array: Any) -> Buffer:
         raise NotImplementedError
 

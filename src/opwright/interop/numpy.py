@@ -52,6 +52,9 @@ class NumPyArrays(ArrayLibrary):
             raise ValueError(f"{op}: out is read-only; pass a writeable array")
         return self.adopt(op, out)
 
+    def is_writeable(self, array: Any) -> bool:
+        return bool(array.flags.writeable)
+
     def describe(self, op: str, array: Any) -> Buffer:
         return Buffer(
             array.shape, dtypes.parse(op, array.dtype), array.strides, "input", swapped=not array.dtype.isnative
@@ -71,7 +74,9 @@ class Cpu(Device[CompilationUnit]):
     backend, takes_symbolic_sizes = "cpu", True
 
     def plan(self, unit: CompilationUnit) -> Plan:
-        return CpuPlan(unit.lowered, unit.result_form, unit.raise_first, unit.captured, unit.flat_length)
+        return CpuPlan(
+            unit.lowered, unit.result_form, unit.raise_first, unit.captured, unit.flat_length, None, unit.write_check
+        )
 
 
 NUMPY = Host(NumPyArrays(), Cpu())

@@ -27,8 +27,8 @@ class StandardArrays(ForeignLibrary):
         return row_major(Buffer(array.shape, dtypes.parse(op, array.dtype), None, "input"))
 
     def address(self, array: Any) -> Place:
-        """Results are complete before `out` is written, so no overlap matters."""
-        return object(), 0
+        """The standard hides memory, so an array is known to overlap only itself."""
+        return id(array), 0
 
     def to_numpy(self, array: Any) -> Any:
         """Asking for a device takes NumPy 2.1."""

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from opwright.dtypes import DType
@@ -54,6 +54,14 @@ class Index(NamedTuple):
 
     offset: int = 0
     terms: tuple[tuple[int, int], ...] = ()  # (axis, coefficient)
+
+    def span(self, extents: Sequence[int]) -> tuple[int, int]:
+        """Its least and its greatest value in a box."""
+        low = high = self.offset
+        for axis, coefficient in self.terms:
+            reach = coefficient * (extents[axis] - 1)
+            low, high = (low, high + reach) if coefficient > 0 else (low + reach, high)
+        return low, high
 
 
 class Access(NamedTuple):
@@ -144,6 +152,11 @@ class Nest:
     @property
     def scatter_indices(self) -> tuple[Value, ...]:
         return self.values[1:] if self.effect.kind == "scatter" else ()
+
+    def with_values(self, values: Sequence[Value]) -> Nest:
+        """With other values on the same reads, of which it keeps those that they use."""
+        used = sorted({value.attr for value in walk(values) if value.op in ("load", "position")})
+        return replace(self, values=renumbered(values, used.index), reads=[self.reads[read] for read in used])
 
     def strides(self, access: Access) -> tuple[int, ...]:
         """In bytes, along each axis."""

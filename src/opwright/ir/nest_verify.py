@@ -18,9 +18,8 @@ def _access_faults(access: Access, extents: Sequence[int]) -> Iterator[str]:
         yield "an access follows an axis that does not exist"
     elif buffer:
         indirect = {dimension for dimension, _ in access.indirect}
-        for dimension, (offset, terms) in enumerate(access.indices):
-            reaches = [factor * (extents[axis] - 1) for axis, factor in terms]
-            low, high = (offset + sum(end(reach, 0) for reach in reaches) for end in (min, max))
+        for dimension, index in enumerate(access.indices):
+            low, high = index.span(extents)
             if dimension not in indirect and (low < 0 or high >= buffer.shape[dimension]):
                 yield f"an access runs from {low} to {high} along a dimension of {buffer.shape[dimension]}"
 

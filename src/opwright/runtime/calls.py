@@ -13,7 +13,7 @@ from opwright.backends.cpu.vectors import I32, VOID
 from opwright.runtime import executor, keys, objects, pool, workers
 from opwright.runtime.objects import called, has_type, is_none, release, retained
 from opwright.runtime.state import Holder
-from opwright.runtime.words import STACK_ARENA_BYTES, Argument, Array, Header, Hooks, Library, Result, Slot
+from opwright.runtime.words import STACK_ARENA_BYTES, Argument, Array, Header, Hooks, Library, Result, Slot, Writes
 
 _NUMPY_TRACE_DOMAIN = 389047  # `numpy.lib.tracemalloc_domain`
 _RELEASE_GIL_NS = 10_000  # shorter work ends before another thread could start
@@ -201,6 +201,12 @@ def _execute(code: Code) -> None:
     with code.range(0, operands) as position:
         spare = numbers + position * 8
         slots[Slot.SIZE + position] = _address(code, arguments, noted, Argument.SIZE + position, library, spare)
+    with code.when(plan[Header.WRITES_AT]):
+        writes = plan + plan[Header.WRITES_AT] * 8
+        with code.when(code.call("are_apart", writes, arguments, slots).eq(0), likely=False):
+            answer = called(code, writes[Writes.ON_DOUBT], arguments, count)
+            code.ret_if(answer.eq(0), 0)
+            release(code, answer)
 
     results = arrays - wanted * 8
     with code.range(0, wanted) as position:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from opwright.backends.cpu import launches, loading, tiling
 from opwright.backends.cpu.arguments import Sum, TileVariable, Variable
 from opwright.backends.cpu.launches import CpuSchedule
 from opwright.backends.cpu.tiling import Cut
+from opwright.compiler.packing import extremes
 from opwright.compiler.pipeline import Lowered
 from opwright.ir.graph import Apply, Operand, Output
 from opwright.ir.nest import Buffer
@@ -94,6 +95,24 @@ def _lone_length(schedule: CpuSchedule, flat_length: int | None) -> int:
         return cuts[0].tile // _lengths(cuts[0], flat_length) if fits and len(cuts) == 1 else -1
     is_lone = fits * one_if_less(nanoseconds, tiling.PARALLEL_NS) * one_if_less(schedule.steps[0].tiling.tiles, 2)
     return is_lone * (_ANY_LENGTH + 1) - 1 if len(cuts) <= 1 else -1
+
+
+class WriteCheck(Protocol):
+    """It is called with the arguments of a call whose arrays may overlap or be read-only."""
+
+    written: set[int]
+    arrays: list[Buffer]
+
+
+def with_writes(words: list[int], check: WriteCheck, operands: int, captured: Sequence[Any]) -> list[int]:
+    """The words of a plan, followed by its `Writes`."""
+    words[Header.WRITES_AT] = len(words)
+    words += (id(check), len(check.arrays))
+    for buffer in check.arrays:
+        array = captured[buffer.position - operands] if buffer.position >= operands else None
+        thing, first = (0, 0) if array is None else (id(array), array.ctypes.data)
+        words += (buffer.position, thing, *extremes(buffer, first), buffer.position in check.written)
+    return words
 
 
 def encode(

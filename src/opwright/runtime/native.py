@@ -32,10 +32,10 @@ class _Handler(ctypes.Structure):
 def _module() -> Any:
     from llvmlite import ir  # not needed while the cache on disk is warm
 
-    from opwright.runtime import calls, dispatch, executor, guards, keys, pool, workers
+    from opwright.runtime import apart, calls, dispatch, executor, guards, keys, pool, workers
 
     module = ir.Module()
-    for part in (pool, workers, executor, keys, guards, calls, dispatch):
+    for part in (pool, workers, executor, keys, guards, apart, calls, dispatch):
         part.define(module)
     return module
 

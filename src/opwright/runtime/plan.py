@@ -13,7 +13,7 @@ from opwright.compiler.pipeline import Lowered
 from opwright.ir.nest import Buffer
 from opwright.ir.nest_printer import spell_nest
 from opwright.runtime import threads
-from opwright.runtime.encode import encode
+from opwright.runtime.encode import WriteCheck, encode, with_writes
 from opwright.runtime.native import runtime
 from opwright.symbolic.size import active
 
@@ -27,11 +27,14 @@ class CpuPlan:
         captured: Sequence[Any],
         flat_length: int | None,
         exchange: Any = None,  # if the operands and the results are another library's tensors
+        check: WriteCheck | None = None,
     ) -> None:
         self._lowered, self._threads, scope = lowered, threads.count(), active.get()
         self._schedule = launches.launches(lowered.nests, self._threads, flat_length)
         addresses = [each.ctypes.data for each in captured]
         words = encode(self._schedule, lowered, addresses, form, self._threads, flat_length, exchange)
+        if check:
+            words = with_writes(words, check, lowered.inputs - len(captured), captured)
         libraries = [call.library for step in self._schedule.steps for call in step.calls]
         filling = None
         if scope:
@@ -39,7 +42,7 @@ class CpuPlan:
 
             filling = program.filling(scope, words)
             words, on_failure = list(map(scope.value, words)), scope.with_values(on_failure)
-        kept_alive = form, captured, libraries + self._schedule.spares
+        kept_alive = form, captured, check, libraries + self._schedule.spares
         self.holder = array.array("q", words).tobytes(), b"", on_failure, kept_alive, filling, None  # see `Holder`
         self.direct = functools.partial(runtime().run, self.holder)  # a call without any Python
 

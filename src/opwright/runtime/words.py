@@ -22,7 +22,25 @@ class Header(IntEnum):
     COUNTS = 11  # if there are any, the arrays are made just before the last launch, with their total as the length
     LONE_LENGTH = 12  # up to this length it is one tile of one launch, with its arena on the stack; -1 if never
     LIBRARY = 13  # the address of a `Library` if the arrays are its tensors; 0 for NumPy's
-    SIZE = 14
+    WRITES_AT = 14  # where its `Writes` are, or 0 if it needs no test of them
+    SIZE = 15
+
+
+class Writes(IntEnum):
+    """For a plan that writes to operands. The `Bounds` of each of its arrays follow."""
+
+    ON_DOUBT = 0  # the address of what to call with the call's arguments; if that returns, the plan runs after all
+    ARRAYS = 1
+    SIZE = 2
+
+
+class Bounds(IntEnum):
+    POSITION = 0  # among the operands
+    CAPTURED = 1  # the address of the object if it is no operand, and otherwise 0
+    LOW = 2  # in bytes from an operand's first element; a captured array has addresses here
+    HIGH = 3
+    IS_WRITTEN = 4
+    SIZE = 5
 
 
 class Library(IntEnum):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING
 
 from opwright.dtypes import INT64
 from opwright.ir import shapes
 from opwright.ir.cotangents import Cotangent, Totals, moved
-from opwright.ir.kinds.view import View, batched_picks, inverse_picks, pick_faults, picks_within, plain_picks
+from opwright.ir.kinds.view import View, batched_picks, inverse_picks, pick_faults, plain_picks
 from opwright.ir.node import OPS, Node, Pick, Tangents
 
 if TYPE_CHECKING:
@@ -63,29 +63,32 @@ class Scatter(Node):
         return self._simplified_set() if self.combine == "set" else self
 
     def _simplified_set(self) -> Node:
-        base, updates, indices = self.base, self.updates, self.indices
+        updates = self.updates
         if overwritten := [axis for axis in self._meeting_axes() if axis not in self._indexed_axes()]:
             last = [Pick(n - 1) if axis in overwritten else Pick(0, axis) for axis, n in enumerate(updates.shape)]
             updates = shapes.view(updates, last, shapes.reduced_shape(updates.shape, overwritten)).simplified()
         picks = plain_picks(self.picks, updates.shape)
-        if (
-            type(updates) is View
-            and updates.args == (base, *indices)
-            and plain_picks(updates.picks, updates.shape) == picks
-        ):
-            return base  # as `x[i] += y` ends by storing what is there already
         if updates.dtype is self.dtype and (inverse := inverse_picks(picks, self.shape, updates.shape)) is not None:
             return shapes.view(updates, inverse, self.shape).simplified()
-        while type(base) is Scatter and base._lies_within(picks, updates, indices):
-            base = base.base
-        return Scatter((base, updates, *indices), picks, "set")
+        simple = Scatter((self.base, updates, *self.indices), picks, "set")
+        return self.base if simple._changes_nothing() else simple
 
-    def _lies_within(self, picks: Sequence[Pick], updates: Node, indices: Sequence[Node]) -> bool:
-        """Whether another scatter reaches every element that this one does."""
-        if indices or self.indices:
-            is_alike = (self.picks, self.indices) == (picks, indices)
-            return is_alike and shapes.are_equal(self.updates.shape, updates.shape)
-        return picks_within(self.picks, self.updates.shape, picks, updates.shape) is not None
+    def _changes_nothing(self) -> bool:
+        """Whether it sets what is there already, as the last step of `x[i] += y` does."""
+        base, updates = self.base, self.updates
+        if type(updates) is View and updates.args == (base, *self.indices):
+            return plain_picks(updates.picks, updates.shape) == plain_picks(self.picks, updates.shape)
+        return type(base) is Scatter and base.args[1:] == self.args[1:] and base.label == self.label
+
+    def as_gather(self) -> Node:
+        """A write, as a choice for each element between the base and the last update that reaches it."""
+        shape, flat = self.updates.shape, shapes.reshape(self.updates, (self.updates.size,))
+        numbers = shapes.reshape(shapes.iota(flat.shape, 0), shape)
+        latest = shapes.scatter(shapes.constant(-1, INT64, self.shape), numbers, self.picks, "max", self.indices)
+        chosen: Node = OPS["where"](
+            latest < 0, self.base, shapes.view(flat, [Pick(indirect=True)], self.shape, [latest])
+        )
+        return chosen
 
     def _indexed_axes(self) -> set[int]:
         """The axes of the updates along which some index may change."""
@@ -123,6 +126,8 @@ class Scatter(Node):
     def transpose(self, ct: Cotangent, totals: Totals) -> None:
         if self.combine not in _LINEAR:
             return super().transpose(ct, totals)
+        if self.combine == "set" and self._changes_nothing():
+            return totals.add(self.base, ct)
         if self.base in totals.active and self.combine == "set":
             cleared = self.with_args((ct.value, shapes.zeros_like(self.updates), *self.indices))
             totals.add(self.base, Cotangent(cleared, ct.mask))

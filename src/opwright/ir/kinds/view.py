@@ -12,7 +12,7 @@ from opwright.ir import kinds, shapes
 from opwright.ir.cotangents import Cotangent, Totals, gathered, moved
 from opwright.ir.elementwise import cast
 from opwright.ir.node import OPS, Evaluator, Node, Pick, Point, Shape, Tangents
-from opwright.ir.sizes import Span
+from opwright.ir.sizes import Span, large_axes
 from opwright.maths.scalar import Value, greater, select
 
 if TYPE_CHECKING:
@@ -202,7 +202,8 @@ def _from_one_piece(source: Node, picks: Sequence[Pick], shape: Shape) -> tuple[
         base, piece = joined.args
         has_set |= joined.combine == "set"
         if (found := picks_within(picks, shape, joined.picks, piece.shape)) is not None:
-            return (piece, found) if piece.dtype is source.dtype or not has_set else (source, picks)
+            is_cheap = type(piece) is kinds.Constant or not large_axes(piece.shape)  # see `compiler/overwritten.py`
+            return (piece, found) if not has_set or (is_cheap and piece.dtype is source.dtype) else (source, picks)
         if not _are_apart(picks, shape, joined.picks, piece.shape):
             break
         joined = base
