@@ -1,6 +1,9 @@
 """Every graph and every nest that any test compiles is verified after each pass."""
 
+import pytest
+
 from opwright.compiler import pipeline
+from opwright.dispatch.call import BoundCall
 from opwright.ir.nest_verify import verify_nests
 from opwright.ir.node import Node
 from opwright.ir.verify import verify_graph
@@ -13,3 +16,11 @@ def _verify(name, ir):
 
 
 pipeline.observers.append(_verify)
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """The name of the op of each trace from now on."""
+    found, record = [], BoundCall.record
+    monkeypatch.setattr(BoundCall, "record", lambda *args: found.append(args[0].op) or record(*args))
+    return found

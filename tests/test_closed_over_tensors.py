@@ -20,13 +20,6 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture
-def traces(monkeypatch):
-    found, record = [], ow.dispatch.call.BoundCall.record
-    monkeypatch.setattr(ow.dispatch.call.BoundCall, "record", lambda *args: found.append(args[0].op) or record(*args))
-    return found
-
-
 class Block(nn.Module):
     def __init__(self):
         super().__init__()

@@ -74,6 +74,7 @@ if TYPE_CHECKING:
     from opwright.registry.named import kernel
     from opwright.registry.registration import register_kernel, support
     from opwright.transforms.explain import explain
+    from opwright.transforms.external import external
     from opwright.transforms.gradients import grad, jvp, stop_gradient, value_and_grad
     from opwright.transforms.mapping import hessian, jacobian, vmap
     from opwright.transforms.op import op
@@ -86,7 +87,7 @@ _LATER = {
     "op": "transforms.op", "explain": "transforms.explain", "vjp": "transforms.pullback",
     **dict.fromkeys(("grad", "jvp", "stop_gradient", "value_and_grad"), "transforms.gradients"),
     "vmap": "transforms.mapping", "jacobian": "transforms.mapping", "hessian": "transforms.mapping",
-    "run_op": "legacy", "kernel": "registry.named",
+    "external": "transforms.external", "run_op": "legacy", "kernel": "registry.named",
     "register_kernel": "registry.registration", "support": "registry.registration",
     "devices": "placement", "synchronize": "placement", "to_device": "placement", "to_numpy": "placement",
 }  # fmt: skip
@@ -140,6 +141,7 @@ __all__ = [
     "exp2",
     "explain",
     "expm1",
+    "external",
     "floor",
     "floor_divide",
     "full",

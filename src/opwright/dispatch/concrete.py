@@ -68,7 +68,7 @@ class Concrete:
     """`add` makes an array one more input, and gives it as the host has it, with its node."""
 
     def __init__(self, op: str, host: Host, add: Callable[[Any], tuple[Any, Node]]) -> None:
-        self._op, self._host, self._add = op, host, add
+        self._op, self.host, self._add = op, host, add
         self._uses: dict[Hashable, _Use] = {}
         self.effects: Effects | None = None  # while a user's function runs
 
@@ -77,9 +77,9 @@ class Concrete:
             return context.current().stand_ins[id(thing)]
         if not self._is_foreign(thing):
             return self._capture_numpy(thing)
-        if self._host is NUMPY:  # the result would be of the wrong kind, and without its gradient
+        if self.host is NUMPY:  # the result would be of the wrong kind, and without its gradient
             refuse(f"A {type(thing).__name__} in a call on NumPy's arrays or on numbers", "pass one as an argument")
-        use, version = self._uses.get(id(thing)), self._host.library.version(thing)
+        use, version = self._uses.get(id(thing)), self.host.library.version(thing)
         if use and use.copy is None and use.version != version:
             refuse(*_CHANGED)
         if use and (use.copy is None or (version is not None and version == use.version and self._holds(use))):
@@ -113,10 +113,10 @@ class Concrete:
 
     def _holds(self, use: _Use) -> bool:
         """A write by way of `.data` or `.numpy()` is not counted, so compare the values where that is cheap."""
-        return self._host.device.backend != "cpu" or are_equal(self._host, use.original, use.copy)
+        return self.host.device.backend != "cpu" or are_equal(self.host, use.original, use.copy)
 
     def _foreign_copy(self, thing: Any, version: int | None) -> Any:
-        host, library = self._host, self._host.library
+        host, library = self.host, self.host.library
         if not (library.is_mutable and library.has_values):
             return None
         array = host.adopt(self._op, thing)
@@ -129,7 +129,7 @@ class Concrete:
     @contextlib.contextmanager
     def running(self, effects: Effects, operands: Sequence[Any]) -> Iterator[None]:
         """Refuses what a user's function changes that was not copied."""
-        versions = [(operand, self._host.library.version(operand)) for operand in operands]
+        versions = [(operand, self.host.library.version(operand)) for operand in operands]
         copies = [(x, _copied(x)) for x in operands if type(x) is np.ndarray and effects.may_write_by_name(x)]
         self.effects = effects
         try:
@@ -137,10 +137,10 @@ class Concrete:
         finally:
             self.effects = None
         for use in self._uses.values():
-            if use.copy is None and use.version is not None and use.version != self._host.library.version(use.original):
+            if use.copy is None and use.version is not None and use.version != self.host.library.version(use.original):
                 raise effects.refusal(*_CHANGED)
         is_counted = any(
-            version is not None and version != self._host.library.version(operand) for operand, version in versions
+            version is not None and version != self.host.library.version(operand) for operand, version in versions
         )
         if is_counted or not all(_is_equal(*pair) for pair in copies):
             raise effects.refusal("Changing an argument by way of another name", "pass a copy of it")

@@ -32,7 +32,7 @@ from opwright.frontend.reach import ATOMS, is_installed
 from opwright.frontend.usage import Missing, Read, builtins_of, cells_of, contents, home_of, tells_time, usage_of
 from opwright.runtime.native import runtime
 from opwright.runtime.words import DICTIONARY_VERSION, Guard
-from opwright.transforms.record import record_of
+from opwright.transforms.record import ObjectOp, Opaque, record_of
 
 _MOST_ITEMS = 256  # of a list or a dictionary that is watched
 _HAS_VERSIONS = sys.version_info < (3, 14)
@@ -102,7 +102,7 @@ class Captures:
         self._array_bytes = 0
         self.tensors: list[Any] = []
         self._speakers: set[int] = set()  # the ids of the globals of functions that may print, warn, log or format
-        self.is_fixed = self.uses_torch = self.has_stores = self.has_containers = False
+        self.is_fixed = self.uses_torch = self.has_stores = self.has_containers = self.has_effects = False
         with contextlib.suppress(_NotFixed):
             self._visit(things)
             self._cross()
@@ -208,6 +208,11 @@ class Captures:
             if record.sources:
                 self._visit(self._watch(vars(record), "sources"))
                 self._namespaces.append(thing)
+        elif kind is ObjectOp:
+            self._visit(self._watch(vars(thing), "op"))
+        elif issubclass(kind, Opaque):
+            self.has_effects = True
+            self._visit(thing.result)
         elif issubclass(kind, tuple | frozenset):
             for item in thing:
                 self._visit(item)

@@ -212,9 +212,9 @@ class FunctionEntry(Entry):
         )
 
     def _is_closed(self, static: Any) -> bool:
-        """Whether it is certain to read no traced value but its arguments."""
+        """Whether a call on real arrays may run while another function is traced, and count as a constant there."""
         cache = self.cache()
-        return self.is_repeatable(cache, static) and not (cache.dependencies and cache.dependencies.tensors)
+        return self.is_repeatable(cache, static) and not (cache.dependencies.tensors or cache.dependencies.has_effects)
 
     def _unpacked(self, arguments: Sequence[Any]) -> tuple[list[Any], Layout | None]:
         return unpacked(arguments, None)

@@ -6,6 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, NoReturn, Protocol
 
 from opwright.dtypes import FLOAT32
@@ -19,7 +20,9 @@ from opwright.ir.node import Node, Tangents, walk
 from opwright.ops.define import like
 from opwright.transforms.function import Attributes, FunctionEntry, Layout, call_on_nodes, packed
 from opwright.transforms.methods import OpEntry
-from opwright.transforms.record import ObjectOp, OpInfo, array_parameters, name_of, record_of
+from opwright.transforms.record import ObjectOp, Opaque, OpInfo, array_parameters, name_of, record_of
+
+is_in_rule: ContextVar[bool] = ContextVar("is_in_rule", default=False)  # while a user's derivative rule is traced
 
 
 class Op(Protocol):
@@ -36,6 +39,7 @@ def _parameters(function: Callable[..., Any]) -> tuple[tuple[str, ...], tuple[st
     """The names of a user's function's positional parameters, and of all. It is quicker than `inspect.signature`."""
     while (record := record_of(function)) and record.entry:
         function = record.entry.source
+    function = function.body if isinstance(function, Opaque) else function
     if not inspect.isfunction(function) or array_parameters(function) is not None:
         return (), ()
     code = function.__code__
@@ -118,7 +122,11 @@ def _with_rules(
 
     def apply(direction: str, *parts: tuple[trees.Structure, Sequence[Any]]) -> Any:
         given = [trees.unflatten(structure, leaves) for structure, leaves in parts]
-        return call_traced(rules[direction], given, attributes, differentiates=True)
+        token = is_in_rule.set(True)
+        try:
+            return call_traced(rules[direction], given, attributes, differentiates=True)
+        finally:
+            is_in_rule.reset(token)
 
     def forward(position: int, _: Node, tangents: Tangents) -> Node | None:
         if tangents[-1] is not None:

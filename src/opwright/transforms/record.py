@@ -33,6 +33,14 @@ class ObjectOp:
         return self._reduced
 
 
+class Opaque:
+    """Stands for a function that runs with the plan, and not with the trace. Only `result` runs on traced values."""
+
+    def __init__(self, body: Callable[..., Any], result: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, body, updated=())
+        self.body, self.result = body, result
+
+
 def array_parameters(function: Any) -> int | None:
     """How many parameters of a built-in op are arrays; None for any other function."""
     count: int | None = getattr(function, "array_parameters", None)

@@ -1,12 +1,16 @@
-"""What Python computes between two plans: a host's matrix product, or a registered kernel."""
+"""What Python computes between two plans: a matrix product, a registered kernel, or an `ow.external` function."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from opwright.dtypes import DType
+from opwright.dtypes import BOOL, DType
 from opwright.ir.node import Node, Shape
+
+if TYPE_CHECKING:
+    from opwright.ir.batching import Batch
 
 
 class External(Node):
@@ -32,3 +36,65 @@ class External(Node):
     def faults(self) -> Iterator[str]:
         if not callable(self.function):
             yield "it has no function to call"
+
+
+class ExternalCall(External):
+    """A call of a user's function that is not traced. It has no value, and an `ExternalResult` stands for each result.
+
+    The function may have effects, so two calls that the user has written never have equal functions.
+    """
+
+    __slots__ = ("likes",)
+
+    def __init__(
+        self, function: Callable[..., Any], operands: Sequence[Node], likes: Sequence[tuple[Shape, DType]]
+    ) -> None:
+        super().__init__(function, operands, (), BOOL)
+        self.likes = likes
+
+    def results(self) -> list[Node]:
+        return [ExternalResult(self, position) for position in range(len(self.likes))]
+
+    def with_args(self, args: tuple[Node, ...]) -> Node:
+        return ExternalCall(self.function, args, self.likes)
+
+    def batched(self, batch: Batch) -> Node:
+        """The function knows nothing of batches, so a loop calls it for each example."""
+        from opwright.ir.kinds.leaves import Placeholder
+        from opwright.ir.loops import build_loop
+
+        examples = {x: Placeholder(x, "an example was used outside its loop") for x in self.args if batch.varies(x)}
+        call = ExternalCall(self.function, [examples.get(x, x) for x in self.args], self.likes)
+        scanned = [(example, batch.of(x)) for x, example in examples.items()]
+        return _Stacks((), BOOL, tuple(build_loop(batch.size, [], scanned, call.results())[1]))
+
+
+class _Stacks(Node):
+    """Its arguments are the batched results of a call. It only passes them on, and is never part of a graph."""
+
+    __slots__ = ()
+    kind = "stacks"
+
+
+class ExternalResult(External):
+    """The result at `position` of an `ExternalCall`."""
+
+    __slots__ = ("position",)
+
+    def __init__(self, call: Node, position: int) -> None:
+        assert isinstance(call, ExternalCall)
+        super().__init__(operator.itemgetter(position), [call], *call.likes[position])
+        self.position = position
+
+    @property
+    def label(self) -> Hashable:
+        return self.position
+
+    def with_args(self, args: tuple[Node, ...]) -> Node:
+        return ExternalResult(args[0], self.position)
+
+    def differentiable_args(self) -> Sequence[Node]:
+        return ()  # its derivative comes from the `Derived` node round it
+
+    def batched(self, batch: Batch) -> Node:
+        return batch.of(self.args[0]).args[self.position]
