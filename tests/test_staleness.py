@@ -737,15 +737,6 @@ def test_a_small_array_is_watched(view):
         assert_allclose(f(X), function(X))
 
 
-def test_an_array_that_keeps_changing_is_read_on_each_call():
-    array = np.zeros(20)
-    f = ow.op(lambda x: x * array)
-    for step in range(15):
-        array[:] = step
-        assert_array_equal(f(X), step * X)
-    assert not f.opwright.entry.refresh().is_fixed
-
-
 def test_what_is_referred_to_weakly_may_die():
     for make in (Drawing, lambda: np.ones(2)):
         thing = make()

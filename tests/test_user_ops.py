@@ -217,7 +217,7 @@ def _add_to_concrete(x):
         (lambda x: x if x.sum() > 0 else -x, "ow.where"),
         (lambda x: x[x > 1], "ow.where"),
         (lambda x: np.asarray(x), "use it as it is"),
-        (lambda x: X[x.astype(int)], "ow.take"),
+        (lambda x: np.array([1, 2])[x.astype(int)], "ow.take"),
         (lambda x: scipy.special.logsumexp(x), "ow.logsumexp"),
         (lambda x: scipy.special.softmax(x), "ow.softmax"),
         (lambda x: math.log(x[0]), "ow.log"),

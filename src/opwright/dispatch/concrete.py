@@ -61,7 +61,7 @@ def _is_equal(a: Any, b: Any) -> bool:
 
 def are_equal(host: Host, a: Any, b: Any) -> bool:
     """False too if that cannot be told."""
-    return host.library.has_values and _is_equal(host.to_numpy(a), host.to_numpy(b))
+    return host.library.has_values and (a is b or _is_equal(host.to_numpy(a), host.to_numpy(b)))
 
 
 class Concrete:
@@ -70,6 +70,7 @@ class Concrete:
     def __init__(self, op: str, host: Host, add: Callable[[Any], tuple[Any, Node]]) -> None:
         self._op, self.host, self._add = op, host, add
         self._uses: dict[Hashable, _Use] = {}
+        self.held: list[Node] = []
         self.effects: Effects | None = None  # while a user's function runs
 
     def capture(self, thing: Any) -> Node:
@@ -85,6 +86,11 @@ class Concrete:
         if use and (use.copy is None or (version is not None and version == use.version and self._holds(use))):
             return use.node
         return self._use(id(thing), thing, self._foreign_copy(thing, version), version)
+
+    def hold(self, array: Any) -> Node:
+        """An input that is the array itself, whose elements the plan reads anew on each call."""
+        self.held.append(node := self._use(object(), array, None))
+        return node
 
     def _is_foreign(self, thing: Any) -> bool:
         return type(thing) is not np.ndarray and interop.host_of(self._op, [thing]) is not NUMPY

@@ -175,6 +175,13 @@ def _retried(reach: Reach, attempt: Callable[[bool], Any]) -> Any:
     raise first  # the function may use a number as an array, which it can do only with a traced one
 
 
+def enter_dialect() -> None:
+    """From now on the trace can make the traced values of its call's library."""
+    trace = context.current()
+    if trace.box is None:
+        trace.box = importlib.import_module(f"opwright.frontend.{_DIALECTS[destination.get().library]}").DIALECT()
+
+
 def call_traced(
     function: Callable[..., Any],
     args: Sequence[Any],
@@ -187,8 +194,7 @@ def call_traced(
     A traced number in the result becomes an array of rank 0, unless it `keeps_numbers`.
     """
     trace, arrays = context.current(), concrete.current.get()
-    if trace.box is None:
-        trace.box = importlib.import_module(f"opwright.frontend.{_DIALECTS[destination.get().library]}").DIALECT()
+    enter_dialect()
     call = functools.partial(_called, function, args, attributes, differentiates, keeps_numbers, not arrays.effects)
     if arrays.effects:  # another function of the user's has called this one, and is being watched
         return call(())

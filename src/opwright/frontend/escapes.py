@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import gc
 import operator
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import CellType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -57,7 +57,18 @@ def _flat(state: dict[Any, Any] | list[Any]) -> list[Any]:
     return [*state, *state.values()] if isinstance(state, dict) else state
 
 
-def _restore(holder: Any, state: Any) -> None:
+def mapped_state(holder: Any, function: Callable[[Any], Any]) -> Any:
+    """What it holds now, as `restore` takes it, with `function` applied to each item."""
+    state = _state(holder)
+    return {key: function(item) for key, item in state.items()} if isinstance(state, dict) else [*map(function, state)]
+
+
+def new_items(holder: Any, before: Any) -> list[Any]:
+    old = set(map(id, _flat(before)))
+    return [item for item in _flat(_state(holder)) if id(item) not in old]
+
+
+def restore(holder: Any, state: Any) -> None:
     if isinstance(holder, dict):  # key by key, since it may be a module that other threads are using
         for key in [key for key in holder if key not in state]:
             del holder[key]
@@ -136,11 +147,10 @@ class Escapes:
         self._clear_caches()
         changes = self._snapshot.changes()
         for holder, name, before in changes:
-            old = set(map(id, _flat(before)))
-            if holds_traced([item for item in _flat(_state(holder)) if id(item) not in old], self._reach.seen):
+            if holds_traced(new_items(holder, before), self._reach.seen):
                 names = [] if type(holder) is CellType else changed_names(holder, before)
                 for changed, _, state in changes:
-                    _restore(changed, state)
+                    restore(changed, state)
                 where = "".join(f" (`{each}`)" for each in (*names, name)[:1] if each)
                 return self._reach.refusal(
                     f"Keeping a traced value in an object that outlives the call{where}",

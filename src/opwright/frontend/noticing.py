@@ -10,9 +10,10 @@ from contextvars import ContextVar
 from types import BuiltinFunctionType, FrameType, FunctionType
 from typing import Any
 
-from opwright.frontend.rebinding import real_globals
+from opwright.frontend.arrays import TracedArray
 from opwright.frontend.usage import home_of
 from opwright.ir import context
+from opwright.ir.refusals import refuse
 
 _IN_C = [function for function in (print, warnings.warn) if type(function) is BuiltinFunctionType]
 _READ_PRINT_OPTIONS = {"numpy._core.arrayprint", "torch._tensor_str"}
@@ -28,12 +29,15 @@ def is_noticed(function: Any) -> bool:
 
 
 @contextlib.contextmanager
-def noticing_output(callers: Collection[int]) -> Iterator[None]:
-    """`callers` has the ids of the globals of the functions to watch, since libraries keep logs of their own."""
+def noticing_output(callers: Collection[Any], refuses: bool = False) -> Iterator[None]:
+    """`callers` has the names of the modules to watch, since libraries keep logs of their own.
+
+    If it `refuses`, output is stopped before it happens, and so is the text of a traced array.
+    """
     traces, previous = (*_traces.get(), context.current()), sys.getprofile()
 
     def is_watched(frame: FrameType) -> bool:
-        return id(real_globals(frame.f_globals)) in callers
+        return frame.f_globals.get("__name__") in callers
 
     def on_event(frame: FrameType, event: str, function: Any) -> None:
         if event == "call":
@@ -41,6 +45,8 @@ def noticing_output(callers: Collection[int]) -> Iterator[None]:
             has_happened = module in _READ_PRINT_OPTIONS or (module == "logging" and is_watched(caller))
         else:
             has_happened = event == "c_call" and is_watched(frame) and function in _IN_C
+        if refuses and (has_happened or frame.f_code is TracedArray.__repr__.__code__):
+            refuse("Output, beside arrays that the function closes over,", "print outside the function")
         if has_happened:
             for trace in traces:
                 trace.is_repeatable = False

@@ -51,8 +51,8 @@ def _found(code: Code, guard: Guard, holder: Word, detail: Word, expected: Word)
 
 
 def _hold(code: Code) -> None:
-    """hold(guards): they are a tuple that starts with bytes, which have four words for each `Guard`."""
-    words = objects.tuple_items(code.args[0])[0]
+    """hold(guards): they are a list that starts with bytes, which have four words for each `Guard`."""
+    words = objects.list_items(code.args[0])[0]
     cursor, end = Cell(code, objects.bytes_data(words)), objects.bytes_data(words) + objects.length(words)
     with code.loop() as leave_if:
         leave_if(cursor.value >= end)

@@ -23,18 +23,20 @@ from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, Sim
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
-from opwright.dispatch.concrete import SMALL_BYTES
 from opwright.dispatch.entry import is_immutable
 from opwright.frontend.noticing import is_noticed, noticing_output
 from opwright.frontend.purity import is_library_constant, is_pure, is_pure_attribute, package_of
 from opwright.frontend.reach import ATOMS, is_installed
+from opwright.frontend.rebinding import original_of
 from opwright.frontend.usage import Missing, Read, builtins_of, cells_of, contents, home_of, tells_time, usage_of
 from opwright.runtime.native import runtime
 from opwright.runtime.words import DICTIONARY_VERSION, Guard
-from opwright.transforms.record import ObjectOp, Opaque, record_of
+from opwright.transforms.record import ObjectOp, Opaque, WeaklyBound, record_of
 
 _MOST_ITEMS = 256  # of a list or a dictionary that is watched
+_MOST_COMPARED = 8 << 20  # bytes of arrays; comparing more on each call would take longer than tracing again
 _HAS_VERSIONS = sys.version_info < (3, 14)
 _LISTING = {"numpy", "scipy", "opwright"}  # `dir` gives the names that they load lazily
 _OP_FIELDS = {"jvp", "vjp", "opwright"}  # its record stands for these
@@ -54,7 +56,10 @@ _ASKED_BY_LIBRARIES = {
     *("__array__", "__array_interface__", "__array_struct__", "__array_priority__", "__deepcopy__"),
 }
 _TYPE = 8, 8  # the offset and the bytes of an object's type
+_REFERENT = 16, 8  # those of a weak reference's object
 _ARRAY_FIELDS = 16, 52  # those of an array's data, rank, shape, strides, base, type and flags
+
+_extending = threading.Lock()
 
 _Watched = tuple[Guard, Any, Any, Any]  # as generated code has it, with objects in place of their addresses
 
@@ -83,12 +88,13 @@ def _require(condition: bool) -> None:
 class Captures:
     """`is_fixed` says whether all is pure, immutable or watched. If so, a trace holds for as long as `is_unchanged()`.
 
-    That is so only if `tensors`, PyTorch's tensors that it reaches, are operands of the call. Without `watches_classes`
-    they count as mutable, and so does a class of the user's, unless it is a plain named tuple or enumeration.
+    That is so only if `tensors`, PyTorch's tensors that it reaches, are operands of the call, and if each of NumPy's
+    `arrays` is either out of the trace's sight or has been given to `watch_contents`. Without `watches_classes` both
+    count as mutable, and so does a class of the user's, unless it is a plain named tuple or enumeration.
     """
 
-    def __init__(self, *things: Any, watches_containers: bool = True, watches_classes: bool = True) -> None:
-        self._watches_containers, self._watches_classes = watches_containers, watches_classes
+    def __init__(self, *things: Any, watches_classes: bool = True) -> None:
+        self._watches_classes = watches_classes
         self._guards: dict[tuple[Any, ...], _Watched] = {}
         # The guards of each module are kept apart, with its names and the version that it had before they were read.
         self._modules: dict[int, tuple[Mapping[str, Any], int, dict[Any, _Watched]]] = {}
@@ -99,32 +105,55 @@ class Captures:
         self._loose: set[str] = set()
         self._probed: set[str] = set()
         self._classes: set[tuple[type, bool]] = set()
-        self._array_bytes = 0
+        self._unowned: set[int] = set()  # the ids of an object that must be free to die, and of its dictionary
+        self._compared: dict[int, int] = {}  # by identity, how many bytes of an array are watched
         self.tensors: list[Any] = []
-        self._speakers: set[int] = set()  # the ids of the globals of functions that may print, warn, log or format
+        self.arrays: list[Any] = []
+        self.functions: set[int] = set()  # the ids of those whose code has been read
+        self.assigned: set[str] = set()  # the globals and the attributes that they may assign to
+        self.speakers: set[Any] = set()  # the names of the modules of functions that may print, warn, log or format
         self.is_fixed = self.uses_torch = self.has_stores = self.has_containers = self.has_effects = False
+        self.may_test_identity = False
         with contextlib.suppress(_NotFixed):
             self._visit(things)
             self._cross()
             self.is_fixed = True
-        self._seen.clear()  # or a module that is reached by a weak reference could never be freed
-        words = _words(self._guards.values())
-        for space, version, guards in self._modules.values():
-            words += [Guard.VERSION, id(space), len(guards), version, *_words(guards.values())]
-        self.guards = array.array("Q", words).tobytes(), self._guards, self._modules
+        self.visited = set(self._seen)
+        guards, self._spaces = [*self._guards.values()], [space for space, *_ in self._modules.values()]
+        # Cells, lists and the like have no version, so they are in doubt whenever another thread could have run.
+        self._has_data = any(kind not in (Guard.CODE, Guard.DEFAULTS) for kind, *_ in guards)
+        words = _words(guards)
+        for space, version, own in self._modules.values():
+            words += [Guard.VERSION, id(space), len(own), version, *_words(own.values())]
+            guards += own.values()
+        kept_alive = [part for guard in guards for part in guard if id(part) not in self._unowned]
+        self.guards: list[Any] = [array.array("Q", words).tobytes(), self._spaces, kept_alive]
         self.is_unchanged = runtime().bind("guards_hold", self.guards)
+        for search in self._seen, self._guards, self._instances:  # or an object that is reached weakly could never die
+            search.clear()
+
+    def watch_contents(self, arrays: Iterable[Any]) -> bool:
+        """From now on the guards also compare these arrays with copies. False, and they do not, if that is too slow."""
+        spans = {id(each): byte_bounds(each) for each in arrays if id(each) not in self._compared and each.size}
+        sizes = {key: high - low for key, (low, high) in spans.items()}
+        if sum(sizes.values()) + sum(self._compared.values()) > _MOST_COMPARED:
+            return False
+        guards = [(Guard.MEMORY, None, low, ctypes.string_at(low, high - low)) for low, high in spans.values()]
+        with _extending:  # these come last, when the other guards have shown that the memory is still the arrays'
+            self.guards.append(guards)
+            self.guards[0] += array.array("Q", _words(guards)).tobytes()
+        self._compared.update(sizes)
+        return True
 
     def witness(self) -> Callable[[], bool]:
         """A test of whether something may have been changed since now, even if it has been changed back."""
-        spaces = [space for space, *_ in self._modules.values()]
+        spaces, has_data = self._spaces, self._has_data
         versions, threads = list(map(_version, spaces)), threading.active_count()
-        # Cells, lists and the like have no version, so they are in doubt whenever another thread could have run.
-        has_data = any(kind not in (Guard.CODE, Guard.DEFAULTS) for kind, *_ in self._guards.values())
         return lambda: versions != [*map(_version, spaces)] or (has_data and max(threads, threading.active_count()) > 1)
 
     def noticing(self) -> contextlib.AbstractContextManager[Any]:
         """Entered around a trace, which is not kept if it has had one of the effects that `is_fixed` allows."""
-        return noticing_output(self._speakers) if self._speakers else contextlib.nullcontext()
+        return noticing_output(self.speakers) if self.speakers else contextlib.nullcontext()
 
     def _guard(self, kind: Guard, holder: Any, expected: Any) -> Any:
         """What the first guard of this holder expects, in case another thread has changed it since."""
@@ -210,6 +239,8 @@ class Captures:
                 self._namespaces.append(thing)
         elif kind is ObjectOp:
             self._visit(self._watch(vars(thing), "op"))
+        elif kind is WeaklyBound:
+            self._visit_weakly_bound(thing)
         elif issubclass(kind, Opaque):
             self.has_effects = True
             self._visit(thing.result)
@@ -221,14 +252,14 @@ class Captures:
             _require(not hasattr(thing, "__dict__"))
         elif kind in (list, dict, SimpleNamespace):
             container = vars(thing) if kind is SimpleNamespace else thing
-            _require(self._watches_containers and len(container) <= _MOST_ITEMS)
+            _require(len(container) <= _MOST_ITEMS)
             self.has_containers = True
             self._visit(self._watch_items(container))
         elif kind is np.ndarray:
             self._visit_array(thing)
         elif kind is weakref.ref:
             _require(
-                type(thing()) is not np.ndarray and not _is_plain_class(type(thing()))
+                type(thing()) is not np.ndarray and not is_plain_class(type(thing()))
             )  # guards would keep it alive
             self._visit(thing())
         elif kind is slice:
@@ -240,10 +271,12 @@ class Captures:
             self._visit_member(thing)
         elif is_library_constant(thing) or kind.__name__ in _FIELDS or thing is NotImplemented:
             pass
+        elif kind.__name__ == "ArrayImpl" and package_of(kind) == "jaxlib":  # JAX's arrays never change
+            _require(self._watches_classes)
         elif (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor | torch.nn.Module):
             _require(self._watches_classes)
             (self._visit_tensor if issubclass(kind, torch.Tensor) else self._visit_module)(thing, torch)
-        elif self._watches_classes and _is_plain_class(kind):
+        elif self._watches_classes and is_plain_class(kind):
             self._visit_instance(thing)
         elif callable(thing) or kind in (classmethod, property):
             self._visit_callable(thing)
@@ -260,23 +293,23 @@ class Captures:
         self._namespaces.append(member)  # for the attributes that it may be given later
 
     def _visit_array(self, array: Any) -> None:
-        """A view is watched by way of the array that owns its memory."""
-        self._array_bytes += array.nbytes if array.base is None else 0
-        _require(
-            self._watches_containers and self._watches_classes and max(self._array_bytes, array.nbytes) <= SMALL_BYTES
-        )
-        _require(array.dtype.kind in "biufcV" and array.dtype.names is None)
-        _require(type(array.base) is np.ndarray or (array.flags.owndata))
+        """All but its elements is watched, so that a plan may hold their address."""
+        _require(self._watches_classes and array.dtype.kind in "biufcV" and array.dtype.names is None)
         owner = array, array.dtype  # no other type can then come to have this one's address
         self._watch_memory(owner, id(array) + _ARRAY_FIELDS[0], _ARRAY_FIELDS[1])
         for field in (4, 5) if array.ndim else ():  # the words that point to its shape and its strides
             self._watch_memory(owner, ctypes.c_uint64.from_address(id(array) + 8 * field).value, 8 * array.ndim)
-        if array.base is None:
-            self._watch_memory(owner, array.ctypes.data, array.nbytes)
-        self._visit(array.base)
+        self.arrays.append(array)
+
+    def _visit_weakly_bound(self, method: WeaklyBound) -> None:
+        """The guards have only the addresses of the object and its dictionary. The first one fails once it has died."""
+        self._watch_memory(method.reference, id(method.reference) + _REFERENT[0], _REFERENT[1])
+        _require((owner := method.reference()) is not None)
+        if is_plain_class(type(owner)):
+            self._unowned |= {id(owner), id(vars(owner))}
+        self._visit((method.function, owner))
 
     def _visit_instance(self, thing: Any) -> None:
-        _require(self._watches_containers)
         self.has_containers = True
         self._watch_memory(thing, id(thing) + _TYPE[0], _TYPE[1])
         attributes = self._guard(Guard.ATTRIBUTES, thing, vars(thing))
@@ -294,7 +327,6 @@ class Captures:
         self.tensors.append(tensor)
 
     def _visit_module(self, module: Any, torch: Any) -> None:
-        _require(self._watches_containers)
         self._loose.update(("forward", "__call__"))
         self._visit_class(type(module), is_called=False)
         everywhere = vars(torch.nn.modules.module)
@@ -367,6 +399,7 @@ class Captures:
                     self._visit(member)
 
     def _visit_function(self, function: FunctionType) -> None:
+        key, function = id(function), original_of(function)
         code, cells = function.__code__, cells_of(function)
         if code.co_qualname in _DECORATED and package_of(function) in ("torch", "contextlib"):
             self._visit(tuple(map(contents, cells.values())))
@@ -378,7 +411,10 @@ class Captures:
         usage = usage_of(code)
         _require(all(map(is_pure_attribute, usage.names)) and not usage.tells_time)
         if usage.formats:  # the text of an array depends on its library's print options
-            self._speakers.add(id(function.__globals__))
+            self.speakers.add(function.__globals__.get("__name__"))
+        self.functions.add(key)
+        self.may_test_identity |= bool(usage.identity_tests)
+        self.assigned |= usage.rebound | usage.probed
         self._loose |= usage.loose
         self._probed |= usage.probed
         self.has_stores |= bool(usage.stores)
@@ -414,10 +450,9 @@ class Captures:
         if read.attributes[-1:] == ("finfo",) and package_of(thing) == "torch":
             _require(read.role != "called" or read.arguments > 0)  # it would go by the default type
         if read.role == "called" and self._watches_classes and is_noticed(thing):
-            self._speakers.add(id(reader.__globals__))
+            self.speakers.add(reader.__globals__.get("__name__"))
             return
         if read.key is not Missing and type(thing) is dict and len(thing) > _MOST_ITEMS:
-            _require(self._watches_containers)
             self.has_containers = True
             thing = self._watch(thing, read.key)
         if read.role == "tested":
@@ -445,7 +480,7 @@ def _is_written_in_python(kind: type) -> bool:
     return not is_immutable_type and not any(getattr(m, "__objclass__", None) is kind and callable(m) for m in members)
 
 
-def _is_plain_class(kind: type) -> bool:
+def is_plain_class(kind: type) -> bool:
     """Whether its instances keep all that they have in their dictionaries, and it is none of the libraries' classes."""
     own = [base for base in kind.__mro__ if base not in (object, abc.ABC, typing.Generic)]
     return bool(kind.__dictoffset__) and all(

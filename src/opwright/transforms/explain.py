@@ -7,7 +7,10 @@ from typing import Any
 
 from opwright import interop
 from opwright.dispatch.call import BoundCall, is_bare
+from opwright.ir.graph import Graph
 from opwright.ir.printer import spell_graph
+from opwright.transforms import closed_over
+from opwright.transforms.captures import Captures
 from opwright.transforms.function import bound_positionally, call_on_nodes, unpacked
 from opwright.transforms.record import array_parameters, name_of, record_of
 
@@ -20,7 +23,16 @@ def explain(f: Callable[..., Any], *args: Any, code: bool = False, **attributes:
     operands, layout = unpacked(arguments, array_parameters(f))
     host = interop.host_of(name, operands)
     plain = [o if is_bare(o) else host.adopt(name, o) for o in operands]
-    call = BoundCall(name, host, None, False, plain)
-    graph = call.record(lambda *nodes: call_on_nodes(f, nodes, layout, tuple(named.items())))
+    call, captures = BoundCall(name, host, None, False, plain), Captures(f)
+
+    def attempt() -> tuple[BoundCall, Graph]:
+        def function(*nodes: Any) -> Any:
+            return closed_over.traced(explain, f, lambda each: call_on_nodes(each, nodes, layout, tuple(named.items())))
+
+        return (copy := call.copy()), copy.record(function)
+
+    has_arrays = captures.is_fixed and captures.arrays and Captures((layout, named), watches_classes=False).is_fixed
+    closure = closed_over.Closure(explain, f, (), captures, is_kept=False)
+    call, graph = closure.attempted(attempt, host) if has_arrays else attempt()
     text = f"{name}\n{call.plan(graph, graph.form, True).explain(code)}"
     return f"{text}\ngraph:\n{spell_graph(graph.computed)}" if code else text

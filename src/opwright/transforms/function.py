@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opwright.dispatch import overrides
 from opwright.dispatch.cache import PlanCache
-from opwright.dispatch.call import is_bare
+from opwright.dispatch.call import BoundCall, is_bare
 from opwright.dispatch.entry import Entry
 from opwright.frontend.calling import call_traced, require_unchanged
 from opwright.frontend.escapes import Snapshot, containers_in
@@ -22,6 +23,7 @@ from opwright.ir.differentiate import original
 from opwright.ir.external import destination
 from opwright.ir.node import Node
 from opwright.runtime.state import State
+from opwright.transforms import closed_over
 from opwright.transforms.captures import Captures
 from opwright.transforms.record import array_parameters
 
@@ -29,7 +31,8 @@ Attributes = tuple[tuple[str, Any], ...]
 
 PLAIN = ((), None, ())  # what is static in a call with operands alone
 _MOST_LAYOUTS = 64
-_MOST_CHANGES = 8  # then lists and dictionaries count as mutable, since tracing each call is quicker than planning it
+_MOST_CHANGES = 8  # after so many, each further one is followed by trials, since tracing is quicker than planning
+_TRIALS = 3
 
 
 class Layout(NamedTuple):
@@ -128,7 +131,8 @@ class FunctionEntry(Entry):
             if layout and layout.closed_over:
                 nodes = self._with_stand_ins(nodes, layout.closed_over)
             with self._noticing_torch():
-                return transform(source, nodes, _followed_by(layout, len(nodes), fixed), attributes)
+                layout = _followed_by(layout, len(nodes), fixed)
+                return closed_over.traced(self, source, lambda each: transform(each, nodes, layout, attributes))
 
         super().__init__(name, function)
         self.source, self.transform, self.remembers, self.arrays = source, transform, remembers, arrays
@@ -136,15 +140,42 @@ class FunctionEntry(Entry):
         self._layouts: dict[Layout, Layout] = {}
         self._outlines: dict[tuple[Any, ...], tuple[Layout, list[int]]] = {}  # with the operands to convert
         self._changes = 0
+        self.trials = 0  # how many calls are still to be traced for themselves alone, before a plan is worth keeping
         self._passes_tensors = True  # false once the function has needed the values of one that it closes over
         self._state[State.ON_CHANGE] = self.refresh
+        self._dispatch = self.call
+        self.finalizer: Any = None  # for an entry that is dropped when some object dies
         if not remembers:
             self.call = lambda *arguments: self.miss(None, *arguments)
         self.call_plainly = functools.partial(self.call, PLAIN, None, False)  # quicker than joining the arguments
 
     def bound(self) -> Callable[..., Any]:
-        self.call_plainly = functools.partial(super().bound(), PLAIN, None, False)
+        self._dispatch = super().bound()
+        self._route(self._state[State.CACHE].dependencies)
         return self.call
+
+    def _route(self, captures: Captures | None) -> None:
+        """Calls go straight to generated code, unless something must be looked at that its keys do not cover."""
+        has_effects, has_arrays = bool(captures and captures.has_effects), bool(captures and captures.arrays)
+        self.call = self._call_with_care if has_effects or has_arrays else self._dispatch
+        self.call_plainly = functools.partial(self.call if has_effects else self._dispatch, PLAIN, None, False)
+
+    def _call_with_care(self, static: Any, out: Any, accumulate: Any, *args: Any) -> Any:
+        if out is not None and closed_over.may_be_read(out, self.refresh()):
+            out[...] = self._dispatch(static, out.copy("K"), accumulate, *args)
+            return out
+        if context.is_tracing() and not self._has_no_effects():  # a plan would run them while the caller is traced
+            return self.miss(None, static, out, accumulate, *args)
+        return self._dispatch(static, out, accumulate, *args)
+
+    def _has_no_effects(self) -> bool:
+        captures = self.cache().dependencies
+        return not (captures and captures.has_effects)
+
+    @property
+    def has_kernels(self) -> bool:
+        """Whether any have been registered for it."""
+        return any(owner is self for owner, *_ in list(overrides.kernels))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """cloudpickle copies an op that cannot be imported, but plans belong to their process."""
@@ -191,7 +222,7 @@ class FunctionEntry(Entry):
 
     def _search(self) -> PlanCache:
         rules = self.rules
-        captures = Captures(self.source, *rules, watches_containers=self._changes <= _MOST_CHANGES)
+        self._route(captures := Captures(self.source, *rules))
         self._start_afresh(cache := PlanCache(captures), captures.guards)
         self._outlines = {}
         return cache if self.rules is rules else self._search()  # another thread has set a rule meanwhile
@@ -201,6 +232,7 @@ class FunctionEntry(Entry):
         captures: Captures | None = super().cache().dependencies
         if captures is None or not captures.is_unchanged():
             self._changes += captures is not None
+            self.trials = _TRIALS if self._changes > _MOST_CHANGES else self.trials
             captures = self._search().dependencies
         assert captures is not None
         return captures
@@ -215,6 +247,23 @@ class FunctionEntry(Entry):
         """Whether a call on real arrays may run while another function is traced, and count as a constant there."""
         cache = self.cache()
         return self.is_repeatable(cache, static) and not (cache.dependencies.tensors or cache.dependencies.has_effects)
+
+    def traced(self, static: Any, out: Any, accumulate: bool, operands: Sequence[Any], boxes: bool) -> Any:
+        context.current().lent = operands  # so that the function writes to the caller's own values
+        return super().traced(static, out, accumulate, operands, boxes)
+
+    def _run(self, cache: PlanCache, key: bytes | None, spelling: Any, static: Any, call: BoundCall) -> Any:
+        captures, is_trial = cache.dependencies, bool(spelling) and self.trials > 0
+        self.trials -= is_trial
+        if captures and closed_over.may_be_read(call.out, captures):
+            return self._call_with_care(
+                static, call.out, call.accumulate, *[call.baked.get(i, x) for i, x in enumerate(call.operands)]
+            )
+        run = functools.partial(super()._run, cache, key, None if is_trial else spelling, static)
+        if not (spelling and captures.arrays):
+            return run(call)
+        closure = closed_over.Closure(self, self.source, self.rules, captures, is_kept=not is_trial)
+        return closure.attempted(lambda: run(call.copy()), call.host)
 
     def _unpacked(self, arguments: Sequence[Any]) -> tuple[list[Any], Layout | None]:
         return unpacked(arguments, None)
@@ -262,7 +311,8 @@ class FunctionEntry(Entry):
             require_plain(operand)
         # Binding gives equal names as other objects, which generated code would tell apart.
         static = attributes if len(named) == len(attributes) else tuple(named.items()), layout, fixed
-        if context.is_tracing() and not issubclass(type(out), np.ndarray) and not self._is_closed(static):
+        is_for_real_out = issubclass(type(out), np.ndarray) and self._has_no_effects()
+        if context.is_tracing() and not is_for_real_out and not self._is_closed(static):
             # The function may close over traced values, so it is part of the trace even if no operand is.
             return self.traced(static, out, bool(accumulate), operands, True)
         given = operands

@@ -24,15 +24,16 @@ def _taking_anything(function: Callable[..., Any], /, *args: Any, **attributes: 
 
 
 def transformed(op: str, function: Callable[..., Any], key: Hashable, transform: Transform) -> Any:
-    """An op keeps what is derived from it, and so its traces. A plain function is traced on every call."""
+    """An op keeps what is derived from it. What is derived from a plain function keeps its traces while it lives."""
     if not callable(function):
         raise TypeError(f"{op}: the first argument must be a function, but it is {type(function).__name__}")
     record = record_of(function)
     known = record.derivatives if record else {}
     if key not in known:
         source = functools.partial(_taking_anything, function) if key == "jvp" else function
-        remembers = bool(record and record.remembers)
+        remembers = record.remembers if record else not context.is_tracing()
         entry = FunctionEntry(f"{op}({name_of(function)})", source, transform, remembers, array_parameters(source))
+        entry.trials = int(record is None)  # as in `ow.grad(f)(x)`, it is often called only once
         known[key] = callable_for(entry, function)
     return known[key]
 

@@ -1,32 +1,34 @@
-"""An op that is a method of one of PyTorch's modules, as `forward` is. It has its own traces for each module."""
+"""An op that is a method of a plain object or of one of PyTorch's modules. It has its own traces for each of them."""
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from opwright.dispatch import overrides
-from opwright.transforms.function import FunctionEntry, Layout, Transform, unpacked
+from opwright.dispatch.cache import remember
+from opwright.frontend.operands import is_operand
+from opwright.ir import context
+from opwright.transforms.captures import is_plain_class
+from opwright.transforms.function import PLAIN, FunctionEntry, Layout, Transform, unpacked
+from opwright.transforms.record import WeaklyBound
 
 _LONGEST_LIST = 256
-
-
-def _bound_weakly(function: Callable[..., Any], module: Any) -> Callable[..., Any]:
-    """The module must not be kept alive by its own entry."""
-    reference = weakref.ref(module)
-    return lambda *args, **attributes: function(reference(), *args, **attributes)
+_MOST_OBJECTS = 64  # an entry keeps its object alive if that is part of a cycle, so their number must be bounded
 
 
 class OpEntry(FunctionEntry):
-    """A call with a module first goes to an entry that closes over that module, and so can guard it."""
+    """A call on an object first goes to an entry that closes over that object, and so can guard it."""
 
     def __init__(
         self, name: str, source: Callable[..., Any], transform: Transform, remembers: bool, arrays: int | None
     ) -> None:
         super().__init__(name, source, transform, remembers, arrays)
         self._by_module: dict[int, FunctionEntry] = {}
+        self._by_object: dict[int, FunctionEntry] = {}
 
     def _unpacked(self, arguments: Sequence[Any]) -> tuple[list[Any], Layout | None]:
         """JAX would round a list to 32 bits, so beside its arrays the numbers of a short one are passed one by one."""
@@ -38,13 +40,29 @@ class OpEntry(FunctionEntry):
         return operands, layout
 
     def _missed_outlines(self, key: bytes | None, static: Any, out: Any, accumulate: Any, *args: Any) -> Any:
-        torch = sys.modules.get("torch")
-        is_method = torch and args and static[1] is None and issubclass(type(args[0]), torch.nn.Module)
-        if not is_method or self.rules or any(owner is self for owner, *_ in list(overrides.kernels)):
-            # A rule or a registered kernel is given every argument.
+        # A rule or a registered kernel is given every argument.
+        may_be_method = not key and args and static[1] is None and not self.rules
+        entry = self._entry_for(args[0]) if may_be_method and not (overrides.kernels and self.has_kernels) else None
+        if entry is None:
             return super()._missed_outlines(key, static, out, accumulate, *args)
-        if (entry := self._by_module.get(id(args[0]))) is None:
-            entry = FunctionEntry(self.name, _bound_weakly(self.source, args[0]), self.transform, True, None)
-            self._by_module[id(args[0])] = entry
-            weakref.finalize(args[0], self._by_module.pop, id(args[0]), None)
-        return entry.call(static, out, accumulate, *args[1:])
+        return entry.call_plainly(*args[1:]) if static is PLAIN else entry.call(static, out, accumulate, *args[1:])
+
+    def _entry_for(self, owner: Any) -> FunctionEntry | None:
+        """Within a trace, a plain object may be a copy that holds traced values, so it is passed like any argument."""
+        if entry := self._by_module.get(id(owner)):
+            return entry
+        if (entry := self._by_object.get(id(owner))) and not context.is_tracing():
+            return entry
+        torch, kind = sys.modules.get("torch"), type(owner)
+        is_module = torch and issubclass(kind, torch.nn.Module)
+        if not is_module and (context.is_tracing() or not is_plain_class(kind) or is_operand(owner)):
+            return None
+        entry = FunctionEntry(self.name, WeaklyBound(self.source, owner), self.transform, True, None)
+        entries = self._by_module if is_module else self._by_object
+        entry.trials = int(not is_module)  # an object may have been made for one call
+        entry.finalizer = weakref.ref(owner, functools.partial(_forget, entries, id(owner)))
+        return remember(entries, id(owner), entry, sys.maxsize if is_module else _MOST_OBJECTS)
+
+
+def _forget(entries: dict[int, FunctionEntry], key: int, _: Any) -> None:
+    entries.pop(key, None)

@@ -67,9 +67,16 @@ def callable_for(entry: FunctionEntry, model: Callable[..., Any]) -> Any:
 
     function: Any = like(call, model) if inspect.isfunction(model) else call
     functools.update_wrapper(function, model, updated=())
-    OpInfo(function, entry)
+    OpInfo(function, entry).with_source = functools.partial(_with_source, function)
     dynamo.make_compilable(function)
     return function
+
+
+def _with_source(function: Any, source: Callable[..., Any]) -> Any:
+    record, entry = function.opwright, function.opwright.entry
+    other = callable_for(FunctionEntry(entry.name, source, entry.transform, False, entry.arrays), function)
+    other.opwright.sources = (source, *record.sources[1:])
+    return other
 
 
 def _nodes_like(op: str, structure: trees.Structure, given: Any, models: Sequence[Any], what: str) -> Tangents:

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from opwright.dispatch import concrete
 from opwright.dispatch.entry import Entry
 from opwright.frontend.calling import call_traced
 from opwright.interop.dynamo import outside_graphs
@@ -101,7 +102,9 @@ def _split(
     shared = {output.node: output for output in returned if output.read_only}
 
     def keep(node: Node) -> Any:
-        if not isinstance(node, Input):
+        # A small array that the function closes over counts as it is now, since copying it costs next to nothing.
+        is_copied = node in concrete.current.get().held and node.size * node.dtype.itemsize <= concrete.SMALL_BYTES
+        if is_copied or not isinstance(node, Input):
             return shared.get(node) or Output(node)
         given = len(trace.operands) - len(trace.captured)
         return Operand(node.position) if node.position < given else trace.captured[node.position - given]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Hashable
+from types import MethodType
 from typing import Any
 
 
@@ -16,6 +18,7 @@ class OpInfo:
         self.sources = (entry.source,) if entry else ()  # the user's function, and then its rules
         self.remembers = entry.remembers if entry else True  # whether it may keep traces
         self.derivatives: dict[Hashable, Any] = {}
+        self.with_source: Any = None  # makes the same op of another function; that one is traced on every call
         function.opwright = self  # type: ignore[attr-defined]
 
 
@@ -31,6 +34,19 @@ class ObjectOp:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._reduced
+
+
+class WeaklyBound:
+    """A method that does not keep its object alive, since it belongs to an entry that lasts as long as the object."""
+
+    def __init__(self, function: Callable[..., Any], owner: Any) -> None:
+        self.function, self.reference = function, weakref.ref(owner)
+
+    def method(self) -> MethodType:
+        return MethodType(self.function, self.reference())
+
+    def __call__(self, /, *args: Any, **attributes: Any) -> Any:
+        return self.method()(*args, **attributes)
 
 
 class Opaque:

@@ -1,0 +1,182 @@
+"""NumPy's arrays that a function closes over.
+
+The function is first traced with a traced value in place of each, so that its plan reads their elements on every call,
+as it reads an argument's. If that fails, as `if data[0] > 0` does, it is traced with the real arrays, and its plan
+holds only while their contents do. An array that even a copy of the function reaches, as by way of a class, is always
+treated in that second way.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import numpy as np
+
+from opwright import dtypes
+from opwright.dispatch import concrete
+from opwright.dispatch.entry import is_immutable
+from opwright.frontend.calling import enter_dialect
+from opwright.frontend.escapes import Snapshot, new_items, restore
+from opwright.frontend.noticing import noticing_output
+from opwright.frontend.reach import Reach
+from opwright.interop.host import Host
+from opwright.interop.numpy import NUMPY
+from opwright.ir import context, trees
+from opwright.ir.refusals import TraceError, refuse
+from opwright.ir.shapes import MAX_RANK
+from opwright.ir.traced import Variable
+from opwright.transforms.captures import Captures
+from opwright.transforms.record import WeaklyBound
+from opwright.transforms.substitution import Substitution
+
+_Result = TypeVar("_Result")
+_Function = Callable[..., Any]
+
+_current: ContextVar[Closure | None] = ContextVar("closure", default=None)
+_replaceable: weakref.WeakKeyDictionary[Captures, list[Any]] = weakref.WeakKeyDictionary()
+
+
+class _NeedsValues(Exception):
+    """The function has failed on traced values, and all that it did has been undone. The cause is its error."""
+
+
+def may_be_read(out: Any, captures: Captures) -> bool:
+    """Whether `out` may share memory with one of the arrays. A call's key says that only of its operands."""
+    return issubclass(type(out), np.ndarray) and any(np.may_share_memory(out, each) for each in captures.arrays)
+
+
+def _strongly_bound(function: _Function) -> _Function:
+    return function.method() if type(function) is WeaklyBound else function
+
+
+def traced(owner: Hashable, function: _Function, apply: Callable[[_Function], _Result]) -> _Result:
+    """`apply(function)`, unless this is the outermost function of an attempt that a `Closure` of `owner` is making."""
+    closure = _current.get()
+    if closure is None or closure.owner is not owner or concrete.current.get().effects:
+        return apply(_strongly_bound(function))
+    return closure.traced(apply)
+
+
+class Closure:
+    """For one call that has no plan. `captures` are those of the function and its rules, and must be fixed."""
+
+    def __init__(
+        self, owner: Hashable, function: _Function, rules: Sequence[_Function], captures: Captures, is_kept: bool
+    ) -> None:
+        self.owner, self._function, self._rules = owner, _strongly_bound(function), rules
+        self._captures, self._is_kept = captures, is_kept
+        self._replaced: Sequence[Any] = ()  # in the present attempt
+
+    def attempted(self, attempt: Callable[[], _Result], host: Host) -> _Result:
+        """`attempt` makes a new trace, which leads to `traced`. Only NumPy's host can read the arrays in place."""
+        token, first = _current.set(self), None
+        self._is_kept |= host is not NUMPY  # torch.compile keeps what it has traced, and goes by the guards
+        try:
+            if host is NUMPY and not self._captures.uses_torch and (replaceable := self._replaceable()):
+                self._replaced = replaceable
+                try:
+                    return attempt()
+                except _NeedsValues as failure:
+                    first, self._replaced = failure.__cause__, ()
+            try:
+                return attempt()
+            except TraceError as error:
+                if first and str(first) != str(error):
+                    error.add_note(f"With traced values for the arrays that it closes over, it fails too: {first}")
+                raise
+        finally:
+            _current.reset(token)
+
+    def _replaceable(self) -> list[Any]:
+        """The arrays that a copy of the function no longer reaches, not even by way of another view of them."""
+        captures = self._captures
+        if captures.may_test_identity and Reach(self._function).tests_identity:
+            return []  # an argument may be one of them, which `identity.py` can tell only of the real ones
+        if captures not in _replaceable:
+            arrays = [each for each in captures.arrays if each.dtype.name in dtypes.BY_NAME and each.ndim <= MAX_RANK]
+            copy = Substitution(self._function, captures, dict.fromkeys(map(id, arrays))).function
+            rest = Captures(copy, *self._rules)
+            is_apart = [rest.is_fixed and not _overlaps(each, rest.arrays) for each in arrays]
+            _replaceable[captures] = [each for each, is_free in zip(arrays, is_apart, strict=True) if is_free]
+        return _replaceable[captures]
+
+    def traced(self, apply: Callable[[_Function], _Result]) -> _Result:
+        trace, replaced = context.current(), set(map(id, self._replaced))
+        real = [each for each in self._captures.arrays if id(each) not in replaced]
+        if real and self._is_kept and not self._captures.watch_contents(real):
+            trace.is_repeatable = False
+        result = self._on_traced_values(apply, real) if replaced else apply(self._function)
+        if trace.writes and concrete.current.get().host is NUMPY:
+            for array in real:  # a plan that writes tests all its inputs for overlap
+                concrete.current.get().hold(array)
+        return result
+
+    def _on_traced_values(self, apply: Callable[[_Function], _Result], real: Sequence[Any]) -> _Result:
+        speakers = self._captures.speakers
+        substitution = Substitution(self._function, self._captures, {id(x): _stand_in(x) for x in self._replaced})
+        changes = _Changes(substitution, real)
+        try:
+            with noticing_output(speakers, refuses=True) if speakers else contextlib.nullcontext():
+                result = apply(substitution.function)
+            _require_sound(result)
+            changes.commit()
+        except Exception as error:
+            changes.undo()
+            raise _NeedsValues from error
+        return result
+
+
+def _overlaps(array: Any, others: Sequence[Any]) -> bool:
+    return any(other is array or np.may_share_memory(array, other) for other in others)
+
+
+def _stand_in(array: Any) -> Any:
+    enter_dialect()
+    variable = Variable(concrete.current.get().hold(array), None, is_argument=True)
+    value = context.current().box(variable)
+    variable.is_lent = array.flags.writeable
+    return value
+
+
+def _require_sound(result: Any) -> None:
+    """A function in the result would go on using the copies, and traced values know nothing of shared memory."""
+    trace = context.current()
+    if any(map(callable, trees.flatten(result)[0])):
+        refuse("Returning a function", "return arrays")
+    arrays = {position: each for position, each in enumerate(trace.operands) if type(each) is np.ndarray}
+    first = len(trace.operands) - len(trace.captured)
+    for position in trace.writes:
+        others = [each for at, each in arrays.items() if at != position and max(at, position) >= first]
+        if any(np.shares_memory(arrays[position], other) for other in others):
+            refuse("Writing to an array that the function also has by another name", "use one name, or pass a copy")
+
+
+class _Changes:
+    """What a function does to the user's objects in an attempt, such as counting its calls, must be done only once."""
+
+    def __init__(self, substitution: Substitution, real: Sequence[Any]) -> None:
+        self._substitution, reach = substitution, Reach(substitution.function)
+        may_store = reach.runs_other_code or any(usage.stores for usage in reach.functions.values())
+        self._snapshot = Snapshot(
+            [*[(each, "") for each in substitution.holders], *(reach.holders if may_store else ())]
+        )
+        self._arrays = [(each, each.copy()) for each in real if each.flags.writeable and reach.may_write(each)]
+
+    def commit(self) -> None:
+        """Only plain values may be stored, since anything else might refer to the copies."""
+        changes = self._snapshot.changes()
+        stored = [item for holder, _, before in changes for item in new_items(holder, before)]
+        if not all(map(is_immutable, stored)):
+            refuse("Keeping an object that outlives the call", "return it, and store it outside the function")
+        for holder, _, _ in changes:
+            self._substitution.write_back(holder)
+
+    def undo(self) -> None:
+        for holder, _, before in self._snapshot.changes():
+            restore(holder, before)
+        for array, before in self._arrays:
+            array[...] = before
