@@ -126,7 +126,7 @@ def _named_parameters(function: Callable[..., Any]) -> set[str] | None:
     return None if any(each.kind is each.VAR_KEYWORD for each in parameters.values()) else set(parameters)
 
 
-def _identity(leaf: Any) -> Hashable:
+def _identity(leaf: Any) -> Any:
     """The plan keeps the leaf alive, so no other object can come to have its address."""
     return leaf if type(leaf) is _Slot else (type(leaf), repr(leaf)) if is_immutable(leaf) else id(leaf)
 

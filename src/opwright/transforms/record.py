@@ -56,6 +56,9 @@ class Opaque:
         functools.update_wrapper(self, body, updated=())
         self.body, self.result = body, result
 
+    def __call__(self, /, *args: Any, **attributes: Any) -> Any:
+        raise NotImplementedError
+
 
 def array_parameters(function: Any) -> int | None:
     """How many parameters of a built-in op are arrays; None for any other function."""

@@ -38,7 +38,7 @@ class Substitution:
 
     def _parts(self, thing: Any) -> Iterable[Any]:
         """Those that a copy can have others in place of."""
-        kind = type(thing)
+        kind: Any = type(thing)
         if kind is CellType:
             return [contents(thing)]
         if kind is ModuleType:
@@ -54,7 +54,7 @@ class Substitution:
         if kind is functools.partial:
             return thing.func, thing.args, thing.keywords
         if kind in (list, dict) or (issubclass(kind, tuple) and not kind.__dictoffset__):
-            return () if len(thing) > MANY else self._visited(thing.values() if kind is dict else thing)
+            return () if len(thing) > MANY else self._visited(thing.values() if type(thing) is dict else thing)
         if kind is np.ndarray or id(thing) not in self._captures.visited:
             return ()
         is_object = kind is SimpleNamespace or (is_plain_class(kind) and not hasattr(kind, "__del__"))
@@ -115,7 +115,7 @@ class Substitution:
             return copy(thing.op)
         if kind is FunctionType:
             record = record_of(thing)
-            return record.with_source(copy(record.sources[0])) if record else self._function(thing)
+            return record.with_source(copy(record.entry.source)) if record else self._function(thing)
         if kind is MethodType:
             return MethodType(copy(thing.__func__), copy(thing.__self__))
         if kind is functools.partial:
