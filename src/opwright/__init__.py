@@ -76,6 +76,7 @@ if TYPE_CHECKING:
     from opwright.transforms.explain import explain
     from opwright.transforms.external import external
     from opwright.transforms.gradients import grad, jvp, stop_gradient, value_and_grad
+    from opwright.transforms.loops import cond, fori_loop, scan, while_loop
     from opwright.transforms.mapping import hessian, jacobian, vmap
     from opwright.transforms.op import op
     from opwright.transforms.pullback import vjp
@@ -88,6 +89,7 @@ _LATER = {
     **dict.fromkeys(("grad", "jvp", "stop_gradient", "value_and_grad"), "transforms.gradients"),
     "vmap": "transforms.mapping", "jacobian": "transforms.mapping", "hessian": "transforms.mapping",
     "external": "transforms.external", "run_op": "legacy", "kernel": "registry.named",
+    **dict.fromkeys(("cond", "fori_loop", "scan", "while_loop"), "transforms.loops"),
     "register_kernel": "registry.registration", "support": "registry.registration",
     "devices": "placement", "synchronize": "placement", "to_device": "placement", "to_numpy": "placement",
 }  # fmt: skip
@@ -127,6 +129,7 @@ __all__ = [
     "bitwise_xor",
     "clip",
     "concatenate",
+    "cond",
     "conj",
     "cos",
     "cosh",
@@ -144,6 +147,7 @@ __all__ = [
     "external",
     "floor",
     "floor_divide",
+    "fori_loop",
     "full",
     "full_like",
     "gather_nd",
@@ -195,6 +199,7 @@ __all__ = [
     "remainder",
     "rsqrt",
     "run_op",
+    "scan",
     "scatter_nd",
     "scatter_nd_add",
     "scatter_reduce",
@@ -228,6 +233,7 @@ __all__ = [
     "vjp",
     "vmap",
     "where",
+    "while_loop",
     "xlogy",
     "zeros_like",
 ]  # fmt: skip

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NoReturn, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, Protocol, TypeAlias, TypeVar
 
 from opwright.backends.capabilities import Capabilities
 from opwright.backends.steps import OUT, Plan, Steps
@@ -17,6 +17,14 @@ Place: TypeAlias = tuple[Any, int]  # some memory, and a position in it in bytes
 
 class Unsupported(Exception):
     """What a device has no kernel for."""
+
+
+class Repetition(NamedTuple):
+    """How a plan runs many times in one call, as the body of a loop. Each number names an input."""
+
+    steps: int | None  # None is for as long as the first input is true
+    moves: Sequence[tuple[int, int, int]]  # an input, the bytes from its array to its first row, and from row to row
+    swaps: Sequence[tuple[int, int]]  # two inputs that change places after each step
 
 
 class Unit(Protocol):
@@ -46,6 +54,7 @@ class Device(Generic[_Unit]):
     capabilities = Capabilities()
     takes_symbolic_sizes = False  # whether its plans can be filled in for new sizes; see `symbolic/`
     checks_writes = False  # whether its plans test for themselves that the operands they write overlap no other
+    repeats_plans = False  # whether it can plan a unit that has a `Repetition`
     needs_alignment = False  # whether arrays must be aligned, and in the machine's byte order
     assign: Callable[[Any, Any], None] | None = None  # (out, values), if a plan cannot copy elements as bits
 

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from opwright.compiler.packing import is_row_major
 from opwright.compiler.roots import choose_roots, read_before_writes
 from opwright.dtypes import BOOL, FLOAT32, INT64, DType
 from opwright.ir import shapes, sizes
-from opwright.ir.kinds import Constant, Input, Reduce, Scatter, State
+from opwright.ir.kinds import Compound, Constant, Input, Item, Reduce, Scatter, State
 from opwright.ir.nest import Access, Buffer, Effect, Index, Nest
 from opwright.ir.node import Node, Pick, Shape, walk
 from opwright.maths import scalar
@@ -49,7 +49,7 @@ def _word_of_size(size: Any, dtype: DType) -> Any:
     return apply("single_bits" if dtype is FLOAT32 else "bits", exact, 0)
 
 
-def _interned(values: Sequence[Value]) -> tuple[Value, ...]:
+def interned(values: Sequence[Value]) -> tuple[Value, ...]:
     """The same objects for equal bodies, so that a backend can remember what it makes of one."""
     places = {value: place for place, value in enumerate(scalar.walk(values))}
     steps = [(value.op, value.dtype, value.attr, *[places[arg] for arg in value.args]) for value in places]
@@ -64,7 +64,7 @@ def _built(steps: tuple[tuple[Any, ...], ...], roots: tuple[int, ...]) -> tuple[
     return tuple([made[root] for root in roots])
 
 
-class _NestBuilder:
+class NestBuilder:
     """The `Evaluator` for one box. `pieces` has the extents into which each dimension is split."""
 
     def __init__(
@@ -164,9 +164,12 @@ class _NestBuilder:
         for inner, outer in shapes.reshape_groups(source.shape, node.shape):
             rest = indices.flattened([point[i] for i in outer], [node.shape[i] for i in outer])
             for axis in inner[:0:-1]:
-                rest, mapped[axis] = indices.divided(rest, source.shape[axis], self.extents, self._divided)
+                rest, mapped[axis] = self.divided(rest, source.shape[axis])
             mapped[inner[0]] = rest
         return self.value(source, tuple(mapped))
+
+    def divided(self, index: Linear, divisor: int) -> Point:
+        return indices.divided(index, divisor, self.extents, self._divided)
 
     def _divided(self, index: Linear, divisor: int) -> Point:
         self.cost += 20
@@ -185,14 +188,14 @@ class _Lowering:
         self,
         shape: Shape,
         effect: Effect,
-        body: Callable[[_NestBuilder], tuple[Sequence[Value], Sequence[Access]]],
+        body: Callable[[NestBuilder], tuple[Sequence[Value], Sequence[Access]]],
         reduced: Sequence[int] = (),
     ) -> None:
         if 0 in shape:
             return
         pieces = [[] if extent == 1 else [extent] for extent in shape]
         while True:
-            builder = _NestBuilder(self.buffers, self.written, pieces)
+            builder = NestBuilder(self.buffers, self.written, pieces)
             places = [(dimension, i) for dimension, piece in enumerate(pieces) for i in range(len(piece))]
             try:
                 values, writes = body(builder)
@@ -204,12 +207,12 @@ class _Lowering:
         if effect.kind == "scatter":
             meeting = set(range(len(places))) - writes[0].axes
         cost = builder.cost + (effect.reducer.cost if effect.reducer else 0)
-        nest = Nest(builder.extents, frozenset(meeting), effect, _interned(values), [*builder.reads], [*writes])
+        nest = Nest(builder.extents, frozenset(meeting), effect, interned(values), [*builder.reads], [*writes])
         nest.numbers, nest.cost = builder.numbers, cost
         self.nests.append(nest)
 
     def store(self, node: Node, buffers: Sequence[Buffer], is_root: bool = False) -> None:
-        def body(at: _NestBuilder) -> tuple[Sequence[Value], Sequence[Access]]:
+        def body(at: NestBuilder) -> tuple[Sequence[Value], Sequence[Access]]:
             values = node.lowered(at, at.point) if is_root else [at.value(node, at.point)]
             stored = [value.to(buffer.dtype) for value, buffer in zip(values, buffers, strict=True)]
             return stored, [at.access(buffer, at.point)[0] for buffer in buffers]
@@ -224,7 +227,7 @@ class _Lowering:
     def reduce(self, node: Reduce, buffers: Sequence[Buffer]) -> None:
         reducer, axes = node.reducer, node.axes
 
-        def body(at: _NestBuilder) -> tuple[Sequence[Value], Sequence[Access]]:
+        def body(at: NestBuilder) -> tuple[Sequence[Value], Sequence[Access]]:
             kept = tuple([_ZERO if axis in axes else index for axis, index in enumerate(at.point)])
             operands = [at.value(arg, at.point) for arg in node.args]
             return operands, [at.access(buffer, kept)[0] for buffer in buffers]
@@ -234,7 +237,7 @@ class _Lowering:
     def scatter(self, node: Scatter, buffer: Buffer) -> None:
         updates, index_nodes, picks, combine = node.updates, node.indices, node.picks, node.combine
 
-        def body(at: _NestBuilder) -> tuple[Sequence[Value], Sequence[Access]]:
+        def body(at: NestBuilder) -> tuple[Sequence[Value], Sequence[Access]]:
             value = at.value(updates, at.point)
             target = at.picked(picks, at.point, [at.value(index, at.point) for index in index_nodes])
             write, indirect = at.access(buffer, target)
@@ -243,6 +246,11 @@ class _Lowering:
             return [value.to(buffer.dtype), *indirect], [write]
 
         self._add(updates.shape, Effect("scatter", None, combine) if index_nodes else Effect("store"), body)
+
+    def scan(self, loop: Node, results: Mapping[int, Buffer]) -> None:
+        from opwright.compiler.scans import scan_nest  # a program without loops starts sooner without it
+
+        self.nests.append(scan_nest(loop, self.buffers, self.written, results))
 
     def require(self, bad: Node) -> None:
         self._add(bad.shape, Effect("require"), lambda at: ([at.value(bad, at.point).to(BOOL)], []))
@@ -300,10 +308,11 @@ def _lowered(
     uses = Counter([*wanted, *[arg for node in order for arg in node.args]])
     bases = {node.base: node for node in order if type(node) is Scatter and uses[node.base] == 1}
     reduced = [node.reduction for node in wanted if type(node) is State]
-    too_large = set() if whole else sizes.enlarged(order, {*wanted, *reduced, *bases})
+    scanned = {x for node in order if isinstance(node, Compound) for x in node.best_stored()}
+    too_large = set() if whole else sizes.enlarged(order, {*wanted, *reduced, *bases, *scanned})
     # Whatever reads an input's new value must not compute it again, from old values that are gone by then.
     stored = {node for node, buffer in results if buffer in finals and node.args and type(node) is not State}
-    roots = set() if whole else choose_roots(order, wanted, too_large, stored)
+    roots = set() if whole else choose_roots(order, wanted, too_large, stored | scanned)
     if has_writes:
         written = {buffer.position: node for node, buffer in results if buffer in finals}
         roots |= read_before_writes(order, wanted, roots - too_large, too_large, written)
@@ -348,7 +357,9 @@ def _lowered(
             lowering.scatter(node, own[node][0])
         elif type(node) is Reduce and not node.is_short:
             lowering.reduce(node, own[node])
-        elif node in roots:
+        elif isinstance(node, Compound):
+            lowering.scan(node, {y.position: own[y][0] for y in order if type(y) is Item and y.compound is node})
+        elif node in roots and type(node) is not Item:
             lowering.store(node, own[node], is_root=True)
         if node in roots:
             buffers[node] = own[node]
@@ -357,7 +368,8 @@ def _lowered(
         for buffer in early.get(node, ()):
             lowering.store(node, [buffer])
     for node, buffer in late:
-        lowering.store(node, [buffer])
+        if not (type(node) is Constant and node.is_blank):
+            lowering.store(node, [buffer])
     if not has_writes:
         return InPlace(lowering.nests, set())
     ending = _Lowering(buffers)

@@ -31,7 +31,7 @@ observers: list[Callable[[str, Sequence[Node] | Sequence[Nest]], None]] = []
 
 class GraphPass(NamedTuple):
     run: Callable[[list[Node], Target], list[Node]]
-    rewrites: type[Node] | None = None  # it is skipped for a graph that has no node of this kind
+    rewrites: tuple[str, ...] = ()  # it is skipped for a graph that has no node of these kinds
 
 
 @dataclass(eq=False, repr=False)
@@ -57,23 +57,25 @@ def passes() -> tuple[list[GraphPass], list[Callable[[Lowered], None]]]:
     """
     on_graph = [
         GraphPass(drop_rules),
-        GraphPass(choose_kernels, kinds.Composite),
-        GraphPass(refuse_placeholders, kinds.Placeholder),
-        GraphPass(choose_products, kinds.Product),
-        GraphPass(drop_overwritten, kinds.Scatter),
-        GraphPass(gather_stencils, kinds.Scatter),
+        GraphPass(tidy_loops, ("loop", "cond")),
+        GraphPass(choose_kernels, ("composite",)),
+        GraphPass(refuse_placeholders, ("placeholder",)),
+        GraphPass(choose_products, ("product",)),
+        GraphPass(drop_overwritten, ("scatter",)),
+        GraphPass(gather_stencils, ("scatter",)),
+        GraphPass(keep_in_kernels, ("loop",)),
     ]
     return on_graph, [drop_repeats, fuse, drop_idle_copies, lay_out, split_parts, drop_unread]
 
 
 def specialise(graph: Graph, target: Target) -> Graph:
     """Makes a traced graph ready for one target. It changes in place, since its form refers to its outputs."""
-    roots, present = nodes_of(graph.outputs, graph.checks), set[type[Node]]()
+    roots, present = nodes_of(graph.outputs, graph.checks), set[str]()
     _observe("tracing", roots)
     for run, rewrites in passes()[0]:
-        if rewrites is None or rewrites in present:
+        if not rewrites or not present.isdisjoint(rewrites):
             before, roots = roots, run(roots, target)
-            present = present if roots is before else set(map(type, walk(roots)))
+            present = present if roots is before else {node.kind for node in walk(roots)}
             _observe(run.__name__, roots)
     found = iter(roots)
     for output in graph.outputs:
@@ -114,6 +116,18 @@ def _result_buffer(output: Output, position: int) -> Buffer:
 
 def drop_rules(roots: list[Node], target: Target) -> list[Node]:
     return simplify(roots, keeps_rules=False)
+
+
+def tidy_loops(roots: list[Node], target: Target) -> list[Node]:
+    from opwright.compiler import control  # a program without loops starts sooner without their passes
+
+    return control.tidied(roots, target)
+
+
+def keep_in_kernels(roots: list[Node], target: Target) -> list[Node]:
+    from opwright.compiler import recurrences
+
+    return recurrences.with_recurrences(roots, target)
 
 
 def refuse_placeholders(roots: list[Node], target: Target) -> list[Node]:

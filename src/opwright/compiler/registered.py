@@ -26,10 +26,10 @@ def choose_kernels(roots: list[Node], target: Target) -> list[Node]:
     results: dict[Node, list[Node]] = {}
 
     def chosen(node: Node) -> Node | None:
-        if not isinstance(node, Item):
+        if not isinstance(node, Item) or not isinstance(composite := node.compound, Composite):
             return None
-        if node.composite not in results:
-            results[node.composite] = _results(node.composite, target)
-        return results[node.composite][node.position]
+        if composite not in results:
+            results[composite] = _results(composite, target)
+        return results[composite][node.position]
 
     return expanded(roots, chosen)

@@ -50,6 +50,9 @@ def _parts(value: Value, args: Sequence[Sequence[Value]]) -> Sequence[Value]:
     if value.op == "call":
         paired = tuple([len(arg) == 2 for arg in args])
         return [Value("call", dtype, flat, _Part(value.attr, paired, i)) for i in ((0, 1) if is_complex else (None,))]
+    if value.op == "carried":
+        number, has_lanes = value.attr
+        return [Value("carried", dtype, (part,), (number + i / 2, has_lanes)) for i, part in enumerate(flat)]
     if value.op == "constant":
         return [constant(value.number, dtype), constant(0, dtype)]
     if value.op == "select":
@@ -66,6 +69,8 @@ def as_parts(buffer: Buffer) -> Buffer:
 
 def _is_alike_in_parts(value: Value, nest: Nest) -> bool:
     """Whether a value only moves or adds the caller's complex numbers."""
+    if value.op == "carried":
+        return False
     if value.op == "load":
         buffer = nest.reads[value.attr].buffer
         return buffer is not None and buffer.role != "temporary"

@@ -11,3 +11,8 @@ from opwright.ir.external import Destination
 class Target(NamedTuple):
     destination: Destination
     is_packed: Callable[[int], bool]  # whether the input at a position is packed by rows
+
+    @property
+    def has_recurrences(self) -> bool:
+        """Whether its kernels can hold a loop."""
+        return self.destination.backend == "cpu"

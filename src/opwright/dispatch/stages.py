@@ -1,4 +1,4 @@
-"""Cuts a graph at its external nodes, into steps that call those and steps that run ordinary plans."""
+"""Cuts a graph at its external nodes, loops and branches, into steps for those and steps that run ordinary plans."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from opwright.ir import shapes, sizes
 from opwright.ir.context import Check
 from opwright.ir.external import RegisteredKernel
 from opwright.ir.graph import OUT, Apply, Graph, Output, nodes_of
-from opwright.ir.kinds import External, Input, View
+from opwright.ir.kinds import Compound, External, Input, Item, View
 from opwright.ir.nest import Buffer
 from opwright.ir.node import Node, walk
 from opwright.ir.simplify import simplify
@@ -49,18 +49,25 @@ def _has_order(buffer: Buffer, order: Sequence[int] | None) -> bool:
     return strides == sorted(strides, reverse=True)
 
 
+def _is_step(node: Node) -> bool:
+    return isinstance(node, External) or (isinstance(node, Compound) and not node.is_in_kernel)
+
+
 def has_stages(graph: Graph) -> bool:
-    return any(isinstance(node, External) for node in _nodes(graph))
+    return any(map(_is_step, _nodes(graph)))
 
 
 def calls_registered_kernels(graph: Graph) -> bool:
-    return any(isinstance(node, External) and node.function is not operator.matmul for node in _nodes(graph))
+    pending = _nodes(graph)
+    for node in pending:
+        pending += [inner for body in node.subgraphs() for inner in walk(body.outputs)]
+    return any(isinstance(node, External) and node.function is not operator.matmul for node in pending)
 
 
 def plan_for(unit: CompilationUnit) -> Plan:
     if not has_stages(unit.graph):
         return unit.host.plan(unit)
-    return unit.host.device.plan_stages(unit, lambda each: _Stages(each).plan())
+    return unit.host.device.plan_stages(unit, lambda each: Stages(each).plan())
 
 
 def _packed(unit: CompilationUnit, node: External, static: Any, array: Any) -> Any:
@@ -95,94 +102,124 @@ def _packing(unit: CompilationUnit, node: External, function: Callable[..., Any]
     return run
 
 
-class _Stages:
+class Stages:
     def __init__(self, unit: CompilationUnit) -> None:
-        self._unit, self._order, self._steps = unit, _nodes(unit.graph), steps_for(unit)
-        inputs = self._steps.inputs
-        self._layouts = dict(zip(inputs, unit.inputs, strict=True))  # by the number of the buffer
-        self._numbers = {inputs[position] for position in unit.numbers}
-        self._stored: dict[Node, int] = {
+        self.unit, self._order, self.steps = unit, _nodes(unit.graph), steps_for(unit)
+        inputs = self.steps.inputs
+        self.layouts = dict(zip(inputs, unit.inputs, strict=True))  # by the number of the buffer
+        self.numbers = {inputs[position] for position in unit.numbers}
+        self.stored: dict[Node, int] = {
             x: inputs[x.position] for x in self._order if isinstance(x, Input) and x.position != OUT
         }
+        self._costly = sizes.worth_keeping(self._order, set(filter(_is_step, self._order)))
+        self._items: dict[Node, list[Item]] = {}
+        for node in self._order:
+            if type(node) is Item:
+                self._items.setdefault(node.compound, []).append(node)
 
     def plan(self) -> Plan:
-        unit = self._unit
-        costly = sizes.worth_keeping(self._order, {node for node in self._order if isinstance(node, External)})
-        for node in self._order:
+        unit = self.unit
+        for node in filter(_is_step, self._order):
             if isinstance(node, External):
-                self._add_external(node, costly)
+                self._add_external(node)
+            else:
+                self._add_control(node)
         results = {} if unit.out else self._finished_outputs()
         rest, heading = [output for output in unit.graph.outputs if output not in results], []
         if rest or unit.graph.checks:
             last, takes = self._part(rest, unit.graph.checks, unit.out)
-            made = self._steps.run_plan(unit.host.plan(last), takes, len(rest), steps.OUT)
+            made = self.steps.run_plan(unit.host.plan(last), takes, len(rest), steps.OUT)
             results.update(zip(rest, made, strict=True))
         else:
             heading.append(f"backend: {unit.host.name}")
-        return steps.StepPlan(self._steps, self._steps.assemble(unit.form, results), heading)
+        return steps.StepPlan(self.steps, self.steps.assemble(unit.form, results), heading)
 
     def _finished_outputs(self) -> dict[Output, int]:
         """Those for which a step has already made a suitable array."""
         found: dict[Output, int] = {}
-        for output in self._unit.graph.outputs:
-            buffer = self._stored.get(output.node)
-            if buffer is None or output.into is not None or buffer in self._steps.inputs or buffer in found.values():
+        for output in self.unit.graph.outputs:
+            buffer = self.stored.get(output.node)
+            if buffer is None or output.into is not None or buffer in self.steps.inputs or buffer in found.values():
                 continue
-            if not output.read_only and _has_order(self._layouts[buffer], output.order):
+            if not output.read_only and _has_order(self.layouts[buffer], output.order):
                 found[output] = buffer
         return found
 
     def _unstored(self, roots: Sequence[Node]) -> list[Node]:
-        return walk(roots, lambda node: () if node in self._stored else node.args)
+        return walk(roots, lambda node: () if node in self.stored else node.args)
 
     def _part(
         self, outputs: Sequence[Output], checks: Sequence[Check] = (), out: Buffer | None = None
     ) -> tuple[CompilationUnit, list[int]]:
         """The work that computes `outputs` from what is stored so far, and which buffers it takes."""
-        unit, wanted = self._unit, nodes_of(outputs, checks)
-        taken = [node for node in self._unstored(wanted) if node in self._stored]
+        unit, wanted = self.unit, nodes_of(outputs, checks)
+        taken = [node for node in self._unstored(wanted) if node in self.stored]
         # A part that writes to inputs takes them all, in their places, so that its plan sees whether any overlap.
-        given = self._steps.inputs if any(output.into is not None for output in outputs) else ()
-        places = {buffer: i for i, buffer in enumerate(dict.fromkeys([*given, *map(self._stored.__getitem__, taken)]))}
+        given = self.steps.inputs if any(output.into is not None for output in outputs) else ()
+        places = {buffer: i for i, buffer in enumerate(dict.fromkeys([*given, *map(self.stored.__getitem__, taken)]))}
         takes = list(places)
-        inputs: dict[Node, Node] = {x: Input(x.shape, x.dtype, places[self._stored[x]]) for x in taken}
-        nodes = iter(simplify(wanted, inputs))
+        inputs: dict[Node, Node] = {x: Input(x.shape, x.dtype, places[self.stored[x]]) for x in taken}
+        nodes = iter(simplify(wanted, inputs, keeps_rules=False))
         moved = [replace(output, node=next(nodes)) for output in outputs]
         graph = Graph(None, moved, [Check(next(nodes), next(nodes), c.error) for c in checks])
-        layouts = [replace(self._layouts[buffer], role="input", position=i) for i, buffer in enumerate(takes)]
-        numbers = frozenset(i for i, buffer in enumerate(takes) if buffer in self._numbers)
-        return CompilationUnit(unit.op, unit.host, graph, Apply(None, moved), layouts, numbers, out), takes
+        layouts = [replace(self.layouts[buffer], role="input", position=i) for i, buffer in enumerate(takes)]
+        numbers = frozenset(i for i, buffer in enumerate(takes) if buffer in self.numbers)
+        return CompilationUnit(
+            unit.op, unit.host, graph, Apply(None, moved), layouts, numbers, out, owns_written=unit.owns_written
+        ), takes
 
-    def _store(self, nodes: Sequence[Node], packed: bool, costly: set[Node]) -> dict[Node, int]:
-        """Add a plan that computes `nodes`, and also keeps the costly values that it meets on the way."""
-        extra = [found for found in self._unstored(nodes) if found in costly and found not in self._stored]
-        gives = list(dict.fromkeys([*nodes, *extra]))
+    def _store(self, nodes: Sequence[Node], packed: bool, are_shared: bool = True) -> list[int]:
+        """Add a plan that computes `nodes`, and also keeps the costly values that it meets on the way.
+
+        If they `are_shared`, later plans read them too.
+        """
+        met = [found for found in self._unstored(nodes) if found not in self.stored]
+        extra = [kept for found in met for kept in ([found] if found in self._costly else self._items.get(found, ()))]
+        gives = [*nodes, *[node for node in extra if not (are_shared and node in nodes)]]
         part, takes = self._part([Output(node) for node in gives])
         part.packed = len(nodes) if packed else 0
         plan = part.host.plan(part)
-        buffers = dict(zip(gives, self._steps.run_plan(plan, takes, len(gives)), strict=True))
-        for (node, buffer), layout in zip(buffers.items(), part.lowered.arrays.values(), strict=True):
-            self._layouts[buffer] = row_major(layout) if isinstance(plan, FallbackPlan) else layout
-            if not node.dtype.is_half:  # or it was rounded, which other readers must not see
-                self._stored[node] = buffer
-        return buffers
+        buffers = self.steps.run_plan(plan, takes, len(gives))
+        for position, (node, buffer, layout) in enumerate(
+            zip(gives, buffers, part.lowered.arrays.values(), strict=True)
+        ):
+            self.layouts[buffer] = row_major(layout) if isinstance(plan, FallbackPlan) else layout
+            # A half type has been rounded, which other readers must not see.
+            if not node.dtype.is_half and (are_shared or position >= len(nodes)):
+                self.stored[node] = buffer
+        return buffers[: len(nodes)]
 
-    def _add_external(self, node: External, costly: set[Node]) -> None:
-        reads_strides = node.function is operator.matmul and self._unit.host.device.backend == "cpu"
-        flips = [reads_strides and arg not in self._stored and _is_transpose(arg) for arg in node.args]
+    def buffers_of(self, nodes: Sequence[Node], packed: bool = False) -> list[int]:
+        """Those that are not stored yet, or are not `packed` by rows if they must be, are computed now."""
+        stored = {node: self.stored[node] for node in nodes if node in self.stored}
+        buffers = {node: buffer for node, buffer in stored.items() if not packed or is_row_major(self.layouts[buffer])}
+        if missing := [node for node in dict.fromkeys(nodes) if node not in buffers]:
+            buffers.update(zip(missing, self._store(missing, packed), strict=True))
+        return [buffers[node] for node in nodes]
+
+    def new_buffers(self, nodes: Sequence[Node]) -> list[int]:
+        """Arrays that are packed by rows, and that nothing else reads, so that a loop may write to them."""
+        return self._store(nodes, True, are_shared=False)
+
+    def _add_control(self, node: Node) -> None:
+        from opwright.dispatch.control import add_control  # a program without loops starts sooner without it
+
+        buffers = add_control(self, node)
+        for item in self._items[node]:
+            self.stored[item] = buffers[item.position]
+            self.layouts[buffers[item.position]] = row_major(Buffer(item.shape, item.dtype))
+
+    def _add_external(self, node: External) -> None:
+        reads_strides = node.function is operator.matmul and self.unit.host.device.backend == "cpu"
+        flips = [reads_strides and arg not in self.stored and _is_transpose(arg) for arg in node.args]
         args = [arg.args[0] if is_flipped else arg for arg, is_flipped in zip(node.args, flips, strict=True)]
         registered = node.function if isinstance(node.function, RegisteredKernel) else None
-        packs = registered is not None and registered.needs_packed
-        stored = {arg: self._stored[arg] for arg in args if arg in self._stored}
-        buffers = {arg: buffer for arg, buffer in stored.items() if not packs or is_row_major(self._layouts[buffer])}
-        if missing := [arg for arg in dict.fromkeys(args) if arg not in buffers]:
-            buffers |= self._store(missing, packs, costly)
-        takes = [buffers[arg] for arg in args]
+        takes = self.buffers_of(args, registered is not None and registered.needs_packed)
         if registered:  # it gives a list, from which further external nodes pick
-            result = self._steps.call(registered, *takes, explain=lambda code: f"call the registered {registered.name}")
+            result = self.steps.call(registered, *takes, explain=lambda code: f"call the registered {registered.name}")
         else:
-            run = _packing(self._unit, node, _PRODUCTS[tuple(flips)] if any(flips) else node.function)
-            result = self._steps.call(
+            run = _packing(self.unit, node, _PRODUCTS[tuple(flips)] if any(flips) else node.function)
+            result = self.steps.call(
                 run, steps.STATIC, *takes, explain=lambda code: f"get {node.dtype}{list(node.shape)} from Python"
             )
-        self._stored[node], self._layouts[result] = result, row_major(Buffer(node.shape, node.dtype))
+        self.stored[node], self.layouts[result] = result, row_major(Buffer(node.shape, node.dtype))

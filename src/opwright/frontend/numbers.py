@@ -104,7 +104,10 @@ class TracedNumber(Dispatching, Operators):
     def _operate(self, name: str, *operands: Any) -> Any:
         others = [each for each in operands if type(each) not in (*NUMBERS, TracedNumber, Size)]
         if not others and name in _COMPARISONS:
-            return numbers.decided(numbers.OPERATORS[name], *map(unboxed, operands))
+            nodes = list(map(unboxed, operands))
+            if not numbers.are_known(nodes):
+                return boxed(OPS[name](*nodes))
+            return numbers.decided(numbers.OPERATORS[name], *nodes)
         if not others:
             return number_for(numbers.operate(name, list(map(unboxed, operands))))
         if _defers(others[0]) or others[0] is None or isinstance(others[0], list | tuple | str):

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from opwright.backends.device import Device
+from opwright.backends.device import Device, Repetition
 from opwright.backends.steps import Plan, directly
 from opwright.compiler.pipeline import Lowered, to_nests
 from opwright.interop.library import ArrayLibrary
@@ -66,6 +66,7 @@ class CompilationUnit:
     flat_length: int | None = None
     packed: int = 0  # how many of the first results must be packed by rows
     owns_written: bool = False  # whether the inputs that it writes to are known to be writeable and to overlap no other
+    repetition: Repetition | None = None
 
     @functools.cached_property
     def lowered(self) -> Lowered:

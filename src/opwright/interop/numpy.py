@@ -71,11 +71,18 @@ class NumPyArrays(ArrayLibrary):
 
 
 class Cpu(Device[CompilationUnit]):
-    backend, takes_symbolic_sizes = "cpu", True
+    backend, takes_symbolic_sizes, repeats_plans = "cpu", True, True
 
     def plan(self, unit: CompilationUnit) -> Plan:
         return CpuPlan(
-            unit.lowered, unit.result_form, unit.raise_first, unit.captured, unit.flat_length, None, unit.write_check
+            unit.lowered,
+            unit.result_form,
+            unit.raise_first,
+            unit.captured,
+            unit.flat_length,
+            None,
+            unit.write_check,
+            unit.repetition,
         )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from opwright.ir import context, shapes
 from opwright.ir.context import Check
@@ -14,6 +14,7 @@ from opwright.ir.kinds import Constant, Derived, Placeholder
 from opwright.ir.kinds.derived import Rule
 from opwright.ir.node import Node, walk
 
+_Batched = TypeVar("_Batched", bound=Node)
 _ESCAPED = "vmap: a value of one example was used outside the mapped function; return it from there instead"
 
 
@@ -31,8 +32,8 @@ def is_example(node: Node) -> bool:
 class Batch:
     """What a batching rule is given."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, since: int = 0) -> None:
+        self.size, self._since = size, since  # nodes from before that serial are known to be shared
         self._batched: dict[Node, Node] = {}  # for each node that differs between examples
         self._shared: set[Node] = set()  # the others, as far as they have been looked at
 
@@ -43,14 +44,14 @@ class Batch:
         self._batched[node] = batched
         return node
 
-    def adopted(self, node: Node, batched: Derived) -> Derived:
-        """For a rule that batches other nodes along with its own."""
+    def adopted(self, node: Node, batched: _Batched) -> _Batched:
+        """For a node whose batch is already there."""
         self._batched[node] = batched
         return batched
 
     def varies(self, node: Node) -> bool:
         """Whether it differs between examples. Its node for the batch is made along the way."""
-        for each in walk([node], lambda n: () if n in self._batched or n in self._shared else n.args):
+        for each in walk([node], lambda n: () if n in self._batched or n in self._shared else n.args, self._since):
             if each in self._batched or each in self._shared:
                 continue
             if any(arg in self._batched for arg in each.args):

@@ -72,9 +72,18 @@ def like(tangent: Node, node: Node) -> Node:
     return shapes.broadcast_to(cast(tangent, node.dtype), node.shape)
 
 
+def mask_as(ct: Cotangent | None, shape: Shape) -> Node:
+    """Its mask in this shape. That of a missing cotangent is false."""
+    if ct and ct.mask is not None:
+        return shapes.broadcast_to(ct.mask, shape)
+    return shapes.constant(bool(ct), BOOL, shape)
+
+
 def moved(ct: Cotangent, move: Callable[[Node], Node]) -> Cotangent:
-    mask = None if ct.mask is None else move(shapes.broadcast_to(ct.mask, ct.value.shape))
-    return Cotangent(move(ct.value), mask)
+    """A mask of rank 0 holds for the whole of an array, wherever its elements go."""
+    if ct.mask is None or (ct.value.shape and not ct.mask.shape):
+        return Cotangent(move(ct.value), ct.mask)
+    return Cotangent(move(ct.value), move(shapes.broadcast_to(ct.mask, ct.value.shape)))
 
 
 def gathered(x: Node, axes: Sequence[int]) -> Node:

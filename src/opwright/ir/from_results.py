@@ -14,7 +14,7 @@ from typing import NamedTuple
 from opwright.ir import shapes
 from opwright.ir.differentiate import differentiable_args, gradient_sources, pull_back, sum_of
 from opwright.ir.elementwise import Partial, cast
-from opwright.ir.kinds import Constant, Derived, Input, Item, Map, Reshape, View
+from opwright.ir.kinds import Composite, Constant, Derived, Input, Item, Map, Reshape, View
 from opwright.ir.kinds.derived import Closure
 from opwright.ir.node import OPS, Node, Tangents, walk
 from opwright.ir.rewrite import substitute
@@ -128,10 +128,11 @@ def _may_read_result(node: Node) -> bool:
 
 def _opened(outputs: Sequence[Node]) -> Sequence[Node]:
     """With the definition of each op that has a registered kernel in its place, since its steps must be looked at."""
-    while items := [node for node in walk(outputs) if isinstance(node, Item)]:
-        composite = items[0].composite
+    while items := [node for node in walk(outputs) if isinstance(node, Item) and type(node.compound) is Composite]:
+        composite = items[0].compound
+        assert isinstance(composite, Composite)
         results = composite.body.applied(composite.args)
-        outputs = substitute(outputs, {item: results[item.position] for item in items if item.composite is composite})
+        outputs = substitute(outputs, {item: results[item.position] for item in items if item.compound is composite})
     return outputs
 
 

@@ -12,7 +12,7 @@ from opwright import dtypes
 from opwright.ir import context, shapes, trees
 from opwright.ir.context import Check, Reading
 from opwright.ir.elementwise import cast, complex_constant, rounded
-from opwright.ir.kinds import External, Item, Map
+from opwright.ir.kinds import Composite, External, Item, Map
 from opwright.ir.node import Node, walk
 from opwright.ir.promotion import Promotion
 from opwright.ir.simplify import fingerprint
@@ -162,7 +162,9 @@ def written_to(op: str, result: Any, out: Node, accumulate: bool) -> Node:
 
 
 def _is_elementwise(result: Node) -> bool:
-    return _is_elementwise(result.definition) if isinstance(result, Item) else isinstance(result, Map)
+    if isinstance(result, Item) and isinstance(result.compound, Composite):
+        return _is_elementwise(result.compound.body.outputs[result.position])
+    return isinstance(result, Map)
 
 
 def record(

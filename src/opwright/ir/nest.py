@@ -1,12 +1,13 @@
 """The kernel IR: buffers, and loop nests that read and write them.
 
-A nest's values are scalar IR with three more leaves, none of which holds a size:
+A nest's values are scalar IR with four more leaves, none of which holds a size:
 
 | op       | args            | attr                                          |
 |----------|-----------------|-----------------------------------------------|
 | load     | indirect indices| which of the nest's reads                     |
 | position |                 | which of the nest's reads; it has no buffer   |
 | number   |                 | which of the nest's numbers                   |
+| carried  | its first value | which carry of a scan, and if it has the lanes|
 """
 
 from __future__ import annotations
@@ -117,10 +118,12 @@ class Effect(NamedTuple):
     written. scatter: combines the first value into the element that the others index, unless one of them is
     -1. require: fails if its value is true anywhere. compact: keeps the points at which the first value is true, in
     row-major order; the others, which use only the last read (the point's row-major number), are written for the
-    j-th of them at the indirect index j.
+    j-th of them at the indirect index j. scan: goes along its one reduced axis in order. The values are the carries,
+    their next values, the rows, and a truth; the writes are the last carries and the rows. It may stop at a step in
+    which that truth is false.
     """
 
-    kind: Literal["store", "reduce", "scatter", "require", "compact"]
+    kind: Literal["store", "reduce", "scatter", "require", "compact", "scan"]
     reducer: Reducer | None = None
     combine: str = ""  # for a scatter, a key of `COMBINE`
     phase: str = ""  # which pass of a compact nest, once a backend has split it

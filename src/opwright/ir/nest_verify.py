@@ -44,6 +44,8 @@ def _effect_faults(nest: Nest) -> Iterator[str]:
     given, written = [value.dtype for value in nest.values], [buffer.dtype for buffer in nest.written]
     kind, reducer = nest.effect.kind, nest.effect.reducer
     expected = {"store": given, "scatter": given[:1], "require": [], "compact": given[1:]}.get(kind)
+    if kind == "scan":
+        expected = given[len(given) - len(written) - 1 : -1]
     if written != (reducer.state_types(tuple(given)) if reducer else expected):
         yield f"its values of {given} cannot be written to buffers of {written}"
     if kind == "reduce" and any(write.axes & nest.reduced for write in nest.writes):

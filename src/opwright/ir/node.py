@@ -208,6 +208,11 @@ class Node(Operators):
         raise self._lacks("lowering")
 
 
+def next_serial() -> int:
+    """Every node that is made from now on has a greater one."""
+    return next(_serials)
+
+
 def walk(roots: Iterable[Node], args_of: Callable[[Node], Sequence[Node]] | None = None, since: int = 0) -> list[Node]:
     """The nodes under `roots` whose serial is at least `since`, in the order in which they were made."""
     seen = {root for root in roots if root.serial >= since}

@@ -6,14 +6,15 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from opwright.dtypes import BOOL, INT64, DType
 from opwright.ir import context, handlers
-from opwright.ir.differentiate import original
+from opwright.ir.differentiate import alias, original
 from opwright.ir.elementwise import as_node, cast, fits
 from opwright.ir.kinds import Constant, Map
 from opwright.ir.node import OPS, Formula, Node
+from opwright.ir.refusals import refuse
 from opwright.symbolic.size import is_integer
 
 _MONOTONIC: dict[str, Callable[..., Any]] = {
@@ -49,6 +50,21 @@ class _Applied:
             link = pending.pop()
             values[link] = link.function(*given)
         return values[self]
+
+
+def unknown(operands: Sequence[Any]) -> NoReturn:
+    """The formula of a number that only a kernel knows, such as the counter of `fori_loop`. It has 64 bits."""
+    refuse("Reading a number that changes inside a loop", "use ow.where or ow.cond, and ops such as ow.sin")
+
+
+def as_unknown(node: Node) -> Node:
+    """Marks a new node as such a number."""
+    node.number, node.formula = 0j if node.dtype.is_complex else 0.0 if node.dtype.is_float else 0, unknown
+    return node
+
+
+def are_known(operands: Sequence[Node]) -> bool:
+    return all(x.formula is not unknown for x in operands)
 
 
 def decided(function: Callable[..., Any], *operands: Node) -> Any:
@@ -107,6 +123,8 @@ def _fails(function: Callable[..., Any], *numbers: Any) -> bool:
 def operate(name: str, operands: Sequence[Node]) -> Node:
     """An operator on Python numbers, by Python's rules rather than NumPy's."""
     operands = [as_node(int(value_of(x))) if x.dtype is BOOL else x for x in operands]
+    if not are_known(operands):
+        return as_unknown(alias(OPS[name](*operands)))
     formula, are_integers = _Applied(OPERATORS[name], operands), all(x.dtype is INT64 for x in operands)
     if not any(x.formula for x in operands) or (are_integers and not all(fits(x, INT64) for x in operands)):
         return as_node(decided(OPERATORS[name], *operands))
@@ -151,7 +169,7 @@ def settled(operands: Sequence[Node | None]) -> list[Node | None]:
     types = [x.dtype for x in operands if x is not None and x.number is None and x.dtype.is_integer]
 
     def settle(x: Node | None) -> Node | None:
-        if x is None or type(x.number) is not int or not isinstance(original(x), Map):
+        if x is None or type(x.number) is not int or not isinstance(original(x), Map) or x.formula is unknown:
             return x
         return x if all(_holds(dtype, _bounds(x)) for dtype in types) else as_node(value_of(x))
 

@@ -127,6 +127,14 @@ def broadcast_to(x: Node, shape: Shape, op: str = "broadcast_to") -> Node:
     return view(x, [Pick(0, None if n == 1 else added + i) for i, n in enumerate(x.shape)], shape)
 
 
+def row(x: Node, position: int) -> Node:
+    return view(x, [Pick(position), *[Pick(0, axis) for axis in range(x.ndim - 1)]], x.shape[1:])
+
+
+def rows(x: Node, start: int, count: int) -> Node:
+    return view(x, [Pick(start, 0), *[Pick(0, axis) for axis in range(1, x.ndim)]], (count, *x.shape[1:]))
+
+
 def transpose(x: Node, order: Sequence[int]) -> Node:
     return view(x, [Pick(0, order.index(i)) for i in range(x.ndim)], tuple(x.shape[i] for i in order))
 

@@ -63,6 +63,12 @@ def simplify(outputs: Sequence[Node], replaced: Mapping[Node, Node] = {}, keeps_
     return _Simplifier(replaced, keeps_rules)(outputs)
 
 
+def simplified_since(outputs: Sequence[Node], since: int) -> list[Node]:
+    """Without derivative rules. Nodes from before that serial stay as they are."""
+    read = [*outputs, *[arg for node in walk(outputs, since=since) for arg in node.args]] if since else ()
+    return simplify(outputs, {node: node for node in read if node.serial < since}, keeps_rules=False)
+
+
 def simplest_forms(outputs: Sequence[Node]) -> dict[Node, Node]:
     """What each node that is computed becomes, without derivative rules."""
     simplifier = _Simplifier({}, False)

@@ -11,6 +11,7 @@ from opwright.backends.cpu import launches, loading, tiling
 from opwright.backends.cpu.arguments import Sum, TileVariable, Variable
 from opwright.backends.cpu.launches import CpuSchedule
 from opwright.backends.cpu.tiling import Cut
+from opwright.backends.device import Repetition
 from opwright.compiler.packing import extremes
 from opwright.compiler.pipeline import Lowered
 from opwright.ir.graph import Apply, Operand, Output
@@ -75,6 +76,13 @@ def _launch(launch: launches.Launch, operands: int, captured: Sequence[int], fla
     return words
 
 
+def _repeat(repetition: Repetition) -> list[int]:
+    steps, moves, swaps = repetition
+    words = [-1 if steps is None else steps, len(moves), len(swaps)]
+    words += [word for position, start, stride in moves for word in (Slot.SIZE + position, start, stride)]
+    return words + [Slot.SIZE + position for pair in swaps for position in pair]
+
+
 def _result_steps(form: Any, positions: Mapping[Output, int]) -> list[int]:
     if isinstance(form, Output):
         return [Result.ARRAY, positions[form]] if form in positions else [Result.ARGUMENT, Argument.OUT]
@@ -123,6 +131,7 @@ def encode(
     threads: int,
     flat_length: int | None,
     exchange: Any,
+    repetition: Repetition | None,
 ) -> list[int]:
     """The words refer to objects in `form` and to code in `schedule`, which must be kept alive with them."""
     words, arrays = [0] * Header.SIZE, lowered.arrays
@@ -134,13 +143,18 @@ def encode(
     words[Header.COUNTS_AT], words[Header.COUNTS] = schedule.counts
     words[Header.LIBRARY] = exchange.address if exchange else 0
     time = sum(step.tiling.nanoseconds for step in schedule.steps)
+    if repetition:
+        time *= repetition.steps or _MOST_NANOSECONDS
     if flat_length:
         words[Header.PICOSECONDS_EACH] = math.ceil(1024 * time / flat_length)
     else:
         words[Header.NANOSECONDS] = math.floor(minimum(time, _MOST_NANOSECONDS))
-    words[Header.LONE_LENGTH] = _lone_length(schedule, flat_length)
+    words[Header.LONE_LENGTH] = -1 if repetition else _lone_length(schedule, flat_length)
     for step in schedule.steps:
         words += _launch(step, lowered.inputs - len(captured), captured, flat_length)
+    if repetition:
+        words[Header.REPEAT_AT] = len(words)
+        words += _repeat(repetition)
     words[Header.ARRAYS_AT] = len(words)
     for output, buffer in arrays.items():
         layout: Sequence[int] = (*buffer.shape, *(buffer.strides or ()))

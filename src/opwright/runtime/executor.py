@@ -14,11 +14,12 @@ from llvmlite import ir
 
 from opwright.backends.cpu.code import Cell, Code, Word
 from opwright.backends.cpu.status import Status
-from opwright.backends.cpu.vectors import I64
+from opwright.backends.cpu.vectors import I8, I64
 from opwright.runtime.float_mode import default_float_mode
-from opwright.runtime.words import TILE_VARIABLES, CutWord, Header, Hooks, LaunchWord, NestCall, Slot
+from opwright.runtime.words import TILE_VARIABLES, CutWord, Header, Hooks, LaunchWord, NestCall, Repeat, Slot
 
 _POLL_NS = 20_000_000  # of estimated work between polls; estimates can be ten times too low
+_STEP_NS = 30  # of a loop whose launches do next to nothing
 _COPIED_WORDS = 4  # at a time; the end of a plan has at least three words after the last call
 
 _START, _SIZE, _CHUNK, _STEP = range(len(TILE_VARIABLES))
@@ -156,6 +157,30 @@ def _run_launches(code: Code, job: Word, plan: Word, slots: Word) -> None:
         cursor.value, left.value = launch + launch[LaunchWord.WORDS] * 8, left.value - 1
 
 
+@contextmanager
+def _each_step(code: Code, job: Word, plan: Word, slots: Word) -> Iterator[None]:
+    """Most plans have just one."""
+    repeat, left = plan + plan[Header.REPEAT_AT] * 8, Cell(code, 1)
+    moves = repeat + 8 * Repeat.SIZE
+    with code.when(plan[Header.REPEAT_AT]):
+        left.value = repeat[Repeat.STEPS]
+        with code.range(moves, moves + repeat[Repeat.MOVES] * 24, 24) as move:
+            slots[move[0]] += move[1]
+    with code.loop() as leave_if:
+        with code.when(left.value < 0):
+            left.value = code.select(code.word(slots[Slot.SIZE].load(I8)), -1, 0)
+        leave_if(left.value.eq(0))
+        yield
+        leave_if(plan[Header.REPEAT_AT].eq(0) | job[_Job.STATUS])
+        swaps = moves + repeat[Repeat.MOVES] * 24
+        with code.range(moves, swaps, 24) as move:
+            slots[move[0]] += move[2]
+        with code.range(swaps, swaps + repeat[Repeat.SWAPS] * 16, 16) as pair:
+            slots[pair[0]], slots[pair[1]] = slots[pair[1]], slots[pair[0]]
+        left.value -= 1
+        code.call("poll_caller", job, _STEP_NS)
+
+
 def _run_lone_tile(code: Code, plan: Word, slots: Word) -> None:
     """Most small calls need no job and no blocks."""
     launch, variables = plan + 8 * Header.SIZE, code.stack((1 + len(TILE_VARIABLES)) * 8)
@@ -182,7 +207,7 @@ def _run_plan(code: Code) -> None:
     job[_Job.STATUS] = job[_Job.POLL] = 0
     with code.when(slots[Slot.HOOKS]):
         job[_Job.POLL] = slots[Slot.HOOKS][Hooks.POLL]
-    with default_float_mode(code):
+    with default_float_mode(code), _each_step(code, job, plan, slots):
         _run_launches(code, job, plan, slots)
     code.ret(job[_Job.STATUS])
 

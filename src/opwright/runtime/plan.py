@@ -9,6 +9,7 @@ from typing import Any
 
 from opwright.backends.cpu import jit, launches, loading
 from opwright.backends.cpu.target import host_target
+from opwright.backends.device import Repetition
 from opwright.compiler.pipeline import Lowered
 from opwright.ir.nest import Buffer
 from opwright.ir.nest_printer import spell_nest
@@ -28,11 +29,12 @@ class CpuPlan:
         flat_length: int | None,
         exchange: Any = None,  # if the operands and the results are another library's tensors
         check: WriteCheck | None = None,
+        repetition: Repetition | None = None,
     ) -> None:
         self._lowered, self._threads, scope = lowered, threads.count(), active.get()
         self._schedule = launches.launches(lowered.nests, self._threads, flat_length)
         addresses = [each.ctypes.data for each in captured]
-        words = encode(self._schedule, lowered, addresses, form, self._threads, flat_length, exchange)
+        words = encode(self._schedule, lowered, addresses, form, self._threads, flat_length, exchange, repetition)
         if check:
             words = with_writes(words, check, lowered.inputs - len(captured), captured)
         libraries = [call.library for step in self._schedule.steps for call in step.calls]

@@ -23,7 +23,8 @@ class Header(IntEnum):
     LONE_LENGTH = 12  # up to this length it is one tile of one launch, with its arena on the stack; -1 if never
     LIBRARY = 13  # the address of a `Library` if the arrays are its tensors; 0 for NumPy's
     WRITES_AT = 14  # where its `Writes` are, or 0 if it needs no test of them
-    SIZE = 15
+    REPEAT_AT = 15  # where its `Repeat` is, or 0 if the launches run once
+    SIZE = 16
 
 
 class Writes(IntEnum):
@@ -41,6 +42,19 @@ class Bounds(IntEnum):
     HIGH = 3
     IS_WRITTEN = 4
     SIZE = 5
+
+
+class Repeat(IntEnum):
+    """The launches are the body of a loop.
+
+    Each move follows, as (slot, bytes to add before the first step, bytes to add after each). Then come the pairs of
+    slots that are swapped after each step.
+    """
+
+    STEPS = 0  # -1 is for as long as the first operand is true
+    MOVES = 1
+    SWAPS = 2
+    SIZE = 3
 
 
 class Library(IntEnum):

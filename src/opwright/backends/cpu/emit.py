@@ -7,7 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from opwright.backends.cpu import compact, rows
+from opwright.backends.cpu import compact, rows, scan
 from opwright.backends.cpu.code import Code
 from opwright.backends.cpu.frame import Frame
 from opwright.backends.cpu.maps import Map
@@ -21,6 +21,7 @@ _SCHEDULES: dict[str, Callable[[Frame], None]] = {
     "reduce": rows.run,
     "scatter": lambda frame: Scatter(frame).run(),
     "compact": compact.run,
+    "scan": scan.run,
 }
 
 

@@ -86,7 +86,9 @@ class Frame:
             narrow = Rewriter(_narrow_position)
             self.values, self._faults = [list(map(narrow, v)) for v in self.values], list(map(narrow, self._faults))
         roots = [*[value for values in self.values for value in values], *self._faults]
-        self.masks = dependence(roots, lambda value: bit_mask(program.streams[value.attr.stream].moves))
+        self.masks = dependence(
+            roots, lambda value: bit_mask(program.streams[value.attr.stream].moves), (1 << self.rank) - 1
+        )
         self._eager = [value for value in walk(roots, (), eager_args) if value.op != "constant"]
         positions = [value for value in self._eager if value.op == "select" and _is_position(value)]
         self.checked = {f: [p for p in positions if f.op == "xor" and p.args[0] is f.args[0]] for f in self._faults}
@@ -232,10 +234,15 @@ class Frame:
 
     def store(self, results: Sequence[Sequence[Register]], jump: Number = 0, misfit: Word | None = None) -> None:
         """Write the results of each copy."""
+        places = [place for copy in self.program.copies for place in copy.writes]
+        self.store_at(places, [register for registers in results for register in registers], jump, misfit)
+
+    def store_at(
+        self, places: Sequence[Place], registers: Sequence[Register], jump: Number = 0, misfit: Word | None = None
+    ) -> None:
         columns: dict[int, dict[int, Register]] = {}
-        for copy, registers in zip(self.program.copies, results, strict=True):
-            for (stream, offset), register in zip(copy.writes, registers, strict=True):
-                columns.setdefault(stream, {})[offset] = register
+        for (stream, offset), register in zip(places, registers, strict=True):
+            columns.setdefault(stream, {})[offset] = register
         for stream, vectors_at in columns.items():
             address, stride = self.addresses[stream] + jump, self.strides[stream][self.lane_axis]
             self.memory.store(self.streams[stream], address, stride, vectors_at, self.span, misfit)

@@ -85,6 +85,13 @@ class _Scheduler:
         ]
         return self.target.vector_bytes // max([1, *sizes, *written])
 
+    def lanes_of_scan(self, axis: int) -> int:
+        """Each step waits for the one before, so a few carries take several registers each to keep the CPU busy."""
+        carries, extent = len(self.nest.values) - len(self.nest.writes) - 1, self.loops.extents[axis]
+        if extent <= SMALL:
+            return min(self.lanes(axis), 1 << (extent - 1).bit_length())
+        return self.lanes(axis) * (1 if self.nest.cost > _HEAVY or carries > 4 else 2 if carries > 1 else 4)
+
     def work(self, axis: int) -> int:
         """The nest's instructions for each step along `axis`. Finding a row is no part of that."""
         found = sum(1 for jumps in (*self.jumps, self.scatter_jumps) if jumps and not jumps >> axis & 1)
@@ -194,6 +201,9 @@ class _Scheduler:
 
     def vector_axis(self) -> int:
         extents = self.loops.extents
+        if self.nest.effect.kind == "scan":
+            lanes = [axis for axis in reversed(range(len(extents))) if not self.loops.reduced[axis]]
+            return min(lanes, key=self.cost)
         if len(extents) == 1 or not self.has_long_axis:
             return len(extents) - 1
         # A scatter's updates stay in order.
@@ -236,12 +246,25 @@ def _staged(reads: Sequence[Address], places: Sequence[Place]) -> list[int]:
     return [n for n in crossing if offsets[n] == set(range(_step(reads[n], -2) or 0))][:MOST_STAGED]
 
 
+def _for_scan(loops: Loops) -> Loops:
+    """The steps are never cut into tiles. Without lanes, it gets an axis of one element for them."""
+    loops = replace(
+        loops, shared=[None if steps else axis for axis, steps in zip(loops.shared, loops.reduced, strict=True)]
+    )
+    if len(loops.extents) > 1:
+        return loops
+    reads, writes = ([a._replace(strides=(*a.strides, 0)) for a in side] for side in (loops.reads, loops.writes))
+    return Loops(loops.nest, [*loops.extents, 1], [True, False], [None, None], reads, writes)
+
+
 def schedule(loops: Loops, target: Target, vector: int | None = None) -> Scheduled:
-    nest, scheduler = loops.nest, _Scheduler(loops, target)
+    nest, is_scan = loops.nest, loops.nest.effect.kind == "scan"
+    loops = _for_scan(loops) if is_scan else loops
+    scheduler = _Scheduler(loops, target)
     vector = scheduler.vector_axis() if vector is None else vector
-    unrolled = scheduler.unrolled_axes(vector) if scheduler.has_long_axis else []
+    unrolled = scheduler.unrolled_axes(vector) if scheduler.has_long_axis and not is_scan else []
     outer = [axis for axis in range(len(loops.extents)) if axis != vector and axis not in unrolled]
-    if nest.effect.kind == "reduce" and (stepped := [axis for axis in outer if loops.reduced[axis]]):
+    if nest.effect.kind in ("reduce", "scan") and (stepped := [axis for axis in outer if loops.reduced[axis]]):
         tiled = max(stepped, key=lambda axis: (loops.extents[axis] > SMALL, axis))
         outer = [*[axis for axis in outer if axis != tiled], tiled]
     if (crossing := scheduler.crossing_axis(vector)) is not None:
@@ -283,7 +306,8 @@ def schedule(loops: Loops, target: Target, vector: int | None = None) -> Schedul
     registers = scheduler.registers(order, streams, len(points))
     reduced = [loops.reduced[axis] for axis in order]
     copies = tuple(map(body, range(len(points))))
-    lanes, row = scheduler.lanes(vector), loops.extents[vector] * scheduler.is_fixed_row(vector)
+    lanes = scheduler.lanes_of_scan(vector) if is_scan else scheduler.lanes(vector)
+    row = loops.extents[vector] * scheduler.is_fixed_row(vector)
     program = Program(
         nest.effect, tuple(reduced), tuple(streams), copies, len(nest.numbers), lanes, registers, row, second_axis
     )

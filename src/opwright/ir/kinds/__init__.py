@@ -1,11 +1,13 @@
 """The kinds of node. Each is a class that holds its fields and all its rules, which `Node` lists.
 
 The kinds are each other's derivatives, and are built by the same helpers that their rules call. So those helpers, and
-one kind that needs another, write `kinds.View`, which is looked up only when it is used.
+one kind that needs another, write `kinds.View`, which is looked up only when it is used. Loops and branches
+are imported from their own modules, by the first program that has one.
 """
 
 from opwright.ir.kinds.compact import Compact
-from opwright.ir.kinds.composite import Composite, Item
+from opwright.ir.kinds.composite import Composite
+from opwright.ir.kinds.compound import Compound, Item
 from opwright.ir.kinds.derived import Derived
 from opwright.ir.kinds.external import External
 from opwright.ir.kinds.leaves import Constant, Input, Iota, Placeholder
@@ -17,6 +19,6 @@ from opwright.ir.kinds.scatter import Scatter
 from opwright.ir.kinds.view import View
 
 __all__ = [
-    "Compact", "Composite", "Constant", "Derived", "External", "Input", "Iota", "Item", "Map", "Placeholder", "Product",
-    "Reduce", "Reshape", "Scatter", "State", "View",
+    "Compact", "Composite", "Compound", "Constant", "Derived", "External", "Input", "Iota", "Item", "Map",
+    "Placeholder", "Product", "Reduce", "Reshape", "Scatter", "State", "View",
 ]  # fmt: skip

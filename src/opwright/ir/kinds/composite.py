@@ -1,18 +1,15 @@
-"""A whole op as one node that holds its definition, so that a pass can put a registered kernel in its place.
-
-It is the pattern for any kind with a subgraph and several results. The node itself has no value, and an `Item` stands
-for each result. A rule applies the subgraph to other nodes, and runs the transform on what that gives.
-"""
+"""A whole op as one node that holds its definition, so that a pass can put a registered kernel in its place."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from opwright.dtypes import BOOL
-from opwright.ir.cotangents import Cotangent, Totals
+from opwright.dtypes import DType
+from opwright.ir.cotangents import Cotangent
 from opwright.ir.differentiate import alias, gradient_sources, pull, push_forward
-from opwright.ir.node import Node, Tangents, walk
+from opwright.ir.kinds.compound import Compound, Sources
+from opwright.ir.node import Node, Shape, Tangents
 
 if TYPE_CHECKING:
     from opwright.ir.batching import Batch
@@ -27,14 +24,14 @@ class Offer(NamedTuple):
     operands: int
 
 
-class Composite(Node):
+class Composite(Compound):
     """`body`, applied to the arguments."""
 
     __slots__ = ("body", "offer")
-    kind, is_stored = "composite", True
+    kind = "composite"
 
     def __init__(self, args: tuple[Node, ...], body: Subgraph, offer: Offer) -> None:
-        Node.__init__(self, (), BOOL, args)
+        Compound.__init__(self, args)
         self.body, self.offer = body, offer
 
     @property
@@ -44,8 +41,8 @@ class Composite(Node):
     def subgraphs(self) -> Sequence[Subgraph]:
         return [self.body]
 
-    def items(self) -> list[Node]:
-        return [Item(self, position) for position in range(len(self.body.outputs))]
+    def result_types(self) -> Sequence[tuple[Shape, DType]]:
+        return [(y.shape, y.dtype) for y in self.body.outputs]
 
     def with_args(self, args: tuple[Node, ...]) -> Node:
         return Composite(args, self.body, self.offer)
@@ -54,65 +51,25 @@ class Composite(Node):
         if [(x.shape, x.dtype) for x in self.args] != [(x.shape, x.dtype) for x in self.body.inputs]:
             yield "its arguments are not like its body's inputs"
 
-    def opened(self) -> tuple[list[Node], list[Node]]:
+    def _reach(self, sources: Sources) -> Sequence[int]:
+        """A registered kernel may read any operand."""
+        everything = [(1 << len(self.args)) - 1] * len(self.body.outputs)
+        return self.body.reach(sources) if sources is gradient_sources else everything
+
+    def _opened(self) -> tuple[list[Node], list[Node]]:
         """An alias of each argument, which keeps their derivatives apart, and the results as functions of those."""
         aliases = list(map(alias, self.args))
         return aliases, self.body.applied(aliases)
 
-    def batched(self, batch: Batch) -> Node:
-        """It has no value to batch. That it varies makes its items do so."""
-        return self
-
-
-class Item(Node):
-    """The result at `position` of a composite."""
-
-    __slots__ = ("composite", "position")
-    kind, is_stored = "item", True
-
-    def __init__(self, composite: Node, position: int) -> None:
-        assert isinstance(composite, Composite)
-        like = composite.body.outputs[position]
-        Node.__init__(self, like.shape, like.dtype, (composite,))
-        self.composite, self.position = composite, position
-
-    @property
-    def definition(self) -> Node:
-        """The node of the body that it stands for."""
-        return self.composite.body.outputs[self.position]
-
-    @property
-    def label(self) -> Hashable:
-        return self.position
-
-    def with_args(self, args: tuple[Node, ...]) -> Node:
-        return Item(args[0], self.position)
-
-    def faults(self) -> Iterator[str]:
-        yield from ()
-
-    def differentiable_args(self) -> Sequence[Node]:
-        return self.composite.args
-
-    def gradient_sources(self) -> Sequence[Node]:
-        reached = set(walk([self.definition], gradient_sources))
-        return [arg for arg, x in zip(self.composite.args, self.composite.body.inputs, strict=True) if x in reached]
-
-    def tangent(self, tangents: Tangents) -> Node | None:
-        aliases, results = self.composite.opened()
+    def result_tangents(self, tangents: Tangents) -> Tangents:
+        aliases, results = self._opened()
         given = {x: t for x, t in zip(aliases, tangents, strict=True) if t is not None}
-        return push_forward(list(given), list(given.values()), [results[self.position]])[0]
+        return push_forward(list(given), list(given.values()), results)
 
-    def transpose(self, ct: Cotangent, totals: Totals) -> None:
-        """The last item takes the cotangents of the others along, so that the body is differentiated once."""
-        others = [node for node in totals if isinstance(node, Item) and node.composite is self.composite]
-        aliases, results = self.composite.opened()
-        seeds = [(results[self.position], ct), *[(results[item.position], totals.pop(item)) for item in others]]
-        wanted = {x: arg for x, arg in zip(aliases, self.composite.args, strict=True) if arg in totals.active}
-        for arg, share in zip(wanted.values(), pull(seeds, list(wanted)), strict=True):
-            if share:
-                totals.add(arg, share)
+    def shares(self, seeds: Mapping[int, Cotangent], wanted: Sequence[int]) -> Sequence[Cotangent | None]:
+        aliases, results = self._opened()
+        return pull([(results[position], ct) for position, ct in seeds.items()], [aliases[i] for i in wanted])
 
-    def batched(self, batch: Batch) -> Node:
+    def batched_results(self, batch: Batch) -> Sequence[Node]:
         """A registered kernel knows nothing of batches, so the body takes its place."""
-        return batch.of(self.composite.body.applied(self.composite.args)[self.position])
+        return list(map(batch.of, self.body.applied(self.args)))

@@ -106,6 +106,8 @@ class Product(Node):
 
         if ct.mask is None:
             return Cotangent(unbroadcast(product(other), operand.shape))
+        if not ct.mask.shape:
+            return Cotangent(OPS["where"](ct.mask, unbroadcast(product(other), operand.shape), 0), ct.mask)
         # Even through the host's product, a row or a column that a `where` left out altogether adds exactly 0.
         mask, where = shapes.reshape(ct.mask, (1,) * (self.ndim - ct.mask.ndim) + ct.mask.shape), OPS["where"]
         own_side = sides.columns if position else sides.rows

@@ -102,7 +102,9 @@ class View(Node):
         else:
             value = totals.with_piece(source, ct.value, picks)
         mask = None
-        if ct.mask is not None and base.mask is not None:
+        if ct.mask is not None and base.mask is not None and ct.value.shape and not (ct.mask.shape or base.mask.shape):
+            mask = base.mask | ct.mask
+        elif ct.mask is not None and base.mask is not None:
             masks = shapes.broadcast_to(base.mask, source.shape), shapes.broadcast_to(ct.mask, ct.value.shape)
             mask = shapes.scatter(*masks, picks, "max", indices)
         totals[source] = Cotangent(value, mask)

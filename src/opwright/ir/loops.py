@@ -1,0 +1,80 @@
+"""Makes loops and branches of what has been traced, together with the checks that were made inside them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opwright.dtypes import BOOL
+from opwright.ir import context, shapes
+from opwright.ir.context import Check
+from opwright.ir.cotangents import gathered, like
+from opwright.ir.kinds.cond import either
+from opwright.ir.kinds.loop import Carry, Course, Step
+from opwright.ir.node import OPS, Node, walk
+from opwright.ir.subgraph import stand_in
+
+__all__ = ["Carry", "build_cond", "build_loop", "build_while", "checks_since"]
+
+
+def checks_since(count: int) -> list[Check]:
+    """Takes the checks after the first `count` out of the trace."""
+    checks = context.current().checks
+    found, checks[count:] = checks[count:], []
+    return found
+
+
+def _in_step(error: Callable[[tuple[int, ...], Any], Exception], position: tuple[int, ...], value: Any) -> Exception:
+    found = error(position[1:], value)
+    return type(found)(f"{found}, in step {position[0]}")
+
+
+def build_loop(
+    length: int,
+    carries: Sequence[Carry],
+    scanned: Sequence[tuple[Node, Node]],
+    stacked: Sequence[Node],
+    checks: Sequence[Check] = (),
+    reverse: bool = False,
+) -> tuple[list[Node], list[Node]]:
+    """The last carries, and the stacks. The step is cut out at its variables, which may be any distinct nodes."""
+    step = Step(carries, scanned, stacked)
+    variables = set(step.variables)
+    since = min([x.serial for x in variables], default=0)
+    own = [check for check in checks if not variables.isdisjoint(walk(check[:2], since=since))]
+    rows = [node for bad, values, _ in own for node in (bad, shapes.broadcast_to(values, bad.shape))]
+    results = Course(length, reverse).run(step._replace(stacked=[*stacked, *rows]))
+    stacks = iter(results[len(results) - len(rows) :])
+    for check in checks if length else ():
+        is_own = any(check is each for each in own)
+        whole = Check(next(stacks), next(stacks), functools.partial(_in_step, check.error)) if is_own else check
+        context.current().checks.append(whole)
+    return results[: len(carries)], results[len(carries) : len(results) - len(rows)]
+
+
+def build_while(carries: Sequence[Carry], checks: Sequence[Check] = ()) -> list[Node]:
+    """The last carries. The first is the condition. The loop also ends with the step in which a check fails."""
+    going, extra = carries[0].next, []
+    for bad, values, _ in checks:
+        going = like(going & ~shapes.reshape(gathered(bad, range(bad.ndim)), ()), going)
+        extra += [Carry(stand_in(x), shapes.zeros_like(x), x) for x in (bad, values)]
+    results = Course(None).run(Step([carries[0]._replace(next=going), *carries[1:], *extra]))
+    found = iter(results[len(carries) :])
+    for check in checks:
+        context.current().checks.append(Check(next(found), next(found), check.error))
+    return results[: len(carries)]
+
+
+def build_cond(predicate: Node, sides: Sequence[tuple[Sequence[Node], Sequence[Check]]], since: int) -> list[Node]:
+    """The results of the first side if the predicate holds, or else of the second. Both were traced after `since`."""
+    checks = [(position, check) for position, (_, own) in enumerate(sides) for check in own]
+    first, second = (
+        [*results, *[x if owner == position else shapes.zeros_like(x) for owner, check in checks for x in check[:2]]]
+        for position, (results, _) in enumerate(sides)
+    )
+    made = either(like(OPS["astype"](predicate, BOOL), shapes.constant(False, BOOL)), first, second, since)
+    found = iter(made[len(sides[0][0]) :])
+    for _, check in checks:
+        context.current().checks.append(Check(next(found), next(found), check.error))
+    return made[: len(sides[0][0])]
