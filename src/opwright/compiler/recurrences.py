@@ -164,6 +164,6 @@ def with_recurrences(roots: list[Node], target: Target) -> list[Node]:
         if loop not in results:
             results[loop] = _in_kernel(loop)
         found = results[loop]
-        return found and found[node.position]
+        return found[node.position] if found else None
 
     return expanded(roots, chosen) if target.has_recurrences else roots

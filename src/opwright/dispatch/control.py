@@ -112,9 +112,11 @@ def _heading(loop: Loop, where: str) -> str:
 
 def _updates_a_part(carry: Carry) -> bool:
     """Whether a step writes to less than half of the carry, which should then stay where it is."""
-    node, written = carry.next, 0
-    while type(node) is Scatter:
-        node, written = node.base, written + node.updates.size
+    node: Node = carry.next
+    written = 0
+    while isinstance(node, Scatter):
+        written += node.updates.size
+        node = node.base
     return node is carry.variable and 2 * written < node.size
 
 
@@ -199,7 +201,8 @@ def _repeat_natively(stages: Stages, loop: Loop, step: Step, since: int) -> list
     into: list[int | None] = [body.own(carry.variable) for carry in step.carries]
     into += [body.own(stand_in(y)) for y in step.stacked]
     moves = [(carried + i, 0, y.size * y.dtype.itemsize) for i, y in enumerate(step.stacked)]
-    moves += [(body.own(row, layout), *walk) for (row, _), (_, layout, *walk) in zip(step.scanned, rows, strict=True)]
+    for (row, _), (_, layout, start, stride) in zip(step.scanned, rows, strict=True):
+        moves.append((body.own(row, layout), start, stride))
     body.read_from_outside(step.outputs)
     outputs = step.outputs
     for source, k in swapping.items():

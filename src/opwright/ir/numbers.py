@@ -59,7 +59,8 @@ def unknown(operands: Sequence[Any]) -> NoReturn:
 
 def as_unknown(node: Node) -> Node:
     """Marks a new node as such a number."""
-    node.number, node.formula = 0j if node.dtype.is_complex else 0.0 if node.dtype.is_float else 0, unknown
+    zero: Any = 0j if node.dtype.is_complex else 0.0 if node.dtype.is_float else 0
+    node.number, node.formula = zero, unknown
     return node
 
 
