@@ -332,12 +332,8 @@ HOOKED.register_full_backward_hook(lambda module, inputs, outputs: (inputs[0] * 
 
 
 def _into_concrete(x):
-    total = torch.zeros(2, 5)[0]
+    total = torch.from_numpy(np.zeros(5))
     total += x[0, 0]
-
-
-def _assigned(x):
-    (x * 2)[0] = 1
 
 
 @pytest.mark.parametrize(
@@ -356,9 +352,6 @@ def _assigned(x):
         (lambda x: F.dropout(x), "torch.nn.functional.dropout"),
         (lambda x: torch.randn_like(x), "torch.rand(x.shape)"),
         (lambda x: torch.equal(x, x), "(a == b).all()"),
-        (lambda x: x.add_(1), "an argument"),
-        (lambda x: (x * 2).detach().mul_(2), "a view"),
-        (lambda x: (x * 2).view(-1).zero_(), "a view"),
         (lambda x: (x * 2).unsqueeze_(0), "without the underscore"),
         (lambda x: x.view(torch.int64), "bits"),
         (lambda x: x.to("meta"), "another device"),
@@ -374,7 +367,6 @@ def _assigned(x):
         (lambda x: Dirty.apply(x * 2), "in place"),
         (lambda x: nn.BatchNorm1d(3).double()(x), "concrete tensor"),
         (_into_concrete, "a = a + b"),
-        (_assigned, "torch.where"),
     ],
 )
 def test_refusals(function, saying):

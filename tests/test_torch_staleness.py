@@ -153,11 +153,10 @@ def test_a_small_tensor_counts_as_it_was_when_it_was_used(change):
     assert_array_equal(_uses_twice(torch.ones(2), change)(X), 3 * X)
 
 
-def test_a_tensor_that_was_not_copied_may_not_change():
+def test_a_tensor_that_is_no_operand_and_was_not_copied_may_not_change():
+    """One that is not a leaf is never an operand."""
     with pytest.raises(TypeError, match="after it has been used"):
-        _uses_twice(torch.ones(LARGE), lambda c: c.add_(1))(torch.ones(LARGE))
-    with pytest.raises(TypeError, match="cannot be traced"):
-        _uses_twice(torch.ones(2, requires_grad=True), lambda c: c.detach().add_(1))(X)
+        _uses_twice(torch.ones(2, requires_grad=True) * 1, lambda c: c.detach().add_(1))(X)
 
 
 def test_an_argument_that_is_changed_by_another_name_is_refused():

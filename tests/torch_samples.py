@@ -1,9 +1,11 @@
 """Runs PyTorch's own samples of its operators through `ow.op`, beside eager mode.
 
-As a script it runs every sample and prints the counts: `python tests/torch_samples.py [REGEX [SAMPLES]]`.
+As a script it runs every sample and prints the counts: `python tests/torch_samples.py [REGEX [SAMPLES [FORMS]]]`.
+Each sample has several forms, such as `in place` and `out=`, among which the last regular expression picks.
 """
 
 import collections
+import functools
 import random
 import re
 import sys
@@ -11,15 +13,17 @@ import traceback
 import warnings
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations as databases
 from torch.utils import _pytree as pytree
 
 import opwright as ow
 from opwright.ir.refusals import TraceError
 
 TYPES = (torch.float32, torch.int64, torch.bool)
-OPERATORS = {op.full_name: op for op in op_db}
+FOR_EACH = [op for name, ops in vars(databases).items() if re.fullmatch("foreach_.*_db", name) for op in ops]
+OPERATORS = {op.full_name: op for op in (*databases.op_db, *FOR_EACH)}
 UNINITIALISED = re.compile("empty")
+PACKED_OUT = {"narrow_copy"}  # eager mode ignores the strides of their `out`
 # A row that is masked altogether is all -inf. Its softmax is NaN there, and by design 0 here.
 MASKED_ROWS = re.compile(r"masked\.(log_)?softm")
 
@@ -89,14 +93,14 @@ def _difference(ours, theirs, exact, is_gradient):
     return None if agrees.all() else f"{ours[~agrees][:4].tolist()} for {theirs[~agrees][:4].tolist()}"
 
 
-def outcome(name, function, tensors, change):
+def outcome(name, function, tensors, change, calling=lambda function: function):
     """One of agrees, refused, invalid (eager mode raises an error), wrong and obscure, and an explanation."""
     try:
-        expected = _run(function, tensors, change)
+        expected = _run(calling(function), tensors, change)
     except Exception as error:
         return "invalid", repr(error)
     try:
-        found = _run(ow.op(function), tensors, change)
+        found = _run(calling(ow.op(function)), tensors, change)
     except TraceError as error:
         return "refused" if f"{__file__}:" in str(error) else "obscure", str(error).partition("\n")[0]
     except Exception as error:
@@ -112,7 +116,7 @@ def outcome(name, function, tensors, change):
 
             def exact(part=part, position=position):
                 try:
-                    return _run(function, tensors, change, torch.Tensor.double)[part][position]
+                    return _run(calling(function), tensors, change, torch.Tensor.double)[part][position]
                 except Exception:
                     return None
 
@@ -129,36 +133,80 @@ def _summary(sample):
     return re.sub(r'SampleInput|, device="cpu"|, dtype=torch|size=|, broadcasts_input.*', "", sample.summary())[:200]
 
 
-def _on_a_temporary(in_place):
-    return lambda x, *args, **options: in_place(x.clone(), *args, **options)
+def _on_a_view(in_place):
+    """Of a temporary that is twice as large."""
+
+    def function(x, *args, **options):
+        wholes = pytree.tree_map_only(torch.Tensor, lambda x: torch.stack([x, x], -1), x)
+        return in_place(pytree.tree_map_only(torch.Tensor, lambda x: x[..., 1], wholes), *args, **options), wholes
+
+    return function
 
 
-def outcomes(name, most=None, types=TYPES):
-    """For `most` seeded samples of each type, or all: as they are, and at whole numbers, where corners and ties are."""
+def _on_copies(function):
+    """Autograd lets a function write to these, as it does not to leaves. They are returned with their versions."""
+
+    def call(*tensors):
+        copies = [x.clone() for x in tensors]
+        return function(*copies), copies, [x._version > 0 for x in copies]
+
+    return call
+
+
+def _with_out(op, sample):
+    """As `_call`, with strided tensors of the right shapes for `out`. None if eager mode gives no tensors."""
+    function, tensors = _call(op.op, sample)
+    tensors = [x.detach() for x in tensors]
+    try:
+        results, structure = pytree.tree_flatten(function(*[x.clone() for x in tensors]))
+        outs = [torch.ones(*y.shape, 2, dtype=y.dtype)[..., 0] for y in results]
+    except Exception:
+        return None
+
+    def with_out(*given):
+        out = given[len(tensors) :]
+        bound = functools.partial(op.op, out=out[0] if structure.is_leaf() else out)
+        return _call(bound, sample)[0](*given[: len(tensors)])
+
+    return with_out, [*tensors, *outs]
+
+
+def _forms(op, sample, dtype):
+    """For each, a label and the arguments of `outcome`. Corners and ties are at whole numbers."""
+    yield "plain", *_call(op.op, sample), lambda x: x
+    if dtype.is_floating_point and op not in FOR_EACH:
+        yield "rounded", *_call(op.op, sample), torch.round
+    if op.inplace_variant:
+        yield "in place, on a view", *_call(_on_a_view(op.inplace_variant), sample), lambda x: x
+        yield "in place, on an argument", *_call(op.inplace_variant, sample), lambda x: x, _on_copies
+    if op.supports_out and op not in FOR_EACH and op.name not in PACKED_OUT and (call := _with_out(op, sample)):
+        yield "out=", *call, lambda x: x
+
+
+def outcomes(name, most=None, types=TYPES, forms=""):
+    """For `most` seeded samples of each type, or all, in the forms whose labels match."""
     op, chooser = OPERATORS[name], random.Random(name)
     for dtype in [dtype for dtype in types if dtype in op.supported_dtypes("cpu")]:
         torch.manual_seed(0)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
+            options = {"requires_grad": dtype.is_floating_point and op.supports_autograd}
             samples = list(
-                op.sample_inputs("cpu", dtype, requires_grad=dtype.is_floating_point and op.supports_autograd)
+                op.sample_inputs("cpu", dtype, **options, **{"num_input_tensors": [3]} if op in FOR_EACH else {})
             )
             for sample in samples if most is None else chooser.sample(samples, min(most, len(samples))):
-                forms = [("", op.op, lambda x: x)]
-                forms += [("rounded", op.op, torch.round)] if dtype.is_floating_point else []
-                forms += [("in place", _on_a_temporary(op.inplace_variant), lambda x: x)] if op.inplace_variant else []
-                for label, function, change in forms:
-                    kind, explanation = outcome(name, *_call(function, sample), change)
+                for label, *arguments in [form for form in _forms(op, sample, dtype) if re.search(forms, form[0])]:
+                    kind, explanation = outcome(name, *arguments)
                     yield kind, f"{name} {dtype} {label} {_summary(sample)}: {explanation}"
-                    if kind in ("refused", "invalid") and not label:
+                    if kind in ("refused", "invalid") and label == "plain":
                         break
 
 
-def main(pattern="", most=None):
+def main(pattern="", most=None, forms=""):
     by_sample, by_operator = collections.Counter(), collections.Counter()
     for name in filter(re.compile(pattern).search, OPERATORS):
         kinds = collections.Counter()
-        for kind, explanation in outcomes(name, most and int(most)):
+        for kind, explanation in outcomes(name, int(most) if most else None, forms=forms):
             kinds[kind] += 1
             if kind in ("wrong", "obscure", "refused") and kinds[kind] <= (1 if kind == "refused" else 2):
                 print(kind.upper(), explanation, flush=True)

@@ -1,4 +1,13 @@
 """`opwright bench`: our ops beside the same work in other libraries."""
 
 # Each is a module here with a function `cases`. It is imported only when it runs, since it may need other libraries.
-SUITES = ("new-sizes", "per-sample", "scaling", "start-up", "first-calls", "beside-pytorch", "beyond-memory")
+SUITES = (
+    "new-sizes",
+    "per-sample",
+    "scaling",
+    "start-up",
+    "first-calls",
+    "beside-pytorch",
+    "beyond-memory",
+    "optimisers",
+)

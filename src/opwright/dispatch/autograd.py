@@ -6,8 +6,10 @@ It is a call like any other, and so is recorded in turn when a higher derivative
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from opwright.dispatch.call import BoundCall, is_bare
@@ -15,8 +17,9 @@ from opwright.dispatch.families import Forward
 from opwright.interop.host import Plan, directly
 from opwright.ir import context, differentiate, from_results, shapes, trees
 from opwright.ir.elementwise import as_node
-from opwright.ir.graph import Apply, Graph, Output
+from opwright.ir.graph import Apply, Graph, Output, assembled
 from opwright.ir.kinds import Derived, Input
+from opwright.ir.kinds.derived import last_recorded
 from opwright.ir.node import Node, walk
 from opwright.ir.simplify import computed_from
 from opwright.symbolic.size import active as active_scope
@@ -155,3 +158,65 @@ class RecordedPlan:
         if self._constants:
             arrays = [array.detach() if i in self._constants else array for i, array in enumerate(arrays)]
         return graph.assembled(graph.form, arrays, operands)
+
+
+def _is_recorded_write(final: Node) -> bool:
+    """False if gradients were off for every write to an operand, given the alias that holds its final value."""
+    return not isinstance(last_recorded(final.args[0]), Input)
+
+
+def _new_results(call: BoundCall) -> list[Node]:
+    finals = set(call.writes.values())
+    return [y for y in _outputs(call.result) if y not in finals]
+
+
+def can_write_unseen(call: BoundCall) -> bool:
+    """Whether autograd would record nothing of a call that writes, as of an optimiser that turns gradients off."""
+    host, needs = call.host, list(map(call.host.needs_gradient, call.operands))
+    watched = [operand for operand, is_needed in zip(call.operands, needs, strict=True) if is_needed]
+    if not all(host.requires_gradient(x) and host.library.has_address(x) for x in watched):
+        return False  # one of the library's own transforms is running
+    recorded = {position: final for position, final in call.writes.items() if _is_recorded_write(final)}
+    outputs = [*_new_results(call), *recorded.values()]
+    return not any(needs[position] for position in recorded) and _active(outputs, needs).isdisjoint(outputs)
+
+
+class WritingPlan:
+    """A call whose writes the library must see. It gets the final values as results, and copies them into place.
+
+    Autograd then treats views and leaves as it does for any write. The backward pass reads copies of the old values.
+    """
+
+    def __init__(
+        self, call: BoundCall, graph: Graph, plan_for: Callable[[Graph], Plan], entry_for: Callable[..., Any]
+    ) -> None:
+        self._op, self._library, self._graph = call.op, call.host.library, graph
+        self._check = call.unit(graph, None, True).write_check
+        self._outputs = sorted(graph.outputs, key=lambda output: output.into is not None)
+        finals = {y.into: call.writes[y.into] for y in self._outputs if y.into is not None}
+        self._recorded = {position for position, final in finals.items() if _is_recorded_write(final)}
+        pure = copy.copy(call)
+        pure.result = [
+            *_new_results(call),
+            *[y if position in self._recorded else differentiate.stop_gradient(y) for position, y in finals.items()],
+        ]
+        reached = _active(pure.result, list(map(call.host.needs_gradient, call.operands)))
+        self._copied = [] if reached.isdisjoint(pure.result) else list(finals)
+        outputs = [replace(output, into=None) for output in self._outputs]
+        functional = replace(graph, form=Apply(None, outputs), outputs=outputs, captured=[])
+        self._run = RecordedPlan(pure, functional, plan_for(functional), entry_for)
+        self.explain = self._run.explain
+
+    def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
+        if self._check:
+            self._check(static, out, accumulate, *operands)
+        library, given = self._library, [*operands, *self._graph.captured]
+        old = list(given)
+        for position in self._copied:
+            old[position] = library.recorded_copy(self._op, given[position])
+        arrays = dict(zip(self._outputs, self._run(static, None, False, *old), strict=True))
+        for output in self._outputs:
+            if output.into is not None:
+                library.recorded_write(self._op, given[output.into], arrays[output], output.into in self._recorded)
+                arrays[output] = given[output.into]
+        return assembled(self._graph.form, arrays, operands)

@@ -193,8 +193,11 @@ class BoundCall:
         return same_orders and graph.outline == other.outline and all(concrete.are_equal(self.host, *p) for p in pairs)
 
     def plan(self, graph: Graph, form: Any, keeps_captured: bool, whole: bool = False) -> Plan:
+        return plan_for(self.unit(graph, form, keeps_captured, whole))
+
+    def unit(self, graph: Graph, form: Any, keeps_captured: bool, whole: bool = False) -> CompilationUnit:
         numbers = frozenset(i for i, o in enumerate(self.operands) if is_bare(o))
         bare = replace(graph, form=None, captured=[])  # a plan must not keep this call's arrays alive
         unit = CompilationUnit(self.op, self.host, bare, form, self.inputs, numbers, self.target)
         unit.captured, unit.whole, unit.flat_length = graph.captured * keeps_captured, whole, self.flat_length
-        return plan_for(unit)
+        return unit

@@ -153,10 +153,8 @@ class Entry:
         if context.is_tracing() or isinstance(out, Traced) or any(isinstance(o, Traced) for o in operands):
             if operands and isinstance(operands[0], Node) and out is None and all(map(_is_node_or_bare, operands)):
                 return self.traced(static, out, False, operands, False)  # one op within another, which is common
-            if context.is_tracing() and (stand_ins := context.current().stand_ins):
-                out, *given = [
-                    traced.boxed(stand_ins[id(x)], True) if id(x) in stand_ins else x for x in (out, *operands)
-                ]
+            if context.is_tracing() and context.current().stand_ins and (dialect := context.current().box):
+                out, *given = map(dialect.stand_in, (out, *operands))
                 operands = tuple(given)
             leaves = trees.flatten((static, out, operands))[0]
             if any(map(traced.is_symbolic, leaves)):

@@ -158,18 +158,21 @@ class Planner:
 
     def plan(self, call: BoundCall, graph: Graph) -> Plan:
         plan: Plan
-        if call.needs_gradient:
-            plan = self._recorded(call, graph, self._shared_plan(call, graph))
+        if _is_recorded(call, graph):
+            plan = self._recorded(call, graph)
         else:
             plan = call.plan(graph, graph.form, True, self.is_elementwise)
         scope = active.get()
         return _InScope(plan, scope) if scope and not scope.positions else plan
 
-    def _recorded(self, call: BoundCall, graph: Graph, plan: Plan) -> Plan:
+    def _recorded(self, call: BoundCall, graph: Graph) -> Plan:
         """Rules are traced later, and their plan is kept only if they then read what they would have read now."""
-        from opwright.dispatch.autograd import RecordedPlan  # only a library with autograd needs it
+        from opwright.dispatch.autograd import RecordedPlan, WritingPlan  # only a library with autograd needs them
 
-        return RecordedPlan(call, graph, plan, functools.partial(self._entry.backward, self.cache))
+        entry_for = functools.partial(self._entry.backward, self.cache)
+        if graph.written:
+            return WritingPlan(call, graph, functools.partial(self._shared_plan, call), entry_for)
+        return RecordedPlan(call, graph, self._shared_plan(call, graph), entry_for)
 
     def run_once(self, graph: Graph) -> Any:
         """The function was traced for this call alone, but an equal graph may have been planned before."""
@@ -177,11 +180,10 @@ class Planner:
         if call.overwritten(self.is_elementwise):  # by now the captured arrays are known too
             operands = [self._entry.copy(o) if i in call.overwritten(False) else o for i, o in enumerate(call.operands)]
             call = BoundCall(call.op, call.host, call.out, call.accumulate, operands)
-        plan = self._shared_plan(call, graph)
-        if call.needs_gradient:
+        if _is_recorded(call, graph):
             operands = call.operands[: len(call.operands) - len(graph.captured)]
-            return self._recorded(call, graph, plan)((), None, False, *operands)
-        arrays = plan((), call.out, call.accumulate, *call.operands)
+            return self._recorded(call, graph)((), None, False, *operands)
+        arrays = self._shared_plan(call, graph)((), call.out, call.accumulate, *call.operands)
         return graph.assembled(graph.form, arrays, call.operands)
 
     def _shared_plan(self, call: BoundCall, graph: Graph) -> Plan:
@@ -196,6 +198,17 @@ class Planner:
         if plan is None:
             cache.add(key, plan := make())
         return plan
+
+
+def _is_recorded(call: BoundCall, graph: Graph) -> bool:
+    """Whether the library must see what the call does, for its autograd, or to compile a write."""
+    if not graph.written:
+        return call.needs_gradient
+    if call.needs_gradient and call.host.library.has_values:
+        from opwright.dispatch.autograd import can_write_unseen
+
+        return not can_write_unseen(call)
+    return not call.host.library.has_values
 
 
 def _missed(on_miss: Callable[..., Any], form: KeyFormat, static: Any, key: bytes, *arguments: Any) -> Any:

@@ -154,8 +154,9 @@ def _member(module: str, name: str) -> Any:
 
 
 def _is_listed(thing: Any, name: str, package: str) -> bool:
+    is_public = not name.startswith("_") or name.startswith("_foreach_")  # PyTorch documents these
     for module, names in _MODULES.get(package, {}).items():
-        is_named = not name.startswith("_") and name not in names.names if isinstance(names, _AllBut) else name in names
+        is_named = is_public and name not in names.names if isinstance(names, _AllBut) else name in names
         if is_named and _member(module, name) is thing:
             return True
     return False

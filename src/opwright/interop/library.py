@@ -14,6 +14,10 @@ from opwright.runtime.exchange import Exchange
 Backward = Callable[[Sequence[bool], Sequence[Any], Sequence[Any]], Sequence[Any]]
 
 
+def _no_recorded_writes(op: str) -> Exception:
+    return TypeError(f"{op}: it writes to an argument while gradients are recorded; write to a copy, and return that")
+
+
 class ArrayLibrary:
     """A library's arrays in one place, such as PyTorch's on the second GPU."""
 
@@ -82,6 +86,14 @@ class ArrayLibrary:
     def requires_gradient(self, thing: Any) -> bool:
         """Whether an operand is marked as wanting a gradient, whether or not gradients are on."""
         return False
+
+    def recorded_copy(self, op: str, array: Any) -> Any:
+        """A copy with the same strides, through which the library's autograd passes gradients."""
+        raise _no_recorded_writes(op)
+
+    def recorded_write(self, op: str, array: Any, values: Any, passes_gradient: bool) -> None:
+        """Write as the library's own operators do, with its gradients on if the write `passes_gradient`."""
+        raise _no_recorded_writes(op)
 
     def with_autograd(
         self,

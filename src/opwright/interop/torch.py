@@ -7,6 +7,7 @@ import importlib
 import inspect
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ from opwright.runtime.exchange import Exchange
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _TYPES = {dtype: getattr(torch, dtype.name) for dtype in dtypes.WITH_COMPLEX}
 _OURS = {theirs: dtype for dtype, theirs in _TYPES.items()}
+_copies: dict[int, Any] = {}  # by identity; see `_resolved`
 _is_outside_forward_mode = functools.partial(vars(forward_ad).get, "_current_level")  # it is then -1, and inside 0
 
 
@@ -52,6 +54,17 @@ def empty(buffer: Buffer, device: torch.device) -> Any:
     return torch.empty_strided(buffer.shape, strides, dtype=_TYPES[buffer.dtype], device=device)
 
 
+def _resolved(copy: Any) -> Any:
+    """Notes a copy that takes the place of a lazy tensor in a call."""
+    _copies[id(copy)] = weakref.finalize(copy, _copies.pop, id(copy))
+    return copy
+
+
+def _require_callers(written: Sequence[Any]) -> None:
+    if any(id(tensor) in _copies for tensor in written):
+        raise ValueError("an op cannot write to a lazily negated or conjugated view; pass a .clone() of it")
+
+
 class TorchTensors(ForeignLibrary):
     dialect, promotion = "torch", promotion.TORCH
     exchange: Exchange | None = _exchange
@@ -69,10 +82,10 @@ class TorchTensors(ForeignLibrary):
         if _is_traced_by_example(thing):
             raise TypeError(f"{op}: torch.jit.trace or make_fx would keep this result as a constant; use torch.compile")
         if thing._is_zerotensor():  # autograd makes these, and they have no memory
-            return thing.clone()
+            return _resolved(thing.clone())
         if self.place.type in ("cpu", "cuda") and _is_freed(thing):
             raise ValueError(f"{op}: the tensor's storage has been freed; gather or allocate it first")
-        return thing.resolve_neg().resolve_conj() if thing.is_neg() or thing.is_conj() else thing
+        return _resolved(thing.resolve_neg().resolve_conj()) if thing.is_neg() or thing.is_conj() else thing
 
     def adopt_out(self, op: str, out: Any) -> Any:
         if super().adopt_out(op, out) is not out:
@@ -121,6 +134,8 @@ class TorchTensors(ForeignLibrary):
 
     def wrote(self, queue: Any, *arrays: Any) -> None:
         torch._C._increment_version(arrays)  # the public wrapper takes as long again
+        if _copies:
+            _require_callers(arrays)
 
     def synchronize(self) -> None:
         torch.get_device_module(self.place).synchronize(self.place)
@@ -133,6 +148,14 @@ class TorchTensors(ForeignLibrary):
 
     def settings(self) -> Hashable:
         return torch.get_default_dtype(), torch._C._is_any_autocast_enabled()
+
+    def recorded_copy(self, op: str, array: Any) -> Any:
+        return array.new_empty_strided(array.shape, array.stride()).copy_(array)
+
+    def recorded_write(self, op: str, array: Any, values: Any, passes_gradient: bool) -> None:
+        _require_callers([array])
+        with torch.set_grad_enabled(passes_gradient and torch.is_grad_enabled()):
+            array.copy_(values)
 
     def with_autograd(
         self,

@@ -65,7 +65,7 @@ def _route_along(op: str, shape: Shape, index: Node, axis: Any, mode: Any) -> Ro
     return picks, result, [with_trailing_axes(found, len(shape) - at - 1)]
 
 
-def _scattered(op: str, x: Node, updates: Node, route: Route, combine: str) -> Node:
+def scattered(op: str, x: Node, updates: Node, route: Route, combine: str) -> Node:
     picks, shape, found = route
     if given(op, updates).shape != shape and updates.shape:
         raise ValueError(f"{op}: for this x and index, updates must have shape {shape}, but it has {updates.shape}")
@@ -132,7 +132,7 @@ def gather_nd(
 @entry
 def _scatter_nd_add(x: Node, index: Node, updates: Node, mode: Any) -> Node:
     op = "scatter_nd_add"
-    return _scattered(op, x, updates, _route_nd(op, given(op, x).shape, index, mode), "sum")
+    return scattered(op, x, updates, _route_nd(op, given(op, x).shape, index, mode), "sum")
 
 
 _scatter_nd_add_in_place = _in_place(_scatter_nd_add)
@@ -152,7 +152,7 @@ def scatter_nd_add(
 @entry
 def _scatter_nd(index: Node, updates: Node, shape: Any, mode: Any) -> Node:
     zeros = shapes.constant(0, given("scatter_nd", updates).dtype, shapes.checked_shape("scatter_nd", shape))
-    return _scattered("scatter_nd", zeros, updates, _route_nd("scatter_nd", zeros.shape, index, mode), "sum")
+    return scattered("scatter_nd", zeros, updates, _route_nd("scatter_nd", zeros.shape, index, mode), "sum")
 
 
 @builtin(2)
@@ -176,7 +176,7 @@ def _scatter_reduce(x: Node, indices: Node, updates: Node, axis: Any, reduce: An
         raise ValueError(f"scatter_reduce: reduce is {reduce!r}; it must be 'sum', 'max' or 'min'")
     if given("scatter_reduce", indices).ndim != 1:
         raise ValueError(f"scatter_reduce: indices must have one axis, but they have shape {indices.shape}")
-    return _scattered(
+    return scattered(
         "scatter_reduce",
         x,
         updates,

@@ -9,7 +9,7 @@ from opwright.backends.cpu.vectors import I32, VOID
 from opwright.runtime import keys, objects
 from opwright.runtime.objects import called, is_none, release, retained
 from opwright.runtime.state import MOST_PLANS, Holder, Sized, State
-from opwright.runtime.words import MOST_TENSOR_ARGUMENTS, Argument, Library
+from opwright.runtime.words import Argument, Library
 
 
 def _described(code: Code, model: Word) -> tuple[Word, Word, Word]:
@@ -21,8 +21,7 @@ def _described(code: Code, model: Word) -> tuple[Word, Word, Word]:
         libraries = objects.list_items(state)[State.LIBRARIES]  # a probe may let another thread replace them
         leave_if(end.value | (turn.value * 8 >= objects.length(libraries)))
         library, turn.value = objects.bytes_data(libraries)[turn.value], turn.value + 1
-        key.value = code.stack(code.word(keys.TENSOR_KEY_BYTES))
-        addresses.value = code.stack(8 * MOST_TENSOR_ARGUMENTS)
+        key.value, addresses.value = keys.room_for_tensors(code, count)
         end.value = code.call(library[Library.DESCRIBE], library, arguments, count, key.value, addresses.value)
         with code.when(end.value.eq(0)):
             code.call("PyErr_Clear", result=VOID)  # a tensor without plain memory; Python has a better message

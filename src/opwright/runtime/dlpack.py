@@ -98,6 +98,8 @@ def _describe_tensors(code: Code) -> None:
                 kind, first = tensor[_Tensor.RANK_AND_TYPE], tensor[_Tensor.DATA] + tensor[_Tensor.OFFSET]
                 rank, shape, strides = kind & 0xFFFFFFFF, tensor[_Tensor.SHAPE], tensor[_Tensor.STRIDES]
                 code.ret_if((rank > MAX_RANK) | tensor[_Tensor.DATA].eq(0), 0)
+                rest = (rank * 2 + (count - position) * 4) * 8  # no argument has a longer header
+                code.ret_if(key.cursor.value + rest > start + keys.tensor_key_bytes(code, count), 0)
                 is_unusual, size = (kind >> 32 & 255).eq(_COMPLEX) | is_out, _itemsize(tensor)
                 probes = items[code.select(is_unusual, Probes.MORE_FLAGS, Probes.FLAGS)]
                 flags = code.call("probe", probes, arguments + position * 8, 1)
@@ -122,7 +124,7 @@ def _describe_tensors(code: Code) -> None:
 def _key(code: Code) -> None:
     """key(static, out, accumulate, *operands): the key as bytes, or None. It is bound to the library's address."""
     _, arguments, count = code.args
-    start, addresses = code.stack(keys.TENSOR_KEY_BYTES), code.stack(8 * MOST_TENSOR_ARGUMENTS)
+    start, addresses = keys.room_for_tensors(code, count)
     end = code.call("describe_tensors", _setting(code, 0), arguments, count, start, addresses)
     with code.when(end.eq(0)):
         code.call("PyErr_Clear", result=VOID)

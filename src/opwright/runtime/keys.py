@@ -14,7 +14,8 @@ from opwright.runtime.words import KEY_IS_FLAT, MOST_TENSOR_ARGUMENTS, Argument
 
 STATIC_WORDS = 512
 _MOST_SETTINGS = 4  # of a library
-TENSOR_KEY_BYTES = 8 * (STATIC_WORDS + 4 + _MOST_SETTINGS + MOST_TENSOR_ARGUMENTS * (4 + 2 * MAX_RANK))
+_USUAL_RANK = 4  # a key has room for any number of tensors with this many axes,
+_MOST_UNUSUAL = 24  # and for this many with any number of axes
 _FEW_ARGUMENTS = 8  # for these, allowing the most axes is quicker than counting them
 _NONE, _BOOL, _TRUE, _FLOAT, _INT, _TUPLE, _LIST = range(1, 8)  # no address or type description is this small
 _APART, _SAME_START, _OVERLAPPING = range(3)
@@ -120,6 +121,18 @@ def room_for_key(code: Code, arguments: Word, count: Word) -> Word:
         with code.when(has_type(arguments[position], "PyArray_Type")):
             total.value += Array(arguments[position]).rank * 2
     return code.stack(total.value * 8)
+
+
+def tensor_key_bytes(code: Code, count: Word) -> Word:
+    """The room for the key of a call on a library's tensors, without its attributes."""
+    usual = code.min(count, MOST_TENSOR_ARGUMENTS) * (4 + 2 * _USUAL_RANK)
+    return (usual + (4 + _MOST_SETTINGS + _MOST_UNUSUAL * 2 * MAX_RANK)) * 8
+
+
+def room_for_tensors(code: Code, count: Word) -> tuple[Word, Word]:
+    """Stack for that key with its attributes, and for the addresses of the tensors."""
+    key = code.stack(tensor_key_bytes(code, count) + 8 * STATIC_WORDS)
+    return key, code.stack(code.min(count, MOST_TENSOR_ARGUMENTS) * 8)
 
 
 def describe_number(code: Code, thing: Word, key: Key) -> None:

@@ -174,4 +174,4 @@ class Guard(IntEnum):
 
 DICTIONARY_VERSION = 3  # the word of a dictionary that each change gives a new value, up to Python 3.13
 KEY_IS_FLAT = 1  # the first word of a key
-MOST_TENSOR_ARGUMENTS = Argument.SIZE + 24  # their description is on the stack
+MOST_TENSOR_ARGUMENTS = Argument.SIZE + 4096  # their description is on the stack, and takes about 100 bytes each

@@ -13,12 +13,13 @@ from torch._decomp import decomposition_table
 from opwright import dtypes
 from opwright.frontend.arrays import OTHER_OPS, OUTSIDE, refuse_branch
 from opwright.frontend.operands import operand
-from opwright.frontend.torch import views
-from opwright.frontend.torch.dialect import TorchDialect, current, packed_strides
+from opwright.frontend.torch import views, writes
+from opwright.frontend.torch.dialect import TorchDialect, current, order_of, packed_strides
 from opwright.frontend.torch.names import spelling
 from opwright.frontend.torch.results import results_of
 from opwright.frontend.torch.rules import FILLS, REWRITES, RULES, Unsupported
 from opwright.frontend.torch.scalars import SYMBOLIC, known
+from opwright.frontend.torch.sizes import strides_of
 from opwright.frontend.torch.tensor import TORCH_TYPES, TracedTensor, leaves, plainly
 from opwright.ir import shapes
 from opwright.ir.elementwise import cast
@@ -27,7 +28,6 @@ from opwright.ir.refusals import refuse
 from opwright.ir.traced import Variable
 
 aten = torch.ops.aten
-without_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
 _Key = torch._C.DispatchKey
 # These decompositions take quadratic time, or differ from their operators in rounding to integers, at ties, corners,
@@ -85,19 +85,8 @@ def _with_values(thing: Any) -> Any:
     return [*map(_with_values, thing)] if type(thing) in (list, tuple) else known(thing)
 
 
-@functools.cache
-def _targets(operator: Any) -> list[str]:
-    return [each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
-
-
-def is_in_place(function: Any) -> bool:
-    """Whether one of PyTorch's functions has a name that says so, as `add_` and `__iadd__` do."""
-    return bool(re.fullmatch(r"\w*[^_]_|__setitem__|__i(?!n)\w+__", getattr(function, "__name__", "")))
-
-
 def written(operator: Any, args: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:
-    arguments = _bound(operator, args, options)
-    return [tensor for tensor in leaves([arguments[name] for name in _targets(operator)]) if tensor is not None]
+    return writes.targets(operator, _bound(operator, args, options))
 
 
 def call(operator: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
@@ -111,8 +100,12 @@ def call(operator: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
         try:
             if operator.overloadpacket in views.VIEWS:
                 return views.view(dialect, operator, arguments)
-            if _targets(operator) and (functional := _functional(operator)):
-                return _write(dialect, operator, functional, arguments)
+            if operator.__name__.startswith("_foreach_"):
+                return _for_each(dialect, operator, args, options)
+            if writes.target_names(operator) and writes.functional_form(operator):
+                if torch.Tag.nondeterministic_seeded in operator.tags:
+                    _refuse(dialect, operator)
+                return writes.write(dialect, operator, arguments, call)
             if (rewrite := REWRITES.get(operator)) and (result := rewrite(*arguments.values())) is not NotImplemented:
                 return result
             if rule := RULES.get(operator):
@@ -150,54 +143,29 @@ def _by_rule(dialect: TorchDialect, operator: Any, rule: Any, arguments: Mapping
     return tensors[0] if isinstance(made, Node) else tuple(tensors)
 
 
-@functools.cache
-def _functional(operator: Any) -> Any:
-    """The operator that returns what this one writes in place or to `out`, if there is one."""
-    schema, name = operator._schema, operator.overloadpacket.__name__
-    name = f"__{name[3:]}" if name.startswith("__i") else name if name.endswith("__") else name.removesuffix("_")
-    wanted = [str(each.type) for each in schema.arguments if not each.is_out]
-    packet = getattr(aten, name, None) if operator.namespace == "aten" else None
-    for candidate in [getattr(packet, overload) for overload in packet.overloads()] if packet else ():
-        if not candidate._schema.is_mutable and [str(each.type) for each in candidate._schema.arguments] == wanted:
-            return None if candidate.is_view or torch.Tag.inplace_view in operator.tags else candidate
-    return None
+def _for_each(dialect: TorchDialect, operator: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """PyTorch's plain kernel calls an operator for each tensor of the lists, and passes run-time numbers on."""
+    if operator._overloadname == "Tensor" and len(args) == 2:  # that kernel would read the value of this one
+        operator, args = operator.overloadpacket.List, (args[0], [args[1]] * len(args[0]))
+    with dialect.watching():
+        return operator._op_dk(_Key.CompositeExplicitAutograd, *args, **options)
 
 
-def _write(dialect: TorchDialect, operator: Any, functional: Any, arguments: dict[str, Any]) -> Any:
-    targets = [arguments[name] for name in _targets(operator)]
-    if torch.Tag.nondeterministic_seeded in operator.tags:
-        _refuse(dialect, operator)
-    for target in targets:
-        is_own_write = (
-            not dialect.calls or is_in_place(dialect.calls[0]) or any(x.is_out for x in operator._schema.arguments)
-        )
-        if not is_own_write and not (isinstance(target, TracedTensor) and target.variable.is_writable):
-            what = f"{spelling(dialect.calls[0])}, which writes to a tensor in place,"
-            refuse(what, "use a form that only returns its result, or call it outside the op")
-        if not isinstance(target, TracedTensor):
-            refuse("Writing a traced value into a concrete tensor", "write `a = a + b` instead of `a += b`")
-        if dialect.calls[:1] == [torch.Tensor.__setitem__] and not target.variable.is_writable:
-            refuse("Assigning to elements", "use torch.where, torch.cat or torch.index_add")
-        target.variable.require_writable()
-    values = [arguments[each.name] for each in operator._schema.arguments if not each.is_out]
-    given = list(zip(functional._schema.arguments, values, strict=True))
-    args, options = (
-        [x for each, x in given if not each.kwarg_only],
-        {each.name: x for each, x in given if each.kwarg_only},
-    )
-    for target, result in zip(targets, leaves([call(functional, args, options)]), strict=True):
-        if result.shape != target.shape and functional._schema.arguments[0].name in _targets(operator):
-            raise RuntimeError(f"output with shape {[*target.shape]} doesn't match the result's {[*result.shape]}")
-        if result.shape != target.shape:
-            raise Unsupported("which would resize out")
-        if not torch.can_cast(result.dtype, target.dtype):
-            raise RuntimeError(f"result type {result.dtype} can't be cast to the desired output type {target.dtype}")
-        target.write(operator.__name__, cast(result.node, target.node.dtype))
-    return targets[0] if len(targets) == 1 else tuple(targets)
+def _is_composite(operator: Any) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _Key.CompositeImplicitAutograd))
+
+
+def _in_new_memory(dialect: TorchDialect, thing: Any) -> Any:
+    """A decomposition may give its operand, or a view, where the operator itself gives a new tensor."""
+    if type(thing) in (list, tuple):
+        return type(thing)([_in_new_memory(dialect, item) for item in thing])
+    if not isinstance(thing, TracedTensor):
+        return thing
+    return dialect.tensor(Variable(thing.node), packed_strides(thing.node.shape, order_of(strides_of(thing))))
 
 
 def _decomposition(operator: Any) -> Any:
-    if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _Key.CompositeImplicitAutograd):
+    if _is_composite(operator):
         return functools.partial(operator._op_dk, _Key.CompositeImplicitAutograd)
     is_random = torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in operator.__name__
     if is_random or operator.overloadpacket in _UNTRUSTED:
@@ -219,5 +187,6 @@ def _decomposed(dialect: TorchDialect, operator: Any, args: Sequence[Any], optio
     if result is NotImplemented:
         _refuse(dialect, operator)
     if isinstance(result, tuple) and _WITH_STATISTICS.search(operator.__name__) and "backward" not in operator.__name__:
-        return result[0], *[aten.detach(each) if isinstance(each, TracedTensor) else each for each in result[1:]]
-    return result
+        result = result[0], *[aten.detach(each) if isinstance(each, TracedTensor) else each for each in result[1:]]
+    may_alias = _is_composite(operator) or any(each.alias_info for each in operator._schema.returns)
+    return result if may_alias else _in_new_memory(dialect, result)

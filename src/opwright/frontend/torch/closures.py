@@ -2,33 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from opwright.ir import trees
-from opwright.ir.node import Node
-from opwright.ir.traced import boxed
 
 
 class StandingIn(TorchFunctionMode):  # type: ignore[misc]
     """Gives each of PyTorch's functions a traced tensor in place of a real one, which it knows by its identity."""
 
-    def __init__(self, nodes: Mapping[int, Node]) -> None:
+    def __init__(self, identities: Container[int], stand_in: Callable[[Any], Any]) -> None:
         super().__init__()
-        self._nodes = nodes
-
-    def _replaced(self, thing: Any) -> Any:
-        return boxed(self._nodes[id(thing)], is_argument=True) if id(thing) in self._nodes else thing
+        self._identities, self._stand_in = identities, stand_in
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), options: Any = None) -> Any:
         given = args, options or {}
-        if not any(id(leaf) in self._nodes for leaf in trees.flatten(given)[0]):
+        if not any(id(leaf) in self._identities for leaf in trees.flatten(given)[0]):
             return function(*args, **given[1])
         if function is torch.Tensor.is_neg:
             # Generated code asks this before it reads a tensor's memory, and after an error leaves the call to Python.
             raise TypeError("a tensor that is being traced has no memory")
-        args, options = trees.mapped(self._replaced, given)
+        args, options = trees.mapped(self._stand_in, given)
         return function(*args, **options)

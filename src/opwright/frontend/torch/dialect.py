@@ -8,28 +8,31 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.nn import Module
 from torch.utils import _python_dispatch as modes
 
 from opwright.dispatch.call import input_buffers
 from opwright.dtypes import FLOAT64, INT64
+from opwright.frontend import rebinding
 from opwright.frontend.dialect import Dialect
 from opwright.frontend.numbers import TracedNumber
 from opwright.frontend.torch.closures import StandingIn
-from opwright.frontend.torch.sizes import from_torch, strides_of
+from opwright.frontend.torch.made import MadeTensors
+from opwright.frontend.torch.sizes import from_torch
 from opwright.frontend.torch.tensor import TracedTensor, plainly
 from opwright.ir import context, differentiate, numbers
+from opwright.ir.aliasing import Access
 from opwright.ir.differentiate import original, stop_gradient
 from opwright.ir.elementwise import cast
-from opwright.ir.kinds import Constant, Derived, Input
-from opwright.ir.kinds.derived import Rule
+from opwright.ir.kinds import Constant, Input
+from opwright.ir.kinds.derived import unrecorded
 from opwright.ir.node import Node, walk
 from opwright.ir.refusals import refuse
 from opwright.ir.traced import Variable
 
 # For a call of one of PyTorch's functions on another library's traced arrays
 visiting: ContextVar[TorchDialect | None] = ContextVar("visiting", default=None)
-
-_UNCHANGED = Rule(lambda node, tangents: tangents[0], lambda node, cotangent: [cotangent], only_moves=True)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def current() -> TorchDialect:
@@ -59,6 +62,30 @@ def as_python_number(scalar: Node) -> Node:
     return numbers.as_number(cast(+scalar, FLOAT64 if is_float else INT64), 0.0 if is_float else 0, formula)
 
 
+def _lent(node: Node) -> Variable:
+    variable = Variable(node, None, is_argument=True)
+    variable.is_lent = True
+    return variable
+
+
+class Detached(Access):
+    """The step to a detached view. A write through it changes the base's values, but only its own derivative."""
+
+    @staticmethod
+    def of(x: Node) -> Detached:
+        history = Variable(start := stop_gradient(x))
+
+        def read(base: Node) -> Node:
+            return stop_gradient(base) if history.latest is start else unrecorded(base, history.latest)
+
+        def write(base: Node, new: Node) -> Node:
+            if current().records and new.dtype.is_inexact:
+                history.replace(new)
+            return new
+
+        return Detached(read, write)
+
+
 class TorchDialect(Dialect):
     def __init__(self) -> None:
         super().__init__()
@@ -74,16 +101,28 @@ class TorchDialect(Dialect):
         self.differentiates = False
         self.grad_mode: bool | None = None  # the user's, during a call that runs without autograd
         self.chooses_layout = False  # whether the code has asked for a memory format
-        self.new_memory: set[int] = set()  # the storages of the real tensors that the code has made
+        self.made = MadeTensors(self, self.trace.capture)
+        self.real_writes = 0  # how many operators have written to real tensors
         self._guesses_strides = False  # as it must for the results of our own ops
         self._strides: dict[Node, Sequence[int]] = {}
         self._active: dict[Node, bool] = {}
         self._checked = 0  # how many tensors have been looked at for a Function's history
+        self._unflagged: dict[Variable, list[int]] = {}  # for each root, its tensors that may yet need a gradient
+        self._stand_ins = {key: _lent(node) for key, node in self.trace.stand_ins.items()}
+        self._standing_in: dict[int, TracedTensor] = {}
 
     @property
     def records(self) -> bool:
         """Whether PyTorch would record an op that ran now."""
         return bool(torch.is_grad_enabled() if self.grad_mode is None else self.grad_mode)
+
+    @contextlib.contextmanager
+    def recording(self, records: bool) -> Iterator[None]:
+        outer, self.grad_mode = self.grad_mode, records
+        try:
+            yield
+        finally:
+            self.grad_mode = outer
 
     def is_active(self, node: Node) -> bool:
         """Whether a gradient would pass through it."""
@@ -117,6 +156,19 @@ class TorchDialect(Dialect):
         self._guesses_strides |= strides is None and node.ndim > 1
         return self.flagged(self.tensor(variable, strides or packed_strides(node.shape)))
 
+    def stand_in(self, thing: Any) -> Any:
+        """The traced tensor for a real one that the op closes over and has as an operand. Anything else is itself."""
+        if id(thing) in self._stand_ins and id(thing) not in self._standing_in:
+            self._standing_in[id(thing)] = self.array(self._stand_ins[id(thing)], None)
+        return self._standing_in.get(id(thing), thing)
+
+    def traced(self, tensor: Any) -> bool:
+        """Turn a real tensor that the code has made into a traced one, if that is possible."""
+        return self.made.take_over(tensor)
+
+    def _capture(self, thing: Any) -> Node:
+        return self.stand_in(thing).node if id(thing) in self._stand_ins else self.made.capture(thing)
+
     def memory_order(self, result: Node) -> tuple[int, ...] | None:
         """That of eager mode, on which a later `.view` relies."""
         strides = self._strides.get(original(result))
@@ -133,35 +185,46 @@ class TorchDialect(Dialect):
         tensor = TracedTensor.of(variable, strides, self.device)
         tensor.serial, tensor.is_unrecorded = len(self.tensors), is_unrecorded
         self.tensors.append(tensor)
+        if self.may_record and variable.latest.dtype.is_inexact:
+            self._unflagged.setdefault(variable.root, []).append(tensor.serial)
         self._strides.setdefault(original(variable.latest), strides)
         return tensor
 
     def flagged(self, tensor: Any) -> Any:
         """A value on its way to the user's code, with `requires_grad` set if a gradient would pass through it."""
-        if not isinstance(tensor, TracedTensor) or not self.is_active(tensor.variable.latest):
+        if not isinstance(tensor, TracedTensor) or not self.is_active(tensor.variable.read()):
             return tensor
-        if not (self.may_record or tensor.variable.is_argument):
+        if not self.may_record and self.records and not tensor.variable.is_argument:
             refuse("Turning gradients on inside an op that was called with them off", "turn them on around the call")
         with plainly():
             if not tensor.requires_grad and not tensor.is_inference():
                 tensor.requires_grad = True
         return tensor
 
-    @contextlib.contextmanager
-    def writing(self, tensor: TracedTensor) -> Iterator[None]:
-        """Around a write. While gradients are off, it changes the value and leaves the gradient's path as it was."""
-        if self.records:  # a Function that took the tensor must be tied to the value that it had then
-            for later in self.tensors[self._checked :]:
-                if later.is_unrecorded and later.variable.is_current:
-                    later.node  # noqa: B018
+    def write(self, tensor: TracedTensor, value: Node) -> None:
+        """While gradients are off, or through a detached view, it leaves the gradient's path as it was."""
+        self.made.take_over(tensor)
+        self._adopt_histories()
+        variable, root = tensor.variable, tensor.variable.root
+        before = root.read()
+        variable.assign(+value)  # as a node of its own, it has the memory order of this tensor alone
+        is_recorded = self.records and not any(type(step) is Detached for step in variable.steps)
+        if not is_recorded and before.dtype.is_inexact and root.latest is not before:
+            root.latest = unrecorded(root.latest, before)
+        if strides := self._strides.get(original(before)):
+            self._strides.setdefault(original(root.latest), strides)
+        if self.records and self.is_active(value):  # the other views of this memory may now need a gradient too
+            with plainly():
+                serials = [n for n in self._unflagged.pop(root, ()) if not self.tensors[n].requires_grad]
+                self._unflagged[root] = [n for n in serials if not self.flagged(self.tensors[n]).requires_grad]
+
+    def _adopt_histories(self) -> None:
+        """A Function must be tied to the values that it took before they change."""
+        if self.may_record and (self.records or torch._C._is_fwd_grad_enabled()):  # both are off in its forward method
+            for tensor in self.tensors[self._checked :]:
+                if tensor.is_unrecorded:
+                    tensor.adopt_history()
             self._checked = len(self.tensors)
-        before = tensor.node
-        yield
-        if not self.records and before.dtype.is_inexact:
-            tensor.variable.latest = Derived(tensor.variable.latest, [before], _UNCHANGED)
-        with plainly():
-            self._strides.setdefault(original(tensor.variable.latest), strides_of(tensor))
-        self.flagged(tensor)
 
     @contextlib.contextmanager
     def running(self, differentiates: bool) -> Iterator[None]:
@@ -173,8 +236,10 @@ class TorchDialect(Dialect):
                     stack.enter_context(modes._disable_current_modes())  # such as those of torch.compile
                 self._set(stack, mode=watcher.Watcher(self))
                 stack.enter_context(self.watching())
-                if self.trace.stand_ins:
-                    stack.enter_context(StandingIn(self.trace.stand_ins))
+                stack.callback(setattr, self.trace, "capture", self.trace.capture)
+                self.trace.capture = self._capture
+                if self._stand_ins:
+                    stack.enter_context(StandingIn(self._stand_ins.keys(), self.stand_in))
                 if torch._C._is_any_autocast_enabled():
                     self.trace.read(_autocast_types)
                 # Autocast would keep its copy of a traced tensor after the tensor has changed or the trace has ended.
@@ -210,4 +275,14 @@ def _autocast_types(operands: Sequence[Any]) -> tuple[Any, ...]:
     return tuple([torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in devices])
 
 
+def _forward(thing: Any) -> Any:
+    """All that calling a module does, unless it has hooks or has been compiled."""
+    kind, everywhere = type(thing), vars(torch.nn.modules.module)
+    if not issubclass(kind, Module) or (kind.__call__, kind._call_impl) != (Module.__call__, Module._call_impl):
+        return None
+    has_hooks = any(getattr(thing, name, True) or everywhere[f"_global{name}"] for name in _HOOKS)
+    return None if has_hooks or thing._compiled_call_impl else thing.forward
+
+
+rebinding.CALLEES.append(_forward)
 DIALECT = TorchDialect

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
-from weakref import getweakrefcount
 
 import torch
 
-from opwright.dtypes import BOOL
 from opwright.frontend.arrays import OTHER_OPS, OUTSIDE, refuse_branch, refuse_conversion, refuse_number
 from opwright.frontend.numbers import TracedList, TracedNumber, exact_value
-from opwright.frontend.operands import operand, require_plain
-from opwright.frontend.torch import aten, scalars
+from opwright.frontend.operands import require_plain
+from opwright.frontend.torch import scalars, subscripts, writes
 from opwright.frontend.torch.dialect import TorchDialect, as_python_number, current, packed_strides, visiting
 from opwright.frontend.torch.names import spelling
 from opwright.frontend.torch.sizes import each_size, for_pytorch, for_users
-from opwright.frontend.torch.tensor import TracedTensor, leaves, plainly
-from opwright.ir import context, numbers, trees
+from opwright.frontend.torch.tensor import TracedTensor, leaves, plainly, without_autograd
+from opwright.ir import context, trees
 from opwright.ir.differentiate import stop_gradient
-from opwright.ir.node import OPS
 from opwright.ir.refusals import refuse
 from opwright.ir.traced import Traced, Variable
 from opwright.symbolic.size import Size, active, pinned
@@ -50,11 +46,11 @@ _REFUSED = {
     **dict.fromkeys((_Tensor.backward, torch.autograd.backward, torch.autograd.grad, _Tensor.retain_grad), _GRADIENTS),
     **dict.fromkeys((_Tensor.register_hook, _Tensor.register_post_accumulate_grad_hook), _GRADIENTS),
     **dict.fromkeys((*map(_getter, ("grad", "grad_fn", "is_leaf")), _Tensor.grad.__set__), _GRADIENTS),
-    _Tensor.data.__set__: "bind the name to the new tensor",
     **dict.fromkeys((torch._is_all_true, _Tensor._is_all_true), "give a distribution validate_args=False"),
     **dict.fromkeys((torch.equal, _Tensor.equal), "write (a == b).all()"),
     **dict.fromkeys((torch.allclose, _Tensor.allclose), "write torch.isclose(a, b).all()"),
 }
+_REGULAR = (torch.zeros, torch.ones, torch.empty, torch.full, torch.arange)  # their results need no memory
 _CONVERSIONS: dict[Any, Callable[[], Any]] = {
     _Tensor.__bool__: refuse_branch,
     _Tensor.__array__: refuse_conversion,
@@ -76,8 +72,8 @@ def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -
     # A Python method that calls the built-in one of its name is reported for both.
     is_python = inspect.isfunction(inspect.unwrap(function)) and dialect.calls[-1:] != [function]
     dialect.chooses_layout |= function is _Tensor.contiguous or "memory_format" in options
-    if args and type(args[0]) is _Tensor and aten.is_in_place(function):
-        _take_over(dialect, args[0])
+    for target in leaves([options.get("out"), args[0] if args and writes.is_in_place(function) else None]):
+        dialect.made.take_over(target)
     dialect.calls.append(function)
     try:
         if function in _OWN:
@@ -104,23 +100,13 @@ def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -
 def _with_sizes(cls: type, function: Any, types: Any, args: Any = (), options: Any = None) -> Any:
     """PyTorch's parser passes a size on only if it has this hook. A function of real tensors gets its value."""
     options = options or {}
-    if any(isinstance(leaf, Traced) for leaf in trees.flatten((args, options))[0]):
+    is_regular = function in _REGULAR and context.is_tracing() and isinstance(context.current().box, TorchDialect)
+    if is_regular or any(isinstance(leaf, Traced) for leaf in trees.flatten((args, options))[0]):
         return call_function(function, args, options)
     return function(*each_size(pinned, args), **{name: each_size(pinned, value) for name, value in options.items()})
 
 
 Size.__torch_function__ = classmethod(_with_sizes)  # type: ignore[attr-defined]
-
-
-def _take_over(dialect: TorchDialect, real: Any) -> None:
-    """A new tensor that gets traced values, as a running total does, becomes a traced one under all its names."""
-    storage = real.untyped_storage()
-    is_new = storage._cdata in dialect.new_memory and storage.resizable()  # that of a NumPy array is not resizable
-    # The storage's holders are the tensor and its own Python object.
-    is_alone = real._use_count() == 1 and torch._C._storage_Use_Count(storage._cdata) == 2 and not getweakrefcount(real)
-    if is_new and is_alone and not real.requires_grad and all(real is not used for used in dialect.trace.captured):
-        torch.utils.swap_tensors(real, dialect.tensor(Variable(+operand(real.detach())), real.stride()))
-        dialect.tensors[-1] = real
 
 
 def _visit(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -156,7 +142,8 @@ def _as_tensor(dialect: TorchDialect, thing: Any) -> Any:
 def _lowered(dialect: TorchDialect, thing: Any, carries: bool) -> Any:
     """An argument as PyTorch's parser can take it. A number that is not carried is given by its value."""
     if type(thing) in (list, tuple):
-        return type(thing)([_lowered(dialect, item, False) for item in thing])
+        is_for_each = carries and dialect.calls[-1].__name__.startswith("_foreach_")
+        return type(thing)([_lowered(dialect, item, is_for_each) for item in thing])
     if type(thing) is slice:
         return slice(*[_lowered(dialect, item, False) for item in (thing.start, thing.stop, thing.step)])
     if isinstance(thing, Traced) and type(thing) not in (TracedTensor, TracedNumber):
@@ -180,45 +167,60 @@ def _call_builtin(dialect: TorchDialect, function: Any, args: Sequence[Any], opt
     if active.get():
         args, options = for_pytorch(tuple(args)), {name: for_pytorch(value) for name, value in options.items()}
     is_casting = torch._C._is_any_autocast_enabled()
-    outer, dialect.grad_mode = dialect.grad_mode, dialect.records and not torch.is_inference_mode_enabled()
-    try:
-        with plainly(), torch._C._DisableFuncTorch(), torch.no_grad() if is_casting else aten.without_autograd():
-            if any(isinstance(x, Traced) and type(x) is not TracedTensor for x in leaves((*args, *options.values()))):
-                # Where PyTorch wants more of a number than to pass it on, it gets the value.
-                with contextlib.suppress(AttributeError, RuntimeError):
-                    return call(True)
-            return call(False)
-    finally:
-        dialect.grad_mode = outer
-
-
-def _is_run_time_index(item: Any) -> bool:
-    return isinstance(item, Traced) and not item.node.shape and item.node.dtype.is_integer
-
-
-def _axes_taken(item: Any) -> int:
-    """By one item of an index, other than an ellipsis."""
-    if item is None or isinstance(item, bool):
-        return 0
-    if isinstance(item, Traced):
-        return item.node.ndim if item.node.dtype is BOOL else 1
-    array = torch.as_tensor(item) if not isinstance(item, int | slice) else None
-    return int(array.ndim) if array is not None and array.dtype in (torch.bool, torch.uint8) else 1
+    records = dialect.records and not torch.is_inference_mode_enabled()
+    below = torch.no_grad() if is_casting else without_autograd()
+    with dialect.recording(records), plainly(), torch._C._DisableFuncTorch(), below:
+        if any(isinstance(x, Traced) and type(x) is not TracedTensor for x in leaves((*args, *options.values()))):
+            # Where PyTorch wants more of a number than to pass it on, it gets the value.
+            written = len(dialect.trace.written)
+            try:
+                return call(True)
+            except (AttributeError, RuntimeError):
+                if len(dialect.trace.written) > written:  # a second call would repeat the write
+                    raise
+        return call(False)
 
 
 def _index(dialect: TorchDialect, x: Any, key: Any) -> Any:
-    """PyTorch would read the value of an index of rank 0, so those are taken first, as it does."""
-    items = list(key) if type(key) is tuple else [key]
-    for position in reversed([i for i, item in enumerate(items) if _is_run_time_index(item)]):
-        if any(item is ... for item in items[:position]):
-            axis = x.ndim - sum(map(_axes_taken, items[position:]))
-        else:
-            axis = sum(map(_axes_taken, items[:position]))
-        node = OPS["take"](operand(x), numbers.settled([items.pop(position).node])[0], axis)
-        base = x.variable if isinstance(x, TracedTensor) else Variable(node)
-        strides = [stride for i, stride in enumerate(x.stride()) if i != axis]
-        x, key = dialect.tensor(Variable(node, base), strides), tuple(items)
-    return _call_builtin(dialect, _Tensor.__getitem__, (x, _lowered(dialect, key, False)), {})
+    view, rest = subscripts.without_run_time_items(dialect, x, key)
+    result = _call_builtin(dialect, _Tensor.__getitem__, (view, _lowered(dialect, rest, False)), {})
+    if type(result) is TracedTensor and result is not x:
+        result.indexed = x, key
+    return result
+
+
+def _assign(dialect: TorchDialect, x: Any, key: Any, value: Any) -> None:
+    if type(value) is TracedTensor and type(x) is TracedTensor and value.variable.root is x.variable.root:  # noqa: SIM102
+        if value.indexed and value.indexed[0] is x and value.indexed[1] is key:
+            return  # `x[key] += y` ends by storing a view in itself
+    view, rest = subscripts.without_run_time_items(dialect, x, key)
+    if type(value) is TracedNumber:  # PyTorch would read its value
+        value = _call_builtin(dialect, torch.scalar_tensor, (value,), {"dtype": x.dtype, "device": x.device})
+    _call_builtin(dialect, _Tensor.__setitem__, (view, _lowered(dialect, rest, False), value), {})
+
+
+def _select(dialect: TorchDialect, input: Any, dim: Any, index: Any) -> Any:
+    if subscripts.is_run_time(index):
+        return subscripts.select(dialect, input, dim, index)
+    return _call_builtin(dialect, torch.select, (input, dim, index), {})
+
+
+def _narrow(dialect: TorchDialect, input: Any, dim: Any, start: Any, length: Any) -> Any:
+    if subscripts.is_run_time(start):
+        return subscripts.narrow(dialect, input, dim, start, length)
+    return _call_builtin(dialect, torch.narrow, (input, dim, start, length), {})
+
+
+def _set_data(dialect: TorchDialect, x: Any, value: Any) -> None:
+    """`x.data -= y` ends with this. Any other tensor would give x new memory, and leave its views behind."""
+    if not (type(x) is type(value) is TracedTensor and value.variable.root is x.variable.root and value.data_of is x):
+        refuse("Assigning to .data", "write x.data.copy_(y), or bind the name to the new tensor")
+
+
+def _data(dialect: TorchDialect, x: Any) -> Any:
+    result = _call_builtin(dialect, _Tensor.detach, (x,), {})
+    result.data_of = x
+    return result
 
 
 def _as_index(dialect: TorchDialect, x: TracedTensor) -> Any:
@@ -239,6 +241,11 @@ def _set_requires_grad(dialect: TorchDialect, x: TracedTensor, requires_grad: bo
 
 _OWN: dict[Any, Callable[..., Any]] = {
     _Tensor.__getitem__: _index,
+    _Tensor.__setitem__: _assign,
+    **dict.fromkeys((torch.select, _Tensor.select), _select),
+    **dict.fromkeys((torch.narrow, _Tensor.narrow), _narrow),
+    _getter("data"): _data,
+    _Tensor.data.__set__: _set_data,
     _Tensor.__index__: _as_index,
     _Tensor.requires_grad_: _set_requires_grad,
     _Tensor.requires_grad.__set__: _set_requires_grad,

@@ -60,6 +60,7 @@ def adopt_history(tensor: TracedTensor) -> None:
     if isinstance(history, BackwardCFunction):
         if "opwright" not in history.metadata:
             history.metadata["opwright"] = _ruled_results(current(), history)
+        tensor.variable.read()  # a view must not be read afresh from a base that has just got its own rule
         tensor.variable.latest = history.metadata["opwright"][tensor.output_nr]
     elif history is not None and tensor.is_unrecorded and value.dtype.is_inexact:
         # PyTorch's own autograd ran, as it does under torch.func, and this may be its saved copy of a result.
@@ -83,8 +84,12 @@ def _ruled_results(dialect: TorchDialect, history: Any) -> dict[int, Derived]:
     results = {tensor.output_nr: tensor for tensor in reversed(dialect.tensors[first:]) if tensor.grad_fn is history}
     values = {position: tensor.variable.read() for position, tensor in sorted(results.items())}
     ruled: dict[int, Derived] = {}
+    held = {each.data.variable.root for each in history._raw_saved_tensors if isinstance(each.data, TracedTensor)}
+    log, logged = dialect.trace.written, len(dialect.trace.written)
 
     def backward(cotangents: Tangents) -> Tangents:
+        if held and any(root in held for root, _ in log[logged:]):
+            raise RuntimeError(f"{_name(history)} saved a tensor that was then modified by an inplace operation")
         context.current().resumed.add(origin)
         given = {position: ct for position, ct in zip(values, cotangents, strict=True) if ct is not None}
         zeros = [
@@ -100,6 +105,9 @@ def _ruled_results(dialect: TorchDialect, history: Any) -> dict[int, Derived]:
     for position, value in values.items():
         ruled[position] = Derived(value, operands, Closure(vjp=backward_alone, together=(together, backward)))
         together.append(ruled[position])
+    for position, tensor in sorted(results.items(), key=lambda pair: pair[1].variable is not pair[1].variable.root):
+        tensor.variable.read()
+        tensor.variable.latest, tensor.seen_history = ruled[position], history
     backward.keeps = results  # type: ignore[attr-defined]  # autograd frees what a Function saved with its results
     return ruled
 
@@ -146,6 +154,6 @@ def checked(dialect: TorchDialect) -> Iterator[None]:
             raise
         refuse("A Function that changes its input in place", "return a new tensor from its forward method")
     with plainly():
-        for history in [tensor.grad_fn for tensor in dialect.real_tensors]:
+        for history in [tensor.grad_fn for tensor in dialect.real_tensors if not isinstance(tensor, TracedTensor)]:
             if isinstance(history, BackwardCFunction) and _takes_traced(history):
                 refuse(f"{_name(history)}, whose result is not computed from its inputs,", _OWN_RULE)

@@ -21,6 +21,7 @@ from opwright.frontend.torch.sizes import for_pytorch
 from opwright.frontend.values import Dispatching, is_written_with_a_dot, op_as_method, operator_at_caller
 from opwright.ir import context, numbers
 from opwright.ir.differentiate import original
+from opwright.ir.graph import written_to
 from opwright.ir.kinds import Input
 from opwright.ir.node import OPS, Node
 from opwright.ir.refusals import is_users, refuse
@@ -31,12 +32,15 @@ TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in WITH_COMPLEX}
 
 # Inside this, a traced tensor's attributes are read as any tensor's are.
 plainly = torch._C.DisableTorchFunctionSubclass
+without_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
 
 class TracedTensor(Dispatching, torch.Tensor):  # type: ignore[misc]
     serial: int  # its position among the tensors of its trace
     is_unrecorded: bool  # whether it was made while gradients were off, as a Function's results are
     seen_history: Any  # the `grad_fn` that its node has taken into account
+    indexed: tuple[Any, Any] | None = None  # x and the key, if it is `x[key]`
+    data_of: Any = None  # x, if it is `x.data`
 
     @staticmethod
     def of(variable: Variable, strides: Sequence[int], device: Any) -> TracedTensor:
@@ -48,16 +52,18 @@ class TracedTensor(Dispatching, torch.Tensor):  # type: ignore[misc]
         tensor.variable, tensor.seen_history = variable, None
         return tensor
 
-    @property
-    def node(self) -> Node:
+    def adopt_history(self) -> None:
         with plainly():
             if self.grad_fn is not self.seen_history:
                 _module("functions").adopt_history(self)
+
+    @property
+    def node(self) -> Node:
+        self.adopt_history()
         return self.variable.read()
 
     def write(self, op: str, value: Node, accumulate: bool = False) -> None:
-        with _module("dialect").current().writing(self):
-            self.variable.write(op, value, accumulate)
+        _module("dialect").current().write(self, written_to(op, value, self.node, accumulate))
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), options: Any = None) -> Any:

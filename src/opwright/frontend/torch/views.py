@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from opwright.frontend.operands import operand
-from opwright.frontend.torch.dialect import TorchDialect, packed_strides
+from opwright.frontend.torch.dialect import Detached, TorchDialect, packed_strides
 from opwright.frontend.torch.results import on_meta
 from opwright.frontend.torch.rules import Unsupported
 from opwright.frontend.torch.sizes import each_size, is_size, shape_of, strides_of
 from opwright.frontend.torch.tensor import TracedTensor, leaves
 from opwright.ir import shapes
+from opwright.ir.aliasing import Access
 from opwright.ir.elementwise import from_parts
 from opwright.ir.kinds import View
 from opwright.ir.node import OPS, Node, Pick, Shape
@@ -54,10 +55,22 @@ def _reshaped(x: Node, view: Any) -> Node:
     return shapes.reshape(x, x.shape if view.shape == tuple(map(example, x.shape)) else tuple(view.shape))
 
 
-def _as_complex(x: Node, view: Any) -> Node:
+def _as_complex(x: Node) -> Node:
     return from_parts(*[OPS["subscript"](x, (..., part)) for part in range(2)])
 
 
+def _as_real(x: Node) -> Any:
+    return OPS["stack"]([OPS["real"](x), OPS["imag"](x)], -1)
+
+
+_OF_COMPLEX = {
+    aten._conj: Access(OPS["conj"], lambda x, new: OPS["conj"](new)),
+    aten._neg_view: Access(lambda x: -x, lambda x, new: -new),
+    aten.real: Access(OPS["real"], lambda x, new: from_parts(new, OPS["imag"](x)) if x.dtype.is_complex else new),
+    aten.imag: Access(OPS["imag"], lambda x, new: from_parts(OPS["real"](x), new)),
+    aten.view_as_real: Access(_as_real, lambda x, new: _as_complex(new)),
+    aten.view_as_complex: Access(_as_complex, lambda x, new: _as_real(new)),
+}
 _PICKING = (
     *(aten.t, aten.transpose, aten.permute, aten.expand, aten.select, aten.slice, aten.diagonal, aten.unfold),
     *(aten.squeeze, aten.unsqueeze, aten.split, aten.split_with_sizes, aten.unbind),
@@ -66,12 +79,7 @@ _PICKING = (
 VIEWS: dict[Any, Callable[[Node, Any], Node]] = {
     **dict.fromkeys(_PICKING, _picked),
     **dict.fromkeys((aten.view, aten._unsafe_view, aten._reshape_alias, aten.alias, aten.detach), _reshaped),
-    aten._conj: lambda x, view: OPS["conj"](x),
-    aten._neg_view: lambda x, view: -x,
-    aten.real: lambda x, view: OPS["real"](x),
-    aten.imag: lambda x, view: OPS["imag"](x),
-    aten.view_as_real: lambda x, view: OPS["stack"]([OPS["real"](x), OPS["imag"](x)], -1),
-    aten.view_as_complex: _as_complex,
+    **{packet: lambda x, view, read=access.read: read(x) for packet, access in _OF_COMPLEX.items()},
 }
 
 
@@ -127,9 +135,25 @@ def _sized_strides(view: Node, examples: Sequence[int], x: Node, strides: Sequen
     return found
 
 
+def base_of(dialect: TorchDialect, source: Any) -> Variable:
+    """The memory that a view of a tensor shares. It cannot be written if it is a real tensor from outside."""
+    source = dialect.made.viewed(source)
+    node = operand(source)
+    return source.variable if isinstance(source, TracedTensor) else Variable(node, None, is_argument=True)
+
+
+def _variable(packet: Any, node: Node, base: Variable) -> Variable:
+    if packet is aten._unsafe_view:  # a composite operator uses this one on its own temporary, which nothing else sees
+        return Variable(node)
+    if packet is aten.detach:
+        return Variable(node, base, access=Detached.of(node))
+    return Variable(node, base, access=_OF_COMPLEX.get(packet))
+
+
 def view(dialect: TorchDialect, operator: Any, arguments: Mapping[str, Any]) -> Any:
     source, *others = arguments.values()
-    x, rule, named = operand(source), VIEWS[operator.overloadpacket], dict(zip([*arguments][1:], others, strict=True))
+    base = base_of(dialect, source)
+    x, rule, named = base.read(), VIEWS[operator.overloadpacket], dict(zip([*arguments][1:], others, strict=True))
     strides, examples = strides_of(source), {name: each_size(example, value) for name, value in named.items()}
     is_sized = Size in map(type, (*shape_of(source), *strides)) or any(map(is_size, leaves(others)))
     with pinning_on_error():
@@ -144,14 +168,11 @@ def view(dialect: TorchDialect, operator: Any, arguments: Mapping[str, Any]) -> 
         if rule is _picked and [*each_size(example, strides)] != packed_strides(shape := each_size(example, x.shape)):
             models = [*leaves([operator(torch.empty(shape, device="meta"), **examples)])]
         nodes = [rule(x, model) for model in models]
-    base = source.variable if isinstance(source, TracedTensor) else Variable(x, None, is_argument=True)
-    # A composite operator uses this one on its own temporary, which nothing else sees.
-    is_new, is_detached = operator.overloadpacket is aten._unsafe_view, operator.overloadpacket is aten.detach
     tensors = [
         dialect.tensor(
-            Variable(node, None if is_new else base),
+            _variable(operator.overloadpacket, node, base),
             _sized_strides(node, real.stride(), x, strides) if is_sized else real.stride(),
-            is_detached,
+            operator.overloadpacket is aten.detach,
         )
         for node, real in zip(nodes, results, strict=True)
     ]

@@ -9,16 +9,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from opwright.frontend.torch import aten
 from opwright.frontend.torch.dialect import TorchDialect
-from opwright.frontend.torch.rules import FACTORIES
+from opwright.frontend.torch.made import storage_of
+from opwright.frontend.torch.rules import FACTORIES, FILLS
 from opwright.frontend.torch.scalars import SYMBOLIC
-from opwright.frontend.torch.tensor import TracedTensor, leaves
+from opwright.frontend.torch.tensor import TORCH_TYPES, TracedTensor, leaves
+from opwright.frontend.torch.views import VIEWS
 from opwright.ir.refusals import refuse
 
 _LIFT = torch.ops.aten.lift_fresh.default  # torch.tensor passes its new result through this
+_REGULAR = {*FILLS, torch.ops.aten.arange}
+_LAZY = (torch.ops.aten._conj, torch.ops.aten._neg_view)
 
 
-def _memory(tensor: Any) -> Any:
-    return torch._C._has_storage(tensor) and tensor.untyped_storage()._cdata
+def _is_known_view(packet: Any, args: Any) -> bool:
+    """Whether it shares the memory of its operand, in a way that a traced tensor can."""
+    if packet is torch.ops.aten.unfold:
+        return bool(args[2] <= args[3])  # the windows do not overlap
+    return packet in VIEWS and packet not in (*_LAZY, torch.ops.aten._unsafe_view)
 
 
 class Watcher(TorchDispatchMode):  # type: ignore[misc]
@@ -42,13 +49,27 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
             return aten.call(operator, args, options)
         if torch.Tag.nondeterministic_seeded in operator.tags or any(id(x) in dialect.trace.stand_ins for x in given):
             dialect.trace.is_repeatable = False
-        if operator._schema.is_mutable:
-            used = {_memory(tensor) for tensor in dialect.trace.captured if torch.is_tensor(tensor)} - {False}
-            if any(_memory(tensor) in used for tensor in aten.written(operator, args, options)):
-                refuse("Changing a tensor in place after it has been used", "change a copy, made with .clone()")
-        result = operator(*args, **options)
-        if type(result) is torch.Tensor and (operator is _LIFT or not operator._schema.returns[0].alias_info):
-            dialect.new_memory.add(_memory(result))
+        result = (self._write if operator._schema.is_mutable else self._run)(operator, args, options)
         if dialect.may_record and not dialect.records:
             dialect.real_tensors += [*tracked, *filter(torch.is_tensor, leaves([result]))]
         return result
+
+    def _run(self, operator: Any, args: Any, options: Any) -> Any:
+        made, packet, result = self._dialect.made, operator.overloadpacket, operator(*args, **options)
+        if _is_known_view(packet, args):
+            made.add_views(operator, args, options, result)
+        elif operator is _LIFT or not any(each.alias_info for each in operator._schema.returns):
+            if packet in _REGULAR and "empty" in operator.__name__ and result.dtype in TORCH_TYPES.values():
+                result.zero_()  # as a traced one holds, so that equal calls give equal graphs
+            for tensor in leaves([result]):
+                made.add(tensor, packet in _REGULAR)
+        return result
+
+    def _write(self, operator: Any, args: Any, options: Any) -> Any:
+        dialect, targets = self._dialect, aten.written(operator, args, options)
+        dialect.real_writes += 1
+        with dialect.made.changing(targets):
+            used = {storage_of(tensor) for tensor in dialect.trace.captured if torch.is_tensor(tensor)} - {False}
+            if any(storage_of(tensor) in used for tensor in targets):
+                refuse("Changing a tensor in place after it has been used", "change a copy, made with .clone()")
+            return operator(*args, **options)

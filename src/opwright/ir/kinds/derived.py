@@ -172,3 +172,18 @@ class Derived(Node):
 def with_tangent(value: Node, x: Node, tangent: Callable[..., Node | None], *saved: Node) -> Node:
     """`value` as a function of x alone, with the derivative `tangent(t, result, x, *saved)`."""
     return Derived(value, [x], Rule(lambda y, ts: None if ts[0] is None else tangent(ts[0], y, *y.args[1:])), saved)
+
+
+_UNCHANGED = Rule(lambda node, tangents: tangents[0], lambda node, cotangent: [cotangent], only_moves=True)
+
+
+def unrecorded(value: Node, before: Node) -> Node:
+    """What an array holds after a write that autograd does not see: a new value, with the old one's derivative."""
+    return Derived(value, [before], _UNCHANGED)
+
+
+def last_recorded(x: Node) -> Node:
+    """What an array held before the latest writes that autograd did not see."""
+    while type(x) is Derived and x.rule is _UNCHANGED:
+        x = x.operands[0]
+    return x

@@ -7,10 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from opwright.dtypes import DType
-from opwright.frontend.torch.rules.table import aten, rule, stored, typed
+from opwright.frontend.torch.made import counting
+from opwright.frontend.torch.rules.table import Unsupported, aten, rule, stored, typed
+from opwright.frontend.torch.scalars import known
 from opwright.ir import shapes
 from opwright.ir.node import OPS, Node
 from opwright.ops import composites
+from opwright.symbolic.size import is_integer
 
 _FILLS = {"empty": 0, "zeros": 0, "ones": 1}
 # Those that make a tensor from nothing
@@ -46,6 +49,16 @@ rule(aten.new_full)(lambda dtype, x, shape, value, *options: _full(dtype, shape,
 rule(aten.scalar_tensor)(lambda dtype, value, *options: _full(dtype, (), value))
 rule(aten.zero)(lambda dtype, x: _full_like(dtype, x, 0))
 rule(aten.copy.default)(lambda dtype, x, source, _: shapes.broadcast_to(stored(source, dtype), x.shape, "copy_"))
+
+
+@rule(aten.arange.default, aten.arange.start, aten.arange.start_step)
+def _range(dtype: DType, *arguments: Any) -> Node:
+    """The last four arguments say where the result is kept."""
+    bounds = [known(bound) for bound in arguments[:-4]]
+    start, end, step = [0, *bounds, 1] if len(bounds) == 1 else [*bounds, 1][:3]
+    if not all(map(is_integer, bounds)):
+        raise Unsupported("with bounds that are no integers")
+    return counting(start, step, -((start - end) // step), dtype)
 
 
 @rule(aten.cat)

@@ -124,6 +124,27 @@ def _subtract_from(dtype: DType, a: Any, b: Any, alpha: Any) -> Any:
     return _subtract(dtype, b, a, alpha)
 
 
+# Optimisers give these three a new number on every step, which a decomposition would have to read.
+
+
+@rule(aten.addcmul)
+def _add_product(dtype: DType, x: Node, a: Node, b: Node, value: Any) -> Any:
+    return typed(x, dtype) + _scaled(a, value, dtype) * typed(b, dtype)
+
+
+@rule(aten.addcdiv)
+def _add_quotient(dtype: DType, x: Node, a: Node, b: Node, value: Any) -> Any:
+    return typed(x, dtype) + _scaled(a, value, dtype) / typed(b, dtype)
+
+
+@rule(aten.lerp)
+def _interpolate(dtype: DType, a: Node, b: Node, weight: Any) -> Any:
+    """It starts from the nearer end, and so is exact at both."""
+    start, end, share = typed(a, dtype), typed(b, dtype), stored(weight, dtype)
+    is_far = abs(share) >= 0.5
+    return where(is_far, share - 1, share) * (end - start) + where(is_far, end, start)
+
+
 @rule(aten.div.Tensor_mode, aten.div.Scalar_mode)
 def _divide(dtype: DType, a: Any, b: Any, rounding_mode: str | None) -> Any:
     x, y = typed(a, dtype), typed(b, dtype)
