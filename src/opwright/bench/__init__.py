@@ -2,6 +2,7 @@
 
 # Each is a module here with a function `cases`. It is imported only when it runs, since it may need other libraries.
 SUITES = (
+    "loops",
     "new-sizes",
     "per-sample",
     "scaling",
