@@ -63,8 +63,8 @@ def heat(first: Any, given_rate: Any, steps: int) -> Any:
 def lstm(from_input: Any, from_state: Any, bias: Any, xs: Any) -> Any:
     n, one, total = len(from_state), np.float32(1), 0.0
     h, c = np.zeros((xs.shape[1], n), xs.dtype), np.zeros((xs.shape[1], n), xs.dtype)
-    for x in xs:
-        gates = x @ from_input + h @ from_state + bias
+    for t in range(len(xs)):
+        gates = xs[t] @ from_input + h @ from_state + bias
         for i in range(len(h)):
             for j in range(n):
                 keep, admit = one / (one + np.exp(-gates[i, j])), one / (one + np.exp(-gates[i, n + j]))
