@@ -14,7 +14,7 @@ from numpy.testing.overrides import get_overridable_numpy_array_functions
 from numpy_calls import MAKERS, aliasing, cases, judge, judge_gradient, judge_types
 
 import opwright as ow
-from opwright.frontend.numpy import dispatch, ufuncs
+from opwright.frontend.numpy import dispatch, ufuncs, writes
 from opwright.ir.refusals import TraceError
 
 IS_FULL = bool(os.environ.get("OPWRIGHT_TEST_FULL"))
@@ -76,7 +76,7 @@ def refusal(function, *arguments):
 def test_every_other_function_is_refused_by_its_name():
     import numpy.fft  # noqa: F401  # a function is listed once its module is imported
 
-    others = get_overridable_numpy_array_functions() - {*dispatch.functions(), *dispatch.QUERIES}
+    others = get_overridable_numpy_array_functions() - {*dispatch.functions(), *dispatch.QUERIES, *dispatch.WRITERS}
     assert len(others) > 150
     for function in others:
         message = refusal(lambda x: x.__array_function__(function, (), (x,), {}), X)  # noqa: B023
@@ -91,7 +91,8 @@ def test_every_other_ufunc_and_method_of_one_is_refused(module):
         if (ufunc.nin, ufunc.nout, ufunc.signature) == (2, 1, None):
             calls[".accumulate"] = lambda x, ufunc=ufunc: ufunc.accumulate(x)
             calls[".reduceat"] = lambda x, ufunc=ufunc: ufunc.reduceat(x, [0])
-            calls[".at"] = lambda x, ufunc=ufunc: ufunc.at(+x, [0], 1)
+            if ufunc not in writes.COMBINES:
+                calls[".at"] = lambda x, ufunc=ufunc: ufunc.at(+x, [0], 1)
             if ufunc.reduce not in dispatch.functions():
                 calls[".reduce"] = lambda x, ufunc=ufunc: ufunc.reduce(x)
         for method, call in calls.items():
@@ -108,7 +109,7 @@ def _outcome(function, x):
 
 @pytest.mark.parametrize("x", [X, np.float32(1), np.float64(1), np.int8(1)], ids=lambda x: type(x).__name__)
 def test_every_other_attribute_is_refused(x):
-    static = {"shape", "ndim", "size", "dtype", "itemsize", "nbytes", "device"}
+    static = {"shape", "ndim", "size", "dtype", "itemsize", "nbytes", "device", "flat", "fill", "put"}
     for name in dir(x):
         if not name.startswith("_") and name not in static and getattr(np.ndarray, name, 0) not in dispatch.functions():
 

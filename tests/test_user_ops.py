@@ -202,12 +202,8 @@ def test_an_op_of_concrete_arrays_stays_concrete_in_a_trace():
     assert ow.grad(lambda x: x * float(total(X)))(1.0) == pytest.approx(X.sum())
 
 
-def _write_to_element(x):
-    (x * 2)[0] = 1
-
-
 def _add_to_concrete(x):
-    total = np.zeros(20)
+    total = np.random.default_rng(0).random(20)
     total += x
 
 
@@ -216,7 +212,7 @@ def _add_to_concrete(x):
     [
         (lambda x: x if x.sum() > 0 else -x, "ow.where"),
         (lambda x: x[x > 1], "ow.where"),
-        (lambda x: np.asarray(x), "use it as it is"),
+        (lambda x: np.asarray_chkfinite(x), "use it as it is"),
         (lambda x: np.array([1, 2])[x.astype(int)], "ow.take"),
         (lambda x: scipy.special.logsumexp(x), "ow.logsumexp"),
         (lambda x: scipy.special.softmax(x), "ow.softmax"),
@@ -224,9 +220,8 @@ def _add_to_concrete(x):
         (lambda x: x[0].item(), "outside"),
         (lambda x: np.sort(x), "np.sort"),
         (lambda x: np.where(x > 1), "ow.where"),
-        (lambda x: np.add.at(x * 2, [0], 1), "ow.scatter_nd_add"),
-        (_write_to_element, "ow.where"),
-        (_add_to_concrete, "a = a + b"),
+        (lambda x: np.multiply.at(x * 2, [0], 1), "add, subtract"),
+        (_add_to_concrete, "np.array(a)"),
     ],
 )
 def test_what_cannot_be_traced_names_the_line_and_the_remedy(function, advice):

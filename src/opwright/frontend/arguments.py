@@ -27,6 +27,10 @@ def _is_array(thing: Any) -> bool:
     return isinstance(thing, Traced) and type(thing) not in (TracedNumber, TracedList)
 
 
+def _has_variable(thing: Any) -> bool:
+    return _is_array(thing) and not thing.is_concrete
+
+
 class Arguments:
     """Of one call. It `is_op` unless a transform has made it, and `is_outermost` unless a user's function has."""
 
@@ -47,7 +51,7 @@ class Arguments:
         variable.is_private = not self._is_op
         # An op with rules gets other nodes, and may not write: the new values would have no derivative of theirs.
         variable.is_lent = self._is_op and self._is_outermost and isinstance(node, Input)
-        return lent if _is_array(lent) and type(lent) is type(value) and lent.node is node else value
+        return lent if _is_array(lent) and isinstance(lent, type(value)) and lent.node is node else value
 
     def results(self, result: Any, as_node: Callable[[Any], Any], refusal: Callable[[str, str], Exception]) -> Any:
         """The function's result as a tree of nodes, once it has returned."""
@@ -59,7 +63,8 @@ class Arguments:
         if self._is_op and self._is_outermost:
             finals = self._published(written)
             nodes = [
-                finals.get(x.variable, node) if _is_array(x) else node for x, node in zip(leaves, nodes, strict=True)
+                finals.get(x.variable, node) if _has_variable(x) else node
+                for x, node in zip(leaves, nodes, strict=True)
             ]
         elif self._is_op:
             self._hand_back(leaves, nodes)
@@ -75,8 +80,10 @@ class Arguments:
 
     def _hand_back(self, leaves: Sequence[Any], nodes: list[Any]) -> None:
         """A result that shares its memory with anything else reaches the caller as the traced value that it is."""
-        roots = collections.Counter(leaf.variable.root for leaf in leaves if _is_array(leaf))
+        roots = collections.Counter(leaf.variable.root for leaf in leaves if _has_variable(leaf))
         for position, leaf in enumerate(leaves):
-            if _is_array(leaf) and (roots[root := leaf.variable.root] > 1 or root.serial < self._since):
+            if _is_array(leaf) and (
+                leaf.is_concrete or roots[root := leaf.variable.root] > 1 or root.serial < self._since
+            ):
                 nodes[position] = alias(nodes[position])
                 self._trace.handed_back[nodes[position]] = leaf

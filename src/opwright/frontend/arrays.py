@@ -18,7 +18,7 @@ from opwright.ir.traced import Variable
 from opwright.symbolic.size import active, simplest
 
 OUTSIDE = "return the array, and convert it outside the function"
-OTHER_OPS = "write it with the ops that `opwright ops` lists"
+OTHER_OPS = "write it with the ops that `opwright ops` lists, or call it in a function that has @ow.external"
 # The functions of scipy.special that are one of our ops
 _FOR_SCIPY = {
     "logsumexp": "use ow.logsumexp, whose weights b must not be negative",
@@ -138,9 +138,6 @@ class TracedArray(Dispatching, Operators):
 
     def __getitem__(self, key: Any) -> Any:
         return OPS["subscript"](self, key)
-
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        refuse("Assigning to elements", "use ow.where, ow.scatter_nd_add, ow.concatenate or ow.pad")
 
     def __bool__(self) -> NoReturn:
         refuse_branch()

@@ -153,6 +153,21 @@ def _watched(reach: Reach, function: Callable[..., Any], call: Callable[[], Any]
     return result
 
 
+def _with_fallback(reach: Reach, attempt: Callable[[bool], Any], gives_values: bool) -> Any:
+    """C code may not take what passes for a real array. The function then runs again, if that repeats no effect."""
+    trace, checkpoint = context.current(), Checkpoint(reach)
+    try:
+        return attempt(gives_values)
+    except Exception as error:
+        if not (trace.may_retry and trace.box.fall_back(error) and checkpoint.go_back()):
+            raise
+        first = error
+    try:
+        return attempt(gives_values)
+    except TraceError:
+        raise first from None
+
+
 def _retried(reach: Reach, attempt: Callable[[bool], Any]) -> Any:
     """Some code needs real numbers, so a function that fails on traced ones is given their values."""
     checkpoint = Checkpoint(reach)
@@ -202,6 +217,8 @@ def call_traced(
     reach = Reach(function, *[leaf for leaf in leaves if not isinstance(leaf, Node)], *attributes.values())
     lists = tuple([value for value in attributes.values() if type(value) in (list, tuple)])
     attempt = functools.partial(_watched, reach, function, functools.partial(call, lists))
+    if destination.get().library == "numpy":
+        attempt = functools.partial(_with_fallback, reach, attempt)
     if not any(isinstance(leaf, Node) and can_be_given(leaf) for leaf in leaves):
         result = attempt(False)
     else:

@@ -27,6 +27,7 @@ class Dialect:
 
     def __init__(self) -> None:
         self.trace = context.current()
+        self.has_other_orders = False  # whether one of NumPy's arrays may have its axes in memory out of order
 
     def __call__(self, variable: Variable) -> Any:
         node = variable.latest
@@ -47,6 +48,10 @@ class Dialect:
     def memory_order(self, result: Node) -> tuple[int, ...] | None:
         """Of a result's axes, outermost first, if the library's callers can rely on one."""
         return None
+
+    def fall_back(self, error: Exception) -> bool:
+        """Whether the function may succeed on another attempt, in which the arrays that it makes are real ones."""
+        return False
 
     def running(self, differentiates: bool) -> AbstractContextManager[Any]:
         """Entered while a user's function runs. If it `differentiates`, the library's gradients must be on."""

@@ -44,7 +44,7 @@ def kind_of(operand: Any) -> Kind | None:
 def require_plain(thing: Any) -> None:
     """Refuse a container that can be read as an array, but whose operators mean something else."""
     kind = type(thing)
-    if interop.is_plain(kind) or traced.is_symbolic(thing) or not is_array(thing):
+    if interop.is_plain(kind) or issubclass(kind, Node | traced.Traced) or not is_array(thing):
         return
     package = kind.__module__.partition(".")[0]
     conversion = _CONVERSIONS.get(package, "x.filled(value)" if hasattr(kind, "filled") else "np.asarray(x)")

@@ -30,9 +30,6 @@ _TOPICS: tuple[str, ...] = ()
 _MOST_WRAPPERS = 4  # of libraries' decorators round a user's function
 
 _replacements: dict[int, tuple[Any, Any]] = {}  # by identity, with the original to keep that valid
-# Each is given the value of a global, a cell, or an attribute or item of a stand-in, however the code uses it.
-# It returns what the code gets instead, or the value itself.
-SUBSTITUTES: list[Callable[[Any], Any]] = []
 # Each is given an object that is about to be called, and returns a function that does the same, or None.
 CALLEES: list[Callable[[Any], Any]] = []
 
@@ -45,7 +42,13 @@ def replace(original: Any, replacement: Any) -> None:
 def _len(thing: Any, /) -> Any:
     """A real int would pin a symbolic size."""
     is_array = isinstance(thing, TracedArray) or (isinstance(thing, Traced) and hasattr(type(thing), "shape"))
-    return simplest(thing.variable.latest.shape[0]) if is_array and thing.ndim else len(thing)
+    return (
+        len(thing)
+        if not is_array or not thing.ndim
+        else thing.shape[0]
+        if thing.is_concrete
+        else simplest(thing.variable.latest.shape[0])
+    )
 
 
 replace(len, _len)
@@ -55,6 +58,12 @@ def _reach() -> Reach | None:
     """None unless this thread is running a user's function for a trace. A copy may outlive that."""
     arrays = concrete.current.get(None)
     return cast(Reach | None, arrays and arrays.effects)
+
+
+def current_reach() -> Reach:
+    reach = _reach()
+    assert reach is not None
+    return reach
 
 
 def _is_users(thing: Any, reach: Reach) -> bool:
@@ -120,17 +129,8 @@ def _leads_on(thing: Any, reach: Reach, depth: int = _MOST_WRAPPERS) -> bool:
     return _is_users(thing if issubclass(kind, type) else kind, reach) or any(find(thing) for find in CALLEES)
 
 
-def _substituted(thing: Any) -> Any:
-    for substitute in SUBSTITUTES:
-        thing = substitute(thing)
-    return thing
-
-
 def _for_opaque_uses(thing: Any) -> Any:
-    if not (reach := _reach()):
-        return thing
-    thing = _substituted(thing)
-    return StandIn(CellType(thing)) if _leads_on(thing, reach) else thing
+    return StandIn(CellType(thing)) if (reach := _reach()) and _leads_on(thing, reach) else thing
 
 
 def _as_used(thing: Any, frame: FrameType) -> Any:
@@ -138,7 +138,7 @@ def _as_used(thing: Any, frame: FrameType) -> Any:
     if type(thing) in ATOMS or not _reach() or type(frame.f_globals) is not _Globals:
         return thing
     use = opacity_of(frame.f_code).sites.get(frame.f_lasti)
-    return rebound(thing) if use is Use.CALLED else _for_opaque_uses(thing) if use else _substituted(thing)
+    return rebound(thing) if use is Use.CALLED else _for_opaque_uses(thing) if use else thing
 
 
 def _import(name: str, *args: Any) -> Any:
@@ -192,8 +192,6 @@ def _copy(function: FunctionType, reach: Reach) -> FunctionType:
     def cell_for(name: str, cell: CellType) -> CellType:
         if name in opacity.rebinds or (held := contents(cell)) is Missing:
             return cell
-        if is_users and (other := _substituted(held)) is not held:
-            return CellType(other)
         is_opaque = name not in opacity.seen and (is_users or callable(held))
         return CellType(StandIn(cell)) if is_opaque and _leads_on(held, reach) else cell
 

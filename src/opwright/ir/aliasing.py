@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from opwright.ir import shapes
+from opwright.ir.elementwise import from_parts
 from opwright.ir.kinds import Derived, Reshape, View
 from opwright.ir.node import OPS, Node, Pick, Shape
 from opwright.ir.refusals import refuse
@@ -18,6 +19,10 @@ class Access(NamedTuple):
     write: Callable[[Node, Node], Node]  # the base's new value, given its old one and the view's new one
 
 
+PARTS = {
+    "real": Access(lambda z: OPS["real"](z), lambda z, new: from_parts(new, OPS["imag"](z))),
+    "imag": Access(lambda z: OPS["imag"](z), lambda z, new: from_parts(OPS["real"](z), new)),
+}
 # One step from an array to a view of it. A node stands for the same operation on another first argument.
 Step: TypeAlias = Access | Node
 

@@ -7,10 +7,16 @@ from typing import Any
 
 from opwright.ir import aliasing, context, trees
 from opwright.ir.aliasing import Access, Step
+from opwright.ir.differentiate import alias
 from opwright.ir.elementwise import as_node, cast
 from opwright.ir.graph import written_to
 from opwright.ir.node import OPS, Node
 from opwright.ir.refusals import refuse
+
+_IN_DOUBT = (
+    "Reading an array after a write to another, which may or may not be a view of it,",
+    "call .copy() before reshaping it",
+)
 
 next_serial = itertools.count().__next__  # a variable with a lower serial is older
 
@@ -31,16 +37,23 @@ class Variable:
         "is_argument",
         "is_lent",
         "is_private",
+        "is_read_only",
         "latest",
         "serial",
+        "strides",
+        "twins",
     )
 
     def __init__(
         self, node: Node, base: Variable | None = None, is_argument: bool = False, access: Access | None = None
     ) -> None:
-        self.latest, self._trace, self.is_argument = node, context.current().identity, is_argument
+        self.latest, self.is_argument = node, is_argument
+        self._trace: object = context.current().identity  # None once its value is lost
         self.is_lent = False  # whether it is an argument that may be written, since its owner will learn of that
         self.is_private = False  # whether it is an argument whose owner must never learn of a write
+        self.is_read_only: bool = base is not None and base.is_read_only  # as a broadcast array is
+        self.strides: tuple[int, ...] | None = None  # of a root in its library, unless it is packed by rows
+        self.twins: list[Variable] | None = None  # with itself, the roots whose memory it may or may not share
         self.serial = next_serial()
         self._base, self._root = base, base and base.root
         self._steps: list[Step] | None = None
@@ -59,7 +72,8 @@ class Variable:
 
     @property
     def is_writable(self) -> bool:
-        return self.root.is_lent or self.root.is_private or not self.root.is_argument
+        root = self.root
+        return (root.is_lent or root.is_private or not root.is_argument) and not self.is_read_only
 
     @property
     def steps(self) -> list[Step]:
@@ -77,12 +91,16 @@ class Variable:
     def read(self) -> Node:
         trace = context.current()
         if self._trace is not trace.identity and self._trace not in trace.resumed:
+            if self._trace is None:
+                refuse(*_IN_DOUBT)
             refuse("A value from another call", "return it from that call, and pass it to this one")
         if self._root is not None and self._seen is not self._root.latest:
-            self.latest, self._seen = aliasing.read(self.steps, self._root.latest), self._root.latest
+            self.latest, self._seen = aliasing.read(self.steps, self._root.read()), self._root.latest
         return self.latest
 
     def require_writable(self) -> None:
+        if self.is_read_only:
+            raise ValueError("assignment destination is read-only")
         if not self.is_writable:
             refuse("Writing to an array that belongs to the caller, at this point,", "write to a copy, and return it")
 
@@ -97,6 +115,15 @@ class Variable:
         if value is not self.latest:
             context.current().written.append((self, self.latest))
             self.latest = value
+            for twin in self.twins or ():
+                if twin is not self:  # with another node, so that its views find out too
+                    twin._trace, twin.latest = None, alias(twin.latest)
+
+    def pair_with(self, other: Variable) -> None:
+        """For a new root that may be a view of `other` in its library. Once one is written, the other is lost."""
+        root = other.root
+        self.twins = root.twins = root.twins or [root]
+        self.twins.append(self)
 
     def write(self, op: str, value: Node, accumulate: bool = False) -> None:
         self.assign(written_to(op, value, self.read(), accumulate))
@@ -111,6 +138,7 @@ class Traced:
     __slots__ = ()
     variable: Variable
     takes_sizes = True  # a symbolic size leaves an operator to it
+    is_concrete = False  # true for an array that the function has made, until a traced value is written to it
 
     @property
     def node(self) -> Node:
@@ -122,7 +150,8 @@ class Traced:
 
 
 def is_symbolic(thing: Any) -> bool:
-    return issubclass(type(thing), (Node, Traced))
+    kind = type(thing)
+    return issubclass(kind, Node) or (issubclass(kind, Traced) and not thing.is_concrete)
 
 
 def unboxed(thing: Any) -> Node:

@@ -41,7 +41,7 @@ def _fill_value(op: str, value: Any, dtype: DType) -> Any:
         return value
     if isinstance(value, traced.Traced):
         if value.node.number is not None and (dtype.is_float or dtype.is_integer):
-            _check_at_run_time(op, value.node, dtype)
+            check_at_run_time(op, value.node, dtype)
         return value
     if isinstance(value, np.generic | np.ndarray) and not value.shape:
         value = value.item()
@@ -70,7 +70,7 @@ def _out_of_range(op: str, dtype: DType, position: tuple[int, ...], value: float
     return RangeError(f"{op}: {dtype} cannot hold the value {value} (valid: {limits}); choose another dtype")
 
 
-def _check_at_run_time(op: str, number: Node, dtype: DType) -> None:
+def check_at_run_time(op: str, number: Node, dtype: DType) -> None:
     if number.dtype.is_complex or (dtype.is_integer and not number.dtype.is_float):
         return  # which integer types hold a Python integer is known while tracing
     value = cast(number, FLOAT64)

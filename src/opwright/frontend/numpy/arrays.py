@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from opwright.dispatch.call import is_bare
-from opwright.dtypes import BOOL
+from opwright.dtypes import BOOL, WITH_COMPLEX
 from opwright.frontend.arrays import OUTSIDE, TracedArray, in_place, refuse_branch, refuse_number
 from opwright.frontend.dialect import Dialect
+from opwright.frontend.numpy import layouts
+from opwright.frontend.rebinding import current_reach, rebound, replace
 from opwright.frontend.values import is_written_with_a_dot, op_as_method
 from opwright.ir import context, shapes
+from opwright.ir.aliasing import Access
 from opwright.ir.differentiate import original
 from opwright.ir.external import destination
 from opwright.ir.kinds import Input
 from opwright.ir.node import Node
-from opwright.ir.refusals import refuse
+from opwright.ir.refusals import TraceError, refuse
 from opwright.ir.traced import Variable
 from opwright.ops import rearranging
 
@@ -32,13 +36,17 @@ _SYMBOLS = {
 }  # fmt: skip
 # Each of Python's operators is NumPy's ufunc of the same name as our op.
 _OPERATORS = {name: (getattr(np, name), f"The operator {symbol}") for name, symbol in _SYMBOLS.items()}
+_ASSIGNABLE = frozenset(["real", "imag", "flat", "shape", "dtype", "strides", "data"])
 _OPERATORS.update(abs=(np.abs, "abs"), divmod=(np.divmod, "divmod"))
 
 
 @functools.cache
-def _dispatch() -> Any:
-    """That module makes instances of the class below, so it cannot be imported before this one."""
-    return importlib.import_module("opwright.frontend.numpy.dispatch")
+def _module(name: str) -> Any:
+    """Those modules make instances of the class below, so they cannot be imported before this one."""
+    return importlib.import_module(f"opwright.frontend.numpy.{name}")
+
+
+_dispatch = functools.partial(_module, "dispatch")
 
 
 def _has_priority(other: Any) -> bool:
@@ -55,8 +63,13 @@ def _binary(name: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], 
     return lambda self, other: self._operate(name, self, other), lambda self, other: self._operate(name, other, self)
 
 
+def _is_traced_mask(item: Any) -> bool:
+    return isinstance(item, TracedNdarray) and not item.is_concrete and item.dtype == bool
+
+
 class TracedNdarray(TracedArray):
-    __slots__ = ()
+    __slots__ = ("_taken",)  # of a view, the array and the key that gave it
+    is_selection = False
 
     @property
     def _is_scalar(self) -> bool:
@@ -68,7 +81,7 @@ class TracedNdarray(TracedArray):
             return NotImplemented
         if name == "multiply" and isinstance(other, list | tuple | str) and issubclass(self._passes_for, np.integer):
             refuse("Repeating a sequence a traced number of times", "pass a Python integer, or an array to multiply")
-        if name == "pow" and self.variable.latest.dtype is BOOL and isinstance(other, int) and other is operands[1]:
+        if name == "pow" and self.dtype == bool and isinstance(other, int) and other is operands[1]:
             # Unlike np.power, the operator squares in the smallest integer type.
             exponent = other if type(other) is bool else operator.index(other)
             operands = (self.astype((self._stand_in() ** exponent).dtype), other)
@@ -120,17 +133,41 @@ class TracedNdarray(TracedArray):
         refuse_number()
 
     def __getitem__(self, key: Any) -> Any:
-        node, items = rearranging.subscript(self.node, key), key if isinstance(key, tuple) else (key,)
+        items = key if isinstance(key, tuple) else (key,)
+        if any(map(_is_traced_mask, items)):
+            return _module("selections").select(self.node, key)
+        node = rearranging.subscript(self.node, key)
         is_scalar = not node.shape and not any(item is ... for item in items)
-        is_copy = (is_scalar and self._passes_for is np.ndarray) or self._is_scalar or rearranging.gathers(key)
-        return boxed(node, [self], is_scalar, None if is_copy else self.variable)
+        if (is_scalar and self._passes_for is np.ndarray) or self._is_scalar or rearranging.gathers(key):
+            # NumPy puts the axes of index arrays outermost in memory, wherever they stand in the result.
+            is_leading = rearranging.gathers(items[:1]) and not rearranging.gathers(items[1:])
+            return boxed(node, [self, *items], is_scalar, order=None if is_leading else "?")
+        view = boxed(node, [self], is_scalar, self.variable)
+        view._taken = self, key
+        return view
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if self._is_scalar:
+            raise TypeError(f"'numpy.{self._passes_for.__name__}' object does not support item assignment")
+        taken = getattr(value, "_taken", None) if isinstance(value, TracedNdarray) else None
+        # `x[key] += y` has already written through the view that it now assigns.
+        if not (taken and taken[0] is self and taken[1] is key and self.variable.is_writable):
+            self._call(operator.setitem, key, value)
+
+    def _call(self, function: Any, /, *args: Any, **options: Any) -> Any:
+        """`function(self, ...)`, for one of NumPy's methods or functions."""
+        return _dispatch().call_function(function, (self, *args), options)
+
+    @property
+    def flat(self) -> Any:
+        return _module("writes").Flat(self)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
         return self._stand_in().__array_namespace__(api_version=api_version)
 
     @property
     def itemsize(self) -> int:
-        return self.variable.latest.dtype.itemsize
+        return int(self.dtype.itemsize)
 
     @property
     def nbytes(self) -> int:
@@ -146,17 +183,29 @@ class TracedNdarray(TracedArray):
         if member is None or (self._is_scalar and not hasattr(self._passes_for, name)):
             is_free = member is None and not name.startswith("_") and not hasattr(self._passes_for, name)
             return op_as_method(self, name) if is_free and is_written_with_a_dot() else super().__getattr__(name)
-        if member not in _dispatch().functions():
+        if member not in _dispatch().WRITERS and member not in _dispatch().functions():
             return self._refused(name, callable(member))
-        call = _dispatch().call_function
-        if not callable(member):
-            return call(member, (self,), {})
-        return lambda *args, **options: call(member, (self, *args), options)
+        return functools.partial(self._call, member) if callable(member) else self._call(member)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in TracedArray.__slots__ and hasattr(np.ndarray, name):
-            refuse(f"Assigning to .{name}", "make a new array, as reshape and astype do")
-        object.__setattr__(self, name, value)
+        if name not in _ASSIGNABLE:
+            object.__setattr__(self, name, value)
+        elif self._is_scalar:
+            raise AttributeError(f"attribute {name!r} of 'numpy.generic' objects is not writable")
+        elif name == "imag" and self.dtype.kind != "c":
+            raise TypeError("array does not have imaginary part to set")
+        elif name in ("real", "imag", "flat"):
+            getattr(self, name)[slice(None) if name == "flat" else ...] = value
+        elif name == "shape":
+            self._take_shape(value)
+        else:
+            refuse(f"Assigning to .{name}", "make a new array, as astype does")
+
+    def _take_shape(self, shape: Any) -> None:
+        variable = self.reshape(shape).variable
+        if self.variable.is_argument or variable.root is not self.variable.root:
+            refuse("Assigning to .shape", "make a new array, as reshape does")
+        self.variable, self._taken = variable, None
 
 
 class TracedScalar(TracedNdarray):
@@ -171,17 +220,34 @@ class TracedScalar(TracedNdarray):
         return object.__getattribute__(self, name)
 
 
-def boxed(node: Node, operands: Iterable[Any], is_scalar: bool, base: Variable | None = None) -> Any:
-    """The result of one of NumPy's functions, as an array of the same library as its traced operands."""
+def boxed(
+    node: Node,
+    operands: Sequence[Any],
+    is_scalar: bool,
+    base: Variable | None = None,
+    access: Access | None = None,
+    order: str | None = None,
+) -> Any:
+    """The result of one of NumPy's functions, as an array of the same library as its traced operands.
+
+    It is a view of `base`, or else has the `order` that `layouts.note_result` takes.
+    """
     kind: type = np.ndarray
     for each in operands:
         if issubclass(type(each), TracedNdarray):
             kind = kind if each._passes_for is np.ndarray or each._is_scalar else each._passes_for
         elif issubclass(type(each), TracedArray):
-            return context.current().box(Variable(node, base))
+            return context.current().box(Variable(node, base, access=access))
+        elif type(each) is np.ndarray and not layouts.is_by_rows(each):
+            context.current().box.has_other_orders = True
     if is_scalar and kind is np.ndarray:
         return TracedScalar(Variable(node), node.dtype.numpy.type)
-    return TracedNdarray(Variable(node, base), kind)
+    variable = Variable(node, base, access=access)
+    if node.ndim > 1 and base:
+        layouts.note_view(variable)
+    elif node.ndim > 1:
+        layouts.note_result(variable, operands, order)
+    return TracedNdarray(variable, kind)
 
 
 class NumPyDialect(Dialect):
@@ -189,6 +255,35 @@ class NumPyDialect(Dialect):
         super().__init__()
         kinds = (type(x) for x in self.trace.operands if not is_bare(x))
         self._array_type = next((kind for kind in kinds if not issubclass(kind, np.ndarray | np.generic)), np.ndarray)
+        self.has_made_arrays = False
+        self._wants_real_arrays, self._depth = self._array_type is not np.ndarray, 0
+
+    @functools.cached_property
+    def may_write(self) -> bool:
+        """Whether the user's code has anything that looks like a write to an array."""
+        return any(usage.writes for usage in current_reach().functions.values())
+
+    @property
+    def makes_arrays(self) -> bool:
+        """Whether `np.zeros` and its kin may give a `MadeArray`. Code that we do not see may need a real one."""
+        return not self._wants_real_arrays and (self.may_write or not current_reach().runs_other_code)
+
+    def fall_back(self, error: Exception) -> bool:
+        is_hopeless = isinstance(error, TraceError) and not str(error).startswith("type()")
+        if is_hopeless or self._wants_real_arrays or not self.has_made_arrays:
+            return False
+        self._wants_real_arrays = True
+        return True
+
+    @contextlib.contextmanager
+    def running(self, differentiates: bool) -> Iterator[None]:
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+            if self.has_made_arrays and not self._depth:
+                _module("made").release(current_reach())
 
     def array(self, variable: Variable, scalar_type: type | None) -> Any:
         node = variable.latest
@@ -196,7 +291,34 @@ class NumPyDialect(Dialect):
         was_array = variable.is_argument and isinstance(source, Input)
         if scalar_type or (self._array_type is np.ndarray and not node.shape and not was_array):
             return TracedScalar(variable, scalar_type or node.dtype.numpy.type)
+        layouts.note_given(variable)
         return TracedNdarray(variable, self._array_type)
 
+
+def _creating(function: Any) -> Callable[..., Any]:
+    return lambda *args, **options: _module("creation").create(function, *args, **options)
+
+
+def _from_function(function: Any, shape: Any, *, dtype: Any = float, **options: Any) -> Any:
+    return rebound(function)(*_creating(np.indices)(shape, dtype), **options)
+
+
+class _Grid:
+    def __init__(self, real: Any) -> None:
+        self._create = _creating(real.__getitem__)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._create(key)
+
+
+_CREATORS = """
+array asarray asanyarray ascontiguousarray asfortranarray zeros ones empty full ndarray eye identity arange linspace
+logspace geomspace tri indices fromiter copy zeros_like ones_like empty_like full_like diag tile meshgrid
+"""
+for _function in (*[getattr(np, name) for name in _CREATORS.split()], *[dtype.numpy.type for dtype in WITH_COMPLEX]):
+    replace(_function, _creating(_function))
+replace(np.fromfunction, _from_function)
+for _grid in (np.mgrid, np.ogrid):
+    replace(_grid, _Grid(_grid))
 
 DIALECT = NumPyDialect

@@ -27,8 +27,9 @@ import numpy as np
 
 from opwright.dispatch.call import NUMBERS
 from opwright.dtypes import DType
-from opwright.frontend.arrays import OTHER_OPS, refuse_number
+from opwright.frontend.arrays import OTHER_OPS, TracedArray, refuse_number
 from opwright.frontend.numbers import TracedNumber
+from opwright.frontend.numpy import layouts
 from opwright.frontend.numpy.arrays import boxed
 from opwright.frontend.numpy.operands import (
     WITHOUT_IT,
@@ -40,9 +41,9 @@ from opwright.frontend.numpy.operands import (
     strong,
     weak,
 )
-from opwright.ir import context, numbers, trees
+from opwright.ir import aliasing, context, numbers, trees
 from opwright.ir.elementwise import cast
-from opwright.ir.kinds import Map, Reshape, View
+from opwright.ir.kinds import Reshape, View
 from opwright.ir.node import Node, Shape
 from opwright.ir.refusals import TraceError
 from opwright.ir.traced import Traced, Variable
@@ -53,6 +54,7 @@ Correction: TypeAlias = float  # taken off a count of elements, of which a stand
 
 _TINY = 3  # elements along an axis of a stand-in; np.cross needs as many
 _MOST_ANSWERS = 4096  # that are kept
+_RAVELS = (np.ravel, np.ndarray.ravel)  # which copy a stand-in, as they do whatever is not packed
 _OUT = object()  # among the arguments for the real function
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -61,12 +63,19 @@ class Implementation:
     """How one function, method or property is traced."""
 
     def __init__(
-        self, implementation: Callable[..., Any], model: Any, views: bool = False, exact: bool = False, fill: int = 0
+        self,
+        implementation: Callable[..., Any],
+        model: Any,
+        views: bool = False,
+        exact: bool = False,
+        fill: int = 0,
+        order: str | None = None,
     ) -> None:
         self.implementation = implementation
         self.model = model  # the function whose signature the call is bound to
         self.views = views  # whether a result that only rearranges an operand may share its memory
         self.exact = exact  # whether the real function needs the real shapes, and takes no time on them
+        self.order = order  # of a new result in memory, as `layouts.note_result` takes it
         self.fill = fill  # the value of each element of a stand-in
 
     @functools.cached_property
@@ -159,6 +168,8 @@ class _Result(NamedTuple):
     dtype: DType
     kind: type
     operand: int | None  # the position of the operand that it is, if it was handed back
+    is_view: bool
+    is_read_only: bool
 
 
 def _examples(value: Any) -> Any:
@@ -262,6 +273,8 @@ class _Invocation:
                 our_type(np.asarray(leaf).dtype),
                 type(leaf),
                 next((position for position, given in enumerate(made) if given is leaf), None),
+                type(leaf) is np.ndarray and any(np.may_share_memory(leaf, x) for x in made if type(x) is np.ndarray),
+                type(leaf) is np.ndarray and not leaf.flags.writeable,
             )
             for leaf in leaves
         ]
@@ -295,13 +308,31 @@ class _Invocation:
         self._ask(is_tiny=False)  # if the call is a mistake, NumPy says so
         raise Unhandled(f"with these arguments ({reason.partition(';')[0]})", reason.partition("; ")[2] or OTHER_OPS)
 
-    def _base(self, result: Node) -> Variable | None:
-        """The memory that a result may share."""
-        for node in _sources(result) if self.rule.views else ():
+    def _base(self, result: Node) -> tuple[Variable, Node] | None:
+        """The memory that a result may share, and the node that it holds."""
+        for node in _sources(result):
             for thing, operand in self.operands:
-                if node is operand and not isinstance(thing, (*NUMBERS, np.generic)):
-                    return thing.variable if isinstance(thing, Traced) else Variable(operand, is_argument=True)
+                if node is operand and not isinstance(thing, (*NUMBERS, np.generic, list, tuple)):
+                    is_traced = isinstance(thing, Traced) and thing.variable.read() is operand
+                    return thing.variable if is_traced else Variable(operand, is_argument=True), operand
         return None
+
+    def _boxed(self, node: Node, things: Sequence[Any], answer: _Result) -> Any:
+        is_scalar, is_ravel = answer.kind is not np.ndarray, self.function in _RAVELS
+        if self.function.__name__ in aliasing.PARTS and answer.is_view and isinstance(things[0], TracedArray):
+            return boxed(node, things, is_scalar, things[0].variable, aliasing.PARTS[self.function.__name__])
+        found = self._base(node) if self.rule.views and not is_scalar and (answer.is_view or is_ravel) else None
+        shares = found and layouts.is_view(found[0], aliasing.steps_between(found[1], node), is_ravel)
+        order = self.rule.order
+        if asked := self.values.get("order"):
+            order = asked.upper() if asked in "CFKcfk" else "?"
+        result = boxed(node, things, is_scalar, found[0] if found and shares else None, order=order)
+        if found and shares is None:
+            result.variable.pair_with(found[0])
+            layouts.set_strides(result.variable, layouts.UNKNOWN)
+        if answer.is_read_only:
+            result.variable.is_read_only = True
+        return result
 
     def _is_unchanged(self, thing: Any, operand: Node, result: Node) -> bool:
         """A stand-in may be handed back by chance, since small integers and bools exist only once."""
@@ -322,7 +353,8 @@ class _Invocation:
         nodes = [found] if isinstance(found, Node) else found
         things = [thing for thing, _ in self.operands]
         leaves = []
-        for node, (dtype, kind, position) in zip(nodes, expected, strict=True):
+        for node, answer in zip(nodes, expected, strict=True):
+            dtype, kind, position = answer[:3]
             if self.out is not None:
                 leaves.append(self._written(cast(node, dtype), things))
             elif position is not None and self._is_unchanged(*self.operands[position], node):
@@ -330,7 +362,7 @@ class _Invocation:
             elif kind is int:
                 leaves.append(_count(node, self.operands[0][1].size))
             else:
-                leaves.append(boxed(cast(node, dtype), things, kind is not np.ndarray, self._base(node)))
+                leaves.append(self._boxed(cast(node, dtype), things, answer))
         return trees.unflatten(structure, leaves) if structure else leaves[0]
 
 
@@ -342,10 +374,8 @@ def _count(node: Node, most: int) -> TracedNumber:
 
 
 def _sources(node: Node) -> Iterator[Node]:
-    """A node and those that it only rearranges, or whose real or imaginary part it is."""
+    """A node and those that it only rearranges."""
     yield node
-    if isinstance(node, Map) and len(node.args) == 1:
-        yield node.args[0]
     while isinstance(node, View | Reshape):
         node = node.args[0]
         yield node

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import importlib
 import math
+import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,17 +26,30 @@ from opwright.frontend.numpy.operands import (
     weak,
 )
 from opwright.ir import context, handlers, promotion, shapes, trees
+from opwright.ir.node import Node
 from opwright.ir.refusals import refuse
 from opwright.ir.traced import Traced
 from opwright.symbolic.size import active, example, simplest
 
 _SELECTIONS = (np.where, np.nonzero, np.argwhere, np.flatnonzero, np.extract, np.compress)
-_SCATTER = "use ow.where, ow.scatter_nd_add or ow.scatter_reduce, and keep the result"
 _ADVICE: dict[Any, str] = {
-    **dict.fromkeys((np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal), _SCATTER),
+    np.place: "use np.putmask, or assign to x[mask]",
     np.allclose: "use np.isclose(a, b).all()",
     np.array_equal: "use (a == b).all()",
 }
+# Each writes to its first argument, and is in `writes.py`.
+WRITERS = frozenset(
+    [
+        operator.setitem,
+        np.copyto,
+        np.fill_diagonal,
+        np.put,
+        np.put_along_axis,
+        np.putmask,
+        np.ndarray.fill,
+        np.ndarray.put,
+    ]
+)
 # These look only at shapes and types.
 QUERIES = frozenset([np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj])
 
@@ -47,6 +61,15 @@ def functions() -> dict[Any, Any]:
         importlib.import_module(f"{__package__}.{topic}")
     table: dict[Any, Any] = importlib.import_module(f"{__package__}.binding").FUNCTIONS
     return table
+
+
+@functools.cache
+def _module(name: str) -> Any:
+    return importlib.import_module(f"{__package__}.{name}")
+
+
+def _has_selection(things: Iterable[Any]) -> bool:
+    return any(getattr(type(thing), "is_selection", False) for thing in things)
 
 
 def _name(function: Any) -> str:
@@ -63,7 +86,7 @@ def _name(function: Any) -> str:
     return f"{'np' if package == 'numpy' else package}{dot}{inner}.{name}"
 
 
-def _by_numpys_rules(label: Any, action: Callable[..., Any], *args: Any) -> Any:
+def by_numpys_rules(label: Any, action: Callable[..., Any], *args: Any) -> Any:
     """Types are promoted as NumPy does it, whichever library the call is on. `label` is a name or a function."""
     if "raise" in np.geterr().values() and handlers.is_caught(FloatingPointError):
         refuse("Catching a floating-point error", "test the operands or the result, and choose with ow.where")
@@ -95,13 +118,22 @@ def _outer_keeps_numbers_weak() -> bool:
     return bool(np.add.outer(np.int8(1), 1).dtype == np.int8)
 
 
+def _order(ufunc: np.ufunc, nodes: Sequence[Node], is_outer: bool, asked: str) -> str | None:
+    """Of the result in memory, as `layouts.note_result` takes it."""
+    if asked != "K":
+        return asked if asked in ("C", "F") and not ufunc.signature else "?"
+    if ufunc is np.matmul and max(x.ndim for x in nodes) < 3:
+        return "C"
+    return None if ufunc.signature or is_outer else "K"
+
+
 def _apply(ufunc: np.ufunc, inputs: Sequence[Any], options: dict[str, Any], is_outer: bool) -> Any:
     nodes = list(map(strong if is_outer and not _outer_keeps_numbers_weak() else weak, inputs))
     if is_outer and nodes[0].ndim:
         nodes[0] = shapes.reshape(nodes[0], nodes[0].shape + (1,) * nodes[1].ndim)
     if not options and ufunc.nout == 1:  # as for most operators
         (result,) = ufuncs.computed(ufunc, nodes, (None,))
-        return boxed(result, inputs, not result.shape)
+        return boxed(result, inputs, not result.shape, order=_order(ufunc, nodes, is_outer, "K"))
     outs: Sequence[Any] = options.get("out") or (None,) * ufunc.nout
     chosen: dict[str, Any] = {}
     mask = None
@@ -112,7 +144,7 @@ def _apply(ufunc: np.ufunc, inputs: Sequence[Any], options: dict[str, Any], is_o
             chosen[name] = None if value is None else read_type(value)
         elif name == "casting" or (name == "axis" and ufunc is np.vecdot):
             chosen[name] = concrete(value)
-        elif name not in ("out", "order", "subok"):  # a traced array has no memory order, and is of no subclass
+        elif name not in ("out", "order", "subok"):  # a traced array is of no subclass
             raise Unhandled(f"with the parameter {name}", WITHOUT_IT)
     if options.keys() & {"casting", "order", "subok"}:
         asked = {name: concrete(options[name]) for name in options.keys() & {"casting", "order", "subok"}}
@@ -129,23 +161,28 @@ def _apply(ufunc: np.ufunc, inputs: Sequence[Any], options: dict[str, Any], is_o
     for node, out, target in zip(ufuncs.computed(ufunc, nodes, targets, **chosen), outs, targets, strict=True):
         if target is not None:
             out.write(ufunc.__name__, ufuncs.stored(ufunc, node, target, mask))
-        results.append(boxed(node, inputs, not node.shape) if out is None else out)
+        order = _order(ufunc, nodes, is_outer, concrete(options.get("order")) or "K")
+        results.append(boxed(node, inputs, not node.shape, order=order) if out is None else out)
     return results[0] if ufunc.nout == 1 else tuple(results)
 
 
 def apply_ufunc(ufunc: np.ufunc, label: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
     """For an operator, which a refusal calls `label`."""
-    return _by_numpys_rules(label, _apply, ufunc, inputs, options, False)
+    if _has_selection(inputs):
+        return _module("selections").call_ufunc(ufunc, inputs, options)
+    return by_numpys_rules(label, _apply, ufunc, inputs, options, False)
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
     if ufunc not in ufuncs.UFUNCS:
         ufuncs.enter_scipy()
     function = ufunc if method == "__call__" else getattr(ufunc, method)
+    if method == "__call__" and _has_selection(inputs):
+        return _module("selections").call_ufunc(ufunc, inputs, options)
     if method in ("__call__", "outer") and ufunc in ufuncs.UFUNCS:
-        return _by_numpys_rules(function, _apply, ufunc, inputs, options, method == "outer")
+        return by_numpys_rules(function, _apply, ufunc, inputs, options, method == "outer")
     if method == "at":
-        refuse(f"{_name(function)}, which writes to its argument,", _SCATTER)
+        return by_numpys_rules(function, _module("writes").at, ufunc, *inputs)
     if method == "reduce" and "out" in options:
         options = options | {"out": options["out"][0]}
     return call_function(function, inputs, options)
@@ -172,6 +209,11 @@ def _with_sizes(function: Any, answer: Any, a: Any, axis: Any = None) -> Any:
 
 
 def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
+    if function in WRITERS:
+        label = "An assignment" if function is operator.setitem else function
+        return by_numpys_rules(label, functools.partial(_module("writes").WRITERS[function], *args, **options))
+    if _has_selection(args):
+        return _module("selections").call_function(function, args, options)
     if function in QUERIES:
         unread, named = trees.mapped(_unread, (tuple(args), options))
         answer = function(*unread, **named)
@@ -184,4 +226,4 @@ def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -
         return args[0].imag
     if rule is None or (function is np.where and len(args) == 1):
         return _without_rule(function, args, options)
-    return _by_numpys_rules(function, rule.apply, function, args, options)
+    return by_numpys_rules(function, rule.apply, function, args, options)

@@ -1,4 +1,4 @@
-"""NumPy's elementwise functions that are no ufuncs, with copies and fills. A traced array has no memory order."""
+"""NumPy's elementwise functions that are no ufuncs, with copies and fills."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from opwright.ir.node import OPS, Node
 from opwright.ops import composites
 
 
-@implements(np.where)
+@implements(np.where, order="K")
 def where(condition: Node, x: Weak, y: Weak, /, *, result_type: DType) -> Any:
     return OPS["where"](condition, *promoted(result_type, [x, y]))
 
 
-@implements(np.ndarray.clip, like=lambda a, /, min=None, max=None, out=None, **options: None)
-@implements(np.clip)
+@implements(np.ndarray.clip, like=lambda a, /, min=None, max=None, out=None, **options: None, order="K")
+@implements(np.clip, order="K")
 def clip(
     a: Node,
     /,
@@ -71,14 +71,16 @@ def angle(z: Node, /, deg: bool = False, *, result_type: DType) -> Any:
     return radians * (180 / math.pi) if deg else radians
 
 
-@implements(np.ndarray.copy, like=lambda a, /, order="C": None)
-@implements(np.copy)
+@implements(np.ndarray.copy, like=lambda a, /, order="C": None, order="C")
+@implements(np.copy, order="K")
 def copy(a: Node, /, order: str = "K", subok: bool = False) -> Node:
     return +a
 
 
-@implements(np.ndarray.astype, like=lambda a, /, dtype, order="K", casting="unsafe", subok=True, copy=True: None)
-@implements(np.astype)
+@implements(
+    np.ndarray.astype, like=lambda a, /, dtype, order="K", casting="unsafe", subok=True, copy=True: None, order="K"
+)
+@implements(np.astype, order="K")
 def astype(
     x: Node,
     dtype: DType,
@@ -96,7 +98,7 @@ def astype(
     return OPS["astype"](x, dtype)
 
 
-@implements(np.full_like)
+@implements(np.full_like, order="K")
 def full_like(
     a: Node,
     fill_value: Weak,
@@ -127,5 +129,5 @@ def _filled_with(number: int) -> Any:
     return filled
 
 
-implements(np.zeros_like, np.empty_like)(_filled_with(0))
-implements(np.ones_like)(_filled_with(1))
+implements(np.zeros_like, np.empty_like, order="K")(_filled_with(0))
+implements(np.ones_like, order="K")(_filled_with(1))

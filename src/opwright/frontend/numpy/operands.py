@@ -108,7 +108,7 @@ def read_type(value: Any) -> DType:
 
 
 def require_traced_target(out: Any) -> None:
-    if not traced.is_symbolic(out):
-        refuse("Writing a traced value into a concrete array", "write `a = a + b` instead of `a += b`")
+    if not isinstance(out, traced.Traced):
+        refuse("Writing a traced value into a concrete array", "write to a copy of it, made with np.array(a)")
     if not isinstance(out, TracedArray) or isinstance(out, np.generic):
         raise TypeError(f"out must be an array, but it is {out.__class__.__name__}")

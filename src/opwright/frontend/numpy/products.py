@@ -15,7 +15,7 @@ from opwright.ir.node import OPS, Node
 from opwright.ops import composites, rearranging
 
 
-@implements(np.dot, np.ndarray.dot)
+@implements(np.dot, np.ndarray.dot, order="C")
 def dot(a: Node, b: Node, /, *, result_type: DType) -> Any:
     return OPS["dot"](converted(a, result_type), converted(b, result_type))
 
@@ -41,7 +41,9 @@ def tensordot(a: Node, b: Node, /, axes: Any = 2) -> Node:
     return composites.tensordot(a, b, mine, theirs)
 
 
-@implements(np.einsum, like=lambda subscripts, /, *operands, out=None, optimize=False, **options: None, views=True)
+@implements(
+    np.einsum, like=lambda subscripts, /, *operands, out=None, optimize=False, **options: None, views=True, order="?"
+)
 def einsum(
     subscripts: str,
     operands: list[Node],
@@ -56,7 +58,7 @@ def einsum(
     return OPS["einsum"](subscripts, *[converted(x, result_type) for x in operands])
 
 
-@implements(np.cross)
+@implements(np.cross, order="?")
 def cross(a: Node, b: Node, /, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None) -> Node:
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
     if 2 in (a.shape[axisa], b.shape[axisb]):

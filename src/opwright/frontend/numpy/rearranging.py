@@ -21,7 +21,7 @@ def _alone(x: Node, /) -> None:
     """The signature of a property."""
 
 
-@implements(np.reshape, views=True, exact=True)
+@implements(np.reshape, views=True, exact=True, order="C")
 def reshape(a: Node, shape: Any, /, order: str | None = "C") -> Node:
     if order in ("F", "f"):
         return views.transpose(views.reshape(views.transpose(a), shapes.integers("reshape", "shape", shape)[::-1]))
@@ -33,7 +33,7 @@ def reshape(a: Node, shape: Any, /, order: str | None = "C") -> Node:
     return views.reshape(a, shape)
 
 
-@implements(np.ndarray.reshape, like=lambda a, /, *shape, order="C", copy=None: None, views=True, exact=True)
+@implements(np.ndarray.reshape, like=lambda a, /, *shape, order="C", copy=None: None, views=True, exact=True, order="C")
 def reshape_method(a: Node, shape: Any, /, order: str = "C") -> Node:
     return reshape(a, shape[0] if len(shape) == 1 else shape, order)
 
@@ -207,7 +207,7 @@ implements(np.tril)(lambda m, /, k=0: composites.triangle(_square(m), k, upper=F
 implements(np.triu)(lambda m, /, k=0: composites.triangle(_square(m), k, upper=True))
 
 
-@implements(np.take, np.ndarray.take)
+@implements(np.take, np.ndarray.take, order="C")
 def take(a: Node, indices: Node, /, axis: int | None = None, mode: str = "raise") -> Any:
     a = _with_rank(a, 1)
     extent = a.size if axis is None else a.shape[axis]
