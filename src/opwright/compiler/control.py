@@ -13,6 +13,7 @@ from opwright.ir.kinds import Compound, Constant, External, Item, Product, View
 from opwright.ir.kinds.compound import value_sources
 from opwright.ir.kinds.cond import Cond, either
 from opwright.ir.kinds.loop import Carry, Loop, Step
+from opwright.ir.loop_gradients import in_chunks
 from opwright.ir.node import OPS, Node, next_serial, walk
 from opwright.ir.rewrite import substitute
 from opwright.ir.simplify import simplified_since
@@ -27,6 +28,26 @@ def tidied(roots: list[Node], target: Target) -> list[Node]:
         return _tidied(roots, target, 0)
 
 
+def _with_chunks_shared(roots: list[Node], since: int) -> list[Node]:
+    """If a gradient has cut a loop into chunks, the loop itself is cut alike, so that the two can merge."""
+    items = [node for node in walk(roots, since=since) if type(node) is Item and type(node.compound) is Loop]
+    loops = dict.fromkeys([item.compound for item in items if isinstance(item.compound, Loop)])
+    chunked = {
+        (each.course.steps_in_all, inner.body)
+        for each in loops
+        if each.course.steps_in_all
+        for inner in walk(each.body.outputs)
+        if type(inner) is Loop
+    }
+    cut = {
+        each: in_chunks(each, each.args, each.course.length or 0)
+        for each in loops
+        if (each.course.length, each.body) in chunked
+    }
+    replaced: dict[Node, Node] = {item: cut[item.compound][item.position] for item in items if item.compound in cut}
+    return simplified_since(substitute(roots, replaced), since) if cut else roots
+
+
 def _family(node: Node) -> Hashable:
     """Equal for loops that differ only in what they stack, as a loop does from the copy that saves its carries."""
     if type(node) is not Loop:
@@ -36,7 +57,7 @@ def _family(node: Node) -> Hashable:
 
 def _tidied(roots: Sequence[Node], target: Target, since: int) -> list[Node]:
     """Nodes from before `since` lie outside the loop or the branch that the roots are in."""
-    roots = simplified_since(roots, since)
+    roots = _with_chunks_shared(simplified_since(roots, since), since)
     order = walk(roots, value_sources, since)
     families: dict[Hashable, list[Item]] = {}
     for node in order:

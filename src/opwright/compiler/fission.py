@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
-from opwright.compiler import recurrences
+from opwright.compiler.recurrences import Fit, best_fit
 from opwright.compiler.scans import MOST_WRITTEN_OUT
 from opwright.compiler.target import Target
 from opwright.dtypes import BOOL
@@ -63,7 +63,7 @@ def _nbytes(nodes: Iterable[Node]) -> int:
 
 def _is_heavy(node: Node) -> bool:
     """Whether it cannot be written out inside another nest."""
-    return isinstance(node, Product | Item) or (type(node) is Reduce and node.count > MOST_WRITTEN_OUT)
+    return isinstance(node, Product | Item) or (type(node) is State and node.reduction.count > MOST_WRITTEN_OUT)
 
 
 def _can_batch(node: Node) -> bool:
@@ -124,54 +124,59 @@ class _Fission:
         rows = [node for node in read if node not in self._on_carry and (node in ends or not node.args)]
         return Step(carries, [(row, self._batch.of(row)) for row in rows], stacked)
 
+    def _is_worth_hoisting(self, node: Node, is_in_kernel: bool) -> bool:
+        """For a small step. Without lanes it should do no costly work, and with a launch for each nest hardly any."""
+        if type(node) not in (Map, View, Scatter, State):
+            return False
+        if is_in_kernel:
+            return node.cost() >= _COSTLY
+        rows = [x.size for x in self._within([node]) if not x.args]
+        return node.is_stored or type(node) is State or node.cost() >= (1 if node.size <= max(rows) else _COSTLY)
+
+    def _roots(self, k: int) -> list[Node]:
+        """What has to be known of every step, if the output at this position is computed after the loop."""
+        return self._totals[k].terms if k in self._totals else [self._step.outputs[k]]
+
+    def _gains_by_sinking(self, k: int, fit: Fit | None, stacked: set[Node]) -> bool:
+        """`stacked` has what the loop stacks anyway."""
+        roots = self._roots(k)
+        found = self._within(roots, self._core)
+        needed, work = self._core.intersection(found), [node for node in found if node not in self._core]
+        costs = [node.cost() for node in work if node in self._on_carry]
+        is_in_the_way = fit is not None and not fit.takes[k]
+        if k < len(self._step.carries) and k not in self._totals and needed and not is_in_the_way:
+            return False  # a last value is better kept than picked from a stack
+        summed = {node for root in roots for node in _summed_whole(root)} if k in self._totals else set()
+        stored = [node for node in work if node.is_stored and node.args and type(node) is not Reduce]
+        if not all(map(_can_batch, work)) or _nbytes({*needed - stacked, *stored} - summed) > self._budget:
+            return False
+        if not needed or is_in_the_way or any(type(node) is Product for node in work):
+            return True
+        if fit:
+            return not fit.lanes and max(costs, default=0) >= _COSTLY
+        is_free = needed <= stacked and k in self._totals and self._length * _nbytes(needed) <= _MOST_BYTES
+        return is_free or (self._is_small and (any(costs) or _nbytes(roots) > _MUCH_LARGER * _nbytes(needed)))
+
     def _plan(self) -> list[int]:
         """Chooses what is hoisted, and gives the positions of the outputs that are computed after the loop."""
-        step, carried = self._step, len(self._step.carries)
-        after_heavy = [node for node in self._inside if _is_heavy(node) or any(map(_is_heavy, node.args))]
-        self._hoist(
-            [
-                node
-                for node in after_heavy
-                if type(node) is not Reduce
-                and not isinstance(node, Compound)
-                and (_is_heavy(node) or type(node.args[0]) is Reduce)
-            ]
-        )
-        others = [k for k in range(len(step.outputs)) if k not in self._recurrent]
+        step = self._step
+        self._hoist(filter(_is_heavy, self._inside))
         may_fit = self._target.has_recurrences and self._recurrent
-        fit = recurrences.best_fit(self._reduced_step(step.carries, step.stacked), self._recurrent) if may_fit else None
-        is_scalar = fit is not None and not fit.lanes
-        if is_scalar or (fit is None and self._is_small):
-            least = _COSTLY if is_scalar else 1
-            self._hoist([node for node in self._inside if type(node) in (Map, View, Scatter) and node.cost() >= least])
-        sunk = []
-        for k in others:
-            roots = self._totals[k].terms if k in self._totals else [step.outputs[k]]
-            found = self._within(roots, self._core)
-            needed, work = [x for x in found if x in self._core], [x for x in found if x not in self._core]
-            later = [node for node in work if node in self._on_carry]
-            gains = not needed or any(type(node) is Product for node in work)
-            if fit is None:
-                gains |= self._is_small and any(node.cost() for node in later)
-                gains |= k in self._totals and _nbytes(roots) > _MUCH_LARGER * _nbytes(needed) and self._is_small
-            else:
-                gains |= not fit.takes[k] or (is_scalar and any(node.cost() >= _COSTLY for node in later))
-            # The last value of a carry is better kept in the loop than picked from a stack that is made for it.
-            is_last_value = k < carried and k not in self._totals
-            if is_last_value and needed and (fit is None or fit.takes[k]):
-                continue
-            summed = {id(node) for root in roots for node in _summed_whole(root)} if k in self._totals else set()
-            stored = [
-                *set(needed).difference(step.stacked),
-                *[x for x in work if id(x) not in summed and x.is_stored and type(x) is not Reduce and x.args],
-            ]
-            if gains and all(map(_can_batch, work)) and _nbytes(set(stored)) <= self._budget:
-                sunk.append(k)
+        fit = best_fit(self._reduced_step(step.carries, step.stacked), self._recurrent) if may_fit else None
+        if not fit.lanes if fit else self._is_small:
+            self._hoist([x for x in self._inside if x not in self._on_carry and self._is_worth_hoisting(x, bool(fit))])
+        sunk: list[int] = []
+        stacked = set(step.stacked)
+        for _ in range(2):  # what is stacked for one output may make another free
+            for k in range(len(step.outputs)):
+                if k not in self._recurrent and k not in sunk and self._gains_by_sinking(k, fit, stacked):
+                    sunk.append(k)
+                    stacked.update(self._core.intersection(self._within(self._roots(k), self._core)))
         return sunk
 
     def results(self, reverse: bool) -> list[Node]:
         step, carried, sunk = self._step, len(self._step.carries), self._plan()
-        roots = [root for k in sunk for root in (self._totals[k].terms if k in self._totals else [step.outputs[k]])]
+        roots = [root for k in sunk for root in self._roots(k)]
         needed = [node for node in self._within(roots, self._core) if node in self._core]
         kept = [k for k in range(carried) if k not in sunk]
         stacked = list(
@@ -250,7 +255,7 @@ def _without_idle(step: Step, since: int) -> tuple[Step, dict[int, Node]]:
 def split(course: Course, step: Step, target: Target, since: int) -> list[Node]:
     """The loop's results. The step has been simplified, and its nodes were made after `since`."""
     step, idle = _without_idle(step, since)
-    if course.length is None:
+    if course.length is None or course.steps_in_all:  # chunks are there to keep stacks short
         results = course.run(step)
     else:
         results = _Fission(course.length, step, target, since).results(course.reverse)

@@ -23,7 +23,8 @@ from opwright.ir.simplify import expanded
 from opwright.ir.sizes import SMALL
 from opwright.ir.subgraph import cut_out, stand_in
 
-_MOST_CARRIED = 64  # values for each lane; many more than there are registers would be spilled in every step
+# Values for each lane. Those that find no register are spilled in every step, but to the nearest cache.
+_MOST_CARRIED = 192
 _MOST_SHARED = 4  # values without the lanes' axes, which each vector of lanes computes again
 _MOST_DEPTH = 150  # lowering recurses
 _STEPS_AT_ONCE = 1 << 12  # of a loop without a length, which then leaves its kernel so that Ctrl-C can end it

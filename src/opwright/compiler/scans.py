@@ -178,7 +178,7 @@ def scan_nest(
 ) -> Nest:
     """`results` has a buffer for each result that is read. Only the carries among the others are computed."""
     assert isinstance(loop, Recurrence)
-    step, lanes, (length, reverse) = loop.opened(), loop.lanes, loop.course
+    step, lanes, (length, reverse, _) = loop.opened(), loop.lanes, loop.course
     assert length is not None
     at = StepBuilder(buffers, written, step, lanes, length, reverse)
     in_lanes = at.point[:-1]

@@ -14,14 +14,16 @@ from opwright.backends.device import steps_for
 from opwright.compiler.packing import is_row_major, row_major
 from opwright.interop.foreign import FallbackPlan
 from opwright.interop.host import CompilationUnit, Plan
+from opwright.interop.numpy import NUMPY
 from opwright.ir import shapes, sizes
 from opwright.ir.context import Check
 from opwright.ir.external import RegisteredKernel
 from opwright.ir.graph import OUT, Apply, Graph, Output, nodes_of
-from opwright.ir.kinds import Compound, External, Input, Item, View
+from opwright.ir.kinds import Compound, External, Input, Item, Reshape, View
 from opwright.ir.nest import Buffer
 from opwright.ir.node import Node, walk
 from opwright.ir.simplify import simplify
+from opwright.symbolic.size import active
 
 # NumPy multiplies by a transposed view without copying it. The key says which operands are transposed.
 _PRODUCTS: dict[tuple[bool, ...], Callable[..., Any]] = {
@@ -42,6 +44,14 @@ def _is_transpose(node: Node) -> bool:
     order = [*range(node.ndim - 2), node.ndim - 1, node.ndim - 2]
     swapped = shapes.transpose(node.args[0], order)
     return (node.shape, node.label) == (swapped.shape, swapped.label)
+
+
+def _keeps_order(node: Node) -> bool:
+    """Whether it has all the elements of its only argument, in the same row-major order."""
+    if type(node) is not View or node.indices or node.size != node.source.size:
+        return type(node) is Reshape
+    picks = [pick[:3] for pick, extent in zip(node.picks, node.source.shape, strict=True) if extent != 1]
+    return picks == [(0, axis, 1) for axis, extent in enumerate(node.shape) if extent != 1]
 
 
 def _has_order(buffer: Buffer, order: Sequence[int] | None) -> bool:
@@ -189,9 +199,24 @@ class Stages:
                 self.stored[node] = buffer
         return buffers[: len(nodes)]
 
+    def _without_a_copy(self, node: Node) -> int | None:
+        """Its buffer, if it is stored or if NumPy can give a stored array its shape."""
+        source = node
+        while source not in self.stored and _keeps_order(source):
+            source = source.args[0]
+        buffer = self.stored.get(source)
+        if buffer is None or source is node:
+            return buffer
+        layout = self.layouts[buffer]
+        if self.unit.host is not NUMPY or buffer in self.numbers or not is_row_major(layout) or active.get():
+            return None
+        reshaped = self.steps.call(operator.methodcaller("reshape", node.shape), buffer)
+        self.layouts[reshaped] = replace(row_major(Buffer(node.shape, node.dtype)), swapped=layout.swapped)
+        return reshaped
+
     def buffers_of(self, nodes: Sequence[Node], packed: bool = False) -> list[int]:
         """Those that are not stored yet, or are not `packed` by rows if they must be, are computed now."""
-        stored = {node: self.stored[node] for node in nodes if node in self.stored}
+        stored = {node: found for node in nodes if (found := self._without_a_copy(node)) is not None}
         buffers = {node: buffer for node, buffer in stored.items() if not packed or is_row_major(self.layouts[buffer])}
         if missing := [node for node in dict.fromkeys(nodes) if node not in buffers]:
             buffers.update(zip(missing, self._store(missing, packed), strict=True))

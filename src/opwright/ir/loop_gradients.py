@@ -127,7 +127,7 @@ def _joined(first: Shape | None, second: Shape | None) -> Shape | None:
 
 
 def shares(loop: Loop, seeds: Mapping[int, Cotangent], wanted: Sequence[int]) -> Sequence[Cotangent | None]:
-    backward, (length, reverse), carried = _Backward(loop, seeds, wanted), loop.course, loop.carried
+    backward, (length, reverse, _), carried = _Backward(loop, seeds, wanted), loop.course, loop.carried
     if length is None:
         return backward.shares(_back_through_while(loop, backward), wanted)
     count = len(loop.body.outputs)
@@ -142,7 +142,7 @@ def shares(loop: Loop, seeds: Mapping[int, Cotangent], wanted: Sequence[int]) ->
         and each * length > (_MOST_SAVED_IF_LONG if is_cheap else MOST_SAVED)
     ):
         args = list(map(alias, loop.args))
-        results = _in_chunks(loop, args, length)
+        results = in_chunks(loop, args, length)
         return pull([(results[position], ct) for position, ct in seeds.items()], [args[i] for i in wanted])
     # A pass merges this loop with the one that it is a copy of.
     saving = Subgraph(loop.body.inputs, [*loop.body.outputs, *loop.body.inputs[:carried], *backward.products])
@@ -150,10 +150,10 @@ def shares(loop: Loop, seeds: Mapping[int, Cotangent], wanted: Sequence[int]) ->
     rows_read = zip(backward.inputs[carried : loop.varying], loop.args[carried : loop.varying], strict=True)
     scanned = [*zip(saved, stacks, strict=True), *rows_read, *backward.scanned]
     step = loops.Step(backward.carries, scanned, backward.stacked)
-    return backward.shares(loops.Course(length, not reverse).run(step), wanted)
+    return backward.shares(loop.course._replace(reverse=not reverse).run(step), wanted)
 
 
-def _in_chunks(loop: Loop, args: Sequence[Node], length: int) -> list[Node]:
+def in_chunks(loop: Loop, args: Sequence[Node], length: int) -> list[Node]:
     """The loop's results from a loop of loops, so that reverse mode saves the carries only between the inner ones."""
     root, reverse, carried = math.isqrt(length), loop.course.reverse, loop.carried
     chunk = next((n for n in range(root, root // 2, -1) if length % n == 0), root)
@@ -172,7 +172,7 @@ def _in_chunks(loop: Loop, args: Sequence[Node], length: int) -> list[Node]:
     step = loops.Step(
         list(map(loops.Carry, variables, args, outputs)), [*zip(rows, parts, strict=True)], outputs[carried:]
     )
-    results = loops.Course(chunks, reverse).run(step)
+    results = loops.Course(chunks, reverse, length).run(step)
     stacks = [shapes.reshape(y, (length - rest, *y.shape[2:])) for y in results[carried:]]
     if not rest:
         return [*results[:carried], *stacks]

@@ -49,6 +49,7 @@ class Course(NamedTuple):
     # loop goes on while any is true, and a step changes nothing of an example whose own is false.
     length: int | None
     reverse: bool = False  # whether it begins with the last row
+    steps_in_all: int = 0  # of the loop that it stands for, if each of its own steps is a chunk of that
 
     def run(self, step: Step) -> list[Node]:
         """The carries after the last step, and then the stacks."""
