@@ -23,8 +23,8 @@ from opwright.ir.simplify import expanded
 from opwright.ir.sizes import SMALL
 from opwright.ir.subgraph import cut_out, stand_in
 
-# Values for each lane. Those that find no register are spilled in every step, but to the nearest cache.
-_MOST_CARRIED = 192
+# Without lanes, and with them. Those that find no register are spilled in every step, but to the nearest cache.
+_MOST_CARRIED, _MOST_VECTORS = 192, 48
 _MOST_SHARED = 4  # values without the lanes' axes, which each vector of lanes computes again
 _MOST_DEPTH = 150  # lowering recurses
 _STEPS_AT_ONCE = 1 << 12  # of a loop without a length, which then leaves its kernel so that Ctrl-C can end it
@@ -51,7 +51,7 @@ def _candidates(carries: Sequence[Node]) -> Iterator[Shape]:
     for lanes in dict.fromkeys([*[shape[:rank] for rank in range(len(shape), 0, -1)], large, ()]):
         held = [x.size // functools.reduce(int.__mul__, lanes if _axes_in(x.shape, lanes) else (), 1) for x in carries]
         shared = sum([x.size for x in carries if lanes and not _axes_in(x.shape, lanes)])
-        if sum(held) <= _MOST_CARRIED and shared <= _MOST_SHARED and 0 not in lanes:
+        if sum(held) <= (_MOST_VECTORS if lanes else _MOST_CARRIED) and shared <= _MOST_SHARED and 0 not in lanes:
             yield lanes
 
 
