@@ -26,6 +26,7 @@ from opwright.frontend.purity import is_library_constant
 from opwright.frontend.reach import Reach
 from opwright.frontend.rebinding import for_tracing
 from opwright.frontend.retrying import Checkpoint, needs_values
+from opwright.frontend.rolling.session import with_rolling
 from opwright.frontend.type_tests import checking
 from opwright.ir import context, handlers, traced, trees
 from opwright.ir.external import destination
@@ -220,9 +221,10 @@ def call_traced(
     if destination.get().library == "numpy":
         attempt = functools.partial(_with_fallback, reach, attempt)
     if not any(isinstance(leaf, Node) and can_be_given(leaf) for leaf in leaves):
-        result = attempt(False)
+        run = functools.partial(attempt, False)
     else:
-        result = attempt(True) if needs_values(reach) else _retried(reach, attempt)
+        run = functools.partial(attempt, True) if needs_values(reach) else functools.partial(_retried, reach, attempt)
+    result = with_rolling(reach, run)
     if keeps_numbers:
         trace.returned_numbers.update(leaf for leaf in _leaves(result) if isinstance(leaf, Node) and leaf.formula)
     return result

@@ -110,6 +110,10 @@ class Snapshot:
                 found.append((holder, name, state))
         return found
 
+    def restore(self) -> None:
+        for holder, _, state in self.changes():
+            restore(holder, state)
+
 
 def containers_in(tree: Any) -> Iterator[tuple[Any, str]]:
     kind = type(tree)
@@ -149,8 +153,7 @@ class Escapes:
         for holder, name, before in changes:
             if holds_traced(new_items(holder, before), self._reach.seen):
                 names = [] if type(holder) is CellType else changed_names(holder, before)
-                for changed, _, state in changes:
-                    restore(changed, state)
+                self._snapshot.restore()
                 where = "".join(f" (`{each}`)" for each in (*names, name)[:1] if each)
                 return self._reach.refusal(
                     f"Keeping a traced value in an object that outlives the call{where}",

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import enum
 import functools
+import hashlib
+import pickle
 import random
 import sys
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from opwright import interop
 from opwright.dispatch.entry import is_immutable
@@ -52,13 +56,21 @@ def _generator_states(reach: Reach) -> list[functools.partial[None]]:
     return states
 
 
-def _has_no_hidden_effect(thing: Any, reach: Reach) -> bool:
+def contents_of(array: Any) -> Any:
+    """Equal for equal NumPy arrays. For another library's, it changes with each write, or is None."""
+    if not isinstance(array, np.ndarray | np.generic):
+        return getattr(array, "_version", None) if not getattr(array, "is_inference", bool)() else None
+    digest = hashlib.sha1(np.ravel(array).view(np.uint8), usedforsecurity=False).digest()
+    return array.shape, array.dtype, digest
+
+
+def _has_no_hidden_effect(thing: Any, reach: Reach, watches_arrays: bool) -> bool:
     """Whether all that using it can change is seen by a snapshot, or is the state of a generator."""
     kind = type(thing)
     if kind is ModuleType:
         return reach.is_users(thing) or thing.__name__ in ("math", "numpy", "opwright", "random", "torch")
     if interop.is_plain(kind) and not is_immutable(thing):
-        return reach.writes is not Writes.ANY
+        return watches_arrays or reach.writes is not Writes.ANY
     if kind is BuiltinFunctionType and not isinstance(thing.__self__, ModuleType | None):
         return True  # its object is judged
     if kind is MethodType or (kind is FunctionType and "opwright" in vars(thing)):
@@ -77,35 +89,65 @@ def _has_no_hidden_effect(thing: Any, reach: Reach) -> bool:
 
 
 class Checkpoint:
-    """Made before a function runs."""
+    """Made before a function runs. One that `watches_arrays` also sees writes to those that the function can reach."""
 
-    def __init__(self, reach: Reach) -> None:
-        self._reach, self._trace = reach, context.current()
+    def __init__(self, reach: Reach, watches_arrays: bool = False) -> None:
+        self._reach, self._trace, self._watches_arrays = reach, context.current(), watches_arrays
         stores = any(usage.stores for usage in reach.functions.values())
         self._is_blind = stores and reach.has_unsearched  # to changes inside long containers
         is_worthwhile = (stores or reach.runs_other_code) and not self._is_blind
         self._snapshot = Snapshot(reach.holders if is_worthwhile else ())
-        self._generators = _generator_states(reach)
-        self._checks, self._was_repeatable = len(self._trace.checks), self._trace.is_repeatable
+        self._generators, self._contents = _generator_states(reach), self._arrays()
+        self._checks, self._logged = len(self._trace.checks), len(self._trace.written)
+        self._was_repeatable = self._trace.is_repeatable
+
+    def _arrays(self) -> list[Any]:
+        things = self._reach.seen.values() if self._watches_arrays and self._reach.writes is Writes.ANY else ()
+        arrays = [x for x in things if interop.is_plain(type(x)) and not is_immutable(x)]
+        return [contents_of(x) for x in arrays if getattr(x, "dtype", None) != np.dtype(object)]
+
+    @functools.cached_property
+    def _sees_all(self) -> bool:
+        """Whether nothing that the function does can go unnoticed."""
+        reach = self._reach
+        names = {name for usage in reach.functions.values() for name in usage.names} - {"random", "rvs"}
+        if self._is_blind or any(not is_pure_attribute(n) or n.startswith(("spawn", "save")) for n in names):
+            return False
+        # The module of a function that is written in C is reached only as that function's owner.
+        owners = [thing.__self__ for thing in reach.seen.values() if type(thing) is BuiltinFunctionType]
+        passed = {id(owner) for owner in owners if type(owner) is ModuleType}
+        others = [thing for key, thing in reach.seen.items() if key not in passed]
+        return all(_has_no_hidden_effect(thing, reach, self._watches_arrays) for thing in others)
+
+    def has_no_effects(self) -> bool:
+        """So far, and but for random numbers that can be drawn again."""
+        return self._sees_all and not self._snapshot.changes() and self._arrays() == self._contents
+
+    def effects(self) -> Any:
+        """It differs between two moments if the function has changed anything outside itself between them."""
+        drawn = pickle.dumps([put_back.args[-1] for put_back in _generator_states(self._reach)])
+        return self.has_no_effects(), drawn, getattr(self._trace.box, "real_writes", 0)
 
     def go_back(self) -> bool:
         """False if running the function again might repeat something that it has done.
 
         The readings stay, since a later call that is traced afresh will make them too.
         """
-        reach, trace = self._reach, self._trace
-        names = {name for usage in reach.functions.values() for name in usage.names} - {"random", "rvs"}
-        if self._is_blind or self._snapshot.changes() or trace.is_repeatable != self._was_repeatable:
+        if self._trace.is_repeatable != self._was_repeatable or not self.has_no_effects():
             return False
-        if not all(map(is_pure_attribute, names)) or any(name.startswith(("spawn", "save")) for name in names):
-            return False
-        # The module of a function that is written in C is reached only as that function's owner.
-        owners = [thing.__self__ for thing in reach.seen.values() if type(thing) is BuiltinFunctionType]
-        passed = {id(owner) for owner in owners if type(owner) is ModuleType}
-        if not all(key in passed or _has_no_hidden_effect(thing, reach) for key, thing in reach.seen.items()):
-            return False
+        trace = self._trace
         for put_back in self._generators:
             put_back()
-        del trace.checks[self._checks :]
+        for root, before in reversed(trace.written[self._logged :]):  # of the arrays that it closes over
+            root.latest = before
+        del trace.checks[self._checks :], trace.written[self._logged :]
+        trace.writes.clear()
         trace.refusal = None
         return True
+
+    def restore(self) -> bool:
+        """As `go_back`, but it also undoes what it can see."""
+        if self._sees_all:
+            self._snapshot.restore()
+            self._was_repeatable, self._trace.may_retry = self._trace.is_repeatable, True
+        return self.go_back()

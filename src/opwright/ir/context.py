@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
+from opwright.ir.formulas import Applied, level_of
 from opwright.ir.node import Formula, Node
 from opwright.ir.promotion import NUMPY, Promotion
 
@@ -61,13 +62,22 @@ class Trace:
     may_retry: bool = True  # false after a refusal that those values must not get round
     takes_kernels: bool = True  # false for a pass, whose nodes no registered kernel should replace
     returned_numbers: set[Node] = field(default_factory=set)  # that the caller gets as Python's numbers
+    unrolled: str | None = None  # why the latest long Python loop was not rolled
     refusal: Exception | None = None  # the latest
 
     def read(self, ask: Formula) -> Any:
         answer = ask(self.operands)
-        if all(ask is not reading.ask for reading in self.readings):
-            self.readings.append(Reading(ask, answer))
+        self.require(ask, answer)
         return answer
+
+    def require(self, ask: Formula, answer: Any) -> None:
+        """The graph holds only where it gives this answer: in other calls, or in the other steps of a loop."""
+        if isinstance(ask, Applied) and (level := level_of(ask)):
+            level.guards.append((ask, answer))
+        elif isinstance(ask, Applied) and not ask.reads_operands:
+            return
+        elif all(ask is not reading.ask for reading in self.readings):
+            self.readings.append(Reading(ask, answer))
 
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)

@@ -12,6 +12,7 @@ from opwright.dtypes import BOOL, INT64, DType
 from opwright.ir import context, handlers
 from opwright.ir.differentiate import alias, original
 from opwright.ir.elementwise import as_node, cast, fits
+from opwright.ir.formulas import Applied, level_of
 from opwright.ir.kinds import Constant, Map
 from opwright.ir.node import OPS, Formula, Node
 from opwright.ir.refusals import refuse
@@ -32,24 +33,9 @@ OPERATORS: dict[str, Callable[..., Any]] = _MONOTONIC | {
 _MAY_FAIL = ("divide", "floor_divide", "remainder", "pow")
 
 
-class _Applied:
-    """The formula of a function of numbers. A long chain of them is evaluated without recursion, and each link once."""
-
-    def __init__(self, function: Callable[..., Any], operands: Sequence[Node]) -> None:
-        self.function, self.parts = function, [x.formula or x.number for x in operands]
-
-    def __call__(self, operands: Sequence[Any]) -> Any:
-        values: dict[_Applied, Any] = {}
-        pending = [self]
-        while pending:
-            parts = pending[-1].parts
-            if missing := [part for part in parts if type(part) is _Applied and part not in values]:
-                pending += missing
-                continue
-            given = [values[p] if type(p) is _Applied else p(operands) if callable(p) else p for p in parts]
-            link = pending.pop()
-            values[link] = link.function(*given)
-        return values[self]
+def applied(function: Callable[..., Any], operands: Sequence[Node]) -> Applied:
+    """The formula of a function of numbers."""
+    return Applied(function, [x.formula or x.number for x in operands])
 
 
 def unknown(operands: Sequence[Any]) -> NoReturn:
@@ -72,7 +58,7 @@ def decided(function: Callable[..., Any], *operands: Node) -> Any:
     """A Python function of numbers, called now. The trace then holds for the calls on which it gives the same."""
     if not any(x.formula for x in operands):
         return function(*[x.number for x in operands])
-    return context.current().read(_Applied(function, operands))
+    return context.current().read(applied(function, operands))
 
 
 def value_of(node: Node) -> Any:
@@ -87,7 +73,7 @@ def as_number(node: Node, number: Any, formula: Formula | None) -> Node:
     return copy
 
 
-def _bounds(node: Node) -> tuple[int, int]:
+def bounds_of(node: Node) -> tuple[int, int]:
     """Over all the calls that share a plan, whose arguments agree in sign and in length."""
     node = original(node)
     if isinstance(node, Constant):
@@ -105,7 +91,7 @@ def _holds(dtype: DType, bounds: tuple[int, int]) -> bool:
 
 
 def _is_negative(node: Node) -> bool:
-    low, high = _bounds(node)
+    low, high = bounds_of(node)
     return low < 0 and (high < 0 or decided(lambda n: n < 0, node))
 
 
@@ -121,15 +107,33 @@ def _fails(function: Callable[..., Any], *numbers: Any) -> bool:
     return False
 
 
+def _is_pythons(formula: Applied) -> bool:
+    """Whether Python itself would have computed it, and raised its errors, had a loop not been rolled."""
+    return level_of(formula) is not None and not formula.reads_operands
+
+
+def _is_divisor(node: Node) -> bool:
+    return not node.formula and node.number != 0
+
+
+def counted(node: Node, formula: Formula, bounds: tuple[int, int] | None) -> Node:
+    """A number that has the value of `node` now, but stands for that of any step of a loop. An integer has bounds."""
+    made = as_number(+cast(node, node.dtype), node.number.__class__(), formula)
+    if bounds is not None:
+        context.current().bounds[made] = bounds
+    return made
+
+
 def operate(name: str, operands: Sequence[Node]) -> Node:
     """An operator on Python numbers, by Python's rules rather than NumPy's."""
     operands = [as_node(int(value_of(x))) if x.dtype is BOOL else x for x in operands]
     if not are_known(operands):
         return as_unknown(alias(OPS[name](*operands)))
-    formula, are_integers = _Applied(OPERATORS[name], operands), all(x.dtype is INT64 for x in operands)
+    formula, are_integers = applied(OPERATORS[name], operands), all(x.dtype is INT64 for x in operands)
     if not any(x.formula for x in operands) or (are_integers and not all(fits(x, INT64) for x in operands)):
         return as_node(decided(OPERATORS[name], *operands))
     is_watched = name in _MAY_FAIL and (handlers.is_caught(ZeroDivisionError) or handlers.is_caught(OverflowError))
+    is_watched |= name in _MAY_FAIL and _is_pythons(formula) and (name == "pow" or not _is_divisor(operands[1]))
     if is_watched and decided(functools.partial(_fails, OPERATORS[name]), *operands):
         formula(context.current().operands)  # raises Python's own error
     if name == "pow" and are_integers and _is_negative(operands[1]):
@@ -145,12 +149,12 @@ def operate(name: str, operands: Sequence[Node]) -> Node:
 def _may_give_complex(base: Node, exponent: Node) -> bool:
     if base.dtype.is_complex or not exponent.dtype.is_float:
         return False
-    is_unsigned = _bounds(base)[0] >= 0 if base.dtype is INT64 else not base.formula and (base.number or 0) >= 0
+    is_unsigned = bounds_of(base)[0] >= 0 if base.dtype is INT64 else not base.formula and (base.number or 0) >= 0
     return not is_unsigned and bool(exponent.formula or (exponent.number or 0) % 1)
 
 
 def _integer_result(name: str, operands: Sequence[Node], result: Node, formula: Formula) -> Node:
-    given = list(map(_bounds, operands))
+    given = list(map(bounds_of, operands))
     if name in _MONOTONIC:
         corners = list(itertools.starmap(_MONOTONIC[name], itertools.product(*given)))
     else:
@@ -172,6 +176,6 @@ def settled(operands: Sequence[Node | None]) -> list[Node | None]:
     def settle(x: Node | None) -> Node | None:
         if x is None or type(x.number) is not int or not isinstance(original(x), Map) or x.formula is unknown:
             return x
-        return x if all(_holds(dtype, _bounds(x)) for dtype in types) else as_node(value_of(x))
+        return x if all(_holds(dtype, bounds_of(x)) for dtype in types) else as_node(value_of(x))
 
     return list(map(settle, operands))

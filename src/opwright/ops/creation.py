@@ -18,6 +18,7 @@ from opwright.ir.elementwise import RangeError, cast, given, rounded
 from opwright.ir.kinds import Derived
 from opwright.ir.kinds.derived import Rule
 from opwright.ir.node import Node, Pick, Shape, Tangents
+from opwright.ir.runs import runs
 from opwright.maths.scalar import Value
 from opwright.ops.arithmetic import where
 from opwright.ops.define import Array, helper
@@ -173,10 +174,18 @@ def _tiled(shape: Shape, dtype: DType, pieces: Sequence[tuple[Sequence[int], Nod
     return result
 
 
+def _merged(x: Node, axis: int) -> Node:
+    """With an axis and the next as one."""
+    return shapes.reshape(x, (*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :]))
+
+
 def _joined(op: str, pieces: Sequence[Node], axis: Any) -> Node:
     if axis is None:
         pieces, axis = [shapes.reshape(piece, (piece.size,)) for piece in pieces], 0
     at, dtype = shapes.checked_axis(op, axis, pieces[0].ndim), context.promotion().common(pieces)
+    if blocks := runs(originals := pieces):
+        order = [*range(1, at + 1), 0, *range(at + 1, blocks[0].ndim)]
+        pieces = [_merged(shapes.transpose(block, order), at) for block in blocks]
     placed, start, others = [], 0, shapes.reduced_shape(pieces[0].shape, [at])
     for position, piece in enumerate(pieces):
         if shapes.reduced_shape(piece.shape, [at]) != others or piece.ndim != len(others):
@@ -187,7 +196,8 @@ def _joined(op: str, pieces: Sequence[Node], axis: Any) -> Node:
         placed.append(([start if i == at else 0 for i in range(piece.ndim)], cast(piece, dtype, op)))
         start += piece.shape[at]
     shape = shapes.checked_shape(op, (*others[:at], start, *others[at + 1 :]))
-    return context.promotion().promoted(_tiled(shape, dtype, placed), pieces)
+    whole = +placed[0][1] if blocks and len(blocks) == 1 else _tiled(shape, dtype, placed)
+    return context.promotion().promoted(whole, originals)
 
 
 def _listed(op: str, arrays: Any) -> Any:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 from opwright.dtypes import BOOL, INT64, UINT64, DType
-from opwright.ir import context, shapes
+from opwright.ir import context, numbers, shapes
+from opwright.ir.affine import Affine, affine
 from opwright.ir.context import Check
-from opwright.ir.elementwise import TypeRule
+from opwright.ir.elementwise import TypeRule, cast
+from opwright.ir.formulas import Applied, level_of
 from opwright.ir.node import Node
+from opwright.ir.traced import Traced
 from opwright.maths.scalar import Value, select
 from opwright.ops.define import helper
 
@@ -59,6 +64,50 @@ def require_integers(op: str, index: Node) -> None:
         raise TypeError(f"{op}: indices must be integers, but they are {index.dtype}; convert them with astype")
 
 
+def _is_counted(number: Node) -> bool:
+    """Whether it is a Python integer that changes between the steps of a loop."""
+    return type(number.number) is int and level_of(number.formula) is not None
+
+
+def _counted_position(index: Node, extent: int, mode: str) -> Node | None:
+    """It is checked while tracing, for all the steps at once, and so stays affine. None if it is out of range."""
+    low, high = numbers.bounds_of(index)
+    lowest = -extent if mode == "raise" else 0
+    if low < 0 or high >= extent:
+        shift = numbers.decided(lambda n: (extent if n < 0 else 0) if lowest <= n < extent else None, index)
+        if shift != 0:
+            return None if shift is None else cast(index, INT64) + shift
+    return cast(index, INT64)
+
+
+def _cut(extent: int, step: int, start: int | None, stop: int | None) -> tuple[int, int]:
+    """How far a slice begins after its `start`, and its length."""
+    picked = range(extent)[start:stop:step]
+    return picked.start - (start or 0), len(picked)
+
+
+def moving_slice(part: slice, extent: int) -> Node | None:
+    """The positions of a slice whose start changes between the steps of a loop. None for any other slice."""
+    ends = [end.node if isinstance(end, Traced) else end for end in (part.start, part.stop)]
+    moving = [isinstance(end, Node) and _is_counted(end) for end in ends]
+    if not any(moving):
+        return None
+    step, level = 1 if part.step is None else operator.index(part.step), level_of(ends[moving.index(True)].formula)
+    given = zip((part.start, part.stop), ends, moving, strict=True)
+    parts = [node.formula if moves else end if end is None else operator.index(end) for end, node, moves in given]
+    start = affine(ends[0]) if moving[0] else None
+    width = stop.plus(start, -1) if start and moving[1] and (stop := affine(ends[1])) else None
+    low, high = numbers.bounds_of(ends[0]) if start else (0, 0)
+    if width and width.is_constant and step > 0 and low >= 0 and 0 <= width.constant <= extent - high:
+        shift, length = 0, len(range(0, width.constant, step))
+    else:
+        if level and not (width and width.is_constant):
+            level.reason = "the length of a slice changes with its counter"
+        shift, length = context.current().read(Applied(functools.partial(_cut, extent, step), parts))
+    first = start or Affine(parts[0] or 0)
+    return shapes.broadcast_to(first.plus(Affine(shift, {}, {-1: step})).node((length,)), (length,))
+
+
 def positions(op: str, index: Node, extent: int, axis: int, mode: Any, place: Place) -> Node:
     if not isinstance(mode, str) or mode not in _MODES:
         raise ValueError(f"{op}: mode is {mode!r}; it must be 'raise' or 'skip'")
@@ -74,6 +123,10 @@ def positions(op: str, index: Node, extent: int, axis: int, mode: Any, place: Pl
         if mode == "raise":
             raise error((), index.number)
         return shapes.constant(-1, INT64)
+    if _is_counted(index) and (found := _counted_position(index, extent, mode)) is not None:
+        return found
+    if mode == "raise" and level_of(index.formula):
+        raise error((), numbers.value_of(index))
     if mode == "raise":
         context.current().checks.append(Check(_is_bad(index, extent), index, error))
     return _MODES[mode](index, extent)

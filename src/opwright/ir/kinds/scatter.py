@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING
 
 from opwright.dtypes import INT64
-from opwright.ir import shapes
+from opwright.ir import affine, shapes
 from opwright.ir.cotangents import Cotangent, Totals, moved
 from opwright.ir.kinds.view import View, batched_picks, inverse_picks, pick_faults, plain_picks
 from opwright.ir.node import OPS, Node, Pick, Tangents
@@ -60,6 +60,8 @@ class Scatter(Node):
     def simplified(self) -> Node:
         if not self.updates.size:
             return self.base
+        if self.indices and (direct := affine.folded(self)) is not self:
+            return direct.simplified()
         return self._simplified_set() if self.combine == "set" else self
 
     def _simplified_set(self) -> Node:

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from opwright.dtypes import BOOL, INT32, INT64
-from opwright.ir import kinds, shapes
+from opwright.ir import affine, kinds, shapes
 from opwright.ir.cotangents import Cotangent, Totals, gathered, moved
 from opwright.ir.elementwise import cast
 from opwright.ir.node import OPS, Evaluator, Node, Pick, Point, Shape, Tangents
@@ -55,7 +55,7 @@ class View(Node):
         if not source.size:
             return shapes.zeros_like(self)  # no index can be in range
         if len(self.args) > 1:
-            return self
+            return self if (direct := affine.folded(self)) is self else direct.simplified()
         picks: Sequence[Pick] = self.picks
         while True:
             if type(source) is View and not source.indices:

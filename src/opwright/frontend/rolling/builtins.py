@@ -1,0 +1,97 @@
+"""What a traced function gets for some of Python's own functions. Outside a `for` statement they give what those do."""
+
+from __future__ import annotations
+
+import math
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from types import BuiltinFunctionType, FrameType
+from typing import Any
+
+from opwright.dtypes import FLOAT64
+from opwright.frontend.arrays import TracedArray
+from opwright.frontend.numbers import TracedNumber, is_differentiated, number_for
+from opwright.frontend.rebinding import StandIn, replace
+from opwright.frontend.rolling.rows import Rows
+from opwright.frontend.rolling.session import FEWEST_STEPS, driven
+from opwright.frontend.rolling.values import is_array, is_number, tabulated, varies
+from opwright.ir import numbers
+from opwright.ir.elementwise import cast
+from opwright.ir.formulas import level_of
+from opwright.ir.node import OPS
+from opwright.ir.runs import runs
+
+_LONGEST_SUM = 64  # of a list that is added up item by item
+
+
+def _caller() -> FrameType:
+    """Of the function that asks."""
+    frame = sys._getframe(2)
+    return frame.f_back or frame if frame.f_code is StandIn.__call__.__code__ else frame
+
+
+def _range(*args: Any) -> Any:
+    for level in [level_of(arg.node.formula) for arg in args if varies(arg)]:
+        if level:
+            level.reason = "the number of steps of a loop inside it changes with its counter"
+    values = range(*args)
+    iterator = iter(values)
+    made = driven(iterator, _caller()) if values[FEWEST_STEPS - 1 :] else iterator
+    return values if made is iterator else made
+
+
+def _wrapping(kind: Callable[..., Iterator[Any]]) -> Callable[..., Any]:
+    def make(*args: Any, **options: Any) -> Any:
+        return driven(kind(*args, **options), _caller())
+
+    return make
+
+
+def _reversed(items: Any, /) -> Iterator[Any]:
+    is_traced = isinstance(items, TracedArray) and items.ndim
+    return Rows(items, range(len(items))[::-1]) if is_traced else reversed(items)
+
+
+def _sum(items: Any, /, *args: Any, **options: Any) -> Any:
+    """A long list that a rolled loop has filled is added up as the one array that it is."""
+    is_long = type(items) is list and len(items) > _LONGEST_SUM and all(map(is_array, items))
+    nodes = [item.node for item in items] if is_long else []
+    if len({node.dtype for node in nodes}) == 1 and nodes[0].dtype.is_inexact and runs(nodes):
+        items = [OPS["sum"](OPS["stack"](items), 0)]
+    return sum(items, *args, **options)
+
+
+def _sqrt(x: Any, /) -> Any:
+    """Ours has the same bits, so it needs no value."""
+    if type(x) is not TracedNumber or x.node.dtype.is_complex or numbers.decided(lambda n: n < 0, x.node):
+        return math.sqrt(x)
+    root = OPS["sqrt"](cast(x.node, FLOAT64))
+    return number_for(numbers.as_number(root, 0.0, numbers.applied(math.sqrt, [x.node])))
+
+
+def _tabulating(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **options: Any) -> Any:
+        if options or not any(map(varies, args)) or not all(map(is_number, args)):
+            return function(*args, **options)
+        if any(type(arg) is TracedNumber and is_differentiated(arg.node) for arg in args):
+            return function(*args)
+        return tabulated(function, args)
+
+    return call
+
+
+def _float(*args: Any) -> Any:
+    return operator.mul(args[0], 1.0) if len(args) == 1 and varies(args[0]) and is_number(args[0]) else float(*args)
+
+
+replace(range, _range)
+replace(enumerate, _wrapping(enumerate))
+replace(zip, _wrapping(zip))
+replace(reversed, _wrapping(_reversed))
+replace(sum, _sum)
+replace(float, _float)
+for _function in (int, round, min, max, *vars(math).values()):
+    if _function is int or type(_function) is BuiltinFunctionType:
+        replace(_function, _tabulating(_function))
+replace(math.sqrt, _sqrt)

@@ -1,0 +1,143 @@
+"""The iterator of a `for` statement. Between two steps it can look at the variables, change them, and skip steps."""
+
+from __future__ import annotations
+
+import contextlib
+from types import FrameType
+from typing import Any
+
+from opwright.frontend.rolling import session as sessions
+from opwright.frontend.rolling.liveness import Statement, names_of
+from opwright.frontend.rolling.session import FEWEST_STEPS
+from opwright.frontend.rolling.sources import skip, source_of
+from opwright.frontend.rolling.state import State
+from opwright.frontend.rolling.step import Step
+from opwright.frontend.rolling.values import Unlike
+from opwright.ir.node import next_serial
+from opwright.symbolic.size import UnboundSizeError, active
+
+MOST_UNROLLED = 400  # nodes in all the steps. Up to this, fusing across steps gains more than compiling them costs.
+_EAGER_TRIES = 3  # after which each further try waits twice as long
+
+
+def _is_worthwhile(steps: int, work: int) -> bool:
+    return steps >= FEWEST_STEPS and steps * work > MOST_UNROLLED
+
+
+class Driver:
+    """Nothing but the frame's stack holds it, so it is freed as soon as the statement is left in any way."""
+
+    def __init__(self, session: sessions.Session, statement: Statement, frame: FrameType, iterator: Any) -> None:
+        self._session, self._statement, self._frame, self._iterator = session, statement, frame, iterator
+        self._position = 0  # of the next step
+        self._wakes_at = 0  # the next position before which there is something to do
+        self._history: list[State] = []  # before each of the latest steps
+        self._step: Step | None = None
+        self._failures = 0
+        self._first = self._serial = next_serial()
+        self._work = 0  # the nodes that the latest step has made
+
+    def __iter__(self) -> Driver:
+        return self
+
+    def __next__(self) -> Any:
+        if self._position >= self._wakes_at and (item := self._between_steps()) is not self:
+            self._position += 1
+            return item
+        self._position += 1
+        return next(self._iterator)
+
+    def __del__(self) -> None:
+        if self._step and sessions.current.get() is self._session:
+            self._session.interrupted.append(self._statement)
+            with contextlib.suppress(TypeError):  # a refusal stays with the trace
+                self._step.close()
+        elif self._position > 1 and next_serial() - self._first <= self._looks + 1:
+            self._session.idle.add(self._statement)
+
+    _looks = 0  # each look at the serials uses one up
+
+    def _state(self, names: frozenset[str] | None = None) -> State:
+        names = names_of(self._statement).inputs if names is None else names
+        return State(self._frame.f_locals, names, self._session.reach, self._session.checkpoint.effects())
+
+    def _between_steps(self) -> Any:
+        """The item of a symbolic step, or else itself."""
+        self._looks += 1
+        serial = next_serial()
+        try:
+            if self._step:
+                self._finish(self._step)
+            else:
+                self._work = serial - self._serial - 1
+            return self._prepare()
+        except Unlike as reason:
+            self._fail(str(reason))
+            return self
+        finally:
+            self._looks += 1
+            self._serial = next_serial()
+
+    def _fail(self, reason: str) -> None:
+        self._session.trace.unrolled = reason
+        self._wait()
+
+    def _wait(self) -> None:
+        self._failures += 1
+        if self._failures >= _EAGER_TRIES:
+            self._wakes_at, self._history = self._position + (1 << self._failures), []
+
+    def _prepare(self) -> Any:
+        if self._position < self._wakes_at:
+            return self
+        source = source_of(self._iterator, self._position)
+        if source.length < FEWEST_STEPS - len(self._history):
+            self._wakes_at = self._position + source.length + 1
+            return self
+        if self._history and not _is_worthwhile(source.length + 1, self._work):
+            self._failures += _EAGER_TRIES
+            self._wait()
+            return self
+        self._history.append(self._state())
+        if len(self._history) < 2:
+            return self
+        names = names_of(self._statement)
+        if reason := self._session.obstacle(self._statement, names):
+            raise Unlike(reason)
+        self._history[-1].require_transparent()
+        if active.get():  # the number of steps would be pinned anyway
+            self._session.trace.refusal = error = UnboundSizeError()
+            raise error
+        steps = range(self._position, self._position + source.length)
+        step = Step(self._session, self._frame, names, self._history, steps)
+        self._session.tried.append(self._statement)
+        try:
+            if any(id(items) in step.grown for _, items in source.leaves):
+                raise Unlike("it appends to the list that it goes through")
+            item = source.item(step.counter, self._session.looked_up)
+            step.begin()
+        except Unlike:
+            step.close()
+            raise
+        skip(self._iterator, source, 1)
+        self._step = step
+        return item
+
+    def _finish(self, step: Step) -> None:
+        from opwright.frontend.rolling.segment import Segment  # which loads the code for loops
+
+        try:
+            segment = Segment(step, self._state(), self._state(step.names.outputs))
+            if not _is_worthwhile(segment.count + len(self._history) - 1, self._work) or segment.count < 2:
+                raise Unlike(step.level.reason or "Python looks at its counter, as in a condition or `int(t)`")
+        except Unlike as reason:
+            self._step = None
+            step.close()
+            self._fail(str(reason))
+            return
+        segment.roll()
+        self._step = None
+        step.close(has_rolled=True)
+        skip(self._iterator, source_of(self._iterator, self._position), segment.count - 1)
+        self._position += segment.count - 1
+        self._history, self._failures = [], 0
