@@ -60,6 +60,12 @@ class Problem:
     data: np.ndarray
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    data: np.ndarray
+    calls: int = 0
+
+
 def _held_by(make, read):
     return lambda data: (lambda holder: lambda p: loss(p, read(holder)))(make(data))
 
@@ -92,6 +98,7 @@ CLOSURES = {
     "callable object": Model,
     "decorated method": lambda data: Model(data).fused,
     "dataclass": _held_by(Problem, lambda holder: holder.data),
+    "slots": _held_by(Slotted, lambda holder: holder.data),
     "namespace": _held_by(lambda data: types.SimpleNamespace(data=data), lambda holder: holder.data),
     "named tuple": _held_by(lambda data: Pair("", data), lambda holder: holder.data),
     "dict": _held_by(lambda data: {"a": [1, data]}, lambda holder: holder["a"][1]),
@@ -240,6 +247,34 @@ def test_side_effects_happen_once_for_each_call(needs_values, capsys, monkeypatc
     for _ in range(3):
         printer(P)
     assert capsys.readouterr().out == f"{model.data[:2]}\n" * 3
+
+
+def test_slots_are_watched_and_assigned(traces):
+    holder = Slotted(sample())
+
+    def counting(p):
+        holder.calls += 1
+        return loss(p, holder.data)
+
+    reader, counter = ow.op(lambda p: loss(p, holder.data) + holder.calls), ow.op(counting)
+    for turn in range(1, 4):
+        holder.data = sample(seed=turn)
+        assert_allclose([reader(P) + 1, counter(P) + turn, reader(P), reader(P)], loss(P, holder.data) + turn)
+        assert holder.calls == turn
+
+
+def test_a_transform_differentiates_through_a_buffer_and_leaves_it_alone(traces):
+    data, buffer, count = sample(), np.zeros(SMALL), np.zeros(1)
+
+    def buffered(p):
+        np.multiply(data, p[0], out=buffer)
+        return (buffer**2).sum()
+
+    gradient, counting = ow.grad(buffered), ow.grad(lambda p: np.add(count, 1, out=count)[0] * p[0])
+    for turn in range(1, 4):
+        assert_allclose(gradient(P), [2 * P[0] * (data**2).sum(), 0])
+        assert_array_equal(counting(P), [turn, 0])
+    assert not buffer.any() and traces.count("grad(buffered)") == 2
 
 
 def test_what_a_function_keeps_is_made_of_the_real_arrays():

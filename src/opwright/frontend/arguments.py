@@ -56,7 +56,9 @@ class Arguments:
     def results(self, result: Any, as_node: Callable[[Any], Any], refusal: Callable[[str, str], Exception]) -> Any:
         """The function's result as a tree of nodes, once it has returned."""
         written = dict(reversed(self._trace.written[self._logged :]))  # each with its first value
-        if not self._is_op and any(root.is_lent or root.serial < self._since for root in written):
+        # The arrays that the outermost transform's function closes over are as private to it as its arguments are.
+        others = [root for root in written if not (root.is_private and self._is_outermost)]
+        if not self._is_op and any(root.is_lent or root.serial < self._since for root in others):
             raise refusal(*_OUTSIDE)
         leaves, structure = trees.flatten(result)
         nodes = list(map(as_node, leaves))

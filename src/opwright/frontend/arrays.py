@@ -12,6 +12,7 @@ from typing import Any, NoReturn, Self
 
 from opwright.frontend.operands import require_plain
 from opwright.frontend.values import Dispatching, is_written_with_a_dot, op_as_method
+from opwright.ir import context
 from opwright.ir.node import OPS, Operators, Shape
 from opwright.ir.refusals import is_users, package_of, refuse
 from opwright.ir.traced import Variable
@@ -104,6 +105,8 @@ class TracedArray(Dispatching, Operators):
         return self.variable.latest.dtype.numpy
 
     def __repr__(self) -> str:
+        if context.is_tracing():
+            context.current().has_placeholder_text = True
         return f"Traced(shape={self.shape}, dtype={self.variable.latest.dtype})"
 
     def __len__(self) -> int:

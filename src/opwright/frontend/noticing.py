@@ -10,7 +10,6 @@ from contextvars import ContextVar
 from types import BuiltinFunctionType, FrameType, FunctionType
 from typing import Any
 
-from opwright.frontend.arrays import TracedArray
 from opwright.frontend.usage import home_of
 from opwright.ir import context
 from opwright.ir.refusals import refuse
@@ -32,7 +31,7 @@ def is_noticed(function: Any) -> bool:
 def noticing_output(callers: Collection[Any], refuses: bool = False) -> Iterator[None]:
     """`callers` has the names of the modules to watch, since libraries keep logs of their own.
 
-    If it `refuses`, output is stopped before it happens, and so is the text of a traced array.
+    If it `refuses`, output is stopped before it happens.
     """
     traces, previous = (*_traces.get(), context.current()), sys.getprofile()
 
@@ -45,7 +44,7 @@ def noticing_output(callers: Collection[Any], refuses: bool = False) -> Iterator
             has_happened = module in _READ_PRINT_OPTIONS or (module == "logging" and is_watched(caller))
         else:
             has_happened = event == "c_call" and is_watched(frame) and function in _IN_C
-        if refuses and (has_happened or frame.f_code is TracedArray.__repr__.__code__):
+        if has_happened and refuses:
             refuse("Output, beside arrays that the function closes over,", "print outside the function")
         if has_happened:
             for trace in traces:

@@ -59,6 +59,7 @@ class Trace:
     identity: object = field(default_factory=object)  # its values hold this, which keeps no operand alive
     resumed: set[object] = field(default_factory=set)  # the identities of earlier traces that a rule goes on with
     gives_values: bool = False  # whether the user's code gets real numbers and lists, where they have no derivative
+    has_placeholder_text: bool = False  # whether the text of a traced array has been asked for
     may_retry: bool = True  # false after a refusal that those values must not get round
     takes_kernels: bool = True  # false for a pass, whose nodes no registered kernel should replace
     returned_numbers: set[Node] = field(default_factory=set)  # that the caller gets as Python's numbers

@@ -28,7 +28,7 @@ from numpy.lib.array_utils import byte_bounds
 from opwright.dispatch.entry import is_immutable
 from opwright.frontend.noticing import is_noticed, noticing_output
 from opwright.frontend.purity import is_library_constant, is_pure, is_pure_attribute, package_of
-from opwright.frontend.reach import ATOMS, is_installed
+from opwright.frontend.reach import ATOMS, is_installed, slot_value, slots_of
 from opwright.frontend.rebinding import original_of
 from opwright.frontend.usage import Missing, Read, builtins_of, cells_of, contents, home_of, tells_time, usage_of
 from opwright.runtime.native import runtime
@@ -104,6 +104,7 @@ class Captures:
         self._instances: list[dict[str, Any]] = []  # the dictionary of each plain object
         self._loose: set[str] = set()
         self._probed: set[str] = set()
+        self._library_bases = functools.cache(_library_bases)  # for this search alone, since a library may be patched
         self._classes: set[tuple[type, bool]] = set()
         self._unowned: set[int] = set()  # the ids of an object that must be free to die, and of its dictionary
         self._compared: dict[int, int] = {}  # by identity, how many bytes of an array are watched
@@ -111,7 +112,8 @@ class Captures:
         self.arrays: list[Any] = []
         self.functions: set[int] = set()  # the ids of those whose code has been read
         self.assigned: set[str] = set()  # the globals and the attributes that they may assign to
-        self.speakers: set[Any] = set()  # the names of the modules of functions that may print, warn, log or format
+        self.speakers: set[Any] = set()  # the names of the modules of functions that may print, warn or log
+        self._formats = False  # whether one may make the text of an array, which depends on the print options
         self.is_fixed = self.uses_torch = self.has_stores = self.has_containers = self.has_effects = False
         self.may_test_identity = False
         with contextlib.suppress(_NotFixed):
@@ -153,7 +155,7 @@ class Captures:
 
     def noticing(self) -> contextlib.AbstractContextManager[Any]:
         """Entered around a trace, which is not kept if it has had one of the effects that `is_fixed` allows."""
-        return noticing_output(self.speakers) if self.speakers else contextlib.nullcontext()
+        return noticing_output(self.speakers) if self.speakers or self._formats else contextlib.nullcontext()
 
     def _guard(self, kind: Guard, holder: Any, expected: Any) -> Any:
         """What the first guard of this holder expects, in case another thread has changed it since."""
@@ -215,11 +217,11 @@ class Captures:
         return found
 
     def _class_attribute(self, kind: type, name: str) -> Any:
-        if not is_pure(kind):
+        if (kind, False) not in self._classes and not is_pure(kind):
             self._visit_class(kind, is_called=False)
         if issubclass(kind, enum.Enum) and name in kind.__members__:
             return getattr(kind, name)
-        library, found = _library_bases(kind), []
+        library, found = self._library_bases(kind), []
         for base in [base for base in kind.__mro__ if name in vars(base)]:
             member = self._watch(_members(base), name) if base in library else vars(base)[name]
             function = getattr(member, "__func__", member)
@@ -258,9 +260,8 @@ class Captures:
         elif kind is np.ndarray:
             self._visit_array(thing)
         elif kind is weakref.ref:
-            _require(
-                type(thing()) is not np.ndarray and not is_plain_class(type(thing()))
-            )  # guards would keep it alive
+            target = type(thing())  # guards would keep one of these alive
+            _require(target is not np.ndarray and not is_plain_class(target) and not is_slotted_class(target))
             self._visit(thing())
         elif kind is slice:
             self._visit((thing.start, thing.stop, thing.step))
@@ -276,7 +277,7 @@ class Captures:
         elif (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor | torch.nn.Module):
             _require(self._watches_classes)
             (self._visit_tensor if issubclass(kind, torch.Tensor) else self._visit_module)(thing, torch)
-        elif self._watches_classes and is_plain_class(kind):
+        elif self._watches_classes and (is_plain_class(kind) or is_slotted_class(kind)):
             self._visit_instance(thing)
         elif callable(thing) or kind in (classmethod, property):
             self._visit_callable(thing)
@@ -312,13 +313,25 @@ class Captures:
     def _visit_instance(self, thing: Any) -> None:
         self.has_containers = True
         self._watch_memory(thing, id(thing) + _TYPE[0], _TYPE[1])
+        (self._visit_attributes if type(thing).__dictoffset__ else self._visit_slots)(thing)
+        self._visit_class(type(thing), is_called=False)
+        self._loose.update(name for name in object.__dir__(thing) if name in _ASKED_BY_LIBRARIES)
+
+    def _visit_slots(self, thing: Any) -> None:
+        """Their addresses follow its type. The guard keeps the values alive, so that no others come to have those."""
+        values, first = tuple([slot_value(slot, thing) for slot in slots_of(type(thing))]), sum(_TYPE)
+        self._watch_memory((thing, values), id(thing) + first, type(thing).__basicsize__ - first)
+        _require(
+            all(slot_value(slot, thing) is value for slot, value in zip(slots_of(type(thing)), values, strict=True))
+        )
+        self._visit(values)
+
+    def _visit_attributes(self, thing: Any) -> None:
         attributes = self._guard(Guard.ATTRIBUTES, thing, vars(thing))
         _require(type(attributes) is dict)
         self._instances.append(attributes)
         if any("__match_args__" in vars(base) or "__dataclass_fields__" in vars(base) for base in type(thing).__mro__):
             self._visit(attributes)  # a pattern or `asdict` reads them without their names
-        self._visit_class(type(thing), is_called=False)
-        self._loose.update(name for name in object.__dir__(thing) if name in _ASKED_BY_LIBRARIES)
 
     def _visit_tensor(self, tensor: Any, torch: Any) -> None:
         """Autograd would go through the history of an operand even if the function never used it."""
@@ -375,7 +388,7 @@ class Captures:
         if (kind, is_called) in self._classes:
             return
         self._classes.add((kind, is_called))
-        library = _library_bases(kind)
+        library = self._library_bases(kind)
         own = [base for base in kind.__mro__ if base not in library]
         _require(type(kind) in (type, abc.ABCMeta, *map(type, library)))
         self.uses_torch |= any(package_of(base) == "torch" for base in library)
@@ -410,8 +423,7 @@ class Captures:
         self._guard(Guard.DEFAULTS, function, Missing if defaults is None else defaults)
         usage = usage_of(code)
         _require(all(map(is_pure_attribute, usage.names)) and not usage.tells_time)
-        if usage.formats:  # the text of an array depends on its library's print options
-            self.speakers.add(function.__globals__.get("__name__"))
+        self._formats |= usage.formats
         self.functions.add(key)
         self.may_test_identity |= bool(usage.identity_tests)
         self.assigned |= usage.rebound | usage.probed
@@ -480,13 +492,19 @@ def _is_written_in_python(kind: type) -> bool:
     return not is_immutable_type and not any(getattr(m, "__objclass__", None) is kind and callable(m) for m in members)
 
 
+def _is_users_alone(kind: type) -> bool:
+    own = [base for base in kind.__mro__ if base not in (object, abc.ABC, typing.Generic)]
+    return bool(own) and all(not is_installed(package_of(base)) and _is_written_in_python(base) for base in own)
+
+
 def is_plain_class(kind: type) -> bool:
     """Whether its instances keep all that they have in their dictionaries, and it is none of the libraries' classes."""
-    own = [base for base in kind.__mro__ if base not in (object, abc.ABC, typing.Generic)]
-    return bool(kind.__dictoffset__) and all(
-        not is_installed(package_of(base)) and not vars(base).get("__slots__") and _is_written_in_python(base)
-        for base in own
-    )
+    return bool(kind.__dictoffset__) and _is_users_alone(kind) and not slots_of(kind)
+
+
+def is_slotted_class(kind: type) -> bool:
+    """As `is_plain_class`, for instances that have slots and no dictionary."""
+    return not kind.__dictoffset__ and hasattr(kind, "__slots__") and _is_users_alone(kind)
 
 
 def _has_attribute(thing: Any, name: str) -> bool:

@@ -26,6 +26,8 @@ from opwright.frontend.reach import Reach
 from opwright.interop.host import Host
 from opwright.interop.numpy import NUMPY
 from opwright.ir import context, trees
+from opwright.ir.kinds import Input
+from opwright.ir.node import walk
 from opwright.ir.refusals import TraceError, refuse
 from opwright.ir.shapes import MAX_RANK
 from opwright.ir.traced import Variable
@@ -62,19 +64,18 @@ def traced(owner: Hashable, function: _Function, apply: Callable[[_Function], _R
 
 
 class Closure:
-    """For one call that has no plan. `captures` are those of the function and its rules, and must be fixed."""
+    """For one call that has no plan, of a function whose `captures` are fixed."""
 
-    def __init__(
-        self, owner: Hashable, function: _Function, rules: Sequence[_Function], captures: Captures, is_kept: bool
-    ) -> None:
-        self.owner, self._function, self._rules = owner, _strongly_bound(function), rules
-        self._captures, self._is_kept = captures, is_kept
+    def __init__(self, owner: Hashable, sources: Sequence[_Function], captures: Captures, is_private: bool) -> None:
+        """`sources` are the function and its rules. If it `is_private`, its writes must not reach the arrays."""
+        self.owner, self._function, self._rules = owner, _strongly_bound(sources[0]), sources[1:]
+        self._captures, self._is_private, self._is_kept = captures, is_private, False
         self._replaced: Sequence[Any] = ()  # in the present attempt
 
-    def attempted(self, attempt: Callable[[], _Result], host: Host) -> _Result:
+    def attempted(self, attempt: Callable[[], _Result], host: Host, is_kept: bool) -> _Result:
         """`attempt` makes a new trace, which leads to `traced`. Only NumPy's host can read the arrays in place."""
         token, first = _current.set(self), None
-        self._is_kept |= host is not NUMPY  # torch.compile keeps what it has traced, and goes by the guards
+        self._is_kept = is_kept or host is not NUMPY  # torch.compile keeps what it has traced, and goes by the guards
         try:
             if host is NUMPY and not self._captures.uses_torch and (replaceable := self._replaceable()):
                 self._replaced = replaceable
@@ -117,12 +118,14 @@ class Closure:
 
     def _on_traced_values(self, apply: Callable[[_Function], _Result], real: Sequence[Any]) -> _Result:
         speakers = self._captures.speakers
-        substitution = Substitution(self._function, self._captures, {id(x): _stand_in(x) for x in self._replaced})
-        changes = _Changes(substitution, real)
+        values = {id(each): _stand_in(each, self._is_private) for each in self._replaced}
+        substitution = Substitution(self._function, self._captures, values)
+        changes = _Changes(self._captures, substitution, real)
         try:
             with noticing_output(speakers, refuses=True) if speakers else contextlib.nullcontext():
                 result = apply(substitution.function)
             _require_sound(result)
+            _require_scratch([value.variable for value in values.values() if value.variable.is_private])
             changes.commit()
         except Exception as error:
             changes.undo()
@@ -134,22 +137,34 @@ def _overlaps(array: Any, others: Sequence[Any]) -> bool:
     return any(other is array or np.may_share_memory(array, other) for other in others)
 
 
-def _stand_in(array: Any) -> Any:
+def _stand_in(array: Any, is_private: bool) -> Any:
     enter_dialect()
     variable = Variable(concrete.current.get().hold(array), None, is_argument=True)
     value = context.current().box(variable)
-    variable.is_lent = array.flags.writeable
+    if array.flags.writeable:
+        variable.is_lent, variable.is_private = not is_private, is_private
     return value
 
 
+def _require_scratch(private: Sequence[Variable]) -> None:
+    """A transform drops its writes. If none owes anything to the arguments, as a count does not, NumPy makes them."""
+    held = concrete.current.get().held
+    finals = [variable.read() for variable in private if variable.latest not in held]
+    if finals and all(node in held for node in walk(finals) if isinstance(node, Input)):
+        refuse("Keeping a count in an array, under a transform,", "keep it in a Python number")
+
+
 def _require_sound(result: Any) -> None:
-    """A function in the result would go on using the copies, and traced values know nothing of shared memory."""
+    """Refuses what real arrays would have done otherwise. A function in the result would go on using the copies."""
     trace = context.current()
     if any(map(callable, trees.flatten(result)[0])):
         refuse("Returning a function", "return arrays")
+    if trace.has_placeholder_text:
+        refuse("The text of a traced value", "return the value, and format it outside")
     arrays = {position: each for position, each in enumerate(trace.operands) if type(each) is np.ndarray}
     first = len(trace.operands) - len(trace.captured)
-    for position in trace.writes:
+    written = {before.position for _, before in trace.written if isinstance(before, Input)}
+    for position in written.union(trace.writes).intersection(arrays):
         others = [each for at, each in arrays.items() if at != position and max(at, position) >= first]
         if any(np.shares_memory(arrays[position], other) for other in others):
             refuse("Writing to an array that the function also has by another name", "use one name, or pass a copy")
@@ -158,13 +173,13 @@ def _require_sound(result: Any) -> None:
 class _Changes:
     """What a function does to the user's objects in an attempt, such as counting its calls, must be done only once."""
 
-    def __init__(self, substitution: Substitution, real: Sequence[Any]) -> None:
-        self._substitution, reach = substitution, Reach(substitution.function)
-        may_store = reach.runs_other_code or any(usage.stores for usage in reach.functions.values())
-        self._snapshot = Snapshot(
-            [*[(each, "") for each in substitution.holders], *(reach.holders if may_store else ())]
-        )
-        self._arrays = [(each, each.copy()) for each in real if each.flags.writeable and reach.may_write(each)]
+    def __init__(self, captures: Captures, substitution: Substitution, real: Sequence[Any]) -> None:
+        self._substitution, holders, self._arrays = substitution, [(each, "") for each in substitution.holders], []
+        if captures.has_stores or captures.has_containers or real:
+            reach = Reach(substitution.function)
+            holders += reach.holders if captures.has_stores or reach.runs_other_code else ()
+            self._arrays = [(each, each.copy()) for each in real if each.flags.writeable and reach.may_write(each)]
+        self._snapshot = Snapshot(holders)
 
     def commit(self) -> None:
         """Only plain values may be stored, since anything else might refer to the copies."""

@@ -32,7 +32,7 @@ def explain(f: Callable[..., Any], *args: Any, code: bool = False, **attributes:
         return (copy := call.copy()), copy.record(function)
 
     has_arrays = captures.is_fixed and captures.arrays and Captures((layout, named), watches_classes=False).is_fixed
-    closure = closed_over.Closure(explain, f, (), captures, is_kept=False)
-    call, graph = closure.attempted(attempt, host) if has_arrays else attempt()
+    closure = closed_over.Closure(explain, [f], captures, bool(record and record.entry and record.entry.is_transform))
+    call, graph = closure.attempted(attempt, host, is_kept=False) if has_arrays else attempt()
     text = f"{name}\n{call.plan(graph, graph.form, True).explain(code)}"
     return f"{text}\ngraph:\n{spell_graph(graph.computed)}" if code else text

@@ -141,6 +141,7 @@ class FunctionEntry(Entry):
         self._outlines: dict[tuple[Any, ...], tuple[Layout, list[int]]] = {}  # with the operands to convert
         self._changes = 0
         self.trials = 0  # how many calls are still to be traced for themselves alone, before a plan is worth keeping
+        self.is_transform = False  # as `grad` is, which gives the function a copy of each array to write to
         self._passes_tensors = True  # false once the function has needed the values of one that it closes over
         self._state[State.ON_CHANGE] = self.refresh
         self._dispatch = self.call
@@ -262,8 +263,8 @@ class FunctionEntry(Entry):
         run = functools.partial(super()._run, cache, key, None if is_trial else spelling, static)
         if not (spelling and captures.arrays):
             return run(call)
-        closure = closed_over.Closure(self, self.source, self.rules, captures, is_kept=not is_trial)
-        return closure.attempted(lambda: run(call.copy()), call.host)
+        closure = closed_over.Closure(self, (self.source, *self.rules), captures, self.is_transform)
+        return closure.attempted(lambda: run(call.copy()), call.host, is_kept=not is_trial)
 
     def _unpacked(self, arguments: Sequence[Any]) -> tuple[list[Any], Layout | None]:
         return unpacked(arguments, None)

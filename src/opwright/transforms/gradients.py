@@ -33,6 +33,7 @@ def transformed(op: str, function: Callable[..., Any], key: Hashable, transform:
         source = functools.partial(_taking_anything, function) if key == "jvp" else function
         remembers = record.remembers if record else not context.is_tracing()
         entry = FunctionEntry(f"{op}({name_of(function)})", source, transform, remembers, array_parameters(source))
+        entry.is_transform = True
         entry.trials = int(record is None)  # as in `ow.grad(f)(x)`, it is often called only once
         known[key] = callable_for(entry, function)
     return known[key]

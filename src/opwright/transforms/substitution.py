@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from opwright.frontend.escapes import mapped_state, restore
-from opwright.frontend.reach import ATOMS, MANY, is_installed
+from opwright.frontend.reach import ATOMS, MANY, is_installed, slot_value, slots_of
 from opwright.frontend.rebinding import original_of
 from opwright.frontend.usage import contents, usage_of
-from opwright.transforms.captures import Captures, is_plain_class
+from opwright.transforms.captures import Captures, is_plain_class, is_slotted_class
 from opwright.transforms.record import ObjectOp, record_of
 
 
@@ -34,7 +34,7 @@ class Substitution:
         self._on_the_way = self._leading_to(replacements, function)
         self._originals: dict[int, Any] = {}  # by the identity of their copies
         self.function: Callable[..., Any] = self._copy(function)
-        self.holders = [copy for copy in self._copies.values() if type(copy) in (list, dict, CellType)]
+        self.holders = [copy for copy in self._copies.values() if _is_holder(type(copy))]
 
     def _parts(self, thing: Any) -> Iterable[Any]:
         """Those that a copy can have others in place of."""
@@ -57,8 +57,11 @@ class Substitution:
             return () if len(thing) > MANY else self._visited(thing.values() if type(thing) is dict else thing)
         if kind is np.ndarray or id(thing) not in self._captures.visited:
             return ()
-        is_object = kind is SimpleNamespace or (is_plain_class(kind) and not hasattr(kind, "__del__"))
-        return [vars(thing)] if is_object else ()
+        if hasattr(kind, "__del__"):  # which would run when the copy dies
+            return ()
+        if is_slotted_class(kind):
+            return [slot_value(slot, thing) for slot in slots_of(kind)]
+        return [vars(thing)] if kind is SimpleNamespace or is_plain_class(kind) else ()
 
     def _visited(self, items: Iterable[Any]) -> list[Any]:
         """The function cannot get at the others."""
@@ -132,8 +135,10 @@ class Substitution:
         elif kind in (ModuleType, SimpleNamespace):  # whose dictionaries cannot be replaced
             vars(new).update(zip(vars(thing), map(copy, vars(thing).values()), strict=True))
             self._entered(vars(thing), vars(new))
-        else:
+        elif kind.__dictoffset__:
             object.__setattr__(new, "__dict__", copy(vars(thing)))
+        else:
+            restore(new, mapped_state(thing, copy))
         return new
 
     def _function(self, given: FunctionType) -> FunctionType:
@@ -152,6 +157,10 @@ class Substitution:
 
     def _original(self, thing: Any) -> Any:
         return self._originals.get(id(thing), thing)
+
+
+def _is_holder(kind: type) -> bool:
+    return kind in (list, dict, CellType) or is_slotted_class(kind)
 
 
 def _allocated(kind: Any) -> Any:
