@@ -178,7 +178,7 @@ def test_an_array_that_a_copy_cannot_do_without_is_compared(traces, monkeypatch)
         array[2] += 100
         traces.clear()
         assert_allclose([fused(P), fused(P)], function(P))
-        assert len(traces) == (array is not other)
+        assert bool(traces) == (array is not other)
 
 
 def test_an_array_that_is_too_large_to_compare_is_never_stale():
@@ -272,9 +272,10 @@ def test_a_transform_differentiates_through_a_buffer_and_leaves_it_alone(traces)
 
     gradient, counting = ow.grad(buffered), ow.grad(lambda p: np.add(count, 1, out=count)[0] * p[0])
     for turn in range(1, 4):
+        traces.clear()
         assert_allclose(gradient(P), [2 * P[0] * (data**2).sum(), 0])
         assert_array_equal(counting(P), [turn, 0])
-    assert not buffer.any() and traces.count("grad(buffered)") == 2
+    assert not buffer.any() and "grad(buffered)" not in traces
 
 
 def test_what_a_function_keeps_is_made_of_the_real_arrays():
@@ -374,12 +375,12 @@ def test_a_backward_pass_may_outlive_the_object():
     assert_allclose(torch.autograd.grad(y.sum(), x)[0], 6 * P)
 
 
-def test_an_optimiser_traces_its_objective_twice_at_most(traces):
+def test_an_optimiser_traces_its_objective_only_at_the_start(traces):
     data = sample(LARGE)
     objective = ow.value_and_grad(lambda p: ((data - p[0]) ** 2).mean() / p[1] ** 2 / 2 + np.log(p[1]))
     found = scipy.optimize.minimize(objective, P, jac=True, bounds=[(0, 9), (0.01, 9)])
     assert_allclose(found.x, [data.mean(), data.std()], rtol=1e-3)
-    assert found.nfev > 5 and len(traces) == 2
+    assert len(traces) <= 3 < found.nfev
 
 
 @pytest.mark.parametrize(
@@ -404,3 +405,16 @@ def test_an_integer_that_is_a_size_a_bound_or_an_index_keeps_its_trace(function,
 def test_explain_shows_the_work_on_the_array():
     data = sample()
     assert "log" in ow.explain(ow.op(lambda x: x * np.log(data)), data + 1)
+
+
+def test_a_loop_outside_an_op_reads_it_on_each_call(traces):
+    data = sample()
+
+    def step(position, total):
+        return total + data[position] * data.mean()
+
+    for turn in range(4):
+        data += 1
+        traces.clear()
+        assert_allclose(ow.fori_loop(0, SMALL, step, 0.0), data.sum() * data.mean())
+        assert turn < 2 or not traces

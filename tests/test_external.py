@@ -191,3 +191,101 @@ def test_a_derivative_without_a_rule_is_refused():
         with pytest.raises(TypeError, match=r"@opaque\.jvp or @opaque\.vjp"):
             attempt()
     assert_allclose(ow.grad(lambda x: (x * opaque(ow.stop_gradient(x))).sum())(X), 2 * X)
+
+
+def test_vmap_calls_it_once_for_each_example():
+    calls, batch = [], np.outer([1, 2, 3], X)
+    recorded = recording(calls)
+    assert_array_equal(ow.vmap(lambda x: (recorded(x), recorded(-x))[0])(batch), batch + np.array([[1], [2], [3]]))
+    assert_array_equal([x for _, x in calls], [*batch, *-batch])
+    assert_allclose(ow.vmap(ow.vmap(bessel))(batch), scipy.special.j0(batch))
+    assert_allclose(ow.vmap(ow.grad(lambda x: bessel(x).sum()))(batch), -scipy.special.j1(batch))
+    assert_allclose(ow.grad(lambda x: ow.vmap(bessel)(x).sum())(batch), -scipy.special.j1(batch))
+    assert_allclose(ow.hessian(lambda x: bessel(x).sum())(X), np.diag(scipy.special.jvp(0, X, 2)), atol=1e-15)
+    a = np.outer(X, X) + np.diag(X)
+    assert_allclose(ow.vmap(solve, (None, 0))(a, batch), np.linalg.solve(a, batch.T).T)
+    assert_allclose(ow.jacobian(solve, 1)(a, X), np.linalg.inv(a))
+
+
+def test_a_loop_calls_it_on_every_step():
+    calls = []
+    first, second = recording(calls, "first"), recording(calls, "second")
+
+    def step(carry, x):
+        second(np.zeros(()))  # it has nothing to do with the step, and its result is not used
+        return carry + first(x), None
+
+    assert_allclose(ow.scan(step, 0.0, X)[0], X.sum() + 2 * sum(range(1, 7)))
+    assert [name for name, _ in calls] == ["second", "first"] * 6
+
+
+def test_a_python_loop_calls_it_on_every_step():
+    generator = np.random.default_rng(0)
+    noise = ow.external(result=lambda: ((), float))(lambda: generator.random())
+
+    @ow.op
+    def walk(x):
+        for _ in range(100):
+            x = x * 0.5 + noise()
+        return x
+
+    expected = X
+    for value in np.random.default_rng(0).random(100):
+        expected = expected * 0.5 + value
+    assert_allclose(walk(X), expected)
+
+
+def test_only_the_branch_that_is_taken_calls_it():
+    calls = []
+    first, second = recording(calls, "first"), recording(calls, "second")
+    fused = ow.op(lambda x: ow.cond(x[0] > 0, lambda: first(x), lambda: second(np.ones(6))))
+    assert_allclose([fused(X), fused(-X)], [X + 1, np.full(6, 3)])
+    assert [name for name, _ in calls] == ["first", "second"]
+
+
+def test_a_gradient_goes_through_a_loop():
+    def total(x):
+        return ow.fori_loop(0, 3, lambda _, y: bessel(y), x).sum()
+
+    inner, middle = scipy.special.j0(X), scipy.special.j0(scipy.special.j0(X))
+    assert_allclose(ow.grad(total)(X), -scipy.special.j1(X) * scipy.special.j1(inner) * scipy.special.j1(middle))
+
+
+def test_an_op_that_already_has_a_plan_still_calls_it_from_another():
+    calls = []
+    recorded = recording(calls)
+    inner = ow.op(lambda x: recorded(x) * 2)
+    inner(X), recorded(X)
+    fused = ow.op(lambda x: x + inner(np.zeros(6)) + recorded(np.zeros(6)))
+    assert_allclose([fused(X), fused(X)], [X + 10, X + 16])
+
+
+def test_torch_compile_calls_it():
+    calls, x = [], torch.tensor(X)
+    recorded = recording(calls)
+    compiled = torch.compile(lambda x: recorded(x.sin()) * 2, fullgraph=True, backend="aot_eager")
+    for turn in (1, 2):
+        assert_allclose(compiled(x), (np.sin(X) + turn) * 2)
+        assert type(calls[-1][1]) is torch.Tensor
+
+
+LOOPS = {
+    "nested": lambda step, x: ow.fori_loop(0, 2, lambda _, y: y + ow.fori_loop(0, 3, lambda _, z: step(z), 0.0), x),
+    "while": lambda step, x: ow.while_loop(lambda s: s[0] < 6, lambda s: (s[0] + 1, step(s[1])), (0, x))[1],
+    "branch": lambda step, x: ow.fori_loop(0, 6, lambda _, y: y + ow.cond(x[0] > 0, step, lambda z: z, 0.0), x),
+    "gradient": lambda step, x: ow.value_and_grad(lambda s: ow.fori_loop(0, 6, lambda _, y: step(y), s))(0.0)[0] + x,
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_call_that_reads_nothing_of_the_step_stays_in_its_loop(name):
+    counter = iter(range(1, 13))
+    count = ow.external(result=lambda: ((), float))(lambda: next(counter) * 1.0)
+    fused = ow.op(lambda x: LOOPS[name](lambda y: y + count(), x))
+    assert_allclose([fused(X), fused(X)], [X + sum(range(1, 7)), X + sum(range(7, 13))])
+
+
+def test_a_gradient_through_a_loop_reads_what_the_forward_pass_got():
+    counter = iter(range(1, 100))
+    count = ow.external(result=lambda: ((), float))(lambda: next(counter) * 1.0)
+    assert ow.value_and_grad(lambda x: ow.fori_loop(0, 4, lambda _, y: y * count(), x))(2.0) == (48, 24)

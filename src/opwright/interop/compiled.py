@@ -250,9 +250,10 @@ def _call(key: str, *args: Any, **attributes: Any) -> Any:
     function = dynamo.functions[key]
     entry: Any = getattr(getattr(function, "opwright", None), "entry", None)
     captures = entry.refresh() if entry and TracingContext.try_get() else None
+    is_watched = captures and captures.watch_contents(captures.arrays)
     result = function(*trees.mapped(_concrete, args), **trees.mapped(_concrete, attributes))
     if captures:
-        if captures.tensors or not (captures.is_fixed and captures.is_unchanged()):
+        if captures.tensors or not (captures.is_fixed and is_watched and captures.is_unchanged()):
             raise TypeError(
                 f"{function.__name__}: torch.compile cannot follow the mutable objects, random numbers or other state "
                 "that it uses; pass those values as arguments"

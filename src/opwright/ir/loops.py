@@ -10,7 +10,9 @@ from opwright.dtypes import BOOL
 from opwright.ir import context, shapes
 from opwright.ir.context import Check
 from opwright.ir.cotangents import gathered, like
+from opwright.ir.differentiate import alias
 from opwright.ir.kinds.cond import either
+from opwright.ir.kinds.external import Tick
 from opwright.ir.kinds.loop import Carry, Course, Step
 from opwright.ir.node import OPS, Node, walk
 from opwright.ir.subgraph import stand_in
@@ -23,6 +25,16 @@ def checks_since(count: int) -> list[Check]:
     checks = context.current().checks
     found, checks[count:] = checks[count:], []
     return found
+
+
+def _ticks(checks: Sequence[Check]) -> list[Node]:
+    """The check that keeps a call of `ow.external` alive has that call's tick as its values."""
+    return list(dict.fromkeys([check.values for check in checks if isinstance(check.values, Tick)]))
+
+
+def _passed_on(check: Check, bad: Node, values: Node, error: Any, tick: Node) -> Check:
+    """A check from inside a loop or a branch. `tick` is that of the whole, for a loop round it to find."""
+    return Check(bad, tick if isinstance(check.values, Tick) else values, error)
 
 
 def _in_step(error: Callable[[tuple[int, ...], Any], Exception], position: tuple[int, ...], value: Any) -> Exception:
@@ -39,7 +51,10 @@ def build_loop(
     reverse: bool = False,
 ) -> tuple[list[Node], list[Node]]:
     """The last carries, and the stacks. The step is cut out at its variables, which may be any distinct nodes."""
-    step = Step(carries, scanned, stacked)
+    tick = Tick()
+    # Rows that are plainly all alike would be taken for an invariant.
+    ticks = [(each, (shapes.iota((length,), 0) < 0) | alias(tick)) for each in _ticks(checks)]
+    step = Step(carries, [*scanned, *ticks], stacked)
     variables = set(step.variables)
     since = min([x.serial for x in variables], default=0)
     own = [check for check in checks if not variables.isdisjoint(walk(check[:2], since=since))]
@@ -47,22 +62,23 @@ def build_loop(
     results = Course(length, reverse).run(step._replace(stacked=[*stacked, *rows]))
     stacks = iter(results[len(results) - len(rows) :])
     for check in checks if length else ():
-        is_own = any(check is each for each in own)
-        whole = Check(next(stacks), next(stacks), functools.partial(_in_step, check.error)) if is_own else check
+        is_own, error = any(check is each for each in own), functools.partial(_in_step, check.error)
+        whole = _passed_on(check, next(stacks), next(stacks), error, tick) if is_own else check
         context.current().checks.append(whole)
     return results[: len(carries)], results[len(carries) : len(results) - len(rows)]
 
 
 def build_while(carries: Sequence[Carry], checks: Sequence[Check] = ()) -> list[Node]:
     """The last carries. The first is the condition. The loop also ends with the step in which a check fails."""
-    going, extra = carries[0].next, []
+    going, extra, tick = carries[0].next, [], Tick()
     for bad, values, _ in checks:
         going = like(going & ~shapes.reshape(gathered(bad, range(bad.ndim)), ()), going)
         extra += [Carry(stand_in(x), shapes.zeros_like(x), x) for x in (bad, values)]
+    extra += [Carry(each, tick, ~each) for each in _ticks(checks)]
     results = Course(None).run(Step([carries[0]._replace(next=going), *carries[1:], *extra]))
     found = iter(results[len(carries) :])
     for check in checks:
-        context.current().checks.append(Check(next(found), next(found), check.error))
+        context.current().checks.append(_passed_on(check, next(found), next(found), check.error, tick))
     return results[: len(carries)]
 
 
@@ -73,8 +89,9 @@ def build_cond(predicate: Node, sides: Sequence[tuple[Sequence[Node], Sequence[C
         [*results, *[x if owner == position else shapes.zeros_like(x) for owner, check in checks for x in check[:2]]]
         for position, (results, _) in enumerate(sides)
     )
-    made = either(like(OPS["astype"](predicate, BOOL), shapes.constant(False, BOOL)), first, second, since)
+    truth, tick = like(OPS["astype"](predicate, BOOL), shapes.constant(False, BOOL)), Tick()
+    made = either(truth | alias(tick) if _ticks([check for _, check in checks]) else truth, first, second, since)
     found = iter(made[len(sides[0][0]) :])
     for _, check in checks:
-        context.current().checks.append(Check(next(found), next(found), check.error))
+        context.current().checks.append(_passed_on(check, next(found), next(found), check.error, tick))
     return made[: len(sides[0][0])]

@@ -75,7 +75,7 @@ class Closure:
     def attempted(self, attempt: Callable[[], _Result], host: Host, is_kept: bool) -> _Result:
         """`attempt` makes a new trace, which leads to `traced`. Only NumPy's host can read the arrays in place."""
         token, first = _current.set(self), None
-        self._is_kept = is_kept or host is not NUMPY  # torch.compile keeps what it has traced, and goes by the guards
+        self._is_kept = is_kept
         try:
             if host is NUMPY and not self._captures.uses_torch and (replaceable := self._replaceable()):
                 self._replaced = replaceable

@@ -26,7 +26,7 @@ from opwright.ir import context, shapes, traced, trees
 from opwright.ir.external import RegisteredKernel
 from opwright.ir.kinds import Derived
 from opwright.ir.kinds.derived import Rule
-from opwright.ir.kinds.external import ExternalCall
+from opwright.ir.kinds.external import ExternalCall, Tick
 from opwright.ir.node import Node, Shape
 from opwright.ir.refusals import refuse
 from opwright.symbolic.size import pinned
@@ -151,11 +151,11 @@ class _Caller(Opaque):
         serial = next(_counters.setdefault(trace, itertools.count()))
         identity = id(self.body), serial, repr(structure), *map(_identity, leaves)
         invocation = _Invocation(concrete.current.get().host, likes, is_single, identity, self.body, structure, leaves)
-        call = ExternalCall(RegisteredKernel(name, invocation, False), operands, [*likes, ((), BOOL)])
-        *results, never = call.results()
+        kernel, tick = RegisteredKernel(name, invocation, False), Tick()
+        *results, never = ExternalCall(kernel, [*operands, tick], len(operands), [*likes, ((), BOOL)]).results()
         # Checks are always computed, so the body runs even if no result is used. A rule runs only for what it gives.
         if not is_in_rule.get():
-            trace.checks.append(context.Check(never, never, _never_fails))
+            trace.checks.append(context.Check(never, tick, _never_fails))
         lacking = functools.partial(_refuse_derivative, name)
         derived: list[Node] = [Derived(result, operands, Rule(lacking, lacking)) for result in results]
         return traced.boxed(derived[0] if is_single else tuple(derived) or None)

@@ -198,26 +198,21 @@ def _cond(if_true: Callable[..., Any], if_false: Callable[..., Any], predicate: 
     return first.rebuilt(build_cond(truth, sides, since))
 
 
+def _holding(functions: Sequence[Any], /, *args: Any, **attributes: Any) -> None:
+    """It is never called. A partial of it holds the user's functions, for an entry to search and to copy."""
+
+
 def _built(
-    build: Callable[..., Any],
-    functions: Sequence[Any],
-    _: Any,
-    nodes: Sequence[Node | None],
-    layout: Layout | None,
-    attributes: Attributes,
+    build: Callable[..., Any], source: Any, nodes: Sequence[Node | None], layout: Layout | None, attributes: Attributes
 ) -> Any:
-    return build(*functions, *packed(nodes, layout), **dict(attributes))
+    return build(*source.args[0], *packed(nodes, layout), **dict(attributes))
 
 
 @functools.lru_cache(maxsize=_MOST_ENTRIES)
 def _op_for(build: Callable[..., Any], *functions: Any) -> Any:
     """Outside an op, a loop is one, which keeps its trace for as long as its functions read the same."""
-
-    def source(*args: Any, **attributes: Any) -> Any:
-        return [function(*args) for function in functions]
-
-    name = build.__name__.lstrip("_")
-    return callable_for(FunctionEntry(name, source, functools.partial(_built, build, functions), True, None), source)
+    name, source = build.__name__.lstrip("_"), functools.partial(_holding, functions)
+    return callable_for(FunctionEntry(name, source, functools.partial(_built, build), True, None), _holding)
 
 
 def _run(build: Callable[..., Any], functions: Sequence[Any], *args: Any, **attributes: Any) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opwright.dtypes import BOOL, DType
+from opwright.ir.kinds.leaves import Constant, Placeholder
 from opwright.ir.node import Node, Shape
 
 if TYPE_CHECKING:
@@ -38,33 +39,50 @@ class External(Node):
             yield "it has no function to call"
 
 
+class Tick(Constant):
+    """A constant that a loop takes for a value of its own step, so that whatever reads it runs on every step."""
+
+    __slots__ = ()
+
+    def __init__(self) -> None:
+        super().__init__((), BOOL, False)
+
+    def with_args(self, args: tuple[Node, ...]) -> Node:
+        return Tick()
+
+
 class ExternalCall(External):
     """A call of a user's function that is not traced. It has no value, and an `ExternalResult` stands for each result.
 
-    The function may have effects, so two calls that the user has written never have equal functions.
+    The function may have effects, so two calls that the user has written never have equal functions. After its
+    `operands` may come a `Tick`, which the function ignores.
     """
 
-    __slots__ = ("likes",)
+    __slots__ = ("likes", "operands")
 
     def __init__(
-        self, function: Callable[..., Any], operands: Sequence[Node], likes: Sequence[tuple[Shape, DType]]
+        self, function: Callable[..., Any], args: Sequence[Node], operands: int, likes: Sequence[tuple[Shape, DType]]
     ) -> None:
-        super().__init__(function, operands, (), BOOL)
-        self.likes = likes
+        super().__init__(function, args, (), BOOL)
+        self.operands, self.likes = operands, likes
 
     def results(self) -> list[Node]:
         return [ExternalResult(self, position) for position in range(len(self.likes))]
 
-    def with_args(self, args: tuple[Node, ...]) -> Node:
-        return ExternalCall(self.function, args, self.likes)
+    def with_args(self, args: tuple[Node, ...]) -> ExternalCall:
+        return ExternalCall(self.function, args, self.operands, self.likes)
+
+    def simplified(self) -> Node:
+        """No loop has taken its tick."""
+        is_idle = any(isinstance(tick, Constant) for tick in self.args[self.operands :])
+        return self.with_args(self.args[: self.operands]) if is_idle else self
 
     def batched(self, batch: Batch) -> Node:
         """The function knows nothing of batches, so a loop calls it for each example."""
-        from opwright.ir.kinds.leaves import Placeholder
-        from opwright.ir.loops import build_loop
+        from opwright.ir.loops import build_loop  # which needs all the kinds
 
         examples = {x: Placeholder(x, "an example was used outside its loop") for x in self.args if batch.varies(x)}
-        call = ExternalCall(self.function, [examples.get(x, x) for x in self.args], self.likes)
+        call = self.with_args(tuple([examples.get(x, x) for x in self.args]))
         scanned = [(example, batch.of(x)) for x, example in examples.items()]
         return _Stacks((), BOOL, tuple(build_loop(batch.size, [], scanned, call.results())[1]))
 
