@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from opwright.ir.nest import Access, Index, Nest, renumbered
 from opwright.maths.scalar import Value, walk
 from opwright.symbolic.size import identity
+from opwright.symbolic.tables import table
 
 _MOST_FAULTS = 256  # the same objects let later caches recognise a nest
 
@@ -50,21 +52,31 @@ def _with_check(nest: Nest, check: Nest, read: int) -> Nest:
     return replace(nest, numbers=numbers, faults=(*nest.faults, fault))
 
 
+def _start(read: Access) -> tuple[Any, ...]:
+    return read.buffer, *[index.offset for index in read.indices]
+
+
 def with_checks_inside(nests: Sequence[Nest]) -> list[Nest]:
     """A call that writes to the caller's arrays keeps its checks apart, since they must all pass first."""
     result = list(nests)
     if any(nest.overwrites_given for nest in nests):
         return result
-    for check in [nest for nest in nests if nest.effect.kind == "require" and len(nest.reads) == 1]:
+    checks = [nest for nest in nests if nest.effect.kind == "require" and len(nest.reads) == 1]
+    readers: MutableMapping[tuple[Any, ...], list[tuple[int, int]]] = table()  # by where they start to read
+    for place, nest in enumerate(nests if checks else ()):
+        if nest.effect.kind in ("store", "scatter") and not any(buffer.recomputed for buffer in nest.written):
+            for position, read in enumerate(nest.reads):
+                readers.setdefault(_start(read), []).append((place, position))
+    moved = set()
+    for check in checks:
         wanted = check.reads[0]
         hosts = (
             (place, position)
-            for place, nest in enumerate(result)
-            if nest.effect.kind in ("store", "scatter") and not any(buffer.recomputed for buffer in nest.written)
-            for position, read in enumerate(nest.reads)
-            if _same_elements(wanted, check, read, nest) and _visits_everywhere(nest, position)
+            for place, position in readers.get(_start(wanted), ())
+            if _same_elements(wanted, check, nests[place].reads[position], nests[place])
+            and _visits_everywhere(nests[place], position)
         )
         if wanted.buffer and wanted.buffer.role == "input" and not wanted.indirect and (host := next(hosts, None)):
             result[host[0]] = _with_check(result[host[0]], check, host[1])
-            result.remove(check)
-    return result
+            moved.add(check)
+    return [nest for nest in result if nest not in moved]

@@ -231,15 +231,18 @@ def group(nests: Sequence[Nest]) -> list[Kernel]:
     touched_by: dict[Buffer, Kernel] = {}
     readers: dict[Buffer, set[Kernel]] = {}  # since the last write
     awaited: set[Kernel] = set()  # any other kernel can be put off until a part that wants to join it is ready
-    checks: list[Kernel] = []
+    checks: set[Kernel] = set()
+    unpassed: list[Kernel] = []
     for part in _siblings(parts, _depths(parts, any(nest.effect.kind == "require" for nest in nests))):
         needed = {written_by[buffer] for buffer in part.dimensions if buffer in written_by}
         candidates = {touched_by[buffer] for buffer in part.dimensions if buffer in touched_by}
         for buffer in part.written:
             needed |= set() if buffer.recomputed else readers.pop(buffer, set())
         if any(nest.overwrites_given for nest in part.nests):
-            needed.update(checks)
-            candidates.difference_update(checks)
+            # Once they are awaited they keep their turns, so the last of them stands for all.
+            needed.update(unpassed)
+            unpassed = sorted(unpassed, key=turns.__getitem__)[-1:]
+            candidates -= candidates & checks
         earliest = max([turns[kernel] for kernel in needed], default=0)
         for kernel in sorted(candidates, key=turns.__getitem__):
             if (turns[kernel] >= earliest or kernel not in awaited) and _joined(kernel, part):
@@ -254,5 +257,6 @@ def group(nests: Sequence[Nest]) -> list[Kernel]:
             readers.setdefault(buffer, set()).add(kernel)
         touched_by.update(dict.fromkeys(part.dimensions, kernel))
         if any(nest.effect.kind == "require" for nest in part.nests):
-            checks.append(kernel)
+            checks.add(kernel)
+            unpassed.append(kernel)
     return [_unwrapped(kernel) for kernel in sorted(turns, key=turns.__getitem__)]

@@ -19,6 +19,8 @@ _CHEAP_ONCE = 24  # for a single number, which is computed outside the loops
 _MUCH_SHORTER = 4  # times
 _LONG_CHAIN = 3  # stored values
 _MOST_COST = 400  # LLVM's time grows faster than a nest's size
+_MANY_CUTS = 4  # as a long unrolled loop needs
+_MOST_COST_OF_MANY = 40  # small nests are more often alike, and then share their code
 _MOST_DEPTH = 100  # lowering recurses
 
 
@@ -136,7 +138,31 @@ def choose_roots(
 ) -> set[Node]:
     """`order` is a simplified graph, arguments first. The nodes in `stored` are roots whatever they cost."""
     reused = _reused(order, results, enlarged, stored)
-    fan_out = Counter(arg for node in order for arg in node.args)
+    roots, cuts = _roots(order, reused, enlarged, stored)
+    if cuts < _MANY_CUTS:
+        return roots
+    # A value whose users were all to be in one nest may now have them in many, each of which would compute it again.
+    shared = dict.fromkeys([node for node in _shared(order) if node not in enlarged], _CHEAP)
+    return _roots(order, shared | reused, enlarged, stored, _MOST_COST_OF_MANY)[0]
+
+
+def _shared(order: Sequence[Node]) -> list[Node]:
+    """The nodes that several others read, directly or by way of views."""
+    readers: Counter[Node] = Counter()
+    for node in reversed(order):
+        readers.update(dict.fromkeys(node.args, readers[node] if _passes_on(node) else 1))
+    return [node for node in order if readers[node] > 1 and not _passes_on(node)]
+
+
+def _roots(
+    order: Sequence[Node],
+    reused: Mapping[Node, int],
+    enlarged: Container[Node],
+    stored: Container[Node],
+    most_cost: int = _MOST_COST,
+) -> tuple[set[Node], int]:
+    """The roots, and how many of them only cut a nest that would be too large."""
+    cuts, fan_out = 0, Counter(arg for node in order for arg in node.args)
     roots: set[Node] = set()
     links: dict[Node, int] = {}  # the stored elementwise results of its size that lead to a node, one after another
     tree: dict[Node, float] = {}  # the cost of computing a node alone
@@ -155,19 +181,23 @@ def choose_roots(
             cost += share[arg]
             deep = max(deep, 1 + depth[arg])
         alone, cost = copies * alone, copies * cost
-        too_large = type(node) is not State and (cost > _MOST_COST or deep > _MOST_DEPTH)
+        too_large = type(node) is not State and (
+            cost > (_MOST_COST if node in enlarged else most_cost) or deep > _MOST_DEPTH
+        )
         links[node] = max([links[arg] for arg in node.args if arg.size >= node.size], default=0)
         is_step = links[node] >= _LONG_CHAIN and node not in enlarged and node.size > 1
         worth_storing = node in reused and alone > (_CHEAP_STEP if is_step else reused[node])
         narrowed = type(node) is Iota and node.dtype is not INT64  # counted in 64 bits, it would halve the lanes
         # Its reader may run much later, and the far larger operand would have to be kept until then.
         frees_operand = copies >= _MUCH_SHORTER and node.args[0] in roots and sizes.rank(node) > 1
-        if _always_stored(node) or node in stored or too_large or worth_storing or narrowed or frees_operand:
+        is_needed = _always_stored(node) or node in stored or worth_storing or narrowed or frees_operand
+        cuts += too_large and not is_needed
+        if is_needed or too_large:
             roots.add(node)
             links[node] += type(node) is Map
             alone = cost = deep = 0
         tree[node], share[node], depth[node] = min(alone, _MOST_COST), cost / max(fan_out[node], 1), deep
-    return roots
+    return roots, cuts
 
 
 def read_before_writes(

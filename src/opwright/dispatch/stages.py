@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,8 +16,9 @@ from opwright.compiler.packing import is_row_major, row_major
 from opwright.interop.foreign import FallbackPlan
 from opwright.interop.host import CompilationUnit, Plan
 from opwright.interop.numpy import NUMPY
-from opwright.ir import shapes, sizes
+from opwright.ir import limits, shapes, sizes
 from opwright.ir.context import Check
+from opwright.ir.elementwise import cast
 from opwright.ir.external import RegisteredKernel
 from opwright.ir.graph import OUT, Apply, Graph, Output, nodes_of
 from opwright.ir.kinds import Compound, External, Input, Item, Reshape, View
@@ -75,9 +77,10 @@ def calls_registered_kernels(graph: Graph) -> bool:
 
 
 def plan_for(unit: CompilationUnit) -> Plan:
-    if not has_stages(unit.graph):
-        return unit.host.plan(unit)
-    return unit.host.device.plan_stages(unit, lambda each: Stages(each).plan())
+    with limits.one_program():
+        if not has_stages(unit.graph):
+            return unit.host.plan(unit)
+        return unit.host.device.plan_stages(unit, lambda each: Stages(each).plan())
 
 
 def _packed(unit: CompilationUnit, node: External, static: Any, array: Any) -> Any:
@@ -122,6 +125,8 @@ class Stages:
             x: inputs[x.position] for x in self._order if isinstance(x, Input) and x.position != OUT
         }
         self._costly = sizes.worth_keeping(self._order, set(filter(_is_step, self._order)))
+        self._widened: dict[Node, int] = {}  # costly values of a half type, which are kept in float32
+        self._held = ChainMap(self.stored, self._widened)
         self._items: dict[Node, list[Item]] = {}
         for node in self._order:
             if type(node) is Item:
@@ -156,19 +161,21 @@ class Stages:
         return found
 
     def _unstored(self, roots: Sequence[Node]) -> list[Node]:
-        return walk(roots, lambda node: () if node in self.stored else node.args)
+        return walk(roots, lambda node: () if node in self.stored or node in self._widened else node.args)
 
     def _part(
         self, outputs: Sequence[Output], checks: Sequence[Check] = (), out: Buffer | None = None
     ) -> tuple[CompilationUnit, list[int]]:
         """The work that computes `outputs` from what is stored so far, and which buffers it takes."""
         unit, wanted = self.unit, nodes_of(outputs, checks)
-        taken = [node for node in self._unstored(wanted) if node in self.stored]
+        taken = [node for node in self._unstored(wanted) if node in self._held]
         # A part that writes to inputs takes them all, in their places, so that its plan sees whether any overlap.
         given = self.steps.inputs if any(output.into is not None for output in outputs) else ()
-        places = {buffer: i for i, buffer in enumerate(dict.fromkeys([*given, *map(self.stored.__getitem__, taken)]))}
+        places = {buffer: i for i, buffer in enumerate(dict.fromkeys([*given, *map(self._held.__getitem__, taken)]))}
         takes = list(places)
-        inputs: dict[Node, Node] = {x: Input(x.shape, x.dtype, places[self.stored[x]]) for x in taken}
+        inputs: dict[Node, Node] = {
+            x: cast(Input(x.shape, self.layouts[self._held[x]].dtype, places[self._held[x]]), x.dtype) for x in taken
+        }
         nodes = iter(simplify(wanted, inputs, keeps_rules=False))
         moved = [replace(output, node=next(nodes)) for output in outputs]
         graph = Graph(None, moved, [Check(next(nodes), next(nodes), c.error) for c in checks])
@@ -183,9 +190,11 @@ class Stages:
 
         If they `are_shared`, later plans read them too.
         """
-        met = [found for found in self._unstored(nodes) if found not in self.stored]
+        met = [found for found in self._unstored(nodes) if found not in self._held]
         extra = [kept for found in met for kept in ([found] if found in self._costly else self._items.get(found, ()))]
-        gives = [*nodes, *[node for node in extra if not (are_shared and node in nodes)]]
+        halves = {cast(node, node.dtype.working): node for node in extra if node in self._costly and node.dtype.is_half}
+        extra = [node for node in extra if not (node in self._costly and node.dtype.is_half)]
+        gives = [*nodes, *[node for node in extra if not (are_shared and node in nodes)], *halves]
         part, takes = self._part([Output(node) for node in gives])
         part.packed = len(nodes) if packed else 0
         plan = part.host.plan(part)
@@ -195,7 +204,9 @@ class Stages:
         ):
             self.layouts[buffer] = row_major(layout) if isinstance(plan, FallbackPlan) else layout
             # A half type has been rounded, which other readers must not see.
-            if not node.dtype.is_half and (are_shared or position >= len(nodes)):
+            if node in halves:
+                self._widened[halves[node]] = buffer
+            elif not node.dtype.is_half and (are_shared or position >= len(nodes)):
                 self.stored[node] = buffer
         return buffers[: len(nodes)]
 

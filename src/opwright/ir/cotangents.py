@@ -10,6 +10,8 @@ from opwright.ir import kinds, shapes, sizes
 from opwright.ir.elementwise import cast
 from opwright.ir.node import OPS, Node, Pick, Shape, walk
 
+_MOST_WALKS = 8  # from one node; then the whole graph is taken at once, or a long one would take quadratic time
+
 
 class Cotangent(NamedTuple):
     """Where `mask` is false, no selected side of a `where` leads here, and `value` is exactly 0."""
@@ -34,11 +36,13 @@ class Totals(dict[Node, Cotangent]):
         self.active = active  # the nodes that need a cotangent
         self.compared: set[Node] = set()  # those that have had a share by way of a comparison with indices
         self._enlarged: dict[Node, bool] = {}
+        self._walks = 0
         self._placed: dict[Node, _Placed] = {}
 
     def is_enlarged(self, node: Node) -> bool:
         if node not in self._enlarged and sizes.rank(node) > 1:
-            order = walk([node])
+            self._walks += 1
+            order = walk([node] if self._walks < _MOST_WALKS else [node, *self.active])
             enlarged = sizes.enlarged(order, ())
             self._enlarged |= {each: each in enlarged for each in order}
         return self._enlarged.get(node, False)

@@ -13,6 +13,7 @@ from opwright.ir import context, shapes, trees
 from opwright.ir.context import Check, Reading
 from opwright.ir.elementwise import cast, complex_constant, rounded
 from opwright.ir.kinds import Composite, External, Item, Map
+from opwright.ir.limits import limited
 from opwright.ir.node import Node, walk
 from opwright.ir.promotion import Promotion
 from opwright.ir.simplify import fingerprint
@@ -181,7 +182,7 @@ def record(
         return capture_array(thing)
 
     trace = context.Trace(promotion, capture, operands)
-    with context.tracing(trace):
+    with context.tracing(trace), limited():
         result = function()
         writes = [Output(node, into=position) for position, node in sorted(trace.writes.items())]
         form = form_of(result, {output.node: output for output in writes})

@@ -6,6 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
 
 from opwright.dtypes import DType
@@ -27,6 +28,18 @@ OPS: dict[str, Callable[..., Any]] = {}
 
 _serials = itertools.count()
 _serial = operator.attrgetter("serial")
+
+
+class Allowance:
+    """How many more nodes a trace may make; see `limits.py`."""
+
+    __slots__ = ("left", "refuse")
+
+    def __init__(self, left: int, refuse: Callable[[], None]) -> None:
+        self.left, self.refuse = left, refuse
+
+
+allowance: ContextVar[Allowance | None] = ContextVar("allowance", default=None)
 
 
 class Pick(NamedTuple):
@@ -130,6 +143,10 @@ class Node(Operators):
         # kind that fits the same integer types.
         self.number: float | None = None
         self.formula: Formula | None = None  # how Python computes that number, unless it is a constant
+        if (allowed := allowance.get()) is not None:
+            allowed.left -= 1
+            if allowed.left < 0:
+                allowed.refuse()
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.dtype}{list(self.shape)}>"

@@ -26,6 +26,7 @@ MOST_UNROLLED = 16  # elements of a reduction that is written out; each takes a 
 # A long chain of enlarged values is stored now and then, or recomputing it would take quadratic time.
 _MOST_RECOMPUTED = 1200
 _LONG_REDUCTION_COST = 120
+_LONG_CHAIN = 8  # steps, each of which joins what several earlier plans have stored
 
 
 def rank(node: Node) -> int:
@@ -63,4 +64,29 @@ def worth_keeping(order: Sequence[Node], stored: Container[Node]) -> set[Node]:
     """What a later plan should read rather than compute again. A half type would be rounded on the way."""
     large = enlarged(order, stored)
     states = [node for node in order if type(node) is kinds.State and not node.reduction.is_short and node not in large]
-    return {*states, *[n for n in order if type(n) is kinds.Scatter and n.indices and not n.dtype.is_half]}
+    scatters = [n for n in order if type(n) is kinds.Scatter and n.indices and not n.dtype.is_half]
+    return {*states, *scatters, *_carried(order, stored, large)}
+
+
+def _carried(order: Sequence[Node], stored: Container[Node], large: Container[Node]) -> set[Node]:
+    """What a later plan needs of an earlier one's work, if a chain runs through many, as an unrolled recurrence does.
+
+    Each plan would otherwise go through that chain from its start.
+    """
+    links: dict[Node, int] = {}  # on the longest way to a node from those in `stored`, 0 if there is none
+    for node in order:
+        joined = [links[arg] for arg in set(node.args) if links[arg]]
+        links[node] = 1 if node in stored else max(joined, default=0) + (len(joined) > 1)
+    # The plans that compute a node are named by the places of the stored nodes that they are for.
+    first: dict[Node, int] = {}
+    last: dict[Node, int] = {}
+    found = set()
+    for place, node in reversed(list(enumerate(order))):
+        own = (place, place) if node in stored else (first.get(node, len(order)), last.get(node, len(order)))
+        is_work = type(node) in (kinds.Map, kinds.Scatter, kinds.State)
+        if own[0] < own[1] and is_work and node not in large:
+            found.add(node)
+            own = own[0], own[0]
+        for arg in node.args:
+            first[arg], last[arg] = min(first.get(arg, own[0]), own[0]), max(last.get(arg, own[1]), own[1])
+    return found if any(links[node] >= _LONG_CHAIN for node in found) else set()

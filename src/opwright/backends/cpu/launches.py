@@ -18,6 +18,7 @@ from opwright.backends.cpu.tiling import Tiling
 from opwright.compiler.checks import with_checks_inside
 from opwright.compiler.group import group
 from opwright.compiler.space import Space
+from opwright.ir import limits
 from opwright.ir.nest import Buffer, Nest
 from opwright.symbolic.size import maximum
 
@@ -70,6 +71,8 @@ def launches(nests: Sequence[Nest], threads: int, flat_length: int | None = None
     spares = [nest.program for kernel in itertools.chain(*others) for nest in kernel.nests]
     spares += [merge for kernel in itertools.chain(kernels, *others) for merge in kernel.merges]
     kernels += ending
+    nest_runs = [nest for kernel in kernels for nest in kernel.nests]
+    limits.admit_code({program: loops.nest.cost * len(program.copies) for program, loops in nest_runs})
     kernels_using = Counter(buffer for kernel in kernels for buffer in set(kernel.buffers))
     local = [_local_buffers(kernel, kernels_using) for kernel in kernels]
     uses = [[b for b in kernel.buffers if b not in mine] for kernel, mine in zip(kernels, local, strict=True)]
