@@ -15,10 +15,10 @@ SEEDS = range(400 if os.environ.get("OPWRIGHT_TEST_FULL") else 10)
 
 
 def fitted(x, shape):
-    """x in the shape, by sums and broadcasting. The zeros leave no doubt about a result's shape."""
+    """x in the shape, by sums and broadcasting."""
     while x.ndim > len(shape) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False)):
         x = x.mean(-1)
-    return x.broadcast_to(shape) if type(x) is torch.Tensor else ow.broadcast_to(x, shape)
+    return x.broadcast_to(shape) if isinstance(x, torch.Tensor) else np.broadcast_to(x, shape)
 
 
 def turned(m, x):

@@ -119,10 +119,11 @@ def _loop(args: Sequence[Node], items: Sequence[Item], target: Target) -> list[N
     scanned = [(row, whole) for row, whole in zip(rows, args[carried : loop.varying], strict=True) if not row.args]
     step = Step(carries, scanned, outputs[len(kept) :])
     length = loop.course.length
-    if length is not None and (length == 1 or length * len(walk(outputs, since=since)) <= _MOST_UNROLLED):
+    inside = walk(outputs, since=since)
+    inner = [node for node in inside if isinstance(node, Compound)]
+    if length is not None and (length == 1 or (length * len(inside) <= _MOST_UNROLLED and not inner)):
         results = _unrolled(step, length, loop.course.reverse)
     else:
-        inner = {node for node in walk(outputs, since=since) if type(node) is Loop}
         results = split(loop.course, step, target, since)
         if inner and sum([type(node) is Loop for node in walk(results, since=since)]) > 1:
             results = _tidied(results, target, since)  # an inner loop has come out, with the steps as a further axis
