@@ -289,3 +289,31 @@ def test_a_gradient_through_a_loop_reads_what_the_forward_pass_got():
     counter = iter(range(1, 100))
     count = ow.external(result=lambda: ((), float))(lambda: next(counter) * 1.0)
     assert ow.value_and_grad(lambda x: ow.fori_loop(0, 4, lambda _, y: y * count(), x))(2.0) == (48, 24)
+
+
+@pytest.mark.parametrize("library", ["torch", "paddle"])
+def test_autograd_reads_what_the_forward_pass_got(library):
+    module, counter = pytest.importorskip(library), iter(range(2, 100))
+    count = ow.external(result=lambda: ((), float))(lambda: next(counter) * 1.0)
+    fused = ow.op(lambda x: (x**3 * count()).sum())
+    x = module.tensor(X, requires_grad=True) if library == "torch" else module.to_tensor(X, stop_gradient=False)
+    grad = torch.autograd.grad if library == "torch" else module.grad
+    for factor, total in [(factor, fused(x)) for factor in (2, 3, 4)]:
+        (slope,) = grad(total, x, create_graph=library == "torch")
+        assert_allclose(slope.detach(), 3 * X**2 * factor)
+        if library == "torch":
+            assert_allclose(grad(slope.sum(), x)[0], 6 * X * factor)
+    assert next(counter) == 5
+
+
+def test_autograd_goes_through_a_loop_of_calls():
+    batch = np.outer([1, 2], X)
+    x = torch.tensor(batch, requires_grad=True)
+    (found,) = torch.autograd.grad((ow.vmap(bessel)(x) ** 2).sum(), x)
+    assert_allclose(found, -2 * scipy.special.j0(batch) * scipy.special.j1(batch))
+
+
+def test_it_may_be_given_a_function_that_reads_a_global_array():
+    applied = ow.external(result=lambda function, x: alike(x))(lambda function, x: function(x))
+    fused = ow.op(lambda x: applied(lambda y: y * X, x) + X)
+    assert_allclose([fused(X + 1), fused(X + 1)], [(X + 2) * X] * 2)

@@ -5,6 +5,7 @@ SUITES = (
     "loops",
     "new-sizes",
     "per-sample",
+    "closures",
     "scaling",
     "start-up",
     "first-calls",

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from opwright.dispatch import tape
 from opwright.dispatch.call import BoundCall, is_bare
 from opwright.dispatch.families import Forward
 from opwright.interop.host import Plan, directly
@@ -144,8 +145,12 @@ class RecordedPlan:
             entry = entry_for(name, lambda *arguments: gradients(*arguments[:-1]), forward=Forward(scope, extents))
             backward, is_array = functools.partial(_sized_backward, entry, scope.reader()), [*is_array, False]
             forward = functools.partial(_sized_forward, directly(plan))
+        self._takes_tape = tape.is_needed(outputs)  # such a plan is for one size, and so takes no key
+        if self._takes_tape:
+            forward, backward = functools.partial(tape.forward, forward), functools.partial(tape.backward, backward)
+            is_array = [*is_array, False]
         self._run = run = host.with_autograd(forward, backward, is_array, list(spares), until) if outputs else forward
-        if type(graph.form) is Output and not (self._constants or self._unused or graph.captured):
+        if type(graph.form) is Output and not (self._constants or self._unused or graph.captured or self._takes_tape):
             direct = getattr(run, "direct", lambda static, out, accumulate, *operands: run(*operands)[0])
             self.direct = (lambda key, *arguments: direct(key, *arguments, key)) if self._takes_key else direct
 
@@ -154,6 +159,8 @@ class RecordedPlan:
         given = [*operands, *graph.captured]
         for position in self._unused:
             given[position] = given[position].detach()
+        if self._takes_tape:
+            given.append(tape.Tape())
         arrays = self._run(*given, static) if self._takes_key else self._run(*given)
         if self._constants:
             arrays = [array.detach() if i in self._constants else array for i, array in enumerate(arrays)]

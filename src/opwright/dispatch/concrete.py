@@ -68,7 +68,7 @@ class Concrete:
     """`add` makes an array one more input, and gives it as the host has it, with its node."""
 
     def __init__(self, op: str, host: Host, add: Callable[[Any], tuple[Any, Node]]) -> None:
-        self._op, self.host, self._add = op, host, add
+        self.op, self.host, self._add = op, host, add
         self._uses: dict[Hashable, _Use] = {}
         self.held: list[Node] = []
         self.effects: Effects | None = None  # while a user's function runs
@@ -93,14 +93,14 @@ class Concrete:
         return node
 
     def _is_foreign(self, thing: Any) -> bool:
-        return type(thing) is not np.ndarray and interop.host_of(self._op, [thing]) is not NUMPY
+        return type(thing) is not np.ndarray and interop.host_of(self.op, [thing]) is not NUMPY
 
     def _may_write(self, array: Any) -> bool:
         return self.effects is not None and self.effects.may_write(array)
 
     def _capture_numpy(self, thing: Any) -> Node:
-        array = NUMPY.adopt(self._op, thing)
-        dtypes.parse(self._op, array.dtype)  # which refuses what holds no numbers
+        array = NUMPY.adopt(self.op, thing)
+        dtypes.parse(self.op, array.dtype)  # which refuses what holds no numbers
         # A view such as `w.T` is a new object each time, so an array is known by its memory.
         key = (array.ctypes.data, array.shape, array.strides, array.dtype) if array is thing else id(thing)
         use = self._uses.get(key)
@@ -125,11 +125,11 @@ class Concrete:
         host, library = self.host, self.host.library
         if not (library.is_mutable and library.has_values):
             return None
-        array = host.adopt(self._op, thing)
+        array = host.adopt(self.op, thing)
         if host.requires_gradient(array) or host.needs_gradient(array):  # autograd must see the original
             return None
         if version is not None:
-            return library.copy(array) if host.describe(self._op, array).nbytes <= SMALL_BYTES else None
+            return library.copy(array) if host.describe(self.op, array).nbytes <= SMALL_BYTES else None
         return library.copy(array) if self._may_write(array) else None
 
     @contextlib.contextmanager

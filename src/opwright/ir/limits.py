@@ -24,7 +24,10 @@ _compiled: ContextVar[dict[Hashable, int] | None] = ContextVar("compiled", defau
 def _refuse_size() -> NoReturn:
     trace = context.current()
     trace.may_retry = False
-    refuse(f"A program of more than {MOST_NODES:,} operations", _INSTEAD + (f" ({trace.unrolled})" if trace.unrolled else ""))
+    refuse(
+        f"A program of more than {MOST_NODES:,} operations",
+        _INSTEAD + (f" ({trace.unrolled})" if trace.unrolled else ""),
+    )
 
 
 @contextlib.contextmanager

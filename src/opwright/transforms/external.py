@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from opwright import dtypes, interop
-from opwright.dispatch import concrete
+from opwright.dispatch import concrete, tape
 from opwright.dispatch.call import NUMBERS
 from opwright.dispatch.entry import is_immutable
 from opwright.dtypes import BOOL, DType
@@ -58,6 +58,12 @@ class _Invocation:
     leaves: Sequence[Any] = field(compare=False)
 
     def __call__(self, *operands: Any) -> list[Any]:
+        return tape.results_of(self, functools.partial(self._run, operands), self._copy)
+
+    def _copy(self, array: Any) -> Any:
+        return array.copy() if type(array) is np.ndarray else self.host.library.copy(array)
+
+    def _run(self, operands: Sequence[Any]) -> list[Any]:
         values = iter(operands)
         leaves = [self._given(next(values), leaf.kind) if type(leaf) is _Slot else leaf for leaf in self.leaves]
         args, attributes = trees.unflatten(self.structure, leaves)
@@ -146,11 +152,15 @@ class _Caller(Opaque):
         given, structure = trees.flatten((args, attributes))
         operands = [leaf.node for leaf in given if isinstance(leaf, traced.Traced)]
         leaves = [_Slot(leaf.__class__) if isinstance(leaf, traced.Traced) else pinned(leaf) for leaf in given]
-        if holds_traced(leaves):
+        arrays = concrete.current.get()
+        # Beside closed-over arrays, an object may be a copy that leads to their traced values.
+        may_be_copy = arrays.held and not all(type(leaf) is _Slot or is_immutable(leaf) for leaf in leaves)
+        if may_be_copy or holds_traced(leaves):
             refuse(f"Giving {name} traced values inside an object", "pass them alone, or in tuples, lists or dicts")
+        # A backward pass has the calls of the forward pass beside its own, and another name.
         serial = next(_counters.setdefault(trace, itertools.count()))
-        identity = id(self.body), serial, repr(structure), *map(_identity, leaves)
-        invocation = _Invocation(concrete.current.get().host, likes, is_single, identity, self.body, structure, leaves)
+        identity = id(self.body), arrays.op, serial, repr(structure), *map(_identity, leaves)
+        invocation = _Invocation(arrays.host, likes, is_single, identity, self.body, structure, leaves)
         kernel, tick = RegisteredKernel(name, invocation, False), Tick()
         *results, never = ExternalCall(kernel, [*operands, tick], len(operands), [*likes, ((), BOOL)]).results()
         # Checks are always computed, so the body runs even if no result is used. A rule runs only for what it gives.
