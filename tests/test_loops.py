@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import opwright as ow
+from opwright.ir import loop_gradients
 
 STEPS = 23  # too many to be written out
 
@@ -196,3 +197,15 @@ def test_with_vmap(case, order):
         close(ow.vmap(ow.grad(ours), (None, 0))(a[0], b), want)
     else:
         close(ow.grad(lambda a, b: ow.vmap(ours, (None, 0))(a, b).sum())(a[0], b), want.sum(0))
+
+
+@pytest.mark.parametrize("count", [0, 1, 3, 4, 9, 10, 50])
+def test_gradient_of_a_while_loop_that_outgrows_its_stacks(count, monkeypatch):
+    def program(m, w, x, count):
+        return m.while_loop(lambda s: s[0] < count, lambda s: (s[0] + 1, m.sin(s[1] + w) * 1.5), (0, x))[1].sum() + w
+
+    monkeypatch.setattr(loop_gradients, "_HIGHEST_STACK", 3)
+    arrays = [np.array(0.1), np.array([0.5, -1.0])]
+    got = ow.grad(lambda *args: program(ow, *args), (0, 1))(*arrays, np.array(count))
+    for gradient, slope in zip(got, plain_gradients(lambda w, x: program(Plain, w, x, count), arrays)[1], strict=True):
+        close(gradient, slope)

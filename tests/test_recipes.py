@@ -1,6 +1,7 @@
 """The examples at a small size, and the other recipes, each against an outside implementation."""
 
 import importlib
+import re
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,12 @@ RANDOM = np.random.default_rng(0)
 def example(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
     return importlib.import_module
+
+
+def test_wave_speed(example, tmp_path, capsys):
+    example("wave_speed").main(tmp_path / "picture.png", iterations=4)
+    assert int(re.search(r"error of the map: (\d+)%", capsys.readouterr().out)[1]) < 70
+    assert (tmp_path / "picture.png").stat().st_size
 
 
 def test_colour_transfer(example, tmp_path):
