@@ -7,6 +7,7 @@ import pytest
 from plans import floats, plan_of
 
 import opwright as ow
+from opwright.dispatch.planner import Planner
 
 STEPS = 1000
 
@@ -149,3 +150,13 @@ def test_a_cheap_branch_is_a_select_and_a_costly_one_is_skipped():
 
     assert "one of these two" not in ow.explain(chosen, floats(10))
     assert "one of these two" in ow.explain(chosen, floats(100_000))
+
+
+def test_a_loop_in_one_kernel_needs_no_plan_for_a_new_length(monkeypatch):
+    function, p, rng = ow.value_and_grad(ow.op(garch)), np.array([0.1, 0.1, 0.8]), np.random.default_rng(0)
+    for length in (300, 400, 500):
+        function(p, rng.normal(size=length))
+    returns = rng.normal(size=444)
+    expected = ow.value_and_grad(lambda p, returns: garch(p, returns))(p, returns)
+    monkeypatch.setattr(Planner, "prepare", None)
+    np.testing.assert_equal(function(p, returns), expected)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, MutableMapping, Sequence
 
 from opwright.compiler.fission import split
 from opwright.compiler.target import Target
@@ -18,6 +18,7 @@ from opwright.ir.node import OPS, Node, next_serial, walk
 from opwright.ir.rewrite import substitute
 from opwright.ir.simplify import simplified_since
 from opwright.ir.subgraph import Subgraph, stand_in
+from opwright.symbolic.tables import table
 
 _CHEAP_SIDES = 20_000  # instructions for all elements, which take about as long as choosing between two plans
 _MOST_UNROLLED = 128  # nodes in all steps together
@@ -39,6 +40,8 @@ def _with_chunks_shared(roots: list[Node], since: int) -> list[Node]:
         for inner in walk(each.body.outputs)
         if type(inner) is Loop
     }
+    if not chunked:
+        return roots
     cut = {
         each: in_chunks(each, each.args, each.course.length or 0)
         for each in loops
@@ -59,7 +62,7 @@ def _tidied(roots: Sequence[Node], target: Target, since: int) -> list[Node]:
     """Nodes from before `since` lie outside the loop or the branch that the roots are in."""
     roots = _with_chunks_shared(simplified_since(roots, since), since)
     order = walk(roots, value_sources, since)
-    families: dict[Hashable, list[Item]] = {}
+    families: MutableMapping[Hashable, list[Item]] = table()
     for node in order:
         if type(node) is Item and type(node.compound) in (Loop, Cond):
             families.setdefault(_family(node.compound), []).append(node)

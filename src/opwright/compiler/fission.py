@@ -23,6 +23,7 @@ from opwright.ir.kinds.view import batched_picks
 from opwright.ir.node import Node, walk
 from opwright.ir.rewrite import substitute
 from opwright.ir.simplify import simplified_since
+from opwright.symbolic.size import maximum
 
 _MOST_BYTES = 64 << 20  # that moving some work may add, unless the loop's own rows are as large
 _SMALL_STEP = 2048  # elements in a step's largest value; up to here, starting its kernels takes much of its time
@@ -97,7 +98,9 @@ class _Fission:
         # Only the parts of a reduction or of an inner loop are arrays that can be stacked.
         self._core |= {node for node in self._inside if type(node) in (State, Item) and node.args[0] in self._core}
         self._is_small = max([node.size for node in self._inside], default=0) <= _SMALL_STEP
-        self._budget = max(_MOST_BYTES // length, 2 * _nbytes([*step.variables[len(step.carries) :], *step.stacked]))
+        self._budget = maximum(
+            _MOST_BYTES // length, 2 * _nbytes([*step.variables[len(step.carries) :], *step.stacked])
+        )
         self._batch = Batch(length, since)
         for variable, whole in step.scanned:
             self._batch.adopted(variable, whole)

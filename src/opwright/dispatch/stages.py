@@ -25,7 +25,7 @@ from opwright.ir.kinds import Compound, External, Input, Item, Reshape, View
 from opwright.ir.nest import Buffer
 from opwright.ir.node import Node, walk
 from opwright.ir.simplify import simplify
-from opwright.symbolic.size import active
+from opwright.symbolic.size import UnboundSizeError, active
 
 # NumPy multiplies by a transposed view without copying it. The key says which operands are transposed.
 _PRODUCTS: dict[tuple[bool, ...], Callable[..., Any]] = {
@@ -240,6 +240,8 @@ class Stages:
     def _add_control(self, node: Node) -> None:
         from opwright.dispatch.control import add_control  # a program without loops starts sooner without it
 
+        if active.get():  # the plan of a body is for one size
+            raise UnboundSizeError
         buffers = add_control(self, node)
         for item in self._items[node]:
             self.stored[item] = buffers[item.position]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from opwright.ir.kinds import Placeholder
 from opwright.ir.node import Node, walk
 from opwright.ir.rewrite import substitute
+from opwright.symbolic.size import UnboundSizeError, without_scope
 
 
 class Subgraph:
@@ -35,6 +36,13 @@ class Subgraph:
 
     @functools.cached_property
     def _spelling(self) -> tuple[int, Hashable]:
+        try:
+            spelling: tuple[int, Hashable] = without_scope(self._spelled)
+        except UnboundSizeError:  # one with symbolic sizes equals only itself
+            return id(self), None
+        return spelling
+
+    def _spelled(self) -> tuple[int, Hashable]:
         places = {x: position for position, x in enumerate(self.inputs)}
         rows: list[Hashable] = [(x.shape, x.dtype) for x in self.inputs]
         for node in walk(self.outputs):

@@ -13,13 +13,10 @@ from opwright.ir.kinds import Input, Placeholder
 from opwright.ir.kinds.compound import Compound, Sources, value_sources
 from opwright.ir.node import OPS, Node, Shape, Tangents, next_serial, walk
 from opwright.ir.subgraph import Subgraph, with_inputs
-from opwright.symbolic.size import UnboundSizeError, active
 
 
 def either(predicate: Node, if_true: Sequence[Node], if_false: Sequence[Node], since: int) -> list[Node]:
     """The results of one side. Whatever they were computed from since that serial belongs to their side."""
-    if active.get():  # each side has its own plan, for one size
-        raise UnboundSizeError
     results = [*if_true, *if_false]
     inside = [node for node in walk(results, since=since) if not isinstance(node, Input | Placeholder)]
     read = dict.fromkeys([*[arg for node in inside for arg in node.args], *results])

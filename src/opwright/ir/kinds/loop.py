@@ -15,7 +15,6 @@ from opwright.ir.kinds import Placeholder
 from opwright.ir.kinds.compound import Compound, Sources, value_sources
 from opwright.ir.node import OPS, Node, Shape, Tangents
 from opwright.ir.subgraph import Subgraph, cut_out, stand_in
-from opwright.symbolic.size import UnboundSizeError, active
 
 
 class Carry(NamedTuple):
@@ -53,8 +52,6 @@ class Course(NamedTuple):
 
     def run(self, step: Step) -> list[Node]:
         """The carries after the last step, and then the stacks."""
-        if active.get():  # a loop's own plan is for one size
-            raise UnboundSizeError
         if self.length == 0:
             empty = [shapes.constant(0, y.dtype, (0, *y.shape)) for y in step.stacked]
             return [*[carry.initial for carry in step.carries], *empty]
