@@ -63,9 +63,7 @@ def test_a_bad_index_is_reported_at_its_place():
         ow.scatter_nd_add(*chunked(X, index, Y)).compute()
 
 
-@pytest.mark.parametrize(
-    "function", [ow.nonzero, lambda x: ow.take(x, [1, 2], 0), lambda x: ow.pad(x, 1), lambda x: ow.exp(x, out=x)]
-)
+@pytest.mark.parametrize("function", [ow.nonzero, lambda x: ow.take(x, [1, 2], 0), lambda x: ow.exp(x, out=x)])
 def test_the_rest_fails_clearly(function):
     with pytest.raises(TypeError, match="Dask"):
         function(*chunked(X))

@@ -9,7 +9,7 @@ from opwright.backends.capabilities import Capabilities
 from opwright.backends.steps import OUT, Plan, Steps
 from opwright.compiler.pipeline import Lowered
 from opwright.ir.graph import Graph, Output
-from opwright.ir.kinds import Scatter
+from opwright.ir.kinds import Compound, Scatter
 from opwright.ir.nest import Buffer
 
 Place: TypeAlias = tuple[Any, int]  # some memory, and a position in it in bytes
@@ -36,6 +36,7 @@ class Unit(Protocol):
     numbers: frozenset[int]
     out: Buffer | None
     captured: Sequence[Any]
+    owns_written: bool
 
     @property
     def lowered(self) -> Lowered: ...
@@ -55,8 +56,19 @@ class Device(Generic[_Unit]):
     takes_symbolic_sizes = False  # whether its plans can be filled in for new sizes; see `symbolic/`
     checks_writes = False  # whether its plans test for themselves that the operands they write overlap no other
     repeats_plans = False  # whether it can plan a unit that has a `Repetition`
+    fuses = True  # whether a kernel can compute the part of a value that it reads, without the rest
+    is_lazy = False  # whether a call only says what will be computed
     needs_alignment = False  # whether arrays must be aligned, and in the machine's byte order
     assign: Callable[[Any, Any], None] | None = None  # (out, values), if a plan cannot copy elements as bits
+
+    @property
+    def has_recurrences(self) -> bool:
+        """Whether its kernels can hold a loop."""
+        return self.backend == "cpu"
+
+    def add_control(self, stages: Any, node: Compound) -> list[int] | None:
+        """If it has its own way to run this loop or branch, it adds the steps, and gives the buffers of the results."""
+        return None
 
     def can_set(self, node: Scatter) -> bool:
         """Whether it has a kernel for a write. It is given any other as a gather."""
@@ -102,12 +114,15 @@ def new_arrays(unit: Unit, arrays: Sequence[int]) -> list[tuple[Output, int]]:
     return [(y, array) for y, array in zip(unit.graph.outputs, arrays, strict=True) if not unit.out and y.into is None]
 
 
-def assigned(unit: Unit, steps: Steps, arrays: Sequence[int], assign: Callable[[Any, Any], None]) -> list[int]:
-    """Copy the outputs that go into the caller's arrays there. The buffers of the others are returned."""
-    computed = dict(zip(unit.graph.outputs, arrays, strict=True))
-    for output, destination in destinations(unit, steps).items():
-        steps.call(assign, destination, computed[output])
-    return [array for _, array in new_arrays(unit, arrays)]
+def assigned(unit: Unit, steps: Steps, arrays: Sequence[int | None], assign: Callable[[Any, Any], None]) -> list[int]:
+    """Copy the outputs that go into the caller's arrays there, unless they are None, and give the rest."""
+    given, new = destinations(unit, steps), []
+    for output, array in zip(unit.graph.outputs, arrays, strict=True):
+        if array is not None and output in given:
+            steps.call(assign, given[output], array)
+        elif array is not None:
+            new.append(array)
+    return new
 
 
 def result_of(unit: Unit, steps: Steps, arrays: Sequence[int]) -> int:

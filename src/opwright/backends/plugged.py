@@ -36,8 +36,8 @@ class PluggedDevice(Device[Unit]):
         self._name, self.backend, self._device, self.capabilities = name, backend, device, device.capabilities
 
     def can_set(self, node: Scatter) -> bool:
-        """A plug-in may take a scatter's points in any order."""
-        return not node.indices
+        """A plug-in may take a scatter's points in any order, so no two may reach one element."""
+        return not node.indices or not node.meeting_axes()
 
     def _kernels(self, unit: Unit) -> dict[Nest, Exported]:
         """In this order, every check comes before the first write to `out`."""

@@ -39,6 +39,11 @@ def _is_fused(node: Node) -> bool:
     return isinstance(node, Map) or (isinstance(node, View) and _keeps_axes(node))
 
 
+def _filled(constant: Constant) -> Any:
+    """In blocks of Dask's usual size."""
+    return da.full(constant.shape, constant.value, dtype=constant.dtype.working.numpy)
+
+
 def _unchanged(block: Any, *others: Any, **options: Any) -> Any:
     return block
 
@@ -104,8 +109,10 @@ class Lazy:
                 return self._assigned(node)
             case Scatter() if node.indices:
                 return self._scattered(node)
-            case Scatter() | Constant():
-                raise self._refuse("joining or padding")
+            case Scatter(combine="place" | "sum") if not node.meeting_axes():
+                return self._assigned(node)
+            case Constant():
+                return _filled(node)
         raise self._refuse("this op")
 
     def _key(self, picks: Sequence[Pick], shape: Shape) -> tuple[tuple[Any, ...], list[int]]:
@@ -124,8 +131,9 @@ class Lazy:
             raise self._refuse("a write by indices")
         key, axes = self._key(node.picks, node.updates.shape)
         updates = self._stored(node.updates)[tuple(slice(None) if i in axes else 0 for i in range(node.updates.ndim))]
-        result = self._stored(node.base).copy()
-        result[key] = updates.transpose([sorted(axes).index(axis) for axis in axes])
+        updates = updates.transpose([sorted(axes).index(axis) for axis in axes])
+        result = _filled(node.base) if isinstance(node.base, Constant) else self._stored(node.base).copy()
+        result[key] = result[key] + updates if node.combine == "sum" else updates
         return result
 
     def _sliced(self, node: View) -> Any:

@@ -86,11 +86,11 @@ def _entry(payload: bytes) -> Entry:
     return Entry("block", pickle.loads(payload))
 
 
-def _alone(entry: Entry, *operands: Any) -> Any:
+def alone(entry: Entry, *operands: Any, static: tuple[Any, ...] = ()) -> Any:
     """Dask already runs a task on every core."""
     token = threads.limit.set(1)
     try:
-        return entry.call((), None, False, *operands)
+        return entry.call(static, None, False, *operands)
     finally:
         threads.limit.reset(token)
 
@@ -108,7 +108,7 @@ def _as_records(items: Sequence[Any]) -> Any:
 
 
 def run(payload: bytes, new_axes: int, *blocks: Any) -> Any:
-    result = _alone(_entry(payload), *blocks)
+    result = alone(_entry(payload), *blocks)
     result = _as_records(result) if isinstance(result, tuple) else result
     return result.reshape((1,) * new_axes + result.shape)
 
@@ -127,7 +127,7 @@ def merged(reducer: Reducer, *items: Node) -> tuple[Node, ...]:
 
 def merge(payload: bytes, blocks: Any, axis: Any, keepdims: bool) -> Any:
     states = [[block[name] for name in block.dtype.names] for block in trees.flatten(blocks)[0]]
-    return _as_records(functools.reduce(lambda a, b: _alone(_entry(payload), *a, *b), states))
+    return _as_records(functools.reduce(lambda a, b: alone(_entry(payload), *a, *b), states))
 
 
 def check(error: Callable[..., Exception], bad: Any, values: Any, block_info: Any) -> Any:

@@ -124,7 +124,9 @@ def _loop(args: Sequence[Node], items: Sequence[Item], target: Target) -> list[N
     length = loop.course.length
     inside = walk(outputs, since=since)
     inner = [node for node in inside if isinstance(node, Compound)]
-    if length is not None and (length == 1 or (length * len(inside) <= _MOST_UNROLLED and not inner)):
+    if target.destination.is_lazy:  # a task will run it, and that is planned for the CPU
+        results = loop.course.run(step)
+    elif length is not None and (length == 1 or (length * len(inside) <= _MOST_UNROLLED and not inner)):
         results = _unrolled(step, length, loop.course.reverse)
     else:
         results = split(loop.course, step, target, since)

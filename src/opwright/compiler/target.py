@@ -15,4 +15,4 @@ class Target(NamedTuple):
     @property
     def has_recurrences(self) -> bool:
         """Whether its kernels can hold a loop."""
-        return self.destination.backend == "cpu"
+        return self.destination.has_recurrences

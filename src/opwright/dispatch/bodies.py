@@ -24,7 +24,7 @@ class Body:
     """The inputs of a body's plan. They begin with its own; the values that it reads from outside follow."""
 
     def __init__(self, stages: Stages, since: int) -> None:
-        self._stages, self._since = stages, since
+        self._stages, self._since, self.may_fall_back = stages, since, stages.unit.may_fall_back
         self.layouts: list[Buffer] = []
         self._numbers: set[int] = set()
         self.takes: list[int] = []  # the outer plan's buffers for the values from outside
@@ -49,7 +49,8 @@ class Body:
         def stays(node: Node) -> bool:
             is_free = type(node) in (Constant, Iota, Reshape) or (type(node) is View and not node.indices)
             is_cheap = type(node) is Map and node.size == 1
-            return node not in stages.stored and (is_free or is_cheap or node in enlarged or node.serial >= self._since)
+            is_fused = stages.unit.host.device.fuses and (is_free or is_cheap or node in enlarged)
+            return node not in stages.stored and (is_fused or type(node) is Constant or node.serial >= self._since)
 
         read = walk(roots, lambda node: node.args if node not in inside and stays(node) else ()) if order else []
         kept = [node for node in read if node not in inside and not stays(node)]
@@ -67,7 +68,14 @@ class Body:
         outputs = [Output(y, order=tuple(range(y.ndim)) if at is None else None, into=at) for y, at in pairs]
         graph = specialise(Graph(None, outputs), Target(unit.host.destination, lambda i: is_row_major(layouts[i])))
         return CompilationUnit(
-            unit.op, unit.host, graph, Apply(None, outputs), layouts, frozenset(self._numbers), owns_written=True
+            unit.op,
+            unit.host,
+            graph,
+            Apply(None, outputs),
+            layouts,
+            frozenset(self._numbers),
+            owns_written=True,
+            may_fall_back=self.may_fall_back,
         )
 
 

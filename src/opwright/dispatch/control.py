@@ -10,9 +10,10 @@ from opwright.backends.steps import directly
 from opwright.compiler.recurrences import with_one_condition
 from opwright.dispatch.bodies import Body, blank_stacks, heading, indented, updates_a_part
 from opwright.dispatch.repeating import repeat_on_cpu
-from opwright.dispatch.stages import Stages, plan_for
+from opwright.dispatch.stages import Stages, calls_registered_kernels, plan_for
 from opwright.dtypes import INT64
 from opwright.ir import shapes
+from opwright.ir.kinds import Compound
 from opwright.ir.kinds.cond import Cond
 from opwright.ir.kinds.loop import Loop, Step
 from opwright.ir.node import Node, Pick, next_serial
@@ -56,6 +57,8 @@ def _repeat_in_python(stages: Stages, loop: Loop, step: Step, since: int) -> lis
     into = [
         place if k >= len(step.carries) or updates_a_part(step.carries[k]) else None for k, place in enumerate(places)
     ]
+    # All of the call falls back to the CPU if the step does, unless some function needs the device's arrays.
+    body.may_fall_back &= calls_registered_kernels(stages.unit.graph)
     plan = plan_for(body.unit(outputs, into))
     run_step, count = directly(plan), len(places)
 
@@ -76,6 +79,9 @@ def _repeat_in_python(stages: Stages, loop: Loop, step: Step, since: int) -> lis
 
 def add_control(stages: Stages, node: Node) -> list[int]:
     """The buffers of its results, which are packed by rows."""
+    assert isinstance(node, Compound)
+    if (own := stages.unit.host.device.add_control(stages, node)) is not None:
+        return own
     if isinstance(node, Cond):
         return _add_cond(stages, node)
     assert isinstance(node, Loop)

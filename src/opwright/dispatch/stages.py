@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from opwright.backends import steps
-from opwright.backends.device import steps_for
+from opwright.backends.device import Unsupported, steps_for
 from opwright.compiler.packing import is_row_major, row_major
-from opwright.interop.foreign import FallbackPlan
+from opwright.interop.foreign import FallbackPlan, ForeignHost
 from opwright.interop.host import CompilationUnit, Plan
 from opwright.interop.numpy import NUMPY
 from opwright.ir import limits, shapes, sizes
@@ -80,7 +80,15 @@ def plan_for(unit: CompilationUnit) -> Plan:
     with limits.one_program():
         if not has_stages(unit.graph):
             return unit.host.plan(unit)
-        return unit.host.device.plan_stages(unit, lambda each: Stages(each).plan())
+        return unit.host.device.plan_stages(unit, _in_stages)
+
+
+def _in_stages(unit: CompilationUnit) -> Plan:
+    try:
+        return Stages(unit).plan()
+    except Unsupported as lack:  # in a loop's step
+        assert isinstance(unit.host, ForeignHost)
+        return unit.host.fallback(unit, lack, plan_for)
 
 
 def _packed(unit: CompilationUnit, node: External, static: Any, array: Any) -> Any:
@@ -139,7 +147,8 @@ class Stages:
                 self._add_external(node)
             else:
                 self._add_control(node)
-        results = {} if unit.out else self._finished_outputs()
+        # A lazy result is checked only if it comes from the part that has the checks.
+        results = {} if unit.out or (unit.graph.checks and unit.host.device.is_lazy) else self._finished_outputs()
         rest, heading = [output for output in unit.graph.outputs if output not in results], []
         if rest or unit.graph.checks:
             last, takes = self._part(rest, unit.graph.checks, unit.out)
@@ -182,7 +191,15 @@ class Stages:
         layouts = [replace(self.layouts[buffer], role="input", position=i) for i, buffer in enumerate(takes)]
         numbers = frozenset(i for i, buffer in enumerate(takes) if buffer in self.numbers)
         return CompilationUnit(
-            unit.op, unit.host, graph, Apply(None, moved), layouts, numbers, out, owns_written=unit.owns_written
+            unit.op,
+            unit.host,
+            graph,
+            Apply(None, moved),
+            layouts,
+            numbers,
+            out,
+            owns_written=unit.owns_written,
+            may_fall_back=unit.may_fall_back,
         ), takes
 
     def _store(self, nodes: Sequence[Node], packed: bool, are_shared: bool = True) -> list[int]:

@@ -30,11 +30,12 @@ from opwright.interop.spelling import spelled
 from opwright.ir import context, trees
 from opwright.ir.external import RegisteredKernel
 from opwright.ir.graph import Apply, nodes_of
-from opwright.ir.kinds import Compact, External, Input
+from opwright.ir.kinds import Compact, Compound, External, Input
 from opwright.ir.nest import Buffer
 from opwright.ir.node import Node, walk
 from opwright.ir.refusals import refuse
 from opwright.ir.simplify import fingerprint
+from opwright.ir.subgraph import Subgraph
 
 _FORM_DIGITS = 14  # of a digest, which fit a tensor's size
 # Of results, with ... for each tensor. torch.compile would guard the length of a dictionary, which grows.
@@ -45,12 +46,24 @@ def _nodes(unit: CompilationUnit) -> list[Node]:
     return walk(nodes_of(unit.graph.outputs, unit.graph.checks))
 
 
+def _label(label: Any, is_external: bool = False) -> Any:
+    """A subgraph's own text has only its address."""
+    if isinstance(label, Subgraph):
+        inputs = [Input(x.shape, x.dtype, position) for position, x in enumerate(label.inputs)]
+        return _rows([*inputs, *label.applied(inputs)])
+    return spelled(label) if is_external else tuple(map(_label, label)) if type(label) is tuple else label
+
+
+def _rows(roots: Sequence[Node]) -> Any:
+    nodes, places = fingerprint(roots)
+    return [(*head, _label(label, head[0] == External.kind), args) for (*head, label), *args in nodes], places
+
+
 def _graph(unit: CompilationUnit) -> str:
     """Users' functions and rules are in a graph as their bodies, and a node's name stands for our own source."""
     checks = unit.graph.checks
-    nodes, roots = fingerprint(nodes_of(unit.graph.outputs, checks))
-    labelled = [(*head, spelled(label) if head[0] == External.kind else label, args) for (*head, label), *args in nodes]
-    return repr((labelled, roots, [repr(check.error((0,) * check.bad.ndim, 0)) for check in checks]))
+    errors = [repr(check.error((0,) * check.bad.ndim, 0)) for check in checks]
+    return repr((_rows(nodes_of(unit.graph.outputs, checks)), errors))
 
 
 def _contents(tensor: Any) -> str:
@@ -136,20 +149,30 @@ class _FakeTensors(eager.TorchTensors):
             return super().from_numpy(array)
 
 
+def _needs_values(node: Node) -> bool:
+    if isinstance(node, External):
+        return isinstance(node.function, RegisteredKernel)
+    return isinstance(node, Compound) and not node.is_in_kernel
+
+
 class _Compiler(Device[CompilationUnit]):
     """A call adds to PyTorch's graph. The host `real` runs the plan when the compiled function is called."""
 
     def __init__(self, real: Host) -> None:
         self._real, self.backend = real, real.device.backend
 
+    @property
+    def has_recurrences(self) -> bool:
+        return self._real.device.has_recurrences
+
     def plan(self, unit: CompilationUnit) -> Plan:
         _require_repeatable(unit.op, unit.graph.is_repeatable)
         return _Template(unit, self._real, self._real.plan).plan()
 
     def plan_stages(self, unit: CompilationUnit, planner: Planner) -> Plan:
-        """Matrix products become the compiler's own. A registered kernel needs real arrays, so it stays inside."""
+        """Matrix products become the compiler's own. Registered kernels and loops need values, and stay inside."""
         _require_repeatable(unit.op, unit.graph.is_repeatable)
-        if any(isinstance(node, External) and isinstance(node.function, RegisteredKernel) for node in _nodes(unit)):
+        if any(map(_needs_values, _nodes(unit))):
             planner = functools.partial(self._real.device.plan_stages, planner=planner)
             return _Template(unit, self._real, planner, has_stages=True).plan()
         steps, outputs = steps_for(unit), unit.graph.outputs

@@ -11,11 +11,13 @@ import dask.array as da
 from opwright import dtypes
 from opwright.backends.device import Device, result_of, steps_for
 from opwright.backends.steps import StepPlan
+from opwright.blocks import control
 from opwright.blocks.lazy import Lazy
 from opwright.compiler.packing import row_major
 from opwright.interop.foreign import ForeignHost, ForeignLibrary
 from opwright.interop.host import CompilationUnit, Plan
 from opwright.interop.numpy import NUMPY
+from opwright.ir.kinds import Compound
 from opwright.ir.nest import Buffer
 
 
@@ -56,7 +58,10 @@ def _lazy_results(unit: CompilationUnit, *inputs: Any) -> list[Any]:
 class _Scheduler(Device[CompilationUnit]):
     """A call only adds tasks to Dask's graph."""
 
-    backend = "dask"
+    backend, is_lazy = "dask", True
+
+    def add_control(self, stages: Any, node: Compound) -> list[int] | None:
+        return control.add_control(stages, node)
 
     def plan(self, unit: CompilationUnit) -> Plan:
         steps = steps_for(unit)

@@ -13,7 +13,7 @@ from opwright.backends.device import Unsupported, assigned, converted_inputs, re
 from opwright.backends.steps import StepPlan
 from opwright.compiler.packing import row_major
 from opwright.compiler.split import as_parts
-from opwright.interop.host import CompilationUnit, Host, Plan
+from opwright.interop.host import CompilationUnit, Host, Plan, Planner
 from opwright.interop.library import ArrayLibrary
 from opwright.interop.numpy import NUMPY
 from opwright.interop.overlap import CheckedPlan
@@ -57,7 +57,14 @@ class ForeignHost(Host):
         try:
             plan = self.device.plan(self._with_gathers(unit))
         except Unsupported as error:
-            plan = FallbackPlan(unit, self, str(error))
+            return self.fallback(unit, error, NUMPY.plan)
+        return CheckedPlan(check, plan) if check else plan
+
+    def fallback(self, unit: CompilationUnit, lack: Unsupported, planner: Planner) -> Plan:
+        """`planner` plans the unit once it has been moved to the CPU."""
+        if not unit.may_fall_back:
+            raise lack
+        plan, check = FallbackPlan(unit, self, str(lack), planner), unit.write_check
         return CheckedPlan(check, plan) if check else plan
 
     def _with_gathers(self, unit: CompilationUnit) -> CompilationUnit:
@@ -106,14 +113,14 @@ def _announce_fallback(message: str, supported: str) -> None:
 class FallbackPlan(StepPlan):
     """Copies the operands to the CPU, and the results back, packed by rows. The device has no kernel for `lack`."""
 
-    def __init__(self, unit: CompilationUnit, host: ForeignHost, lack: str) -> None:
+    def __init__(self, unit: CompilationUnit, host: ForeignHost, lack: str, planner: Planner) -> None:
         steps, library = steps_for(unit), host.library
         message, supported = f"{unit.op}: {host.name} has no kernel for {lack}", map(str, host.capabilities.dtypes)
         steps.call(functools.partial(_announce_fallback, message, ", ".join(supported)))
         inputs, out = converted_inputs(unit, steps, lambda array: library.to_numpy(array).copy("C"))
         moved = replace(unit, host=NUMPY, form=Apply(None, unit.graph.outputs), captured=())
         moved.inputs, moved.out = [*map(row_major, unit.inputs)], unit.out and row_major(unit.out)
-        results = steps.run_plan(NUMPY.plan(moved), inputs, len(unit.graph.outputs), out)
+        results = steps.run_plan(planner(moved), inputs, len(unit.graph.outputs), out)
         arrays = [steps.call(lambda array: library.from_numpy(array.copy("C")), result) for result in results]
         new = assigned(unit, steps, arrays, host.assign)
         super().__init__(steps, result_of(unit, steps, new), [f"{message}, so it falls back to the CPU"])

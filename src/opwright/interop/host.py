@@ -29,7 +29,9 @@ class Host:
 
     def __init__(self, library: ArrayLibrary, device: Device[Any]) -> None:
         self.library, self.device, self.capabilities = library, device, device.capabilities
-        self.destination = Destination(device.backend, library.has_matmul, library.dialect)
+        self.destination = Destination(
+            device.backend, library.has_matmul, library.dialect, device.has_recurrences, device.is_lazy
+        )
         self.name, self.promotion, self.settings = library.name, library.promotion, library.settings
         self.exchange, self.function_exchange = library.exchange, library.function_exchange
         self.adopt, self.adopt_out, self.to_numpy = library.adopt, library.adopt_out, library.to_numpy
@@ -67,6 +69,7 @@ class CompilationUnit:
     packed: int = 0  # how many of the first results must be packed by rows
     owns_written: bool = False  # whether the inputs that it writes to are known to be writeable and to overlap no other
     repetition: Repetition | None = None
+    may_fall_back: bool = True  # to the CPU; a loop's step must not do so alone, or each would copy whole arrays
 
     @functools.cached_property
     def lowered(self) -> Lowered:

@@ -14,6 +14,8 @@ class Destination(NamedTuple):
     backend: str
     has_matmul: bool  # whether the arrays there support `@`
     library: str = "numpy"  # whose methods the traced values imitate
+    has_recurrences: bool = True  # whether its kernels can hold a loop
+    is_lazy: bool = False  # whether a call only says what will be computed
 
 
 @dataclass(frozen=True)

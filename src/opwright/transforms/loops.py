@@ -212,7 +212,9 @@ def _built(
 def _op_for(build: Callable[..., Any], *functions: Any) -> Any:
     """Outside an op, a loop is one, which keeps its trace for as long as its functions read the same."""
     name, source = build.__name__.lstrip("_"), functools.partial(_holding, functions)
-    return callable_for(FunctionEntry(name, source, functools.partial(_built, build), True, None), _holding)
+    entry = FunctionEntry(name, source, functools.partial(_built, build), True, None)
+    entry.trials = 1  # a lambda is often used only once, and that call finds its plan by its graph
+    return callable_for(entry, _holding)
 
 
 def _run(build: Callable[..., Any], functions: Sequence[Any], *args: Any, **attributes: Any) -> Any:

@@ -47,6 +47,10 @@ class Gpu(Device[Unit]):
         self.driver, self.arrays = driver, arrays
         self.backend, self.capabilities = driver.backend, driver.capabilities
 
+    @property
+    def has_recurrences(self) -> bool:
+        return True
+
     def plan(self, unit: Unit) -> Plan:
         schedule = launches(self.driver.dialect, unit.lowered.nests, unit.numbers)
         if FLOAT64 not in self.capabilities.dtypes and any("typedef double" in k.text for k in schedule.kernels):

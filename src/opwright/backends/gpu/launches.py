@@ -11,6 +11,7 @@ from opwright.backends.gpu.compact import compact
 from opwright.backends.gpu.dialect import Dialect
 from opwright.backends.gpu.inline import inlined
 from opwright.backends.gpu.rows import Rows, Teams, rows_of, teams_for
+from opwright.backends.gpu.scan import scan
 from opwright.backends.gpu.scatter import Scatter
 from opwright.backends.gpu.sort import sort
 from opwright.backends.gpu.source import FULL, GpuKernel
@@ -75,6 +76,9 @@ class _Planner:
     def _alone(self, loops: Loops) -> Iterator[GpuKernel]:
         if loops.nest.effect.kind == "scatter":
             yield from self._scatter(loops)
+            return
+        if loops.nest.effect.kind == "scan":
+            yield scan(self.dialect, loops, self.numbers, spell_nest(loops.nest, self._names))
             return
         if loops.nest.effect.kind == "compact":
             yield from compact(self.dialect, loops, self.numbers, self.total, spell_nest(loops.nest, self._names))

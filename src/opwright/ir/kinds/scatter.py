@@ -66,7 +66,7 @@ class Scatter(Node):
 
     def _simplified_set(self) -> Node:
         updates = self.updates
-        if overwritten := [axis for axis in self._meeting_axes() if axis not in self._indexed_axes()]:
+        if overwritten := [axis for axis in self.meeting_axes() if axis not in self._indexed_axes()]:
             last = [Pick(n - 1) if axis in overwritten else Pick(0, axis) for axis, n in enumerate(updates.shape)]
             updates = shapes.view(updates, last, shapes.reduced_shape(updates.shape, overwritten)).simplified()
         picks = plain_picks(self.picks, updates.shape)
@@ -97,14 +97,14 @@ class Scatter(Node):
         ndim = self.updates.ndim
         return {ndim - index.ndim + axis for index in self.indices for axis, n in enumerate(index.shape) if n != 1}
 
-    def _meeting_axes(self) -> list[int]:
+    def meeting_axes(self) -> list[int]:
         """The axes along which several updates may reach one element."""
         followed = {pick.axis for pick in self.picks}
         return [axis for axis, n in enumerate(self.updates.shape) if n != 1 and axis not in followed]
 
     def _winners(self) -> Node | None:
         """Which updates no later one overwrites, or None for all. They are found by scattering their numbers."""
-        meeting, indexed, whole = self._meeting_axes(), self._indexed_axes(), self.updates.shape
+        meeting, indexed, whole = self.meeting_axes(), self._indexed_axes(), self.updates.shape
         if not meeting or not self.updates.size or not self.size:
             return None
         shape = tuple([n if axis in meeting or axis in indexed else 1 for axis, n in enumerate(whole)])
