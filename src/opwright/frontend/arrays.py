@@ -5,12 +5,14 @@ from __future__ import annotations
 import ast
 import inspect
 import linecache
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NoReturn, Self
 
 from opwright.frontend.operands import require_plain
+from opwright.frontend.rolling.rows import iterate
 from opwright.frontend.values import Dispatching, is_written_with_a_dot, op_as_method
 from opwright.ir import context
 from opwright.ir.node import OPS, Operators, Shape
@@ -115,7 +117,7 @@ class TracedArray(Dispatching, Operators):
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[position] for position in range(len(self)))
+        return iterate(self, sys._getframe(1))
 
     def _operate(self, name: str, *operands: Any) -> Any:
         for each in operands:

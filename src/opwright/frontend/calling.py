@@ -26,7 +26,7 @@ from opwright.frontend.purity import is_library_constant
 from opwright.frontend.reach import Reach
 from opwright.frontend.rebinding import for_tracing
 from opwright.frontend.retrying import Checkpoint, needs_values
-from opwright.frontend.rolling.session import with_rolling
+from opwright.frontend.rolling.session import outliving_steps, with_rolling
 from opwright.frontend.type_tests import checking
 from opwright.ir import context, handlers, traced, trees
 from opwright.ir.external import destination
@@ -218,6 +218,7 @@ def call_traced(
     reach = Reach(function, *[leaf for leaf in leaves if not isinstance(leaf, Node)], *attributes.values())
     lists = tuple([value for value in attributes.values() if type(value) in (list, tuple)])
     attempt = functools.partial(_watched, reach, function, functools.partial(call, lists))
+    attempt = functools.partial(outliving_steps, attempt)
     if destination.get().library == "numpy":
         attempt = functools.partial(_with_fallback, reach, attempt)
     if not any(isinstance(leaf, Node) and can_be_given(leaf) for leaf in leaves):

@@ -16,9 +16,11 @@ from opwright.dispatch.call import NUMBERS
 from opwright.dtypes import FLOAT64, INT64
 from opwright.frontend.arrays import refuse_conversion
 from opwright.frontend.operands import Kind, is_array, require_plain
+from opwright.frontend.rolling.rows import iterate
 from opwright.frontend.values import Dispatching, is_written_with_a_dot
 from opwright.ir import context, differentiate, numbers
 from opwright.ir.elementwise import as_node, cast
+from opwright.ir.formulas import Applied, level_of
 from opwright.ir.node import OPS, Formula, Node, Operators, walk
 from opwright.ir.refusals import package_of, refuse
 from opwright.ir.traced import Traced, Variable, boxed, strong, unboxed
@@ -197,13 +199,15 @@ class TracedList(Dispatching, Operators):
         return self.variable.latest.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[position] for position in range(len(self)))
+        return iterate(self, sys._getframe(1))
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, slice):
             return [self[position] for position in range(len(self))[key]]
         if isinstance(key, Traced | tuple | np.ndarray) and type(key) is not TracedNumber:
             return OPS["subscript"](self, key)
+        if type(key) is TracedNumber and level_of(key.node.formula) and self._kind in ((float,), (int,)):
+            return self._at_counter(key.node)
         position, whole = range(len(self))[key], self._formula
         kind, node = self._kind[position % len(self._kind)], OPS["subscript"](self.node, position)
         if isinstance(kind, tuple):
@@ -219,6 +223,13 @@ class TracedList(Dispatching, Operators):
         if kind is int:
             return TracedNumber(Variable(numbers.as_number(cast(+node, INT64), 0, formula)))
         return number_for(as_node(context.current().read(formula)))
+
+    def _at_counter(self, index: Node) -> TracedNumber:
+        """The item at an index that changes between the steps of a loop."""
+        kind: Any = self._kind[0]
+        formula = Applied(lambda whole, position: kind(whole[position].item()), [self._formula, index.formula])
+        node = cast(+OPS["subscript"](self.node, index), FLOAT64 if kind is float else INT64)
+        return TracedNumber(Variable(numbers.as_number(node, kind(), formula)))
 
     def _operate(self, name: str, *operands: Any) -> Any:
         other = operands[operands[0] is self and len(operands) > 1]

@@ -26,7 +26,7 @@ from opwright.ir.traced import Traced
 from opwright.symbolic.size import simplest
 
 # The modules that enter something below. They are imported when the first function is traced.
-_TOPICS: tuple[str, ...] = ()
+_TOPICS = ("rolling.builtins",)
 _MOST_WRAPPERS = 4  # of libraries' decorators round a user's function
 
 _replacements: dict[int, tuple[Any, Any]] = {}  # by identity, with the original to keep that valid

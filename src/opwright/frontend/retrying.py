@@ -56,6 +56,10 @@ def _generator_states(reach: Reach) -> list[functools.partial[None]]:
     return states
 
 
+def _is_array(thing: Any) -> bool:
+    return hasattr(type(thing), "shape") and interop.is_plain(type(thing)) and not is_immutable(thing)
+
+
 def contents_of(array: Any) -> Any:
     """Equal for equal NumPy arrays. For another library's, it changes with each write, or is None."""
     if not isinstance(array, np.ndarray | np.generic):
@@ -69,7 +73,7 @@ def _has_no_hidden_effect(thing: Any, reach: Reach, watches_arrays: bool) -> boo
     kind = type(thing)
     if kind is ModuleType:
         return reach.is_users(thing) or thing.__name__ in ("math", "numpy", "opwright", "random", "torch")
-    if interop.is_plain(kind) and not is_immutable(thing):
+    if _is_array(thing):
         return watches_arrays or reach.writes is not Writes.ANY
     if kind is BuiltinFunctionType and not isinstance(thing.__self__, ModuleType | None):
         return True  # its object is judged
@@ -103,7 +107,7 @@ class Checkpoint:
 
     def _arrays(self) -> list[Any]:
         things = self._reach.seen.values() if self._watches_arrays and self._reach.writes is Writes.ANY else ()
-        arrays = [x for x in things if interop.is_plain(type(x)) and not is_immutable(x)]
+        arrays = [x for x in things if _is_array(x)]
         return [contents_of(x) for x in arrays if getattr(x, "dtype", None) != np.dtype(object)]
 
     @functools.cached_property
@@ -116,6 +120,10 @@ class Checkpoint:
         # The module of a function that is written in C is reached only as that function's owner.
         owners = [thing.__self__ for thing in reach.seen.values() if type(thing) is BuiltinFunctionType]
         passed = {id(owner) for owner in owners if type(owner) is ModuleType}
+        # So is the body of one of NumPy's functions, which is judged by that function.
+        passed |= {
+            id(getattr(thing, "__wrapped__", None)) for thing in reach.seen.values() if type(thing) is type(np.sum)
+        }
         others = [thing for key, thing in reach.seen.items() if key not in passed]
         return all(_has_no_hidden_effect(thing, reach, self._watches_arrays) for thing in others)
 

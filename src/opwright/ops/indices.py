@@ -86,25 +86,34 @@ def _cut(extent: int, step: int, start: int | None, stop: int | None) -> tuple[i
     return picked.start - (start or 0), len(picked)
 
 
-def moving_slice(part: slice, extent: int) -> Node | None:
-    """The positions of a slice whose start changes between the steps of a loop. None for any other slice."""
-    ends = [end.node if isinstance(end, Traced) else end for end in (part.start, part.stop)]
-    moving = [isinstance(end, Node) and _is_counted(end) for end in ends]
-    if not any(moving):
-        return None
-    step, level = 1 if part.step is None else operator.index(part.step), level_of(ends[moving.index(True)].formula)
-    given = zip((part.start, part.stop), ends, moving, strict=True)
-    parts = [node.formula if moves else end if end is None else operator.index(end) for end, node, moves in given]
-    start = affine(ends[0]) if moving[0] else None
-    width = stop.plus(start, -1) if start and moving[1] and (stop := affine(ends[1])) else None
-    low, high = numbers.bounds_of(ends[0]) if start else (0, 0)
-    if width and width.is_constant and step > 0 and low >= 0 and 0 <= width.constant <= extent - high:
+def is_moving(item: Any) -> bool:
+    """Whether it is a slice with an end that changes between the steps of a loop."""
+    return type(item) is slice and any(map(_moves, (item.start, item.stop)))
+
+
+def _moves(end: Any) -> bool:
+    return isinstance(end, Traced) and not end.is_concrete and _is_counted(end.node)
+
+
+def _fits_throughout(start: Node, width: int, extent: int) -> bool:
+    low, high = numbers.bounds_of(start)
+    return low >= 0 and 0 <= width <= extent - high
+
+
+def moving_slice(part: slice, extent: int) -> Node:
+    """Its positions. A guard keeps its length the same in all the steps, unless that is certain."""
+    step, ends = 1 if part.step is None else operator.index(part.step), (part.start, part.stop)
+    start, stop = (affine(end.node) if _moves(end) else None for end in ends)
+    formulas = [end.node.formula if _moves(end) else None if end is None else operator.index(end) for end in ends]
+    width = stop.plus(start, -1) if start and stop else None
+    if width and width.is_constant and step > 0 and _fits_throughout(part.start.node, width.constant, extent):
         shift, length = 0, len(range(0, width.constant, step))
     else:
-        if level and not (width and width.is_constant):
+        cut = Applied(functools.partial(_cut, extent, step), formulas)
+        if not (start and stop) and (level := level_of(cut)):
             level.reason = "the length of a slice changes with its counter"
-        shift, length = context.current().read(Applied(functools.partial(_cut, extent, step), parts))
-    first = start or Affine(parts[0] or 0)
+        shift, length = context.current().read(cut)
+    first = start or Affine(formulas[0] or 0)
     return shapes.broadcast_to(first.plus(Affine(shift, {}, {-1: step})).node((length,)), (length,))
 
 

@@ -18,7 +18,7 @@ from opwright.ir.node import OPS, Node, Pick, Shape
 from opwright.ir.refusals import refuse
 from opwright.ir.traced import Traced, Variable
 from opwright.ops.indexing import with_trailing_axes
-from opwright.ops.indices import element_of, positions
+from opwright.ops.indices import element_of, is_moving, moving_slice, positions
 from opwright.symbolic.size import is_integer, resolved
 
 
@@ -203,7 +203,8 @@ def subscript(x: Node, key: Any) -> Node:
     block_at = advanced[0] if advanced and advanced[-1] - advanced[0] < len(advanced) else 0
     shape: list[int] = []
     picks: list[Pick] = []
-    found, block_end = [], 0
+    found: list[tuple[Node, int | None]] = []  # each index; one for a slice has the number of axes up to its own
+    block_end = 0
     for position, item in enumerate(items):
         if position == block_at:
             shape += block
@@ -213,14 +214,19 @@ def subscript(x: Node, key: Any) -> Node:
         if not _rank(item):
             continue
         axis, extent = len(picks), x.shape[len(picks)]
-        if isinstance(item, slice):
+        if is_moving(item):
+            window = moving_slice(item, extent)
+            picks.append(Pick(indirect=True))
+            shape.append(window.size)
+            found.append((window, len(shape)))
+        elif isinstance(item, slice):
             start, step, length = resolved(item, extent)
             picks.append(Pick(start, len(shape), step if length > 1 else 1))
             shape.append(length)
         elif isinstance(item, Node):
             picks.append(Pick(indirect=True))
             mode = "skip" if 0 in block and item.shape else "raise"  # NumPy checks only the positions that it reads
-            found.append(positions("indexing", item, extent, axis, mode, element_of("index")))
+            found.append((positions("indexing", item, extent, axis, mode, element_of("index")), None))
         elif isinstance(item, _Counting):
             if max(item) > extent and 0 not in block:
                 raise IndexError(f"index {extent} is out of range for axis {axis} of an array of shape {x.shape}")
@@ -229,4 +235,5 @@ def subscript(x: Node, key: Any) -> Node:
             picks.append(Pick(item + extent if item < 0 else item))
         else:
             raise IndexError(f"index {item} is out of range for axis {axis} of an array of shape {x.shape}")
-    return shapes.view(x, picks, tuple(shape), [with_trailing_axes(index, len(shape) - block_end) for index in found])
+    indices = [with_trailing_axes(index, len(shape) - (end or block_end)) for index, end in found]
+    return shapes.view(x, picks, tuple(shape), indices)

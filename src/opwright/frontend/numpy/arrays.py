@@ -6,7 +6,7 @@ import contextlib
 import functools
 import importlib
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -87,6 +87,18 @@ class TracedNdarray(TracedArray):
             operands = (self.astype((self._stand_in() ** exponent).dtype), other)
         ufunc, label = _OPERATORS[name]
         return _dispatch().apply_ufunc(ufunc, label, operands, {})
+
+    def like(self, variable: Variable) -> TracedNdarray:
+        """The same kind of value, with other memory."""
+        if self._is_scalar:
+            return TracedScalar(variable, self._passes_for)
+        if variable.root is variable and (self.variable.strides is not None or self.variable.root is not self.variable):
+            layouts.set_strides(variable, layouts.strides_of(self.variable))
+        return TracedNdarray(variable, self._passes_for)
+
+    def traits(self) -> Hashable:
+        """Equal for values that code cannot tell apart."""
+        return self._passes_for, self.shape, self.dtype
 
     def _stand_in(self) -> Any:
         return self.dtype.type(0) if self._is_scalar else np.zeros((), self.dtype)

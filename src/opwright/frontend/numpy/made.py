@@ -171,6 +171,10 @@ class MadeArray(TracedNdarray):
     def is_concrete(self) -> bool:  # type: ignore[override]
         return self._memory.is_concrete
 
+    def concrete_contents(self) -> Any:
+        """Its memory as the last concrete write left it, or a number for the formula that it has never left."""
+        return id(self._memory.formula) if self._memory.formula else self._memory.array
+
     def _again(self, version: Callable[[MadeArray], Any]) -> Any:
         assert self._origin is not None
         call, position = self._origin

@@ -108,6 +108,9 @@ class Roles:
     def _role(self, path: Path) -> Role:
         _, given, variable = self._step.stand_ins[path]
         successor = self.after[path].thing if path in self.after else None
+        if isinstance(tail := path[0], Tail) and (later := tail.position + self._step.grown[tail.list]) < 0:
+            moved = self._step.stand_ins.get((tail._replace(position=later), *path[1:]))
+            successor = moved and moved.thing  # the list itself has the item that this stands in for
         if is_number(given) and is_number(successor) and given.__class__ is successor.__class__:
             return Role(variable, strong(successor), path, given, successor)
         if is_array(given) and is_array(successor) and given.traits() == successor.traits():

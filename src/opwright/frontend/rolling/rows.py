@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import importlib
-import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 
@@ -23,8 +23,8 @@ class Rows:
         return None if self.is_skipping else self.whole[position]
 
 
-def iterate(whole: Any) -> Iterator[Any]:
+def iterate(whole: Any, caller: FrameType) -> Iterator[Any]:
     """The `__iter__` of a traced array or list."""
     rows = Rows(whole, range(len(whole)))
-    driven: Iterator[Any] = importlib.import_module(f"{__package__}.session").driven(rows, sys._getframe(1))
+    driven: Iterator[Any] = importlib.import_module(f"{__package__}.session").driven(rows, caller)
     return driven

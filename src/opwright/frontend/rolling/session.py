@@ -75,9 +75,10 @@ class Session:
         if not self.levels:
             self.looked_up.clear()
 
-    def gives_up_on(self, error: Exception) -> bool:
+    def gives_up_on(self, error: Exception, is_last_resort: bool) -> bool:
         """Whether rolling may be to blame. If so, a loop is banned, and the function can be run again."""
-        suspects = self.interrupted[:1] or (self.tried if isinstance(error, TypeError | AttributeError) else [])
+        needs_real_values = is_last_resort and isinstance(error, TypeError | AttributeError)
+        suspects = self.interrupted[:1] or (self.tried if needs_real_values else [])
         if not suspects or isinstance(error, UnboundSizeError) or not self.checkpoint.restore():
             return False
         self.banned |= dict.fromkeys(suspects, f"that failed ({str(error).partition(chr(10))[0]})")
@@ -103,18 +104,27 @@ def driven(iterator: Iterator[Any], frame: FrameType) -> Iterator[Any]:
     return Driver(session, statement, frame, iterator)
 
 
-def with_rolling(reach: Reach, attempt: Callable[[], Any]) -> Any:
-    """A symbolic step shows Python traced values in place of some real ones, so a failure is not taken at its word."""
+def _rerun(attempt: Callable[..., Any], is_last_resort: bool, *args: Any) -> Any:
+    session = current.get()
+    while True:
+        try:
+            return attempt(*args)
+        except Exception as error:
+            if not session or not session.gives_up_on(error, is_last_resort):
+                raise
+
+
+def outliving_steps(attempt: Callable[..., Any], *args: Any) -> Any:
+    """If a symbolic step fails, the function runs again with that loop unrolled, before any other remedy is tried."""
+    return _rerun(attempt, False, *args)
+
+
+def with_rolling(reach: Reach, run: Callable[[], Any]) -> Any:
+    """A rolled loop leaves traced values in place of some real ones, so even a later failure may be its fault."""
     codes = [code for function in reach.functions for code in handlers.codes_in(function.__code__)]
     may_roll = any(map(has_loop, codes)) and destination.get().library in ("numpy", "torch")
-    session = Session(reach) if may_roll else None
-    token = current.set(session)
+    token = current.set(Session(reach) if may_roll else None)
     try:
-        while True:
-            try:
-                return attempt()
-            except Exception as error:
-                if not session or not session.gives_up_on(error):
-                    raise
+        return _rerun(run, True)
     finally:
         current.reset(token)

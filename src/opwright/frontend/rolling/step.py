@@ -18,7 +18,6 @@ from opwright.frontend.rolling.liveness import Names
 from opwright.frontend.rolling.session import Session
 from opwright.frontend.rolling.state import Held, Path, State, put
 from opwright.frontend.rolling.values import (
-    Unlike,
     changing,
     formula_of,
     is_array,
@@ -34,6 +33,8 @@ from opwright.ir.elementwise import as_node
 from opwright.ir.formulas import Applied, Symbol, level_of
 from opwright.ir.node import Node
 from opwright.ir.traced import Traced, Variable, unboxed
+
+_LONGEST_TAIL = 32  # items at the end of a growing list that can be carried
 
 
 class Tail(NamedTuple):
@@ -110,25 +111,25 @@ class Step:
             made = thing.like(Variable(alias(thing.node), thing.variable))
         elif is_number(thing):
             made = changing(unboxed(thing), Symbol(self.level, formula_of(thing)))
-        elif not is_concrete(thing) or (made := lifted(thing)) is None:
+        else:
+            made = lifted(thing) if is_concrete(thing) else None
+        if made is None:
             return thing
         self.stand_ins[path] = StandIn(thing, made, made.node)
         return made
 
     def _tail(self, key: int, position: int) -> Any:
-        """The item at that distance from the end of a list, as the step found it."""
-        if (tail := Tail(key, position)) not in self._tails:
-            item = self.history[-1].containers[key].items[position]
-            leaves, structure = trees.flatten(item)
+        """The item at that distance from the end of a list, as the step found it. The later ones are carried too."""
+        items, growing = self.history[-1].containers[key].items, self.lists[key]
+        if position < -_LONGEST_TAIL or not all(map(_is_frozen, items[position:])):
+            growing.is_exposed = True
+            return items[position]
+        for tail in [Tail(key, each) for each in range(position, 0) if Tail(key, each) not in self._tails]:
+            leaves, structure = trees.flatten(items[tail.position])
             self.before |= tail_in(self.history[-1], tail)
-            try:
-                if not _is_frozen(item):
-                    raise Unlike
-                item = trees.unflatten(structure, [self._stand_in((tail, i), x) for i, x in enumerate(leaves)])
-            except Unlike:
-                self.lists[key].is_exposed = True
-            self._tails[tail] = item
-        return self._tails[tail]
+            things = [self._stand_in((tail, i), leaf) for i, leaf in enumerate(leaves)]
+            self._tails[tail] = trees.unflatten(structure, things)
+        return self._tails[Tail(key, position)]
 
     def _distance(self, key: int, growth: int, index: TracedNumber) -> int | None:
         """From the end of a list as the step found it, if the index keeps up with that."""

@@ -53,11 +53,11 @@ def is_known(formula: Any) -> bool:
     return not callable(formula) or (isinstance(formula, Applied) and not (formula.reads_operands or level_of(formula)))
 
 
-def changing(node: Node, formula: Applied) -> TracedNumber:
-    """The number of a node now, and of any step later. It must keep its type, and an integer its bounds."""
+def changing(node: Node, formula: Applied) -> TracedNumber | None:
+    """The number of a node now, and of any step later. None for an integer that is too large."""
     kind, (low, high) = node.number.__class__, _BOUNDS
     if kind is int and not context.current().read(Applied(lambda n: type(n) is int and low <= n <= high, [formula])):
-        raise Unlike("an integer that changes between its steps needs more than 32 bits")
+        return None
     return TracedNumber(Variable(numbers.counted(node, formula, _BOUNDS if kind is int else None)))
 
 
@@ -65,10 +65,9 @@ def tabulated(function: Callable[..., Any], args: Sequence[Any]) -> Any:
     """A pure function of numbers that change between steps. Python will compute it for each, and the loop read that."""
     trace, formula = context.current(), Applied(function, list(map(formula_of, args)))
     value, level = formula(trace.operands), level_of(formula)
-    if not level or not (type(value) is float or (type(value) is int and _BOUNDS[0] <= value <= _BOUNDS[1])):
+    if not level or type(value) not in (int, float) or (number := changing(as_node(value), formula)) is None:
         return trace.read(formula)
     trace.read(Applied(type, [formula]))  # which also ends the loop before a step in which the function fails
-    number = changing(as_node(value), formula)
     level.tables.append(number.node)
     return number
 

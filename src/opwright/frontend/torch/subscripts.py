@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,7 @@ from opwright.ir.elementwise import cast
 from opwright.ir.node import OPS, Node, Pick
 from opwright.ir.traced import Traced, Variable
 from opwright.ops.indexing import with_trailing_axes
-from opwright.ops.indices import element_of, positions
+from opwright.ops.indices import element_of, is_moving, moving_slice, positions
 
 
 def is_run_time(item: Any) -> bool:
@@ -63,9 +64,17 @@ def select(dialect: TorchDialect, x: Any, dim: int, index: Any) -> TracedTensor:
     return _view(dialect, x, dim, functools.partial(_position, index))
 
 
+def _window(dialect: TorchDialect, x: Any, dim: int, part: slice) -> TracedTensor:
+    if (step := 1 if part.step is None else operator.index(part.step)) <= 0:
+        raise ValueError("step must be greater than zero")
+    return _view(dialect, x, dim, lambda axis, extent: moving_slice(part, extent), step)
+
+
 def narrow(dialect: TorchDialect, x: Any, dim: int, start: Any, length: Any) -> TracedTensor:
     """Unlike a slice, it is never cut short."""
     length = shapes.integer("narrow", "length", length)
+    if is_moving(slice(start, None)) and length >= 0 and 0 <= start <= x.shape[dim] - length:
+        return _window(dialect, x, dim, slice(start, start + length))
 
     def window(axis: int, extent: int) -> Node:
         if not 0 <= length <= extent:
@@ -86,11 +95,14 @@ def narrow(dialect: TorchDialect, x: Any, dim: int, start: Any, length: Any) -> 
 def without_run_time_items(dialect: TorchDialect, x: Any, key: Any) -> tuple[Any, Any]:
     """A view and a key that pick the same. PyTorch too takes integers and slices before index arrays."""
     items = list(key) if type(key) is tuple else [key]
-    for position in reversed([i for i, item in enumerate(items) if is_run_time(item)]):
+    for position in reversed([i for i, item in enumerate(items) if is_run_time(item) or is_moving(item)]):
         if any(item is ... for item in items[:position]):
             axis = x.ndim - sum(map(_axes_taken, items[position:]))
         else:
             axis = sum(map(_axes_taken, items[:position]))
-        x = select(dialect, x, axis, items.pop(position))
+        if type(item := items[position]) is slice:
+            x, items[position] = _window(dialect, x, axis, item), slice(None)
+        else:
+            x = select(dialect, x, axis, items.pop(position))
         key = tuple(items)
     return x, key

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ import torch
 
 from opwright.dispatch.entry import is_immutable
 from opwright.dtypes import WITH_COMPLEX
+from opwright.frontend.rolling.rows import iterate
 from opwright.frontend.torch.sizes import for_pytorch
 from opwright.frontend.values import Dispatching, is_written_with_a_dot, op_as_method, operator_at_caller
 from opwright.ir import context, numbers
@@ -51,6 +52,24 @@ class TracedTensor(Dispatching, torch.Tensor):  # type: ignore[misc]
         )
         tensor.variable, tensor.seen_history = variable, None
         return tensor
+
+    def like(self, variable: Variable) -> TracedTensor:
+        """A tensor with the same strides and other memory. No operator has made it, so the gradient mode is ignored."""
+        dialect = _module("dialect").current()
+        with plainly(), dialect.recording(True):
+            tensor: TracedTensor = dialect.tensor(variable, self.stride())
+        dialect.flagged(tensor)
+        return tensor
+
+    def traits(self) -> Hashable:
+        """Equal for tensors that code cannot tell apart."""
+        with plainly():
+            return self.shape, self.dtype, self.stride(), self.requires_grad
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.ndim:
+            raise TypeError("iteration over a 0-d tensor")
+        return iterate(self, sys._getframe(1))
 
     def adopt_history(self) -> None:
         with plainly():
