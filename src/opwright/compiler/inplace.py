@@ -57,12 +57,19 @@ def _are_apart(a: _Use, b: _Use) -> bool:
     return False
 
 
+def _is_clamped(value: Value, index: Value) -> bool:
+    """Whether it is where a gather reads: at 0 for a negative index, which a scatter skips."""
+    if value.op != "select" or value.args[1] is not index:
+        return False
+    test, _, zero = value.args
+    return zero.op == "constant" and zero.number == 0 and test.op == "lt" and test.args == (zero, index)
+
+
 def _reads_at_its_indices(nest: Nest, read: Access) -> bool:
     """Whether a scatter has the same indirect indices for a read as for its write."""
     loads = [value for value in walk(nest.values) if value.op == "load" and nest.reads[value.attr] == read]
-    # A gather reads at 0 for a negative index, which a scatter skips.
-    given = [[index.args[1] if index.op == "select" else None for index in load.args] for load in loads]
-    return all(indices == list(nest.scatter_indices) for indices in given)
+    pairs = [pair for load in loads for pair in zip(load.args, nest.scatter_indices, strict=True)]
+    return all(ours is theirs or _is_clamped(ours, theirs) for ours, theirs in pairs)
 
 
 def _is_pointwise(nest: Nest, read: Access) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,14 +12,14 @@ from typing import Any
 from opwright.compiler import indices
 from opwright.compiler.indices import Linear, Point
 from opwright.compiler.inplace import InPlace, in_place
-from opwright.compiler.overwritten import is_write
 from opwright.compiler.packing import is_row_major
-from opwright.compiler.roots import choose_roots, read_before_writes
+from opwright.compiler.storage import Storage
 from opwright.dtypes import BOOL, FLOAT32, INT64, DType
-from opwright.ir import shapes, sizes
-from opwright.ir.kinds import Compound, Constant, Input, Item, Reduce, Scatter, State
+from opwright.ir import shapes
+from opwright.ir.affine import affine
+from opwright.ir.kinds import Compound, Constant, Input, Item, Reduce, Scatter
 from opwright.ir.nest import Access, Buffer, Effect, Index, Nest
-from opwright.ir.node import Node, Pick, Shape, walk
+from opwright.ir.node import Node, Pick, Shape
 from opwright.maths import scalar
 from opwright.maths.combine import COMBINE
 from opwright.maths.scalar import Value
@@ -78,6 +77,7 @@ class NestBuilder:
         self.numbers: list[int] = []
         self.cost = 0
         self._values: MutableMapping[tuple[Node, Point], Sequence[Value]] = table()
+        self._starts: MutableMapping[tuple[Node, int], Value] = table()
         self._constants: dict[tuple[Any, DType], Value] = {}
         self._loads: MutableMapping[tuple[Access, tuple[Value, ...]], Value] = table()
 
@@ -136,14 +136,33 @@ class NestBuilder:
             self._values[key] = [self.load(buffers[0], point)] if buffers else node.lowered(self, point)
         return self._values[key][position]
 
-    def picked(self, picks: Sequence[Pick], point: Point, indirect: Sequence[Value]) -> Point:
-        values = iter(indirect)
+    def picked(self, picks: Sequence[Pick], point: Point, indirect: Sequence[Value | Linear]) -> Point:
+        given = iter([index if isinstance(index, Linear) else indices.along(index) for index in indirect])
         return tuple(
-            indices.along(next(values))
+            next(given)
             if pick.indirect
             else indices.combined([] if pick.axis is None else [(point[pick.axis], pick.step)], pick.offset)
             for pick in picks
         )
+
+    def window(self, index: Node, extent: int, point: Point) -> Linear | None:
+        form = affine(index, is_final=True) if index.size > 1 else None
+        if form is None or not form.axes:
+            return None
+        low, high = form.span(index.shape)
+        steps = [(point[axis], step) for axis, step in form.axes.items()]
+        if not form.terms:
+            return indices.combined(steps, form.constant) if low >= 0 and high < extent else None
+        if high - low >= extent:
+            return None
+        if (index, extent) not in self._starts:
+            start = self.number(low, INT64)
+            for term, factor in form.terms.items():
+                start += self.value(term, point) * self.number(factor, INT64)
+            # It is out of range only in a call that fails, which must still touch nothing outside the array.
+            last = self.number(extent - 1 - (high - low), INT64)
+            self._starts[index, extent] = scalar.lesser(scalar.greater(start, 0), last)
+        return indices.combined([(indices.along(self._starts[index, extent]), 1), *steps], form.constant - low)
 
     def along(self, point: Point, axes: Sequence[int], shape: Shape) -> Iterator[Point]:
         moved = list(point)
@@ -237,9 +256,16 @@ class _Lowering:
     def scatter(self, node: Scatter, buffer: Buffer) -> None:
         updates, index_nodes, picks, combine = node.updates, node.indices, node.picks, node.combine
 
+        def place(at: NestBuilder, index: Node, extent: int) -> Value | Linear:
+            """Updates must not meet along the axes of a window, and a scatter needs an index to share itself out by."""
+            form = affine(index, is_final=True)
+            window = at.window(index, extent, at.point) if form and form.terms and len(form.axes) == 1 else None
+            return at.value(index, at.point) if window is None else window
+
         def body(at: NestBuilder) -> tuple[Sequence[Value], Sequence[Access]]:
             value = at.value(updates, at.point)
-            target = at.picked(picks, at.point, [at.value(index, at.point) for index in index_nodes])
+            extents = [extent for pick, extent in zip(picks, node.shape, strict=True) if pick.indirect]
+            target = at.picked(picks, at.point, [place(at, *pair) for pair in zip(index_nodes, extents, strict=True)])
             write, indirect = at.access(buffer, target)
             if not indirect and combine not in ("place", "set"):
                 value = COMBINE[combine](at.load(buffer, target), value)
@@ -254,20 +280,6 @@ class _Lowering:
 
     def require(self, bad: Node) -> None:
         self._add(bad.shape, Effect("require"), lambda at: ([at.value(bad, at.point).to(BOOL)], []))
-
-
-def _can_hold(buffer: Buffer, node: Node, uses: Counter[Node]) -> bool:
-    """Whether a result's buffer can be the root's own, so that nothing is copied."""
-    if buffer.role in ("input", "out") and isinstance(node, Reduce):
-        return False  # partial states are merged as packed arrays
-    if not buffer.dtype.is_half:
-        return True
-    has_set = False
-    while isinstance(node, Scatter) and uses[node] == 1:  # nothing may read what is rounded
-        if node.combine not in ("place", "set"):
-            return False
-        has_set, node = has_set or node.combine == "set", node.base
-    return has_set or isinstance(node, Constant)
 
 
 def lower(
@@ -293,84 +305,37 @@ def copied_inputs(
 def _lowered(
     inputs: Sequence[Buffer], results: Sequence[tuple[Node, Buffer]], faults: Sequence[Node], whole: bool
 ) -> InPlace:
-    results = [
-        (x, buffer)
-        for x, buffer in results
-        if not (type(x) is Input and buffer.role == "input" and inputs[x.position] is buffer)
-    ]
-    # An input's new value has a buffer of its own, until `in_place` finds that it needs none.
-    finals = {buffer: Buffer(buffer.shape, buffer.dtype) for _, buffer in results if buffer.role == "input"}
-    wanted = [*faults, *[node for node, _ in results]]
-    order = walk(wanted)
-    if finals and faults:  # every check comes before the first write to an input
-        order = list(dict.fromkeys([*walk(faults), *order]))
-    has_writes = bool(finals) or any(map(is_write, order))
-    uses = Counter([*wanted, *[arg for node in order for arg in node.args]])
-    bases = {node.base: node for node in order if type(node) is Scatter and uses[node.base] == 1}
-    reduced = [node.reduction for node in wanted if type(node) is State]
-    scanned = {x for node in order if isinstance(node, Compound) for x in node.best_stored()}
-    too_large = set() if whole else sizes.enlarged(order, {*wanted, *reduced, *bases, *scanned})
-    # Whatever reads an input's new value must not compute it again, from old values that are gone by then.
-    stored = {node for node, buffer in results if buffer in finals and node.args and type(node) is not State}
-    roots = set() if whole else choose_roots(order, wanted, too_large, stored | scanned)
-    if has_writes:
-        written = {buffer.position: node for node, buffer in results if buffer in finals}
-        roots |= read_before_writes(order, wanted, roots - too_large, too_large, written)
-    # A scatter works in the buffer of its base if nothing else needs that.
-    taken_over = {base: node for base, node in bases.items() if base in roots}
-    offered: dict[tuple[Node, int], Buffer] = {}
-    early: dict[Node, list[Buffer]] = {}  # the results that are stored as soon as they can be, ahead of later writes
-    late: list[tuple[Node, Buffer]] = []
-    for node, given in results:
-        root, item = (node.reduction, node.position) if type(node) is State else (node, 0)
-        buffer = finals.get(given, given)
-        if (
-            root in roots
-            and buffer.dtype is node.dtype
-            and _can_hold(given, root, uses)
-            and (root, item) not in offered
-        ):
-            offered[root, item] = buffer
-        elif has_writes and (node.args or given not in finals):
-            early.setdefault(node, []).append(buffer)
-        else:
-            late.append((node, buffer))
-
+    storage = Storage(inputs, results, faults, whole)
+    order, own, finals = storage.order, storage.own, storage.finals
     buffers: dict[Node, list[Buffer]] = {node: [inputs[node.position]] for node in order if type(node) is Input}
-    own: dict[Node, list[Buffer]] = {}
-    for node in reversed(order):
-        if node in taken_over:
-            own[node] = own[taken_over[node]]
-        elif node in roots:
-            types = node.state_types if type(node) is Reduce else [node.dtype.working]
-            own[node] = [
-                offered.get((node, item)) or Buffer(node.shape, dtype, recomputed=node in too_large)
-                for item, dtype in enumerate(types)
-            ]
+    items: dict[Node, dict[int, Buffer]] = {}
+    for node in order:
+        if type(node) is Item:
+            items.setdefault(node.compound, {})[node.position] = own[node][0]
 
     lowering = _Lowering(buffers, finals)
     checked = set(faults)
     for node in order:
         if type(node) is Scatter:
-            if node.base not in taken_over and not (type(node.base) is Constant and node.base.is_blank):
+            if node.base not in storage.taken_over and not (type(node.base) is Constant and node.base.is_blank):
                 lowering.fill(node.base, own[node][0])
             lowering.scatter(node, own[node][0])
         elif type(node) is Reduce and not node.is_short:
             lowering.reduce(node, own[node])
         elif isinstance(node, Compound):
-            lowering.scan(node, {y.position: own[y][0] for y in order if type(y) is Item and y.compound is node})
-        elif node in roots and type(node) is not Item:
+            lowering.scan(node, items[node])
+        elif node in own and type(node) is not Item:
             lowering.store(node, own[node], is_root=True)
-        if node in roots:
+        if node in own:
             buffers[node] = own[node]
         if node in checked:
             lowering.require(node)
-        for buffer in early.get(node, ()):
+        for buffer in storage.early.get(node, ()):
             lowering.store(node, [buffer])
-    for node, buffer in late:
+    for node, buffer in storage.late:
         if not (type(node) is Constant and node.is_blank):
             lowering.store(node, [buffer])
-    if not has_writes:
+    if not storage.has_writes:
         return InPlace(lowering.nests, set())
     ending = _Lowering(buffers)
     for buffer, final in finals.items():

@@ -114,8 +114,11 @@ class Evaluator(Protocol):
     def position(self, point: Point) -> Value:
         """The only index of a point, as a value."""
 
-    def picked(self, picks: Sequence[Pick], point: Point, indirect: Sequence[Value]) -> Point:
-        """Where a view reads its source."""
+    def picked(self, picks: Sequence[Pick], point: Point, indirect: Sequence[Any]) -> Point:
+        """Where a view reads its source. Each indirect index is a value or a `window`."""
+
+    def window(self, index: Node, extent: int, point: Point) -> Any:
+        """An index into an axis of `extent`, as one start and even steps from there. None unless it is affine."""
 
     def along(self, point: Point, axes: Sequence[int], shape: Shape) -> Iterable[Point]:
         """The points of `shape` that differ from this one only along `axes`, in row-major order."""

@@ -25,6 +25,7 @@ MOST_UNROLLED = 16  # elements of a reduction that is written out; each takes a 
 
 # A long chain of enlarged values is stored now and then, or recomputing it would take quadratic time.
 _MOST_RECOMPUTED = 1200
+_DEEPEST = 24  # operations, if the value is no larger than an input
 _LONG_REDUCTION_COST = 120
 _LONG_CHAIN = 8  # steps, each of which joins what several earlier plans have stored
 
@@ -42,6 +43,7 @@ def enlarged(order: Sequence[Node], stored: Container[Node]) -> set[Node]:
     """The nodes that broadcasting or gathering has made larger than every array they are computed from."""
     spans: dict[Node, set[Span]] = {}
     costs: dict[Node, int] = {}
+    depths: dict[Node, int] = {}
     affordable = functools.reduce(maximum, [node.size for node in order if type(node) is kinds.Input], 0)
     for node in order:
         large = large_axes(node.shape)
@@ -54,9 +56,10 @@ def enlarged(order: Sequence[Node], stored: Container[Node]) -> set[Node]:
         long = type(node) is kinds.Reduce and not node.is_short
         cost = _LONG_REDUCTION_COST if long else node.cost()
         cost += max([costs.get(arg, 0) for arg in node.args], default=0)
-        is_worth_storing = cost > _MOST_RECOMPUTED or (long and node.size <= affordable)
+        depth = bool(node.cost()) + max([depths.get(arg, 0) for arg in node.args], default=0)
+        is_worth_storing = cost > _MOST_RECOMPUTED or ((long or depth > _DEEPEST) and node.size <= affordable)
         if not is_worth_storing:
-            spans[node], costs[node] = read, cost
+            spans[node], costs[node], depths[node] = read, cost, depth
     return set(costs)
 
 

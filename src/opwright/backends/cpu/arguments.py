@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -108,6 +109,8 @@ class Binder:
             return Sum(0, [("length", sum(buffer.dtype.itemsize for buffer in written))])
         if len(set(written)) != 1 or written[0].role == "temporary" or any(r.buffer is written[0] for r in loops.reads):
             return Sum(0)
+        if written[0].role == "input":  # a write may change a small part of it, which is then soon read
+            return self._bytes(math.prod(loops.nest.extents) * written[0].dtype.itemsize)
         return self._bytes(written[0].nbytes)
 
     def _read_bytes(self, loops: Loops) -> Sum:

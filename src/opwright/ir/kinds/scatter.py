@@ -104,7 +104,10 @@ class Scatter(Node):
 
     def _winners(self) -> Node | None:
         """Which updates no later one overwrites, or None for all. They are found by scattering their numbers."""
-        meeting, indexed, whole = self.meeting_axes(), self._indexed_axes(), self.updates.shape
+        indexed, whole = self._indexed_axes(), self.updates.shape
+        forms = [form for index in self.indices if (form := affine.affine(index)) and len(form.axes) == 1]
+        distinct = {len(whole) + axis for form in forms for axis in form.axes}
+        meeting = [axis for axis in self.meeting_axes() if axis not in distinct]
         if not meeting or not self.updates.size or not self.size:
             return None
         shape = tuple([n if axis in meeting or axis in indexed else 1 for axis, n in enumerate(whole)])
@@ -130,16 +133,17 @@ class Scatter(Node):
             return super().transpose(ct, totals)
         if self.combine == "set" and self._changes_nothing():
             return totals.add(self.base, ct)
-        if self.base in totals.active and self.combine == "set":
-            cleared = self.with_args((ct.value, shapes.zeros_like(self.updates), *self.indices))
-            totals.add(self.base, Cotangent(cleared, ct.mask))
-        elif self.base in totals.active:
+        if self.base in totals.active and self.combine != "set":
             totals.add(self.base, ct)
         if self.updates in totals.active:
             share = moved(ct, lambda x: shapes.view(x, self.picks, self.updates.shape, self.indices))
             if self.combine == "set" and (wins := self._winners()) is not None:
                 share = Cotangent(OPS["where"](wins, share.value, 0), wins if share.mask is None else wins & share.mask)
             totals.add(self.updates, share)
+        # This comes after the share has been read, so that it can be done in place.
+        if self.base in totals.active and self.combine == "set":
+            cleared = self.with_args((ct.value, shapes.zeros_like(self.updates), *self.indices))
+            totals.add(self.base, Cotangent(cleared, ct.mask))
 
     def batched(self, batch: Batch) -> Node:
         base, updates = batch.of(self.base), batch.of(self.updates)

@@ -23,7 +23,10 @@ _GATHER_COST = 4
 
 
 class View(Node):
-    """Elements of `source`, with a pick for each of its axes. Each indirect pick takes the next of `indices`."""
+    """Elements of `source`, with a pick for each of its axes. Each indirect pick takes the next of `indices`.
+
+    An index array that is a scalar plus multiples of iotas may be out of range, or -1, only in a call that fails.
+    """
 
     __slots__ = ("picks",)
     kind = "view"
@@ -89,7 +92,9 @@ class View(Node):
             totals.add(source, moved(ct, lambda x: shapes.view(x, inverse, source.shape)))
             return
         # Many comparisons would cost more than scatters do, unless those need an array that is too large.
-        is_worthwhile = (indices and source not in totals.compared) or totals.is_enlarged(source)
+        # One row is added to a total in place, which is far less than a pass over it.
+        is_one_row = source in totals and all(index.size == 1 for index in indices)
+        is_worthwhile = (indices and source not in totals.compared and not is_one_row) or totals.is_enlarged(source)
         if is_worthwhile and ct.value.shape == self.shape and (share := _by_comparison(self, ct)):
             totals.compared.add(source)
             totals.add(source, share)
@@ -116,9 +121,10 @@ class View(Node):
         return shapes.view(batch.aligned(source, source.ndim), picks, (batch.size, *self.shape), indices)
 
     def cost(self) -> int:
-        if len(self.args) == 1:
-            return 0
-        return sum([1 if index.size < self.size else _GATHER_COST for index in self.indices])  # a whole row is a load
+        return sum(map(self._cost_of, self.indices))
+
+    def _cost_of(self, index: Node) -> int:
+        return 1 if index.size < self.size else _GATHER_COST  # a whole row is a load
 
     def spans(self, known: Mapping[Node, Iterable[Span]]) -> Iterable[Span]:
         for span in known[self.source]:
@@ -130,10 +136,15 @@ class View(Node):
     def lowered(self, at: Evaluator, point: Point) -> Sequence[Value]:
         if not self.indices:
             return [at.value(self.source, at.picked(self.picks, point, ()))]
-        at.cost += self.cost()
-        given = [at.value(index, point) for index in self.indices]
-        value = at.value(self.source, at.picked(self.picks, point, [greater(index, 0) for index in given]))
-        return [select(functools.reduce(Value.__and__, [index >= 0 for index in given]), value, 0)]
+        extents = [extent for pick, extent in zip(self.picks, self.source.shape, strict=True) if pick.indirect]
+        places, given = [], []
+        for index, extent in zip(self.indices, extents, strict=True):
+            if (window := at.window(index, extent, point)) is None:
+                given.append(at.value(index, point))
+                at.cost += self._cost_of(index)
+            places.append(greater(given[-1], 0) if window is None else window)
+        value = at.value(self.source, at.picked(self.picks, point, places))
+        return [select(functools.reduce(Value.__and__, [index >= 0 for index in given]), value, 0) if given else value]
 
 
 def pick_faults(picks: Sequence[Pick], source: Shape, shape: Shape, indices: Sequence[Node]) -> Iterator[str]:
