@@ -275,7 +275,10 @@ def test_a_transform_differentiates_through_a_buffer_and_leaves_it_alone(traces)
         traces.clear()
         assert_allclose(gradient(P), [2 * P[0] * (data**2).sum(), 0])
         assert_array_equal(counting(P), [turn, 0])
-    assert not buffer.any() and "grad(buffered)" not in traces
+    assert "grad(buffered)" not in traces
+    assert_allclose(ow.hessian(buffered)(P)[0, 0], 2 * (data**2).sum())
+    assert_allclose(ow.vmap(gradient)(np.stack([P, 2 * P]))[:, 0], np.array([2, 4]) * P[0] * (data**2).sum())
+    assert not buffer.any()
 
 
 def test_what_a_function_keeps_is_made_of_the_real_arrays():
@@ -418,3 +421,35 @@ def test_a_loop_outside_an_op_reads_it_on_each_call(traces):
         traces.clear()
         assert_allclose(ow.fori_loop(0, SMALL, step, 0.0), data.sum() * data.mean())
         assert turn < 2 or not traces
+
+
+def test_the_refusal_is_that_of_the_attempt_that_got_further():
+    buffer = np.ones(2)
+
+    def writes_first(p):
+        buffer[0] = p[0]
+        return p if p[1] > 0 else -p
+
+    def reads_first(p):
+        scale = float(buffer[0])
+        return p.tolist()[0] * scale
+
+    with pytest.raises(TypeError, match=r"^A branch on a traced value"):
+        ow.op(writes_first)(P)
+    with pytest.raises(TypeError, match=r"^.tolist"):
+        ow.op(reads_first)(P)
+
+
+def test_an_op_that_is_made_during_a_trace_follows_later_changes(monkeypatch):
+    made = []
+    monkeypatch.setitem(globals(), "DATA", sample())
+
+    @ow.op
+    def outer(p):
+        if not made:
+            made.append(ow.op(lambda p: loss(p, DATA)))
+        return made[0](p)
+
+    for seed in range(3):
+        assert_allclose([outer(P), outer(P), made[0](P), made[0](P)], loss(P, DATA))
+        monkeypatch.setitem(globals(), "DATA", sample(seed=seed + 1))

@@ -13,6 +13,7 @@ import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from opwright.dispatch import concrete
 from opwright.frontend.numbers import TracedList, TracedNumber
 from opwright.ir import context, traced, trees
 from opwright.ir.differentiate import alias, original
@@ -34,8 +35,9 @@ def _has_variable(thing: Any) -> bool:
 class Arguments:
     """Of one call. It `is_op` unless a transform has made it, and `is_outermost` unless a user's function has."""
 
-    def __init__(self, is_op: bool, is_outermost: bool) -> None:
+    def __init__(self, is_op: bool, is_outermost: bool, differentiates: bool) -> None:
         self._trace, self._is_op, self._is_outermost = context.current(), is_op, is_outermost
+        self._differentiates = differentiates
         self._lent, self._trace.lent = self._trace.lent, ()
         self._since, self._logged = traced.next_serial(), len(self._trace.written)
 
@@ -56,12 +58,14 @@ class Arguments:
     def results(self, result: Any, as_node: Callable[[Any], Any], refusal: Callable[[str, str], Exception]) -> Any:
         """The function's result as a tree of nodes, once it has returned."""
         written = dict(reversed(self._trace.written[self._logged :]))  # each with its first value
-        # The arrays that the outermost transform's function closes over are as private to it as its arguments are.
-        others = [root for root in written if not (root.is_private and self._is_outermost)]
-        if not self._is_op and any(root.is_lent or root.serial < self._since for root in others):
+        changed = [] if self._is_op else [root for root, first in written.items() if root.latest is not first]
+        buffers = [root for root in changed if self._is_own_buffer(root, written[root])]
+        if any(root.is_lent or root.serial < self._since for root in changed if root not in buffers):
             raise refusal(*_OUTSIDE)
         leaves, structure = trees.flatten(result)
         nodes = list(map(as_node, leaves))
+        for root in buffers:
+            root.replace(written[root])
         if self._is_op and self._is_outermost:
             finals = self._published(written)
             nodes = [
@@ -71,6 +75,10 @@ class Arguments:
         elif self._is_op:
             self._hand_back(leaves, nodes)
         return trees.unflatten(structure, nodes)
+
+    def _is_own_buffer(self, root: Variable, first: Node) -> bool:
+        """A closed-over array is as private to a transform as an argument is. To a loop's step it is not."""
+        return root.is_private and (self._differentiates or self._is_outermost) and first in concrete.current.get().held
 
     def _published(self, written: dict[Variable, Node]) -> dict[Variable, Node]:
         """Each final value is a node of its own, since a result that is this node is taken for the argument."""

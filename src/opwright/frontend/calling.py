@@ -107,7 +107,7 @@ def _called(
 ) -> Any:
     """`copies` are the attributes that are not the caller's own objects."""
     trace = context.current()
-    runnable, arguments = for_tracing(function), Arguments(keeps_numbers, is_outermost)
+    runnable, arguments = for_tracing(function), Arguments(keeps_numbers, is_outermost, differentiates)
     with trace.box.running(differentiates):
         given = with_identities(arguments.boxed(args))
         containers = Snapshot(containers_in((given, copies)))

@@ -329,6 +329,10 @@ class Reach:
         if not self.is_users(function):
             self._visit_library_function(function)
             return
+        if type(function.__globals__) is not dict:  # it was defined during a trace
+            from opwright.frontend.rebinding import original_of  # which needs this module
+
+            function = original_of(function)
         self.holders += [(cell, name) for name, cell in cells_of(function).items()]
         usage = self.functions[function] = usage_of(function.__code__)
         self.writes = max(self.writes, usage.writes)

@@ -9,14 +9,12 @@ import contextlib
 import ctypes
 import enum
 import functools
-import gc
 import inspect
 import itertools
 import logging
 import sys
 import threading
 import types
-import typing
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -26,11 +24,22 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from opwright.dispatch.entry import is_immutable
+from opwright.frontend.classes import (
+    FIELDS,
+    METHODS,
+    has_only_fields,
+    is_generated,
+    is_plain_class,
+    is_slotted_class,
+    is_written_in_python,
+    library_bases,
+    members_of,
+)
 from opwright.frontend.noticing import is_noticed, noticing_output
 from opwright.frontend.purity import is_library_constant, is_pure, is_pure_attribute, package_of
-from opwright.frontend.reach import ATOMS, is_installed, slot_value, slots_of
+from opwright.frontend.reach import ATOMS, slot_value, slots_of
 from opwright.frontend.rebinding import original_of
-from opwright.frontend.usage import Missing, Read, builtins_of, cells_of, contents, home_of, tells_time, usage_of
+from opwright.frontend.usage import Missing, Read, builtins_of, cells_of, contents, tells_time, usage_of
 from opwright.runtime.native import runtime
 from opwright.runtime.words import DICTIONARY_VERSION, Guard
 from opwright.transforms.record import ObjectOp, Opaque, WeaklyBound, record_of
@@ -41,9 +50,6 @@ _HAS_VERSIONS = sys.version_info < (3, 14)
 _LISTING = {"numpy", "scipy", "opwright"}  # `dir` gives the names that they load lazily
 _OP_FIELDS = {"jvp", "vjp", "opwright"}  # its record stands for these
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
-_GENERATORS = ("collections", "namedtuple_", "enum", "dataclasses", "reprlib")  # they write methods for other classes
-_METHODS = (FunctionType, staticmethod, classmethod, property)
-_FIELDS = ("member_descriptor", "getset_descriptor", "_tuplegetter")  # they only read a part of an instance
 # What the libraries' decorators return. Each is as pure as what it closes over.
 _DECORATED = {"context_decorator.<locals>.decorate_context", "contextmanager.<locals>.helper"}
 
@@ -104,7 +110,7 @@ class Captures:
         self._instances: list[dict[str, Any]] = []  # the dictionary of each plain object
         self._loose: set[str] = set()
         self._probed: set[str] = set()
-        self._library_bases = functools.cache(_library_bases)  # for this search alone, since a library may be patched
+        self._library_bases = functools.cache(library_bases)  # for this search alone, since a library may be patched
         self._classes: set[tuple[type, bool]] = set()
         self._unowned: set[int] = set()  # the ids of an object that must be free to die, and of its dictionary
         self._compared: dict[int, int] = {}  # by identity, how many bytes of an array are watched
@@ -223,7 +229,7 @@ class Captures:
             return getattr(kind, name)
         library, found = self._library_bases(kind), []
         for base in [base for base in kind.__mro__ if name in vars(base)]:
-            member = self._watch(_members(base), name) if base in library else vars(base)[name]
+            member = self._watch(members_of(base), name) if base in library else vars(base)[name]
             function = getattr(member, "__func__", member)
             if base not in library or (type(function) is FunctionType and package_of(function) != package_of(base)):
                 found.append(member)  # the user's own, or one that has been patched in
@@ -270,7 +276,7 @@ class Captures:
         elif issubclass(kind, enum.Enum) and not is_library_constant(thing):
             self._visit(kind)
             self._visit_member(thing)
-        elif is_library_constant(thing) or kind.__name__ in _FIELDS or thing is NotImplemented:
+        elif is_library_constant(thing) or kind.__name__ in FIELDS or thing is NotImplemented:
             pass
         elif kind.__name__ == "ArrayImpl" and package_of(kind) == "jaxlib":  # JAX's arrays never change
             _require(self._watches_classes)
@@ -394,20 +400,20 @@ class Captures:
         self.uses_torch |= any(package_of(base) == "torch" for base in library)
         if issubclass(kind, enum.Enum):
             self._visit(tuple(kind.__members__.values()))
-        if issubclass(kind, tuple | enum.Enum) and all(map(_is_plain, own)):
+        if issubclass(kind, tuple | enum.Enum) and all(map(has_only_fields, own)):
             return
-        _require(self._watches_classes and all(map(_is_written_in_python, own)))
+        _require(self._watches_classes and all(map(is_written_in_python, own)))
         self._namespaces.append(kind)
         for base in own:
-            self._watch_items(_members(base))
-            for name, member in _members(base).copy().items():
+            self._watch_items(members_of(base))
+            for name, member in members_of(base).copy().items():
                 # Python calls the special methods, and a library those that override its own, such as `forward`.
                 may_run = name.startswith("__") or any(hasattr(other, name) for other in library)
                 if (
                     may_run
                     and (is_called or name != "__init__")
-                    and isinstance(member, _METHODS)
-                    and not _is_generated(member)
+                    and isinstance(member, METHODS)
+                    and not is_generated(member)
                 ):
                     self._visit(member)
 
@@ -448,7 +454,7 @@ class Captures:
         for position, name in enumerate(read.attributes):
             if type(thing) in (logging.Logger, logging.RootLogger) and read.attributes[position:] == (name,):
                 _require(self._watch(vars(thing), name) is Missing)
-                thing = self._watch(_members(logging.Logger), name)
+                thing = self._watch(members_of(logging.Logger), name)
                 _require(thing is not Missing)
                 break
             if type(thing) is not ModuleType:
@@ -474,39 +480,6 @@ class Captures:
             self._visit(thing)
 
 
-def _members(kind: type) -> dict[str, Any]:
-    """The dictionary itself, of which `vars` gives only a view."""
-    members: dict[str, Any] = gc.get_referents(vars(kind))[0]
-    return members
-
-
-def _library_bases(kind: type) -> set[type]:
-    """Those that are known to be pure, and their own bases."""
-    return {inherited for base in kind.__mro__ if is_pure(base) for inherited in base.__mro__}
-
-
-def _is_written_in_python(kind: type) -> bool:
-    """A class that is written in C makes its own instances, and we cannot read what it does."""
-    members = vars(kind).values()
-    is_immutable_type = kind.__flags__ & 1 << 8
-    return not is_immutable_type and not any(getattr(m, "__objclass__", None) is kind and callable(m) for m in members)
-
-
-def _is_users_alone(kind: type) -> bool:
-    own = [base for base in kind.__mro__ if base not in (object, abc.ABC, typing.Generic)]
-    return bool(own) and all(not is_installed(package_of(base)) and _is_written_in_python(base) for base in own)
-
-
-def is_plain_class(kind: type) -> bool:
-    """Whether its instances keep all that they have in their dictionaries, and it is none of the libraries' classes."""
-    return bool(kind.__dictoffset__) and _is_users_alone(kind) and not slots_of(kind)
-
-
-def is_slotted_class(kind: type) -> bool:
-    """As `is_plain_class`, for instances that have slots and no dictionary."""
-    return not kind.__dictoffset__ and hasattr(kind, "__slots__") and _is_users_alone(kind)
-
-
 def _has_attribute(thing: Any, name: str) -> bool:
     if isinstance(thing, enum.Enum) and name in ("name", "value"):  # which cannot be assigned to
         return False
@@ -519,24 +492,3 @@ def _has_attribute(thing: Any, name: str) -> bool:
     if package_of(lazy) == "torch":
         return name in space.get("_lazy_modules", ())
     return package_of(lazy) not in _LISTING or name in dir(thing)
-
-
-def _is_generated(member: Any) -> bool:
-    """Whether it is a method that the standard library gives a named tuple, an enumeration or a dataclass."""
-    function = getattr(member, "__func__", member)
-    if type(function) is not FunctionType:
-        return False
-    is_for_dataclass = function.__name__ == "__hash__" and function.__code__.co_filename == "<string>"
-    return is_for_dataclass or home_of(function).startswith(_GENERATORS)
-
-
-def _is_plain(kind: type) -> bool:
-    """Whether a named tuple or an enumeration has nothing but its fields."""
-    return all(
-        _is_generated(member)
-        or (name.startswith("_") and not isinstance(member, _METHODS))
-        or type(member) is kind
-        or type(member).__name__ in _FIELDS
-        or home_of(type(member)) == "enum"
-        for name, member in vars(kind).items()
-    )

@@ -9,6 +9,7 @@ treated in that second way.
 from __future__ import annotations
 
 import contextlib
+import traceback
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
@@ -20,7 +21,7 @@ from opwright import dtypes
 from opwright.dispatch import concrete
 from opwright.dispatch.entry import is_immutable
 from opwright.frontend.calling import enter_dialect
-from opwright.frontend.escapes import Snapshot, new_items, restore
+from opwright.frontend.escapes import Snapshot, new_items
 from opwright.frontend.noticing import noticing_output
 from opwright.frontend.reach import Reach
 from opwright.interop.host import Host
@@ -28,7 +29,7 @@ from opwright.interop.numpy import NUMPY
 from opwright.ir import context, trees
 from opwright.ir.kinds import Input
 from opwright.ir.node import walk
-from opwright.ir.refusals import TraceError, refuse
+from opwright.ir.refusals import TraceError, is_users, refuse
 from opwright.ir.shapes import MAX_RANK
 from opwright.ir.traced import Variable
 from opwright.transforms.captures import Captures
@@ -86,6 +87,8 @@ class Closure:
             try:
                 return attempt()
             except TraceError as error:
+                if first and _progress(first) > _progress(error):  # real arrays are no way round that one
+                    raise first from None
                 if first and str(first) != str(error):
                     error.add_note(f"With traced values for the arrays that it closes over, it fails too: {first}")
                 raise
@@ -133,6 +136,11 @@ class Closure:
         return result
 
 
+def _progress(error: BaseException) -> list[int]:
+    """The user's lines on the way to an error, outermost first."""
+    return [line for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame)]
+
+
 def _overlaps(array: Any, others: Sequence[Any]) -> bool:
     return any(other is array or np.may_share_memory(array, other) for other in others)
 
@@ -149,8 +157,8 @@ def _stand_in(array: Any, is_private: bool) -> Any:
 def _require_scratch(private: Sequence[Variable]) -> None:
     """A transform drops its writes. If none owes anything to the arguments, as a count does not, NumPy makes them."""
     held = concrete.current.get().held
-    finals = [variable.read() for variable in private if variable.latest not in held]
-    if finals and all(node in held for node in walk(finals) if isinstance(node, Input)):
+    values = [before for root, before in context.current().written if root in private]
+    if values and all(node in held for node in walk(values) if isinstance(node, Input)):
         refuse("Keeping a count in an array, under a transform,", "keep it in a Python number")
 
 
@@ -191,7 +199,6 @@ class _Changes:
             self._substitution.write_back(holder)
 
     def undo(self) -> None:
-        for holder, _, before in self._snapshot.changes():
-            restore(holder, before)
+        self._snapshot.restore()
         for array, before in self._arrays:
             array[...] = before

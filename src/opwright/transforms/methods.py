@@ -10,9 +10,9 @@ from typing import Any
 
 from opwright.dispatch import overrides
 from opwright.dispatch.cache import remember
+from opwright.frontend.classes import is_plain_class
 from opwright.frontend.operands import is_operand
 from opwright.ir import context
-from opwright.transforms.captures import is_plain_class
 from opwright.transforms.function import PLAIN, FunctionEntry, Layout, Transform, unpacked
 from opwright.transforms.record import WeaklyBound
 

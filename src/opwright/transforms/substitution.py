@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from opwright.frontend.classes import is_plain_class, is_slotted_class
 from opwright.frontend.escapes import mapped_state, restore
 from opwright.frontend.reach import ATOMS, MANY, is_installed, slot_value, slots_of
 from opwright.frontend.rebinding import original_of
 from opwright.frontend.usage import contents, usage_of
-from opwright.transforms.captures import Captures, is_plain_class, is_slotted_class
+from opwright.transforms.captures import Captures
 from opwright.transforms.record import ObjectOp, record_of
 
 
