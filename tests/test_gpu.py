@@ -118,7 +118,13 @@ def cuda_kernels(monkeypatch, f, *args):
     return list(dict.fromkeys(step.text for step in steps))
 
 
+def write_rows(x, index):
+    x[1:] -= x[0]
+    x[index] = x * 2
+
+
 FAMILIES = {
+    "write": (ow.op(write_rows), X.copy(), INDEX[:, 0]),
     "map": (ow.op(lambda x, s: ow.tan(x * s + x)), X.astype(np.float16), 0.3),
     "reduce": (lambda x: (ow.softmax(x), ow.argmax(np.tile(x, 9))), X),
     "scatter": (ow.scatter_nd_add, X, INDEX, X),

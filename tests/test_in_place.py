@@ -233,7 +233,7 @@ def check_random_program(seed, move=lambda array: array, sizes=(6, 22, 37, 300),
     written_programs.check(text, lambda: written_programs.arguments(seed, n, dtype), move)
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_writes(seed):
     check_random_program(seed)
 

@@ -225,16 +225,12 @@ class _Planner:
         return [replace(nest, reads=moved(nest.reads), writes=moved(nest.writes)) for nest in nests]
 
 
-class InPlace(NamedTuple):
-    nests: list[Nest]
-    copied: set[Buffer]  # the inputs whose new values are first written somewhere else, all or nearly all of them
-
-
 def in_place(
     nests: Sequence[Nest], fills: Mapping[Nest, Buffer | None], finals: Sequence[Nest], given: Container[Buffer]
-) -> InPlace:
-    """`fills` has the nests that start a write, each with the buffer that it copies, if it only does that.
+) -> tuple[list[Nest], set[Buffer]]:
+    """The nests to run, and the inputs whose new values are, all or nearly all, first written somewhere else.
 
+    `fills` has the nests that start a write, each with the buffer that it copies, if it only does that.
     `finals` run after `nests`. Each copies a buffer into an input, which is the only way in which one is written.
     `given` has the buffers of the inputs and the results.
     """
@@ -245,4 +241,4 @@ def in_place(
     copies = [final for final in finals if not planner.finish(*final.buffers)]
     copied = {copy.written[0] for copy in copies}
     copied.update([planner.memory(nest.written[0]).home for nest in planner.doubled])
-    return InPlace(planner.result(copies), copied)
+    return planner.result(copies), copied

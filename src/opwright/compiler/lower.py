@@ -11,7 +11,6 @@ from typing import Any
 
 from opwright.compiler import indices
 from opwright.compiler.indices import Linear, Point
-from opwright.compiler.inplace import InPlace, in_place
 from opwright.compiler.packing import is_row_major
 from opwright.compiler.storage import Storage
 from opwright.dtypes import BOOL, FLOAT32, INT64, DType
@@ -289,7 +288,7 @@ def lower(
 
     A result's buffer may be one of `inputs`. Every result is still computed from their old values.
     """
-    return _lowered(inputs, results, faults, whole).nests
+    return _lowered(inputs, results, faults, whole)[0]
 
 
 def copied_inputs(
@@ -299,12 +298,12 @@ def copied_inputs(
 
     A loop does better to give such a carry two buffers, which its steps write in turn.
     """
-    return _lowered(inputs, results, faults, False).copied
+    return _lowered(inputs, results, faults, False)[1]
 
 
 def _lowered(
     inputs: Sequence[Buffer], results: Sequence[tuple[Node, Buffer]], faults: Sequence[Node], whole: bool
-) -> InPlace:
+) -> tuple[list[Nest], set[Buffer]]:
     storage = Storage(inputs, results, faults, whole)
     order, own, finals = storage.order, storage.own, storage.finals
     buffers: dict[Node, list[Buffer]] = {node: [inputs[node.position]] for node in order if type(node) is Input}
@@ -336,7 +335,9 @@ def _lowered(
         if not (type(node) is Constant and node.is_blank):
             lowering.store(node, [buffer])
     if not storage.has_writes:
-        return InPlace(lowering.nests, set())
+        return lowering.nests, set()
+    from opwright.compiler.inplace import in_place  # a program without writes starts sooner without it
+
     ending = _Lowering(buffers)
     for buffer, final in finals.items():
         buffers[stand_in := Input(buffer.shape, buffer.dtype, buffer.position)] = [final]

@@ -24,10 +24,8 @@ _compiled: ContextVar[dict[Hashable, int] | None] = ContextVar("compiled", defau
 def _refuse_size() -> NoReturn:
     trace = context.current()
     trace.may_retry = False
-    refuse(
-        f"A program of more than {MOST_NODES:,} operations",
-        _INSTEAD + (f" ({trace.unrolled})" if trace.unrolled else ""),
-    )
+    why = f" (a loop stayed unrolled because {trace.unrolled})" if trace.unrolled else ""
+    refuse(f"A program of more than {MOST_NODES:,} operations", _INSTEAD + why)
 
 
 @contextlib.contextmanager

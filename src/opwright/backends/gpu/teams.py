@@ -200,6 +200,9 @@ def launch(
     """With several parts, a reduction writes each part's states after those of the part before."""
     source = Source(dialect)
     team = _Team(source, teams, nests[0])
+    first = nests[0].loops.nest
+    if len(nests) == 1 and first.effect.kind == "store" and any(read.buffer in first.written for read in first.reads):
+        source.do(f"if (!{team.is_active}) return")  # an idle team would load what another is overwriting
     for position, rows in enumerate(nests):
         if position:
             source.do(f"BARRIER_AMONG({team.size} * {team.apart})")
