@@ -453,3 +453,67 @@ def test_an_op_that_is_made_during_a_trace_follows_later_changes(monkeypatch):
     for seed in range(3):
         assert_allclose([outer(P), outer(P), made[0](P), made[0](P)], loss(P, DATA))
         monkeypatch.setitem(globals(), "DATA", sample(seed=seed + 1))
+
+
+def test_a_loop_that_indexes_it_is_rolled():
+    class Filter:
+        def __init__(self, length):
+            self.series, self.levels = sample(length), np.empty(length)
+
+        def error(self, p):
+            self.levels[0] = self.series.mean()
+            for t in range(1, len(self.series)):
+                self.levels[t] = p[0] * self.levels[t - 1] + self.series[t - 1] / p[1]
+            return ((self.series - self.levels) ** 2).sum()
+
+    model, step = Filter(300), np.array([1e-6, 0])
+    both = ow.value_and_grad(model.error)
+    assert_allclose(both(P)[0], model.error(P))
+    assert_allclose(both(P)[1][0], (model.error(P + step) - model.error(P - step)) / 2e-6, rtol=1e-6)
+    assert len(ow.explain(both, P)) < 2 * len(ow.explain(ow.value_and_grad(Filter(100).error), P))
+
+
+def test_other_arrays_under_the_same_names_need_no_new_trace(traces):
+    model = Model(sample())
+    model.parameters = [{"shift": np.zeros(2)}]
+
+    def function(p, n):
+        return model(p + model.parameters[0]["shift"]) * np.arange(n).sum()
+
+    fused, gradient = ow.op(function), ow.grad(function)
+    for turn in range(20):
+        model.data, model.parameters = sample(SMALL + turn % 2, turn), [{"shift": sample(2, turn)}]
+        n = 3 if turn < 19 else 4
+        traces.clear()
+        assert_allclose(fused(P, n), function(P, n))
+        expected = np.multiply(slopes(P + model.parameters[0]["shift"], model.data), n * (n - 1) / 2)
+        assert_allclose(gradient(P, n), expected)
+        assert bool(traces) == (turn == 19) or turn < 4
+
+
+def test_random_changes_never_leave_it_stale():
+    random = np.random.default_rng(0)
+    pool = [sample(seed=seed) for seed in range(3)]
+    model, fixed = Model(pool[0]), functools.partial(loss, data=pool[0])
+    model.others, model.scale = [pool[1], (pool[2], 1.0)], 1.0
+
+    def function(p):
+        first, (second, weight) = model.others
+        return model(p) + 2 * fixed(p) + (first * p[0] - second * weight).sum() * model.scale
+
+    def drawn():
+        fresh = [sample(seed=random.integers(99)), sample(2 * SMALL)[::2], sample().astype(">f8")]
+        return [*pool, *fresh][random.integers(6)]
+
+    changes = [
+        lambda: setattr(model, "data", drawn()),
+        lambda: setattr(model, "others", [drawn(), (drawn(), float(random.integers(2)))]),
+        lambda: model.others.__setitem__(0, drawn()),
+        lambda: pool[random.integers(3)].__iadd__(0.1),
+        lambda: setattr(model, "scale", float(random.integers(2))),
+        lambda: None,
+    ]
+    fused = ow.op(function)
+    for change in random.choice(changes, 150):
+        change()
+        assert_allclose(fused(P), function(P))

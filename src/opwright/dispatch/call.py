@@ -71,6 +71,7 @@ class BoundCall:
         self._given = len(operands)  # captured arrays follow
         self.flat_length: int | None = None
         self.result: Any = None  # of the function that was recorded, with its derivative rules
+        self.lasting: Graph | None = None  # what was recorded, if it holds for later calls too
         self.writes: dict[int, Node] = {}  # as `result`, the final values of the operands that it wrote to
         if self.target and overlaps_itself(self.target):
             raise ValueError(f"{op}: several elements of out share their memory; pass an array that has its own")

@@ -95,6 +95,7 @@ class Planner:
         if is_current and graph.is_repeatable and is_in_doubt():
             is_current = call.are_alike(graph, call.copy().record(self.function)) and dependencies.is_unchanged()
         self._is_stale |= not is_current
+        call.lasting = graph if self.is_lasting(graph) else None
         return graph
 
     def is_lasting(self, graph: Graph) -> bool:

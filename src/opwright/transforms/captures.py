@@ -43,6 +43,7 @@ from opwright.frontend.usage import Missing, Read, builtins_of, cells_of, conten
 from opwright.runtime.native import runtime
 from opwright.runtime.words import DICTIONARY_VERSION, Guard
 from opwright.transforms.record import ObjectOp, Opaque, WeaklyBound, record_of
+from opwright.transforms.reuse import Traces
 
 _MOST_ITEMS = 256  # of a list or a dictionary that is watched
 _MOST_COMPARED = 8 << 20  # bytes of arrays; comparing more on each call would take longer than tracing again
@@ -114,8 +115,12 @@ class Captures:
         self._classes: set[tuple[type, bool]] = set()
         self._unowned: set[int] = set()  # the ids of an object that must be free to die, and of its dictionary
         self._compared: dict[int, int] = {}  # by identity, how many bytes of an array are watched
+        self._ordinals: dict[int, int] = {}  # by identity, of the arrays, lists and dictionaries in the order found
+        self._encounters: list[int] = []  # an ordinal for each time that one of them was found
         self.tensors: list[Any] = []
         self.arrays: list[Any] = []
+        self.replaceable: list[Any] | None = None  # those of them that traced values can stand for, once that is known
+        self.traces = Traces()
         self.functions: set[int] = set()  # the ids of those whose code has been read
         self.assigned: set[str] = set()  # the globals and the attributes that they may assign to
         self.speakers: set[Any] = set()  # the names of the modules of functions that may print, warn or log
@@ -134,11 +139,27 @@ class Captures:
         for space, version, own in self._modules.values():
             words += [Guard.VERSION, id(space), len(own), version, *_words(own.values())]
             guards += own.values()
+        # Equal for two searches that found the same, but for which arrays, lists and dictionaries those were
+        self.outline = self._outline(guards) if self.is_fixed and self.arrays else None
         kept_alive = [part for guard in guards for part in guard if id(part) not in self._unowned]
         self.guards: list[Any] = [array.array("Q", words).tobytes(), self._spaces, kept_alive]
         self.is_unchanged = runtime().bind("guards_hold", self.guards)
         for search in self._seen, self._guards, self._instances:  # or an object that is reached weakly could never die
             search.clear()
+
+    def _outline(self, guards: Iterable[_Watched]) -> list[Any]:
+        def spelled(thing: Any) -> Any:
+            if issubclass(type(thing), tuple):
+                return id(type(thing)), *map(spelled, thing)
+            return repr(thing) if type(thing) in ATOMS else self._ordinals.get(id(thing), id(thing))
+
+        headers = [(array.dtype, array.ndim) for array in self.arrays]
+        others = [
+            (kind, detail, expected) if kind is Guard.MEMORY else (kind, spelled((holder, detail, expected)))
+            for kind, holder, detail, expected in guards
+            if not (type(holder) is tuple and type(holder[0]) is np.ndarray)
+        ]
+        return [self._encounters, headers, others]
 
     def watch_contents(self, arrays: Iterable[Any]) -> bool:
         """From now on the guards also compare these arrays with copies. False, and they do not, if that is too slow."""
@@ -238,6 +259,8 @@ class Captures:
 
     def _visit(self, thing: Any) -> None:
         kind = type(thing)
+        if kind is np.ndarray or kind is list or kind is dict:
+            self._encounters.append(self._ordinals.setdefault(id(thing), len(self._ordinals)))
         if thing is Missing or id(thing) in self._seen or (kind in ATOMS and not tells_time(thing)):
             return
         self._seen[id(thing)] = thing

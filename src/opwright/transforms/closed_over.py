@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import contextlib
 import traceback
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -40,7 +39,6 @@ _Result = TypeVar("_Result")
 _Function = Callable[..., Any]
 
 _current: ContextVar[Closure | None] = ContextVar("closure", default=None)
-_replaceable: weakref.WeakKeyDictionary[Captures, list[Any]] = weakref.WeakKeyDictionary()
 
 
 class _NeedsValues(Exception):
@@ -72,6 +70,7 @@ class Closure:
         self.owner, self._function, self._rules = owner, _strongly_bound(sources[0]), sources[1:]
         self._captures, self._is_private, self._is_kept = captures, is_private, False
         self._replaced: Sequence[Any] = ()  # in the present attempt
+        self.has_traced = False  # it does not if an earlier plan serves the call
 
     def attempted(self, attempt: Callable[[], _Result], host: Host, is_kept: bool) -> _Result:
         """`attempt` makes a new trace, which leads to `traced`. Only NumPy's host can read the arrays in place."""
@@ -95,21 +94,27 @@ class Closure:
         finally:
             _current.reset(token)
 
+    @property
+    def has_real_arrays(self) -> bool:
+        """Whether the latest attempt had any."""
+        return len(self._replaced) < len(self._captures.arrays)
+
     def _replaceable(self) -> list[Any]:
         """The arrays that a copy of the function no longer reaches, not even by way of another view of them."""
         captures = self._captures
         if captures.may_test_identity and Reach(self._function).tests_identity:
             return []  # an argument may be one of them, which `identity.py` can tell only of the real ones
-        if captures not in _replaceable:
+        if captures.replaceable is None:
             arrays = [each for each in captures.arrays if each.dtype.name in dtypes.BY_NAME and each.ndim <= MAX_RANK]
             copy = Substitution(self._function, captures, dict.fromkeys(map(id, arrays))).function
             rest = Captures(copy, *self._rules)
             is_apart = [rest.is_fixed and not _overlaps(each, rest.arrays) for each in arrays]
-            _replaceable[captures] = [each for each, is_free in zip(arrays, is_apart, strict=True) if is_free]
-        return _replaceable[captures]
+            captures.replaceable = [each for each, is_free in zip(arrays, is_apart, strict=True) if is_free]
+        return captures.replaceable
 
     def traced(self, apply: Callable[[_Function], _Result]) -> _Result:
         trace, replaced = context.current(), set(map(id, self._replaced))
+        self.has_traced = True
         real = [each for each in self._captures.arrays if id(each) not in replaced]
         if real and self._is_kept and not self._captures.watch_contents(real):
             trace.is_repeatable = False

@@ -26,6 +26,7 @@ from opwright.runtime.state import State
 from opwright.transforms import closed_over
 from opwright.transforms.captures import Captures
 from opwright.transforms.record import array_parameters
+from opwright.transforms.reuse import Traces
 
 Attributes = tuple[tuple[str, Any], ...]
 
@@ -33,6 +34,7 @@ PLAIN = ((), None, ())  # what is static in a call with operands alone
 _MOST_LAYOUTS = 64
 _MOST_CHANGES = 8  # after so many, each further one is followed by trials, since tracing is quicker than planning
 _TRIALS = 3
+_REUSES = 64  # calls on an earlier trace with other arrays; by then they have lost what a plan of their own costs
 
 
 class Layout(NamedTuple):
@@ -140,6 +142,7 @@ class FunctionEntry(Entry):
         self._layouts: dict[Layout, Layout] = {}
         self._outlines: dict[tuple[Any, ...], tuple[Layout, list[int]]] = {}  # with the operands to convert
         self._changes = 0
+        self._was_rebound = False  # whether the latest change only put other arrays in place of the earlier ones
         self.trials = 0  # how many calls are still to be traced for themselves alone, before a plan is worth keeping
         self.is_transform = False  # as `grad` is, which gives the function a copy of each array to write to
         self._passes_tensors = True  # false once the function has needed the values of one that it closes over
@@ -232,11 +235,21 @@ class FunctionEntry(Entry):
         """Forget the traces if something that they depend on has changed."""
         captures: Captures | None = super().cache().dependencies
         if captures is None or not captures.is_unchanged():
-            self._changes += captures is not None
-            self.trials = _TRIALS if self._changes > _MOST_CHANGES else self.trials
-            captures = self._search().dependencies
+            earlier, captures = captures, self._search().dependencies
+            if earlier:
+                self._note_change(earlier, captures)
         assert captures is not None
         return captures
+
+    def _note_change(self, earlier: Captures, captures: Captures) -> None:
+        self._was_rebound = (
+            bool(earlier.outline) and earlier.traces.are_all_kept and captures.outline == earlier.outline
+        )
+        if self._was_rebound:
+            captures.traces, self.trials = earlier.traces, _REUSES
+        else:
+            self._changes += 1
+            self.trials = _TRIALS if self._changes > _MOST_CHANGES else 0
 
     def is_repeatable(self, cache: PlanCache, static: Any) -> bool:
         # Nothing guards what an attribute refers to.
@@ -257,14 +270,20 @@ class FunctionEntry(Entry):
         captures, is_trial = cache.dependencies, bool(spelling) and self.trials > 0
         self.trials -= is_trial
         if captures and closed_over.may_be_read(call.out, captures):
-            return self._call_with_care(
-                static, call.out, call.accumulate, *[call.baked.get(i, x) for i, x in enumerate(call.operands)]
-            )
-        run = functools.partial(super()._run, cache, key, None if is_trial else spelling, static)
+            operands = [call.baked.get(position, operand) for position, operand in enumerate(call.operands)]
+            return self._call_with_care(static, call.out, call.accumulate, *operands)
         if not (spelling and captures.arrays):
-            return run(call)
+            return super()._run(cache, key, None if is_trial else spelling, static, call)
+        traces, name = captures.traces, Traces.key(spelling, call, captures.arrays)
+        if is_trial and not call.baked and (kept := traces.find(name, call)):
+            return kept.run(call, captures.arrays)
+        is_kept = not is_trial or self._was_rebound  # a trace that lasts will then serve the next arrays too
+        run = functools.partial(super()._run, cache, key, spelling if is_kept else None, static)
         closure = closed_over.Closure(self, (self.source, *self.rules), captures, self.is_transform)
-        return closure.attempted(lambda: run(call.copy()), call.host, is_kept=not is_trial)
+        result, recorded = closure.attempted(lambda: (run(copy := call.copy()), copy), call.host, is_kept)
+        if is_kept and closure.has_traced:
+            traces.add(name, recorded, captures.arrays, closure.has_real_arrays)
+        return result
 
     def _unpacked(self, arguments: Sequence[Any]) -> tuple[list[Any], Layout | None]:
         return unpacked(arguments, None)
