@@ -268,6 +268,7 @@ class NumPyDialect(Dialect):
         kinds = (type(x) for x in self.trace.operands if not is_bare(x))
         self._array_type = next((kind for kind in kinds if not issubclass(kind, np.ndarray | np.generic)), np.ndarray)
         self.has_made_arrays = False
+        self.real_writes = 0  # how many calls may have written to a made array without being traced
         self._wants_real_arrays, self._depth = self._array_type is not np.ndarray, 0
 
     @functools.cached_property
@@ -279,6 +280,10 @@ class NumPyDialect(Dialect):
     def makes_arrays(self) -> bool:
         """Whether `np.zeros` and its kin may give a `MadeArray`. Code that we do not see may need a real one."""
         return not self._wants_real_arrays and (self.may_write or not current_reach().runs_other_code)
+
+    def traced(self, array: Any) -> bool:
+        """Makes every later write to an array a traced one, if that can be done."""
+        return isinstance(array, TracedNdarray) and not array.is_selection and array.variable is not None
 
     def fall_back(self, error: Exception) -> bool:
         is_hopeless = isinstance(error, TraceError) and not str(error).startswith("type()")

@@ -34,6 +34,7 @@ from opwright.symbolic.size import Size, simplest
 
 SMALL = 16  # elements. Up to here an array is data, and its extents are never symbolic.
 _MOST_STEPS = 8  # in a formula, which is computed again wherever it is used
+_IN_PLACE = ("sort", "partition", "place", "resize", "setfield", "byteswap")  # besides those that can be traced
 _REALS = (bool, int, float, Size)
 _TYPES = (bool, int, float, np.int32, np.int64, np.float32, np.float64)
 _INDEX = (int, slice, type(None), type(...), Size)
@@ -285,6 +286,7 @@ class MadeArray(TracedNdarray):
     def __setitem__(self, key: Any, value: Any) -> None:
         if type(key) is FlatKey and not self._memory.is_frozen and _are_concrete((key.key, value)):
             self.real_array().flat[key.key] = value
+            _count_write(self)
         elif attempted(Call(operator.setitem, (self, key, value), {}), [self]) is NotImplemented:
             super().__setitem__(key, value)
 
@@ -305,6 +307,11 @@ class MadeArray(TracedNdarray):
         origin = Call(np.ndarray.reshape, (before, shape), {}), None
         self._origin, self._real, self._variable, self._taken = origin, None, None, None
         self._formula = getattr(after, "_formula", None)
+
+
+def _count_write(array: MadeArray) -> None:
+    if array._memory.is_current:
+        context.current().box.real_writes += 1
 
 
 def _are_concrete(things: Any) -> bool:
@@ -328,6 +335,8 @@ def attempted(call: Call, written: Sequence[Any] = ()) -> Any:
     arrays = [x for x in leaves if type(x) is MadeArray]
     if not targets and _keeps_formula(call, leaves, arrays):
         return _formula_of(call, arrays)
+    if targets or getattr(call.function, "__name__", "") in _IN_PLACE:
+        _count_write(arrays[0])
     return wrapped(call.on(MadeArray.real_array), call, leaves)
 
 
