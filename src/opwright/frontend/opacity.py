@@ -9,11 +9,15 @@ from __future__ import annotations
 import dis
 import enum
 import functools
+import inspect
 from types import CodeType
+
+import numpy as np
 
 from opwright.frontend.bytecode import Decompiled, Expression, decompiled
 
 _SEE_VARIABLES = frozenset(["locals", "vars", "eval", "exec", "super", "breakpoint"])
+_RUNS_LATER = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _PREFIX, _CACHE = dis.opmap["EXTENDED_ARG"], dis.opmap["CACHE"]
 
 
@@ -37,6 +41,17 @@ def _operation(code: CodeType, each: Expression) -> str:
     return next(dis.opname[code.co_code[i]] for i in _words(code, each.offset) if code.co_code[i] != _PREFIX)
 
 
+def _called_variables(part: Decompiled) -> set[str]:
+    found = set()
+    for callee in [each.parts[0] for each in part.expressions if each.kind == "call"]:
+        if callee.kind == "attribute" and hasattr(np.ndarray, callee.name):
+            continue
+        while callee.kind in ("attribute", "item"):
+            callee = callee.parts[0]
+        found.add(callee.name if callee.kind == "local" else "")
+    return found
+
+
 class Opacity:
     """Of a function's own code. Variables of one name in the functions inside it count as one."""
 
@@ -46,16 +61,21 @@ class Opacity:
         self._flows: list[tuple[list[Expression], str]] = []  # each is opaque if the variable of that name is
         self._loads: list[Expression] = []
         self.seen: set[str] = set()  # the local and free variables that have a use which is not opaque
-        self.rebinds: set[str] = set()  # the global and free variables that are assigned to
+        self.rebinds: set[str] = set()  # the free variables that are assigned to
         self.imports = False
         for part in parts:
             self._add(part)
         names = {name for part in parts for name in part.code.co_names}
-        self.needs_globals = not names.isdisjoint(("globals", "exec")) or any(
-            store.target.kind == "global" and _operation(part.code, store.target).endswith("GLOBAL")
+        stores = [
+            (part is parts[0] and operation == "STORE_GLOBAL", target.name)
             for part in parts
-            for store in part.stores
-        )
+            for target, _, _ in part.stores
+            if target.kind == "global" and (operation := _operation(part.code, target)).endswith("GLOBAL")
+        ]
+        self.stored_globals = tuple({name for _, name in stores})
+        # Whether it may change its globals in another way than by a store that comes before it returns
+        is_later = bool(stores and code.co_flags & _RUNS_LATER) or not all(is_plain for is_plain, _ in stores)
+        self.needs_globals = is_later or not names.isdisjoint(("globals", "exec"))
         self.warns = "warn" in names
         if not names.isdisjoint(_SEE_VARIABLES):
             self.seen.update(name for part in parts for name in part.code.co_varnames + part.code.co_cellvars)
@@ -64,8 +84,15 @@ class Opacity:
         self.sites = {
             offset: self._uses[each]
             for each in parts[0].expressions
-            if each in self._uses and each.kind in ("global", "attribute", "item", "import")
+            if each in self._uses and each.kind in ("global", "attribute", "item", "import", "call")
             for offset in _words(code, each.offset)
+        }
+        # Those that are called, or whose methods are, with their positions. An array's methods lead nowhere.
+        called = set().union(*map(_called_variables, parts))
+        self.called_parameters = {
+            name: position if position < code.co_argcount else -1
+            for position, name in enumerate(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+            if name not in self.seen and name in called
         }
         del self._uses, self._flows, self._loads
 
@@ -81,7 +108,15 @@ class Opacity:
                 if not is_cell or _operation(code, each).endswith("DEREF"):  # or else it only makes a closure
                     self._loads.append(each)
             self.imports |= each.kind == "import"
-        self._uses.update({each: use for each, use in found.items() if each not in part.copied})
+        # A value that is copied on the stack has two uses, as `a` has in `a.b += 1`.
+        owners = [each.parts[0] for each in part.expressions if each.kind == "attribute"] if part.copied else []
+        self._uses.update(
+            {
+                each: use
+                for each, use in found.items()
+                if each not in part.copied or owners.count(each) > part.copied.count(each)
+            }
+        )
         for target, value, _ in part.stores:
             if target.kind == "free":
                 self.rebinds.add(target.name)

@@ -42,13 +42,9 @@ def replace(original: Any, replacement: Any) -> None:
 def _len(thing: Any, /) -> Any:
     """A real int would pin a symbolic size."""
     is_array = isinstance(thing, TracedArray) or (isinstance(thing, Traced) and hasattr(type(thing), "shape"))
-    return (
-        len(thing)
-        if not is_array or not thing.ndim
-        else thing.shape[0]
-        if thing.is_concrete
-        else simplest(thing.variable.latest.shape[0])
-    )
+    if not is_array or not thing.ndim:
+        return len(thing)
+    return simplest((thing if thing.is_concrete else thing.variable.latest).shape[0])
 
 
 replace(len, _len)
@@ -150,7 +146,7 @@ def _import(name: str, *args: Any) -> Any:
 class _Globals(dict[str, Any]):
     """Python asks a subclass for each global that it loads. C code reads the items themselves, which are a copy."""
 
-    __slots__ = ("builtins", "real")
+    __slots__ = ("builtins", "real", "stored")
 
     def __init__(self, function: FunctionType) -> None:
         self.real, self.builtins = function.__globals__, builtins_of(function)
@@ -158,13 +154,24 @@ class _Globals(dict[str, Any]):
         if opacity.warns:  # a warning is shown once for each line, which is noted here
             self.real.setdefault("__warningregistry__", {})
         super().__init__(self.real, __builtins__=self.builtins)
+        self.stored = opacity.stored_globals
+        for name in self.stored:  # so that an item of this name is one that Python has stored since
+            self.pop(name, None)
         if opacity.imports:
             self["__builtins__"] = self.builtins | {"__import__": _import}
 
+    def pass_on(self) -> None:
+        """Python stores a global without asking a subclass, so the module gets it only afterwards."""
+        for name in self.stored:
+            if name in self:
+                self.real[name] = self.pop(name)
+
     def __getitem__(self, name: str) -> Any:
+        if self.stored:
+            self.pass_on()
         if (thing := self.real.get(name, Missing)) is Missing:
             thing = self.builtins[name]
-        return _as_used(thing, sys._getframe(1))
+        return thing if name.startswith("__") else _as_used(thing, sys._getframe(1))
 
 
 def real_globals(space: dict[str, Any]) -> dict[str, Any]:
@@ -186,6 +193,45 @@ def original_of(function: FunctionType) -> FunctionType:
     return _with(function, function.__globals__.real, cells)
 
 
+def _needs_real_globals(function: FunctionType, reach: Reach) -> bool:
+    """A global that a copy stores reaches the module late, which no other function may be able to notice."""
+    opacity = opacity_of(function.__code__)
+    if opacity.needs_globals or not opacity.stored_globals:
+        return opacity.needs_globals
+    others = [usage for each, usage in reach.functions.items() if each is not function]
+    used = {name for usage in others for name in (*usage.names, *usage.rebound, *[read.name for read in usage.reads])}
+    return not used.isdisjoint(opacity.stored_globals)
+
+
+def _entered(copy: FunctionType, /, *args: Any, **options: Any) -> Any:
+    """Calls a copy, with stand-ins for the functions and objects among its arguments."""
+    called = opacity_of(copy.__code__).called_parameters
+    given = [_for_opaque_uses(x) if position in called.values() else x for position, x in enumerate(args)]
+    try:
+        return copy(*given, **{name: _for_opaque_uses(x) if name in called else x for name, x in options.items()})
+    finally:
+        cast(_Globals, copy.__globals__).pass_on()
+
+
+def _callable(copy: FunctionType) -> Any:
+    """Most functions need nothing between them and their callers."""
+    if type(copy.__globals__) is not _Globals:
+        return copy
+    opacity = opacity_of(copy.__code__)
+    return functools.partial(_entered, copy) if opacity.called_parameters or opacity.stored_globals else copy
+
+
+def _constructed(kind: type, /, *args: Any, **options: Any) -> Any:
+    thing: Any = object.__new__(kind)
+    if (result := rebound(thing.__init__)(*args, **options)) is not None:
+        raise TypeError(f"__init__() should return None, not {type(result).__name__!r}")
+    return _as_used(thing, sys._getframe(1))
+
+
+def _has_plain_constructor(kind: Any) -> bool:
+    return type(kind) is type and kind.__new__ is object.__new__ and type(kind.__init__) is FunctionType
+
+
 def _copy(function: FunctionType, reach: Reach) -> FunctionType:
     opacity, is_users = opacity_of(function.__code__), _is_users(function, reach)
 
@@ -195,19 +241,19 @@ def _copy(function: FunctionType, reach: Reach) -> FunctionType:
         is_opaque = name not in opacity.seen and (is_users or callable(held))
         return CellType(StandIn(cell)) if is_opaque and _leads_on(held, reach) else cell
 
-    # Python stores a global without asking a subclass, so a function that does so must have the real ones.
-    space = _Globals(function) if is_users and not opacity.needs_globals else function.__globals__
+    space = _Globals(function) if is_users and not _needs_real_globals(function, reach) else function.__globals__
     return _with(function, space, list(map(cell_for, function.__code__.co_freevars, function.__closure__ or ())))
 
 
 def _method(method: MethodType, reach: Reach) -> MethodType:
     """With a stand-in for `self`, so that the methods which it calls are copied too."""
-    function, owner = rebound(method.__func__), method.__self__
-    if type(function) is FunctionType and type(function.__globals__) is _Globals:
-        code = function.__code__
-        if code.co_argcount and code.co_varnames[0] not in opacity_of(code).seen:
-            owner = StandIn(CellType(owner))
-    return MethodType(function, owner)
+    if type(method.__func__) is not FunctionType or not _leads_on(method.__func__, reach):
+        return MethodType(rebound(method.__func__), method.__self__)
+    copy, owner = _copy(method.__func__, reach), method.__self__
+    code = copy.__code__
+    if type(copy.__globals__) is _Globals and code.co_argcount and code.co_varnames[0] not in opacity_of(code).seen:
+        owner = StandIn(CellType(owner))
+    return MethodType(_callable(copy), owner)
 
 
 def rebound(thing: Any) -> Any:
@@ -218,7 +264,9 @@ def rebound(thing: Any) -> Any:
     if id(thing) in _replacements:
         return _replacements[id(thing)][1]
     if kind is FunctionType:
-        return _copy(thing, reach)
+        return _callable(_copy(thing, reach))
+    if _has_plain_constructor(thing):
+        return functools.partial(_constructed, thing)
     if kind is MethodType:
         return _method(thing, reach)
     if kind is functools.partial:

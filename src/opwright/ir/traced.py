@@ -116,6 +116,8 @@ class Variable:
             context.current().written.append((self, self.latest))
             self.latest = value
             for twin in self.twins or ():
+                if twin is not self and twin.is_lent:
+                    refuse("Writing to an array that may or may not be a view of an argument", "write to a copy")
                 if twin is not self:  # with another node, so that its views find out too
                     twin._trace, twin.latest = None, alias(twin.latest)
 
@@ -143,6 +145,10 @@ class Traced:
     @property
     def node(self) -> Node:
         return self.variable.read()
+
+    def as_index(self) -> Any:
+        """What indexes in its place while it `is_concrete`."""
+        raise NotImplementedError
 
     def write(self, op: str, value: Node, accumulate: bool = False) -> None:
         """Take the result of one of our ops as `out`."""

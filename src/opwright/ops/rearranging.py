@@ -108,7 +108,7 @@ def _split(x: Any, indices_or_sections: Any, axis: Any = 0) -> list[Any]:
 OPS["split"] = _split
 
 
-class _Counting(tuple[int, ...]):
+class Counting(tuple[int, ...]):
     """The shape of a concrete index array that counts from 0 along one axis, and so needs no gather."""
 
 
@@ -137,6 +137,8 @@ def _read(item: Any) -> Any:
     """An item of a key as None, an ellipsis, a slice, an integer, a concrete mask, or a kind of index array."""
     if item is None or item is ... or type(item) is slice or is_integer(item):
         return item
+    if isinstance(item, Traced) and item.is_concrete and type(item := item.as_index()) is Counting:
+        return item
     if not any(map(traced.is_symbolic, trees.flatten(item)[0])):
         if isinstance(item, bool | np.bool_ | list | tuple | range):
             item = np.asarray(item)
@@ -150,7 +152,7 @@ def _read(item: Any) -> Any:
                 raise IndexError(f"an array of indices must hold integers or bools, but it is {item.dtype}")
             return item if item.ndim else _Flag([int(item)])
         if _counts_up(item):
-            return _Counting(item.shape)
+            return Counting(item.shape)
     index = traced.unboxed(item)
     if index.dtype is BOOL:
         refuse("x[mask], whose shape depends on the data,", "use ow.where(mask, x, 0), or ow.nonzero outside")
@@ -185,7 +187,7 @@ def _items(x: Node, key: Any) -> list[Any]:
 
 def _block(items: Sequence[Any]) -> Shape:
     """The shape to which the index arrays broadcast."""
-    arrays = [item for item in items if isinstance(item, Node | _Counting | _Flag)]
+    arrays = [item for item in items if isinstance(item, Node | Counting | _Flag)]
     try:
         return shapes.broadcast_shapes(
             "indexing", [a.shape if isinstance(a, Node) else tuple(a) for a in arrays] or [()]
@@ -198,7 +200,7 @@ def _block(items: Sequence[Any]) -> Shape:
 def subscript(x: Node, key: Any) -> Node:
     items = _items(x, key)
     block = _block(items)
-    advanced = [position for position, item in enumerate(items) if isinstance(item, Node | _Counting | _Flag | int)]
+    advanced = [position for position, item in enumerate(items) if isinstance(item, Node | Counting | _Flag | int)]
     # As in NumPy, the index arrays' axes stay in place if the arrays are neighbours, and otherwise come first.
     block_at = advanced[0] if advanced and advanced[-1] - advanced[0] < len(advanced) else 0
     shape: list[int] = []
@@ -227,7 +229,7 @@ def subscript(x: Node, key: Any) -> Node:
             picks.append(Pick(indirect=True))
             mode = "skip" if 0 in block and item.shape else "raise"  # NumPy checks only the positions that it reads
             found.append((positions("indexing", item, extent, axis, mode, element_of("index")), None))
-        elif isinstance(item, _Counting):
+        elif isinstance(item, Counting):
             if max(item) > extent and 0 not in block:
                 raise IndexError(f"index {extent} is out of range for axis {axis} of an array of shape {x.shape}")
             picks.append(Pick(0, block_end - len(item) + item.index(max(item))))

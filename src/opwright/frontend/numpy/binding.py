@@ -313,8 +313,7 @@ class _Invocation:
         for node in _sources(result):
             for thing, operand in self.operands:
                 if node is operand and not isinstance(thing, (*NUMBERS, np.generic, list, tuple)):
-                    is_traced = isinstance(thing, Traced) and thing.variable.read() is operand
-                    return thing.variable if is_traced else Variable(operand, is_argument=True), operand
+                    return thing.variable if isinstance(thing, Traced) else Variable(operand, is_argument=True), operand
         return None
 
     def _boxed(self, node: Node, things: Sequence[Any], answer: _Result) -> Any:

@@ -13,7 +13,8 @@ from opwright import dtypes
 from opwright.frontend.numbers import TracedList, TracedNumber, is_differentiated
 from opwright.frontend.numpy import dispatch, layouts, made
 from opwright.frontend.numpy.arrays import NumPyDialect, TracedNdarray, boxed
-from opwright.frontend.numpy.made import SMALL, Call, Formula, MadeArray, leaves_of
+from opwright.frontend.numpy.made import Call, MadeArray, leaves_of
+from opwright.frontend.numpy.memory import SMALL, Formula
 from opwright.frontend.numpy.operands import concrete, converted, our_type, read_type, strong
 from opwright.frontend.numpy.writes import as_elements, spread
 from opwright.ir import context, shapes, traced

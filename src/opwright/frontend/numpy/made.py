@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import weakref
 from collections.abc import Callable, Sequence
 from types import CellType
 from typing import Any, NamedTuple
@@ -19,20 +18,23 @@ import numpy as np
 
 from opwright import dtypes
 from opwright.dispatch.call import NUMBERS
-from opwright.frontend.numpy import dispatch, layouts
+from opwright.frontend.numbers import TracedNumber, is_differentiated
+from opwright.frontend.numpy import dispatch
 from opwright.frontend.numpy.arrays import NumPyDialect, TracedNdarray
-from opwright.frontend.numpy.operands import strong
+from opwright.frontend.numpy.memory import Formula, Memory, snapshot
+from opwright.frontend.numpy.operands import concrete
 from opwright.frontend.numpy.writes import FlatKey
 from opwright.frontend.reach import Reach
 from opwright.frontend.usage import contents
-from opwright.ir import context, shapes, traced
+from opwright.ir import context, traced
+from opwright.ir.formulas import level_of
+from opwright.ir.kinds import Iota, View
 from opwright.ir.node import Node, Shape
 from opwright.ir.refusals import refuse
 from opwright.ir.traced import Variable
 from opwright.ops import masked, rearranging
 from opwright.symbolic.size import Size, simplest
 
-SMALL = 16  # elements. Up to here an array is data, and its extents are never symbolic.
 _MOST_STEPS = 8  # in a formula, which is computed again wherever it is used
 _IN_PLACE = ("sort", "partition", "place", "resize", "setfield", "byteswap")  # besides those that can be traced
 _REALS = (bool, int, float, Size)
@@ -46,86 +48,6 @@ _EXACT = frozenset([
     np.greater_equal, np.equal, np.not_equal, np.ndarray.astype, np.ndarray.copy, np.copy, np.zeros_like, np.ones_like,
     np.empty_like, np.tril, np.triu, np.ndarray.reshape, np.reshape, np.ndarray.T, np.expand_dims,
 ])  # fmt: skip
-
-
-class Formula(NamedTuple):
-    make: Callable[[], Any]  # gives a new real array
-    steps: int = 1
-
-
-class _Lease:
-    """The base of a real view that other code has been given. It lives as long as any view of that does."""
-
-    def __init__(self, array: Any) -> None:
-        self.array, self.__array_interface__ = array, array.__array_interface__
-
-
-class _Root(Variable):
-    __slots__ = ("leases",)
-    leases: weakref.WeakSet[_Lease]
-
-    def replace(self, value: Node) -> None:
-        if self.leases:
-            refuse("Writing a traced value to an array that other code has a view of", "give that code a copy")
-        super().replace(value)
-
-
-class Memory:
-    """What an array and its views share. It is in one of these states:
-
-    | State   | `array` | `root`                                       |
-    |---------|---------|----------------------------------------------|
-    | formula | None    | holds the formula's node                     |
-    | real    | real    | None                                         |
-    | frozen  | either  | has traced views, so every write is traced   |
-    | traced  | stale   | has been written                             |
-    """
-
-    def __init__(self, array: Any = None, formula: Formula | None = None) -> None:
-        self.array, self.formula = array, formula
-        self.trace, self.serial = context.current().identity, traced.next_serial()
-        context.current().box.has_made_arrays = True
-        self.root: Variable | None = None
-        self.first: Node | None = None  # what the root held at first
-        self.is_frozen = False
-        self.leases: weakref.WeakSet[_Lease] = weakref.WeakSet()
-
-    def start(self, node: Node) -> Variable:
-        root = self.root = _Root(node)
-        self.first, root.serial, root.leases = node, self.serial, self.leases
-        return root
-
-    @property
-    def is_concrete(self) -> bool:
-        return self.root is None or self.root.latest is self.first
-
-    @property
-    def is_current(self) -> bool:
-        """False once it has outlived its trace, when it is only a real array."""
-        return context.is_tracing() and self.trace is context.current().identity
-
-    def real(self) -> Any:
-        if self.formula:
-            self.array, self.formula = self.formula.make(), None
-            self.root = self.root if self.is_frozen else None
-        return self.array
-
-    def freeze(self) -> Variable:
-        if not self.is_current:
-            refuse("Writing a traced value into a concrete array", "write to a copy of it, made with np.array(a)")
-        self.is_frozen = True
-        if self.root is None:
-            layouts.note_array(self.start(_snapshot(self.array)), self.array)
-        assert self.root is not None
-        return self.root
-
-
-def _snapshot(array: Any) -> Node:
-    if array.size > SMALL and array.flags.forc:
-        elements = array.reshape(-1, order="A").view(np.uint8).reshape(array.size, -1)
-        if (elements[0] == elements[-1]).all() and (elements[1:] == elements[:-1]).all():
-            return shapes.broadcast_to(strong(array.flat[0]), array.shape)
-    return context.current().capture(array)
 
 
 def _mapped(function: Callable[[Any], Any], thing: Any) -> Any:
@@ -157,9 +79,17 @@ class Call(NamedTuple):
         member = getattr(args[0], self.function.__name__)
         return member(*args[1:], **options) if callable(self.function) else member
 
+    def kept(self) -> Call:
+        """To be made again later, when the user's code may have changed a list or the shape of an array."""
+
+        def copied(x: Any) -> Any:
+            return x._twin() if type(x) is MadeArray else list(x) if type(x) is list else x
+
+        return Call(self.function, *_mapped(copied, (self.args, self.options)))
+
 
 class MadeArray(TracedNdarray):
-    __slots__ = ("__weakref__", "_formula", "_latest", "_memory", "_origin", "_real", "_variable")
+    __slots__ = ("_formula", "_latest", "_memory", "_origin", "_real", "_variable")
 
     def __init__(self, memory: Memory, origin: tuple[Call, int | None] | None = None, real: Any = None) -> None:
         """A view has the call that gave it as its `origin`, with its position if that gave several."""
@@ -222,7 +152,7 @@ class MadeArray(TracedNdarray):
         if memory.root is not None and (memory.is_current or not memory.is_concrete):
             return self._traced().node
         real = self.real_array()
-        node = _snapshot(real)
+        node = snapshot(real)
         # Whoever was given a node may ask again, to see whether it is this array's.
         self._latest = self._latest if self._latest is not None and masked.are_same_mask(node, self._latest) else node
         return self._latest
@@ -250,9 +180,7 @@ class MadeArray(TracedNdarray):
         return self.real_array().strides if self.is_concrete else self._refused("strides", False)
 
     def _lease(self) -> Any:
-        real = self.real_array()
-        self._memory.leases.add(lease := _Lease(real))
-        return np.asarray(lease).view(real.dtype)
+        return self._memory.leased(self.real_array())
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.array(self._lease(), dtype, copy=copy) if self.is_concrete else super().__array__()
@@ -299,14 +227,24 @@ class MadeArray(TracedNdarray):
         return functools.partial(self._call, member) if callable(member) else self._call(member)
 
     def _take_shape(self, shape: Any) -> None:
-        before = MadeArray(self._memory, self._origin, self._real)
-        before._formula, before._variable = self._formula, self._variable
-        after = before.reshape(shape)
+        call = Call(np.ndarray.reshape, (self, concrete(shape)), {}).kept()
+        after = call.on(lambda x: x)
         if after._memory is not self._memory if self.is_concrete else after.variable.root is not self.variable.root:
             refuse("Assigning to .shape", "make a new array, as reshape does")
-        origin = Call(np.ndarray.reshape, (before, shape), {}), None
-        self._origin, self._real, self._variable, self._taken = origin, None, None, None
+        self._origin, self._real, self._variable, self._taken = (call, None), None, None, None
         self._formula = getattr(after, "_formula", None)
+
+    def _twin(self) -> MadeArray:
+        twin = MadeArray(self._memory, self._origin, self._real)
+        twin._formula, twin._variable = self._formula, self._variable
+        return twin
+
+    def as_index(self) -> Any:
+        """A copy of the real array, unless it is known to count from 0, which an index need not read."""
+        node = self._traced().node if self._memory.formula else None
+        while isinstance(node, View) and node.size == node.source.size and all(p.step == 1 for p in node.picks):
+            node = node.source
+        return rearranging.Counting(self.shape) if isinstance(node, Iota) else np.array(self.real_array())
 
 
 def _count_write(array: MadeArray) -> None:
@@ -326,15 +264,38 @@ def _function(function: Any, args: Sequence[Any], options: dict[str, Any]) -> An
     return dispatch.call_function(function, args, options)
 
 
+def _with_values(call: Call) -> Call:
+    """With the value of each traced number that could not be a run-time value anyway, such as an axis or a length."""
+
+    def value(x: Any) -> Any:
+        return concrete(x) if type(x) is TracedNumber and not level_of(x.node.formula) else x
+
+    function = call.function
+    if function in (operator.getitem, operator.setitem):
+        items = call.args[1] if type(call.args[1]) is tuple else (call.args[1],)
+        key = tuple([_mapped(value, item) if type(item) is slice else item for item in items])
+        return call._replace(args=(call.args[0], key if type(call.args[1]) is tuple else key[0], *call.args[2:]))
+    is_array_function = type(function) is type(np.sum) or getattr(function, "__objclass__", None) is np.ndarray
+    numbers = [x for x in leaves_of(call[1:]) if type(x) is TracedNumber]
+    if not is_array_function or function in dispatch.WRITERS or any(is_differentiated(x.node) for x in numbers):
+        return call
+    if function in dispatch.functions() and any(isinstance(x, float) for x in numbers):
+        return call
+    return Call(function, *_mapped(value, (call.args, call.options)))
+
+
 def attempted(call: Call, written: Sequence[Any] = ()) -> Any:
     """What NumPy gives, or NotImplemented if the call has to be traced. It writes to `written`, and to its `out`."""
     leaves = leaves_of(call[1:])
+    if TracedNumber in map(type, leaves) and all(x.is_concrete for x in leaves if type(x) is MadeArray):
+        call = _with_values(call)
+        leaves = leaves_of(call[1:])
     targets = [x for x in (*written, *leaves_of(call.options.get("out"))) if type(x) is MadeArray]
     if any(map(traced.is_symbolic, leaves)) or any(target._memory.is_frozen for target in targets):
         return NotImplemented
     arrays = [x for x in leaves if type(x) is MadeArray]
     if not targets and _keeps_formula(call, leaves, arrays):
-        return _formula_of(call, arrays)
+        return _formula_of(call.kept())
     if targets or getattr(call.function, "__name__", "") in _IN_PLACE:
         _count_write(arrays[0])
     return wrapped(call.on(MadeArray.real_array), call, leaves)
@@ -360,11 +321,10 @@ def _gives_view(array: MadeArray, key: Any) -> bool:
     return not (is_element or rearranging.gathers(key))
 
 
-def _formula_of(call: Call, arrays: Sequence[MadeArray]) -> Any:
-    result = call.on(MadeArray._traced)
-    formulas = {id(x): x._formula for x in arrays if x._formula}
-    make = functools.partial(call.on, lambda x: formulas[id(x)].make())
-    formula = Formula(make, 1 + sum(each.steps for each in formulas.values()))
+def _formula_of(call: Call) -> Any:
+    result, arrays = call.on(MadeArray._traced), [x for x in leaves_of(call[1:]) if type(x) is MadeArray]
+    make = functools.partial(call.on, lambda x: x._formula and x._formula.make())
+    formula = Formula(make, 1 + sum(x._formula.steps for x in arrays if x._formula))
     if result.variable.root is arrays[0]._memory.root:
         view = MadeArray(arrays[0]._memory, (call, None))
         view._formula, view._variable = formula, result.variable
@@ -397,27 +357,19 @@ def wrapped(result: Any, call: Call, leaves: Sequence[Any], position: int | None
         if type(x) is MadeArray and np.may_share_memory(result, x._real):
             if _is_wrappable(result):
                 writable = result if not x._memory.is_frozen else _unlocked(call, position)
-                return MadeArray(x._memory, (call, position), writable)
-            x._memory.leases.add(lease := _Lease(result))
-            return np.asarray(lease).view(result.dtype, type(result))
+                return MadeArray(x._memory, (call.kept(), position), writable)
+            return x._memory.leased(result)
     others = [x for x in leaves if hasattr(x, "shape") and not isinstance(x, MadeArray | np.generic | type | np.dtype)]
     is_new = all(type(x) is np.ndarray and x is not result and not np.may_share_memory(result, x) for x in others)
     is_new = is_new and result.flags.writeable and (result.base is None or not position)
-    return (
-        new(result) if is_new and context.is_tracing() and isinstance(context.current().box, NumPyDialect) else result
-    )
+    is_ours = context.is_tracing() and isinstance(context.current().box, NumPyDialect) and _is_wrappable(result)
+    return MadeArray(Memory(result), real=result) if is_new and is_ours else result
 
 
 def _unlocked(call: Call, position: int | None) -> Any:
+    """The same view of a frozen memory, without the lock that `real_array` puts on it."""
     result = call.on(lambda x: x._real)
     return result if position is None else result[position]
-
-
-def new(array: Any) -> Any:
-    """For a real array that nothing else refers to."""
-    if not _is_wrappable(array):
-        return array
-    return MadeArray(Memory(array), real=array)
 
 
 def release(reach: Reach) -> None:

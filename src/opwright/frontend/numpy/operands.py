@@ -93,6 +93,8 @@ def concrete(value: Any) -> Any:
         return exact_value(value.node)
     if type(value) is TracedList:
         return [concrete(item) for item in value]
+    if isinstance(value, traced.Traced) and value.is_concrete:
+        return np.array(value)
     if isinstance(value, traced.Traced):
         raise Unhandled("with a traced array for a parameter that is fixed while tracing", "pass a Python value")
     return type(value)(map(concrete, value)) if type(value) in (tuple, list) else value
