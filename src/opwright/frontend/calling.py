@@ -157,6 +157,7 @@ def _watched(reach: Reach, function: Callable[..., Any], call: Callable[[], Any]
 def _with_fallback(reach: Reach, attempt: Callable[[bool], Any], gives_values: bool) -> Any:
     """C code may not take what passes for a real array. The function then runs again, if that repeats no effect."""
     trace, checkpoint = context.current(), Checkpoint(reach)
+    trace.box.can_retry = functools.cache(checkpoint.has_no_effects)
     try:
         return attempt(gives_values)
     except Exception as error:

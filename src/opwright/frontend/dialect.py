@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -27,6 +28,7 @@ class Dialect:
 
     def __init__(self) -> None:
         self.trace = context.current()
+        self.can_retry: Callable[[], bool] = bool  # whether the function could be run again, were it to fail now
         self.has_other_orders = False  # whether one of NumPy's arrays may have its axes in memory out of order
 
     def __call__(self, variable: Variable) -> Any:

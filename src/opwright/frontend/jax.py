@@ -14,6 +14,7 @@ from opwright import dtypes
 from opwright.dtypes import DType
 from opwright.frontend.eager import Deferral, EagerDialect
 from opwright.frontend.methods import LibraryArray, Method, StandIn, computed, one_or_several, stand_in
+from opwright.frontend.operands import operand
 from opwright.interop.jax_types import JaxPromotion
 from opwright.ir import context, shapes
 from opwright.ir.elementwise import rounded
@@ -21,7 +22,7 @@ from opwright.ir.kinds.derived import with_tangent
 from opwright.ir.node import OPS, Node
 from opwright.ir.refusals import refuse
 from opwright.ir.traced import Variable
-from opwright.ops import composites
+from opwright.ops import composites, indexing, rearranging
 
 
 def _reduction(name: str) -> Method:
@@ -131,7 +132,7 @@ class TracedJaxArray(LibraryArray):
         "weak_type": lambda x: context.promotion().is_weak(x.node),
         "aval": lambda x: jax.core.ShapedArray(x.shape, x.dtype, x.weak_type),  # for `jnp.result_type` and its kin
         "block_until_ready": lambda x: lambda: x,
-        "at": lambda x: refuse(".at[...]", "use ow.scatter_nd_add, ow.scatter_reduce, ow.where or ow.take"),
+        "at": lambda x: _At(x),
     }
 
     def _typed(self, real: Method, ours: Method, arguments: dict[str, Any]) -> Node:
@@ -143,16 +144,48 @@ class TracedJaxArray(LibraryArray):
         return self._boxed(_abs(self.node))
 
     def __getitem__(self, key: Any) -> Any:
-        """A JAX mask never changes, so its values may decide the shape."""
-        items = key if isinstance(key, tuple) else (key,)
-        return super().__getitem__(tuple([np.asarray(i) if _is_concrete_mask(i) else i for i in items]))
+        return super().__getitem__(_key(key))
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise TypeError("JAX arrays cannot be written; write `x = x.at[key].set(value)`")
 
     def write(self, op: str, value: Node, accumulate: bool = False) -> NoReturn:
         raise TypeError(f"{op}: JAX arrays cannot be written; drop out=, and use the result")
 
 
-def _is_concrete_mask(item: Any) -> bool:
-    return type(item) is ArrayImpl and item.dtype == bool
+def _key(key: Any) -> tuple[Any, ...]:
+    """A JAX mask never changes, so its values may decide the shape."""
+    items = key if isinstance(key, tuple) else (key,)
+    return tuple([np.asarray(item) if type(item) is ArrayImpl and item.dtype == bool else item for item in items])
+
+
+class _At:
+    """Stands for `x.at`, and with a key for `x.at[key]`."""
+
+    def __init__(self, array: TracedJaxArray, key: Any = None) -> None:
+        self._array, self._key = array, key
+
+    def __getitem__(self, key: Any) -> _At:
+        return _At(self._array, _key(key))
+
+    def _updated(self, name: str, values: Any, **options: Any) -> Any:
+        if extra := options.keys() - {"indices_are_sorted", "unique_indices"}:
+            refuse(f".at[...].{name}() with {min(extra)}=", "leave it out")
+        x, updates = self._array.node, operand(values)
+        if name != "set" and context.promotion().common([x, updates]).kind != x.dtype.kind:
+            refuse(f".at[...].{name}() of {updates.dtype} on {x.dtype}", "convert one of them with astype")
+        part = rearranging.subscript(x, self._key)
+        updates = shapes.broadcast_to(rounded(updates, x.dtype, name), part.shape, name)
+        combine = {"add": "sum", "subtract": "sum"}.get(name, name)
+        result = indexing.combined(part, -updates if name == "subtract" else updates, combine)
+        return self._array._boxed(context.promotion().with_weakness(result, context.promotion().is_weak(x)))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("set", "add", "subtract", "max", "min"):
+            return functools.partial(self._updated, name)
+        if name not in ("get", "multiply", "mul", "divide", "power", "apply"):
+            raise AttributeError(name)
+        refuse(f".at[...].{name}()", "read the elements with x[key], and write them with .at[key].set()")
 
 
 class JaxDialect(EagerDialect):

@@ -21,12 +21,14 @@ from opwright.frontend.arrays import TracedArray
 from opwright.frontend.calling import call_traced
 from opwright.frontend.eager import Deferral, EagerDialect
 from opwright.frontend.methods import LibraryArray, Method, StandIn, computed, stand_in
+from opwright.frontend.operands import operand
 from opwright.frontend.paddle_methods import COMPUTING, CONVERSIONS, COPIES, VIEWS
 from opwright.ir import context, differentiate, shapes
-from opwright.ir.elementwise import cast
-from opwright.ir.node import Node, walk
+from opwright.ir.elementwise import cast, rounded
+from opwright.ir.node import OPS, Node, walk
 from opwright.ir.refusals import refuse
 from opwright.ir.traced import Variable
+from opwright.ops import rearranging
 
 # PyTorch's names for parameters, which Paddle takes too
 _OTHER_NAMES = {"dim": "axis", "other": "y", "exponent": "y", "start_dim": "start_axis", "end_dim": "stop_axis"}
@@ -187,9 +189,40 @@ class TracedPaddleTensor(LibraryArray):
         return self if dtype is None else self.cast(dtype)
 
     def write(self, op: str, value: Node, accumulate: bool = False) -> None:
-        if not paddle.is_grad_enabled() and (_needs_gradient(value) or _needs_gradient(self.node)):
-            refuse("out= while gradients are off, on tensors that have one,", "drop out=, and use the result")
+        self._require_recorded("out=", value, "drop out=, and use the result")
         super().write(op, value, accumulate)
+
+    def _require_recorded(self, what: str, value: Node, instead: str) -> None:
+        """Paddle's own rules for gradients through a write are followed only for a whole tensor that is made here."""
+        variable = self.variable
+        if _needs_gradient(value) or _needs_gradient(variable.root.read()):
+            if not paddle.is_grad_enabled():
+                refuse(f"{what} while gradients are off, on tensors that have one,", instead)
+            if variable.is_lent or variable.root is not variable or not variable.is_writable:
+                refuse(f"{what} with gradients, to an argument or a view,", "write to a .clone()")
+            # A view's gradient would go to the old values, so the views stay with a memory that the write loses.
+            self.variable = Variable(variable.read())
+            self.variable.serial = variable.serial
+            self.variable.pair_with(variable)
+
+    def _boxed(self, result: Any, is_view: bool = False) -> Any:
+        """Whether one of Paddle's methods gives a view or a copy depends on strides and settings."""
+        boxed = super()._boxed(result)
+        for each in (boxed if isinstance(boxed, list | tuple) else [boxed]) if is_view else ():
+            each.variable.pair_with(self.variable)
+        return boxed
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        items, old, new = key if type(key) is tuple else (key,), self.node, operand(_plain_number(value))
+        self._require_recorded("An assignment", new, "assign to a .detach().clone()")
+        is_mask = isinstance(key, TracedPaddleTensor) and key.node.dtype is dtypes.BOOL
+        if is_mask and not new.ndim and key.node.shape == old.shape:
+            self.variable.assign(OPS["where"](key.node, rounded(new, old.dtype), old))
+            return
+        if any(type(item) is bool or (item is not None and len(items) > 1 and _rank(item)) for item in items):
+            refuse("An assignment by an index array among other indices", "use one alone, or ow.scatter_nd_add")
+        part = rearranging.subscript(old, key)
+        Variable(part, self.variable).assign(shapes.broadcast_to(rounded(new, old.dtype), part.shape, "assignment"))
 
     def __pos__(self) -> Any:
         return self

@@ -14,8 +14,8 @@ from opwright.ir.node import OPS, Node
 from opwright.ir.refusals import refuse
 
 _IN_DOUBT = (
-    "Reading an array after a write to another, which may or may not be a view of it,",
-    "call .copy() before reshaping it",
+    "Reading an array after a write to another, which may share its memory,",
+    "copy one of them first, as with x.copy().reshape(-1)",
 )
 
 next_serial = itertools.count().__next__  # a variable with a lower serial is older
@@ -120,6 +120,7 @@ class Variable:
                     refuse("Writing to an array that may or may not be a view of an argument", "write to a copy")
                 if twin is not self:  # with another node, so that its views find out too
                     twin._trace, twin.latest = None, alias(twin.latest)
+            self.twins = None
 
     def pair_with(self, other: Variable) -> None:
         """For a new root that may be a view of `other` in its library. Once one is written, the other is lost."""

@@ -11,10 +11,10 @@ import numpy as np
 from opwright import dtypes, interop
 from opwright.dispatch import overrides
 from opwright.dispatch.entry import Entry, builtin, entry
-from opwright.ir import shapes
+from opwright.ir import aliasing, shapes
 from opwright.ir.elementwise import cast, given, refuse_complex
 from opwright.ir.graph import OUT, require_kind
-from opwright.ir.kinds import Constant, Derived, Input
+from opwright.ir.kinds import Constant, Derived, Input, View
 from opwright.ir.kinds.derived import Rule
 from opwright.ir.node import OPS, Node, Pick, Shape, Tangents
 from opwright.ir.traced import Traced
@@ -97,6 +97,17 @@ def scattered(op: str, x: Node, updates: Node, route: Route, combine: str) -> No
         return mean
 
     return Derived(result, [x, updates], Rule(tangent), found)
+
+
+def combined(part: Node, updates: Node, combine: str) -> Node:
+    """The array of which `part` is a view, with the updates set there, or combined by "sum", "max" or "min"."""
+    assert isinstance(part, View)
+    x, combine = part.source, "max" if combine == "sum" and part.dtype is dtypes.BOOL else combine
+    if combine != "set" and part.indices:
+        return scattered("at", x, updates, (list(part.picks), part.shape, list(part.indices)), combine)
+    if combine != "set":  # no index repeats
+        updates = OPS[{"sum": "add", "max": "maximum", "min": "minimum"}[combine]](part, updates)
+    return aliasing.written([part], x, updates)
 
 
 def _in_place(scatter: Entry) -> Entry:

@@ -271,15 +271,16 @@ class NumPyDialect(Dialect):
         self.real_writes = 0  # how many calls may have written to a made array without being traced
         self._wants_real_arrays, self._depth = self._array_type is not np.ndarray, 0
 
-    @functools.cached_property
+    @property
     def may_write(self) -> bool:
         """Whether the user's code has anything that looks like a write to an array."""
-        return any(usage.writes for usage in current_reach().functions.values())
+        reach = current_reach()
+        return any(usage.writes for usage in reach.functions.values()) or bool(reach.writes and self.can_retry())
 
     @property
     def makes_arrays(self) -> bool:
-        """Whether `np.zeros` and its kin may give a `MadeArray`. Code that we do not see may need a real one."""
-        return not self._wants_real_arrays and (self.may_write or not current_reach().runs_other_code)
+        """Whether `np.zeros` and its kin may give a `MadeArray`, which some C code does not take for an array."""
+        return not self._wants_real_arrays and (self.may_write or (not current_reach().stores and self.can_retry()))
 
     def traced(self, array: Any) -> bool:
         """Makes every later write to an array a traced one, if that can be done."""

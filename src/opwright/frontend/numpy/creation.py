@@ -19,6 +19,7 @@ from opwright.frontend.numpy.operands import concrete, converted, our_type, read
 from opwright.frontend.numpy.writes import as_elements, spread
 from opwright.ir import context, shapes, traced
 from opwright.ir.elementwise import cast
+from opwright.ir.formulas import level_of
 from opwright.ir.node import OPS, Node
 from opwright.symbolic.size import is_integer, maximum
 
@@ -166,14 +167,15 @@ def _takes(function: Callable[..., Any], call: Call) -> bool:
 
 
 def _is_traced(call: Call, dialect: NumPyDialect) -> bool:
-    """A function that never writes gets a real array of its numbers, as code that we do not see may need one."""
+    """An array of a function's numbers may be needed as a real one, so it is traced only if that can be taken back."""
     given = call.args[1:2] if call.function is np.full else call.args[: 2 if call.function is np.linspace else 1]
     named = [call.options.get(name) for name in ("a", "object", "fill_value", "start", "stop")]
     found = [x for x in leaves_of([*given, *named]) if traced.is_symbolic(x)]
     if not all(isinstance(x, TracedNdarray) or type(x) in _NUMBER_LIKE for x in found):
         return False
-    is_needed = dialect.may_write and not (isinstance(call.function, type) and issubclass(call.function, np.generic))
-    return any(type(x) not in _NUMBER_LIKE or is_needed or is_differentiated(x.node) for x in found)
+    if any(type(x) not in _NUMBER_LIKE or is_differentiated(x.node) or level_of(x.node.formula) for x in found):
+        return True
+    return bool(found) and not isinstance(call.function, type) and dialect.may_write and dialect.can_retry()
 
 
 def _formula(call: Call) -> MadeArray | None:

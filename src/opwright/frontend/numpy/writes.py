@@ -11,12 +11,11 @@ import numpy as np
 
 from opwright.dtypes import BOOL, INT64, DType
 from opwright.frontend.numbers import TracedNumber
-from opwright.frontend.numpy import selections, ufuncs
+from opwright.frontend.numpy import selections
 from opwright.frontend.numpy.arrays import TracedNdarray
 from opwright.frontend.numpy.operands import Unhandled, concrete, converted, require_traced_target, strong, weak
 from opwright.ir import shapes, traced, trees
 from opwright.ir.elementwise import cast
-from opwright.ir.kinds import View
 from opwright.ir.node import OPS, Node, Pick, Shape
 from opwright.ir.traced import Variable
 from opwright.ops import composites, creation, indexing, rearranging
@@ -105,14 +104,8 @@ def at(ufunc: np.ufunc, a: Any, key: Any, values: Any = None) -> None:
     if (is_logical and x.dtype is not BOOL) or not np.can_cast(dtype, x.dtype.numpy, "same_kind"):
         raise Unhandled(f"with results of {dtype} for an array of {x.dtype}", "convert one of them with astype")
     part = rearranging.subscript(x, key)
-    assert isinstance(part, View)
     updates = shapes.broadcast_to(converted(updates, x.dtype), part.shape, f"{ufunc.__name__}.at")
-    combine = "max" if x.dtype is BOOL and ufunc is np.add else COMBINES[ufunc]
-    if not part.indices:  # so no index repeats
-        Variable(part, variable).assign(cast(ufuncs.UFUNCS[ufunc](part, updates), x.dtype))
-        return
-    route = list(part.picks), part.shape, list(part.indices)
-    variable.assign(indexing.scattered("at", x, -updates if ufunc is np.subtract else updates, route, combine))
+    variable.assign(indexing.combined(part, -updates if ufunc is np.subtract else updates, COMBINES[ufunc]))
 
 
 def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
