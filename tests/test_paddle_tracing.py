@@ -314,3 +314,21 @@ def _sweep():
 
 def test_paddles_functions_are_right_or_refused():
     assert int(processes.run(_sweep).split()[-1]) > 300
+
+
+def _assigning(x):
+    y = x * 2
+    y[1:, ::2] = 3
+    y[0] += x[1]
+    y[y > 12] = 0
+    return y
+
+
+def test_assignments():
+    outcomes = []
+    for function in _assigning, ow.op(_assigning):
+        x = paddle.to_tensor(np.arange(12.0).reshape(3, 4), stop_gradient=False)
+        y = function(x)
+        y.square().sum().backward()
+        outcomes.append([y.numpy(), x.grad.numpy()])
+    np.testing.assert_allclose(*outcomes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dis
 import inspect
 import linecache
 import sys
@@ -22,6 +23,7 @@ from opwright.symbolic.size import active, simplest
 
 OUTSIDE = "return the array, and convert it outside the function"
 OTHER_OPS = "write it with the ops that `opwright ops` lists, or call it in a function that has @ow.external"
+_CONVERTERS = ("_is_being_assigned", "refuse_number", "refuse_conversion", "__float__", "__array__")
 # The functions of scipy.special that are one of our ops
 _FOR_SCIPY = {
     "logsumexp": "use ow.logsumexp, whose weights b must not be negative",
@@ -34,7 +36,20 @@ def refuse_branch() -> NoReturn:
     refuse("A branch on a traced value", "use ow.where, or make the parameter keyword-only")
 
 
+def refuse_real_target() -> NoReturn:
+    refuse("Writing a traced value into a concrete array", "write to a copy of it, made with np.array(a)")
+
+
+def _is_being_assigned() -> bool:
+    """Whether a real array is converting the value that the user's code assigns to its elements."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    outer = next((frame for frame in frames if frame.f_code.co_name not in _CONVERTERS), None)
+    return outer is not None and dis.opname[outer.f_code.co_code[outer.f_lasti]] in ("STORE_SUBSCR", "STORE_SLICE")
+
+
 def refuse_number() -> NoReturn:
+    if _is_being_assigned():
+        refuse_real_target()
     refuse("Using a traced array as a Python number", "use the op of the same name, such as ow.log for math.log")
 
 
@@ -54,6 +69,8 @@ def called_at(frame: FrameType) -> str | None:
 
 def refuse_conversion() -> NoReturn:
     """Many functions convert their arguments first, so the one that the user called is on the stack."""
+    if _is_being_assigned():
+        refuse_real_target()
     frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
     users = next((position for position, frame in enumerate(frames) if is_users(frame)), len(frames))
     inside = [frame for frame in frames[:users] if package_of(frame) != "opwright"]

@@ -22,6 +22,7 @@ from opwright.ir import context, shapes
 from opwright.ir.aliasing import Access
 from opwright.ir.differentiate import original
 from opwright.ir.external import destination
+from opwright.ir.handlers import codes_in
 from opwright.ir.kinds import Input
 from opwright.ir.node import Node
 from opwright.ir.refusals import TraceError, refuse
@@ -280,7 +281,12 @@ class NumPyDialect(Dialect):
     @property
     def makes_arrays(self) -> bool:
         """Whether `np.zeros` and its kin may give a `MadeArray`, which some C code does not take for an array."""
-        return not self._wants_real_arrays and (self.may_write or (not current_reach().stores and self.can_retry()))
+        reach = current_reach()
+        codes = (code for function in reach.functions for code in codes_in(function.__code__))
+        # NumPy would shuffle anything but a real array by swapping views of its rows, and so lose some.
+        if self._wants_real_arrays or any("shuffle" in code.co_names for code in codes):
+            return False
+        return self.may_write or (not reach.stores and self.can_retry())
 
     def traced(self, array: Any) -> bool:
         """Makes every later write to an array a traced one, if that can be done."""

@@ -15,6 +15,7 @@ import numpy as np
 
 from opwright.dispatch.call import input_buffers
 from opwright.ir import context, shapes
+from opwright.ir.affine import Affine, affine
 from opwright.ir.aliasing import Step
 from opwright.ir.differentiate import original
 from opwright.ir.kinds import Input, Reshape, View
@@ -54,8 +55,9 @@ def _followed(strides: Strides, steps: Iterable[Step]) -> Strides | None:
             along = [0] * step.ndim
             own = iter(step.indices)
             for pick, stride in zip(step.picks, strides, strict=True):
-                if pick.indirect and (index := next(own)).size != 1:  # a slice whose start is a run-time value
-                    along[step.ndim - index.ndim + index.shape.index(index.size)] += stride
+                if pick.indirect:  # an integer or a slice that moves with a run-time value
+                    for axis, factor in (affine(next(own)) or Affine(0)).axes.items():
+                        along[axis] += factor * stride
                 elif pick.axis is not None:
                     along[pick.axis] += pick.step * stride
             strides = tuple(along)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opwright.frontend.arrays import refuse_real_target
 from opwright.frontend.numpy import layouts
 from opwright.frontend.numpy.operands import strong
 from opwright.ir import context, shapes, traced
@@ -87,7 +88,7 @@ class Memory:
 
     def freeze(self) -> Variable:
         if not self.is_current:
-            refuse("Writing a traced value into a concrete array", "write to a copy of it, made with np.array(a)")
+            refuse_real_target()
         self.is_frozen = True
         if self.root is None:
             layouts.note_array(self.start(snapshot(self.array)), self.array)

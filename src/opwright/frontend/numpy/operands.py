@@ -11,7 +11,7 @@ import numpy as np
 from opwright import dtypes
 from opwright.dispatch.call import NUMBERS
 from opwright.dtypes import DType
-from opwright.frontend.arrays import TracedArray
+from opwright.frontend.arrays import TracedArray, refuse_real_target
 from opwright.frontend.numbers import TracedList, TracedNumber, exact_value
 from opwright.frontend.operands import operand
 from opwright.ir import numbers, shapes, traced, trees
@@ -111,6 +111,6 @@ def read_type(value: Any) -> DType:
 
 def require_traced_target(out: Any) -> None:
     if not isinstance(out, traced.Traced):
-        refuse("Writing a traced value into a concrete array", "write to a copy of it, made with np.array(a)")
+        refuse_real_target()
     if not isinstance(out, TracedArray) or isinstance(out, np.generic):
         raise TypeError(f"out must be an array, but it is {out.__class__.__name__}")

@@ -33,11 +33,12 @@ _ELEMENTWISE = {
 class Selection(TracedNdarray):
     """In `whole`, the mask's own axes stand in place of the selected axis, which is the one at `axis`."""
 
-    __slots__ = ("_refusal", "axis", "mask", "whole")
+    __slots__ = ("_refusal", "axis", "is_shared", "mask", "whole")
     is_selection = True
 
     def __init__(self, whole: Node, mask: Node, axis: int, error: Exception) -> None:
         self.whole, self.mask, self.axis, self._refusal, self._passes_for = whole, mask, axis, error, np.ndarray
+        self.is_shared = False  # whether it is or has a view, which a write would have to reach too
 
     def refuse(self) -> NoReturn:
         """At the line that made the selection, since it may be found out only once the function has returned."""
@@ -68,7 +69,7 @@ class Selection(TracedNdarray):
     def __repr__(self) -> str:
         return f"Traced(shape=unknown, dtype={self.whole.dtype})"
 
-    def like(self, whole: Node, axis: int | None = None) -> Selection:
+    def holding(self, whole: Node, axis: int | None = None) -> Selection:
         """By default with as many axes after the selected one."""
         axis = whole.ndim - self.mask.ndim - self.trailing if axis is None else axis
         return Selection(whole, self.mask, axis, self._refusal)
@@ -81,13 +82,9 @@ class Selection(TracedNdarray):
             self.refuse()
         before, after = items[: places[self.axis]], items[places[self.axis] + 1 :]
         whole = rearranging.subscript(self.whole, (*before, *[_WHOLE] * self.mask.ndim, *after))
-        return _ReadOnly(whole, self.mask, sum(item is None or type(item) is slice for item in before), self._refusal)
-
-
-class _ReadOnly(Selection):
-    """A view of a selection, which a write would have to reach too."""
-
-    __slots__ = ()
+        view = self.holding(whole, sum(item is None or type(item) is slice for item in before))
+        self.is_shared = view.is_shared = True
+        return view
 
 
 def _is_whole(item: Any) -> bool:
@@ -182,15 +179,21 @@ def elementwise(call: Callable[..., Any], args: Sequence[Any], options: dict[str
 
     named = {name: whole(value) for name, value in options.items()}
     if outs:
-        if type(outs) is not tuple or len(outs) != 1 or type(outs[0]) is not Selection or "shape" in options:
+        if type(outs) is not tuple or len(outs) != 1 or type(outs[0]) is not Selection or outs[0].is_shared:
             model.refuse()
         named["out"] = (whole(outs[0]),)
+    given = list(map(whole, args))
     with masked.checking_only(model.spread_mask):
-        result = call(*map(whole, args), **named)
+        result = call(*given, **named)
     if outs:
         outs[0].whole = result.node
         return outs[0]
-    return tuple([model.like(each.node) for each in result]) if type(result) is tuple else model.like(result.node)
+    if type(result) is tuple:
+        return tuple([model.holding(each.node) for each in result])
+    found = model.holding(result.node)
+    if model is args[0] and result.variable.root is given[0].variable:  # as for `.real`
+        model.is_shared = found.is_shared = True
+    return found
 
 
 def _reduced(function: Any, a: Any, axis: Any = None, **options: Any) -> Any:
@@ -202,7 +205,7 @@ def _reduced(function: Any, a: Any, axis: Any = None, **options: Any) -> Any:
     keepdims = bool(options.pop("keepdims", False))
     if a.axis not in axes:
         result = getattr(np, name)(boxed(a.whole, (), False), tuple(others), keepdims=keepdims, **options)
-        return a.like(result.node, a.axis if keepdims else a.axis - sum(i < a.axis for i in axes))
+        return a.holding(result.node, a.axis if keepdims else a.axis - sum(i < a.axis for i in axes))
     dtype = our_type(
         getattr(np, name)(np.ones(2, a.dtype), **options | {"ddof": 0} if "ddof" in options else options).dtype
     )
