@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import os
+import runpy
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -14,12 +15,18 @@ import numpy as np
 
 import opwright as ow
 from opwright.backends.cpu import loading
-from opwright.bench import loop_jobs_numba
+from opwright.bench import loop_jobs, loop_jobs_numba
 from opwright.bench.case import Function, Random
 from opwright.bench.interfaces import OURS
-from opwright.bench.loop_jobs import Job, jobs
+from opwright.bench.loop_jobs import Job
 from opwright.bench.timing import Measurement, Trial, assert_agrees, medians, once
 from opwright.dispatch.entry import forget_plans
+
+
+def jobs(random: Random) -> list[Job]:
+    """Their file is run as a user's script, since tracing leaves the loops of our own package alone."""
+    found: list[Job] = runpy.run_path(loop_jobs.__file__, run_name="programs")["jobs"](random)
+    return found
 
 
 def _ours(job: Job, has_gradient: bool, uses_scan: bool) -> Function:
