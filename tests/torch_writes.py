@@ -106,6 +106,8 @@ class Program:
             line = form.format(
                 x=x, i=chooser.randrange(2), shape=chooser.choice(SHAPES), v=new(), w=new(), m=f"({new()} > 0.1)"
             )
+            if "{m}" in form and not shape:  # PyTorch reads the value of such a mask
+                continue
             name = f"t{len(self.names)}"
             if table is not WRITES:
                 line = f"{name} = {line}"

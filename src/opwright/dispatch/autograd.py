@@ -181,7 +181,7 @@ def can_write_unseen(call: BoundCall) -> bool:
     """Whether autograd would record nothing of a call that writes, as of an optimiser that turns gradients off."""
     host, needs = call.host, list(map(call.host.needs_gradient, call.operands))
     watched = [operand for operand, is_needed in zip(call.operands, needs, strict=True) if is_needed]
-    if not all(host.requires_gradient(x) and host.library.has_address(x) for x in watched):
+    if not all(host.requires_gradient(x) and host.library.unwrapped(x) is x for x in watched):
         return False  # one of the library's own transforms is running
     recorded = {position: final for position, final in call.writes.items() if _is_recorded_write(final)}
     outputs = [*_new_results(call), *recorded.values()]

@@ -71,6 +71,7 @@ class BoundCall:
         self._given = len(operands)  # captured arrays follow
         self.flat_length: int | None = None
         self.result: Any = None  # of the function that was recorded, with its derivative rules
+        self.uses_magnitudes = False  # whether that trace holds only for integers with as many bits as these
         self.lasting: Graph | None = None  # what was recorded, if it holds for later calls too
         self.writes: dict[int, Node] = {}  # as `result`, the final values of the operands that it wrote to
         if self.target and overlaps_itself(self.target):
@@ -145,7 +146,7 @@ class BoundCall:
         def run() -> Any:
             given, trace = len(self.operands), context.current()
             result = self.result = function(*map(self._node, self.operands, self.inputs))
-            self.writes = trace.writes
+            self.writes, self.uses_magnitudes = trace.writes, trace.uses_magnitudes
             if trace.writes:
                 self._require_writes()
             if self.target is None and trace.returned_numbers:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opwright.dispatch.cache import PlanCache, plan_in, remember
@@ -13,6 +13,7 @@ from opwright.dispatch.call import NUMBERS, BoundCall
 from opwright.dispatch.choices import Choices, IfAnswered
 from opwright.dispatch.families import History, SizedKey
 from opwright.dispatch.stages import has_stages
+from opwright.dtypes import INT32
 from opwright.interop.host import Plan
 from opwright.ir import context
 from opwright.ir.graph import Apply, Graph
@@ -114,8 +115,11 @@ class Planner:
         is_flat, known = bool(key and key[0] == KEY_IS_FLAT), cache.find(keys.description)
         if known and is_flat:  # that plan is for one shape, and a flat key for all
             keys.words, is_flat = None, False
-        if known and (not isinstance(known, Choices) or known.find(call.operands)):
-            return self._kept(known, keys)
+        # A user's counter, such as an optimiser's step, would otherwise be traced again at each power of two.
+        general = _for_any_count(keys.description, call.operands) if cache.dependencies else None
+        for plan in (known, general and cache.find(general)):
+            if plan and (not isinstance(plan, Choices) or plan.find(call.operands)):
+                return self._kept(plan, keys)
         if is_flat:
             call.flatten(_FLAT_EXAMPLE)
         symbols = None if is_flat else self._symbols(keys)
@@ -133,12 +137,15 @@ class Planner:
             result = self.run_once(graph)
             return lambda *_: result
         plan = self.plan(call, graph)
+        is_general = general and not call.uses_magnitudes and not _is_recorded(call, graph)  # rules are traced later
+        description = general if is_general else keys.description
         if graph.readings:
+            known = cache.find(description)
             choices = known if isinstance(known, Choices) else Choices(functools.partial(on_miss, None))
             choices.add(graph.readings, plan)
             plan = choices
-        if graph.readings or not (keys.words or keys.quick):
-            cache.add(keys.description, plan)
+        if graph.readings or is_general or not (keys.words or keys.quick):
+            cache.add(description, plan)
         return self._kept(plan, keys)
 
     def _kept(self, plan: Plan, keys: Keys) -> Plan:
@@ -199,6 +206,13 @@ class Planner:
         if plan is None:
             cache.add(key, plan := make())
         return plan
+
+
+def _for_any_count(description: Any, operands: Sequence[Any]) -> Hashable:
+    """A call's description, without the lengths of the integers from 0 up that 32 bits hold. None if it has none."""
+    counts = {i - len(operands) for i, x in enumerate(operands) if type(x) is int and 0 <= x <= INT32.largest}
+    items = enumerate(description, -len(description))  # it ends with an item for each operand
+    return tuple([int if i in counts else item for i, item in items]) if counts else None
 
 
 def _is_recorded(call: BoundCall, graph: Graph) -> bool:

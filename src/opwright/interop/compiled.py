@@ -18,7 +18,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 
 from opwright.backends import cache
-from opwright.backends.device import Device, result_of, steps_for
+from opwright.backends.device import Device, Place, result_of, steps_for
 from opwright.backends.steps import StepPlan
 from opwright.compiler.packing import row_major
 from opwright.dtypes import FLOAT64
@@ -143,6 +143,9 @@ class _FakeTensors(eager.TorchTensors):
 
     def adopt_out(self, op: str, out: Any) -> Any:
         raise TypeError(f"{op}: out= is not supported inside torch.compile; use out.copy_(result), which it fuses")
+
+    def address(self, array: Any) -> Place:
+        return array.untyped_storage()._cdata, int(array.storage_offset()) * array.element_size()
 
     def from_numpy(self, array: Any) -> Any:
         with _disable_current_modes():

@@ -41,7 +41,7 @@ class Host:
 
     def _describe_aligned(self, op: str, array: Any) -> Buffer:
         buffer = self.library.describe(op, array)
-        first = self.address(array)[1] if self.library.has_address(array) else 0
+        first = self.address(self.library.unwrapped(array))[1]
         steps = [stride for stride, extent in zip(buffer.strides or (), buffer.shape, strict=True) if extent > 1]
         if buffer.swapped or any(distance % buffer.dtype.itemsize for distance in (first, *steps)):
             raise ValueError(f"{op}: a GPU cannot read unaligned or byte-swapped {buffer.dtype}; copy the array first")

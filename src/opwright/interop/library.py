@@ -47,9 +47,9 @@ class ArrayLibrary:
     def describe(self, op: str, array: Any) -> Buffer:
         raise NotImplementedError
 
-    def has_address(self, array: Any) -> bool:
-        """An array that one of the library's transforms has wrapped has none."""
-        return True
+    def unwrapped(self, array: Any) -> Any:
+        """The array inside one that the library's own transforms have wrapped, which has no address itself."""
+        return array
 
     def address(self, array: Any) -> Place:
         """The memory that an array is in, and where in it the first element is."""

@@ -77,11 +77,11 @@ class WriteCheck:
             array = given[position]
             if position in self.written and not host.library.is_writeable(array):
                 raise ValueError(f"{self._op}: it writes to operand {position}, which is read-only; pass a copy")
-            if host.library.has_values and host.library.has_address(array):
-                (memory, first), buffer = host.address(array), host.describe(self._op, array)
-                buffer.position = position
-                name = memory if isinstance(memory, Hashable) else id(memory)
-                memories.setdefault(name, []).append(_Placed(*extremes(buffer, first), first, buffer))
+            array = host.library.unwrapped(array)
+            (memory, first), buffer = host.address(array), host.describe(self._op, array)
+            buffer.position = position
+            name = memory if isinstance(memory, Hashable) else id(memory)
+            memories.setdefault(name, []).append(_Placed(*extremes(buffer, first), first, buffer))
         for arrays in memories.values():
             self._require_apart(sorted(arrays, key=operator.itemgetter(0)))
 

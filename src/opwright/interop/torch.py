@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch._C._functorch import is_functorch_wrapped_tensor, unwrap_if_dead
+from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor, unwrap_if_dead
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
@@ -100,8 +100,10 @@ class TorchTensors(ForeignLibrary):
             tuple(map(int, array.shape)), dtype, tuple([int(n) * dtype.itemsize for n in array.stride()]), "input"
         )
 
-    def has_address(self, array: Any) -> bool:
-        return not is_functorch_wrapped_tensor(array)
+    def unwrapped(self, array: Any) -> Any:
+        while is_functorch_wrapped_tensor(array):
+            array = get_unwrapped(array)
+        return array
 
     def address(self, array: Any) -> Place:
         return None, array.data_ptr()

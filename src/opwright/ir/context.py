@@ -52,6 +52,8 @@ class Trace:
     readings: list[Reading] = field(default_factory=list)
     is_repeatable: bool = True  # false once it has drawn random numbers, for example
     bounds: dict[Node, tuple[int, int]] = field(default_factory=dict)  # of integers computed from Python's
+    formulas: dict[Any, Any] = field(default_factory=dict)  # of run-time numbers, by their functions and parts
+    uses_magnitudes: bool = False  # whether it relies on how many bits an integer operand has
     variables: set[Node] = field(default_factory=set)  # that a derivative may be taken with respect to
     kinds: dict[Node, Any] = field(default_factory=dict)  # of the inputs that were NumPy's scalars or lists
     stand_ins: dict[int, Node] = field(default_factory=dict)  # by identity, for closed-over tensors that are operands

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from opwright import dtypes
-from opwright.dtypes import BOOL, COMPLEX128, FLOAT64, INT64, DType
+from opwright.dtypes import BOOL, COMPLEX128, FLOAT64, INT32, INT64, DType
 from opwright.ir import context, kinds, shapes
 from opwright.ir.node import OPS, Node
 from opwright.maths import conversion, pairs
@@ -125,6 +125,8 @@ def fits(node: Node, dtype: DType) -> bool:
         return True
     if dtype.is_inexact:
         return type(node.number) is Size or abs(node.number) <= FLOAT64.largest
+    if node.formula and dtype is not BOOL and dtype.largest < INT32.largest and context.is_tracing():
+        context.current().uses_magnitudes = True
     return dtype is BOOL or dtype.smallest <= node.number <= dtype.largest
 
 

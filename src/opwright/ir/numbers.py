@@ -16,7 +16,7 @@ from opwright.ir.formulas import Applied, level_of
 from opwright.ir.kinds import Constant, Map
 from opwright.ir.node import OPS, Formula, Node
 from opwright.ir.refusals import refuse
-from opwright.symbolic.size import is_integer
+from opwright.symbolic.size import Size, is_integer
 
 _MONOTONIC: dict[str, Callable[..., Any]] = {
     "add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "negative": operator.neg,
@@ -34,8 +34,13 @@ _MAY_FAIL = ("divide", "floor_divide", "remainder", "pow")
 
 
 def applied(function: Callable[..., Any], operands: Sequence[Node]) -> Applied:
-    """The formula of a function of numbers."""
-    return Applied(function, [x.formula or x.number for x in operands])
+    """The formula of a function of numbers. Equal ones are one object, so that a call evaluates each reading once."""
+    formula = Applied(function, [x.formula or x.number for x in operands])
+    if level_of(formula) or any(type(part) is Size for part in formula.parts):
+        return formula
+    key = function, *[part if callable(part) else repr(part) for part in formula.parts]
+    known: Applied = context.current().formulas.setdefault(key, formula)
+    return known
 
 
 def unknown(operands: Sequence[Any]) -> NoReturn:
@@ -81,7 +86,7 @@ def bounds_of(node: Node) -> tuple[int, int]:
         return value, value
     if isinstance(node, Map):
         return context.current().bounds.get(node, (INT64.smallest, INT64.largest))
-    number = int(node.number or 0)
+    number, context.current().uses_magnitudes = int(node.number or 0), True
     limit = 1 << max(number, ~number).bit_length()
     return (-limit, ~(limit // 2)) if number < 0 else (limit // 2, limit - 1)
 

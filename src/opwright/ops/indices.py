@@ -87,8 +87,17 @@ def _cut(extent: int, step: int, start: int | None, stop: int | None) -> tuple[i
 
 
 def is_moving(item: Any) -> bool:
-    """Whether it is a slice with an end that changes between the steps of a loop."""
-    return type(item) is slice and any(map(_moves, (item.start, item.stop)))
+    """Whether it is a slice with an end that changes between the steps of a loop, or a window."""
+    return type(item) is slice and (any(map(_moves, (item.start, item.stop))) or _is_window(item))
+
+
+def _is_window(part: slice) -> bool:
+    """Whether it starts at a run-time integer on which its width does not depend, as `t : t + k` does."""
+    ends = [end.node for end in (part.start, part.stop) if isinstance(end, Traced) and not end.is_concrete]
+    forms = [*filter(None, [affine(end) for end in ends if end.formula and type(end.number) is int])]
+    if len(forms) < 2 or not forms[0].terms:
+        return False
+    return forms[1].plus(forms[0], -1).terms.keys().isdisjoint(forms[0].terms)
 
 
 def _moves(end: Any) -> bool:
@@ -103,8 +112,9 @@ def _fits_throughout(start: Node, width: int, extent: int) -> bool:
 def moving_slice(part: slice, extent: int) -> Node:
     """Its positions. A guard keeps its length the same in all the steps, unless that is certain."""
     step, ends = 1 if part.step is None else operator.index(part.step), (part.start, part.stop)
-    start, stop = (affine(end.node) if _moves(end) else None for end in ends)
-    formulas = [end.node.formula if _moves(end) else None if end is None else operator.index(end) for end in ends]
+    moves: Callable[[Any], bool] = (lambda end: True) if _is_window(part) else _moves
+    start, stop = (affine(end.node) if moves(end) else None for end in ends)
+    formulas = [end.node.formula if moves(end) else None if end is None else operator.index(end) for end in ends]
     width = stop.plus(start, -1) if start and stop else None
     if width and width.is_constant and step > 0 and _fits_throughout(part.start.node, width.constant, extent):
         shift, length = 0, len(range(0, width.constant, step))

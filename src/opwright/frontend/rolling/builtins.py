@@ -64,7 +64,7 @@ def _sum(items: Any, /, *args: Any, **options: Any) -> Any:
 
 def _sqrt(x: Any, /) -> Any:
     """Ours has the same bits, so it needs no value."""
-    if type(x) is not TracedNumber or x.node.dtype.is_complex or numbers.decided(lambda n: n < 0, x.node):
+    if type(x) is not TracedNumber or x.node.dtype.is_complex or x < 0:
         return math.sqrt(x)
     root = OPS["sqrt"](cast(x.node, FLOAT64))
     return number_for(numbers.as_number(root, 0.0, numbers.applied(math.sqrt, [x.node])))

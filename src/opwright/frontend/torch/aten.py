@@ -13,7 +13,7 @@ from torch._decomp import decomposition_table
 from opwright import dtypes
 from opwright.frontend.arrays import OTHER_OPS, OUTSIDE, refuse_branch
 from opwright.frontend.operands import operand
-from opwright.frontend.torch import views, writes
+from opwright.frontend.torch import selections, views, writes
 from opwright.frontend.torch.dialect import TorchDialect, current, order_of, packed_strides
 from opwright.frontend.torch.names import spelling
 from opwright.frontend.torch.results import results_of
@@ -97,6 +97,8 @@ def call(operator: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
         return dialect.tensor(args[0].variable, args[0].stride())
     with plainly():
         arguments = _bound(operator, args, options)
+        if any(type(thing) is selections.Selection for thing in leaves(arguments.values())):
+            return selections.call(operator, arguments, call)
         try:
             if operator.overloadpacket in views.VIEWS:
                 return views.view(dialect, operator, arguments)
@@ -108,11 +110,17 @@ def call(operator: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
                 return writes.write(dialect, operator, arguments, call)
             if (rewrite := REWRITES.get(operator)) and (result := rewrite(*arguments.values())) is not NotImplemented:
                 return result
-            if rule := RULES.get(operator):
+            if (rule := RULES.get(operator)) and not (operator is aten.einsum.default and _gives_view(*args)):
                 return _by_rule(dialect, operator, rule, arguments)
         except Unsupported as error:
             _refuse(dialect, operator, str(error))
         return _decomposed(dialect, operator, args, options)
+
+
+def _gives_view(subscripts: str, arrays: Sequence[Any]) -> bool:
+    """Whether `einsum` does, as it does for one operand if it sums over nothing."""
+    given, arrow, kept = subscripts.replace(" ", "").replace("...", ".").partition("->")
+    return len(arrays) == 1 and (set(given) <= set(kept) if arrow else len(set(given)) == len(given))
 
 
 def _as_nodes(dialect: TorchDialect, thing: Any) -> Any:
@@ -178,6 +186,9 @@ def _decomposed(dialect: TorchDialect, operator: Any, args: Sequence[Any], optio
     decomposition = _decomposition(operator)
     if decomposition is None or operator in dialect.calls[1:] or operator is aten.is_nonzero.default:
         _refuse(dialect, operator)
+    if "batch_norm" in operator.__name__:  # its kernel updates these out of autograd's sight
+        pairs = zip(args, _parameters(operator), strict=False)
+        args = [x.detach() if type(x) is TracedTensor and name.startswith("running_") else x for x, (name, *_) in pairs]
     dialect.calls.append(operator)
     try:
         with dialect.watching():

@@ -86,6 +86,10 @@ class Detached(Access):
         return Detached(read, write)
 
 
+def detachments(view: Variable) -> list[Detached]:
+    return [step for step in view.steps if type(step) is Detached]
+
+
 class TorchDialect(Dialect):
     def __init__(self) -> None:
         super().__init__()
@@ -192,7 +196,7 @@ class TorchDialect(Dialect):
 
     def flagged(self, tensor: Any) -> Any:
         """A value on its way to the user's code, with `requires_grad` set if a gradient would pass through it."""
-        if not isinstance(tensor, TracedTensor) or not self.is_active(tensor.variable.read()):
+        if type(tensor) is not TracedTensor or not self.is_active(tensor.variable.read()):
             return tensor
         if not self.may_record and self.records and not tensor.variable.is_argument:
             refuse("Turning gradients on inside an op that was called with them off", "turn them on around the call")
@@ -208,7 +212,7 @@ class TorchDialect(Dialect):
         variable, root = tensor.variable, tensor.variable.root
         before = root.read()
         variable.assign(+value)  # as a node of its own, it has the memory order of this tensor alone
-        is_recorded = self.records and not any(type(step) is Detached for step in variable.steps)
+        is_recorded = self.records and not detachments(variable)
         if not is_recorded and before.dtype.is_inexact and root.latest is not before:
             root.latest = unrecorded(root.latest, before)
         if strides := self._strides.get(original(before)):

@@ -9,18 +9,27 @@ from typing import Any
 
 import torch
 
+from opwright.frontend import rebinding
 from opwright.frontend.arrays import OTHER_OPS, OUTSIDE, refuse_branch, refuse_conversion, refuse_number
 from opwright.frontend.numbers import TracedList, TracedNumber, exact_value
 from opwright.frontend.operands import require_plain
 from opwright.frontend.torch import scalars, subscripts, writes
-from opwright.frontend.torch.dialect import TorchDialect, as_python_number, current, packed_strides, visiting
+from opwright.frontend.torch.dialect import (
+    TorchDialect,
+    as_python_number,
+    current,
+    detachments,
+    packed_strides,
+    visiting,
+)
 from opwright.frontend.torch.names import spelling
 from opwright.frontend.torch.sizes import each_size, for_pytorch, for_users
-from opwright.frontend.torch.tensor import TracedTensor, leaves, plainly, without_autograd
+from opwright.frontend.torch.tensor import TracedTensor, leaves, plainly, taking_numbers, without_autograd
 from opwright.ir import context, trees
 from opwright.ir.differentiate import stop_gradient
 from opwright.ir.refusals import refuse
 from opwright.ir.traced import Traced, Variable
+from opwright.ops.masked import are_same_mask as are_computed_alike
 from opwright.symbolic.size import Size, active, pinned
 
 _Tensor = torch.Tensor
@@ -50,7 +59,6 @@ _REFUSED = {
     **dict.fromkeys((torch.equal, _Tensor.equal), "write (a == b).all()"),
     **dict.fromkeys((torch.allclose, _Tensor.allclose), "write torch.isclose(a, b).all()"),
 }
-_REGULAR = (torch.zeros, torch.ones, torch.empty, torch.full, torch.arange)  # their results need no memory
 _CONVERSIONS: dict[Any, Callable[[], Any]] = {
     _Tensor.__bool__: refuse_branch,
     _Tensor.__array__: refuse_conversion,
@@ -100,13 +108,25 @@ def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -
 def _with_sizes(cls: type, function: Any, types: Any, args: Any = (), options: Any = None) -> Any:
     """PyTorch's parser passes a size on only if it has this hook. A function of real tensors gets its value."""
     options = options or {}
-    is_regular = function in _REGULAR and context.is_tracing() and isinstance(context.current().box, TorchDialect)
-    if is_regular or any(isinstance(leaf, Traced) for leaf in trees.flatten((args, options))[0]):
+    if any(isinstance(leaf, Traced) for leaf in trees.flatten((args, options))[0]):
         return call_function(function, args, options)
     return function(*each_size(pinned, args), **{name: each_size(pinned, value) for name, value in options.items()})
 
 
 Size.__torch_function__ = classmethod(_with_sizes)  # type: ignore[attr-defined]
+
+
+def _of_any_size(function: Any, /, *args: Any, **options: Any) -> Any:
+    """A fill or a range needs no memory, so one of a symbolic size is traced from the start."""
+    if active.get() and isinstance(context.current().box, TorchDialect):
+        args, options = for_pytorch(args), {name: for_pytorch(value) for name, value in options.items()}
+    return function(*args, **options)
+
+
+for _function in (torch.zeros, torch.ones, torch.empty, torch.full, torch.arange):
+    rebinding.replace(_function, functools.partial(_of_any_size, _function))
+for _function in (torch.select, torch.narrow):
+    rebinding.replace(_function, taking_numbers(_function))
 
 
 def _visit(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -129,7 +149,7 @@ def _visit(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
 
 def _as_tensor(dialect: TorchDialect, thing: Any) -> Any:
     """NumPy's functions give traced values of their own kind, even on PyTorch's tensors."""
-    if not isinstance(thing, Traced) or type(thing) in (TracedTensor, TracedNumber):
+    if not isinstance(thing, Traced) or isinstance(thing, TracedTensor | TracedNumber):
         return thing
     if type(thing) is TracedList:
         return [_as_tensor(dialect, item) for item in thing]
@@ -146,7 +166,7 @@ def _lowered(dialect: TorchDialect, thing: Any, carries: bool) -> Any:
         return type(thing)([_lowered(dialect, item, is_for_each) for item in thing])
     if type(thing) is slice:
         return slice(*[_lowered(dialect, item, False) for item in (thing.start, thing.stop, thing.step)])
-    if isinstance(thing, Traced) and type(thing) not in (TracedTensor, TracedNumber):
+    if isinstance(thing, Traced) and not isinstance(thing, TracedTensor | TracedNumber):
         return _lowered(dialect, _as_tensor(dialect, thing), carries)
     if type(thing) is TracedNumber:
         return scalars.carried(thing.node) if carries and not thing.node.dtype.is_complex else exact_value(thing.node)
@@ -183,15 +203,20 @@ def _call_builtin(dialect: TorchDialect, function: Any, args: Sequence[Any], opt
 
 def _index(dialect: TorchDialect, x: Any, key: Any) -> Any:
     view, rest = subscripts.without_run_time_items(dialect, x, key)
-    result = _call_builtin(dialect, _Tensor.__getitem__, (view, _lowered(dialect, rest, False)), {})
-    if type(result) is TracedTensor and result is not x:
-        result.indexed = x, key
-    return result
+    return _call_builtin(dialect, _Tensor.__getitem__, (view, _lowered(dialect, rest, False)), {})
+
+
+def _shares_root(x: Any, other: Any) -> bool:
+    return type(x) is type(other) is TracedTensor and x.variable.root is other.variable.root
+
+
+def _is_same_view(x: Any, other: Any) -> bool:
+    return _shares_root(x, other) and are_computed_alike(x.node, other.node)
 
 
 def _assign(dialect: TorchDialect, x: Any, key: Any, value: Any) -> None:
-    if type(value) is TracedTensor and type(x) is TracedTensor and value.variable.root is x.variable.root:  # noqa: SIM102
-        if value.indexed and value.indexed[0] is x and value.indexed[1] is key:
+    if _shares_root(x, value) and detachments(x.variable) == detachments(value.variable):  # noqa: SIM102
+        if not (dialect.records and value.is_unrecorded) and _is_same_view(_index(dialect, x, key), value):
             return  # `x[key] += y` ends by storing a view in itself
     view, rest = subscripts.without_run_time_items(dialect, x, key)
     if type(value) is TracedNumber:  # PyTorch would read its value
@@ -213,14 +238,8 @@ def _narrow(dialect: TorchDialect, input: Any, dim: Any, start: Any, length: Any
 
 def _set_data(dialect: TorchDialect, x: Any, value: Any) -> None:
     """`x.data -= y` ends with this. Any other tensor would give x new memory, and leave its views behind."""
-    if not (type(x) is type(value) is TracedTensor and value.variable.root is x.variable.root and value.data_of is x):
+    if not _is_same_view(x, value):
         refuse("Assigning to .data", "write x.data.copy_(y), or bind the name to the new tensor")
-
-
-def _data(dialect: TorchDialect, x: Any) -> Any:
-    result = _call_builtin(dialect, _Tensor.detach, (x,), {})
-    result.data_of = x
-    return result
 
 
 def _as_index(dialect: TorchDialect, x: TracedTensor) -> Any:
@@ -244,7 +263,6 @@ _OWN: dict[Any, Callable[..., Any]] = {
     _Tensor.__setitem__: _assign,
     **dict.fromkeys((torch.select, _Tensor.select), _select),
     **dict.fromkeys((torch.narrow, _Tensor.narrow), _narrow),
-    _getter("data"): _data,
     _Tensor.data.__set__: _set_data,
     _Tensor.__index__: _as_index,
     _Tensor.requires_grad_: _set_requires_grad,

@@ -24,6 +24,7 @@ from opwright.ir.node import Node
 from opwright.ir.refusals import refuse
 from opwright.ir.sizes import SMALL
 from opwright.ir.traced import Variable, next_serial
+from opwright.ops.masked import are_same_mask as are_computed_alike
 
 if TYPE_CHECKING:
     from opwright.frontend.torch.dialect import TorchDialect
@@ -46,12 +47,18 @@ class _View(NamedTuple):
 class _Memory:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    is_regular: bool  # whether it began as a fill or a range
+    formula: Node | None  # of what it first held, if that was a fill or a range
     serial: int = field(default_factory=next_serial)
     tensors: dict[int, tuple[weakref.ref[Any], _View | None]] = field(default_factory=dict)  # by identity, oldest first
     captured: dict[int, tuple[Any, Any]] = field(default_factory=dict)  # for a tensor: itself, and the plan's alias
     root: Variable | None = None  # once a traced view of it exists
     storage: Any = None  # kept alive along with the root
+
+    def formula_for(self, tensor: Any) -> Node | None:
+        """Of what it holds now. The first node is preferred, since a trace with symbolic sizes makes it as early."""
+        if self.formula is None or (now := _formula(tensor.as_strided(self.shape, self.strides, 0))) is None:
+            return None
+        return self.formula if are_computed_alike(self.formula, now) else now
 
 
 def storage_of(tensor: Any) -> Any:
@@ -97,7 +104,9 @@ class MadeTensors:
     def add(self, tensor: Any, is_regular: bool) -> None:
         is_plain = type(tensor) is torch.Tensor and tensor.dtype in TORCH_TYPES.values() and storage_of(tensor)
         if is_plain and tensor.device == self._dialect.device and tensor.untyped_storage().nbytes() == tensor.nbytes:
-            memory = self._memories[storage_of(tensor)] = _Memory(tuple(tensor.shape), tensor.stride(), is_regular)
+            with _unseen():
+                formula = _formula(tensor) if is_regular else None
+            memory = self._memories[storage_of(tensor)] = _Memory(tuple(tensor.shape), tensor.stride(), formula)
             memory.tensors[id(tensor)] = weakref.ref(tensor), None
 
     def add_views(self, operator: Any, args: Sequence[Any], options: Mapping[str, Any], result: Any) -> None:
@@ -151,14 +160,14 @@ class MadeTensors:
         """Of all the memory that a tensor is in."""
         with _unseen():
             whole = tensor.data.as_strided(memory.shape, memory.strides, 0)
-            formula = _formula(whole) if memory.is_regular else None
+            formula = memory.formula_for(whole)
             return +self._capture(whole.clone()) if formula is None else formula
 
     def capture(self, thing: Any) -> Node:
         if not (memory := self._memory_of(thing)):
             return self._capture(thing)
         with _unseen():
-            formula = _formula(thing.as_strided(memory.shape, memory.strides, 0)) if memory.is_regular else None
+            formula = memory.formula_for(thing)
         if formula is None:
             return self._captured(memory, thing)
         return self._twin(memory, Variable(formula), memory.tensors[id(thing)][1]).node
@@ -188,7 +197,7 @@ class MadeTensors:
 
     def take_over(self, target: Any) -> bool:
         """Before a traced value is written to `target`. False if it is a real tensor that cannot become traced."""
-        if not isinstance(target, TracedTensor):
+        if type(target) is not TracedTensor:
             memory = self._memory_of(target)
             return memory is not None and self._swap(memory)
         if (memory := self._by_root.get(target.variable.root)) and not self._swap(memory):

@@ -12,6 +12,7 @@ import torch
 from opwright.dtypes import BOOL, INT64
 from opwright.frontend.torch import views
 from opwright.frontend.torch.dialect import TorchDialect
+from opwright.frontend.torch.selections import Selection
 from opwright.frontend.torch.sizes import strides_of
 from opwright.frontend.torch.tensor import TracedTensor, plainly
 from opwright.ir import context, numbers, shapes
@@ -24,7 +25,7 @@ from opwright.ops.indices import element_of, is_moving, moving_slice, positions
 
 
 def is_run_time(item: Any) -> bool:
-    if not isinstance(item, Traced):
+    if not isinstance(item, Traced) or type(item) is Selection:
         return False
     node = item.variable.latest
     return not node.shape and node.dtype.is_integer and getattr(item, "dtype", None) is not torch.uint8

@@ -17,6 +17,7 @@ import torch
 
 from opwright.dispatch.entry import is_immutable
 from opwright.dtypes import WITH_COMPLEX
+from opwright.frontend.numbers import TracedNumber
 from opwright.frontend.rolling.rows import iterate
 from opwright.frontend.torch.sizes import for_pytorch
 from opwright.frontend.values import Dispatching, is_written_with_a_dot, op_as_method, operator_at_caller
@@ -40,8 +41,6 @@ class TracedTensor(Dispatching, torch.Tensor):  # type: ignore[misc]
     serial: int  # its position among the tensors of its trace
     is_unrecorded: bool  # whether it was made while gradients were off, as a Function's results are
     seen_history: Any  # the `grad_fn` that its node has taken into account
-    indexed: tuple[Any, Any] | None = None  # x and the key, if it is `x[key]`
-    data_of: Any = None  # x, if it is `x.data`
 
     @staticmethod
     def of(variable: Variable, strides: Sequence[int], device: Any) -> TracedTensor:
@@ -138,13 +137,28 @@ for _name in [
     "broadcast_to",
     "repeat",
     "tile",
-    "narrow",
     "unflatten",
     "new_zeros",
     "new_ones",
     "new_full",
 ]:
     setattr(TracedTensor, _name, _taking_sizes(_name))
+
+
+def taking_numbers(function: Any) -> Any:
+    """PyTorch's parser would also read a run-time integer just to see whether it is one, so this goes round it."""
+
+    def call(*args: Any, **options: Any) -> Any:
+        if any(type(each) is TracedNumber for each in (*args, *options.values())):
+            first = args[0] if args and isinstance(args[0], TracedTensor) else TracedTensor
+            return first.__torch_function__(function, (), args, options)
+        return function(*for_pytorch(args), **options)
+
+    return functools.wraps(function)(call)
+
+
+for _name in ("select", "narrow"):
+    setattr(TracedTensor, _name, taking_numbers(getattr(torch.Tensor, _name)))
 
 
 def _attribute(position: int, name: str, operands: Sequence[Any]) -> tuple[Any, ...] | None:

@@ -6,10 +6,13 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from opwright.dtypes import DType
 from opwright.frontend.torch.made import counting
 from opwright.frontend.torch.rules.table import Unsupported, aten, rule, stored, typed
 from opwright.frontend.torch.scalars import known
+from opwright.frontend.torch.tensor import TORCH_TYPES
 from opwright.ir import shapes
 from opwright.ir.node import OPS, Node
 from opwright.ops import composites
@@ -26,7 +29,10 @@ FILLS = {
 
 @rule(aten.full.default)
 def _full(dtype: DType, shape: Sequence[int], value: Any, *options: Any) -> Node:
-    return shapes.broadcast_to(stored(value, dtype), shapes.checked_shape("full", shape))
+    extents = shapes.checked_shape("full", shape)
+    if type(value) in (bool, int, float) and not dtype.is_complex:  # the very node that a real fill becomes
+        return shapes.constant(torch.full((), value, dtype=TORCH_TYPES[dtype], device="cpu").item(), dtype, extents)
+    return shapes.broadcast_to(stored(value, dtype), extents)
 
 
 @rule(aten.full_like, aten.fill)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from opwright.dtypes import DType
-from opwright.frontend.torch.rules.table import REWRITES, Unsupported, aten, rule
+from opwright.frontend.torch.rules.table import Unsupported, aten, rule
 from opwright.frontend.torch.tensor import TracedTensor
 from opwright.ir import context, shapes
 from opwright.ir.context import Check
@@ -39,13 +39,6 @@ def without_masks(x: Any, indices: Sequence[Any]) -> list[Any]:
             require_fit(x, index, len(found))
         found += index.nonzero().unbind(1) if is_mask(index) else [index]
     return found
-
-
-def _index_by_masks(x: Any, indices: Sequence[Any]) -> Any:
-    return aten.index(x, without_masks(x, indices)) if any(map(is_mask, indices)) else NotImplemented
-
-
-REWRITES[aten.index.Tensor] = _index_by_masks
 
 
 @rule(aten.index.Tensor, aten._unsafe_index.Tensor)
