@@ -111,7 +111,10 @@ def _unsettled(step: Step) -> Node:
     mask, rows = masks.pop(), {variable for variable, _ in step.scanned}
     if masks or step.stacked or mask is None or not rows.isdisjoint(walk([mask], since=step.variables[0].serial)):
         return shapes.constant(True, BOOL)
-    return mask
+    # Each lane stops by its own elements of the mask, so that must lie along the first axes of every carry.
+    rank = max([axis + 1 for axis, extent in enumerate(mask.shape) if extent != 1], default=0)
+    is_aligned = all(x.ndim == mask.ndim and x.shape[:rank] == mask.shape[:rank] for x, _, _ in step.carries)
+    return mask if is_aligned or not rank else shapes.constant(True, BOOL)
 
 
 def _recurrence(course: Course, step: Step, going: Node) -> list[Node] | None:

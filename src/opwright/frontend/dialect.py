@@ -20,7 +20,7 @@ def can_be_given(node: Node) -> bool:
     """Whether it stands for a number, a NumPy scalar or a short list, whose real value would lose no derivative."""
     source = original(node)
     was_converted = isinstance(source, Input) and source in context.current().kinds and node.size <= SHORT
-    return bool(node.formula or was_converted) and not is_differentiated(node)
+    return bool(node.formula or was_converted) and numbers.are_known([node]) and not is_differentiated(node)
 
 
 class Dialect:

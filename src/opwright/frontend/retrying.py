@@ -39,10 +39,10 @@ def needs_values(reach: Reach) -> bool:
     )
 
 
-def _generator_states(reach: Reach) -> list[functools.partial[None]]:
+def generator_states(reach: Reach, with_global: bool = True) -> list[functools.partial[None]]:
     """For each random generator, a call that puts it back."""
     things, numpy = list(reach.seen.values()), sys.modules.get("numpy.random")
-    if any(type(thing) is ModuleType or home_of(thing).startswith(_REPEATABLE) for thing in things):
+    if with_global and any(type(thing) is ModuleType or home_of(thing).startswith(_REPEATABLE) for thing in things):
         things += [random.random.__self__, numpy and numpy.mtrand._rand]  # type: ignore[attr-defined]
     states = []
     for thing in things:
@@ -101,7 +101,7 @@ class Checkpoint:
         self._is_blind = stores and reach.has_unsearched  # to changes inside long containers
         is_worthwhile = (stores or reach.runs_other_code) and not self._is_blind
         self._snapshot = Snapshot(reach.holders if is_worthwhile else ())
-        self._generators, self._contents = _generator_states(reach), self._arrays()
+        self._generators, self._contents = generator_states(reach), self._arrays()
         self._checks, self._logged = len(self._trace.checks), len(self._trace.written)
         self._was_repeatable = self._trace.is_repeatable
 
@@ -133,7 +133,7 @@ class Checkpoint:
 
     def effects(self) -> Any:
         """It differs between two moments if the function has changed anything outside itself between them."""
-        drawn = pickle.dumps([put_back.args[-1] for put_back in _generator_states(self._reach)])
+        drawn = pickle.dumps([put_back.args[-1] for put_back in generator_states(self._reach)])
         return self.has_no_effects(), drawn, getattr(self._trace.box, "real_writes", 0)
 
     def go_back(self) -> bool:

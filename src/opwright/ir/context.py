@@ -66,6 +66,8 @@ class Trace:
     takes_kernels: bool = True  # false for a pass, whose nodes no registered kernel should replace
     returned_numbers: set[Node] = field(default_factory=set)  # that the caller gets as Python's numbers
     unrolled: str | None = None  # why the latest long Python loop was not rolled
+    draws: int = 0  # how often PyTorch has drawn random numbers
+    step_began: int = 0  # the serial of variables when the innermost step of `ow.scan` or its kin began
     refusal: Exception | None = None  # the latest
 
     def read(self, ask: Formula) -> Any:

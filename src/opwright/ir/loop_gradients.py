@@ -200,6 +200,17 @@ def _taken(stack: Node, number: Node) -> Node:
     return shapes.view(stack, picks, stack.shape[1:], indices)
 
 
+def _steps_taken(loop: Loop) -> Node:
+    """The most of any example. Each counts its own, since a kernel may leave one as soon as its condition is false."""
+    step = loop.opened()
+    going = step.variables[0]
+    counter = stand_in(zeros := shapes.constant(0, INT64, going.shape))
+    counting = loops.Carry(counter, zeros, like(counter + going, zeros))
+    counts = loop.course.run(loops.Step([*step.carries, counting]))[-1]
+    most: Node = OPS["max"](counts) if counts.size else shapes.constant(0, INT64)
+    return most
+
+
 def _back_through_while(loop: Loop, backward: _Backward) -> list[Node]:
     """The steps are counted, and then taken back in chunks that fit a stack. A second stack has the checkpoints."""
     carried, invariants = loop.carried, loop.args[loop.carried :]
@@ -218,8 +229,7 @@ def _back_through_while(loop: Loop, backward: _Backward) -> list[Node]:
 
         return _repeated(count, [*first, *[shapes.blank((height, *x.shape), x.dtype) for x in first]], step)[carried:]
 
-    zero, counter, forward = shapes.constant(0, INT64), stand_in(shapes.constant(0, INT64)), loop.opened()
-    steps = loop.course.run(loops.Step([*forward.carries, loops.Carry(counter, zero, like(counter + 1, zero))]))[-1]
+    steps = _steps_taken(loop)
     chunks = (steps + (height - 1)) // height
     apart = OPS["maximum"]((chunks + (height - 1)) // height, 1)  # the chunks from one checkpoint to the next
     count = (chunks + apart - 1) // apart

@@ -180,7 +180,7 @@ def leaves_like(structure: Structure, tree: Any, what: str) -> list[Any]:
     if not fits:
         expected = f"a {structure.kind.__name__} of {structure.keys or len(structure.children)}"
         size = f" of {tuple(tree) if isinstance(tree, dict) else len(tree)}" if isinstance(tree, _BRANCHES) else ""
-        found = type(tree).__name__ + size
+        found = "one array" if hasattr(tree, "shape") else type(tree).__name__ + size
         raise TypeError(f"{what} must be {expected} here, but it is {found}; give the same structure")
     pairs = zip(structure.children, items, strict=True)
     return [leaf for child, item in pairs for leaf in leaves_like(child, item, what)]

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
+import numpy as np
+
+from opwright.dispatch.cache import remember
 from opwright.dtypes import BOOL, COMPLEX128, FLOAT64, INT64
-from opwright.frontend.calling import call_traced
+from opwright.frontend.numbers import TracedList
 from opwright.frontend.operands import is_operand
+from opwright.frontend.steps import call_as_step
 from opwright.interop.dynamo import outside_graphs
 from opwright.ir import context, numbers, shapes, traced, trees
 from opwright.ir.cotangents import like
@@ -18,17 +24,28 @@ from opwright.ir.elementwise import cast, fits, is_cast
 from opwright.ir.loops import Carry, build_cond, build_loop, build_while, checks_since
 from opwright.ir.node import Node, next_serial
 from opwright.ir.subgraph import stand_in
-from opwright.transforms.function import Attributes, FunctionEntry, Layout, packed
+from opwright.transforms.function import Attributes, FunctionEntry, Layout, packed, unpacked
 from opwright.transforms.op import callable_for
 
-_MOST_ENTRIES = 64  # of the functions that loops have been called with outside an op
+_MOST_ENTRIES = 32  # of the functions that loops have been called with outside an op
+_MOST_COUNTED = 1 << 26  # steps; a longer fori_loop is a while_loop, which stores no counts and which Ctrl-C can end
+
+# By the identities of some functions: their op, or weak references to them if they have been seen only once.
+_ops: dict[tuple[int, ...], Any] = {}
+_seen: dict[tuple[int, ...], list[weakref.ref[Any]]] = {}
+
+
+def _opened(leaf: Any) -> Any:
+    """An op's argument that is a list of numbers is a list here too, as it is without the op."""
+    return [_opened(item) for item in leaf] if type(leaf) is TracedList else leaf
 
 
 class _Tree:
     """The arrays in a tree, as nodes. None stands for itself."""
 
-    def __init__(self, op: str, what: str, tree: Any) -> None:
-        self._leaves, self._structure = trees.flatten(tree)
+    def __init__(self, op: str, what: str, tree: Any, lists_are_arrays: bool = False) -> None:
+        tree = tree if lists_are_arrays else trees.mapped(_opened, tree)
+        self._leaves, self._structure = trees.flatten(tree, lists_are_arrays)
         for leaf in self._leaves:
             if leaf is not None and not is_operand(leaf):
                 raise TypeError(
@@ -46,7 +63,14 @@ class _Tree:
         for ours, theirs in zip(self._leaves, leaves, strict=True):
             if (ours is None) != (theirs is None) or not is_operand(theirs) or type(theirs) is list:
                 expected = "None" if ours is None else "an array"
-                raise TypeError(f"{op}: {what} must have {expected} where it has a {type(theirs).__name__}")
+                found = (
+                    "an array"
+                    if isinstance(theirs, Node)
+                    else "None"
+                    if theirs is None
+                    else f"a {type(theirs).__name__}"
+                )
+                raise TypeError(f"{op}: {what} must have {expected} where it has {found}; give the same structure")
         nodes = [traced.unboxed(leaf) for leaf in leaves if leaf is not None]
         for position, (ours, theirs) in enumerate(zip(self.nodes, nodes, strict=True)):
             if ours.shape != theirs.shape:
@@ -70,6 +94,15 @@ def _as_weak_as(model: Node, new: Node) -> Node:
     if model.number is not None and new.dtype in (INT64, FLOAT64, COMPLEX128):
         return numbers.as_unknown(new)
     return context.promotion().with_weakness(new, True) if _is_weak(model) and model.dtype is not BOOL else new
+
+
+def _as_result(node: Node, *sources: Node) -> Node:
+    """JAX's result is weak if all that it may have come from is. Other libraries have no weak arrays."""
+    return context.promotion().with_weakness(node, all(map(_is_weak, sources)))
+
+
+def _last(state: _Tree, carries: Sequence[Carry], finals: Sequence[Node]) -> Any:
+    return state.rebuilt([_as_result(y, carry.initial) for y, carry in zip(finals, carries, strict=True)])
 
 
 def _as_returned(node: Node) -> Node:
@@ -111,7 +144,7 @@ def _traced_step(op: str, state: _Tree, trace: Callable[[Any], tuple[Any, Any]])
 
 
 def _scan(step: Callable[..., Any], init: Any, xs: Any, length: Any, reverse: bool) -> Any:
-    state, scanned, checks = _Tree("scan", "init", init), _Tree("scan", "xs", xs), len(context.current().checks)
+    state, scanned, checks = _Tree("scan", "init", init), _Tree("scan", "xs", xs, True), len(context.current().checks)
     if any(not x.shape for x in scanned.nodes):
         raise ValueError("scan: an array in xs has no axis to go along; close over it, or put it in the carry")
     lengths = [
@@ -124,7 +157,7 @@ def _scan(step: Callable[..., Any], init: Any, xs: Any, length: Any, reverse: bo
     rows = [stand_in(shapes.constant(0, x.dtype, x.shape[1:])) for x in scanned.nodes]
 
     def trace(carry: Any) -> tuple[Any, Any]:
-        result = call_traced(step, (carry, scanned.rebuilt(rows)), {})
+        result = call_as_step("scan", step, (carry, scanned.rebuilt(rows)))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError("scan: the step must return a pair, (carry, y); y may be None")
         return result[0], _Tree("scan", "y", result[1])
@@ -132,7 +165,7 @@ def _scan(step: Callable[..., Any], init: Any, xs: Any, length: Any, reverse: bo
     carries, ys = _traced_step("scan", state, trace)
     pairs = list(zip(rows, scanned.nodes, strict=True))
     finals, stacks = build_loop(lengths[0], carries, pairs, list(map(_strong, ys.nodes)), checks_since(checks), reverse)
-    return state.rebuilt(finals), ys.rebuilt(stacks)
+    return _last(state, carries, finals), ys.rebuilt(list(map(_as_result, stacks, map(_as_returned, ys.nodes))))
 
 
 def _truth(op: str, what: str, thing: Any) -> Node:
@@ -148,14 +181,14 @@ def _while_loop(condition: Callable[..., Any], body: Callable[..., Any], init: A
     state, checks = _Tree(op, "init", init), context.current().checks
 
     def holds(nodes: Sequence[Node]) -> Node:
-        return _truth(op, "what the condition returns", call_traced(condition, (state.rebuilt(nodes),), {}))
+        return _truth(op, "what the condition returns", call_as_step(op, condition, (state.rebuilt(nodes),)))
 
     count = len(checks)
-    carries, _ = _traced_step(op, state, lambda carry: (call_traced(body, (carry,), {}), None))
+    carries, _ = _traced_step(op, state, lambda carry: (call_as_step(op, body, (carry,)), None))
     following = holds([carry.next for carry in carries])
     own = checks_since(count)
     going = Carry(stand_in(following), holds([carry.initial for carry in carries]), following)
-    return state.rebuilt(build_while([going, *carries], own)[1:])
+    return _last(state, carries, build_while([going, *carries], own)[1:])
 
 
 def _bound(name: str, bound: Any) -> Node:
@@ -170,32 +203,40 @@ def _fori_loop(body: Callable[..., Any], lower: Any, upper: Any, init: Any) -> A
     op, first, end = "fori_loop", _bound("lower", lower), _bound("upper", upper)
     state, checks = _Tree(op, "init", init), len(context.current().checks)
     counter = numbers.as_unknown(stand_in(shapes.constant(0, INT64)))
-    carries, _ = _traced_step(op, state, lambda carry: (call_traced(body, (counter, carry), {}), None))
+    carries, _ = _traced_step(op, state, lambda carry: (call_as_step(op, body, (counter, carry)), None))
     own = checks_since(checks)
     if first.number is not None and end.number is not None and numbers.are_known([first, end]):
         steps = range(int(numbers.value_of(first)), int(numbers.value_of(end)))
-        return state.rebuilt(counted_loop(steps, counter, carries, [], own)[0])
+        if len(steps) <= _MOST_COUNTED:
+            return _last(state, carries, counted_loop(steps, counter, carries, [], own)[0])
     first, end = cast(first, INT64), cast(end, INT64)
     following = like(cast(counter, INT64) + 1, first)
     counting = [Carry(stand_in(first < end), first < end, following < end), Carry(counter, first, following)]
-    return state.rebuilt(build_while([*counting, *carries], own)[2:])
+    return _last(state, carries, build_while([*counting, *carries], own)[2:])
 
 
 def _cond(if_true: Callable[..., Any], if_false: Callable[..., Any], predicate: Any, operands: Any) -> Any:
     truth, checks = _truth("cond", "the predicate", predicate), len(context.current().checks)
-    args = trees.mapped(lambda x: traced.unboxed(x) if x is not None and is_operand(x) else x, operands)
+    args = trees.mapped(
+        lambda x: traced.unboxed(x) if x is not None and is_operand(x) else x, trees.mapped(_opened, operands)
+    )
     since = next_serial()
-    first, own = _Tree("cond", "what if_true returns", call_traced(if_true, args, {})), checks_since(checks)
-    second = first.matching("cond", "what if_false returns", call_traced(if_false, args, {}))
-    types = [context.promotion().common(pair) for pair in zip(first.nodes, second, strict=True)]
-    for position, (dtype, *pair) in enumerate(zip(types, first.nodes, second, strict=True)):
+    first, own = (
+        _Tree("cond", "what if_true returns", call_as_step("cond", if_true, args, repeats=False)),
+        checks_since(checks),
+    )
+    second = first.matching("cond", "what if_false returns", call_as_step("cond", if_false, args, repeats=False))
+    pairs = [list(map(_as_returned, pair)) for pair in zip(first.nodes, second, strict=True)]
+    types = list(map(context.promotion().common, pairs))
+    for position, (dtype, pair) in enumerate(zip(types, pairs, strict=True)):
         if any(x.dtype is not dtype and not _is_weak(x) for x in pair):
             raise TypeError(
                 f"cond: array {position} is {pair[0].dtype} from if_true but {pair[1].dtype} from if_false; "
                 "convert one of them with astype"
             )
-    sides = [(list(map(cast, first.nodes, types)), own), (list(map(cast, second, types)), checks_since(checks))]
-    return first.rebuilt(build_cond(truth, sides, since))
+    results = [[cast(pair[side], dtype) for pair, dtype in zip(pairs, types, strict=True)] for side in (0, 1)]
+    made = build_cond(truth, [(results[0], own), (results[1], checks_since(checks))], since)
+    return first.rebuilt([_as_result(y, *pair) for y, pair in zip(made, pairs, strict=True)])
 
 
 def _holding(functions: Sequence[Any], /, *args: Any, **attributes: Any) -> None:
@@ -208,23 +249,37 @@ def _built(
     return build(*source.args[0], *packed(nodes, layout), **dict(attributes))
 
 
-@functools.lru_cache(maxsize=_MOST_ENTRIES)
-def _op_for(build: Callable[..., Any], *functions: Any) -> Any:
-    """Outside an op, a loop is one, which keeps its trace for as long as its functions read the same."""
-    name, source = build.__name__.lstrip("_"), functools.partial(_holding, functions)
-    entry = FunctionEntry(name, source, functools.partial(_built, build), True, None)
-    entry.trials = 1  # a lambda is often used only once, and that call finds its plan by its graph
-    return callable_for(entry, _holding)
+class _LoopEntry(FunctionEntry):
+    def _unpacked(self, arguments: Sequence[Any]) -> tuple[list[Any], Layout | None]:
+        return unpacked(arguments, None, lists_are_arrays=False)
+
+    def forget(self) -> None:
+        _ops.clear()  # so that `empty_cache` lets go of what the functions close over
+        super().forget()
+
+
+def _new_op(build: Callable[..., Any], functions: Sequence[Any], key: tuple[int, ...], parts: Sequence[Any]) -> Any:
+    """Outside an op, a loop is one. It is kept if its functions come again, since it keeps their arrays alive."""
+    name = build.__name__.lstrip("_")
+    entry = _LoopEntry(name, functools.partial(_holding, functions), functools.partial(_built, build), True, None)
+    op, mortal = callable_for(entry, _holding), [part for part in parts if type(part).__weakrefoffset__]
+    if key in _seen and all(reference() is not None for reference in _seen.pop(key, ())):
+        return remember(_ops, key, op, _MOST_ENTRIES)
+    remember(_seen, key, list(map(weakref.ref, mortal)), _MOST_ENTRIES)
+    entry.trials = 1  # so that the call finds its plan by its graph
+    return op
 
 
 def _run(build: Callable[..., Any], functions: Sequence[Any], *args: Any, **attributes: Any) -> Any:
+    parts = [build]
     for function in functions:
         if not callable(function):
             raise TypeError(f"{build.__name__.lstrip('_')}: it needs a function where it got {type(function).__name__}")
+        parts += (function.__self__, function.__func__) if type(function) is MethodType else (function,)
     if context.is_tracing():
         return traced.boxed(build(*functions, *args, **attributes))
-    is_known = all(type(function).__hash__ for function in functions)
-    return (_op_for if is_known else _op_for.__wrapped__)(build, *functions)(*args, **attributes)
+    key = tuple(map(id, parts))
+    return (_ops.get(key) or _new_op(build, functions, key, parts))(*args, **attributes)
 
 
 @outside_graphs
@@ -234,6 +289,9 @@ def scan(step: Callable[..., Any], init: Any, xs: Any = None, length: int | None
     The carry, xs and y are arrays, or trees of them. With `reverse`, it goes from the last x to the first, and each y
     still has the place of its x.
     """
+    if isinstance(xs, list | tuple | dict) and not context.is_tracing():
+        leaves, structure = trees.flatten(xs, lists_are_arrays=True)
+        xs = trees.unflatten(structure, [np.asarray(leaf) if type(leaf) is list else leaf for leaf in leaves])
     return _run(_scan, [step], init, xs, length=length, reverse=bool(reverse))
 
 

@@ -116,7 +116,7 @@ class MadeArray(TracedNdarray):
         if self._real is None:
             whole = self._memory.real()
             self._real = self._again(MadeArray.real_array) if self._origin else whole
-        if not self._memory.is_frozen:
+        if not self._memory.is_locked:
             return self._real
         locked = self._real.view()
         locked.flags.writeable = False
@@ -212,7 +212,7 @@ class MadeArray(TracedNdarray):
         return super().__getitem__(key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if type(key) is FlatKey and not self._memory.is_frozen and _are_concrete((key.key, value)):
+        if type(key) is FlatKey and not self._memory.is_locked and _are_concrete((key.key, value)):
             self.real_array().flat[key.key] = value
             _count_write(self)
         elif attempted(Call(operator.setitem, (self, key, value), {}), [self]) is NotImplemented:
@@ -291,7 +291,7 @@ def attempted(call: Call, written: Sequence[Any] = ()) -> Any:
         call = _with_values(call)
         leaves = leaves_of(call[1:])
     targets = [x for x in (*written, *leaves_of(call.options.get("out"))) if type(x) is MadeArray]
-    if any(map(traced.is_symbolic, leaves)) or any(target._memory.is_frozen for target in targets):
+    if any(map(traced.is_symbolic, leaves)) or any(target._memory.is_locked for target in targets):
         return NotImplemented
     arrays = [x for x in leaves if type(x) is MadeArray]
     if not targets and _keeps_formula(call, leaves, arrays):

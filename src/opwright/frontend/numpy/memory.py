@@ -75,6 +75,11 @@ class Memory:
         """False once it has outlived its trace, when it is only a real array."""
         return context.is_tracing() and self.trace is context.current().identity
 
+    @property
+    def is_locked(self) -> bool:
+        """Whether a write must be traced. One by a step of `ow.scan` or its kin to older memory is then refused."""
+        return self.is_frozen or (self.is_current and self.serial < context.current().step_began)
+
     def real(self) -> Any:
         if self.formula:
             self.array, self.formula = self.formula.make(), None

@@ -47,7 +47,9 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         is_factory = operator.overloadpacket in FACTORIES and aten.is_on_device(options)
         if (tracked and dialect.grad_mode is not None) or (is_factory and dialect.calls):
             return aten.call(operator, args, options)
-        if torch.Tag.nondeterministic_seeded in operator.tags or any(id(x) in dialect.trace.stand_ins for x in given):
+        is_random = torch.Tag.nondeterministic_seeded in operator.tags
+        dialect.trace.draws += is_random
+        if is_random or any(id(x) in dialect.trace.stand_ins for x in given):
             dialect.trace.is_repeatable = False
         result = (self._write if operator._schema.is_mutable else self._run)(operator, args, options)
         if dialect.may_record and not dialect.records:
