@@ -84,6 +84,7 @@ class Program:
             f"np.full({shape}, p)",
             f"np.zeros_like({a})",
             f"np.array({a})",
+            f"np.array(np.broadcast_to({a}, {(2, *array.shape)}))",
             f"{a}.copy()",
             f"{a}.flatten()",
             f"np.sin({a})",

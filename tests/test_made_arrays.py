@@ -188,6 +188,15 @@ def test_an_array_of_the_functions_numbers_can_still_be_read():
     assert_allclose(ow.op(function)(X, 0.5), X * 0.75)
 
 
+def test_it_can_be_written_in_an_attempt_with_real_numbers():
+    def function(x, seed):
+        y = np.zeros(3)
+        y += x * np.random.default_rng(seed).random()
+        return y
+
+    assert_allclose(ow.op(function)(X, 3), function(X, 3))
+
+
 def test_one_that_is_left_in_an_object_is_a_real_array():
     tables = {}
 

@@ -161,13 +161,16 @@ def _with_fallback(reach: Reach, attempt: Callable[[bool], Any], gives_values: b
     try:
         return attempt(gives_values)
     except Exception as error:
-        if not (trace.may_retry and trace.box.fall_back(error) and checkpoint.go_back()):
+        if not (trace.may_retry and trace.box.may_need_real_arrays(error) and checkpoint.go_back()):
             raise
         first = error
+    trace.box.wants_real_arrays = True
     try:
         return attempt(gives_values)
     except TraceError:
         raise first from None
+    finally:
+        trace.box.wants_real_arrays = False
 
 
 def _retried(reach: Reach, attempt: Callable[[bool], Any]) -> Any:

@@ -29,6 +29,7 @@ class Dialect:
     def __init__(self) -> None:
         self.trace = context.current()
         self.can_retry: Callable[[], bool] = bool  # whether the function could be run again, were it to fail now
+        self.wants_real_arrays = False  # from `np.zeros` and its kin, in a second attempt
         self.has_other_orders = False  # whether one of NumPy's arrays may have its axes in memory out of order
 
     def __call__(self, variable: Variable) -> Any:
@@ -51,7 +52,7 @@ class Dialect:
         """Of a result's axes, outermost first, if the library's callers can rely on one."""
         return None
 
-    def fall_back(self, error: Exception) -> bool:
+    def may_need_real_arrays(self, error: Exception) -> bool:
         """Whether the function may succeed on another attempt, in which the arrays that it makes are real ones."""
         return False
 

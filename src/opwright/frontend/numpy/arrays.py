@@ -37,6 +37,8 @@ _SYMBOLS = {
 }  # fmt: skip
 # Each of Python's operators is NumPy's ufunc of the same name as our op.
 _OPERATORS = {name: (getattr(np, name), f"The operator {symbol}") for name, symbol in _SYMBOLS.items()}
+# Asking for bfloat16's would import ml_dtypes, which is slow.
+SCALAR_TYPES = {getattr(np, dtype.name): dtype for dtype in WITH_COMPLEX if hasattr(np, dtype.name)}
 _ASSIGNABLE = frozenset(["real", "imag", "flat", "shape", "dtype", "strides", "data"])
 _OPERATORS.update(abs=(np.abs, "abs"), divmod=(np.divmod, "divmod"))
 
@@ -270,7 +272,7 @@ class NumPyDialect(Dialect):
         self._array_type = next((kind for kind in kinds if not issubclass(kind, np.ndarray | np.generic)), np.ndarray)
         self.has_made_arrays = False
         self.real_writes = 0  # how many calls may have written to a made array without being traced
-        self._wants_real_arrays, self._depth = self._array_type is not np.ndarray, 0
+        self._depth = 0
 
     @property
     def may_write(self) -> bool:
@@ -284,7 +286,11 @@ class NumPyDialect(Dialect):
         reach = current_reach()
         codes = (code for function in reach.functions for code in codes_in(function.__code__))
         # NumPy would shuffle anything but a real array by swapping views of its rows, and so lose some.
-        if self._wants_real_arrays or any("shuffle" in code.co_names for code in codes):
+        if (
+            self.wants_real_arrays
+            or self._array_type is not np.ndarray
+            or any("shuffle" in code.co_names for code in codes)
+        ):
             return False
         return self.may_write or (not reach.stores and self.can_retry())
 
@@ -292,12 +298,8 @@ class NumPyDialect(Dialect):
         """Makes every later write to an array a traced one, if that can be done."""
         return isinstance(array, TracedNdarray) and not array.is_selection and array.variable is not None
 
-    def fall_back(self, error: Exception) -> bool:
-        is_hopeless = isinstance(error, TraceError) and not str(error).startswith("type()")
-        if is_hopeless or self._wants_real_arrays or not self.has_made_arrays:
-            return False
-        self._wants_real_arrays = True
-        return True
+    def may_need_real_arrays(self, error: Exception) -> bool:
+        return self.has_made_arrays and (not isinstance(error, TraceError) or str(error).startswith("type()"))
 
     @contextlib.contextmanager
     def running(self, differentiates: bool) -> Iterator[None]:
@@ -323,6 +325,10 @@ def _creating(function: Any) -> Callable[..., Any]:
     return lambda *args, **options: _module("creation").create(function, *args, **options)
 
 
+def _scalar(kind: type, /, *args: Any) -> Any:
+    return kind(*args) if all(map(is_bare, args)) else _creating(kind)(*args)
+
+
 def _from_function(function: Any, shape: Any, *, dtype: Any = float, **options: Any) -> Any:
     return rebound(function)(*_creating(np.indices)(shape, dtype), **options)
 
@@ -339,8 +345,10 @@ _CREATORS = """
 array asarray asanyarray ascontiguousarray asfortranarray zeros ones empty full ndarray eye identity arange linspace
 logspace geomspace tri indices fromiter copy zeros_like ones_like empty_like full_like diag tile meshgrid
 """
-for _function in (*[getattr(np, name) for name in _CREATORS.split()], *[dtype.numpy.type for dtype in WITH_COMPLEX]):
-    replace(_function, _creating(_function))
+for _name in _CREATORS.split():
+    replace(getattr(np, _name), _creating(getattr(np, _name)))
+for _kind in SCALAR_TYPES:
+    replace(_kind, functools.partial(_scalar, _kind))
 replace(np.fromfunction, _from_function)
 for _grid in (np.mgrid, np.ogrid):
     replace(_grid, _Grid(_grid))

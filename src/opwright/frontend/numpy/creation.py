@@ -12,7 +12,7 @@ import numpy as np
 from opwright import dtypes
 from opwright.frontend.numbers import TracedList, TracedNumber, is_differentiated
 from opwright.frontend.numpy import dispatch, layouts, made
-from opwright.frontend.numpy.arrays import NumPyDialect, TracedNdarray, boxed
+from opwright.frontend.numpy.arrays import SCALAR_TYPES, NumPyDialect, TracedNdarray, boxed
 from opwright.frontend.numpy.made import Call, MadeArray, leaves_of
 from opwright.frontend.numpy.memory import SMALL, Formula
 from opwright.frontend.numpy.operands import concrete, converted, our_type, read_type, strong
@@ -156,7 +156,7 @@ _TRACED: dict[Any, Callable[..., Any]] = {
     np.asfortranarray: lambda a, dtype=None: _asarray(a, dtype, "F", ndmin=1),
     np.full: _full,
     np.linspace: _linspace,
-    **{dtype.numpy.type: functools.partial(_scalar, dtype) for dtype in dtypes.WITH_COMPLEX},
+    **{kind: functools.partial(_scalar, dtype) for kind, dtype in SCALAR_TYPES.items()},
 }
 
 
@@ -178,7 +178,7 @@ def _is_traced(call: Call, dialect: NumPyDialect) -> bool:
     return bool(found) and not isinstance(call.function, type) and dialect.may_write and dialect.can_retry()
 
 
-def _formula(call: Call) -> MadeArray | None:
+def _formula(call: Call, dialect: NumPyDialect) -> MadeArray | None:
     rule = _FORMULAS.get(call.function)
     if not rule or not _takes(rule, call):
         return None
@@ -189,7 +189,7 @@ def _formula(call: Call) -> MadeArray | None:
         node = rule(*call.args, **call.options)
     except (TypeError, ValueError, OverflowError):  # NumPy says what is wrong
         return None
-    if node is None or not node.size > SMALL:
+    if node is None or not node.size > SMALL or not dialect.makes_arrays:
         return None
     function = np.zeros if call.function in (np.empty, np.ndarray) else call.function
     return made.from_formula(node, Formula(functools.partial(function, *call.args, **call.options)))
@@ -203,7 +203,7 @@ def create(function: Any, /, *args: Any, **options: Any) -> Any:
         return dispatch.by_numpys_rules(
             f"np.{function.__name__}", functools.partial(_TRACED[function], *args, **options)
         )
-    if dialect.makes_arrays and (array := _formula(call)) is not None:
+    if (array := _formula(call, dialect)) is not None:
         return array
     leaves = leaves_of(call[1:])
     if MadeArray in map(type, leaves) and (result := made.attempted(call)) is not NotImplemented:

@@ -98,22 +98,26 @@ def is_view(base: Variable, steps: Sequence[Step], needs_packed: bool) -> bool |
     return found is not None and not (needs_packed and found != (1,) and base.latest.size > 1)
 
 
-def _order(strides: Strides, shape: Shape) -> list[int]:
-    """The axes that have a say in the order, outermost first."""
-    axes = [axis for axis, extent in enumerate(shape) if extent != 1 and strides[axis] != 0]
-    return sorted(axes, key=lambda axis: -abs(strides[axis]))
+def _order(strides: Strides, shape: Shape) -> list[int] | None:
+    """Of the long axes, outermost first. NumPy's functions each have their own for a broadcast array, so it is None."""
+    repeats = strides == UNKNOWN or any(stride == 0 and n != 1 for stride, n in zip(strides, shape, strict=True))
+    return None if repeats else sorted([i for i, n in enumerate(shape) if n != 1], key=lambda i: -abs(strides[i]))
+
+
+def _is_by_rows(strides: Strides, shape: Shape) -> bool:
+    return len(shape) < 2 or ((order := _order(strides, shape)) is not None and order == sorted(order))
 
 
 def is_by_rows(array: Any) -> bool:
     """Whether the axes of a real array lie in memory in their own order."""
-    return array.ndim < 2 or array.flags.c_contiguous or (order := _order(array.strides, array.shape)) == sorted(order)
+    return array.flags.c_contiguous or _is_by_rows(array.strides, array.shape)
 
 
 def set_strides(variable: Variable, strides: Strides) -> None:
     shape, dialect = variable.latest.shape, context.current().box
     if strides != packed(shape):
         variable.strides = strides
-        dialect.has_other_orders |= strides == UNKNOWN or (order := _order(strides, shape)) != sorted(order)
+        dialect.has_other_orders |= not _is_by_rows(strides, shape)
 
 
 def note_array(variable: Variable, array: Any) -> None:
@@ -138,8 +142,10 @@ def note_given(variable: Variable) -> None:
 def note_view(variable: Variable) -> None:
     node = variable.latest
     while isinstance(node, View | Reshape) and node.serial > variable.root.latest.serial:
-        axes = [pick.axis for pick in node.picks if pick.axis is not None] if isinstance(node, View) else []
-        context.current().box.has_other_orders |= axes != sorted(axes)
+        if isinstance(node, View):
+            axes = [pick.axis for pick in node.picks if pick.axis is not None]
+            repeats = len(axes) < node.ndim and any(i not in axes and n != 1 for i, n in enumerate(node.shape))
+            context.current().box.has_other_orders |= axes != sorted(axes) or (repeats and not node.indices)
         node = node.source
 
 
@@ -152,7 +158,7 @@ def _orders(operands: Iterable[Any]) -> Iterable[tuple[Shape, list[int] | None]]
         else:
             continue
         if len(shape) > 1:
-            yield shape, None if strides == UNKNOWN else _order(strides, shape)
+            yield shape, _order(strides, shape)
 
 
 def note_result(variable: Variable, operands: Iterable[Any], order: str | None) -> None:

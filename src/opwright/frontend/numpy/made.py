@@ -359,11 +359,18 @@ def wrapped(result: Any, call: Call, leaves: Sequence[Any], position: int | None
                 writable = result if not x._memory.is_frozen else _unlocked(call, position)
                 return MadeArray(x._memory, (call.kept(), position), writable)
             return x._memory.leased(result)
-    others = [x for x in leaves if hasattr(x, "shape") and not isinstance(x, MadeArray | np.generic | type | np.dtype)]
-    is_new = all(type(x) is np.ndarray and x is not result and not np.may_share_memory(result, x) for x in others)
-    is_new = is_new and result.flags.writeable and (result.base is None or not position)
+    is_new = result.flags.writeable and not any(_may_own(x, result) for x in leaves)
+    is_new = is_new and (result.base is None or (type(result.base) is np.ndarray and not position))
     is_ours = context.is_tracing() and isinstance(context.current().box, NumPyDialect) and _is_wrappable(result)
     return MadeArray(Memory(result), real=result) if is_new and is_ours else result
+
+
+def _may_own(argument: Any, result: Any) -> bool:
+    """Whether a result may lie in the memory of an argument that is no made array."""
+    if type(argument) is np.ndarray:
+        return argument is result or bool(np.may_share_memory(result, argument))
+    is_array = hasattr(type(argument), "__array__") or hasattr(argument, "__array_interface__")
+    return is_array and not isinstance(argument, traced.Traced | Size | np.generic | type)
 
 
 def _unlocked(call: Call, position: int | None) -> Any:
