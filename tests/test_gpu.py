@@ -90,6 +90,7 @@ long = random.standard_normal(40_001).astype("float32")
 for f, args in [
     (ow.relu, [x]), (ow.softmax, [x]), (lambda x: ow.max(x, 0), [x]), (ow.sum, [long]),
     (ow.scatter_nd_add, [x[:3, :2], index, x[:, :2]]), (ow.gather_nd, [x, index]), (ow.argwhere, [x > 0]),
+    (lambda x: ow.scan(lambda c, x: (c * 0.5 + x, c * x), 0 * x[0], x)[1], [x]),
 ]:
     np.testing.assert_allclose(ow.to_numpy(f(*[ow.to_device(a, "opencl") for a in args])), f(*args), 1e-4, 1e-5)
 print("finished on", ow.to_device(x, "opencl").queue.device.name)
@@ -129,6 +130,7 @@ FAMILIES = {
     "reduce": (lambda x: (ow.softmax(x), ow.argmax(np.tile(x, 9))), X),
     "scatter": (ow.scatter_nd_add, X, INDEX, X),
     "compact": (ow.argwhere, X),
+    "scan": (lambda x: ow.scan(lambda c, x: (c * 0.5 + x, c * x), x[0], x), X),
     "inlined": (ow.op(lambda x: ow.logsumexp(ow.sqrt(((x[:, None] - x) ** 2).sum(-1)), 1)), X.astype(np.float64)),
 }
 

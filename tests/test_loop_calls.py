@@ -237,7 +237,8 @@ def test_a_function_that_comes_again_keeps_its_trace_and_sees_changes(traces):
     for _ in range(5):
         assert ow.scan(step, 0.0, X)[0] == 6 * STEPS
     weights[0] = 2
-    assert (ow.scan(step, 0.0, X)[0], len(traces)) == (8 * STEPS, 2)
+    traces.clear()
+    assert ow.scan(step, 0.0, X)[0] == 8 * STEPS and not traces
     settings["scale"] = 1.0
     assert ow.scan(step, 0.0, X)[0] == 4 * STEPS
 

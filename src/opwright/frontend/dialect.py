@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -55,6 +55,10 @@ class Dialect:
     def may_need_real_arrays(self, error: Exception) -> bool:
         """Whether the function may succeed on another attempt, in which the arrays that it makes are real ones."""
         return False
+
+    def differentiating_through(self, arrays: Sequence[Any]) -> AbstractContextManager[Any]:
+        """Inside it, what is computed from these real arrays is traced if the library's autograd would record it."""
+        return contextlib.nullcontext()
 
     def running(self, differentiates: bool) -> AbstractContextManager[Any]:
         """Entered while a user's function runs. If it `differentiates`, the library's gradients must be on."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from opwright.frontend.calling import call_traced
+from opwright.frontend.calling import call_traced, enter_dialect
 from opwright.frontend.reach import Reach
 from opwright.frontend.retrying import contents_of, generator_states
 from opwright.frontend.usage import Writes
@@ -29,13 +29,16 @@ def _drawn(reach: Reach) -> Any:
 
 def call_as_step(op: str, function: Callable[..., Any], args: Sequence[Any], repeats: bool = True) -> Any:
     """As `call_traced`."""
+    enter_dialect()
     trace, reach = context.current(), Reach(function)
     watched = reach.comparable() if reach.writes is Writes.ANY else ()
     arrays = [(x, x.copy()) for x in watched if type(x) is np.ndarray and x.flags.writeable and not x.dtype.hasobject]
     tensors = [(x, contents_of(x)) for x in watched if not isinstance(x, np.ndarray | np.generic)]
     drawn, outer, trace.step_began = _drawn(reach), trace.step_began, traced.next_serial()
     try:
-        result = call_traced(function, args, {})
+        # Autograd would otherwise go through a side that is not taken, and multiply its NaN by 0.
+        with trace.box.differentiating_through(() if repeats else reach.comparable()):
+            result = call_traced(function, args, {})
     finally:
         trace.step_began = outer
         changed = [(x, before) for x, before in arrays if x.tobytes() != before.tobytes()]

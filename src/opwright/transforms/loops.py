@@ -271,7 +271,7 @@ def _new_op(build: Callable[..., Any], functions: Sequence[Any], key: tuple[int,
 
 
 def _run(build: Callable[..., Any], functions: Sequence[Any], *args: Any, **attributes: Any) -> Any:
-    parts = [build]
+    parts: list[Any] = [build]
     for function in functions:
         if not callable(function):
             raise TypeError(f"{build.__name__.lstrip('_')}: it needs a function where it got {type(function).__name__}")

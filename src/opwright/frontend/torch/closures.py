@@ -14,13 +14,13 @@ from opwright.ir import trees
 class StandingIn(TorchFunctionMode):  # type: ignore[misc]
     """Gives each of PyTorch's functions a traced tensor in place of a real one, which it knows by its identity."""
 
-    def __init__(self, identities: Container[int], stand_in: Callable[[Any], Any]) -> None:
+    def __init__(self, identities: Container[int], stand_in: Callable[[Any], Any], exempt: Any = None) -> None:
         super().__init__()
-        self._identities, self._stand_in = identities, stand_in
+        self._identities, self._stand_in, self._exempt = identities, stand_in, exempt
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), options: Any = None) -> Any:
         given = args, options or {}
-        if not any(id(leaf) in self._identities for leaf in trees.flatten(given)[0]):
+        if function == self._exempt or not any(id(leaf) in self._identities for leaf in trees.flatten(given)[0]):
             return function(*args, **given[1])
         if function is torch.Tensor.is_neg:
             # Generated code asks this before it reads a tensor's memory, and after an error leaves the call to Python.

@@ -166,6 +166,21 @@ class TorchDialect(Dialect):
             self._standing_in[id(thing)] = self.array(self._stand_ins[id(thing)], None)
         return self._standing_in.get(id(thing), thing)
 
+    @contextlib.contextmanager
+    def differentiating_through(self, arrays: Sequence[Any]) -> Iterator[None]:
+        tracked = [x for x in arrays if type(x) in (torch.Tensor, torch.nn.Parameter) and x.requires_grad]
+        nodes = {id(x): self.made.capture(x) for x in tracked if self.records and id(x) not in self._stand_ins}
+        self.trace.stand_ins.update(nodes)
+        self._stand_ins.update({key: Variable(node, None, is_argument=True) for key, node in nodes.items()})
+        try:
+            # Our own code watches their versions.
+            with StandingIn(nodes, self.stand_in, torch.Tensor._version.__get__) if nodes else contextlib.nullcontext():
+                yield
+        finally:
+            for key in nodes:
+                del self.trace.stand_ins[key], self._stand_ins[key]
+                self._standing_in.pop(key, None)
+
     def traced(self, tensor: Any) -> bool:
         """Turn a real tensor that the code has made into a traced one, if that is possible."""
         return self.made.take_over(tensor)
