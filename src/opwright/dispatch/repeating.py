@@ -22,10 +22,11 @@ from opwright.dispatch.stages import Stages, has_stages, plan_for
 from opwright.dtypes import INT64
 from opwright.interop.host import CompilationUnit
 from opwright.ir import context, shapes
-from opwright.ir.kinds import View
+from opwright.ir.kinds import Input, Scatter, View
 from opwright.ir.kinds.loop import Carry, Loop, Step
 from opwright.ir.nest import Buffer
 from opwright.ir.node import Node
+from opwright.ir.rewrite import substitute
 from opwright.ir.subgraph import stand_in
 
 
@@ -79,6 +80,13 @@ def _swapping(step: Step) -> dict[int, int]:
     return found
 
 
+def _keeps_the_rest(write: Scatter, position: int) -> bool:
+    """Whether it sets the same part of that input in every step."""
+    return (
+        write.combine == "set" and not write.indices and type(write.base) is Input and write.base.position == position
+    )
+
+
 class _Repeater:
     """The body's inputs are the carries, a row of each stack, a row of each scanned array, and the invariants."""
 
@@ -130,6 +138,13 @@ class _Repeater:
         spares = [shapes.blank(outputs[k].node.shape, outputs[k].node.dtype) for k in doubled]
         for k, spare in zip(doubled, spares, strict=True):
             swapping[k] = outputs[k].into = body.own(stand_in(spare))
+        for place, k in enumerate(doubled):
+            if isinstance(new := outputs[k].node, Scatter) and _keeps_the_rest(new, k):
+                # If both buffers start alike, they agree for good on whatever the steps leave alone, such as a border.
+                in_other = new.with_args((Input(new.shape, new.dtype, swapping[k]), new.updates))
+                for output, node in zip(outputs, substitute([y.node for y in outputs], {new: in_other}), strict=True):
+                    output.node = node
+                spares[place] = self._first[k]
         moves = [(k, 0, unit.inputs[k].nbytes) for k in range(carried, len(outputs))]
         moves += [(position, each.start, each.stride) for position, each in enumerate(self._rows, len(outputs))]
         if reverse and length:

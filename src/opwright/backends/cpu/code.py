@@ -63,6 +63,10 @@ class Word:
     def __setitem__(self, position: Number, value: Number) -> None:
         (self + position * 8).store(self.code.register(value))
 
+    def opaque(self) -> Word:
+        """The same word, which LLVM does not look through."""
+        return Word(self.code, self.code.builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [self.register], False))
+
     def atomic_load(self) -> Word:
         return Word(self.code, self.code.builder.load_atomic(self.pointer, "seq_cst", 8, typ=I64))
 

@@ -25,6 +25,9 @@ from opwright.maths.scalar import Rewriter, Value, eager_args, walk
 _ROW_BYTES_AHEAD = 8192  # in a gather or a scatter: enough lines in flight to cover the latency of memory
 _MOST_ROWS_AHEAD = 32
 _PREFETCHED_BYTES = 1024  # of a row; by its end the hardware has noticed the stream
+# LLVM counts the address of each load up by itself, and with this many streams runs out of registers for them. An
+# opaque position leaves it one counter, which each load adds to its stream's start.
+_MANY_STREAMS = 4
 UNCACHED_BYTES = 24 << 20  # about what the last-level cache holds
 AHEAD_BYTES = 4096  # in a stream: enough to cover the latency of memory
 
@@ -145,6 +148,8 @@ class Frame:
     def moved(self, axis: int, position: Word, binds: bool = True, span: Span | None = None) -> Iterator[None]:
         """Go `position` steps along an axis, and compute whatever no other loop changes."""
         outer = self.addresses, self.bound, self.span
+        if span and sum([stream.moves[axis] for stream in self.streams]) >= _MANY_STREAMS:
+            position = position.opaque()
         self.addresses = [
             address + position * strides[axis] if stream.moves[axis] else address
             for address, strides, stream in zip(self.addresses, self.strides, self.program.streams, strict=True)
