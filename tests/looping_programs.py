@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 
-ROWS = 24
+ROWS = 16
 VECTORS = ("a", "b", "c")
 _START = """
 def program(x, w, Y, rate):
