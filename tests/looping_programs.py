@@ -54,6 +54,11 @@ class Writer:
             f"{array}[{t} - 1 : {t} + 2, 1]",
             f"{array}[{t}][{t} % 3]  * w.sum()",
         ]
+        other = self.pick(self.counters)
+        rows += [f"(0.1 * x[:{t}, 0] @ {array}[:{t}])", f"(0.1 * w * xp.sin(x[{t}:, 1] - {array}[{t}:, 2]).sum())"]
+        rows += (
+            [f"(w * 0.1 * (x[1 : {t} + 1, 0] * {array}[:{other}, 1][:{t}].sum()).sum())"] if not self.regular else []
+        )
         return self.pick([*VECTORS, *VECTORS, *rows, "w", "pair['v']", "row"])
 
     def statement(self):
@@ -70,6 +75,8 @@ class Writer:
             f"{array}[{t} + 1, 1:] += 0.1 * {value}[1:]",
             f"{array}[{t}][{self.pick(0, 1, 2)}] = {value}.sum()",
             f"{array}[{t} - 1 : {t} + 2, 0] = {value}",
+            f"{array}[{self.pick(f':{t}', f'{t} + 1 :')}] {self.pick('=', '*=')} xp.sin({value} + 0)",
+            f"{array}[:{t}, 1] += 0.1 * x[1 : {t} + 1, 2] * {value}[0]",
             f"s = 0.5 * s + {value}.sum()",
             f"pair['v'] = {value}",
             f"out.append({value})",
@@ -93,6 +100,10 @@ class Writer:
             ]
         return self.pick(forms)
 
+    def triangles(self):
+        ranges = ["2, t", "t, ROWS - 2", "t, 1, -1", "2, t, 3", "t, t + 1"]
+        return [f"u in range({ends})" for ends in ranges if self.counters]
+
     def loop(self, indent):
         t = "tu"[len(self.counters)]
         headers = [
@@ -103,13 +114,13 @@ class Writer:
             f"{t}, row in zip(range(2, ROWS - 2), x)",
         ]
         if not self.regular:
-            headers += [f"{t}, row in enumerate(Y[4:], 2)", *[f"u in range(2, {each})" for each in self.counters]]
+            headers += [f"{t}, row in enumerate(Y[4:], 2)", *self.triangles() * 2]
         self.lines.append(f"{indent}for {self.pick(headers)}:")
         self.counters.append(t)
         inner = indent + "    "
         for _ in range(self.random.randint(1, 5)):
             chance = self.random.random()
-            if chance < 0.1 and len(self.counters) == 1:
+            if chance < 0.15 and len(self.counters) == 1:
                 self.loop(inner)
             elif chance < 0.25 and not self.regular:
                 counter = self.pick([*self.counters, "k"])

@@ -34,7 +34,7 @@ from opwright.frontend.usage import (
     is_writer,
     usage_of,
 )
-from opwright.ir.refusals import TraceError, refusal
+from opwright.ir.refusals import BENCHMARKS, TraceError, refusal
 from opwright.ir.traced import Traced
 
 MANY = 256  # items. Of a container with more, only so many are followed, unless the code assigns to something.
@@ -213,6 +213,8 @@ class Reach:
 
     def is_users(self, thing: Any) -> bool:
         package = thing.__name__.partition(".")[0] if isinstance(thing, ModuleType) else package_of(thing)
+        if package == "opwright":
+            return home_of(thing).startswith(BENCHMARKS)
         return not is_installed(package) or (package in self._packages and package not in _HARMLESS)
 
     def _visit(self, thing: Any, name: str) -> None:
@@ -255,6 +257,9 @@ class Reach:
             self._add(thing.__wrapped__, name)
         elif kind is weakref.ref:
             self._add(thing(), name)
+        elif kind is type(np.sum):  # what one of NumPy's functions holds is its own affair
+            self.runs_other_code = True
+            self._note_callable(thing)
         elif kind is np.ufunc:
             self._fewest_inputs = min(self._fewest_inputs, thing.nin)
         elif issubclass(kind, type):

@@ -64,7 +64,7 @@ def contents_of(array: Any) -> Any:
     """Equal for equal NumPy arrays. For another library's, it changes with each write, or is None."""
     if not isinstance(array, np.ndarray | np.generic):
         return getattr(array, "_version", None) if not getattr(array, "is_inference", bool)() else None
-    digest = hashlib.sha1(np.ravel(array).view(np.uint8), usedforsecurity=False).digest()
+    digest = hashlib.sha1(np.ravel(array).view(np.uint8).data, usedforsecurity=False).digest()
     return array.shape, array.dtype, digest
 
 
@@ -120,10 +120,6 @@ class Checkpoint:
         # The module of a function that is written in C is reached only as that function's owner.
         owners = [thing.__self__ for thing in reach.seen.values() if type(thing) is BuiltinFunctionType]
         passed = {id(owner) for owner in owners if type(owner) is ModuleType}
-        # So is the body of one of NumPy's functions, which is judged by that function.
-        passed |= {
-            id(getattr(thing, "__wrapped__", None)) for thing in reach.seen.values() if type(thing) is type(np.sum)
-        }
         others = [thing for key, thing in reach.seen.items() if key not in passed]
         return all(_has_no_hidden_effect(thing, reach, self._watches_arrays) for thing in others)
 

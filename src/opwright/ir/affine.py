@@ -127,7 +127,7 @@ def route(places: Sequence[Affine | Node], shape: Shape) -> tuple[list[Pick], li
 
 def folded(access: kinds.View | kinds.Scatter) -> Node:
     """With direct picks in place of all its indices, if they are known, in range and distinct. Otherwise itself."""
-    shape, covered, places = accessed_shape(access), set(), coordinates(access, is_final=True)
+    shape, covered, places = accessed_shape(access), set[int](), coordinates(access, is_final=True)
     for place, extent in zip(places, access.args[0].shape, strict=True):
         if isinstance(place, Node) or place.terms or len(place.axes) > 1:
             return access

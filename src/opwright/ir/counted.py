@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from opwright.dtypes import BOOL
+from opwright.dtypes import BOOL, INT64
 from opwright.ir import aliasing, shapes
 from opwright.ir.affine import Affine, affine, coordinates, route
 from opwright.ir.body import Body
 from opwright.ir.context import Check
 from opwright.ir.elementwise import cast
 from opwright.ir.kinds import Constant, Map, Reshape, View
-from opwright.ir.loops import Carry
+from opwright.ir.loops import Carry, build_while
 from opwright.ir.node import Node, Shape
 from opwright.ir.sliding import Sliding, sliding
+from opwright.ir.subgraph import stand_in
 
 
 def counted_loop(
@@ -38,6 +39,13 @@ def counted_loop(
     carried, stacks = body.build()
     finals |= carried | {key: window.result(carried, stacks) for key, window in windows.items()}
     return [finals[key] for key in range(len(carries))], [stacks[key] for key in range(len(stacked))]
+
+
+def counted_while(count: Node, counter: Node, carries: Sequence[Carry], checks: Sequence[Check] = ()) -> list[Node]:
+    """The last carries of a loop whose counter goes from 0 up to a number that is known only at run time."""
+    first, following = shapes.constant(0, INT64), cast(counter, INT64) + 1
+    going = Carry(stand_in(first < count), first < count, following < count)
+    return build_while([going, Carry(counter, first, following), *carries], checks)[2:]
 
 
 def _is_alias(node: Reshape) -> bool:

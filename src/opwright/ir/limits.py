@@ -39,6 +39,16 @@ def limited() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    """For nodes that are unlikely to reach the compiler."""
+    token = node.allowance.set(None)
+    try:
+        yield
+    finally:
+        node.allowance.reset(token)
+
+
+@contextlib.contextmanager
 def one_program() -> Iterator[None]:
     """The plans that are made meanwhile share one limit on their code."""
     token = _compiled.set({} if (outer := _compiled.get()) is None else outer)

@@ -13,6 +13,7 @@ from opwright.ir import context
 
 _LIBRARIES = {"opwright", "numpy", "scipy", "pandas", "xarray", "torch", "paddle", "jax", "dask", "cupy"}
 _LIBRARIES |= sys.stdlib_module_names
+BENCHMARKS = "opwright.bench."  # their code is treated as a user's is
 
 
 class TraceError(TypeError):
@@ -25,7 +26,8 @@ def package_of(frame: FrameType) -> str:
 
 def is_library(space: Mapping[str, Any]) -> bool:
     """Whether these are the globals of a module that is not the user's."""
-    return str(space.get("__name__")).partition(".")[0] in _LIBRARIES
+    name = str(space.get("__name__"))
+    return name.partition(".")[0] in _LIBRARIES and not name.startswith(BENCHMARKS)
 
 
 def is_users(frame: FrameType) -> bool:

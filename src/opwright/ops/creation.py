@@ -196,7 +196,7 @@ def _joined(op: str, pieces: Sequence[Node], axis: Any) -> Node:
         placed.append(([start if i == at else 0 for i in range(piece.ndim)], cast(piece, dtype, op)))
         start += piece.shape[at]
     shape = shapes.checked_shape(op, (*others[:at], start, *others[at + 1 :]))
-    whole = +placed[0][1] if blocks and len(blocks) == 1 else _tiled(shape, dtype, placed)
+    whole = +placed[0][1] if len(placed) == 1 else _tiled(shape, dtype, placed)
     return context.promotion().promoted(whole, originals)
 
 
@@ -253,6 +253,9 @@ def _stack(*arguments: Any) -> Node:
         raise ValueError(f"stack: the arrays must have one shape, but there are {shape} and {different[0]}")
     if 0 < at == len(shape) and 1 < len(pieces) <= _MOST_CHOSEN:
         return context.promotion().promoted(_interleaved(pieces), pieces)
+    if blocks := runs(pieces):
+        order = [*range(1, at + 1), 0, *range(at + 1, len(shape) + 1)]
+        return _joined("stack", [shapes.transpose(block, order) for block in blocks], at)
     return _joined("stack", [shapes.reshape(piece, (*shape[:at], 1, *shape[at:])) for piece in pieces], at)
 
 

@@ -28,6 +28,7 @@ from opwright.ir.node import Node
 from opwright.ir.refusals import TraceError, refuse
 from opwright.ir.traced import Variable
 from opwright.ops import rearranging
+from opwright.ops.indices import is_moving
 
 _SYMBOLS = {
     "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "floor_divide": "//", "remainder": "%", "pow": "**",
@@ -72,7 +73,7 @@ def _is_traced_mask(item: Any) -> bool:
 
 class TracedNdarray(TracedArray):
     __slots__ = ("_taken",)  # of a view, the array and the key that gave it
-    is_selection = False
+    is_selection = is_ragged = False
 
     @property
     def _is_scalar(self) -> bool:
@@ -91,7 +92,7 @@ class TracedNdarray(TracedArray):
         ufunc, label = _OPERATORS[name]
         return _dispatch().apply_ufunc(ufunc, label, operands, {})
 
-    def like(self, variable: Variable) -> TracedNdarray:
+    def with_memory(self, variable: Variable) -> TracedNdarray:
         """The same kind of value, with other memory."""
         if self._is_scalar:
             return TracedScalar(variable, self._passes_for)
@@ -151,6 +152,9 @@ class TracedNdarray(TracedArray):
         items = key if isinstance(key, tuple) else (key,)
         if any(map(_is_traced_mask, items)):
             return _module("selections").select(self.node, key)
+        if any(map(is_moving, items)) and (part := _module("ragged").sliced(self, items)) is not None:
+            part._taken = self, key
+            return part
         node = rearranging.subscript(self.node, key)
         is_scalar = not node.shape and not any(item is ... for item in items)
         if (is_scalar and self._passes_for is np.ndarray) or self._is_scalar or rearranging.gathers(key):
@@ -166,7 +170,11 @@ class TracedNdarray(TracedArray):
             raise TypeError(f"'numpy.{self._passes_for.__name__}' object does not support item assignment")
         taken = getattr(value, "_taken", None) if isinstance(value, TracedNdarray) else None
         # `x[key] += y` has already written through the view that it now assigns.
-        if not (taken and taken[0] is self and taken[1] is key and self.variable.is_writable):
+        if taken and taken[0] is self and taken[1] is key and self.variable.is_writable:
+            return
+        items = key if isinstance(key, tuple) else (key,)
+        part = _module("ragged").sliced(self, items) if any(map(is_moving, items)) else None
+        if part is None or not _module("ragged").assigned(part, value):
             self._call(operator.setitem, key, value)
 
     def _call(self, function: Any, /, *args: Any, **options: Any) -> Any:

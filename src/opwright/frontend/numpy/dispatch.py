@@ -68,6 +68,11 @@ def _module(name: str) -> Any:
     return importlib.import_module(f"{__package__}.{name}")
 
 
+def _on_ragged(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
+    has_one = any(getattr(type(thing), "is_ragged", False) for thing in args)
+    return _module("ragged").call(function, args, options) if has_one else NotImplemented
+
+
 def _has_selection(things: Iterable[Any]) -> bool:
     return any(getattr(type(thing), "is_selection", False) for thing in things)
 
@@ -170,6 +175,8 @@ def apply_ufunc(ufunc: np.ufunc, label: str, inputs: Sequence[Any], options: dic
     """For an operator, which a refusal calls `label`."""
     if _has_selection(inputs):
         return _module("selections").call_ufunc(ufunc, inputs, options)
+    if (result := _on_ragged(ufunc, inputs, options)) is not NotImplemented:
+        return result
     return by_numpys_rules(label, _apply, ufunc, inputs, options, False)
 
 
@@ -179,6 +186,8 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dic
     function = ufunc if method == "__call__" else getattr(ufunc, method)
     if method == "__call__" and _has_selection(inputs):
         return _module("selections").call_ufunc(ufunc, inputs, options)
+    if method == "__call__" and (result := _on_ragged(ufunc, inputs, options)) is not NotImplemented:
+        return result
     if method in ("__call__", "outer") and ufunc in ufuncs.UFUNCS:
         return by_numpys_rules(function, _apply, ufunc, inputs, options, method == "outer")
     if method == "at":
@@ -214,6 +223,8 @@ def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -
         return by_numpys_rules(label, functools.partial(_module("writes").WRITERS[function], *args, **options))
     if _has_selection(args):
         return _module("selections").call_function(function, args, options)
+    if (result := _on_ragged(function, args, options)) is not NotImplemented:
+        return result
     if function in QUERIES:
         unread, named = trees.mapped(_unread, (tuple(args), options))
         answer = function(*unread, **named)

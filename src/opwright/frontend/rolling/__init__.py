@@ -4,6 +4,7 @@
 |---------------|----------------------------------------------------------------------------------------|
 | `builtins`    | `range`, `enumerate`, `zip` and `reversed`, which hand a `for` statement over to us    |
 | `rows`        | The same for iterating over a traced array                                             |
+| `ranges`      | A `range` whose ends follow the counter of an outer loop                               |
 | `driver`      | The iterator of that statement: when to try a step in place of all, and when to skip   |
 | `sources`     | The item of any step, as a function of the counter                                     |
 | `liveness`    | Which variables a step can read, and which it leaves behind                            |

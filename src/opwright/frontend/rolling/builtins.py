@@ -13,12 +13,13 @@ from opwright.dtypes import FLOAT64
 from opwright.frontend.arrays import TracedArray
 from opwright.frontend.numbers import TracedNumber, is_differentiated, number_for
 from opwright.frontend.rebinding import StandIn, replace
+from opwright.frontend.rolling.liveness import statement_at
+from opwright.frontend.rolling.ranges import MovingRange
 from opwright.frontend.rolling.rows import Rows
 from opwright.frontend.rolling.session import FEWEST_STEPS, driven
 from opwright.frontend.rolling.values import is_array, is_number, tabulated, varies
 from opwright.ir import numbers
 from opwright.ir.elementwise import cast
-from opwright.ir.formulas import level_of
 from opwright.ir.node import OPS
 from opwright.ir.runs import runs
 
@@ -32,9 +33,8 @@ def _caller() -> FrameType:
 
 
 def _range(*args: Any) -> Any:
-    for level in [level_of(arg.node.formula) for arg in args if varies(arg)]:
-        if level:
-            level.reason = "the number of steps of a loop inside it changes with its counter"
+    if any(map(varies, args[:2])) and len(args) <= 3 and statement_at(_caller()):
+        return driven(MovingRange(args), _caller())
     values = range(*args)
     iterator = iter(values)
     made = driven(iterator, _caller()) if values[FEWEST_STEPS - 1 :] else iterator

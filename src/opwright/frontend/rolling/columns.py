@@ -33,6 +33,7 @@ class Columns(NamedTuple):
     counter: Symbol
     steps: range
     recurrences: Mapping[Applied, Recurrence]
+    length: Applied | None = None  # if there are other numbers of steps in other steps of an outer loop
 
     def _varies(self, part: Any) -> bool:
         return isinstance(part, Applied) and self.level in part.levels
@@ -81,7 +82,7 @@ class Columns(NamedTuple):
 
         for link in links:
             if link not in columns:
-                columns[link] = column = []
+                columns[link] = column = list[Any]()
                 with contextlib.suppress(Exception):
                     column.extend(map(link.function, *map(values, link.parts)))
         return list(values(formula))
@@ -94,10 +95,12 @@ class Columns(NamedTuple):
         parts = [formula, *[part for link in links for part in self._parts(link)]]
         free = list(dict.fromkeys([part for part in parts if callable(part) and not self._varies(part)]))
 
-        def function(*values: Any) -> Any:
-            return summary(self._column(formula, links, dict(zip(free, values, strict=True))))
+        def function(length: int, *values: Any) -> Any:
+            columns = self._replace(steps=range(self.steps.start, self.steps.start + length))
+            return summary(columns._column(formula, links, dict(zip(free, values, strict=True))))
 
-        return Applied(function, [context.current().read(part) if pins(part) else part for part in free])
+        given = [context.current().read(part) if pins(part) else part for part in free]
+        return Applied(function, [self.length or len(self.steps), *given])
 
     def _holding(self, ask: Applied, answer: Any) -> Applied:
         """Going through all the steps for each call would be slow, so what comes from the operands is pinned."""
@@ -118,4 +121,5 @@ class Columns(NamedTuple):
     def require_alike(self) -> None:
         """An enclosing loop may be rolled only for those of its steps in which the guards hold throughout."""
         for guard in self.level.guards:
-            context.current().require(self._holding(*guard), len(self.steps))
+            if level_of(holding := self._holding(*guard)):
+                context.current().require(Applied(operator.eq, [holding, self.length or len(self.steps)]), True)

@@ -8,13 +8,13 @@ from typing import Any
 
 from opwright.frontend.rolling import session as sessions
 from opwright.frontend.rolling.liveness import Statement, names_of
+from opwright.frontend.rolling.ranges import MovingRange
 from opwright.frontend.rolling.session import FEWEST_STEPS
 from opwright.frontend.rolling.sources import skip, source_of
 from opwright.frontend.rolling.state import State
 from opwright.frontend.rolling.step import Step
 from opwright.frontend.rolling.values import Unlike
 from opwright.ir.node import next_serial
-from opwright.symbolic.size import UnboundSizeError, active
 
 MOST_UNROLLED = 400  # nodes in all the steps. Up to this, fusing across steps gains more than compiling them costs.
 _EAGER_TRIES = 3  # after which each further try waits twice as long
@@ -29,12 +29,14 @@ class Driver:
 
     def __init__(self, session: sessions.Session, statement: Statement, frame: FrameType, iterator: Any) -> None:
         self._session, self._statement, self._frame, self._iterator = session, statement, frame, iterator
+        self._open_end = iterator.open_end if type(iterator) is MovingRange else None
         self._position = 0  # of the next step
         self._wakes_at = 0  # the next position before which there is something to do
         self._history: list[State] = []  # before each of the latest steps
         self._step: Step | None = None
         self._failures = 0
         self._first = self._serial = next_serial()
+        self._looks = 0  # at the serials, each of which uses one up
         self._work = 0  # the nodes that the latest step has made
 
     def __iter__(self) -> Driver:
@@ -54,8 +56,6 @@ class Driver:
                 self._step.close()
         elif self._position > 1 and next_serial() - self._first <= self._looks + 1:
             self._session.idle.add(self._statement)
-
-    _looks = 0  # each look at the serials uses one up
 
     def _state(self, names: frozenset[str] | None = None) -> State:
         names = names_of(self._statement).inputs if names is None else names
@@ -79,7 +79,9 @@ class Driver:
             self._serial = next_serial()
 
     def _fail(self, reason: str) -> None:
-        self._session.trace.unrolled = reason
+        code = self._statement.code
+        line = next(line for start, end, line in code.co_lines() if start <= self._statement.offset < end)
+        self._session.trace.unrolled = f"the loop at {code.co_filename}:{line} was not rolled, because {reason}"
         self._wait()
 
     def _wait(self) -> None:
@@ -91,25 +93,21 @@ class Driver:
         if self._position < self._wakes_at:
             return self
         source = source_of(self._iterator, self._position)
-        if source.length < FEWEST_STEPS - len(self._history):
+        if source.length < (2 if self._open_end else FEWEST_STEPS) - len(self._history) or not source.length:
             self._wakes_at = self._position + source.length + 1
-            return self
-        if self._history and not _is_worthwhile(source.length + 1, self._work):
-            self._failures += _EAGER_TRIES
-            self._wait()
             return self
         self._history.append(self._state())
         if len(self._history) < 2:
+            return self
+        if not (self._open_end or _is_worthwhile(source.length + 1, self._work)):
+            self._wait()  # a later step may do more
             return self
         names = names_of(self._statement)
         if reason := self._session.obstacle(self._statement, names):
             raise Unlike(reason)
         self._history[-1].require_transparent()
-        if active.get():  # the number of steps would be pinned anyway
-            self._session.trace.refusal = error = UnboundSizeError()
-            raise error
         steps = range(self._position, self._position + source.length)
-        step = Step(self._session, self._frame, names, self._history, steps)
+        step = Step(self._session, self._frame, names, self._history, steps, self._open_end)
         self._session.tried.append(self._statement)
         try:
             if any(id(items) in step.grown for _, items in source.leaves):
@@ -128,7 +126,8 @@ class Driver:
 
         try:
             segment = Segment(step, self._state(), self._state(step.names.outputs))
-            if not _is_worthwhile(segment.count + len(self._history) - 1, self._work) or segment.count < 2:
+            is_long = segment.count > 1 and _is_worthwhile(segment.count + len(self._history) - 1, self._work)
+            if not (is_long or (self._open_end and segment.count == len(step.steps))):
                 raise Unlike(step.level.reason or "Python looks at its counter, as in a condition or `int(t)`")
         except Unlike as reason:
             self._step = None

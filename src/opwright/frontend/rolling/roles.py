@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,10 @@ class Role:
 
 def _name(path: Path) -> str:
     return "the end of a list" if isinstance(path[0], Tail) else f"`{path[0]}`"
+
+
+def _is_tail(role: Role) -> bool:
+    return role.path is not None and isinstance(role.path[0], Tail)
 
 
 def root_of(thing: Any) -> Variable | None:
@@ -89,7 +94,7 @@ class Roles:
 
     def _left(self) -> list[Any]:
         """What the step has left in the places that change."""
-        successors = [role.successor for path, role in self.by_path.items() if not isinstance(path[0], Tail)]
+        successors = [role.successor for role in self.by_path.values() if not _is_tail(role)]
         return [*successors, *trees.flatten(list(self.appended.values()))[0]]
 
     def _require_plain_items(self) -> None:
@@ -107,7 +112,7 @@ class Roles:
 
     def _role(self, path: Path) -> Role:
         _, given, variable = self._step.stand_ins[path]
-        successor = self.after[path].thing if path in self.after else None
+        successor: Any = self.after[path].thing if path in self.after else None
         if isinstance(tail := path[0], Tail) and (later := tail.position + self._step.grown[tail.list]) < 0:
             moved = self._step.stand_ins.get((tail._replace(position=later), *path[1:]))
             successor = moved and moved.thing  # the list itself has the item that this stands in for
@@ -171,13 +176,14 @@ class Roles:
         root = root_of(thing)
         return root if root and root.serial < self._start.serial else None
 
-    def is_own(self, thing: Any, depth: int = 4) -> bool:
-        """Whether a value that the step has left shares its memory with no other, once more steps have passed."""
-        root = root_of(thing)
-        if role := next((role for role in self.by_path.values() if role.given is thing), None):
-            is_alone = self._holders[root] == 1 and self._holders[root_of(role.successor)] == 1
-            return is_alone and depth > 0 and self.is_own(role.successor, depth - 1)
-        if root is None or root.serial < self._start.serial or root.latest.size != thing.node.size:
+    def is_own(self, thing: Any, outputs: Iterable[Any], depth: int = 4) -> bool:
+        """Whether what later steps leave in place of `thing` shares its memory with nothing else that they leave."""
+        root, successors = root_of(thing), [role.successor for role in self.by_path.values() if not _is_tail(role)]
+        names = {id(each) for each in (*successors, *outputs) if root_of(each) is root}
+        if len(names) + self._holders[root] - [*map(root_of, successors)].count(root) > 1:
             return False
-        names = sum([role.successor is thing for path, role in self.by_path.items() if not isinstance(path[0], Tail)])
-        return self._holders[root] <= max(names, 1)
+        if role := next((role for role in self.by_path.values() if role.given is thing), None):
+            return (
+                self._holders[root_of(role.successor)] == 1 and depth > 0 and self.is_own(role.successor, (), depth - 1)
+            )
+        return root is not None and root.serial >= self._start.serial and root.latest.size == thing.node.size

@@ -14,12 +14,13 @@ from opwright.dispatch.entry import is_immutable
 from opwright.frontend.numbers import TracedNumber
 from opwright.frontend.rolling.columns import Columns, Recurrence
 from opwright.frontend.rolling.peeling import Start, earlier_start, present_start
+from opwright.frontend.rolling.ranges import OpenEnd
 from opwright.frontend.rolling.roles import Roles, root_of
 from opwright.frontend.rolling.state import Path, State, put
 from opwright.frontend.rolling.step import Step, Tail
 from opwright.frontend.rolling.values import Detached, Unlike, formula_of, is_array, is_known
-from opwright.ir import context, numbers, shapes, trees
-from opwright.ir.counted import counted_loop
+from opwright.ir import context, limits, numbers, shapes, trees
+from opwright.ir.counted import counted_loop, counted_while
 from opwright.ir.elementwise import as_node
 from opwright.ir.formulas import Applied
 from opwright.ir.loops import Carry, checks_since
@@ -147,10 +148,22 @@ class Segment:
 
     def maker(self, model: Any) -> Callable[[Node], Any]:
         """For arrays that other steps leave where this one has left `model`."""
-        if self._roles.is_own(model):
-            return lambda node: model.like(Variable(node))
+        if self._roles.is_own(model, (self._outputs or {}).values()):
+            return lambda node: model.with_memory(Variable(node))
         shared = self._roles.older_memory(model)
-        return lambda node: model.like(Detached(node, shared))
+        return lambda node: model.with_memory(Detached(node, shared))
+
+    def _open_end(self, needs_a_step: bool) -> OpenEnd | None:
+        """If the loop is the whole statement, it can serve for any number of steps."""
+        step, end = self._step, self._step.open_end
+        is_whole = self.columns.steps == range(step.steps.stop) and self._roles.period == 1
+        if not end or not is_whole or step.lists or step.level.tables:
+            return None
+        end.release()
+        if needs_a_step:  # or else its variables would keep what they had, and that may be of another kind
+            context.current().read(Applied(bool, [end.formula]))
+        self.columns = self.columns._replace(length=end.formula)
+        return end
 
     def roll(self) -> None:
         step, roles, stacked = self._step, self._roles, list[Node]()
@@ -167,18 +180,21 @@ class Segment:
         carries = {role.variable: Carry(role.variable, self._start.initial[role], role.next) for role in roles.all}
         carried = {carry.next for carry in carries.values()}
         for node in dict.fromkeys([node for node in last_values.values() if node not in carried]):
-            carries[variable] = Carry(variable := stand_in(node), shapes.zeros_like(node), node)
-        tables = list(map(self._table, step.level.tables))
-        finals, stacks = counted_loop(
-            self.columns.steps, step.counter.node, [*carries.values()], stacked, checks, tables
-        )
+            unread = stand_in(node)
+            carries[unread] = Carry(unread, shapes.zeros_like(node), node)
+        if open_end := self._open_end(bool(left)):
+            finals, stacks = counted_while(open_end.node, step.counter.node, [*carries.values()], checks), stacked
+        else:
+            tables, counter = list(map(self._table, step.level.tables)), step.counter.node
+            finals, stacks = counted_loop(self.columns.steps, counter, [*carries.values()], stacked, checks, tables)
         final = {carry.next: node for carry, node in zip(carries.values(), finals, strict=True)}
         self.columns.require_alike()
 
         made = {id(thing): self._last(thing, final[last_values[id(thing)]]) for thing in left.values()}
         for key, each in appended.items():
             growing = step.lists[key]
-            growing.real[growing.length - back * step.grown[key] :] = each.items(stacks, self)
+            with limits.uncounted():  # most of the items are only ever stacked, which makes them one view again
+                growing.real[growing.length - back * step.grown[key] :] = each.items(stacks, self)
         for role in roles.all:
             if role.memory:
                 role.memory.replace(final[role.next])

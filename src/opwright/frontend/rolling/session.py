@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from opwright.frontend.reach import Reach
 from opwright.frontend.retrying import Checkpoint, needs_values
 from opwright.frontend.rolling.liveness import Names, Statement, has_loop, statement_at
-from opwright.ir import context, handlers
+from opwright.ir import context, handlers, node
 from opwright.ir.external import destination
 from opwright.ir.formulas import Level
 from opwright.ir.refusals import is_users
@@ -33,6 +33,8 @@ class Session:
     def __init__(self, reach: Reach) -> None:
         self.reach, self.trace, self.checkpoint = reach, context.current(), Checkpoint(reach, watches_arrays=True)
         self._was_repeatable = self.trace.is_repeatable
+        self._allowance = node.allowance.get()
+        self._allowed = self._allowance.left if self._allowance else 0
         self.levels: list[Level] = []  # that are open, outermost first
         self.lists: dict[int, Growing] = {}  # by the identity of each growing list, what stands for it
         self.looked_up: set[Variable] = set()  # the memory of the items of lists that the open steps index
@@ -79,9 +81,12 @@ class Session:
         """Whether rolling may be to blame. If so, a loop is banned, and the function can be run again."""
         needs_real_values = is_last_resort and isinstance(error, TypeError | AttributeError)
         suspects = self.interrupted[:1] or (self.tried if needs_real_values else [])
-        if not suspects or isinstance(error, UnboundSizeError) or not self.checkpoint.restore():
+        is_too_large = self._allowance is not None and self._allowance.left < 0
+        if not suspects or is_too_large or isinstance(error, UnboundSizeError) or not self.checkpoint.restore():
             return False
-        self.banned |= dict.fromkeys(suspects, f"that failed ({str(error).partition(chr(10))[0]})")
+        if self._allowance:
+            self._allowance.left = self._allowed
+        self.banned |= dict.fromkeys(suspects, "rolling it failed: " + str(error).partition("\n")[0])
         for level in self.levels:
             self.close_level(level)
         self.trace.is_repeatable &= self._was_repeatable

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opwright import interop
+from opwright.frontend.rolling.ranges import MovingRange
 from opwright.frontend.rolling.rows import Rows
 from opwright.frontend.rolling.values import Detached, Unlike, is_array, lifted, tabulated
 from opwright.ir import context
@@ -18,8 +19,8 @@ from opwright.ir.runs import runs
 from opwright.ir.traced import Traced, Variable
 
 _RANGES = type(iter(range(0)))
-_FORWARD = (type(iter([])), type(iter(())), type(iter(np.empty(0))))
-_BACKWARD = (type(reversed([])), reversed)
+_FORWARD: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(np.empty(0))))
+_BACKWARD: tuple[type, ...] = (type(reversed([])), reversed)
 
 
 def item_of(items: Any, index: Any, roots: set[Variable]) -> Any:
@@ -41,7 +42,7 @@ def item_of(items: Any, index: Any, roots: set[Variable]) -> Any:
     roots.update([item.variable.root for item in items])
     present = items[index.node.formula(context.current().operands)]
     row = OPS["subscript"](OPS["stack"](nodes), index.node)
-    return present.like(Detached(row, present.variable.root))
+    return present.with_memory(Detached(row, present.variable.root))
 
 
 def _advanced(values: range, count: Any) -> Any:
@@ -80,6 +81,8 @@ def source_of(iterator: Any, position: int) -> Source:
         return _leaf(iterator, None, _left_in(iterator), position)
     if kind is Rows:
         return _leaf(iterator, iterator.whole, _left_in(iterator.positions), position)
+    if kind is MovingRange:
+        return Source(len(_left_in(iterator.positions)), lambda counter, _: iterator.item(counter), [(iterator, None)])
     if kind is enumerate:
         inner, count = iterator.__reduce__()[1]
         source = source_of(inner, position)
@@ -100,6 +103,8 @@ def source_of(iterator: Any, position: int) -> Source:
 
 
 def skip(iterator: Iterator[Any], source: Source, count: int) -> None:
+    if isinstance(iterator, Rows | MovingRange):
+        iterator = iterator.positions
     rows = [leaf for leaf, _ in source.leaves if isinstance(leaf, Rows)]
     for each in rows:
         each.is_skipping = True

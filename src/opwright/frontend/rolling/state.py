@@ -175,13 +175,14 @@ class State:
     def flat(self, closed: Collection[int] = ()) -> dict[Path, Held]:
         """Everything by its path. It leaves out the parts of the `closed` containers, and those that it has met."""
         found: dict[Path, Held] = {}
-        pending, opened = [((name,), held) for name, held in self.variables.items()][::-1], set(closed)
+        pending: list[tuple[Path, Held]] = [((name,), held) for name, held in self.variables.items()][::-1]
+        opened = set(closed)
         while pending:
             path, held = pending.pop()
             found[path] = held
             if held.parts and id(held.thing) not in opened:
                 opened.update([id(held.thing)] if held.is_mutable else ())
-                pending += [((*path, key), part) for key, part in held.parts.items()][::-1]  # type: ignore[misc]
+                pending += [((*path, key), part) for key, part in held.parts.items()][::-1]
         return found
 
     def require_transparent(self) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 
 from opwright.frontend.numbers import TracedNumber
 from opwright.frontend.rolling.liveness import Names
+from opwright.frontend.rolling.ranges import OpenEnd
 from opwright.frontend.rolling.session import Session
 from opwright.frontend.rolling.state import Held, Path, State, put
 from opwright.frontend.rolling.values import (
@@ -60,14 +61,21 @@ class Step:
     """`history` has the states before the latest real steps, and last the present one."""
 
     def __init__(
-        self, session: Session, frame: FrameType, names: Names, history: Sequence[State], steps: range
+        self,
+        session: Session,
+        frame: FrameType,
+        names: Names,
+        history: Sequence[State],
+        steps: range,
+        open_end: OpenEnd | None,
     ) -> None:
         self.session, self.frame, self.names, self.history, self.steps = session, frame, names, history, steps
         self.grown = history[-1].grown_since(history[-2])
         self.before = history[-1].flat(self.grown)
         self.level = session.open_level()
         self.symbol = Symbol(self.level, steps.start)
-        self.counter = TracedNumber(Variable(numbers.counted(as_node(steps.start), self.symbol, (0, steps.stop - 1))))
+        self.open_end, bounds = open_end, (0, (open_end.most if open_end else steps.stop) - 1)
+        self.counter = TracedNumber(Variable(numbers.counted(as_node(steps.start), self.symbol, bounds)))
         self.aliases: dict[Variable, Node] = {}  # the value that each root which may be written has now
         self.stand_ins: dict[Path, StandIn] = {}
         self.lists: dict[int, Growing] = {}
@@ -108,7 +116,7 @@ class Step:
 
     def _stand_in(self, path: Path, thing: Any) -> Any:
         if is_array(thing):
-            made = thing.like(Variable(alias(thing.node), thing.variable))
+            made = thing.with_memory(Variable(alias(thing.node), thing.variable))
         elif is_number(thing):
             made = changing(unboxed(thing), Symbol(self.level, formula_of(thing)))
         else:

@@ -32,7 +32,7 @@ def _is_special(thing: Traced) -> bool:
 
 def is_array(thing: Any) -> bool:
     """Whether it is a traced one of which another can be made."""
-    return isinstance(thing, Traced) and hasattr(type(thing), "like") and not _is_special(thing)
+    return isinstance(thing, Traced) and hasattr(type(thing), "with_memory") and not _is_special(thing)
 
 
 def is_number(thing: Any) -> bool:

@@ -55,7 +55,7 @@ class Table(Watched):
         return self.real[key]
 
 
-def _as_a_whole(function: Callable[..., Any]) -> Callable[..., Any]:
+def _as_a_whole(function: Any) -> Any:
     def method(self: Growing, *args: Any) -> Any:
         self.is_exposed = True
         return function(self.real, *args)

@@ -52,7 +52,7 @@ class TracedTensor(Dispatching, torch.Tensor):  # type: ignore[misc]
         tensor.variable, tensor.seen_history = variable, None
         return tensor
 
-    def like(self, variable: Variable) -> TracedTensor:
+    def with_memory(self, variable: Variable) -> TracedTensor:
         """A tensor with the same strides and other memory. No operator has made it, so the gradient mode is ignored."""
         dialect = _module("dialect").current()
         with plainly(), dialect.recording(True):
