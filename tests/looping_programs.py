@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 
 import numpy as np
 
@@ -22,12 +23,16 @@ class Writer:
     A `regular` program has only statements that leave its steps alike, so each of its loops must be rolled.
     """
 
-    def __init__(self, seed, regular):
+    def __init__(self, seed, regular, is_ragged):
+        self.is_ragged = is_ragged  # whether the length of a slice may follow a counter, which rolls only in NumPy code
         self.random, self.regular, self.lines, self.counters = random.Random(seed), regular, [], []
         self.written = self.pick(VECTORS)  # in a regular program, the only vector that is changed in place
 
     def pick(self, *choices):
         return self.random.choice(choices[0] if len(choices) == 1 else choices)
+
+    def allowed(self, forms):
+        return [form for form in forms if self.is_ragged or not re.search(r"\[(1 )?: ?[tu]|[tu]( \+ 1 )?:[],]", form)]
 
     def index(self):
         """The counters go from 2 to ROWS - 3."""
@@ -59,7 +64,7 @@ class Writer:
         rows += (
             [f"(w * 0.1 * (x[1 : {t} + 1, 0] * {array}[:{other}, 1][:{t}].sum()).sum())"] if not self.regular else []
         )
-        return self.pick([*VECTORS, *VECTORS, *rows, "w", "pair['v']", "row"])
+        return self.pick([*VECTORS, *VECTORS, *self.allowed(rows), "w", "pair['v']", "row"])
 
     def statement(self):
         v, other, array, t = self.pick(VECTORS), self.pick(VECTORS), self.pick("Y", "Z"), self.pick(self.counters)
@@ -86,6 +91,8 @@ class Writer:
         if not self.regular:
             forms += [
                 f"{v} = {other}",
+                f"{v}[:] = {value}; {v}, {other} = {other}, {v}",
+                f"a[1:] = {value}[1:]; a, b, c = b, c, a",
                 f"{v}, {other} = {other}, {v}",
                 f"{v}, {other} = {other}, {value}",
                 f"{v} = {self.pick('x', array)}[{self.index()}]",
@@ -98,7 +105,7 @@ class Writer:
                 f"{v} = (lambda: {value})()",
                 f"{v} = sum([{value} * n for n in (0.25, 0.5)])",
             ]
-        return self.pick(forms)
+        return self.pick(self.allowed(forms))
 
     def triangles(self):
         ranges = ["2, t", "t, ROWS - 2", "t, 1, -1", "2, t, 3", "t, t + 1"]
@@ -147,9 +154,9 @@ class Writer:
         return head + "\n".join([*self.lines, f"    return {results}\n"])
 
 
-def program(seed, xp, regular=False):
+def program(seed, xp, is_regular=False, is_ragged=True):
     """The function, and its source."""
-    source = Writer(seed, regular).source()
+    source = Writer(seed, is_regular, is_ragged).source()
     space = {"xp": xp, "math": math, "ROWS": ROWS, "__name__": __name__}
     exec(compile(source, f"<program {seed}>", "exec"), space)
     return space["program"], source

@@ -60,6 +60,10 @@ class Dialect:
         """Inside it, what is computed from these real arrays is traced if the library's autograd would record it."""
         return contextlib.nullcontext()
 
+    def traced(self, array: Any) -> bool:
+        """Gives a concrete array that the function has made a `variable`, under all its names. False if it cannot."""
+        return False
+
     def running(self, differentiates: bool) -> AbstractContextManager[Any]:
         """Entered while a user's function runs. If it `differentiates`, the library's gradients must be on."""
         return contextlib.nullcontext()

@@ -92,7 +92,7 @@ class Body:
     def build(self) -> tuple[dict[int, Node], dict[int, Node]]:
         """The final carries and the stacks, by their keys."""
         read = {*self.results, *[arg for node in self.order for arg in node.args]}
-        scanned = [pair for pair in self.scanned if pair[0] in read or pair[0] is self.position]
+        scanned = [pair for pair in self.scanned if pair[0] in read]
         carries, stacked = list(self.carries.values()), list(self.stacked.values())
         finals, stacks = build_loop(self.length, carries, scanned, stacked, self.checks)
         return dict(zip(self.carries, finals, strict=True)), dict(zip(self.stacked, stacks, strict=True))

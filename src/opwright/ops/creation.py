@@ -196,8 +196,7 @@ def _joined(op: str, pieces: Sequence[Node], axis: Any) -> Node:
         placed.append(([start if i == at else 0 for i in range(piece.ndim)], cast(piece, dtype, op)))
         start += piece.shape[at]
     shape = shapes.checked_shape(op, (*others[:at], start, *others[at + 1 :]))
-    whole = +placed[0][1] if len(placed) == 1 else _tiled(shape, dtype, placed)
-    return context.promotion().promoted(whole, originals)
+    return context.promotion().promoted(_tiled(shape, dtype, placed), originals)
 
 
 def _listed(op: str, arrays: Any) -> Any:
@@ -255,7 +254,8 @@ def _stack(*arguments: Any) -> Node:
         return context.promotion().promoted(_interleaved(pieces), pieces)
     if blocks := runs(pieces):
         order = [*range(1, at + 1), 0, *range(at + 1, len(shape) + 1)]
-        return _joined("stack", [shapes.transpose(block, order) for block in blocks], at)
+        blocks = [shapes.transpose(block, order) for block in blocks]
+        return context.promotion().promoted(blocks[0], pieces) if len(blocks) == 1 else _joined("stack", blocks, at)
     return _joined("stack", [shapes.reshape(piece, (*shape[:at], 1, *shape[at:])) for piece in pieces], at)
 
 

@@ -35,6 +35,7 @@ from opwright.ir.traced import Variable
 from opwright.ops import masked, rearranging
 from opwright.symbolic.size import Size, simplest
 
+_MOST_COMPARED = 1 << 20  # elements of a formula that are computed just to see whether they change
 _MOST_STEPS = 8  # in a formula, which is computed again wherever it is used
 _IN_PLACE = ("sort", "partition", "place", "resize", "setfield", "byteswap")  # besides those that can be traced
 _REALS = (bool, int, float, Size)
@@ -103,8 +104,11 @@ class MadeArray(TracedNdarray):
         return self._memory.is_concrete
 
     def concrete_contents(self) -> Any:
-        """Its memory as the last concrete write left it, or a number for the formula that it has never left."""
-        return id(self._memory.formula) if self._memory.formula else self._memory.array
+        """Its memory as the last concrete write left it. A huge formula is known by a number instead."""
+        memory = self._memory
+        if not memory.formula or memory.first is None:
+            return memory.array
+        return id(memory.formula) if memory.first.size > _MOST_COMPARED else memory.formula.make()
 
     def _again(self, version: Callable[[MadeArray], Any]) -> Any:
         assert self._origin is not None

@@ -66,9 +66,11 @@ def _promoted(number: Any, role: Role, step: Step, roles: Roles, results: list[N
 
 
 def _first_value(thing: Any, step: Step) -> Node | None:
-    """Of an array that was concrete until one of the real steps wrote to it."""
-    log = context.current().written[step.history[0].logged :] if is_array(thing) else []
-    return next((before for root, before in log if root is thing.variable), None)
+    """Of an array that was concrete until a real step wrote to it, or until the symbolic one began."""
+    if not is_array(thing) or thing.variable not in step.aliases:
+        return None
+    log = context.current().written[step.history[0].logged : step.history[-1].logged]
+    return next((before for root, before in log if root is thing.variable), step.aliases[thing.variable].args[0])
 
 
 def _initial(held: Held, role: Role, step: Step, roles: Roles, results: list[Node]) -> Node:

@@ -86,7 +86,7 @@ class Roles:
         self._require_plain_items()
         self.by_path = {path: self._role(path) for path in step.stand_ins}
         self._originals = {id(each.thing): each.original for each in step.stand_ins.values()}
-        self.period = 1  # after so many steps, each root that takes turns has its role again
+        self.turns: dict[Variable, Variable] = {}  # for buffers that are swapped: the one that takes each one's place
         self._holders = collections.Counter(map(root_of, self._left()))
         own = [Role(step.aliases[root], root.latest, memory=root) for root in self.written if self._stays(root)]
         self._require_unshared()
@@ -159,7 +159,8 @@ class Roles:
             for role in self._roles_on(each):
                 role.variable = self._step.aliases[each]  # so roles on one root are one carry
                 role.memory = self._memory(role.successor) if following is root else None
-        self.period *= len(cycle) if following is root and self.period % len(cycle) else 1
+        if len(cycle) > 1:
+            self.turns |= dict(zip(cycle, [*cycle[1:], root], strict=True))
         return False
 
     def _require_unshared(self) -> None:

@@ -109,7 +109,6 @@ class Segment:
         count = self._columns(self._start, step.steps).count_alike()
         # What the loop cannot leave in a variable, one more real step will.
         self.count = count - (self._outputs is None)
-        self.count -= (self.count - 1) % self._roles.period
         self.columns = self._columns(self._start, step.steps[: max(self.count, 0)])
 
     def _changed_outputs(self, left: State) -> dict[Path, Any] | None:
@@ -156,7 +155,7 @@ class Segment:
     def _open_end(self, needs_a_step: bool) -> OpenEnd | None:
         """If the loop is the whole statement, it can serve for any number of steps."""
         step, end = self._step, self._step.open_end
-        is_whole = self.columns.steps == range(step.steps.stop) and self._roles.period == 1
+        is_whole = self.columns.steps == range(step.steps.stop) and not self._roles.turns
         if not end or not is_whole or step.lists or step.level.tables:
             return None
         end.release()
@@ -195,10 +194,19 @@ class Segment:
             growing = step.lists[key]
             with limits.uncounted():  # most of the items are only ever stacked, which makes them one view again
                 growing.real[growing.length - back * step.grown[key] :] = each.items(stacks, self)
+        holders = {role.memory: role.successor for role in roles.by_path.values()}
         for role in roles.all:
             if role.memory:
-                role.memory.replace(final[role.next])
+                (memory := self._last_memory(role.memory)).replace(final[role.next])
+                put(step.frame, {role.path: holders[memory]} if role.path else {})
         put(step.frame, {path: made[id(thing)] for path, thing in left.items()})
+
+    def _last_memory(self, root: Variable) -> Variable:
+        """The buffer that has a role after the last step, if `root` has it after the symbolic one."""
+        cycle = [root]
+        while (following := self._roles.turns.get(cycle[-1], root)) is not root:
+            cycle.append(following)
+        return cycle[(self.count - 1) % len(cycle)]
 
     def _last(self, thing: Any, node: Node) -> Any:
         if is_array(thing):

@@ -93,6 +93,7 @@ class Step:
             if held.parts is None and _is_new(held, earlier.get(path))
         }
         roots = [root for root, _ in context.current().written[previous.logged :]]
+        roots += [x.variable.root for x in changed.values() if is_concrete(x) and context.current().box.traced(x)]
         roots += [x.variable for x in changed.values() if is_array(x) and x.variable.root is x.variable]
         for root in dict.fromkeys(roots):
             self.aliases[root] = root.latest = alias(root.latest)
