@@ -119,7 +119,7 @@ def test_elementwise_updates_of_several_arguments_take_one_pass():
         p -= m / (np.sqrt(v) + 1e-8)
 
     plan = plan_of(step, *[floats(1 << 20) for _ in range(4)])
-    assert (plan.kinds, plan.temporary_bytes, plan.tile_bytes) == (["store store store"], 0, 0)
+    assert (plan.kinds, plan.temporary_bytes, plan.tile_bytes) == (["store"], 0, 0)
 
 
 def swap(a, i, j):

@@ -148,17 +148,21 @@ def test_a_running_total_changes_under_all_its_names(decorate):
     return results, torch.autograd.grad(results[1].sum(), x)
 
 
-def test_a_total_whose_memory_is_shared_is_refused():
-    array, outside = np.zeros(2, np.float32), torch.zeros(2)
+def test_a_total_whose_memory_is_shared_unseen_is_refused():
+    array = np.zeros(2, np.float32)
 
-    def with_view(x):
-        view = (total := torch.zeros(2))[:1]
+    def with_strides(x):
+        view = (total := torch.zeros(2)).as_strided((1,), (1,))
         return total.add_(x) + view
 
-    for function in (with_view, lambda x: torch.from_numpy(array).add_(x), lambda x: outside.add_(x)):
+    def with_numpy(x):
+        view = (total := torch.zeros(2)).numpy()
+        return total.add_(x) + view[0]
+
+    for function in (with_strides, with_numpy, lambda x: torch.from_numpy(array).add_(x)):
         with pytest.raises(TypeError, match="cannot be traced"):
             ow.op(function)(torch.ones(2))
-    assert not array.any() and not outside.any()
+    assert not array.any()
 
 
 @pytest.mark.parametrize(
@@ -233,8 +237,7 @@ def test_the_op_of_a_method_is_like_any_other():
     ("function", "saying"),
     [
         (lambda x: checkpoint(torch.sin, x, use_reentrant=True), "use_reentrant"),
-        (nn.BatchNorm1d(2), "batch_norm, which writes"),
-        (lambda x: F.pad(x, (1, 1), "circular"), "pad, which writes"),
+        (lambda x: nn.BatchNorm1d(2)(x), "batch_norm, which writes"),
         (lambda x: torch.distributions.Normal(x, 1.0, validate_args=True).log_prob(x), "validate_args=False"),
         (lambda x: f"{x.sum():.2f}", "Formatting"),
     ],

@@ -3,6 +3,8 @@
 import copy
 import functools
 import os
+import random
+import re
 
 import numpy as np
 import pytest
@@ -38,7 +40,7 @@ def statements(code):
         "d = x.detach(); d += y; r = d.sin() + x",  # a detached view has its own history
         "z = torch.complex(x, y); z.real.mul_(2); z.imag[0] = 1; z.conj()[1] += 1j; r = torch.view_as_real(z)",
         "x[0].expand(2, 3, 5)[1].mul_(2); r = x[1].detach().clone(); r.expand(2, 3, 5).fill_(1)",
-        "torch.einsum('bii->bi', x[..., :3]).mul_(2)",
+        "r = F.pad(x, (1, 2), 'circular'); torch.einsum('bii->bi', x[..., :3]).mul_(2)",
         "r = x.view(12, 5).fill_diagonal_(1, wrap=True); x[:3, :, :3].fill_diagonal_(2)",
         "r = torch.index_select(x, 0, torch.arange(4)); r += 1; torch.cat([x]).zero_(); x.repeat(1, 1, 1).zero_()",
         "r = torch.zeros(3, 5).double(); row, first = r[1], r[0, 0].item(); r.t()[2] = x[0, :, 0]; x += row + first",
@@ -194,6 +196,25 @@ def test_a_function_sees_that_a_write_has_made_a_tensor_need_a_gradient():
     assert_as_eager(function, X)
 
 
+class Shifted(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        result = torch.zeros(x.shape, dtype=x.dtype)
+        result[1:] = x[:-1]
+        return result.detach()
+
+    backward = staticmethod(lambda ctx, gradient: gradient * 5)
+
+
+def test_a_functions_result_keeps_its_derivative_through_a_write():
+    def function(x):
+        result = Shifted.apply(x)
+        result[0] += 1
+        return result
+
+    assert_as_eager(function, X)
+
+
 def test_a_function_cannot_use_a_saved_tensor_that_was_written():
     def function(x):
         return Doubled.apply(y := x * 1) + y.mul_(2)
@@ -247,7 +268,7 @@ def test_overlap_is_noticed_inside_pytorchs_transforms():
 
 
 @pytest.mark.parametrize("spelling", optimisers.SPELLINGS)
-def test_adamw_is_traced_once_and_allocates_nothing(spelling, traces):
+def test_adamw_is_traced_once_and_is_one_loop_for_each_parameter(spelling, traces):
     function, generator = optimisers.SPELLINGS[spelling], torch.Generator().manual_seed(0)
     params, grads = ([torch.randn(n, generator=generator) for n in range(100, 108)] for _ in range(2))
     state = [[x.clone() for x in params], grads, *[[torch.zeros_like(x) for x in params] for _ in range(2)]]
@@ -261,9 +282,23 @@ def test_adamw_is_traced_once_and_allocates_nothing(spelling, traces):
     assert_close([torch.as_tensor(x) for x in state[0]], params)
     assert len(traces) == 1
     plan = ow.explain(function, *state, optimisers.RATE, 1)
-    assert "0 for results" in plan and all(
-        "temporary" not in line.partition("->")[2] for line in plan.splitlines() if "over 10" in line
-    )
+    loops = re.findall(r"store over 10\d: .* -> (.*?);", plan)
+    assert "0 for results" in plan and [written.count("input") for written in loops] == [3] * len(params)
+
+
+@pytest.mark.parametrize("seed", range(PROGRAMS))
+def test_updates_that_share_a_loop_see_old_and_new_values_in_order(seed):
+    chooser, names = random.Random(seed), ["a", "b", "c", "d", "a[::-1]", "b[:1]"]
+    lines = [
+        f"{chooser.choice('abcd')}[...] = {' - 2 * '.join(chooser.choices(names, [4] * 4 + [1] * 2, k=2))}"
+        for _ in range(5)
+    ]
+    space = {}
+    exec(f"def f(a, b, c, d): {'; '.join(lines)}", space)
+    ours, theirs = (list(np.random.default_rng(seed).random((4, 37))) for _ in range(2))
+    ow.op(space["f"])(*ours)
+    space["f"](*theirs)
+    assert np.array_equal(ours, theirs)
 
 
 def test_generated_code_takes_hundreds_of_tensors(monkeypatch):

@@ -15,6 +15,7 @@ import opwright as ow
 
 SHAPES = [(4, 6), (6,), (3, 3), (2, 3, 4), (20, 3)]
 PARAMETERS = "a, b, c, n"
+STEPS = 24  # enough for a loop to be rolled
 
 # In these, x is a tensor, i an index along its first axis, and n the run-time integer 1.
 VIEWS = """
@@ -113,6 +114,8 @@ class Program:
                 line = f"{name} = {line}"
             elif chooser.random() < 0.15:
                 line = f"with torch.no_grad(): {line}"
+            elif chooser.random() < 0.15:
+                line = f"for _ in range({STEPS}): {line}"
             names = self.names if table is WRITES else [*self.names, name]
             try:
                 if all(value.numel() for value in self._values([*self.lines, line], names)):

@@ -61,6 +61,10 @@ def _local_buffers(kernel: TiledKernel, kernels_using: Counter[Buffer]) -> set[B
 def launches(nests: Sequence[Nest], threads: int, flat_length: int | None = None) -> CpuSchedule:
     """With `flat_length`, the one axis has that extent only as an example, and takes another from each call."""
     ending: list[TiledKernel] = []
+    if sum(buffer.role == "input" for nest in nests for buffer in nest.written) > 1:
+        from opwright.backends.cpu.updates import with_merged_updates  # other programs start sooner without it
+
+        nests = with_merged_updates(nests)
     if nests and nests[-1].effect.kind == "compact":
         *nests, compact = counting.with_packed_mask(nests)
         *phases, counts = counting.phases(compact)

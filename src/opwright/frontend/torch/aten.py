@@ -165,8 +165,8 @@ def _is_composite(operator: Any) -> bool:
 
 def _in_new_memory(dialect: TorchDialect, thing: Any) -> Any:
     """A decomposition may give its operand, or a view, where the operator itself gives a new tensor."""
-    if type(thing) in (list, tuple):
-        return type(thing)([_in_new_memory(dialect, item) for item in thing])
+    if isinstance(thing, list | tuple):  # which may have names for its items
+        return (list if type(thing) is list else tuple)([_in_new_memory(dialect, item) for item in thing])
     if not isinstance(thing, TracedTensor):
         return thing
     return dialect.tensor(Variable(thing.node), packed_strides(thing.node.shape, order_of(strides_of(thing))))

@@ -22,7 +22,7 @@ from opwright.frontend.torch.sizes import from_torch
 from opwright.frontend.torch.tensor import TracedTensor, plainly
 from opwright.ir import context, differentiate, numbers
 from opwright.ir.aliasing import Access
-from opwright.ir.differentiate import original, stop_gradient
+from opwright.ir.differentiate import gradient_sources, original, stop_gradient
 from opwright.ir.elementwise import cast
 from opwright.ir.kinds import Constant, Input
 from opwright.ir.kinds.derived import unrecorded
@@ -72,11 +72,12 @@ class Detached(Access):
     """The step to a detached view. A write through it changes the base's values, but only its own derivative."""
 
     @staticmethod
-    def of(x: Node) -> Detached:
-        history = Variable(start := stop_gradient(x))
+    def of(start: Node) -> Detached:
+        """`start` has the derivative that the view begins with."""
+        history = Variable(start)
 
         def read(base: Node) -> Node:
-            return stop_gradient(base) if history.latest is start else unrecorded(base, history.latest)
+            return unrecorded(base, history.latest) if gradient_sources(history.latest) else stop_gradient(base)
 
         def write(base: Node, new: Node) -> Node:
             if current().records and new.dtype.is_inexact:

@@ -17,7 +17,7 @@ from torch.autograd.function import BackwardCFunction
 from opwright.dtypes import FLOAT32
 from opwright.frontend.calling import call_traced
 from opwright.frontend.operands import operand
-from opwright.frontend.torch.dialect import TorchDialect, current
+from opwright.frontend.torch.dialect import Detached, TorchDialect, current
 from opwright.frontend.torch.tensor import TracedTensor, plainly
 from opwright.ir import context, shapes
 from opwright.ir.cotangents import unbroadcast
@@ -26,6 +26,7 @@ from opwright.ir.kinds import Derived
 from opwright.ir.kinds.derived import Closure, Rule
 from opwright.ir.node import Node, Tangents
 from opwright.ir.refusals import refuse
+from opwright.ir.traced import Variable
 
 _OWN_RULE = "give an ow.op its own rule with @op.vjp"
 
@@ -53,6 +54,14 @@ def _no_rule(*_: Any) -> NoReturn:
     refuse("The derivative of an autograd function that is written in C++", _OWN_RULE)
 
 
+def _give_derivative(tensor: TracedTensor, ruled: Node) -> None:
+    """A view keeps it apart from its base's, so that it outlasts a write to either."""
+    if tensor.variable is tensor.variable.root:
+        tensor.variable.latest = ruled
+    else:
+        tensor.variable = Variable(ruled, tensor.variable, access=Detached.of(ruled))
+
+
 def adopt_history(tensor: TracedTensor) -> None:
     """Give its node the derivative that its `grad_fn` stands for."""
     history, value = tensor.grad_fn, tensor.variable.read()
@@ -60,14 +69,13 @@ def adopt_history(tensor: TracedTensor) -> None:
     if isinstance(history, BackwardCFunction):
         if "opwright" not in history.metadata:
             history.metadata["opwright"] = _ruled_results(current(), history)
-        tensor.variable.read()  # a view must not be read afresh from a base that has just got its own rule
-        tensor.variable.latest = history.metadata["opwright"][tensor.output_nr]
+        _give_derivative(tensor, history.metadata["opwright"][tensor.output_nr])
     elif history is not None and tensor.is_unrecorded and value.dtype.is_inexact:
         # PyTorch's own autograd ran, as it does under torch.func, and this may be its saved copy of a result.
         edge = history, tensor.output_nr
         twins = [x for x in current().tensors if not x.is_unrecorded and (x.grad_fn, x.output_nr) == edge]
         operands = [] if twins else list(map(operand, _sources(current(), history)))
-        tensor.variable.latest = twins[0].node if twins else Derived(value, operands, Rule(_no_rule, _no_rule))
+        _give_derivative(tensor, twins[0].node if twins else Derived(value, operands, Rule(_no_rule, _no_rule)))
 
 
 def _ruled_results(dialect: TorchDialect, history: Any) -> dict[int, Derived]:
@@ -105,9 +113,9 @@ def _ruled_results(dialect: TorchDialect, history: Any) -> dict[int, Derived]:
     for position, value in values.items():
         ruled[position] = Derived(value, operands, Closure(vjp=backward_alone, together=(together, backward)))
         together.append(ruled[position])
-    for position, tensor in sorted(results.items(), key=lambda pair: pair[1].variable is not pair[1].variable.root):
-        tensor.variable.read()
-        tensor.variable.latest, tensor.seen_history = ruled[position], history
+    for position, tensor in results.items():
+        tensor.seen_history = history
+        _give_derivative(tensor, ruled[position])
     backward.keeps = results  # type: ignore[attr-defined]  # autograd frees what a Function saved with its results
     return ruled
 

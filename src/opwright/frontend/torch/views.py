@@ -15,6 +15,7 @@ from opwright.frontend.torch.sizes import each_size, is_size, shape_of, strides_
 from opwright.frontend.torch.tensor import TracedTensor, leaves
 from opwright.ir import shapes
 from opwright.ir.aliasing import Access
+from opwright.ir.differentiate import stop_gradient
 from opwright.ir.elementwise import from_parts
 from opwright.ir.kinds import View
 from opwright.ir.node import OPS, Node, Pick, Shape
@@ -146,7 +147,7 @@ def _variable(packet: Any, node: Node, base: Variable) -> Variable:
     if packet is aten._unsafe_view:  # a composite operator uses this one on its own temporary, which nothing else sees
         return Variable(node)
     if packet is aten.detach:
-        return Variable(node, base, access=Detached.of(node))
+        return Variable(node, base, access=Detached.of(stop_gradient(node)))
     return Variable(node, base, access=_OF_COMPLEX.get(packet))
 
 

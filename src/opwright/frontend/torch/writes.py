@@ -82,6 +82,8 @@ def write(dialect: TorchDialect, operator: Any, arguments: Mapping[str, Any], ca
         values.append(cast(result.node, target.variable.latest.dtype))
     for target, value in zip(written, values, strict=True):
         dialect.write(target, value)
+    if not operator._schema.returns:
+        return None
     return written[0] if len(written) == 1 else tuple(written)
 
 
