@@ -119,7 +119,6 @@ def test_numpys_functions_give_types_that_jax_has():
         (lambda x: jnp.array(x), "jnp.array, .* as it is"),
         (lambda x: jax.nn.softmax(x), "jax.nn.softmax, .* ow.softmax"),
         (lambda x: jax.lax.stop_gradient(x), "jax.lax.stop_gradient, .* ow.stop_gradient"),
-        (lambda x: jnp.ones(3)[x.argmax()], "ow.take"),
         (lambda x: x.at[0].set(1, mode="clip"), "mode="),
         (lambda x: x.sum(where=x > 0), "where="),
         (lambda x: x.reshape(3, order="F"), "order="),

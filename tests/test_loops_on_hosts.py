@@ -83,6 +83,14 @@ def test_each_host_agrees_with_numpy(host, name, monkeypatch):
     assert_allclose(ow.to_numpy(got), PROGRAMS[name](X), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize("host", ["torch", "paddle", "jax"])
+def test_the_counter_indexes_an_array_that_a_step_closes_over(host):
+    x = moved(host, X)
+    got = ow.fori_loop(0, STEPS, lambda i, total: total + x[i, 3], 0.0)
+    assert type(got) is type(x)
+    assert_allclose(ow.to_numpy(got), X[:, 3].sum(), rtol=1e-5)
+
+
 def test_a_small_carry_stays_in_one_opencl_kernel():
     text = ow.explain(in_lanes, moved("opencl", X))
     assert "a thread for each of 70 lanes" in text and "repeat" not in text

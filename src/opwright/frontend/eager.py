@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from opwright.frontend.arrays import OTHER_OPS, called_at
 from opwright.frontend.dialect import Dialect
 from opwright.frontend.methods import LibraryArray
-from opwright.ir import traced
+from opwright.ir import numbers, traced
 from opwright.ir.node import OPS
 from opwright.ir.refusals import TraceError, is_users, package_of, refusal
 
@@ -21,7 +21,7 @@ _OUR_NAMES = {"concat": "concatenate", "arctan2": "atan2", "power": "pow", "geti
 
 
 class Deferral:
-    """While any trace runs, makes a real array's operators leave a traced right operand to its own.
+    """While any trace runs, a real array leaves a traced right operand or index to that value's own code.
 
     They do not by themselves: JAX takes it for a real array, and Paddle's `==` gives False. With any other operand they
     do what they did before, so other threads notice nothing.
@@ -31,6 +31,8 @@ class Deferral:
         self._kind, self._lock, self._traces = kind, threading.Lock(), 0
         self._real = {f"__{name}__": getattr(kind, f"__{name}__") for name in names}
         self._deferring = {name: _deferring(real) for name, real in self._real.items()}
+        self._real["__getitem__"] = kind.__getitem__  # type: ignore[attr-defined]
+        self._deferring["__getitem__"] = _indexing(self._real["__getitem__"])
 
     def _count(self, change: int) -> None:
         with self._lock:
@@ -51,6 +53,21 @@ def _deferring(real: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         return NotImplemented if issubclass(type(other), traced.Traced) else real(self, other)
 
     return operator
+
+
+def _has_no_value(key: Any) -> bool:
+    """A traced number has one, unless it changes inside a loop."""
+    if type(key) is tuple or type(key) is slice:
+        return any(map(_has_no_value, key if type(key) is tuple else (key.start, key.stop)))
+    return traced.is_symbolic(key) and ((node := traced.unboxed(key)).number is None or not numbers.are_known([node]))
+
+
+def _indexing(real: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    @functools.wraps(real)
+    def getitem(self: Any, key: Any) -> Any:
+        return traced.boxed(traced.unboxed(self), is_argument=True)[key] if _has_no_value(key) else real(self, key)
+
+    return getitem
 
 
 class NamedRefusal(TraceError):

@@ -10,10 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from opwright import interop
 from opwright.dispatch.cache import remember
+from opwright.dispatch.call import is_bare
 from opwright.dtypes import BOOL, COMPLEX128, FLOAT64, INT64
 from opwright.frontend.numbers import TracedList
-from opwright.frontend.operands import is_operand
+from opwright.frontend.operands import is_array, is_operand
+from opwright.frontend.reach import Reach
 from opwright.frontend.steps import call_as_step
 from opwright.interop.dynamo import outside_graphs
 from opwright.ir import context, numbers, shapes, traced, trees
@@ -244,9 +247,28 @@ def _holding(functions: Sequence[Any], /, *args: Any, **attributes: Any) -> None
 
 
 def _built(
-    build: Callable[..., Any], source: Any, nodes: Sequence[Node | None], layout: Layout | None, attributes: Attributes
+    build: Callable[..., Any],
+    count: int,
+    source: Any,
+    nodes: Sequence[Node | None],
+    layout: Layout | None,
+    attributes: Attributes,
 ) -> Any:
-    return build(*source.args[0], *packed(nodes, layout), **dict(attributes))
+    """An argument after the first `count` is there only to choose the host."""
+    return build(*source.args[0], *packed(nodes, layout)[:count], **dict(attributes))
+
+
+def _on_host_of_closure(name: str, op: Any, functions: Sequence[Any]) -> Any:
+    """A loop whose arguments are all numbers runs where the arrays are that its functions close over."""
+    arrays = [x for x in Reach(*functions).comparable() if is_array(x) and not isinstance(x, np.ndarray | np.generic)]
+    if not arrays:
+        return op
+    marker = functools.cache(lambda: interop.host_of(name, arrays[:1]).adopt(name, np.zeros(1, np.float32)))
+
+    def call(*args: Any, **attributes: Any) -> Any:
+        return op(*args, *([marker()] if all(map(is_bare, trees.flatten(args)[0])) else []), **attributes)
+
+    return call
 
 
 class _LoopEntry(FunctionEntry):
@@ -258,14 +280,16 @@ class _LoopEntry(FunctionEntry):
         super().forget()
 
 
-def _new_op(build: Callable[..., Any], functions: Sequence[Any], key: tuple[int, ...], parts: Sequence[Any]) -> Any:
+def _new_op(build: Callable[..., Any], functions: Sequence[Any], count: int, parts: Sequence[Any]) -> Any:
     """Outside an op, a loop is one. It is kept if its functions come again, since it keeps their arrays alive."""
-    name = build.__name__.lstrip("_")
-    entry = _LoopEntry(name, functools.partial(_holding, functions), functools.partial(_built, build), True, None)
-    op, mortal = callable_for(entry, _holding), [part for part in parts if type(part).__weakrefoffset__]
+    name, key = build.__name__.lstrip("_"), tuple(map(id, parts))
+    entry = _LoopEntry(
+        name, functools.partial(_holding, functions), functools.partial(_built, build, count), True, None
+    )
+    op = _on_host_of_closure(name, callable_for(entry, _holding), functions)
     if key in _seen and all(reference() is not None for reference in _seen.pop(key, ())):
         return remember(_ops, key, op, _MOST_ENTRIES)
-    remember(_seen, key, list(map(weakref.ref, mortal)), _MOST_ENTRIES)
+    remember(_seen, key, [weakref.ref(part) for part in parts if type(part).__weakrefoffset__], _MOST_ENTRIES)
     entry.trials = 1  # so that the call finds its plan by its graph
     return op
 
@@ -278,8 +302,7 @@ def _run(build: Callable[..., Any], functions: Sequence[Any], *args: Any, **attr
         parts += (function.__self__, function.__func__) if type(function) is MethodType else (function,)
     if context.is_tracing():
         return traced.boxed(build(*functions, *args, **attributes))
-    key = tuple(map(id, parts))
-    return (_ops.get(key) or _new_op(build, functions, key, parts))(*args, **attributes)
+    return (_ops.get(tuple(map(id, parts))) or _new_op(build, functions, len(args), parts))(*args, **attributes)
 
 
 @outside_graphs
