@@ -100,7 +100,8 @@ class Program:
             array = self.space[name]
             if array.ndim <= len(shape) and all(np.greater_equal(array.shape, shape[len(shape) - array.ndim :])):
                 part = f"{name}[{', '.join(f':{n}' for n in shape[len(shape) - array.ndim :])}]"
-                options += [part, f"np.tanh({part})"]
+                # NumPy does not copy a row that overlaps its target, though their steps differ.
+                options += [part if len(shape) > 1 else f"+{part}", f"np.tanh({part})"]
         return self.choice(*options)
 
     def write(self, a, array):

@@ -189,6 +189,10 @@ class MadeArray(TracedNdarray):
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.array(self._lease(), dtype, copy=copy) if self.is_concrete else super().__array__()
 
+    def __buffer__(self, flags: int) -> memoryview:
+        """Python looks for this from 3.12 on."""
+        return memoryview(np.asarray(self))
+
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         call = Call(ufunc if method == "__call__" else getattr(ufunc, method), inputs, options)
         result = attempted(call, inputs[:1] if method == "at" else ())
@@ -399,13 +403,13 @@ def _is_releasable(thing: Any) -> bool:
 
 
 def _forwarded(name: str, function: Callable[..., Any], is_reflected: bool = False, writes: bool = False) -> None:
-    otherwise = getattr(TracedNdarray, name, None)
+    otherwise = getattr(TracedNdarray, name, TracedNdarray.__array__)  # which refuses
 
     def method(self: MadeArray, *args: Any) -> Any:
         call = Call(function, (*args, self) if is_reflected else (self, *args), {})
         if (result := attempted(call, [self] if writes else ())) is not NotImplemented:
             return result
-        return otherwise(self, *args) if otherwise else NotImplemented
+        return otherwise(self, *args)
 
     setattr(MadeArray, name, method)
 
@@ -416,7 +420,7 @@ for _name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshi
     _forwarded(f"__i{_name}__", getattr(operator, f"__i{_name}__"), writes=True)
 for _name in "lt le gt ge eq ne neg pos abs invert contains index".split():  # noqa: SIM905
     _forwarded(f"__{_name}__", getattr(operator, f"__{_name}__"))
-for _builtin in (bool, int, float, complex, repr, str, format, divmod):
+for _builtin in (bool, int, float, complex, repr, str, bytes, format, divmod):
     _forwarded(f"__{_builtin.__name__}__", _builtin)
 _forwarded("__rdivmod__", divmod, is_reflected=True)
 for _name in ("__copy__", "__deepcopy__", "__reduce_ex__"):
