@@ -229,7 +229,8 @@ def _constructed(kind: type, /, *args: Any, **options: Any) -> Any:
 
 
 def _has_plain_constructor(kind: Any) -> bool:
-    return type(kind) is type and kind.__new__ is object.__new__ and type(kind.__init__) is FunctionType
+    is_plain = type(kind) is type
+    return is_plain and kind.__new__ is object.__new__ and type(kind.__init__) is FunctionType
 
 
 def _copy(function: FunctionType, reach: Reach) -> FunctionType:

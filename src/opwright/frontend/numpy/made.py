@@ -191,7 +191,7 @@ class MadeArray(TracedNdarray):
 
     def __buffer__(self, flags: int) -> memoryview:
         """Python looks for this from 3.12 on."""
-        return memoryview(np.asarray(self))
+        return np.asarray(self).data
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         call = Call(ufunc if method == "__call__" else getattr(ufunc, method), inputs, options)

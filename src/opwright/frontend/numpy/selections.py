@@ -206,12 +206,11 @@ def _reduced(function: Any, a: Any, axis: Any = None, **options: Any) -> Any:
     if a.axis not in axes:
         result = getattr(np, name)(boxed(a.whole, (), False), tuple(others), keepdims=keepdims, **options)
         return a.holding(result.node, a.axis if keepdims else a.axis - sum(i < a.axis for i in axes))
-    dtype = our_type(
-        getattr(np, name)(np.ones(2, a.dtype), **options | {"ddof": 0} if "ddof" in options else options).dtype
-    )
+    ddof = options.pop("ddof", 0) if name in ("var", "std") else 0
+    dtype = our_type(getattr(np, name)(np.ones(2, a.dtype), **options).dtype)
     typed = None if options.get("dtype") is None else read_type(options["dtype"])
     along = [*others, *range(a.axis, a.axis + rank)]
-    found = cast(masked.reduced(name, a.whole, a.spread_mask, along, False, typed, options.get("ddof", 0)), dtype)
+    found = cast(masked.reduced(name, a.whole, a.spread_mask, along, False, typed, ddof), dtype)
     found = rearranging.expand_dims(found, axes) if keepdims else found
     return boxed(found, (), not found.shape)
 

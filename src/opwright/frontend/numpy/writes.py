@@ -84,6 +84,11 @@ def _unread(node: Node) -> Any:
     return np.broadcast_to(np.zeros((), node.dtype.numpy), tuple(map(example, node.shape)))
 
 
+def _model(node: Node) -> Any:
+    """A zero that NumPy's rules for types treat as they would the node."""
+    return np.zeros((), node.dtype.numpy) if node.number is None else node.number.__class__(0)
+
+
 def _target(thing: Any) -> TracedNdarray:
     require_traced_target(thing)
     target: TracedNdarray = thing
@@ -100,7 +105,7 @@ def at(ufunc: np.ufunc, a: Any, key: Any, values: Any = None) -> None:
         a[key] = ufunc(a[key], values)
         return
     is_logical = ufunc in (np.logical_or, np.logical_and)
-    dtype = ufunc(_unread(x).dtype.type(0), example(updates.number) or _unread(updates).dtype.type(0)).dtype
+    dtype = ufunc(_model(x), _model(updates)).dtype
     if (is_logical and x.dtype is not BOOL) or not np.can_cast(dtype, x.dtype.numpy, "same_kind"):
         raise Unhandled(f"with results of {dtype} for an array of {x.dtype}", "convert one of them with astype")
     part = rearranging.subscript(x, key)
@@ -111,8 +116,7 @@ def at(ufunc: np.ufunc, a: Any, key: Any, values: Any = None) -> None:
 def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     variable, given = _target(dst).variable, weak(src)
     old = variable.read()
-    model = np.zeros((), given.dtype.numpy) if given.number is None else given.number.__class__(0)
-    np.copyto(np.zeros((), old.dtype.numpy), model, concrete(casting))
+    np.copyto(_model(old), _model(given), concrete(casting))
     new = spread(as_elements(src, old.dtype), old.shape)
     if where is not True:
         if (mask := strong(where)).dtype is not BOOL:
