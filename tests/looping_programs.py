@@ -131,7 +131,9 @@ class Writer:
                 self.loop(inner)
             elif chance < 0.25 and not self.regular:
                 counter = self.pick([*self.counters, "k"])
-                test = self.pick(f"> {self.random.randrange(ROWS)}", f"== {self.random.randrange(ROWS)}", "% 9 == 0")
+                test = self.pick(
+                    f"> {self.random.randrange(ROWS)}", f"== {self.random.randrange(ROWS)}", "% 9 == 0", "% 2"
+                )
                 action = self.pick("break", "continue", self.statement(), self.statement())
                 self.lines.append(f"{inner}if {counter} {test}: {action}")
             else:

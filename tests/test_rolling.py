@@ -138,6 +138,15 @@ def branches_on_its_counter(x):
     return h, t
 
 
+def records_every_third_step(x):
+    h, kept, times = x[0], [], np.linspace(0, 1, 2 * N)
+    for t in range(2 * N):
+        h = 0.5 * h + math.sin(times[t])
+        if t % 3 == 0:
+            kept.append(h)
+    return np.array(kept), h
+
+
 def nests(x):
     x = x[:8] @ x[:10].T
     out = np.empty((6, 8))
@@ -175,6 +184,7 @@ ROLLED = {
     has_its_state_in_objects: [N],
     leaves_a_view_and_a_closure: [N - 1],
     branches_on_its_counter: [8, N - 10],
+    records_every_third_step: [12],
     nests: [8, 8, 6],
     solves_a_triangle: [None, 8],
     smooths_backwards: [N, N],
@@ -185,6 +195,28 @@ ROLLED = {
 def test_like_steps_become_one_loop(loops, function):
     assert_same(function, X)
     assert [loop.length for loop in loops] == ROLLED[function]
+
+
+def test_one_plan_serves_all_lengths(loops, traces):
+    @ow.op
+    def function(x):
+        y = np.zeros_like(x)
+        for t in range(1, len(x)):
+            y[t] = x[t] + 0.5 * y[t - 1]
+        return y
+
+    for n in 30, 40, 50, 60, 77:
+        x = np.linspace(0, 1, n)
+        before = len(traces)
+        np.testing.assert_allclose(function(x), function.__wrapped__(x))
+    assert len(traces) == before
+
+
+def is_given_a_list_of_rows(x):
+    h = x[0]
+    for row in list(x[:8]):
+        h = h + row
+    return h
 
 
 def draws(x):
@@ -245,6 +277,7 @@ def appends_what_it_changes(x):
     "function",
     [
         draws,
+        is_given_a_list_of_rows,
         counts_its_list,
         changes_a_real_array,
         has_a_dictionary_of_steps,
@@ -254,7 +287,7 @@ def appends_what_it_changes(x):
     ],
 )
 def test_unlike_steps_are_left_as_they_are(loops, function):
-    assert_same(function, X[0])
+    assert_same(function, X)
     assert not loops
 
 

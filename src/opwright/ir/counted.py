@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 
 from opwright.dtypes import BOOL, INT64
 from opwright.ir import aliasing, shapes
@@ -15,6 +15,7 @@ from opwright.ir.loops import Carry, build_while
 from opwright.ir.node import Node, Shape
 from opwright.ir.sliding import Sliding, sliding
 from opwright.ir.subgraph import stand_in
+from opwright.symbolic.tables import table
 
 
 def counted_loop(
@@ -24,9 +25,13 @@ def counted_loop(
     stacked: Sequence[Node],
     checks: Sequence[Check] = (),
     scanned: Sequence[tuple[Node, Node]] = (),
+    length: int | None = None,
 ) -> tuple[list[Node], list[Node]]:
-    """As `build_loop`, for a step in which `counter`, a scalar of int64, is each of `steps` in turn."""
-    body = Body(len(steps), counter, carries, stacked, checks, scanned)
+    """As `build_loop`, for a step in which `counter`, a scalar of int64, is each of `steps` in turn.
+
+    `length` is the number of the steps, if that is a symbolic size.
+    """
+    body = Body(len(steps) if length is None else length, counter, carries, stacked, checks, scanned)
     body.rewrite(lambda node, args: args[0] if type(node) is Reshape and _is_alias(node) else None)
     finals = _count_from_zero(body, counter, steps)
     windows: dict[int, Sliding] = {}
@@ -62,7 +67,7 @@ def _count_from_zero(body: Body, counter: Node, steps: range) -> dict[int, Node]
         change, start = affine(following), affine(cast(initial, initial.dtype))
         if not variable.shape and change and start and change.terms == {variable: 1}:
             forms[variable] = start.plus(Affine(0, {body.position: 1}), change.constant)
-            finals[key] = start.plus(Affine(change.constant), len(steps)).node()
+            finals[key] = start.plus(Affine(change.constant), body.length).node()
             del body.carries[key]
     body.replace({variable: form.node() for variable, form in forms.items()})
     return finals
@@ -102,7 +107,7 @@ def _for_all_steps(place: Affine | Node, body: Body, shape: Shape) -> Affine | N
 
 def _scan_reads(body: Body) -> None:
     """`x[t]` of an array that is the same in every step becomes a row of a strided view of it."""
-    found: dict[tuple[object, ...], Node] = {}
+    found: MutableMapping[tuple[object, ...], Node] = table()
 
     def scanned(node: Node, args: tuple[Node, ...]) -> Node | None:
         if type(node) is not View or node.source in body.varying or not node.size:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import sys
@@ -9,19 +10,24 @@ from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, FrameType
 from typing import Any
 
+import numpy as np
+
 from opwright.dtypes import FLOAT64
 from opwright.frontend.arrays import TracedArray
 from opwright.frontend.numbers import TracedNumber, is_differentiated, number_for
 from opwright.frontend.rebinding import StandIn, replace
 from opwright.frontend.rolling.liveness import statement_at
 from opwright.frontend.rolling.ranges import MovingRange
-from opwright.frontend.rolling.rows import Rows
-from opwright.frontend.rolling.session import FEWEST_STEPS, driven
+from opwright.frontend.rolling.rows import Positions, Rows
+from opwright.frontend.rolling.session import FEWEST_STEPS, current, driven
 from opwright.frontend.rolling.values import is_array, is_number, tabulated, varies
 from opwright.ir import numbers
+from opwright.ir.context import Check
+from opwright.ir.differentiate import alias
 from opwright.ir.elementwise import cast
-from opwright.ir.node import OPS
+from opwright.ir.node import OPS, Node
 from opwright.ir.runs import runs
+from opwright.symbolic.size import Size
 
 _LONGEST_SUM = 64  # of a list that is added up item by item
 
@@ -35,6 +41,8 @@ def _caller() -> FrameType:
 def _range(*args: Any) -> Any:
     if any(map(varies, args[:2])) and len(args) <= 3 and statement_at(_caller()):
         return driven(MovingRange(args), _caller())
+    if [*map(type, args)] in ([Size], [int, Size]) and statement_at(_caller()):
+        return driven(Positions(args[0] if len(args) > 1 else 0, args[-1]), _caller())
     values = range(*args)
     iterator = iter(values)
     made = driven(iterator, _caller()) if values[FEWEST_STEPS - 1 :] else iterator
@@ -70,6 +78,18 @@ def _sqrt(x: Any, /) -> Any:
     return number_for(numbers.as_number(root, 0.0, numbers.applied(math.sqrt, [x.node])))
 
 
+def _of_an_element(function: Callable[[Any], Any], name: str, x: Any) -> Any:
+    """`math.sin(times[t])`. The element of a concrete array is traced only because the step is symbolic."""
+    session = current.get()
+    if not (session and session.levels and is_array(x) and isinstance(x, np.float64)):
+        return function(x)
+    result: Node = OPS[name](x.node)
+    error = OverflowError("math range error") if name == "exp" else ValueError("math domain error")
+    is_bad = ~OPS["isfinite"](result) & (OPS["isfinite"](x.node) if name == "exp" else ~OPS["isnan"](x.node))
+    session.trace.checks.append(Check(is_bad, x.node, lambda *_: error))
+    return number_for(numbers.as_unknown(alias(result)))
+
+
 def _tabulating(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **options: Any) -> Any:
         if options or not any(map(varies, args)) or not all(map(is_number, args)):
@@ -95,3 +115,6 @@ for _function in (int, round, min, max, *vars(math).values()):
     if _function is int or type(_function) is BuiltinFunctionType:
         replace(_function, _tabulating(_function))
 replace(math.sqrt, _sqrt)
+for _name in "sin", "cos", "exp":
+    _function = getattr(math, _name)
+    replace(_function, functools.partial(_of_an_element, _tabulating(_function), _name))

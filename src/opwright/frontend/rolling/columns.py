@@ -118,6 +118,14 @@ class Columns(NamedTuple):
                 break
         return count
 
+    def period(self, longest: int) -> int:
+        """The fewest steps after which the answers of all the guards repeat, as far as a look shows. Otherwise 1."""
+        near, operands = self._replace(steps=self.steps[: 3 * longest]), context.current().operands
+        if longest < 2 or near.count_alike() == len(near.steps):
+            return 1
+        columns = [near.formula(ask, list)(operands) for ask, _ in self.level.guards]
+        return next((n for n in range(2, longest + 1) if all(each[n:] == each[:-n] for each in columns)), 1)
+
     def require_alike(self) -> None:
         """An enclosing loop may be rolled only for those of its steps in which the guards hold throughout."""
         for guard in self.level.guards:

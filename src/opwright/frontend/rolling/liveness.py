@@ -56,6 +56,11 @@ def statement_at(frame: FrameType) -> Statement | None:
     return _headers(frame.f_code).get(frame.f_lasti)
 
 
+def is_getting_iterator(frame: FrameType) -> bool:
+    """False if `iter` has been asked by a function that the frame is calling, as in `for row in sorted(x)`."""
+    return frame.f_code.co_code[frame.f_lasti] == dis.opmap["GET_ITER"]
+
+
 def _accesses(step: dis.Instruction) -> Iterator[tuple[str, str]]:
     """Each LOAD, STORE or DELETE of a local variable. From Python 3.13, an instruction may do two."""
     if step.opcode in dis.haslocal:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ from opwright.ir.loops import Carry, checks_since
 from opwright.ir.node import OPS, Node, Pick
 from opwright.ir.subgraph import stand_in
 from opwright.ir.traced import Variable, strong
+from opwright.symbolic.size import Size, pinned
 
 _MOST_APART = 8  # arrays in one appended item that get a stack each; more are rows that an inner loop has made
 
@@ -164,7 +165,22 @@ class Segment:
         self.columns = self.columns._replace(length=end.formula)
         return end
 
-    def roll(self) -> None:
+    def _symbolic_length(self, left: Iterable[Any]) -> int | None:
+        """A length stays symbolic if Python has had nothing to do for each step. Otherwise it is pinned."""
+        step, steps = self._step, self.columns.steps
+        needs_steps = step.level.guards or step.level.tables or step.lists or self._roles.turns
+        if (
+            type(step.stop) is not Size
+            or needs_steps
+            or steps.stop < step.steps.stop
+            or TracedNumber in map(type, left)
+        ):
+            pinned(step.stop)
+            return None
+        return step.stop - steps.start
+
+    def roll(self) -> bool:
+        """True if it has taken a symbolic number of steps, and so all that there are."""
         step, roles, stacked = self._step, self._roles, list[Node]()
         appended = {key: _Appended(items, stacked) for key, items in roles.appended.items()}
         left = {path: role.successor for path, role in roles.by_path.items() if not role.memory}
@@ -181,11 +197,14 @@ class Segment:
         for node in dict.fromkeys([node for node in last_values.values() if node not in carried]):
             unread = stand_in(node)
             carries[unread] = Carry(unread, shapes.zeros_like(node), node)
+        length = self._symbolic_length(left.values())
         if open_end := self._open_end(bool(left)):
             finals, stacks = counted_while(open_end.node, step.counter.node, [*carries.values()], checks), stacked
         else:
             tables, counter = list(map(self._table, step.level.tables)), step.counter.node
-            finals, stacks = counted_loop(self.columns.steps, counter, [*carries.values()], stacked, checks, tables)
+            finals, stacks = counted_loop(
+                self.columns.steps, counter, [*carries.values()], stacked, checks, tables, length
+            )
         final = {carry.next: node for carry, node in zip(carries.values(), finals, strict=True)}
         self.columns.require_alike()
 
@@ -200,6 +219,7 @@ class Segment:
                 (memory := self._last_memory(role.memory)).replace(final[role.next])
                 put(step.frame, {role.path: holders[memory]} if role.path else {})
         put(step.frame, {path: made[id(thing)] for path, thing in left.items()})
+        return length is not None
 
     def _last_memory(self, root: Variable) -> Variable:
         """The buffer that has a role after the last step, if `root` has it after the symbolic one."""

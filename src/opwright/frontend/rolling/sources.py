@@ -11,12 +11,13 @@ import numpy as np
 
 from opwright import interop
 from opwright.frontend.rolling.ranges import MovingRange
-from opwright.frontend.rolling.rows import Rows
+from opwright.frontend.rolling.rows import Positions, Rows
 from opwright.frontend.rolling.values import Detached, Unlike, is_array, lifted, tabulated
 from opwright.ir import context
 from opwright.ir.node import OPS
 from opwright.ir.runs import runs
 from opwright.ir.traced import Traced, Variable
+from opwright.symbolic.size import example, pinned
 
 _RANGES = type(iter(range(0)))
 _FORWARD: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(np.empty(0))))
@@ -57,6 +58,25 @@ class Source(NamedTuple):
     item: Callable[[Any, set[Variable]], Any]  # given the counter, and what `item_of` fills
     leaves: Sequence[tuple[Iterator[Any], Any]]  # the innermost iterators, each with what it goes through
 
+    @property
+    def _counts(self) -> list[Positions]:
+        inner = [leaf.positions if type(leaf) is Rows else leaf for leaf, _ in self.leaves]
+        return [each for each in inner if type(each) is Positions]
+
+    def size(self) -> Any:
+        """Its length, which is symbolic if all its iterators go up to the same size. Otherwise those are pinned."""
+        sizes = [each.stop - each.start for each in self._counts]
+        if len(sizes) == len(self.leaves) and all(size == sizes[0] for size in sizes):
+            return sizes[0]
+        for size in sizes:
+            pinned(size)
+        return self.length
+
+    def finish(self) -> None:
+        """Skips all that is left of a symbolic length."""
+        for each in self._counts:
+            each.finish()
+
 
 def _leaf(iterator: Iterator[Any], items: Any, positions: range, position: int) -> Source:
     from_first = range(positions.start - position * positions.step, positions.stop, positions.step)
@@ -69,6 +89,8 @@ def _leaf(iterator: Iterator[Any], items: Any, positions: range, position: int) 
 
 
 def _left_in(iterator: Any) -> range:
+    if type(iterator) is Positions:
+        return range(iterator.start, example(iterator.stop))
     _, (values,), start = iterator.__reduce__()
     left: range = values[start:]
     return left
@@ -77,7 +99,7 @@ def _left_in(iterator: Any) -> range:
 def source_of(iterator: Any, position: int) -> Source:
     """Its next item is that of the step at `position`. Python's iterators say what they hold when they are pickled."""
     kind = type(iterator)
-    if kind is _RANGES:
+    if kind in (_RANGES, Positions):
         return _leaf(iterator, None, _left_in(iterator), position)
     if kind is Rows:
         return _leaf(iterator, iterator.whole, _left_in(iterator.positions), position)

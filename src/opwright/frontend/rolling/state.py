@@ -58,8 +58,8 @@ def _with_part(whole: Any, key: Any, part: Any) -> Any:
         structure = trees.flatten(whole)[1]
         assert structure is not None
         return structure.make(*whole[:key], part, *whole[key + 1 :])
-    if type(whole) in (MethodType, BuiltinFunctionType) or isinstance(getattr(whole, "__self__", None), list):
-        return getattr(part, whole.__name__)
+    if type(whole) in (MethodType, BuiltinFunctionType):  # appending needs no watching
+        return whole if whole.__name__ in ("append", "extend") else getattr(part, whole.__name__)
     if isinstance(whole, _FIXED):
         start, *others = (_parts(whole) | {key: part}).values()
         return slice(start, *others) if type(whole) is slice else functools.partial(start, *others[0], **others[1])

@@ -68,13 +68,15 @@ class Step:
         history: Sequence[State],
         steps: range,
         open_end: OpenEnd | None,
+        stop: int,
     ) -> None:
         self.session, self.frame, self.names, self.history, self.steps = session, frame, names, history, steps
         self.grown = history[-1].grown_since(history[-2])
         self.before = history[-1].flat(self.grown)
         self.level = session.open_level()
         self.symbol = Symbol(self.level, steps.start)
-        self.open_end, bounds = open_end, (0, (open_end.most if open_end else steps.stop) - 1)
+        self.open_end, bounds = open_end, (0, (open_end.most if open_end else stop) - 1)
+        self.stop = stop  # that of `steps`, as the symbolic size that it may be
         self.counter = TracedNumber(Variable(numbers.counted(as_node(steps.start), self.symbol, bounds)))
         self.aliases: dict[Variable, Node] = {}  # the value that each root which may be written has now
         self.stand_ins: dict[Path, StandIn] = {}
