@@ -12,6 +12,7 @@ from opwright.ir.elementwise import cast
 from opwright.ir.kinds import Compound, Constant, External, Item, Product, View
 from opwright.ir.kinds.compound import value_sources
 from opwright.ir.kinds.cond import Cond, either
+from opwright.ir.kinds.external import has_effects
 from opwright.ir.kinds.loop import Carry, Loop, Step
 from opwright.ir.loop_gradients import in_chunks
 from opwright.ir.node import OPS, Node, next_serial, walk
@@ -61,13 +62,17 @@ def _family(node: Node) -> Hashable:
 def _tidied(roots: Sequence[Node], target: Target, since: int) -> list[Node]:
     """Nodes from before `since` lie outside the loop or the branch that the roots are in."""
     roots = _with_chunks_shared(simplified_since(roots, since), since)
-    order = walk(roots, value_sources, since)
     families: MutableMapping[Hashable, list[Item]] = table()
-    for node in order:
+    for node in walk(roots, value_sources, since):
         if type(node) is Item and type(node.compound) in (Loop, Cond):
             families.setdefault(_family(node.compound), []).append(node)
     if not families:
         return roots
+    # A family is made anew at its first item, so what any of its items reads must have been made by then.
+    read: dict[Node, tuple[Node, ...]] = {}
+    for items in families.values():
+        read.update(dict.fromkeys(items, tuple({arg: None for item in items for arg in value_sources(item)})))
+    order = walk(roots, lambda node: read[node] if node in read else value_sources(node), since)
     new: dict[Node, Node] = {}
 
     def moved(node: Node) -> Node:
@@ -119,14 +124,16 @@ def _loop(args: Sequence[Node], items: Sequence[Item], target: Target) -> list[N
     outputs = [*[applied[loop][k] for k in kept], *[applied[each][item.position] for each, item in stacking]]
     outputs = _tidied(list(map(_widened, outputs)), target, since)
     carries = [Carry(variables[k], _widened(args[k]), y) for k, y in zip(kept, outputs, strict=False)]
-    scanned = [(row, whole) for row, whole in zip(rows, args[carried : loop.varying], strict=True) if not row.args]
+    inside = walk(outputs, since=since)
+    read = {node for node in inside if not node.args}  # the array of any other row has not been tidied
+    scanned = [(row, whole) for row, whole in zip(rows, args[carried : loop.varying], strict=True) if row in read]
     step = Step(carries, scanned, outputs[len(kept) :])
     length = loop.course.length
-    inside = walk(outputs, since=since)
     inner = [node for node in inside if isinstance(node, Compound)]
+    may_unroll = not inner and not has_effects(*inside)  # only a loop keeps the steps' effects in their order
     if target.destination.is_lazy:  # a task will run it, and that is planned for the CPU
         results = loop.course.run(step)
-    elif length is not None and (length == 1 or (length * len(inside) <= _MOST_UNROLLED and not inner)):
+    elif length is not None and (length == 1 or (length * len(inside) <= _MOST_UNROLLED and may_unroll)):
         results = _unrolled(step, length, loop.course.reverse)
     else:
         results = split(loop.course, step, target, since)

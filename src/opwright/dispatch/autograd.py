@@ -167,6 +167,43 @@ class RecordedPlan:
         return graph.assembled(graph.form, arrays, operands)
 
 
+def needs_split(call: BoundCall) -> bool:
+    """Whether the gradient may read an external function's results, in a backward pass that cannot have a tape."""
+    is_compiled = not call.host.library.has_values and call.needs_gradient and call.out is None
+    return is_compiled and tape.is_needed([*_outputs(call.result), *call.writes.values()])
+
+
+class SplitPlan:
+    """Two calls. The first runs the external functions, and the second takes their results as further operands."""
+
+    def __init__(self, call: BoundCall, graph: Graph, entry_for: Callable[..., Any]) -> None:
+        from opwright.ir.replay import Records  # a program without external functions starts sooner without it
+
+        leaves, structure = trees.flatten(call.result)
+        nodes, writes, checks = [*_outputs(call.result), *call.writes.values()], call.writes, call.checks
+        records, count = Records(nodes), len(call.operands)
+
+        def recorded(*_: Node) -> list[Node]:
+            context.current().checks.extend(checks)
+            return records.values
+
+        def replayed(*given: Node) -> Any:
+            new = dict(zip(nodes, records.replayed(given[count:]), strict=True))
+            context.current().writes.update({position: new[final] for position, final in writes.items()})
+            return trees.unflatten(structure, [new[leaf] if isinstance(leaf, Node) else leaf for leaf in leaves])
+
+        self._first, self._second = entry_for(call.op, recorded), entry_for(call.op, replayed)
+        self._captured = graph.captured
+
+    def explain(self, code: bool) -> str:
+        return "backend: two library ops in torch.compile's graph"
+
+    def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
+        given = [*operands, *self._captured]
+        results = self._first.call((), None, False, *[x if is_bare(x) else x.detach() for x in given])
+        return self._second.call((), None, False, *given, *results)
+
+
 def _is_recorded_write(final: Node) -> bool:
     """False if gradients were off for every write to an operand, given the alias that holds its final value."""
     return not isinstance(last_recorded(final.args[0]), Input)

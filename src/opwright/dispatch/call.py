@@ -74,6 +74,7 @@ class BoundCall:
         self.uses_magnitudes = False  # whether that trace holds only for integers with as many bits as these
         self.lasting: Graph | None = None  # what was recorded, if it holds for later calls too
         self.writes: dict[int, Node] = {}  # as `result`, the final values of the operands that it wrote to
+        self.checks: Sequence[context.Check] = ()  # as `result`
         if self.target and overlaps_itself(self.target):
             raise ValueError(f"{op}: several elements of out share their memory; pass an array that has its own")
 
@@ -146,7 +147,7 @@ class BoundCall:
         def run() -> Any:
             given, trace = len(self.operands), context.current()
             result = self.result = function(*map(self._node, self.operands, self.inputs))
-            self.writes, self.uses_magnitudes = trace.writes, trace.uses_magnitudes
+            self.writes, self.checks, self.uses_magnitudes = trace.writes, trace.checks, trace.uses_magnitudes
             if trace.writes:
                 self._require_writes()
             if self.target is None and trace.returned_numbers:

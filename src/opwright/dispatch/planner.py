@@ -175,12 +175,14 @@ class Planner:
 
     def _recorded(self, call: BoundCall, graph: Graph) -> Plan:
         """Rules are traced later, and their plan is kept only if they then read what they would have read now."""
-        from opwright.dispatch.autograd import RecordedPlan, WritingPlan  # only a library with autograd needs them
+        from opwright.dispatch import autograd  # only a library with autograd needs it
 
         entry_for = functools.partial(self._entry.backward, self.cache)
+        if autograd.needs_split(call):
+            return autograd.SplitPlan(call, graph, entry_for)
         if graph.written:
-            return WritingPlan(call, graph, functools.partial(self._shared_plan, call), entry_for)
-        return RecordedPlan(call, graph, self._shared_plan(call, graph), entry_for)
+            return autograd.WritingPlan(call, graph, functools.partial(self._shared_plan, call), entry_for)
+        return autograd.RecordedPlan(call, graph, self._shared_plan(call, graph), entry_for)
 
     def run_once(self, graph: Graph) -> Any:
         """The function was traced for this call alone, but an equal graph may have been planned before."""

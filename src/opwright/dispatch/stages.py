@@ -22,6 +22,7 @@ from opwright.ir.elementwise import cast
 from opwright.ir.external import RegisteredKernel
 from opwright.ir.graph import OUT, Apply, Graph, Output, nodes_of
 from opwright.ir.kinds import Compound, External, Input, Item, Reshape, View
+from opwright.ir.kinds.external import ExternalCall, calls_in
 from opwright.ir.nest import Buffer
 from opwright.ir.node import Node, walk
 from opwright.ir.simplify import simplify
@@ -123,6 +124,16 @@ def _packing(unit: CompilationUnit, node: External, function: Callable[..., Any]
     return run
 
 
+def _require_single(op: str, calls: Sequence[ExternalCall]) -> None:
+    """No transform or pass should copy a call that has effects. If one has, that must not go unnoticed."""
+    functions = [call.function for call in calls if call.has_effects]
+    if len(set(functions)) < len(functions):
+        raise TypeError(
+            f"{op}: it would have to run one call of an external function twice; "
+            "make that call outside the function that is transformed, and pass its result in"
+        )
+
+
 class Stages:
     def __init__(self, unit: CompilationUnit) -> None:
         self.unit, self._order, self.steps = unit, _nodes(unit.graph), steps_for(unit)
@@ -139,6 +150,8 @@ class Stages:
         for node in self._order:
             if type(node) is Item:
                 self._items.setdefault(node.compound, []).append(node)
+        self._calls = list(calls_in(self._order))
+        _require_single(unit.op, self._calls)
 
     def plan(self) -> Plan:
         unit = self.unit
@@ -156,7 +169,15 @@ class Stages:
             results.update(zip(rest, made, strict=True))
         else:
             heading.append(f"backend: {unit.host.name}")
-        return steps.StepPlan(self.steps, self.steps.assemble(unit.form, results), heading)
+        return steps.StepPlan(self.steps, self.steps.assemble(unit.form, results), heading, self._context())
+
+    def _context(self) -> steps.Context | None:
+        """What the plan must run in, if a loop in it keeps logs."""
+        if not self._calls:
+            return None
+        from opwright.ir import logs  # a program without external functions starts sooner without it
+
+        return logs.kept if any(map(logs.is_begun_by, self._calls)) else None
 
     def _finished_outputs(self) -> dict[Output, int]:
         """Those for which a step has already made a suitable array."""

@@ -32,6 +32,15 @@ def _ticks(checks: Sequence[Check]) -> list[Node]:
     return list(dict.fromkeys([check.values for check in checks if isinstance(check.values, Tick)]))
 
 
+def _once(results: list[Node], checks: Sequence[Check]) -> list[Node]:
+    """If a call of `ow.external` is inside the loop or the branch, no derivative may make it again."""
+    if not _ticks(checks):
+        return results
+    from opwright.ir.replay import run_once  # other programs start sooner without it
+
+    return run_once(results)
+
+
 def _passed_on(check: Check, bad: Node, values: Node, error: Any, tick: Node) -> Check:
     """A check from inside a loop or a branch. `tick` is that of the whole, for a loop round it to find."""
     return Check(bad, tick if isinstance(check.values, Tick) else values, error)
@@ -59,7 +68,7 @@ def build_loop(
     since = min([x.serial for x in variables], default=0)
     own = [check for check in checks if not variables.isdisjoint(walk(check[:2], since=since))]
     rows = [node for bad, values, _ in own for node in (bad, shapes.broadcast_to(values, bad.shape))]
-    results = Course(length, reverse).run(step._replace(stacked=[*stacked, *rows]))
+    results = _once(Course(length, reverse).run(step._replace(stacked=[*stacked, *rows])), checks)
     stacks = iter(results[len(results) - len(rows) :])
     for check in checks if length else ():
         is_own, error = any(check is each for each in own), functools.partial(_in_step, check.error)
@@ -75,7 +84,7 @@ def build_while(carries: Sequence[Carry], checks: Sequence[Check] = ()) -> list[
         going = like(going & ~shapes.reshape(gathered(bad, range(bad.ndim)), ()), going)
         extra += [Carry(stand_in(x), shapes.zeros_like(x), x) for x in (bad, values)]
     extra += [Carry(each, tick, ~each) for each in _ticks(checks)]
-    results = Course(None).run(Step([carries[0]._replace(next=going), *carries[1:], *extra]))
+    results = _once(Course(None).run(Step([carries[0]._replace(next=going), *carries[1:], *extra])), checks)
     found = iter(results[len(carries) :])
     for check in checks:
         context.current().checks.append(_passed_on(check, next(found), next(found), check.error, tick))
@@ -90,7 +99,8 @@ def build_cond(predicate: Node, sides: Sequence[tuple[Sequence[Node], Sequence[C
         for position, (results, _) in enumerate(sides)
     )
     truth, tick = like(OPS["astype"](predicate, BOOL), shapes.constant(False, BOOL)), Tick()
-    made = either(truth | alias(tick) if _ticks([check for _, check in checks]) else truth, first, second, since)
+    inside = [check for _, check in checks]
+    made = _once(either(truth | alias(tick) if _ticks(inside) else truth, first, second, since), inside)
     found = iter(made[len(sides[0][0]) :])
     for _, check in checks:
         context.current().checks.append(_passed_on(check, next(found), next(found), check.error, tick))

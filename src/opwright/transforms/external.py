@@ -52,13 +52,15 @@ class _Invocation:
     host: Host
     likes: tuple[_Like, ...]
     is_single: bool
+    has_effects: bool  # a call in a derivative rule is taken to have none
     identity: Hashable  # equal for the same call in another trace, so that the two can share a plan
     body: Callable[..., Any] = field(compare=False)
     structure: trees.Structure = field(compare=False)  # of (args, attributes)
     leaves: Sequence[Any] = field(compare=False)
 
     def __call__(self, *operands: Any) -> list[Any]:
-        return tape.results_of(self, functools.partial(self._run, operands), self._copy)
+        run = functools.partial(self._run, operands)
+        return tape.results_of(self, run, self._copy) if self.has_effects else tape.outside(run)
 
     def _copy(self, array: Any) -> Any:
         return array.copy() if type(array) is np.ndarray else self.host.library.copy(array)
@@ -160,11 +162,13 @@ class _Caller(Opaque):
         # A backward pass has the calls of the forward pass beside its own, and another name.
         serial = next(_counters.setdefault(trace, itertools.count()))
         identity = id(self.body), arrays.op, serial, repr(structure), *map(_identity, leaves)
-        invocation = _Invocation(arrays.host, likes, is_single, identity, self.body, structure, leaves)
+        has_effects = not is_in_rule.get()
+        invocation = _Invocation(arrays.host, likes, is_single, has_effects, identity, self.body, structure, leaves)
         kernel, tick = RegisteredKernel(name, invocation, False), Tick()
-        *results, never = ExternalCall(kernel, [*operands, tick], len(operands), [*likes, ((), BOOL)]).results()
+        call = ExternalCall(kernel, [*operands, tick], len(operands), [*likes, ((), BOOL)], has_effects)
+        *results, never = call.results()
         # Checks are always computed, so the body runs even if no result is used. A rule runs only for what it gives.
-        if not is_in_rule.get():
+        if has_effects:
             trace.checks.append(context.Check(never, tick, _never_fails))
         lacking = functools.partial(_refuse_derivative, name)
         derived: list[Node] = [Derived(result, operands, Rule(lacking, lacking)) for result in results]

@@ -13,7 +13,7 @@ from opwright.interop.dynamo import outside_graphs
 from opwright.ir import context, differentiate, shapes, sizes, traced, trees
 from opwright.ir.graph import Apply, Operand, Output, form_of
 from opwright.ir.kinds import Input, Item, Placeholder, Product
-from opwright.ir.kinds.external import ExternalResult
+from opwright.ir.kinds.external import ExternalResult, calls_in, has_effects
 from opwright.ir.node import Node, walk
 from opwright.ir.rewrite import substitute
 from opwright.ir.simplify import simplest_forms
@@ -52,8 +52,28 @@ def _saved(outputs: Sequence[Node], gradients: Sequence[Node]) -> list[Node]:
     kept |= {y for y in order if isinstance(y, Item) and y.size <= affordable and not y.dtype.is_half}
     kept |= sizes.worth_keeping(order, outputs)
     kept = {node for node in kept if context.promotion().stored(node.dtype) is node.dtype}
-    reached = walk(gradients, lambda node: () if node in kept else node.args)
+    has_run = functools.cache(has_effects)  # what a call of `ow.external` has returned can never be recomputed
+
+    def sources(node: Node) -> Sequence[Node]:
+        if isinstance(node, Item | ExternalResult) and has_run(node.args[0]):
+            kept.add(node)
+        return () if node in kept else node.args
+
+    reached = walk(gradients, sources)
     return [node for node in reached if node in kept or isinstance(node, Input)]
+
+
+def _with_logs(pullback: Apply, saved: Sequence[Node]) -> Apply:
+    """If it has saved the numbers of logs, the pullback must keep those alive."""
+    if not (calls := list(calls_in({node.compound for node in saved if isinstance(node, Item)}))):
+        return pullback
+    from opwright.ir import logs  # a program without external functions starts sooner without it
+
+    def holding(made: Any, receipt: Any) -> Any:
+        made.logs = logs.collected(receipt)
+        return made
+
+    return Apply(holding, [pullback, Output(logs.receipt())]) if any(map(logs.is_begun_by, calls)) else pullback
 
 
 def _pullback(backward: Entry, results: trees.Structure, floating: Sequence[bool], *saved: Any) -> Callable[..., Any]:
@@ -114,9 +134,11 @@ def _split(
     # A backward pass that is traced anew with each call finds its plan by its graph.
     backward = Entry("pullback", pulled, shares_plans=True)
     if results is None and floating:  # the usual case needs no Python between the pullback and generated code
-        return Apply(None, [result, Apply(functools.partial, [backward.bound(), (), None, False, *map(keep, saved)])])
-    make = functools.partial(_pullback, backward, results, [is_floating(y) for y in outputs])
-    return Apply(None, [result, Apply(make, list(map(keep, saved)))])
+        pullback = Apply(functools.partial, [backward.bound(), (), None, False, *map(keep, saved)])
+    else:
+        make = functools.partial(_pullback, backward, results, [is_floating(y) for y in outputs])
+        pullback = Apply(make, list(map(keep, saved)))
+    return Apply(None, [result, _with_logs(pullback, saved)])
 
 
 def _within_trace(f: Callable[..., Any], args: Sequence[Any], attributes: Attributes) -> tuple[Any, Callable[..., Any]]:

@@ -71,6 +71,16 @@ class Compound(Node):
         return self
 
 
+class Results(Node):
+    """Takes the place of a node with several results, which are its arguments. It is never part of a graph."""
+
+    __slots__ = ()
+    kind = "results"
+
+    def __init__(self, results: Sequence[Node]) -> None:
+        Node.__init__(self, (), BOOL, tuple(results))
+
+
 class Item(Node):
     """The result at `position` of a compound node."""
 
@@ -87,6 +97,8 @@ class Item(Node):
         return self.position
 
     def with_args(self, args: tuple[Node, ...]) -> Node:
+        if type(args[0]) is Results:
+            return args[0].args[self.position]
         return Item(args[0], self.position, (self.shape, self.dtype))
 
     def faults(self) -> Iterator[str]:

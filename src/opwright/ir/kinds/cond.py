@@ -11,6 +11,7 @@ from opwright.ir.cotangents import Cotangent, like, mask_as
 from opwright.ir.differentiate import alias, pull, push_forward, stop_gradient
 from opwright.ir.kinds import Input, Placeholder
 from opwright.ir.kinds.compound import Compound, Sources, value_sources
+from opwright.ir.kinds.external import example_by_example, has_effects
 from opwright.ir.node import OPS, Node, Shape, Tangents, next_serial, walk
 from opwright.ir.subgraph import Subgraph, with_inputs
 
@@ -107,6 +108,8 @@ class Cond(Compound):
             since = next_serial()
             first, second = ([*map(batch.of, side.copied(operands))] for side in self.sides)
             return either(predicate, first, second, since)
+        if has_effects(self):  # an example may run only its own side
+            return example_by_example(self, batch)
 
         def only_if(condition: Node, x: Node) -> Node:
             """Whatever the side's own derivative is, an example that does not take it gets exactly 0."""

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 from opwright.dtypes import BOOL, DType
+from opwright.ir.kinds.compound import Compound, Results
 from opwright.ir.kinds.leaves import Constant, Placeholder
-from opwright.ir.node import Node, Shape
+from opwright.ir.node import Node, Shape, walk
 
 if TYPE_CHECKING:
     from opwright.ir.batching import Batch
@@ -54,23 +55,28 @@ class Tick(Constant):
 class ExternalCall(External):
     """A call of a user's function that is not traced. It has no value, and an `ExternalResult` stands for each result.
 
-    The function may have effects, so two calls that the user has written never have equal functions. After its
-    `operands` may come a `Tick`, which the function ignores.
+    Two calls that the user has written never have equal functions. One that `has_effects` must run exactly as often as
+    the program says. After its `operands` may come a `Tick`, which the function ignores.
     """
 
-    __slots__ = ("likes", "operands")
+    __slots__ = ("has_effects", "likes", "operands")
 
     def __init__(
-        self, function: Callable[..., Any], args: Sequence[Node], operands: int, likes: Sequence[tuple[Shape, DType]]
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Node],
+        operands: int,
+        likes: Sequence[tuple[Shape, DType]],
+        has_effects: bool,
     ) -> None:
         super().__init__(function, args, (), BOOL)
-        self.operands, self.likes = operands, likes
+        self.operands, self.likes, self.has_effects = operands, likes, has_effects
 
     def results(self) -> list[Node]:
         return [ExternalResult(self, position) for position in range(len(self.likes))]
 
     def with_args(self, args: tuple[Node, ...]) -> ExternalCall:
-        return ExternalCall(self.function, args, self.operands, self.likes)
+        return ExternalCall(self.function, args, self.operands, self.likes, self.has_effects)
 
     def simplified(self) -> Node:
         """No loop has taken its tick."""
@@ -79,19 +85,7 @@ class ExternalCall(External):
 
     def batched(self, batch: Batch) -> Node:
         """The function knows nothing of batches, so a loop calls it for each example."""
-        from opwright.ir.loops import build_loop  # which needs all the kinds
-
-        examples = {x: Placeholder(x, "an example was used outside its loop") for x in self.args if batch.varies(x)}
-        call = self.with_args(tuple([examples.get(x, x) for x in self.args]))
-        scanned = [(example, batch.of(x)) for x, example in examples.items()]
-        return _Stacks((), BOOL, tuple(build_loop(batch.size, [], scanned, call.results())[1]))
-
-
-class _Stacks(Node):
-    """Its arguments are the batched results of a call. It only passes them on, and is never part of a graph."""
-
-    __slots__ = ()
-    kind = "stacks"
+        return Results(example_by_example(self, batch))
 
 
 class ExternalResult(External):
@@ -109,10 +103,34 @@ class ExternalResult(External):
         return self.position
 
     def with_args(self, args: tuple[Node, ...]) -> Node:
-        return ExternalResult(args[0], self.position)
+        return args[0].args[self.position] if type(args[0]) is Results else ExternalResult(args[0], self.position)
 
     def differentiable_args(self) -> Sequence[Node]:
         return ()  # its derivative comes from the `Derived` node round it
 
     def batched(self, batch: Batch) -> Node:
-        return batch.of(self.args[0]).args[self.position]
+        return self.with_args((batch.of(self.args[0]),))
+
+
+def example_by_example(node: ExternalCall | Compound, batch: Batch) -> list[Node]:
+    """Its batched results, from a loop over the examples."""
+    from opwright.ir.kinds.loop import Course, Step  # which needs all the kinds
+
+    examples = {x: Placeholder(x, "an example was used outside its loop") for x in node.args if batch.varies(x)}
+    one = node.with_args(tuple([examples.get(x, x) for x in node.args]))
+    results = one.results() if isinstance(one, ExternalCall) else cast(Compound, one).items()
+    return Course(batch.size).run(Step([], [(example, batch.of(x)) for x, example in examples.items()], results))
+
+
+def calls_in(nodes: Iterable[Node]) -> Iterator[ExternalCall]:
+    """Among these nodes, and inside their loops and branches."""
+    for node in nodes:
+        if isinstance(node, ExternalCall):
+            yield node
+        elif isinstance(node, Compound):
+            for body in node.subgraphs():
+                yield from calls_in(walk(body.outputs))
+
+
+def has_effects(*nodes: Node) -> bool:
+    return any(call.has_effects for call in calls_in(nodes))

@@ -13,6 +13,7 @@ from opwright.ir.cotangents import Cotangent, like
 from opwright.ir.differentiate import alias, gradient_sources, push_forward
 from opwright.ir.kinds import Placeholder
 from opwright.ir.kinds.compound import Compound, Sources, value_sources
+from opwright.ir.kinds.external import example_by_example, has_effects
 from opwright.ir.node import OPS, Node, Shape, Tangents
 from opwright.ir.subgraph import Subgraph, cut_out, stand_in
 
@@ -155,6 +156,8 @@ class Loop(Compound):
     def batched_results(self, batch: Batch) -> Sequence[Node]:
         carried = self.carried
         differing = self.affected(value_sources, [i for i, arg in enumerate(self.args) if batch.varies(arg)])
+        if self.course.length is None and 0 in differing and has_effects(self):  # no finished example may go on
+            return example_by_example(self, batch)
         inputs = self.body.inputs[: self.varying]
         variables = [
             Placeholder(x, x.refusal, (batch.size, *x.shape)) if i in differing else stand_in(x)  # type: ignore[attr-defined]
