@@ -111,6 +111,22 @@ def test_an_index_is_checked_only_in_the_steps_and_branches_that_run():
     assert_array_equal(ow.vmap(guarded, (None, 0))(X, np.array([3, 999])), [X[3], 0])
 
 
+def test_a_slice_moves_with_the_counter():
+    def smoothed(x, steps, width):
+        def body(i, y):
+            y[2 * i : 2 * i + 2] = x[i : i + width].sum()
+            return y
+
+        return ow.fori_loop(0, steps, body, np.zeros(STEPS))
+
+    want = np.convolve(X, np.ones(5), "valid")[: STEPS // 2].repeat(2)
+    assert_allclose(ow.op(smoothed)(X, STEPS // 2, 5), want)
+    slopes = ow.grad(lambda x: smoothed(x, STEPS // 2, 5).sum())(X)
+    assert_array_equal(slopes, 2 * np.convolve(np.arange(STEPS) < STEPS // 2, np.ones(5))[:STEPS])
+    with pytest.raises(IndexError, match=f"a slice of 2 starts at {STEPS}, but"):
+        ow.op(smoothed)(X, STEPS // 2 + 1, 5)
+
+
 def test_rules_and_external_functions_in_a_step():
     @ow.external(result=lambda x: (x.shape, x.dtype))
     def sine(x):

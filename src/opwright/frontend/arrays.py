@@ -33,7 +33,7 @@ _FOR_SCIPY = {
 
 
 def refuse_branch() -> NoReturn:
-    refuse("A branch on a traced value", "use ow.where, or make the parameter keyword-only")
+    refuse("A branch on a traced value", "use ow.where or ow.cond, or make the parameter keyword-only")
 
 
 def refuse_real_target() -> NoReturn:

@@ -133,7 +133,8 @@ def operate(name: str, operands: Sequence[Node]) -> Node:
     """An operator on Python numbers, by Python's rules rather than NumPy's."""
     operands = [as_node(int(value_of(x))) if x.dtype is BOOL else x for x in operands]
     if not are_known(operands):
-        return as_unknown(alias(OPS[name](*operands)))
+        made = OPS[name](*operands)  # an alias would hide that `i + 2` is 2 more than `i`
+        return as_unknown(made if type(made) is Map and made not in operands else alias(made))
     formula, are_integers = applied(OPERATORS[name], operands), all(x.dtype is INT64 for x in operands)
     if not any(x.formula for x in operands) or (are_integers and not all(fits(x, INT64) for x in operands)):
         return as_node(decided(OPERATORS[name], *operands))

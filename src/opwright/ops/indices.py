@@ -13,7 +13,7 @@ from opwright.ir.affine import Affine, affine
 from opwright.ir.context import Check
 from opwright.ir.elementwise import TypeRule, cast
 from opwright.ir.formulas import Applied, level_of
-from opwright.ir.node import Node
+from opwright.ir.node import OPS, Node
 from opwright.ir.traced import Traced
 from opwright.maths.scalar import Value, select
 from opwright.ops.define import helper
@@ -109,11 +109,33 @@ def _fits_throughout(start: Node, width: int, extent: int) -> bool:
     return low >= 0 and 0 <= width <= extent - high
 
 
+def _checked_window(start: Node, width: Affine, step: int, extent: int) -> Node:
+    """For a start that only a kernel knows. The length must be known now, so the slice cannot be cut short."""
+    if any(term.number is None for term in width.terms):
+        numbers.unknown(())
+    span = max(width.constant + sum([n * numbers.value_of(term) for term, n in width.terms.items()]), 0)
+
+    def error(position: tuple[int, ...], value: Any) -> Exception:
+        return IndexError(
+            f"indexing: a slice of {span} starts at {value}, but its axis has size {extent}; "
+            "one that moves with a loop must lie inside, counted from the front"
+        )
+
+    if span > extent:
+        raise error((), "the counter")
+    bad = (start < 0) | (start > extent - span)
+    context.current().checks.append(Check(bad, start, error))
+    shape = (len(range(0, span, step)),)
+    return shapes.broadcast_to(Affine(0, {OPS["where"](bad, 0, start): 1}, {-1: step}).node(shape), shape)
+
+
 def moving_slice(part: slice, extent: int) -> Node:
     """Its positions. A guard keeps its length the same in all the steps, unless that is certain."""
     step, ends = 1 if part.step is None else operator.index(part.step), (part.start, part.stop)
     moves: Callable[[Any], bool] = (lambda end: True) if _is_window(part) else _moves
     start, stop = (affine(end.node) if moves(end) else None for end in ends)
+    if start and stop and step > 0 and not numbers.are_known([part.start.node]):
+        return _checked_window(cast(part.start.node, INT64), stop.plus(start, -1), step, extent)
     formulas = [end.node.formula if moves(end) else None if end is None else operator.index(end) for end in ends]
     width = stop.plus(start, -1) if start and stop else None
     if width and width.is_constant and step > 0 and _fits_throughout(part.start.node, width.constant, extent):
