@@ -15,7 +15,7 @@ import numpy as np
 
 from opwright.dtypes import BOOL
 from opwright.frontend.numpy.arrays import TracedNdarray
-from opwright.frontend.rolling.values import formula_of, varies
+from opwright.frontend.rolling.values import formula_of, is_number, varies
 from opwright.ir import numbers, shapes
 from opwright.ir.formulas import level_of
 from opwright.ir.node import OPS, Node
@@ -90,6 +90,8 @@ def _padded(part: slice, extent: int) -> tuple[slice, Span] | None:
     if any(varies(end) and numbers.bounds_of(end.node)[0] < 0 and end < 0 for end in (part.start, part.stop)):
         return None
     fixed = slice(*[None if varies(end) else end for end in (part.start, part.stop)]).indices(extent)
+    start: Any
+    stop: Any
     start, stop = (end if varies(end) else other for end, other in zip((part.start, part.stop), fixed, strict=False))
     low = max(numbers.bounds_of(start.node)[0], 0) if varies(start) else start
     high = min(numbers.bounds_of(stop.node)[1], extent) if varies(stop) else stop
@@ -127,7 +129,7 @@ def _common(along: Sequence[tuple[Any, int]]) -> tuple[Span, int] | None:
 
 
 def _shape(x: Any) -> tuple[int, ...]:
-    return tuple(x.padded.shape if type(x) is Ragged else np.shape(x))
+    return tuple(x.padded.shape if type(x) is Ragged else () if is_number(x) else np.shape(x))
 
 
 def _cut(x: Any, extents: Mapping[int, int]) -> Any:
@@ -169,7 +171,7 @@ def _elementwise(ufunc: np.ufunc, args: Sequence[Any], outs: Sequence[Any]) -> A
     if not found or any(type(out) is not Ragged or out.spans.keys() != found[1].keys() for out in outs):
         return NotImplemented
     operands, spans = found
-    with masked.checking_only(_mask(spans, np.broadcast_shapes(*map(np.shape, operands)))):
+    with masked.checking_only(_mask(spans, np.broadcast_shapes(*map(_shape, operands)))):
         result = ufunc(*operands[: len(args)], **({"out": operands[-1].copy()} if outs else {}))
     if not outs:
         return Ragged(result, spans)
@@ -189,7 +191,8 @@ def _product(a: Any, b: Any) -> Any:
         operands = [Ragged(_cut(x, {axis: found[1]}), x.spans) for x, axis in inner]
     outer = {-ranks[1]: a.spans[-2]} if type(a) is Ragged and -2 in a.spans else {}
     outer |= {-1: b.spans[-1]} if type(b) is Ragged and -1 in b.spans and ranks[1] == 2 else {}
-    result = np.matmul(*[_zeroed(x) if type(x) is Ragged else x for x in operands])
+    plain: list[Any] = [_zeroed(x) if type(x) is Ragged else x for x in operands]
+    result = np.matmul(*plain)
     return Ragged(result, outer) if outer else result
 
 

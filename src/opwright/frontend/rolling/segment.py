@@ -117,6 +117,8 @@ class Segment:
         staying = {*roles.written, *[role.memory for role in roles.all]}
         for path, held in left.flat().items():
             thing = held.thing
+            if is_array(thing) and thing.variable.serial < self._step.history[-1].serial:
+                continue  # the step has not made it, so each step leaves the same
             if (is_array(thing) and root_of(thing) not in staying) or type(thing) is TracedNumber:
                 found[path] = thing
             elif not (is_immutable(thing) or type(thing) is tuple or id(thing) in self._step.session.reach.seen):
@@ -177,7 +179,8 @@ class Segment:
         ):
             pinned(step.stop)
             return None
-        return step.stop - steps.start
+        length: int = step.stop - steps.start
+        return length
 
     def roll(self) -> bool:
         """True if it has taken a symbolic number of steps, and so all that there are."""

@@ -149,7 +149,10 @@ class State:
         if is_concrete(thing) and not (kind is np.ndarray and thing.dtype.hasobject):
             return Held(thing, None, _contents(thing) if self._reads and id(thing) not in self._reach.seen else None)
         if id(thing) in self._reach.seen or issubclass(kind, type | ModuleType | Traced):
-            return Held(thing)
+            held = Held(thing)
+            if issubclass(kind, type) and id(thing) not in self._reach.seen and self._reach.is_users(thing):
+                held.items = list(vars(thing).values())  # the function has made this class
+            return held
         held = self.containers[id(thing)] = Held(thing)
         if issubclass(kind, list | tuple | set | frozenset | collections.deque):
             held.items = list(thing)

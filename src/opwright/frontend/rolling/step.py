@@ -68,7 +68,7 @@ class Step:
         history: Sequence[State],
         steps: range,
         open_end: OpenEnd | None,
-        stop: int,
+        stop: Any,
     ) -> None:
         self.session, self.frame, self.names, self.history, self.steps = session, frame, names, history, steps
         self.grown = history[-1].grown_since(history[-2])

@@ -80,7 +80,7 @@ class Growing(Watched):
     def extend(self, items: Iterable[Any]) -> None:
         self.real.extend(items)
 
-    def __iadd__(self, items: Iterable[Any]) -> Growing:
+    def __iadd__(self, items: Iterable[Any]) -> Any:
         self.extend(items)
         return self
 
