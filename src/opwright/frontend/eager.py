@@ -27,11 +27,11 @@ class Deferral:
     do what they did before, so other threads notice nothing.
     """
 
-    def __init__(self, kind: type, names: Sequence[str]) -> None:
+    def __init__(self, kind: Any, names: Sequence[str]) -> None:
         self._kind, self._lock, self._traces = kind, threading.Lock(), 0
         self._real = {f"__{name}__": getattr(kind, f"__{name}__") for name in names}
         self._deferring = {name: _deferring(real) for name, real in self._real.items()}
-        self._real["__getitem__"] = kind.__getitem__  # type: ignore[attr-defined]
+        self._real["__getitem__"] = kind.__getitem__
         self._deferring["__getitem__"] = _indexing(self._real["__getitem__"])
 
     def _count(self, change: int) -> None:
@@ -57,8 +57,10 @@ def _deferring(real: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 
 def _has_no_value(key: Any) -> bool:
     """A traced number has one, unless it changes inside a loop."""
-    if type(key) is tuple or type(key) is slice:
-        return any(map(_has_no_value, key if type(key) is tuple else (key.start, key.stop)))
+    if type(key) is slice:
+        return _has_no_value((key.start, key.stop))
+    if type(key) is tuple:
+        return any(map(_has_no_value, key))
     return traced.is_symbolic(key) and ((node := traced.unboxed(key)).number is None or not numbers.are_known([node]))
 
 
