@@ -99,9 +99,15 @@ def rnn(w, xs):
 
 def test_only_the_recurrent_products_stay_in_a_network_s_loops():
     inside, outside = explained(ow.grad(rnn), floats(64, 64), floats(100, 32, 64))
-    assert inside.count("get float32[32, 64] from Python") == inside.count("get ") == 2
-    assert "float32[3200, 64]" in outside
-    assert outside.count("get float32[64, 64]") == 2
+    assert inside.count("contract over") == 2
+    assert "from Python" not in inside
+    assert "64 x 64:" not in inside  # the weights are transposed once, before the backward loop
+    assert "contract over 100 x 32 x 64" in outside
+    assert outside.count("get float32[64, 64] from Python") == 2
+
+
+def test_a_product_whose_weights_outgrow_the_cache_goes_to_the_library():
+    assert "get float32[32, 1000] from Python" in explained(rnn, floats(1000, 1000), floats(100, 32, 1000))[0]
 
 
 def smoothed(u, rate, steps=STEPS):

@@ -209,3 +209,16 @@ def test_gradient_of_a_while_loop_that_outgrows_its_stacks(count, monkeypatch):
     got = ow.grad(lambda *args: program(ow, *args), (0, 1))(*arrays, np.array(count))
     for gradient, slope in zip(got, plain_gradients(lambda w, x: program(Plain, w, x, count), arrays)[1], strict=True):
         close(gradient, slope)
+
+
+@pytest.mark.parametrize(("rows", "size", "stack"), [(17, 17, ()), (40, 100, ()), (19, 64, (2,)), (24, 500, ())])
+def test_products_in_a_step_are_as_accurate_as_the_library_s(rows, size, stack):
+    rng = np.random.default_rng(size)
+    w, xs = (rng.random(shape, np.float32) for shape in ((*stack, size, size), (STEPS, *stack, rows, size)))
+
+    def step(h, x):
+        return x, (h @ w.mT, h[..., ::-1, :] @ w)
+
+    got, earlier = ow.scan(step, xs[0], xs)[1], np.concatenate([xs[:1], xs[:-1]])
+    for ours, single, double in zip(got, step(earlier, None)[1], step(earlier.astype(float), None)[1], strict=True):
+        assert np.linalg.norm(ours - double) < 2 * np.linalg.norm(single - double)

@@ -52,7 +52,7 @@ def _program(results: Sequence[Value], arguments: dict[Any, int]) -> plugin.Prog
 
 def exported(nest: Nest, numbers: Container[Buffer | None]) -> Exported:
     kind, reducer, combine, _ = nest.effect
-    assert kind != "compact" and kind != "scan"
+    assert kind != "compact" and kind != "scan" and kind != "contract"
     reads, writes = ([access.address(len(nest.extents)) for access in part] for part in (nest.reads, nest.writes))
     stages = (
         portable.expander(lambda value: False),

@@ -177,8 +177,8 @@ def _depths(parts: Sequence[Kernel], checks_first: bool) -> dict[Kernel, int]:
 
 def _joined(kernel: Kernel, part: Kernel) -> bool:
     """Join them if they would still share a long axis."""
-    # Threads share a scatter out by destination, and a scan's steps come in order. No other nest can follow either.
-    if not {"scatter", "scan"}.isdisjoint([part.nests[-1].effect.kind, kernel.nests[-1].effect.kind]):
+    # Threads share a scatter out by destination, and the others take an axis whole. No other nest can follow that.
+    if not {"scatter", "scan", "contract"}.isdisjoint([part.nests[-1].effect.kind, kernel.nests[-1].effect.kind]):
         return False
     matches = _matching_axes(kernel, part)
     fits = any(kernel.shared[axis] > SMALL for axis in matches)

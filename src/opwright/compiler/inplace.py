@@ -75,7 +75,7 @@ def _reads_at_its_indices(nest: Nest, read: Access) -> bool:
 def _is_pointwise(nest: Nest, read: Access) -> bool:
     """Whether no point of a nest reads an element that another of its points writes."""
     write = nest.writes[0]
-    if nest.effect.kind == "scan":
+    if nest.effect.kind in ("scan", "contract"):
         return False
     is_same = (read.indices, read.indirect) == (write.indices, write.indirect)
     if nest.effect.kind != "scatter":  # a map may compute some points twice, unless it sees that it works in place

@@ -16,7 +16,7 @@ from opwright.compiler.storage import Storage
 from opwright.dtypes import BOOL, FLOAT32, INT64, DType
 from opwright.ir import shapes
 from opwright.ir.affine import affine
-from opwright.ir.kinds import Compound, Constant, Input, Item, Reduce, Scatter
+from opwright.ir.kinds import Compound, Constant, Input, Item, Product, Reduce, Scatter
 from opwright.ir.nest import Access, Buffer, Effect, Index, Nest
 from opwright.ir.node import Node, Pick, Shape
 from opwright.maths import scalar
@@ -252,6 +252,17 @@ class _Lowering:
 
         self._add(node.args[0].shape, Effect("reduce", reducer), body, axes)
 
+    def contract(self, node: Product, buffer: Buffer) -> None:
+        inner = node.sides.inner
+
+        def body(at: NestBuilder) -> tuple[Sequence[Value], Sequence[Access]]:
+            kept = tuple([_ZERO if axis in inner else index for axis, index in enumerate(at.point)])
+            return [at.value(node.left, at.point), at.value(node.right, at.point)], [at.access(buffer, kept)[0]]
+
+        self._add(
+            shapes.broadcast_shapes("matmul", [node.left.shape, node.right.shape]), Effect("contract"), body, inner
+        )
+
     def scatter(self, node: Scatter, buffer: Buffer) -> None:
         updates, index_nodes, picks, combine = node.updates, node.indices, node.picks, node.combine
 
@@ -321,6 +332,8 @@ def _lowered(
             lowering.scatter(node, own[node][0])
         elif type(node) is Reduce and not node.is_short:
             lowering.reduce(node, own[node])
+        elif type(node) is Product:
+            lowering.contract(node, own[node][0])
         elif isinstance(node, Compound):
             lowering.scan(node, items[node])
         elif node in own and type(node) is not Item:

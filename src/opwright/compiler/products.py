@@ -1,4 +1,4 @@
-"""Chooses how each large product of matrices is computed: by the host's own function, or by a fused sum."""
+"""Chooses how each large product of matrices is computed: by the host's function, by a nest or by a fused sum."""
 
 from __future__ import annotations
 
@@ -9,8 +9,16 @@ from collections.abc import Sequence
 from opwright.compiler.target import Target
 from opwright.ir import context, shapes
 from opwright.ir.kinds import External, Product
-from opwright.ir.node import OPS, Node, Pick
+from opwright.ir.node import OPS, Node, Pick, walk
 from opwright.ir.simplify import expanded
+
+_MOST_RIGHT_BYTES = 1 << 20  # a right operand of this size stays in cache without being packed into panels
+
+
+def suits_registers(node: Product) -> bool:
+    """Whether our own kernel takes it. A loop with no library call in its step never goes back to Python."""
+    inner, columns = (math.prod([node.right.shape[axis] for axis in side]) for side in node.sides[1:3])
+    return inner * columns * node.dtype.itemsize <= _MOST_RIGHT_BYTES
 
 
 def _matrices(x: Node, stack: Sequence[int], rows: Sequence[int], columns: Sequence[int], flips: bool) -> Node:
@@ -52,4 +60,13 @@ def _fused(node: Product) -> Node:
 
 def choose_products(roots: list[Node], target: Target) -> list[Node]:
     compute = _by_host if target.destination.has_matmul else _fused
-    return expanded(roots, lambda node: compute(node) if type(node) is Product else None)
+    is_near_loop = target.is_body or any(node.kind == "loop" for node in walk(roots))
+
+    def chosen(node: Node) -> Node | None:
+        if type(node) is not Product:
+            return None
+        if is_near_loop and target.destination.backend == "cpu" and suits_registers(node):
+            return None if node.mask is None else Product(node.args[:2], node.sides)
+        return compute(node)
+
+    return expanded(roots, chosen)

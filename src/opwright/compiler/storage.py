@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable, Sequence
 from opwright.compiler.overwritten import is_write
 from opwright.compiler.roots import choose_roots, read_before_writes
 from opwright.ir import sizes
-from opwright.ir.kinds import Compound, Constant, Input, Reduce, Scatter, State
+from opwright.ir.kinds import Constant, Input, Reduce, Scatter, State
 from opwright.ir.nest import Buffer
 from opwright.ir.node import Node, walk
 
@@ -42,11 +42,11 @@ class Storage:
         """The roots, and the nodes that are too large to store whole."""
         order, wanted = self.order, self._wanted
         reduced = [node.reduction for node in wanted if type(node) is State]
-        scanned = {x for node in order if isinstance(node, Compound) for x in node.best_stored()}
-        too_large = sizes.enlarged(order, {*wanted, *reduced, *bases, *scanned})
+        operands = {x for node in order for x in node.best_stored()}
+        too_large = sizes.enlarged(order, {*wanted, *reduced, *bases, *operands})
         # Whatever reads an input's new value must not compute it again, from old values that are gone by then.
         stored = {node for node in self._written.values() if node.args and type(node) is not State}
-        roots = choose_roots(order, wanted, too_large, stored | scanned)
+        roots = choose_roots(order, wanted, too_large, stored | operands)
         if self.has_writes:
             roots |= read_before_writes(order, wanted, roots - too_large, too_large, self._written)
         return roots, too_large

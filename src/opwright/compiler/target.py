@@ -11,6 +11,7 @@ from opwright.ir.external import Destination
 class Target(NamedTuple):
     destination: Destination
     is_packed: Callable[[int], bool]  # whether the input at a position is packed by rows
+    is_body: bool = False  # whether the graph is a loop's step or a side of a branch
 
     @property
     def has_recurrences(self) -> bool:

@@ -7,17 +7,19 @@ from dataclasses import replace
 
 from opwright.compiler.packing import is_row_major, row_major
 from opwright.compiler.pipeline import specialise
+from opwright.compiler.products import suits_registers
 from opwright.compiler.target import Target
 from opwright.dispatch.stages import Stages
 from opwright.interop.host import CompilationUnit, Plan
 from opwright.ir import context, shapes, sizes
 from opwright.ir.elementwise import cast
 from opwright.ir.graph import Apply, Graph, Output
-from opwright.ir.kinds import Constant, Input, Iota, Map, Reshape, Scatter, View
+from opwright.ir.kinds import Constant, Input, Iota, Map, Product, Reshape, Scatter, View
 from opwright.ir.kinds.loop import Carry, Loop, Step
 from opwright.ir.nest import Buffer
 from opwright.ir.node import Node, walk
 from opwright.ir.rewrite import substitute
+from opwright.ir.simplify import simplified_since
 
 
 class Body:
@@ -40,11 +42,32 @@ class Body:
         self._numbers.update([position] if is_number else [])
         return position
 
+    def _with_columns_last(self, product: Product) -> None:
+        """A right operand that no step changes is packed once, and not in each."""
+        right, columns = product.right, product.sides.columns
+        order = [*[axis for axis in range(right.ndim) if axis not in columns], *columns]
+        (packed,) = simplified_since([shapes.transpose(right, order)], right.serial + 1)
+        (buffer,) = self._stages.buffers_of([packed], packed=True)
+        self.takes.append(buffer)
+        given = Input(packed.shape, packed.dtype, self.own(right, self._stages.layouts[buffer]))
+        self._inputs[right] = shapes.transpose(given, [order.index(axis) for axis in range(right.ndim)])
+
     def read_from_outside(self, roots: Sequence[Node]) -> None:
         """What only rearranges, or would be too large to store, is computed in the body. The rest is stored before."""
         stages, inside = self._stages, set(self._inputs)
-        order = walk(roots, lambda node: () if node in inside or node in stages.stored else node.args)
+        order = walk(roots, lambda node: () if node in inside else node.args, self._since)
         enlarged = sizes.enlarged(walk(roots), {*inside, *stages.stored})
+
+        if stages.unit.host.device.repeats_plans:
+            for product in order:
+                if (
+                    type(product) is Product
+                    and suits_registers(product)
+                    and product.right not in inside
+                    and product.right.serial < self._since
+                ):
+                    self._with_columns_last(product)
+                    inside.add(product.right)
 
         def stays(node: Node) -> bool:
             is_free = type(node) in (Constant, Iota, Reshape) or (type(node) is View and not node.indices)
@@ -52,7 +75,7 @@ class Body:
             is_fused = stages.unit.host.device.fuses and (is_free or is_cheap or node in enlarged)
             return node not in stages.stored and (is_fused or type(node) is Constant or node.serial >= self._since)
 
-        read = walk(roots, lambda node: node.args if node not in inside and stays(node) else ()) if order else []
+        read = walk(roots, lambda node: node.args if node not in inside and stays(node) else ())
         kept = [node for node in read if node not in inside and not stays(node)]
         with context.building():  # to store a half type would round it
             widened = [node if node in stages.stored else cast(node, node.dtype.working) for node in kept]
@@ -66,7 +89,9 @@ class Body:
         unit, layouts = self._stages.unit, list(self.layouts)
         pairs = zip(substitute(nodes, self._inputs), into, strict=True)
         outputs = [Output(y, order=tuple(range(y.ndim)) if at is None else None, into=at) for y, at in pairs]
-        graph = specialise(Graph(None, outputs), Target(unit.host.destination, lambda i: is_row_major(layouts[i])))
+        graph = specialise(
+            Graph(None, outputs), Target(unit.host.destination, lambda i: is_row_major(layouts[i]), True)
+        )
         return CompilationUnit(
             unit.op,
             unit.host,

@@ -120,10 +120,10 @@ class Effect(NamedTuple):
     row-major order; the others, which use only the last read (the point's row-major number), are written for the
     j-th of them at the indirect index j. scan: goes along its one reduced axis in order. The values are the carries,
     their next values, the rows, and a truth; the writes are the last carries and the rows. It may stop at a step in
-    which that truth is false.
+    which that truth is false. contract: writes the sum of the products of its two values, each added with one rounding.
     """
 
-    kind: Literal["store", "reduce", "scatter", "require", "compact", "scan"]
+    kind: Literal["store", "reduce", "scatter", "require", "compact", "scan", "contract"]
     reducer: Reducer | None = None
     combine: str = ""  # for a scatter, a key of `COMBINE`
     phase: str = ""  # which pass of a compact nest, once a backend has split it

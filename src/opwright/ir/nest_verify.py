@@ -43,7 +43,9 @@ def _value_faults(nest: Nest) -> Iterator[str]:
 def _effect_faults(nest: Nest) -> Iterator[str]:
     given, written = [value.dtype for value in nest.values], [buffer.dtype for buffer in nest.written]
     kind, reducer = nest.effect.kind, nest.effect.reducer
-    expected = {"store": given, "scatter": given[:1], "require": [], "compact": given[1:]}.get(kind)
+    expected = {"store": given, "scatter": given[:1], "contract": given[:1], "require": [], "compact": given[1:]}.get(
+        kind
+    )
     if kind == "scan":
         expected = given[len(given) - len(written) - 1 : -1]
     if written != (reducer.state_types(tuple(given)) if reducer else expected):

@@ -223,6 +223,10 @@ class Node(Operators):
             return [sizes.large_axes(self.shape)]
         return [span for arg in self.args for span in known[arg]]
 
+    def best_stored(self) -> Sequence[Node]:
+        """If it has a nest of its own, what should be computed before that and not inside it."""
+        return ()
+
     def lowered(self, at: Evaluator, point: Point) -> Sequence[Value]:
         """Its value at a point, or each of its values if it has several."""
         raise self._lacks("lowering")

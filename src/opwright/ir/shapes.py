@@ -135,6 +135,16 @@ def rows(x: Node, start: int, count: int) -> Node:
     return view(x, [Pick(start, 0), *[Pick(0, axis) for axis in range(1, x.ndim)]], (count, *x.shape[1:]))
 
 
+def computed_under(views: Iterable[Node]) -> list[Node]:
+    """The elementwise results and the gathers that these nodes only rearrange, or are."""
+    found = []
+    for node in views:
+        while type(node) in (kinds.View, kinds.Reshape) and len(node.args) == 1:
+            node = node.args[0]
+        found += [node] if type(node) in (kinds.Map, kinds.View) else []
+    return found
+
+
 def transpose(x: Node, order: Sequence[int]) -> Node:
     return view(x, [Pick(0, order.index(i)) for i in range(x.ndim)], tuple(x.shape[i] for i in order))
 

@@ -68,7 +68,12 @@ def worth_keeping(order: Sequence[Node], stored: Container[Node]) -> set[Node]:
     large = enlarged(order, stored)
     states = [node for node in order if type(node) is kinds.State and not node.reduction.is_short and node not in large]
     scatters = [n for n in order if type(n) is kinds.Scatter and n.indices and not n.dtype.is_half]
-    return {*states, *scatters, *_carried(order, stored, large)}
+    return {
+        *states,
+        *scatters,
+        *[node for node in order if type(node) is kinds.Product],
+        *_carried(order, stored, large),
+    }
 
 
 def _carried(order: Sequence[Node], stored: Container[Node], large: Container[Node]) -> set[Node]:

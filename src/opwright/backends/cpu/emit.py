@@ -7,7 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from opwright.backends.cpu import compact, rows, scan
+from opwright.backends.cpu import compact, contract, rows, scan
 from opwright.backends.cpu.code import Code
 from opwright.backends.cpu.frame import Frame
 from opwright.backends.cpu.maps import Map
@@ -22,6 +22,7 @@ _SCHEDULES: dict[str, Callable[[Frame], None]] = {
     "scatter": lambda frame: Scatter(frame).run(),
     "compact": compact.run,
     "scan": scan.run,
+    "contract": contract.run,
 }
 
 

@@ -19,6 +19,7 @@ STAGED_ROW_BYTES = 1024  # of all streams together
 STAGE_BYTES = STAGED_ROWS * (STAGED_ROW_BYTES + LINE * MOST_STAGED)  # with a line of padding for each
 LONG_ROW = 512  # elements; a map cuts such a row where a cache line starts, and takes shorter ones in batches
 LEAST_BATCH = 4  # rows
+BLOCK_ROWS = 8  # of a product's result that are in registers together
 
 
 class Stream(NamedTuple):

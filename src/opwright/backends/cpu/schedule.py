@@ -189,6 +189,8 @@ class _Scheduler:
     def registers(self, order: Sequence[int], streams: Sequence[Stream], copies: int) -> int:
         """How many a step of the main loop takes; see `Program`."""
         nest, cost, has_many = self.nest, self.work(order[-1]) * copies, self.target.name == "avx512"
+        if nest.effect.kind == "contract":  # for each row of a block
+            return 2 if self.target.name == "avx512" or not self.target.is_x86 else 1
         if cost > _HEAVY:
             return 0
         moved = sum([abs(stream.step or 1) for stream in streams if stream.step != 0])
@@ -198,6 +200,36 @@ class _Scheduler:
             return 2
         is_flat_map = nest.effect.kind == "store" and len(order) == 1 and len(nest.reads) == 1 and has_many
         return 4 if cost <= (_LIGHT_FLAT_MAP if is_flat_map else _LIGHT) else 2
+
+    def order(self, vector: int | None) -> tuple[list[int], list[int]]:
+        """The axes of the loops, with that of the lanes last; and the unrolled axes."""
+        loops, kind = self.loops, self.nest.effect.kind
+        vector = self.vector_axis() if vector is None else vector
+        unrolled = self.unrolled_axes(vector) if self.has_long_axis and kind != "scan" else []
+        outer = [axis for axis in range(len(loops.extents)) if axis != vector and axis not in unrolled]
+        if kind in ("reduce", "scan") and (stepped := [axis for axis in outer if loops.reduced[axis]]):
+            tiled = max(stepped, key=lambda axis: (loops.extents[axis] > SMALL, axis))
+            outer = [*[axis for axis in outer if axis != tiled], tiled]
+        if (crossing := self.crossing_axis(vector)) is not None:
+            outer = [*[axis for axis in outer if axis != crossing], crossing]
+        return [*outer, vector], unrolled
+
+    def order_of_product(self) -> list[int]:
+        """Any others, rows, the inner axes and columns. Only one operand changes along the rows or the columns."""
+        loops, (left, right) = self.loops, [self.masks[value] for value in self.nest.values]
+        inner = [axis for axis, is_reduced in enumerate(loops.reduced) if is_reduced]
+        free = sorted(
+            set(range(len(loops.extents))) - set(inner),
+            key=lambda axis: (loops.extents[axis] > 1, loops.extents[axis] > SMALL, axis),
+        )
+        columns = [axis for axis in free if not left >> axis & 1][-1]
+        rows = [axis for axis in free if not right >> axis & 1 and axis != columns][-1]
+        return [
+            *[axis for axis in free if axis not in (rows, columns) and loops.extents[axis] > 1],
+            rows,
+            *inner,
+            columns,
+        ]
 
     def vector_axis(self) -> int:
         extents = self.loops.extents
@@ -246,30 +278,25 @@ def _staged(reads: Sequence[Address], places: Sequence[Place]) -> list[int]:
     return [n for n in crossing if offsets[n] == set(range(_step(reads[n], -2) or 0))][:MOST_STAGED]
 
 
-def _for_scan(loops: Loops) -> Loops:
-    """The steps are never cut into tiles. Without lanes, it gets an axis of one element for them."""
-    loops = replace(
-        loops, shared=[None if steps else axis for axis, steps in zip(loops.shared, loops.reduced, strict=True)]
+def _taken_whole(loops: Loops, spare: int) -> Loops:
+    """The reduced axes are never cut into tiles. `spare` axes of one element stand in for any that the nest lacks."""
+    shared = [None if is_reduced else axis for axis, is_reduced in zip(loops.shared, loops.reduced, strict=True)]
+    reads, writes = (
+        [a._replace(strides=a.strides + (0,) * spare) for a in side] for side in (loops.reads, loops.writes)
     )
-    if len(loops.extents) > 1:
-        return loops
-    reads, writes = ([a._replace(strides=(*a.strides, 0)) for a in side] for side in (loops.reads, loops.writes))
-    return Loops(loops.nest, [*loops.extents, 1], [True, False], [None, None], reads, writes)
+    return Loops(
+        loops.nest, loops.extents + [1] * spare, loops.reduced + [False] * spare, shared + [None] * spare, reads, writes
+    )
 
 
 def schedule(loops: Loops, target: Target, vector: int | None = None) -> Scheduled:
-    nest, is_scan = loops.nest, loops.nest.effect.kind == "scan"
-    loops = _for_scan(loops) if is_scan else loops
+    nest, kind = loops.nest, loops.nest.effect.kind
+    is_scan, is_product = kind == "scan", kind == "contract"
+    loops = _taken_whole(loops, 2 if is_product else int(len(loops.extents) == 1)) if is_scan or is_product else loops
     scheduler = _Scheduler(loops, target)
-    vector = scheduler.vector_axis() if vector is None else vector
-    unrolled = scheduler.unrolled_axes(vector) if scheduler.has_long_axis and not is_scan else []
-    outer = [axis for axis in range(len(loops.extents)) if axis != vector and axis not in unrolled]
-    if nest.effect.kind in ("reduce", "scan") and (stepped := [axis for axis in outer if loops.reduced[axis]]):
-        tiled = max(stepped, key=lambda axis: (loops.extents[axis] > SMALL, axis))
-        outer = [*[axis for axis in outer if axis != tiled], tiled]
-    if (crossing := scheduler.crossing_axis(vector)) is not None:
-        outer = [*[axis for axis in outer if axis != crossing], crossing]
-    order = [*outer, vector]
+    order, unrolled = (scheduler.order_of_product(), []) if is_product else scheduler.order(vector)
+    vector = order[-1]
+    crossing = scheduler.crossing_axis(vector)
 
     def at(address: Address, point: Sequence[int]) -> Address:
         offset = address.offset + sum(i * address.strides[axis] for axis, i in zip(unrolled, point, strict=True))

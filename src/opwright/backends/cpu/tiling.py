@@ -12,7 +12,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from opwright.backends.cpu.program import LEAST_BATCH, LONG_ROW, STAGED_ROWS, Scheduled
+from opwright.backends.cpu.program import BLOCK_ROWS, LEAST_BATCH, LONG_ROW, STAGED_ROWS, Scheduled
 from opwright.backends.cpu.target import LINE
 from opwright.ir.nest import Address
 from opwright.ir.sizes import SMALL
@@ -68,6 +68,8 @@ class Tiling(NamedTuple):
 def nanoseconds(scheduled: Scheduled) -> float:
     """A rough time for the whole nest on one thread."""
     program, loops = scheduled
+    if program.effect.kind == "contract":
+        return math.prod(loops.extents) * _NS_PER_INSTRUCTION / program.lanes
     each = (loops.nest.cost + 1) * len(program.copies) * _NS_PER_INSTRUCTION / program.lanes
     for stream in program.streams:
         if stream.dtype and (stream.step is None or stream.indirect):
@@ -112,6 +114,8 @@ def _least_tile(axis: int, nests: Sequence[Scheduled], times: Sequence[float]) -
         own, reducer = loops.shared.index(axis), program.effect.reducer
         if own == len(loops.extents) - 1:
             continue
+        if program.effect.kind == "contract" and loops.reduced[own + 1]:
+            return BLOCK_ROWS * (1 if loops.extents[own] <= _FEW_BLOCKS * BLOCK_ROWS * 2 else 4)
         if own == len(loops.extents) - 2 and program.is_staged:
             least = max(least, STAGED_ROWS)
         if own == len(loops.extents) - 2 > 0 and program.effect.kind == "store" and loops.extents[-1] < LONG_ROW:

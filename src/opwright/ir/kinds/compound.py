@@ -62,10 +62,6 @@ class Compound(Node):
     def batched_results(self, batch: Batch) -> Sequence[Node]:
         raise self._lacks("batching")
 
-    def best_stored(self) -> Sequence[Node]:
-        """If it is lowered to a nest, what should be computed before and not inside that."""
-        return ()
-
     def batched(self, batch: Batch) -> Node:
         """It has no value to batch. That it varies makes its items do so."""
         return self

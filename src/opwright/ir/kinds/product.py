@@ -1,6 +1,7 @@
 """A product of matrices that is large enough for a library to do better than a fused loop.
 
-`compiler/products.py` turns it into the host's product where the target has one, and elsewhere into a fused sum.
+`compiler/products.py` turns it into the host's product where the target has one, and elsewhere into a fused sum. In
+and around a loop on the CPU, a small one stays, and becomes a nest.
 """
 
 from __future__ import annotations
@@ -80,6 +81,9 @@ class Product(Node):
 
     def simplified(self) -> Node:
         return self if self.left.size else shapes.zeros_like(self)
+
+    def best_stored(self) -> Sequence[Node]:
+        return shapes.computed_under(self.args)
 
     def differentiable_args(self) -> Sequence[Node]:
         return self.args[:2]

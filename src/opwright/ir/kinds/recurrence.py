@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from opwright.dtypes import BOOL, DType
-from opwright.ir.kinds import Map, Reshape, View
+from opwright.ir import shapes
 from opwright.ir.kinds.loop import Course, Loop
 from opwright.ir.node import Node, Shape
 from opwright.ir.subgraph import Subgraph
@@ -47,12 +47,7 @@ class Recurrence(Loop):
 
     def best_stored(self) -> Sequence[Node]:
         """Without lanes, it would compute its rows one element at a time."""
-        found = []
-        for node in () if self.lanes.extents else self.args[self.carried : self.varying]:
-            while type(node) in (View, Reshape) and len(node.args) == 1:
-                node = node.args[0]
-            found += [node] if type(node) in (Map, View) else []
-        return found
+        return () if self.lanes.extents else shapes.computed_under(self.args[self.carried : self.varying])
 
     def faults(self) -> Iterator[str]:
         if self.course.length is None or self.body.outputs[-1].dtype is not BOOL:
