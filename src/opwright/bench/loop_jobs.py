@@ -48,7 +48,10 @@ def kalman(motion: Any, noise: Any, sensor: Any, ys: Any) -> Any:
 
 def _kalman_by_scan(xp: Any, scan: Function, motion: Any, noise: Any, sensor: Any, ys: Any) -> Any:
     first = np.zeros(len(motion)), np.eye(len(motion))
-    return 0.5 * scan(lambda state, y: _kalman_step(xp, (motion, noise, sensor), *state, y), first, ys)[1].sum()
+    return (
+        0.5
+        * scan(lambda state, y: _kalman_step(xp, (motion, noise, sensor), state[0], state[1], y), first, ys)[1].sum()
+    )
 
 
 def _diffused(u: Any, rate: Any) -> Any:
@@ -92,7 +95,7 @@ def lstm(from_input: Any, from_state: Any, bias: Any, xs: Any) -> Any:
 
 def _lstm_by_scan(xp: Any, scan: Function, from_input: Any, from_state: Any, bias: Any, xs: Any) -> Any:
     def step(state: Any, x: Any) -> Any:
-        h, c = _lstm_step(xp, (from_input, from_state, bias), *state, x)
+        h, c = _lstm_step(xp, (from_input, from_state, bias), state[0], state[1], x)
         return (h, c), h
 
     zeros = np.zeros((xs.shape[1], len(from_state)), xs.dtype)

@@ -97,7 +97,7 @@ def selective_scan(decay: Any, dt: Any, x: Any, b: Any, c: Any) -> Any:
                 for n in range(decay.shape[1]):
                     h[i, d, n] = np.exp(step * decay[d, n]) * h[i, d, n] + taken * b[t, i, n]
                     y += h[i, d, n] * c[t, i, n]
-                total += y * y
+                total += float(y * y)
     return total / x.size
 
 

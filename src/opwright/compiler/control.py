@@ -8,6 +8,7 @@ from opwright.compiler.fission import split
 from opwright.compiler.target import Target
 from opwright.ir import context, shapes
 from opwright.ir.cotangents import like
+from opwright.ir.differentiate import alias
 from opwright.ir.elementwise import cast
 from opwright.ir.kinds import Compound, Constant, External, Item, Product, View
 from opwright.ir.kinds.compound import value_sources
@@ -44,7 +45,7 @@ def _with_chunks_shared(roots: list[Node], since: int) -> list[Node]:
     if not chunked:
         return roots
     cut = {
-        each: in_chunks(each, each.args, each.course.length or 0)
+        each: in_chunks(each, list(map(alias, each.args)), each.course.length or 0)
         for each in loops
         if (each.course.length, each.body) in chunked
     }

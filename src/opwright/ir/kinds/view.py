@@ -92,9 +92,10 @@ class View(Node):
             totals.add(source, moved(ct, lambda x: shapes.view(x, inverse, source.shape)))
             return
         # Many comparisons would cost more than scatters do, unless those need an array that is too large.
-        # One row is added to a total in place, which is far less than a pass over it.
-        is_one_row = source in totals and all(index.size == 1 for index in indices)
-        is_worthwhile = (indices and source not in totals.compared and not is_one_row) or totals.is_enlarged(source)
+        # One row, or anything if the total is stored anyway, is added in place, which is far less than a pass over it.
+        is_one_row = all(index.size == 1 for index in indices)
+        is_in_place = source in totals and (is_one_row or type(totals[source].value) is kinds.Scatter)
+        is_worthwhile = (indices and source not in totals.compared and not is_in_place) or totals.is_enlarged(source)
         if is_worthwhile and ct.value.shape == self.shape and (share := _by_comparison(self, ct)):
             totals.compared.add(source)
             totals.add(source, share)
