@@ -103,9 +103,7 @@ def test_only_the_recurrent_products_stay_in_a_network_s_loops():
     assert "from Python" not in inside
     assert "64 x 64:" not in inside  # the weights are transposed once, before the backward loop
     assert "contract over 100 x 32 x 64" in outside
-    assert (
-        outside.count("contract over 100r x 32r x 64 x 64") == 2
-    )
+    assert outside.count("contract over 100r x 32r x 64 x 64") == 2
 
 
 def test_a_product_whose_weights_outgrow_the_cache_goes_to_the_library():

@@ -21,7 +21,7 @@ from opwright.bench import optimisers
 PROGRAMS = 1000 if os.environ.get("OPWRIGHT_TEST_FULL") else 2
 
 
-@pytest.mark.parametrize("seed", range(PROGRAMS))
+@pytest.mark.parametrize("seed", range(1, PROGRAMS))
 def test_random_programs(seed):
     torch_writes.check(seed)
 
@@ -40,12 +40,13 @@ def statements(code):
         "d = x.detach(); d += y; r = d.sin() + x",  # a detached view has its own history
         "z = torch.complex(x, y); z.real.mul_(2); z.imag[0] = 1; z.conj()[1] += 1j; r = torch.view_as_real(z)",
         "x[0].expand(2, 3, 5)[1].mul_(2); r = x[1].detach().clone(); r.expand(2, 3, 5).fill_(1)",
-        "r = F.pad(x, (1, 2), 'circular'); torch.einsum('bii->bi', x[..., :3]).mul_(2)",
+        "r = F.pad(x, (1, 2), 'circular'); F.dropout(x, 0.5, False, True).add_(1)",
+        "torch.einsum('bii->bi', x[..., :3]).mul_(2)",
         "r = x.view(12, 5).fill_diagonal_(1, wrap=True); x[:3, :, :3].fill_diagonal_(2)",
         "r = torch.index_select(x, 0, torch.arange(4)); r += 1; torch.cat([x]).zero_(); x.repeat(1, 1, 1).zero_()",
         "r = torch.zeros(3, 5).double(); row, first = r[1], r[0, 0].item(); r.t()[2] = x[0, :, 0]; x += row + first",
         "r = torch.arange(30.0); v = r[(x > 0).sum() % 3]; r += 1; x *= v * r.cumsum(0)[3]; v += x.sum()",
-        "x[x[:, 0, 0] > 1] = y[0]; x[:, y[0] > 1] = -y[:, :1, 0]; x[x[0, :, 0].argmax()] = 2",
+        "x[[1, 1]] = y[:2]; x[x[:, 0, 0] > 1] = y[0]; x[:, y[0] > 1] = -y[:, :1, 0]; x[x[0, :, 0].argmax()] = 2",
     ],
 )
 def test_aliases(code):

@@ -182,7 +182,7 @@ def record(
         return capture_array(thing)
 
     trace = context.Trace(promotion, capture, operands)
-    with context.tracing(trace), limited():
+    with context.tracing(trace), limited(len(operands)):
         result = function()
         writes = [Output(node, into=position) for position, node in sorted(trace.writes.items())]
         form = form_of(result, {output.node: output for output in writes})

@@ -13,6 +13,8 @@ from opwright.ir.refusals import refusal, refuse
 # A line of array code makes five to ten nodes, and as many again for its gradient. Tracing and planning this many takes
 # a few seconds.
 MOST_NODES = 50_000
+# A program over very many arrays, such as an optimiser's step, may have this many for each instead.
+_NODES_PER_OPERAND, _MOST_OPERANDS = 32, 4096
 # The instructions of all distinct nests, with `_PER_NEST` more for each. A thousand take LLVM about a second.
 MOST_CODE, _PER_NEST = 30_000, 25
 
@@ -21,17 +23,18 @@ _INSTEAD = "write its long loop with ow.scan or ow.fori_loop, or keep that loop 
 _compiled: ContextVar[dict[Hashable, int] | None] = ContextVar("compiled", default=None)
 
 
-def _refuse_size() -> NoReturn:
+def _refuse_size(most: int) -> NoReturn:
     trace = context.current()
     trace.may_retry = False
     why = f" (a loop stayed unrolled because {trace.unrolled})" if trace.unrolled else ""
-    refuse(f"A program of more than {MOST_NODES:,} operations", _INSTEAD + why)
+    refuse(f"A program of more than {most:,} operations", _INSTEAD + why)
 
 
 @contextlib.contextmanager
-def limited() -> Iterator[None]:
+def limited(operands: int) -> Iterator[None]:
     """Refuses the trace as soon as it makes one node too many."""
-    token = node.allowance.set(node.Allowance(MOST_NODES, _refuse_size))
+    most = max(MOST_NODES, _NODES_PER_OPERAND * min(operands, _MOST_OPERANDS))
+    token = node.allowance.set(node.Allowance(most, lambda: _refuse_size(most)))
     try:
         yield
     finally:

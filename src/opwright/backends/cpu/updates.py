@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from opwright.compiler.lower import interned
 from opwright.ir.nest import Access, Buffer, Nest, renumbered
 from opwright.maths.scalar import Value, walk
 
@@ -50,7 +51,8 @@ def _merged(first: Nest, second: Nest) -> Nest:
         moved[value] = stored.get(value.attr, copy) if value.op == "load" else copy
     both = replace(first, reads=reads, writes=first.writes + second.writes, numbers=first.numbers + second.numbers)
     both.cost += second.cost
-    return both.with_values([*first.values, *[moved[value] for value in later]])
+    both = both.with_values([*first.values, *[moved[value] for value in later]])
+    return replace(both, values=interned(both.values))  # equal loops then share their schedule
 
 
 def with_merged_updates(nests: Sequence[Nest]) -> list[Nest]:

@@ -36,7 +36,7 @@ _UNTRUSTED = {
     *(aten.cumsum, aten.cumprod, aten.adaptive_max_pool2d, aten.adaptive_max_pool3d, aten.native_group_norm),
     *(aten.multi_margin_loss, aten.multilabel_margin_loss_forward, aten.upsample_linear1d, aten.upsample_bilinear2d),
     *(aten.upsample_trilinear3d, aten.max_pool2d_with_indices, aten.max_pool3d_with_indices),
-    *(aten.grid_sampler_2d, aten.linspace, aten.logspace),
+    *(aten.grid_sampler_2d, aten.linspace, aten.logspace, aten.polar),
 }
 # Their further results are statistics for their own backward pass, through which PyTorch passes no gradient.
 _WITH_STATISTICS = re.compile(r"(batch|layer|rms)_norm|attention|log_sigmoid_forward|nll_loss|weight_norm")
@@ -105,8 +105,6 @@ def call(operator: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
             if operator.__name__.startswith("_foreach_"):
                 return _for_each(dialect, operator, args, options)
             if writes.target_names(operator) and writes.functional_form(operator):
-                if torch.Tag.nondeterministic_seeded in operator.tags:
-                    _refuse(dialect, operator)
                 return writes.write(dialect, operator, arguments, call)
             if (rewrite := REWRITES.get(operator)) and (result := rewrite(*arguments.values())) is not NotImplemented:
                 return result

@@ -45,6 +45,15 @@ def _again(places: Node, x: Node) -> Node:
     return places.with_args((x, *places.args[1:]))
 
 
+def _set(op: str, places: Node, updates: Node) -> Node:
+    """Where an index repeats, PyTorch gives each of its updates the gradient, although only the last one stays."""
+    result = _put(op, places, updates, "set")
+    if not result.dtype.is_inexact:
+        return result
+    cleared = _put(op, places, shapes.constant(0, result.dtype), "set")
+    return unrecorded(result, _put(op, _again(places, cleared), updates, "sum"))
+
+
 def _identity(combine: str, dtype: DType) -> Any:
     if combine == "sum" or dtype is BOOL:
         return combine == "min"
@@ -54,7 +63,7 @@ def _identity(combine: str, dtype: DType) -> Any:
 
 def _reduced_into(op: str, places: Node, updates: Node, reduce: str | None, includes_self: bool = True) -> Node:
     if reduce is None:
-        return _put(op, places, updates, "set")
+        return _set(op, places, updates)
     if reduce not in _COMBINES:
         raise Unsupported(f"with reduce={reduce!r}")
     combine, dtype, shape = _COMBINES[reduce], places.dtype, places.args[0].shape
@@ -127,12 +136,12 @@ def _put_flat(dtype: DType, x: Node, index: Node, source: Node, accumulate: bool
     if source.size != index.size:
         raise IndexError(f"put: the index has {index.size} elements, but the source has {source.size}")
     flat, index, source = (shapes.reshape(each, (each.size,)) for each in (x, index, source))
-    return shapes.reshape(_put("put", _slices(flat, 0, index), source, "sum" if accumulate else "set"), x.shape)
+    return shapes.reshape(_reduced_into("put", _slices(flat, 0, index), source, "sum" if accumulate else None), x.shape)
 
 
 @rule(aten.index_put.default)
 def _index_put(dtype: DType, x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool) -> Node:
-    return _put("index_put", index_by_arrays(dtype, x, indices), values, "sum" if accumulate else "set")
+    return _reduced_into("index_put", index_by_arrays(dtype, x, indices), values, "sum" if accumulate else None)
 
 
 def _put_by_masks(x: Any, indices: Sequence[Any], values: Any, accumulate: bool) -> Any:
