@@ -57,7 +57,7 @@ class Writer:
         t, array = self.pick(self.counters), self.pick("x", "x", "Y", "Z")
         rows = [f"{array}[{self.index()}]"] * 4 + [
             f"{array}[{t} - 1 : {t} + 2, 1]",
-            f"{array}[{t}][{t} % 3]  * w.sum()",
+            f"({array}[{t}][{t} % 3] + w)",
         ]
         other = self.pick(self.counters)
         rows += [f"(0.1 * x[:{t}, 0] @ {array}[:{t}])", f"(0.1 * w * xp.sin(x[{t}:, 1] - {array}[{t}:, 2]).sum())"]

@@ -378,6 +378,16 @@ def test_the_items_of_a_list_are_stacked_and_added_as_one_array(loops, monkeypat
     assert_same(function, np.tile(X, (10, 1)))
 
 
+def test_masked_slices_and_triangular_loops_have_gradients(loops):
+    def total(x):
+        return solves_a_triangle(x).sum()
+
+    direction = 1e-6 * np.cos(np.arange(X.size)).reshape(X.shape)
+    difference = total(X + direction) - total(X - direction)
+    np.testing.assert_allclose(2 * (ow.grad(total)(X) * direction).sum(), difference, rtol=1e-5)
+    assert loops[0].length is None
+
+
 class Recurrent(torch.nn.Module):
     def __init__(self):
         super().__init__()
