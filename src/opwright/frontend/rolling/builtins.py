@@ -81,7 +81,7 @@ def _sqrt(x: Any, /) -> Any:
 def _of_an_element(function: Callable[[Any], Any], name: str, x: Any) -> Any:
     """`math.sin(times[t])`. The element of a concrete array is traced only because the step is symbolic."""
     session = current.get()
-    if not (session and session.levels and is_array(x) and x.__class__ is np.float64):
+    if not (session and session.levels and is_array(x) and issubclass(x.__class__, np.float64)):
         return function(x)
     result: Node = OPS[name](x.node)
     error = OverflowError("math range error") if name == "exp" else ValueError("math domain error")

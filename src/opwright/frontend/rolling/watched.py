@@ -80,9 +80,13 @@ class Growing(Watched):
     def extend(self, items: Iterable[Any]) -> None:
         self.real.extend(items)
 
-    def __iadd__(self, items: Iterable[Any]) -> Any:
+    def __iadd__(self, items: Any) -> Any:
         self.extend(items)
         return self
+
+    def __add__(self, items: Any) -> Any:
+        self.is_exposed = True
+        return self.real + items
 
     def __getitem__(self, key: Any) -> Any:
         if type(key) is slice:
@@ -108,5 +112,5 @@ class Growing(Watched):
         return getattr(self.real, name)
 
     __len__, __iter__, __reversed__, __repr__ = map(_as_a_whole, (len, iter, reversed, repr))
-    __contains__, __eq__, __add__ = map(_as_a_whole, (operator.contains, operator.eq, operator.add))
+    __contains__, __eq__ = map(_as_a_whole, (operator.contains, operator.eq))
     __setitem__, __delitem__ = map(_as_a_whole, (operator.setitem, operator.delitem))
