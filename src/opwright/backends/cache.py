@@ -8,12 +8,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import operator
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-
-import platformdirs
 
 MAX_BYTES = 256 << 20
 _SUFFIX = ".owk"
@@ -23,14 +22,31 @@ _TRIM_SHARE = 1 / 256
 
 
 def directory() -> Path:
-    return Path(os.environ.get("OPWRIGHT_CACHE_DIR") or platformdirs.user_cache_dir("opwright"))
+    if chosen := os.environ.get("OPWRIGHT_CACHE_DIR"):
+        return Path(chosen)
+    import platformdirs  # slow to import
+
+    return Path(platformdirs.user_cache_dir("opwright"))
+
+
+def _sources(folder: str) -> Iterator[bytes]:
+    """Every process waits for this, and `Path.rglob` and `Path.read_bytes` would take three times as long."""
+    with os.scandir(folder) as found:
+        listed = sorted(found, key=operator.attrgetter("name"))
+    for each in listed:
+        if each.name.endswith(".py"):
+            with open(each.path, "rb", buffering=0) as file:
+                yield file.read()
+        elif each.name != "__pycache__" and each.is_dir():
+            yield from _sources(each.path)
 
 
 @functools.cache
 def _version() -> bytes:
     """A digest of the package's source, so that no other version's entries are ever looked at."""
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
-    return hashlib.sha256(b"".join(sources) or os.urandom(32)).digest()  # a frozen program has no source
+    package = Path(__file__).parents[1]
+    source = b"".join(_sources(str(package))) if package.is_dir() else b""
+    return hashlib.sha256(source or os.urandom(32)).digest()  # a frozen program has no source
 
 
 def _is_private(status: os.stat_result) -> bool:

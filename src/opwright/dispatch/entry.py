@@ -164,7 +164,8 @@ class Entry:
         plain_out = None if out is None else host.adopt_out(self.name, out)
         plain = [o if is_bare(o) else host.adopt(self.name, o) for o in operands]
         cache = self.cache()
-        spelling = _spelling(static) if self.is_repeatable(cache, static) else None
+        spelling = _spelling(static)
+        spelling = spelling if spelling and self.is_repeatable(cache, static) else None
         known = spelling and (_statics.get(spelling) or remember(_statics, spelling, _copied(static), _MOST_STATICS))
         # Generated code tells attributes apart by identity, so call again with the ones that it has seen.
         changed = plain_out is not out or any(a is not b for a, b in zip(plain, operands, strict=True))

@@ -9,7 +9,8 @@ import functools
 import importlib
 import re
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from opwright.dispatch import concrete
@@ -34,9 +35,11 @@ from opwright.ir.node import Node
 from opwright.ir.refusals import TraceError, is_users, package_of, refusal, refuse
 from opwright.symbolic.size import pinned, unguarded
 
-_NAMES_A_TRACED_TYPE = re.compile(r"\bTraced[A-Z]")  # as C code does when it is given a type that it does not know
-_PLACEHOLDER = re.compile(r"Traced\w*\((shape|value)=")
+_NAMES_A_TRACED_TYPE = r"\bTraced[A-Z]"  # as C code does when it is given a type that it does not know
+_PLACEHOLDER = r"Traced\w*\((shape|value)="
 _DIALECTS = {"numpy": "numpy.arrays", "jax": "jax", "paddle": "paddle", "torch": "torch.dialect"}
+
+_searched: ContextVar[Reach | None] = ContextVar("searched", default=None)
 
 
 def _result_node(keeps_numbers: bool, leaf: Any) -> Any:
@@ -58,7 +61,7 @@ def _explained(error: Exception) -> Exception:
     inside = [frame for frame, _ in places[: next((i for i, p in enumerate(places) if is_users(p[0])), len(places))]]
     is_foreign = bool(inside) and all(package_of(frame) != "opwright" for frame in inside)
     has_traced = is_foreign and any(traced.is_symbolic(v) for frame in inside for v in frame.f_locals.values())
-    if not has_traced and not _NAMES_A_TRACED_TYPE.search(str(error)):
+    if not has_traced and not re.search(_NAMES_A_TRACED_TYPE, str(error)):
         return error
     called = f"{package_of(inside[-1])}'s {inside[-1].f_code.co_name}" if is_foreign else "This call"
     return refusal(f"{called}, which needs a real array,", OTHER_OPS, places)
@@ -83,7 +86,7 @@ def require_no_traced(function: Callable[..., Any], result: Any) -> None:
         if holds_traced([held]):
             what = f"Returning traced values inside {place}"
             raise Reach(function).refusal(what, "return them in a tuple, a named tuple, a list or a dict")
-        if isinstance(held, str) and _PLACEHOLDER.search(held):
+        if isinstance(held, str) and re.search(_PLACEHOLDER, held):
             raise Reach(function).refusal(
                 "Returning the text of a traced value", "return the value, and format it outside"
             )
@@ -157,7 +160,7 @@ def _watched(reach: Reach, function: Callable[..., Any], call: Callable[[], Any]
 def _with_fallback(reach: Reach, attempt: Callable[[bool], Any], gives_values: bool) -> Any:
     """C code may not take what passes for a real array. The function then runs again, if that repeats no effect."""
     trace, checkpoint = context.current(), Checkpoint(reach)
-    trace.box.can_retry = functools.cache(checkpoint.has_no_effects)
+    trace.box.can_retry = lambda: checkpoint.had_no_effects
     try:
         return attempt(gives_values)
     except Exception as error:
@@ -195,11 +198,32 @@ def _retried(reach: Reach, attempt: Callable[[bool], Any]) -> Any:
     raise first  # the function may use a number as an array, which it can do only with a traced one
 
 
+@contextlib.contextmanager
+def searched(reach: Reach) -> Iterator[None]:
+    """The next function to be traced need not be searched again, if this is its search."""
+    token = _searched.set(reach)
+    try:
+        yield
+    finally:
+        _searched.reset(token)
+
+
+def _reach_of(function: Callable[..., Any], others: Sequence[Any]) -> Reach:
+    if reach := _searched.get():
+        _searched.set(None)  # once the user's code has run, it may be out of date
+    return reach if reach and reach.function is function and not others else Reach(function, *others)
+
+
+@functools.cache
+def _dialect(library: str) -> Any:
+    return importlib.import_module(f"opwright.frontend.{_DIALECTS[library]}").DIALECT
+
+
 def enter_dialect() -> None:
     """From now on the trace can make the traced values of its call's library."""
     trace = context.current()
     if trace.box is None:
-        trace.box = importlib.import_module(f"opwright.frontend.{_DIALECTS[destination.get().library]}").DIALECT()
+        trace.box = _dialect(destination.get().library)()
 
 
 def call_traced(
@@ -219,7 +243,7 @@ def call_traced(
     if arrays.effects:  # another function of the user's has called this one, and is being watched
         return call(())
     leaves = _leaves(args)
-    reach = Reach(function, *[leaf for leaf in leaves if not isinstance(leaf, Node)], *attributes.values())
+    reach = _reach_of(function, [*[leaf for leaf in leaves if not isinstance(leaf, Node)], *attributes.values()])
     lists = tuple([value for value in attributes.values() if type(value) in (list, tuple)])
     attempt = functools.partial(_watched, reach, function, functools.partial(call, lists))
     attempt = functools.partial(outliving_steps, attempt)

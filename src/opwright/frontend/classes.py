@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from opwright.frontend.purity import is_pure, package_of
-from opwright.frontend.reach import is_installed, slots_of
+from opwright.frontend.reach import HARMLESS, is_installed, slots_of
 from opwright.frontend.usage import home_of
 
 _GENERATORS = ("collections", "namedtuple_", "enum", "dataclasses", "reprlib")  # they write methods for other classes
@@ -35,13 +35,25 @@ def is_written_in_python(kind: type) -> bool:
     return not is_immutable_type and not any(getattr(m, "__objclass__", None) is kind and callable(m) for m in members)
 
 
+def is_record(kind: type) -> bool:
+    """Whether it is there to hold fields, as a dataclass is, and what `argparse` returns."""
+    is_namespace = kind.__module__ == "argparse" and kind.__name__ in ("Namespace", "_AttributeHolder")
+    return is_namespace or "__dataclass_fields__" in vars(kind)
+
+
+def _is_transparent(kind: type) -> bool:
+    """A library's other classes may keep state where no search would find it."""
+    package = package_of(kind)
+    return (not is_installed(package) or (is_record(kind) and package not in HARMLESS)) and is_written_in_python(kind)
+
+
 def _is_users_alone(kind: type) -> bool:
     own = [base for base in kind.__mro__ if base not in (object, abc.ABC, typing.Generic)]
-    return bool(own) and all(not is_installed(package_of(base)) and is_written_in_python(base) for base in own)
+    return bool(own) and all(map(_is_transparent, own))
 
 
 def is_plain_class(kind: type) -> bool:
-    """Whether its instances keep all that they have in their dictionaries, and it is none of the libraries' classes."""
+    """Whether its instances keep all that they have in their dictionaries, and it is the user's or a mere record."""
     return bool(kind.__dictoffset__) and _is_users_alone(kind) and not slots_of(kind)
 
 
@@ -56,7 +68,12 @@ def is_generated(member: Any) -> bool:
     if type(function) is not FunctionType:
         return False
     is_for_dataclass = function.__name__ == "__hash__" and function.__code__.co_filename == "<string>"
-    return is_for_dataclass or home_of(function).startswith(_GENERATORS)
+    is_for_namespace = function.__qualname__.startswith(("Namespace.", "_AttributeHolder."))
+    return (
+        is_for_dataclass
+        or (is_for_namespace and home_of(function) == "argparse")
+        or home_of(function).startswith(_GENERATORS)
+    )
 
 
 def has_only_fields(kind: type) -> bool:

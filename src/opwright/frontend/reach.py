@@ -45,7 +45,7 @@ _PLAIN_CONTAINERS = frozenset([*CONTAINERS, collections.OrderedDict])
 _DATA = ATOMS | {dict, list, tuple, set}
 _FEW = 16  # items. A container with more is first tested for being plain data.
 # Their functions write only to what they are given, and only under the names and keywords that `usage.py` knows.
-_HARMLESS = {
+HARMLESS = {
     "builtins", "math", "cmath", "operator", "functools", "itertools", "collections", "typing", "types", "numbers",
     "time", "os", "posix", "pathlib", "random", "warnings", "logging", "threading", "thread", "contextlib", "enum",
     "abc", "numpy", "ml_dtypes", "torch", "paddle", "jax", "jaxlib", "cupy", "dask", "opwright",
@@ -73,7 +73,7 @@ def _owner(array: Any) -> Any:
 @functools.cache
 def is_installed(package: str) -> bool:
     path = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package in _HARMLESS or package in sys.stdlib_module_names or "-packages" in path
+    return package in HARMLESS or package in sys.stdlib_module_names or "-packages" in path
 
 
 def _is_data(items: Iterable[Any]) -> bool:
@@ -115,7 +115,7 @@ class Reach:
     """The search reads the user's own code. An attribute is followed if that code names it anywhere."""
 
     def __init__(self, function: Any, *others: Any) -> None:
-        self.writes = Writes.NONE
+        self.function, self.writes = function, Writes.NONE
         self.holders: list[tuple[Any, str]] = []  # what can be changed, and the name by which it was found
         self.functions: dict[FunctionType, Usage] = {}
         self.stores = False  # whether the user's code may leave a traced value in any object
@@ -211,11 +211,15 @@ class Reach:
         """Whether it has passed over items of a long container."""
         return bool(self._data or self._long)
 
+    @property
+    def may_have_arrays(self) -> bool:
+        return bool(self._arrays) or self.has_unsearched
+
     def is_users(self, thing: Any) -> bool:
         package = thing.__name__.partition(".")[0] if isinstance(thing, ModuleType) else package_of(thing)
         if package == "opwright":
             return home_of(thing).startswith(BENCHMARKS)
-        return not is_installed(package) or (package in self._packages and package not in _HARMLESS)
+        return not is_installed(package) or (package in self._packages and package not in HARMLESS)
 
     def _visit(self, thing: Any, name: str) -> None:
         kind = type(thing)
@@ -239,7 +243,7 @@ class Reach:
         elif issubclass(kind, ModuleType):
             if self.is_users(thing):
                 self._add_namespace(vars(thing), name)
-            elif thing.__name__.partition(".")[0] not in _HARMLESS:
+            elif thing.__name__.partition(".")[0] not in HARMLESS:
                 self._runs_unknown_code()
         elif kind is MethodType or kind is BuiltinFunctionType:
             self._add(getattr(thing, "__func__", None), name)
@@ -295,7 +299,7 @@ class Reach:
         self._classes.add(kind)
         own = list(filter(self.is_users, kind.__mro__))
         others = [base for base in kind.__mro__ if base not in own and base is not object]
-        if any(package_of(base) not in _HARMLESS for base in others):
+        if any(package_of(base) not in HARMLESS for base in others):
             self._runs_unknown_code()
         for base in own:
             self.holders.append((base, name))
@@ -369,7 +373,7 @@ class Reach:
         self._packages.update(map(package_of, record.sources if record else ()))
         self._add_all(record.sources if record else map(contents, function.__closure__ or ()), "")
         self._note_callable(function)
-        if package_of(function) not in _HARMLESS and not home_of(function).startswith("scipy.special"):
+        if package_of(function) not in HARMLESS and not home_of(function).startswith("scipy.special"):
             self._runs_unknown_code()
 
     def _follow_reads(self, function: FunctionType, usage: Usage) -> None:

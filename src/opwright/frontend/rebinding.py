@@ -13,7 +13,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterator
-from types import CellType, FrameType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, cast
 
 from opwright.dispatch import concrete
@@ -25,8 +25,8 @@ from opwright.frontend.usage import Missing, builtins_of, contents, home_of
 from opwright.ir.traced import Traced
 from opwright.symbolic.size import simplest
 
-# The modules that enter something below. They are imported when the first function is traced.
-_TOPICS = ("rolling.builtins",)
+# The modules that enter something below. They are imported once traced code calls a function of Python's own.
+_TOPICS, _PYTHONS = ("rolling.builtins",), ("builtins", "math")
 _MOST_WRAPPERS = 4  # of libraries' decorators round a user's function
 
 _replacements: dict[int, tuple[Any, Any]] = {}  # by identity, with the original to keep that valid
@@ -108,6 +108,8 @@ def unwrapped(thing: Any) -> Any:
 def _leads_on(thing: Any, reach: Reach, depth: int = _MOST_WRAPPERS) -> bool:
     """Whether something that is replaced may be reached by way of it."""
     kind = type(thing)
+    if (kind is BuiltinFunctionType or kind is type) and thing.__module__ in _PYTHONS:
+        _enter_topics()
     if id(thing) in _replacements or kind is ModuleType:
         return True
     if kind in ATOMS or not depth or kind is StandIn or issubclass(kind, Traced):
@@ -287,5 +289,4 @@ def _enter_topics() -> None:
 
 def for_tracing(function: Any) -> Any:
     """What a trace runs in place of a user's function."""
-    _enter_topics()
     return rebound(function)

@@ -127,6 +127,11 @@ class Checkpoint:
         """So far, and but for random numbers that can be drawn again."""
         return self._sees_all and not self._snapshot.changes() and self._arrays() == self._contents
 
+    @functools.cached_property
+    def had_no_effects(self) -> bool:
+        """When this was first asked."""
+        return self.has_no_effects()
+
     def effects(self) -> Any:
         """It differs between two moments if the function has changed anything outside itself between them."""
         drawn = pickle.dumps([put_back.args[-1] for put_back in generator_states(self._reach)])

@@ -10,8 +10,6 @@ import ctypes
 import enum
 import functools
 import inspect
-import itertools
-import logging
 import sys
 import threading
 import types
@@ -30,6 +28,7 @@ from opwright.frontend.classes import (
     has_only_fields,
     is_generated,
     is_plain_class,
+    is_record,
     is_slotted_class,
     is_written_in_python,
     library_bases,
@@ -42,8 +41,9 @@ from opwright.frontend.rebinding import original_of
 from opwright.frontend.usage import Missing, Read, builtins_of, cells_of, contents, tells_time, usage_of
 from opwright.runtime.native import runtime
 from opwright.runtime.words import DICTIONARY_VERSION, Guard
-from opwright.transforms.record import ObjectOp, Opaque, WeaklyBound, record_of
+from opwright.transforms.record import ObjectOp, Opaque, WeaklyBound, WeaklyGiven, record_of
 from opwright.transforms.reuse import Traces
+from opwright.transforms.watched import Numbers, Watched, items_of, words_of
 
 _MOST_ITEMS = 256  # of a list or a dictionary that is watched
 _MOST_COMPARED = 8 << 20  # bytes of arrays; comparing more on each call would take longer than tracing again
@@ -68,19 +68,9 @@ _ARRAY_FIELDS = 16, 52  # those of an array's data, rank, shape, strides, base, 
 
 _extending = threading.Lock()
 
-_Watched = tuple[Guard, Any, Any, Any]  # as generated code has it, with objects in place of their addresses
-
 
 def _version(space: Mapping[str, Any]) -> int:
     return ctypes.c_uint64.from_address(id(space) + 8 * DICTIONARY_VERSION).value
-
-
-def _words(guards: Iterable[_Watched]) -> list[int]:
-    words: list[int] = []
-    for kind, holder, detail, expected in guards:
-        address = detail if kind is Guard.MEMORY else id(holder)
-        words += kind, address, id(detail), 0 if expected is Missing else id(expected)
-    return words
 
 
 class _NotFixed(Exception):
@@ -102,20 +92,20 @@ class Captures:
 
     def __init__(self, *things: Any, watches_classes: bool = True) -> None:
         self._watches_classes = watches_classes
-        self._guards: dict[tuple[Any, ...], _Watched] = {}
+        self._guards: dict[tuple[Any, ...], Watched] = {}
         # The guards of each module are kept apart, with its names and the version that it had before they were read.
-        self._modules: dict[int, tuple[Mapping[str, Any], int, dict[Any, _Watched]]] = {}
+        self._modules: dict[int, tuple[Mapping[str, Any], int, dict[Any, Watched]]] = {}
         self._seen: dict[int, Any] = {id(tuple): tuple}  # which is in the layout of every call
         # A module, a class or a function that is used as a value may be asked for any attribute of an unknown value.
         self._namespaces: list[Any] = []
         self._instances: list[dict[str, Any]] = []  # the dictionary of each plain object
         self._loose: set[str] = set()
         self._probed: set[str] = set()
-        self._library_bases = functools.cache(library_bases)  # for this search alone, since a library may be patched
+        self._bases: dict[type, set[type]] = {}  # for this search alone, since a library may be patched
         self._classes: set[tuple[type, bool]] = set()
-        self._unowned: set[int] = set()  # the ids of an object that must be free to die, and of its dictionary
+        self._unowned: dict[int, Any] = {}  # by its id and its dictionary's, a reference to an object that may die
         self._compared: dict[int, int] = {}  # by identity, how many bytes of an array are watched
-        self._ordinals: dict[int, int] = {}  # by identity, of the arrays, lists and dictionaries in the order found
+        self._ordinals: dict[int, int] = {}  # by identity, of the arrays, containers and closures in the order found
         self._encounters: list[int] = []  # an ordinal for each time that one of them was found
         self.tensors: list[Any] = []
         self.arrays: list[Any] = []
@@ -135,19 +125,36 @@ class Captures:
         guards, self._spaces = [*self._guards.values()], [space for space, *_ in self._modules.values()]
         # Cells, lists and the like have no version, so they are in doubt whenever another thread could have run.
         self._has_data = any(kind not in (Guard.CODE, Guard.DEFAULTS) for kind, *_ in guards)
-        words = _words(guards)
+        words, numbers = words_of(guards), Numbers(self._unowned)
+        numbers.add(guards, 0)
         for space, version, own in self._modules.values():
-            words += [Guard.VERSION, id(space), len(own), version, *_words(own.values())]
+            words += Guard.VERSION, id(space), len(own), version
+            numbers.add(own.values(), len(words))
+            words += words_of(own.values())
             guards += own.values()
-        # Equal for two searches that found the same, but for which arrays, lists and dictionaries those were
+        # Equal for two searches that found the same, but for which arrays, containers and closures those were
         self.outline = self._outline(guards) if self.is_fixed and self.arrays else None
         kept_alive = [part for guard in guards for part in guard if id(part) not in self._unowned]
-        self.guards: list[Any] = [array.array("Q", words).tobytes(), self._spaces, kept_alive]
-        self.is_unchanged = runtime().bind("guards_hold", self.guards)
+        self._words, self._kept_alive, self._numbers = array.array("Q", words), kept_alive, numbers
+        self._bind(self._words, ())
         for search in self._seen, self._guards, self._instances:  # or an object that is reached weakly could never die
             search.clear()
 
-    def _outline(self, guards: Iterable[_Watched]) -> list[Any]:
+    def _bind(self, words: array.array[int], values: Any) -> None:
+        self.guards: list[Any] = [words.tobytes(), self._spaces, self._kept_alive, values]
+        self.is_unchanged = runtime().bind("guards_hold", self.guards)
+
+    def renewed(self) -> Captures | None:
+        """What a new search would find, if nothing has changed but numbers, which lead a search nowhere."""
+        words = self._words[:]
+        if (values := self._numbers.put_into(words)) is None:
+            return None
+        other = object.__new__(Captures)
+        vars(other).update(vars(self), _compared={}, traces=Traces(), outline=None)
+        other._bind(words, values)
+        return other if other.is_unchanged() else None
+
+    def _outline(self, guards: Iterable[Watched]) -> list[Any]:
         def spelled(thing: Any) -> Any:
             if issubclass(type(thing), tuple):
                 return id(type(thing)), *map(spelled, thing)
@@ -170,7 +177,7 @@ class Captures:
         guards = [(Guard.MEMORY, None, low, ctypes.string_at(low, high - low)) for low, high in spans.values()]
         with _extending:  # these come last, when the other guards have shown that the memory is still the arrays'
             self.guards.append(guards)
-            self.guards[0] += array.array("Q", _words(guards)).tobytes()
+            self.guards[0] += array.array("Q", words_of(guards)).tobytes()
         self._compared.update(sizes)
         return True
 
@@ -198,13 +205,17 @@ class Captures:
         return guards.setdefault((id(space), name), (Guard.NAME, space, name, space.get(name, Missing)))[3]
 
     def _watch_items(self, container: Any) -> Any:
-        items = tuple(container.copy() if type(container) is list else itertools.chain(*container.copy().items()))
-        return self._guard(Guard.ITEMS, container, items)
+        return self._guard(Guard.ITEMS, container, items_of(container))
 
     def _watch_memory(self, owner: Any, address: int, size: int) -> None:
         """Guards are tested in order, so an earlier one must make sure that the memory is still the owner's."""
         key = Guard.MEMORY, id(owner), address
         self._guards.setdefault(key, (Guard.MEMORY, owner, address, ctypes.string_at(address, size)))
+
+    def _library_bases(self, kind: type) -> set[type]:
+        if kind not in self._bases:
+            self._bases[kind] = library_bases(kind)
+        return self._bases[kind]
 
     def _watch_registrations(self, kind: Any) -> None:
         """`register` changes what is an instance of an abstract class."""
@@ -270,8 +281,9 @@ class Captures:
                 self._namespaces.append(thing)
         elif kind is ObjectOp:
             self._visit(self._watch(vars(thing), "op"))
-        elif kind is WeaklyBound:
-            self._visit_weakly_bound(thing)
+        elif kind is WeaklyBound or kind is WeaklyGiven:
+            references = [thing.reference] if kind is WeaklyBound else thing.references
+            self._visit((*map(self._referent, references), thing.function))
         elif issubclass(kind, Opaque):
             self.has_effects = True
             self._visit(thing.result)
@@ -331,13 +343,13 @@ class Captures:
             self._watch_memory(owner, ctypes.c_uint64.from_address(id(array) + 8 * field).value, 8 * array.ndim)
         self.arrays.append(array)
 
-    def _visit_weakly_bound(self, method: WeaklyBound) -> None:
+    def _referent(self, reference: weakref.ref[Any]) -> Any:
         """The guards have only the addresses of the object and its dictionary. The first one fails once it has died."""
-        self._watch_memory(method.reference, id(method.reference) + _REFERENT[0], _REFERENT[1])
-        _require((owner := method.reference()) is not None)
+        self._watch_memory(reference, id(reference) + _REFERENT[0], _REFERENT[1])
+        _require((owner := reference()) is not None)
         if is_plain_class(type(owner)):
-            self._unowned |= {id(owner), id(vars(owner))}
-        self._visit((method.function, owner))
+            self._unowned |= dict.fromkeys([id(owner), id(vars(owner))], reference)
+        return owner
 
     def _visit_instance(self, thing: Any) -> None:
         self.has_containers = True
@@ -359,7 +371,7 @@ class Captures:
         attributes = self._guard(Guard.ATTRIBUTES, thing, vars(thing))
         _require(type(attributes) is dict)
         self._instances.append(attributes)
-        if any("__match_args__" in vars(base) or "__dataclass_fields__" in vars(base) for base in type(thing).__mro__):
+        if any("__match_args__" in vars(base) or is_record(base) for base in type(thing).__mro__):
             self._visit(attributes)  # a pattern or `asdict` reads them without their names
 
     def _visit_tensor(self, tensor: Any, torch: Any) -> None:
@@ -447,6 +459,8 @@ class Captures:
             self._visit(tuple(map(contents, cells.values())))
             return
         self._namespaces.append(function)
+        for part in (function, vars(function), *cells.values()) if cells else ():  # the next closure has others
+            self._ordinals.setdefault(id(part), len(self._ordinals))
         self._guard(Guard.CODE, function, code)  # notebooks reload code in place
         defaults = function.__defaults__
         self._guard(Guard.DEFAULTS, function, Missing if defaults is None else defaults)
@@ -474,8 +488,10 @@ class Captures:
             self._follow(found, read, function)
 
     def _follow(self, thing: Any, read: Read, reader: FunctionType) -> None:
+        logging = sys.modules.get("logging")  # it is slow to import
         for position, name in enumerate(read.attributes):
-            if type(thing) in (logging.Logger, logging.RootLogger) and read.attributes[position:] == (name,):
+            is_logger = logging and type(thing) in (logging.Logger, logging.RootLogger)
+            if logging and is_logger and read.attributes[position:] == (name,):
                 _require(self._watch(vars(thing), name) is Missing)
                 thing = self._watch(members_of(logging.Logger), name)
                 _require(thing is not Missing)

@@ -10,9 +10,9 @@ from __future__ import annotations
 
 import contextlib
 import traceback
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -32,8 +32,10 @@ from opwright.ir.refusals import TraceError, is_users, refuse
 from opwright.ir.shapes import MAX_RANK
 from opwright.ir.traced import Variable
 from opwright.transforms.captures import Captures
-from opwright.transforms.record import WeaklyBound
-from opwright.transforms.substitution import Substitution
+from opwright.transforms.record import strongly
+
+if TYPE_CHECKING:
+    from opwright.transforms.substitution import Substitution
 
 _Result = TypeVar("_Result")
 _Function = Callable[..., Any]
@@ -50,15 +52,11 @@ def may_be_read(out: Any, captures: Captures) -> bool:
     return issubclass(type(out), np.ndarray) and any(np.may_share_memory(out, each) for each in captures.arrays)
 
 
-def _strongly_bound(function: _Function) -> _Function:
-    return function.method() if type(function) is WeaklyBound else function
-
-
 def traced(owner: Hashable, function: _Function, apply: Callable[[_Function], _Result]) -> _Result:
     """`apply(function)`, unless this is the outermost function of an attempt that a `Closure` of `owner` is making."""
     closure = _current.get()
     if closure is None or closure.owner is not owner or concrete.current.get().effects:
-        return apply(_strongly_bound(function))
+        return apply(strongly(function))
     return closure.traced(apply)
 
 
@@ -67,7 +65,7 @@ class Closure:
 
     def __init__(self, owner: Hashable, sources: Sequence[_Function], captures: Captures, is_private: bool) -> None:
         """`sources` are the function and its rules. If it `is_private`, its writes must not reach the arrays."""
-        self.owner, self._function, self._rules = owner, _strongly_bound(sources[0]), sources[1:]
+        self.owner, self._function, self._rules = owner, strongly(sources[0]), sources[1:]
         self._captures, self._is_private, self._is_kept = captures, is_private, False
         self._replaced: Sequence[Any] = ()  # in the present attempt
         self.has_traced = False  # it does not if an earlier plan serves the call
@@ -99,6 +97,11 @@ class Closure:
         """Whether the latest attempt had any."""
         return len(self._replaced) < len(self._captures.arrays)
 
+    def _substitution(self, values: Mapping[int, Any]) -> Substitution:
+        from opwright.transforms.substitution import Substitution  # a function without arrays starts sooner without it
+
+        return Substitution(self._function, self._captures, values)
+
     def _replaceable(self) -> list[Any]:
         """The arrays that a copy of the function no longer reaches, not even by way of another view of them."""
         captures = self._captures
@@ -106,7 +109,7 @@ class Closure:
             return []  # an argument may be one of them, which `identity.py` can tell only of the real ones
         if captures.replaceable is None:
             arrays = [each for each in captures.arrays if each.dtype.name in dtypes.BY_NAME and each.ndim <= MAX_RANK]
-            copy = Substitution(self._function, captures, dict.fromkeys(map(id, arrays))).function
+            copy = self._substitution(dict.fromkeys(map(id, arrays))).function
             rest = Captures(copy, *self._rules)
             is_apart = [rest.is_fixed and not _overlaps(each, rest.arrays) for each in arrays]
             captures.replaceable = [each for each, is_free in zip(arrays, is_apart, strict=True) if is_free]
@@ -127,7 +130,7 @@ class Closure:
     def _on_traced_values(self, apply: Callable[[_Function], _Result], real: Sequence[Any]) -> _Result:
         speakers = self._captures.speakers
         values = {id(each): _stand_in(each, self._is_private) for each in self._replaced}
-        substitution = Substitution(self._function, self._captures, values)
+        substitution = self._substitution(values)
         changes = _Changes(self._captures, substitution, real)
         try:
             with noticing_output(speakers, refuses=True) if speakers else contextlib.nullcontext():

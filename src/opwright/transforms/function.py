@@ -15,9 +15,10 @@ from opwright.dispatch import overrides
 from opwright.dispatch.cache import PlanCache
 from opwright.dispatch.call import BoundCall, is_bare
 from opwright.dispatch.entry import Entry
-from opwright.frontend.calling import call_traced, require_unchanged
+from opwright.frontend.calling import call_traced, require_unchanged, searched
 from opwright.frontend.escapes import Snapshot, containers_in
 from opwright.frontend.operands import Kind, is_operand, kind_of, require_plain
+from opwright.frontend.reach import Reach
 from opwright.ir import context, trees
 from opwright.ir.differentiate import original
 from opwright.ir.external import destination
@@ -25,12 +26,13 @@ from opwright.ir.node import Node
 from opwright.runtime.state import State
 from opwright.transforms import closed_over
 from opwright.transforms.captures import Captures
-from opwright.transforms.record import array_parameters
+from opwright.transforms.record import array_parameters, strongly
 from opwright.transforms.reuse import Traces
 
 Attributes = tuple[tuple[str, Any], ...]
 
 PLAIN = ((), None, ())  # what is static in a call with operands alone
+_CONTAINERS = (tuple, list, dict, str)
 _MOST_LAYOUTS = 64
 _MOST_CHANGES = 8  # after so many, each further one is followed by trials, since tracing is quicker than planning
 _TRIALS = 3
@@ -46,7 +48,7 @@ class Layout(NamedTuple):
     closed_over: int = 0  # how many operands come last and are no arguments, but tensors that the function closes over
 
 
-def _flat_layout(operands: int) -> Layout:
+def flat_layout(operands: int) -> Layout:
     return Layout(trees.Branch(tuple, (), (None,) * operands), ())
 
 
@@ -54,7 +56,7 @@ def _followed_by(layout: Layout | None, operands: int, fixed: Sequence[Any]) -> 
     """With further arguments that are no operands."""
     if not fixed:
         return layout
-    structure, earlier, kinds, _ = layout or _flat_layout(operands)
+    structure, earlier, kinds, _ = layout or flat_layout(operands)
     assert structure is not None
     structure = structure._replace(children=(*structure.children, *[None] * len(fixed)))
     return Layout(structure, (*earlier, *enumerate(fixed, operands + len(earlier))), kinds)
@@ -142,6 +144,8 @@ class FunctionEntry(Entry):
         self._layouts: dict[Layout, Layout] = {}
         self._outlines: dict[tuple[Any, ...], tuple[Layout, list[int]]] = {}  # with the operands to convert
         self._changes = 0
+        self._twin: tuple[FunctionEntry, Callable[[], bool]] | None = None  # that may serve the first call
+        self._inherited: Captures | None = None  # of another closure, whose traces may serve this one
         self._was_rebound = False  # whether the latest change only put other arrays in place of the earlier ones
         self.trials = 0  # how many calls are still to be traced for themselves alone, before a plan is worth keeping
         self.is_transform = False  # as `grad` is, which gives the function a copy of each array to write to
@@ -152,6 +156,33 @@ class FunctionEntry(Entry):
         if not remembers:
             self.call = lambda *arguments: self.miss(None, *arguments)
         self.call_plainly = functools.partial(self.call, PLAIN, None, False)  # quicker than joining the arguments
+
+    def expect_one_call(self, forerunner: FunctionEntry | None, is_same: Callable[[], bool] | None = None) -> None:
+        """As in `ow.grad(f)(x)`. The `forerunner` had the same code. `is_same` says if it closes over the same too."""
+        earlier: Captures | None = forerunner and forerunner._state[State.CACHE].dependencies
+        self.trials, self._inherited = 1, earlier if earlier and earlier.outline else None
+        if forerunner and is_same:
+            self._twin = forerunner, is_same
+        if self._twin or not (earlier and (earlier.arrays or earlier.tensors)):
+            self.call = self._first_call
+            self.call_plainly = functools.partial(self.call, PLAIN, None, False)
+
+    def _first_call(self, *arguments: Any) -> Any:
+        """One call needs no guards, so only a function that closes over arrays is searched for them."""
+        twin, self._twin, self.call = self._twin, None, self._dispatch
+        self.call_plainly = functools.partial(self.call, PLAIN, None, False)
+        if context.is_tracing():
+            return self.call(*arguments)
+        reach = Reach(strongly(self.source))
+        if twin and twin[1]() and not any(usage.stores for usage in reach.functions.values()):
+            self.trials = 0
+            return twin[0].call(*arguments)
+        # An argument that is an object may lead to arrays too.
+        if reach.may_have_arrays or not all(type(x) in _CONTAINERS or is_operand(x) for x in arguments[3:]):
+            return self.call(*arguments)
+        self.trials = 0
+        with searched(reach):
+            return FunctionEntry(self.name, reach.function, self.transform, False, self.arrays).miss(None, *arguments)
 
     def bound(self) -> Callable[..., Any]:
         self._dispatch = super().bound()
@@ -224,38 +255,44 @@ class FunctionEntry(Entry):
         cache = super().cache()
         return cache if cache.dependencies or not self.remembers else self._search()
 
-    def _search(self) -> PlanCache:
+    def _search(self, earlier: Captures | None = None) -> PlanCache:
+        """`earlier` saves the search if only numbers have changed since, as a count of the calls does."""
         rules = self.rules
-        self._route(captures := Captures(self.source, *rules))
+        self._route(captures := (earlier and earlier.renewed()) or Captures(self.source, *rules))
         self._start_afresh(cache := PlanCache(captures), captures.guards)
-        self._outlines = {}
+        self._outlines, inherited, self._inherited = {}, self._inherited, None
+        if inherited:
+            self._takes_over(inherited, captures)
         return cache if self.rules is rules else self._search()  # another thread has set a rule meanwhile
 
     def refresh(self) -> Captures:
         """Forget the traces if something that they depend on has changed."""
         captures: Captures | None = super().cache().dependencies
         if captures is None or not captures.is_unchanged():
-            earlier, captures = captures, self._search().dependencies
+            earlier, captures = captures, self._search(captures if self._changes > _MOST_CHANGES else None).dependencies
             if earlier:
                 self._note_change(earlier, captures)
         assert captures is not None
         return captures
 
+    def _takes_over(self, earlier: Captures, captures: Captures) -> bool:
+        """Whether the earlier traces serve. If they have been found not to, that is remembered too."""
+        self._was_rebound = False
+        if earlier.outline and captures.outline == earlier.outline:
+            captures.traces, self._was_rebound = earlier.traces, earlier.traces.are_all_kept
+        self.trials = _REUSES if self._was_rebound else self.trials
+        return self._was_rebound
+
     def _note_change(self, earlier: Captures, captures: Captures) -> None:
-        self._was_rebound = (
-            bool(earlier.outline) and earlier.traces.are_all_kept and captures.outline == earlier.outline
-        )
-        if self._was_rebound:
-            captures.traces, self.trials = earlier.traces, _REUSES
-        else:
+        if not self._takes_over(earlier, captures):
             self._changes += 1
             self.trials = _TRIALS if self._changes > _MOST_CHANGES else 0
 
     def is_repeatable(self, cache: PlanCache, static: Any) -> bool:
+        if not self.remembers or not super().is_repeatable(cache, static):
+            return False
         # Nothing guards what an attribute refers to.
-        return (
-            self.remembers and super().is_repeatable(cache, static) and Captures(static, watches_classes=False).is_fixed
-        )
+        return not any(static) or Captures(static, watches_classes=False).is_fixed
 
     def _is_closed(self, static: Any) -> bool:
         """Whether a call on real arrays may run while another function is traced, and count as a constant there."""
@@ -337,7 +374,7 @@ class FunctionEntry(Entry):
             return self.traced(static, out, bool(accumulate), operands, True)
         given = operands
         if not context.is_tracing() and (tensors := self._closed_over()):
-            layout = (layout or _flat_layout(len(given)))._replace(closed_over=len(tensors))
+            layout = (layout or flat_layout(len(given)))._replace(closed_over=len(tensors))
             static, operands = (static[0], layout, fixed), [*given, *tensors]
         if layout is None and len(named) == len(attributes):
             return super().miss(key, static, out, accumulate, *operands)

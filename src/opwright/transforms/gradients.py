@@ -13,7 +13,9 @@ from opwright.interop.dynamo import outside_graphs
 from opwright.ir import context, differentiate, shapes, trees
 from opwright.ir.elementwise import as_node, cast
 from opwright.ir.node import Node
-from opwright.transforms.function import Attributes, FunctionEntry, Layout, Transform, packed
+from opwright.transforms import recent
+from opwright.transforms.function import Attributes, Layout, Transform, packed
+from opwright.transforms.objects import ObjectsEntry
 from opwright.transforms.op import callable_for
 from opwright.transforms.record import array_parameters, name_of, record_of
 
@@ -24,19 +26,31 @@ def _taking_anything(function: Callable[..., Any], /, *args: Any, **attributes: 
 
 
 def transformed(op: str, function: Callable[..., Any], key: Hashable, transform: Transform) -> Any:
-    """An op keeps what is derived from it. What is derived from a plain function keeps its traces while it lives."""
+    """An op keeps what is derived from it. What is derived from a plain function is found again while it is recent."""
     if not callable(function):
         raise TypeError(f"{op}: the first argument must be a function, but it is {type(function).__name__}")
-    record = record_of(function)
-    known = record.derivatives if record else {}
-    if key not in known:
+
+    def derived(remembers: bool) -> Any:
         source = functools.partial(_taking_anything, function) if key == "jvp" else function
-        remembers = record.remembers if record else not context.is_tracing()
-        entry = FunctionEntry(f"{op}({name_of(function)})", source, transform, remembers, array_parameters(source))
+        entry = ObjectsEntry(f"{op}({name_of(function)})", source, transform, remembers, array_parameters(source))
         entry.is_transform = True
-        entry.trials = int(record is None)  # as in `ow.grad(f)(x)`, it is often called only once
-        known[key] = callable_for(entry, function)
-    return known[key]
+        return callable_for(entry, function)
+
+    if record := record_of(function):
+        if key not in record.derivatives:
+            record.derivatives[key] = derived(record.remembers)
+        return record.derivatives[key]
+    if context.is_tracing():
+        return derived(False)
+    earlier = recent.find(function, key)
+    if earlier and earlier.is_of(function):
+        return earlier.kept
+    derivative, is_same = derived(True), earlier and functools.partial(earlier.is_for_now_of, function)
+    if not (is_same and is_same()):
+        recent.add(function, key, derivative)
+        is_same = None
+    derivative.opwright.entry.expect_one_call(earlier and earlier.kept.opwright.entry, is_same)
+    return derivative
 
 
 def is_floating(leaf: Any) -> bool:

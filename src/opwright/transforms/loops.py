@@ -29,6 +29,7 @@ from opwright.ir.node import Node, next_serial
 from opwright.ir.subgraph import stand_in
 from opwright.transforms.function import Attributes, FunctionEntry, Layout, packed, unpacked
 from opwright.transforms.op import callable_for
+from opwright.transforms.record import hold, holding
 
 _MOST_ENTRIES = 32  # of the functions that loops have been called with outside an op
 _MOST_COUNTED = 1 << 26  # steps; a longer fori_loop is a while_loop, which stores no counts and which Ctrl-C can end
@@ -242,10 +243,6 @@ def _cond(if_true: Callable[..., Any], if_false: Callable[..., Any], predicate: 
     return first.rebuilt([_as_result(y, *pair) for y, pair in zip(made, pairs, strict=True)])
 
 
-def _holding(functions: Sequence[Any], /, *args: Any, **attributes: Any) -> None:
-    """It is never called. A partial of it holds the user's functions, for an entry to search and to copy."""
-
-
 def _built(
     build: Callable[..., Any],
     count: int,
@@ -283,10 +280,8 @@ class _LoopEntry(FunctionEntry):
 def _new_op(build: Callable[..., Any], functions: Sequence[Any], count: int, parts: Sequence[Any]) -> Any:
     """Outside an op, a loop is one. It is kept if its functions come again, since it keeps their arrays alive."""
     name, key = build.__name__.lstrip("_"), tuple(map(id, parts))
-    entry = _LoopEntry(
-        name, functools.partial(_holding, functions), functools.partial(_built, build, count), True, None
-    )
-    op = _on_host_of_closure(name, callable_for(entry, _holding), functions)
+    entry = _LoopEntry(name, holding(functions), functools.partial(_built, build, count), True, None)
+    op = _on_host_of_closure(name, callable_for(entry, hold), functions)
     if key in _seen and all(reference() is not None for reference in _seen.pop(key, ())):
         return remember(_ops, key, op, _MOST_ENTRIES)
     remember(_seen, key, [weakref.ref(part) for part in parts if type(part).__weakrefoffset__], _MOST_ENTRIES)

@@ -10,17 +10,16 @@ from typing import Any
 
 from opwright.dispatch import overrides
 from opwright.dispatch.cache import remember
-from opwright.frontend.classes import is_plain_class
 from opwright.frontend.operands import is_operand
 from opwright.ir import context
 from opwright.transforms.function import PLAIN, FunctionEntry, Layout, Transform, unpacked
+from opwright.transforms.objects import MOST_OBJECTS, ObjectsEntry, can_hold_weakly, forget, is_module_class
 from opwright.transforms.record import WeaklyBound
 
 _LONGEST_LIST = 256
-_MOST_OBJECTS = 64  # an entry keeps its object alive if that is part of a cycle, so their number must be bounded
 
 
-class OpEntry(FunctionEntry):
+class OpEntry(ObjectsEntry):
     """A call on an object first goes to an entry that closes over that object, and so can guard it."""
 
     def __init__(
@@ -53,16 +52,12 @@ class OpEntry(FunctionEntry):
             return entry
         if (entry := self._by_object.get(id(owner))) and not context.is_tracing():
             return entry
-        torch, kind = sys.modules.get("torch"), type(owner)
-        is_module = torch and issubclass(kind, torch.nn.Module)
-        if not is_module and (context.is_tracing() or not is_plain_class(kind) or is_operand(owner)):
+        is_module = is_module_class(kind := type(owner))
+        if not is_module and (context.is_tracing() or not can_hold_weakly(kind) or is_operand(owner)):
             return None
-        entry = FunctionEntry(self.name, WeaklyBound(self.source, owner), self.transform, True, None)
+        entry = ObjectsEntry(self.name, WeaklyBound(self.source, owner), self.transform, True, None)
         entries = self._by_module if is_module else self._by_object
-        entry.trials = int(not is_module)  # an object may have been made for one call
-        entry.finalizer = weakref.ref(owner, functools.partial(_forget, entries, id(owner)))
-        return remember(entries, id(owner), entry, sys.maxsize if is_module else _MOST_OBJECTS)
-
-
-def _forget(entries: dict[int, FunctionEntry], key: int, _: Any) -> None:
-    entries.pop(key, None)
+        if not is_module:  # an object may have been made for one call
+            entry.expect_one_call(None)
+        entry.finalizer = weakref.ref(owner, functools.partial(forget, entries, id(owner)))
+        return remember(entries, id(owner), entry, sys.maxsize if is_module else MOST_OBJECTS)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
 from typing import Any
 
@@ -42,11 +42,37 @@ class WeaklyBound:
     def __init__(self, function: Callable[..., Any], owner: Any) -> None:
         self.function, self.reference = function, weakref.ref(owner)
 
-    def method(self) -> MethodType:
+    def strongly(self) -> MethodType:
         return MethodType(self.function, self.reference())
 
     def __call__(self, /, *args: Any, **attributes: Any) -> Any:
-        return self.method()(*args, **attributes)
+        return self.strongly()(*args, **attributes)
+
+
+class WeaklyGiven:
+    """A function and some objects among its arguments, for an entry that lasts as long as they all do."""
+
+    def __init__(self, function: Callable[..., Any], objects: Sequence[Any]) -> None:
+        self.function, self.references = function, list(map(weakref.ref, objects))
+
+    def strongly(self) -> Callable[..., Any]:
+        return holding(self.function, *[reference() for reference in self.references])
+
+    def __call__(self, /, *args: Any, **attributes: Any) -> Any:
+        return self.strongly()(*args, **attributes)
+
+
+def strongly(function: Any) -> Any:
+    return function.strongly() if type(function) in (WeaklyBound, WeaklyGiven) else function
+
+
+def hold(*args: Any, **attributes: Any) -> None:
+    """It is never called."""
+
+
+def holding(*things: Any) -> functools.partial[None]:
+    """A source for an entry, which searches and copies its `args`. The entry's transform takes them out again."""
+    return functools.partial(hold, *map(strongly, things))
 
 
 class Opaque:

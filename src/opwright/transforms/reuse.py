@@ -6,22 +6,31 @@ with the new arrays as further operands until they have stayed long enough for a
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from opwright.dispatch.cache import remember
 from opwright.dispatch.call import BoundCall
 from opwright.interop.host import Plan
-from opwright.ir.graph import Apply, Graph
+from opwright.ir.graph import Apply, Graph, Operand
+
+
+def _with_operands(form: Any, operands: Mapping[int, Operand]) -> Any:
+    """The form of a pullback may have the captured arrays themselves in it."""
+    if isinstance(form, Apply):
+        return Apply(form.function, [_with_operands(item, operands) for item in form.items])
+    return operands.get(id(form), form)
 
 
 class _Kept:
-    def __init__(self, graph: Graph, arrays: Sequence[Any]) -> None:
+    def __init__(self, graph: Graph, call: BoundCall, arrays: Sequence[Any]) -> None:
         places = {id(array): place for place, array in enumerate(arrays)}
         # A place among the closed-over arrays, or else an array that the function has made
         self._sources = [places.get(id(each), each) for each in graph.captured]
-        self.graph = replace(graph, captured=[])
+        first = len(call.operands) - len(graph.captured)
+        operands = {id(each): Operand(position) for position, each in enumerate(graph.captured, first)}
+        self.graph = replace(graph, form=_with_operands(graph.form, operands), captured=[])
         self._plan: Plan | None = None
 
     def run(self, call: BoundCall, arrays: Sequence[Any]) -> Any:
@@ -44,11 +53,12 @@ class Traces:
         return spelling, *call.description, *[(x.shape, x.strides, x.flags.writeable) for x in arrays]
 
     def add(self, key: Hashable, call: BoundCall, arrays: Sequence[Any], has_real_arrays: bool) -> None:
-        """`call` has been recorded and run. The form of a pullback may refer to the arrays themselves."""
-        if call.lasting is None or has_real_arrays or call.out is not None or isinstance(call.result, Apply):
+        """`call` has been recorded and run. The formula for a number may refer to the arrays themselves."""
+        is_number = isinstance(call.result, Apply) and call.result.function is not None
+        if call.lasting is None or has_real_arrays or call.out is not None or is_number:
             self.are_all_kept = False
         else:
-            remember(self._kept, key, _Kept(call.lasting, arrays))
+            remember(self._kept, key, _Kept(call.lasting, call, arrays))
 
     def find(self, key: Hashable, call: BoundCall) -> _Kept | None:
         kept = self._kept.get(key)
