@@ -191,6 +191,21 @@ def test_several_objects_among_containers_and_under_a_transform(traces):
     assert [reference() for reference in references] == [None] * 3
 
 
+def test_an_objects_array_takes_a_traced_index_in_a_call_and_in_its_explanation():
+    picked, config = ow.op(lambda i, config: config.data[i] * 2), Config(1.0, X)
+    assert_allclose([picked(np.array([i]), config)[0] for i in range(4)], 2 * X)
+    assert "kernels: 1" in ow.explain(picked, np.array([1]), config)
+
+
+def test_jvp_traces_a_plain_function_as_the_other_transforms_do():
+    def squares(x):
+        y = np.zeros(4)
+        y[1:] = x[1:] ** 2
+        return y
+
+    assert_allclose(ow.jvp(squares, (X,), (X,))[1], [0, *(2 * X[1:] ** 2)])
+
+
 def test_a_module_may_be_any_argument(traces):
     layer, x = torch.nn.Linear(4, 1).double(), torch.tensor(X)
     fused = ow.op(lambda x, layer: layer(x).sum())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import gc
 import typing
 from types import FunctionType
@@ -47,7 +48,8 @@ def _is_transparent(kind: type) -> bool:
     return (not is_installed(package) or (is_record(kind) and package not in HARMLESS)) and is_written_in_python(kind)
 
 
-def _is_users_alone(kind: type) -> bool:
+@functools.lru_cache(256)
+def _is_users_alone(kind: Any) -> bool:
     own = [base for base in kind.__mro__ if base not in (object, abc.ABC, typing.Generic)]
     return bool(own) and all(map(_is_transparent, own))
 

@@ -29,6 +29,8 @@ def is_array(thing: Any) -> bool:
 
 
 def is_operand(leaf: Any) -> bool:
+    if type(leaf) is np.ndarray:
+        return True
     return is_bare(leaf) or traced.is_symbolic(leaf) or isinstance(leaf, list | np.generic) or is_array(leaf)
 
 

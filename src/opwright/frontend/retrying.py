@@ -26,6 +26,7 @@ _ERRORS = (ZeroDivisionError, OverflowError, TypeError, ValueError, IndexError, 
 _PROTOCOLS = ("__array__", "__array_ufunc__", "__array_function__", "__torch_function__")  # a real number has none
 # These only compute, read the time, or draw from a generator whose state can be put back.
 _REPEATABLE = ("numpy.random", "scipy.stats", "scipy.spatial", "random", "time", "datetime", "decimal", "statistics")
+_PLAIN = frozenset([dict, list, tuple, np.ndarray, np.ufunc])  # which are no generators, and lead to no global one
 _REPEATABLE_NAMES = {"dumps", "loads", "pack", "unpack", "hash", "id", "getattr", "hasattr", "datetime64"}
 
 
@@ -42,6 +43,7 @@ def needs_values(reach: Reach) -> bool:
 def generator_states(reach: Reach, with_global: bool = True) -> list[functools.partial[None]]:
     """For each random generator, a call that puts it back."""
     things, numpy = list(reach.seen.values()), sys.modules.get("numpy.random")
+    things = [thing for thing in things if type(thing) not in _PLAIN]
     if with_global and any(type(thing) is ModuleType or home_of(thing).startswith(_REPEATABLE) for thing in things):
         things += [random.random.__self__, numpy and numpy.mtrand._rand]  # type: ignore[attr-defined]
     states = []

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from opwright import interop
 from opwright.dispatch.call import BoundCall, is_bare
+from opwright.frontend.operands import is_operand
 from opwright.ir.graph import Graph
 from opwright.ir.printer import spell_graph
 from opwright.transforms import closed_over
 from opwright.transforms.captures import Captures
 from opwright.transforms.function import bound_positionally, call_on_nodes, unpacked
-from opwright.transforms.record import array_parameters, name_of, record_of
+from opwright.transforms.objects import is_object_class, with_objects
+from opwright.transforms.record import array_parameters, holding, name_of, record_of
 
 
 def explain(f: Callable[..., Any], *args: Any, code: bool = False, **attributes: Any) -> str:
@@ -20,19 +23,26 @@ def explain(f: Callable[..., Any], *args: Any, code: bool = False, **attributes:
     record = record_of(f)
     name = record.entry.name if record and record.entry else name_of(f)
     arguments, named = bound_positionally(f, args, attributes)
-    operands, layout = unpacked(arguments, array_parameters(f))
+    objects = {i: x for i, x in enumerate(arguments) if is_object_class(type(x)) and not is_operand(x)}
+    objects = objects if array_parameters(f) is None else {}
+    source, transform = holding(f, *objects.values()), functools.partial(with_objects, call_on_nodes, list(objects))
+    operands, layout = unpacked([x for i, x in enumerate(arguments) if i not in objects], array_parameters(f))
     host = interop.host_of(name, operands)
     plain = [o if is_bare(o) else host.adopt(name, o) for o in operands]
-    call, captures = BoundCall(name, host, None, False, plain), Captures(f)
+    call, captures = BoundCall(name, host, None, False, plain), Captures(source)
 
     def attempt() -> tuple[BoundCall, Graph]:
         def function(*nodes: Any) -> Any:
-            return closed_over.traced(explain, f, lambda each: call_on_nodes(each, nodes, layout, tuple(named.items())))
+            return closed_over.traced(
+                explain, source, lambda each: transform(each, nodes, layout, tuple(named.items()))
+            )
 
         return (copy := call.copy()), copy.record(function)
 
     has_arrays = captures.is_fixed and captures.arrays and Captures((layout, named), watches_classes=False).is_fixed
-    closure = closed_over.Closure(explain, [f], captures, bool(record and record.entry and record.entry.is_transform))
+    closure = closed_over.Closure(
+        explain, [source], captures, bool(record and record.entry and record.entry.is_transform)
+    )
     call, graph = closure.attempted(attempt, host, is_kept=False) if has_arrays else attempt()
     text = f"{name}\n{call.plan(graph, graph.form, True).explain(code)}"
     return f"{text}\ngraph:\n{spell_graph(graph.computed)}" if code else text

@@ -159,7 +159,7 @@ class FunctionEntry(Entry):
 
     def expect_one_call(self, forerunner: FunctionEntry | None, is_same: Callable[[], bool] | None = None) -> None:
         """As in `ow.grad(f)(x)`. The `forerunner` had the same code. `is_same` says if it closes over the same too."""
-        earlier: Captures | None = forerunner and forerunner._state[State.CACHE].dependencies
+        earlier: Captures | None = forerunner._state[State.CACHE].dependencies if forerunner else None
         self.trials, self._inherited = 1, earlier if earlier and earlier.outline else None
         if forerunner and is_same:
             self._twin = forerunner, is_same

@@ -17,12 +17,7 @@ from opwright.transforms import recent
 from opwright.transforms.function import Attributes, Layout, Transform, packed
 from opwright.transforms.objects import ObjectsEntry
 from opwright.transforms.op import callable_for
-from opwright.transforms.record import array_parameters, name_of, record_of
-
-
-def _taking_anything(function: Callable[..., Any], /, *args: Any, **attributes: Any) -> Any:
-    """Hides a function's parameters from a call that passes more than it takes."""
-    return function(*args, **attributes)
+from opwright.transforms.record import array_parameters, holding, name_of, record_of
 
 
 def transformed(op: str, function: Callable[..., Any], key: Hashable, transform: Transform) -> Any:
@@ -31,7 +26,7 @@ def transformed(op: str, function: Callable[..., Any], key: Hashable, transform:
         raise TypeError(f"{op}: the first argument must be a function, but it is {type(function).__name__}")
 
     def derived(remembers: bool) -> Any:
-        source = functools.partial(_taking_anything, function) if key == "jvp" else function
+        source = holding(function) if key == "jvp" else function  # its call has more arguments than the function takes
         entry = ObjectsEntry(f"{op}({name_of(function)})", source, transform, remembers, array_parameters(source))
         entry.is_transform = True
         return callable_for(entry, function)
@@ -154,10 +149,8 @@ def matching(op: str, what: str, given: Node | None, model: Node) -> Node:
     return shapes.broadcast_to(cast(given, model.dtype, op), model.shape)
 
 
-def _pushed(
-    function: Callable[..., Any], nodes: Sequence[Node | None], layout: Layout | None, attributes: Attributes
-) -> Any:
-    both = packed(nodes, layout)
+def _pushed(source: Any, nodes: Sequence[Node | None], layout: Layout | None, attributes: Attributes) -> Any:
+    function, both = source.args[0], packed(nodes, layout)
     leaves, structure = trees.flatten(both[: len(both) // 2])
     tangents = both[len(both) // 2 :]
     inputs, given = [], []

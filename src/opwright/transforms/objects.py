@@ -35,11 +35,11 @@ def can_hold_weakly(kind: type) -> bool:
 
 
 @functools.lru_cache(256)
-def _is_object_class(kind: type) -> bool:
+def is_object_class(kind: Any) -> bool:
     return kind is SimpleNamespace or is_slotted_class(kind) or can_hold_weakly(kind)
 
 
-def _with_objects(
+def with_objects(
     transform: Transform,
     positions: Sequence[int],
     source: Any,
@@ -79,11 +79,14 @@ class ObjectsEntry(FunctionEntry):
         super().forget()
 
     def _missed_outlines(self, key: bytes | None, static: Any, out: Any, accumulate: Any, *args: Any) -> Any:
-        places = () if key else tuple([(i, id(arg)) for i, arg in enumerate(args) if _is_object_class(type(arg))])
-        entry = places and self._may_pass_on(static) and (self._by_objects.get(places) or self._entry(places, args))
+        if key or not any(map(is_object_class, map(type, args))):
+            return super()._missed_outlines(key, static, out, accumulate, *args)
+        are_objects = list(map(is_object_class, map(type, args)))
+        places = tuple([(i, id(arg)) for i, arg in enumerate(args) if are_objects[i]])
+        entry = self._may_pass_on(static) and (self._by_objects.get(places) or self._entry(places, args))
         if not entry:
             return super()._missed_outlines(key, static, out, accumulate, *args)
-        rest = [arg for arg in args if not _is_object_class(type(arg))]
+        rest = [arg for arg, is_object in zip(args, are_objects, strict=True) if not is_object]
         return entry.call_plainly(*rest) if static is PLAIN else entry.call(static, out, accumulate, *rest)
 
     def _may_pass_on(self, static: Any) -> bool:
@@ -107,9 +110,7 @@ class ObjectsEntry(FunctionEntry):
             return None
         is_weak = all(can_hold_weakly(type(each)) for each in objects)
         source = WeaklyGiven(self.source, objects) if is_weak else holding(self.source, *objects)
-        entry = FunctionEntry(
-            self.name, source, functools.partial(_with_objects, self.transform, positions), True, None
-        )
+        entry = FunctionEntry(self.name, source, functools.partial(with_objects, self.transform, positions), True, None)
         entry.is_transform = self.is_transform
         entry.expect_one_call(latest and latest.kept[1])
         if not is_weak:
