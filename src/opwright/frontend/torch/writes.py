@@ -71,7 +71,7 @@ def write(dialect: TorchDialect, operator: Any, arguments: Mapping[str, Any], ca
     options = {each.name: x for each, x in given if each.kwarg_only}
     if operator.overloadpacket in _ACCUMULATE_AS_OUT:
         options["dtype"] = options["dtype"] or written[0].dtype
-    results, values = [*leaves([call(functional, args, options)])], []
+    results, changes = [*leaves([call(functional, args, options)])], []
     for target, result in zip(written, results, strict=True):
         if result.shape != target.shape and functional._schema.arguments[0].name in target_names(operator):
             raise RuntimeError(f"output with shape {[*target.shape]} doesn't match the result's {[*result.shape]}")
@@ -79,8 +79,9 @@ def write(dialect: TorchDialect, operator: Any, arguments: Mapping[str, Any], ca
             raise Unsupported("which would resize out")
         if not torch.can_cast(result.dtype, target.dtype):
             raise RuntimeError(f"result type {result.dtype} can't be cast to the desired output type {target.dtype}")
-        values.append(cast(result.node, target.variable.latest.dtype))
-    for target, value in zip(written, values, strict=True):
+        if result is not target:  # as it is for a dropout that is off, which PyTorch does not count as a write
+            changes.append((target, cast(result.node, target.variable.latest.dtype)))
+    for target, value in changes:
         dialect.write(target, value)
     if not operator._schema.returns:
         return None
