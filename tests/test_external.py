@@ -317,3 +317,29 @@ def test_it_may_be_given_a_function_that_reads_a_global_array():
     applied = ow.external(result=lambda function, x: alike(x))(lambda function, x: function(x))
     fused = ow.op(lambda x: applied(lambda y: y * X, x) + X)
     assert_allclose([fused(X + 1), fused(X + 1)], [(X + 2) * X] * 2)
+
+
+def test_a_body_cannot_miss_a_write_to_an_array_that_it_closes_over():
+    state = np.zeros(6)
+    peek = ow.external(result=alike)(lambda x: x + np.sort(state))
+
+    def step(x):
+        state[:] = 2 * x
+        return peek(x)
+
+    with pytest.raises(TypeError, match="pass it the array as an argument"):
+        ow.op(step)(X)
+    assert_array_equal(ow.op(lambda x: peek(x) + state)(X), X)
+
+
+def test_a_body_may_change_only_arrays_that_the_op_does_not_use():
+    state, weights = np.zeros(6), np.ones(6)
+
+    @ow.external(result=alike)
+    def keep(x):
+        state[:] = x * weights
+        return x
+
+    assert_array_equal(ow.op(lambda x: keep(x) * weights)(X), X)
+    with pytest.raises(TypeError, match="return the new values"):
+        ow.op(lambda x: keep(2 * x) + state)(X)

@@ -129,7 +129,7 @@ class Reach:
         self.cached: list[Any] = []  # functions under `functools.cache`
         self.seen: dict[int, Any] = {}
         self._packages = {package_of(function)}  # of the function and of ops, which are the user's even if installed
-        self._arrays: list[Any] = []
+        self.arrays: list[Any] = []
         self._long: list[tuple[Iterable[Any], str]] = []
         self._classes: set[type] = set()
         self._names: set[str] = set()
@@ -159,11 +159,11 @@ class Reach:
         if type(owner) in (np.ndarray, np.memmap) and owner.base is not None and not owner.flags.writeable:
             return False  # such as a file that is mapped for reading
         if self.writes is Writes.OWN:
-            return all(_owner(known) is not owner for known in self._arrays)
+            return all(_owner(known) is not owner for known in self.arrays)
         return self.writes is Writes.ANY
 
     def may_write_by_name(self, array: Any) -> bool:
-        known = (each for each in self._arrays if isinstance(each, np.ndarray))
+        known = (each for each in self.arrays if isinstance(each, np.ndarray))
         return self.writes is Writes.ANY and any(np.may_share_memory(array, each) for each in known)
 
     def is_passed_over(self, holder: Any) -> bool:
@@ -175,7 +175,7 @@ class Reach:
 
     def comparable(self) -> list[Any]:
         """The arrays and numbers that an argument may be found to be."""
-        return [*self._compared, *self._arrays]
+        return [*self._compared, *self.arrays]
 
     def refusal(self, what: str, instead: str, *names: Any) -> TraceError:
         """At the assignment that has most of the names, or else at the function's first line."""
@@ -213,7 +213,7 @@ class Reach:
 
     @property
     def may_have_arrays(self) -> bool:
-        return bool(self._arrays) or self.has_unsearched
+        return bool(self.arrays) or self.has_unsearched
 
     def is_users(self, thing: Any) -> bool:
         package = thing.__name__.partition(".")[0] if isinstance(thing, ModuleType) else package_of(thing)
@@ -271,7 +271,7 @@ class Reach:
             for base in filter(self.is_users, thing.__mro__):  # it may be called, unlike the class of an object
                 self._add_all(map(vars(base).get, _CONSTRUCTORS), name)
         elif interop.module_of(kind) and hasattr(kind, "shape"):
-            self._arrays.append(thing)
+            self.arrays.append(thing)
             if kind is np.ndarray and thing.dtype == object:
                 self.holders.append((thing, name))
                 self._add_all(thing.flat, name)

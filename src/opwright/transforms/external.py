@@ -6,7 +6,7 @@ import functools
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -19,12 +19,15 @@ from opwright.dispatch.entry import is_immutable
 from opwright.dtypes import BOOL, DType
 from opwright.frontend.escapes import holds_traced
 from opwright.frontend.operands import is_array
+from opwright.frontend.reach import Reach
+from opwright.frontend.rebinding import current_reach
+from opwright.frontend.retrying import contents_of
 from opwright.interop.dynamo import outside_graphs
 from opwright.interop.host import Host
 from opwright.interop.numpy import NUMPY
 from opwright.ir import context, shapes, traced, trees
 from opwright.ir.external import RegisteredKernel
-from opwright.ir.kinds import Derived
+from opwright.ir.kinds import Derived, Input
 from opwright.ir.kinds.derived import Rule
 from opwright.ir.kinds.external import ExternalCall, Tick
 from opwright.ir.node import Node, Shape
@@ -57,6 +60,7 @@ class _Invocation:
     body: Callable[..., Any] = field(compare=False)
     structure: trees.Structure = field(compare=False)  # of (args, attributes)
     leaves: Sequence[Any] = field(compare=False)
+    shared: Sequence[Any] = field(compare=False)  # the arrays that the body might change, and the op uses too
 
     def __call__(self, *operands: Any) -> list[Any]:
         run = functools.partial(self._run, operands)
@@ -69,7 +73,13 @@ class _Invocation:
         values = iter(operands)
         leaves = [self._given(next(values), leaf.kind) if type(leaf) is _Slot else leaf for leaf in self.leaves]
         args, attributes = trees.unflatten(self.structure, leaves)
+        before = list(map(contents_of, self.shared))
         returned = self.body(*args, **attributes)
+        if before != list(map(contents_of, self.shared)):
+            raise TypeError(
+                f"{name_of(self.body)}: it has changed an array that the op which calls it uses too, and the op "
+                "cannot tell when; return the new values, and assign them in the op"
+            )
         results = [returned] if self.is_single else () if returned is None else returned
         if not isinstance(results, tuple | list) or len(results) != len(self.likes):
             found = f"{len(results)} results" if isinstance(results, tuple | list) else f"a {type(returned).__name__}"
@@ -143,6 +153,24 @@ def _never_fails(position: tuple[int, ...], value: Any) -> Exception:
     return AssertionError("this check only keeps the call of an external function in the graph")
 
 
+def _is_among(array: Any, others: Iterable[Any]) -> bool:
+    is_numpys = type(array) is np.ndarray
+    return any(x is array or (is_numpys and type(x) is np.ndarray and np.shares_memory(x, array)) for x in others)
+
+
+def _shared_arrays(body: Callable[..., Any], leaves: Sequence[Any]) -> list[Any]:
+    """A plan keeps no order between its own use of an array and one that the body makes by another name."""
+    trace = context.current()
+    reach = Reach(body, *[leaf for leaf in leaves if type(leaf) is not _Slot])
+    if not reach.arrays:
+        return []
+    written = [trace.operands[before.position] for _, before in trace.written if isinstance(before, Input)]
+    if any(_is_among(array, written) for array in reach.arrays):
+        refuse(f"Writing to an array that {name_of(body)} then finds by itself", "pass it the array as an argument")
+    used = [*trace.operands, *current_reach().arrays]
+    return [array for array in reach.arrays if reach.may_write(array) and _is_among(array, used)]
+
+
 class _Caller(Opaque):
     """What is traced in place of the body. It only adds the call to the graph."""
 
@@ -163,7 +191,10 @@ class _Caller(Opaque):
         serial = next(_counters.setdefault(trace, itertools.count()))
         identity = id(self.body), arrays.op, serial, repr(structure), *map(_identity, leaves)
         has_effects = not is_in_rule.get()
-        invocation = _Invocation(arrays.host, likes, is_single, has_effects, identity, self.body, structure, leaves)
+        shared = _shared_arrays(self.body, leaves)
+        invocation = _Invocation(
+            arrays.host, likes, is_single, has_effects, identity, self.body, structure, leaves, shared
+        )
         kernel, tick = RegisteredKernel(name, invocation, False), Tick()
         call = ExternalCall(kernel, [*operands, tick], len(operands), [*likes, ((), BOOL)], has_effects)
         *results, never = call.results()
