@@ -241,3 +241,15 @@ def test_jaxs_updates():
 
     given = jnp.arange(12.0).reshape(3, 4), jnp.array([2, 2])
     assert_array_equal(ow.op(function)(*given), function(*given), strict=True)
+
+
+def test_a_computed_integer_must_fit_the_array():
+    @ow.op
+    def store(x, n):
+        x[0] = n + 30
+
+    x = np.zeros(2, np.int8)
+    store(x, 97)
+    with pytest.raises(OverflowError, match="int8 cannot hold"):
+        store(x, 98)
+    assert x.tolist() == [127, 0]

@@ -175,13 +175,17 @@ def _integer_result(name: str, operands: Sequence[Node], result: Node, formula: 
     return node
 
 
+def may_overflow(number: Node, dtype: DType) -> bool:
+    """Whether it is a computed integer that the type may not hold. For any other, that is known while tracing."""
+    is_computed = type(number.number) is int and isinstance(original(number), Map) and number.formula is not unknown
+    return is_computed and not _holds(dtype, bounds_of(number))
+
+
 def settled(operands: Sequence[Node | None]) -> list[Node | None]:
     """A computed integer that an array's type may not hold is told its value, to be checked as an argument is."""
     types = [x.dtype for x in operands if x is not None and x.number is None and x.dtype.is_integer]
 
     def settle(x: Node | None) -> Node | None:
-        if x is None or type(x.number) is not int or not isinstance(original(x), Map) or x.formula is unknown:
-            return x
-        return x if all(_holds(dtype, bounds_of(x)) for dtype in types) else as_node(value_of(x))
+        return as_node(value_of(x)) if x is not None and any(may_overflow(x, dtype) for dtype in types) else x
 
     return list(map(settle, operands))

@@ -18,6 +18,7 @@ from opwright.ir.elementwise import RangeError, cast, given, rounded
 from opwright.ir.kinds import Derived
 from opwright.ir.kinds.derived import Rule
 from opwright.ir.node import Node, Pick, Shape, Tangents
+from opwright.ir.numbers import may_overflow
 from opwright.ir.runs import runs
 from opwright.maths.scalar import Value
 from opwright.ops.arithmetic import where
@@ -72,8 +73,8 @@ def _out_of_range(op: str, dtype: DType, position: tuple[int, ...], value: float
 
 
 def check_at_run_time(op: str, number: Node, dtype: DType) -> None:
-    if number.dtype.is_complex or (dtype.is_integer and not number.dtype.is_float):
-        return  # which integer types hold a Python integer is known while tracing
+    if number.dtype.is_complex or (dtype.is_integer and not (number.dtype.is_float or may_overflow(number, dtype))):
+        return
     value = cast(number, FLOAT64)
     if dtype.is_float:
         bad = isinf(rounded(value, dtype)) & ~isinf(value)
