@@ -223,3 +223,28 @@ def test_large_ones_are_no_data_and_keep_a_size_symbolic(monkeypatch, traces):
         assert_array_equal(fused(x), function(x))
     assert not traces
     assert not captured
+
+
+def _padded(x):
+    y = np.zeros(len(x) + 1)
+    y[1:] = x
+    return y
+
+
+_OPTIONS = {"order": 2, "pad": _padded}
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: ow.jvp(_padded, (x,), (x,))[1],
+        lambda x, pad=_padded: pad(x),
+        lambda x, *, pad=_padded: pad(x),
+        lambda x: _OPTIONS["pad"](x),
+        lambda x: functools.partial(_padded, x)(),
+        lambda x: next(map(_padded, [x])),
+    ],
+    ids=["jvp", "default", "keyword", "options", "partial", "map"],
+)
+def test_a_helper_that_is_handed_on_makes_writable_arrays(function):
+    assert ow.op(function)(np.array([1.0, 2.0])).tolist() == [0, 1, 2]

@@ -37,7 +37,10 @@ def refuse_branch() -> NoReturn:
 
 
 def refuse_real_target() -> NoReturn:
-    refuse("Writing a traced value into a concrete array", "write to a copy of it, made with np.array(a)")
+    refuse(
+        "Writing a traced value into a concrete array",
+        "write to np.array(a), or put @ow.op on the function that makes it",
+    )
 
 
 def _is_being_assigned() -> bool:

@@ -11,6 +11,7 @@ from __future__ import annotations
 import builtins
 import functools
 import importlib
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, CellType, FrameType, FunctionType, MethodType, ModuleType
@@ -28,6 +29,7 @@ from opwright.symbolic.size import simplest
 # The modules that enter something below. They are imported once traced code calls a function of Python's own.
 _TOPICS, _PYTHONS = ("rolling.builtins",), ("builtins", "math")
 _MOST_WRAPPERS = 4  # of libraries' decorators round a user's function
+_MOST_OPTIONS = 16  # values of a dictionary that are looked at; unlike a list's items, they are seldom alike
 
 _replacements: dict[int, tuple[Any, Any]] = {}  # by identity, with the original to keep that valid
 # Each is given an object that is about to be called, and returns a function that does the same, or None.
@@ -122,8 +124,8 @@ def _leads_on(thing: Any, reach: Reach, depth: int = _MOST_WRAPPERS) -> bool:
     if kind is MethodType or kind is functools.partial:
         return _leads_on(thing.__func__ if kind is MethodType else thing.func, reach, depth - 1)
     if kind in (tuple, list, dict):
-        first = next(iter(thing.values() if kind is dict else thing), None)
-        return _leads_on(first, reach, depth - 1)
+        items = itertools.islice(thing.values(), _MOST_OPTIONS) if kind is dict else thing[:1]
+        return any(_leads_on(item, reach, depth - 1) for item in items)
     return _is_users(thing if issubclass(kind, type) else kind, reach) or any(find(thing) for find in CALLEES)
 
 
@@ -205,10 +207,19 @@ def _needs_real_globals(function: FunctionType, reach: Reach) -> bool:
     return not used.isdisjoint(opacity.stored_globals)
 
 
+def _defaults(function: FunctionType, parameters: dict[str, int], given: int) -> dict[str, Any]:
+    """Of those parameters that a keyword can set after so many positional arguments."""
+    code, first = function.__code__, max(given, function.__code__.co_posonlyargcount)
+    names = reversed(code.co_varnames[first : code.co_argcount])
+    found = dict(zip(names, reversed(function.__defaults__ or ()), strict=False)) | (function.__kwdefaults__ or {})
+    return {name: found[name] for name in parameters if name in found}
+
+
 def _entered(copy: FunctionType, /, *args: Any, **options: Any) -> Any:
     """Calls a copy, with stand-ins for the functions and objects among its arguments."""
     called = opacity_of(copy.__code__).called_parameters
     given = [_for_opaque_uses(x) if position in called.values() else x for position, x in enumerate(args)]
+    options = _defaults(copy, called, len(args)) | options
     try:
         return copy(*given, **{name: _for_opaque_uses(x) if name in called else x for name, x in options.items()})
     finally:
@@ -279,6 +290,18 @@ def rebound(thing: Any) -> Any:
             return rebound(function)
     call = next((vars(base)["__call__"] for base in kind.__mro__ if "__call__" in vars(base)), None)
     return _method(MethodType(call, thing), reach) if type(call) is FunctionType and _is_users(call, reach) else thing
+
+
+def _partial(function: Any, /, *args: Any, **options: Any) -> Any:
+    return _as_used(functools.partial(function, *args, **options), sys._getframe(1))
+
+
+def _map(function: Any, /, *args: Any, **options: Any) -> Any:
+    return map(rebound(function), *args, **options)
+
+
+replace(functools.partial, _partial)
+replace(map, _map)
 
 
 @functools.cache
