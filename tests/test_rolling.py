@@ -402,6 +402,86 @@ class Recurrent(torch.nn.Module):
         return torch.stack(outputs).sum() + sums.sum()
 
 
+def writes_ahead_of_its_items(x):
+    column = x[:, 0]
+    for i, (a, b) in enumerate(zip(column[:-1], x[1:, 0], strict=True)):
+        column[i], column[i + 1] = b + 0.1 * a, np.sin(a) + 0.5 * b
+
+
+def counts_in_an_attribute_of_a_function(x):
+    def force(y):
+        force.calls += 1
+        return y / force.calls
+
+    force.calls, h = 0, x[0]
+    for row in x:
+        h = h + force(row)
+    return h, force.calls
+
+
+@pytest.mark.parametrize("function", [writes_ahead_of_its_items, counts_in_an_attribute_of_a_function])
+def test_a_step_sees_what_the_last_one_has_changed(loops, function):
+    assert_same(function, X)
+    assert loops
+
+
+@pytest.mark.parametrize("convert", [np.array, torch.tensor])
+def test_a_selection_may_be_updated_in_each_step(loops, convert):
+    def decays(x):
+        positive = x[x > 0]
+        for _ in range(N):
+            positive *= 0.9
+        return positive.sum()
+
+    assert_same(decays, convert(X))
+
+
+def test_the_first_step_may_differ_in_needing_a_gradient(loops):
+    def warms_up(x):
+        h = x[0].detach()
+        for row in x:
+            h = 0.9 * h + (row if h.requires_grad else 3 * row)
+        return h
+
+    x = torch.tensor(X, requires_grad=True)
+    torch.testing.assert_close(ow.op(warms_up)(x), warms_up(x))
+    assert loops
+
+
+def test_a_list_argument_may_give_the_ends_of_an_inner_loop(loops):
+    def knapsack(values, weights):
+        best = np.zeros(12)
+        for value, weight in zip(values, weights, strict=True):
+            for room in range(11, weight - 1, -1):
+                best[room] = np.maximum(best[room], best[room - weight] + value)
+        return best
+
+    fused = ow.op(knapsack)
+    for weights in [2, 2, 2, 2, 2, 2, 2, 3], [2, 2, 2, 2, 1, 2, 3, 1]:
+        np.testing.assert_allclose(fused(X[:8, 0], weights), knapsack(X[:8, 0], weights))
+
+
+def test_a_loop_rolls_under_jvp(loops):
+    assert ow.jvp(lambda x: iterates(x)[0], (X,), (X,))[1] == pytest.approx(iterates(X)[0])
+    assert loops
+
+
+def test_a_loop_that_writes_keeps_its_trace_beside_parameters(traces):
+    layer, x = torch.nn.Linear(3, 3).double(), torch.tensor(X)
+
+    def recurrent(x):
+        states = torch.zeros_like(x)
+        for t in range(1, N):
+            states[t] = torch.tanh(layer(x[t]) + states[t - 1])
+        return states.relu_()
+
+    fused = ow.op(recurrent)
+    with torch.no_grad():
+        fused(x), fused(x), traces.clear()
+        torch.testing.assert_close(fused(x), recurrent(x))
+    assert "recurrent" not in traces
+
+
 def test_a_module_rolls_with_its_gradients(loops):
     torch.manual_seed(0)
     module, x = Recurrent(), torch.tensor(X, requires_grad=True)

@@ -227,7 +227,8 @@ class TracedList(Dispatching, Operators):
     def _at_counter(self, index: Node) -> TracedNumber:
         """The item at an index that changes between the steps of a loop."""
         kind: Any = self._kind[0]
-        formula = Applied(lambda whole, position: kind(whole[position].item()), [self._formula, index.formula])
+        items = Applied(operator.methodcaller("tolist"), [self._formula])  # a plan can be kept for a list's value
+        formula = Applied(lambda whole, position: kind(whole[position]), [items, index.formula])
         node = cast(+OPS["subscript"](self.node, index), FLOAT64 if kind is float else INT64)
         return TracedNumber(Variable(numbers.as_number(node, kind(), formula)))
 

@@ -109,7 +109,7 @@ class Checkpoint:
 
     def _arrays(self) -> list[Any]:
         things = self._reach.seen.values() if self._watches_arrays and self._reach.writes is Writes.ANY else ()
-        arrays = [x for x in things if _is_array(x)]
+        arrays = [x for x in things if _is_array(x) and id(x) not in self._trace.stand_ins]  # whose writes are traced
         return [contents_of(x) for x in arrays if getattr(x, "dtype", None) != np.dtype(object)]
 
     @functools.cached_property

@@ -121,8 +121,8 @@ class Driver:
         try:
             if any(id(items) in step.grown for _, items in source.leaves):
                 raise Unlike("it appends to the list that it goes through")
-            item = self._item(step)
             step.begin()
+            item = self._item(step)  # only now, since it may be an element of an array that the steps write to
         except Unlike:
             step.close()
             raise

@@ -87,7 +87,8 @@ def _initial(held: Held, role: Role, step: Step, roles: Roles, results: list[Nod
     if node is None:
         raise Unlike
     is_scalar = [isinstance(each, np.generic) for each in (thing, role.given)]
-    is_same_kind = thing.__class__ is role.given.__class__ or (all(is_scalar) or not step.session.tests_types)
+    is_alike = thing.traits() == role.given.traits() if is_array(thing) else thing.__class__ is role.given.__class__
+    is_same_kind = is_alike or all(is_scalar) or not step.session.tests_types
     if (node.shape, node.dtype) != (like.shape, like.dtype) or not is_same_kind:
         raise Unlike
     return node

@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 FEWEST_STEPS = 6  # that are worth a loop, however much each does
 # A generator that a step makes itself draws other numbers each time, and has no state that we could compare.
 _UNSEEDED = frozenset(["default_rng", "RandomState", "Random", "SystemRandom", "SeedSequence", "seed", "Generator"])
-_TYPE_TESTS = frozenset(["isinstance", "hasattr", "getattr", "type", "is_tensor", "isscalar", "__class__"])
+_TYPE_TESTS = frozenset([
+    "isinstance", "hasattr", "getattr", "type", "is_tensor", "isscalar", "__class__", "requires_grad", "is_contiguous",
+])  # fmt: skip
 
 
 class Session:

@@ -37,7 +37,7 @@ def _parts(thing: Any) -> dict[Any, Any]:
     kind = type(thing)
     if kind is FunctionType:
         cells = dict(enumerate(thing.__closure__ or ()))
-        return cells | {(name,): getattr(thing, name) for name in ("__defaults__", "__kwdefaults__")}
+        return cells | {(name,): getattr(thing, name) for name in ("__defaults__", "__kwdefaults__", *vars(thing))}
     if kind is CellType:
         return {("cell_contents",): contents(thing)}
     names = {slice: ("start", "stop", "step"), functools.partial: ("func", "args", "keywords")}.get(kind)
@@ -144,6 +144,10 @@ class State:
             return Held(thing)
         if is_array(thing) or kind is TracedNumber:
             return Held(thing, thing.node, _contents(thing)) if self._reads else Held(thing)
+        if getattr(kind, "is_selection", False) and hasattr(thing, "whole"):
+            held = Held(thing)
+            held.items = [thing.whole]  # which `x[mask] += 1` replaces
+            return held
         if id(thing) in self.containers:
             return self.containers[id(thing)]
         if is_concrete(thing) and not (kind is np.ndarray and thing.dtype.hasobject):
