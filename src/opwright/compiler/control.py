@@ -114,8 +114,10 @@ def _loop(args: Sequence[Node], items: Sequence[Item], target: Target) -> list[N
     loop, since = loops[0], next_serial()
     carried, bits = loop.carried, 0
     for each, item in zip(loops, items, strict=True):
-        bits |= each.reach(value_sources)[item.position] | (1 << item.position if item.position < carried else 0)
-    kept = [k for k in range(carried) if bits >> k & 1]
+        bits |= each.reach(value_sources)[item.position]
+    kept = [k for k in range(carried) if bits >> k & 1 or any(item.position == k for item in items)]
+    # A first value that no step reads has not been tidied, and may come from a carry that an outer loop has dropped.
+    args = [x if k >= carried or bits >> k & 1 else shapes.zeros_like(x) for k, x in enumerate(args)]
     # A value of a half type stays unrounded from step to step, as it would if the steps were written out.
     variables = [stand_in(_widened(x)) for x in args[:carried]]
     rows = [_row_variable(x) for x in args[carried : loop.varying]]
