@@ -79,7 +79,7 @@ def write(dialect: TorchDialect, operator: Any, arguments: Mapping[str, Any], ca
             raise Unsupported("which would resize out")
         if not torch.can_cast(result.dtype, target.dtype):
             raise RuntimeError(f"result type {result.dtype} can't be cast to the desired output type {target.dtype}")
-        if result is not target:  # as it is for a dropout that is off, which PyTorch does not count as a write
+        if result is not target or "dropout" not in operator.__name__:  # one that is off does not count as a write
             changes.append((target, cast(result.node, target.variable.latest.dtype)))
     for target, value in changes:
         dialect.write(target, value)
