@@ -30,7 +30,7 @@ def directory() -> Path:
 
 
 def _sources(folder: str) -> Iterator[bytes]:
-    """Every process waits for this, and `Path.rglob` and `Path.read_bytes` would take three times as long."""
+    """Every process waits for this, and `Path.rglob` and `Path.read_bytes` are slower."""
     with os.scandir(folder) as found:
         listed = sorted(found, key=operator.attrgetter("name"))
     for each in listed:
@@ -44,9 +44,11 @@ def _sources(folder: str) -> Iterator[bytes]:
 @functools.cache
 def _version() -> bytes:
     """A digest of the package's source, so that no other version's entries are ever looked at."""
-    package = Path(__file__).parents[1]
-    source = b"".join(_sources(str(package))) if package.is_dir() else b""
-    return hashlib.sha256(source or os.urandom(32)).digest()  # a frozen program has no source
+    package, hashed, size = Path(__file__).parents[1], hashlib.sha256(), 0
+    for source in _sources(str(package)) if package.is_dir() else ():
+        hashed.update(source)
+        size += len(source)
+    return hashed.digest() if size else os.urandom(32)  # a frozen program has no source
 
 
 def _is_private(status: os.stat_result) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +24,8 @@ def explain(f: Callable[..., Any], *args: Any, code: bool = False, **attributes:
     record = record_of(f)
     name = record.entry.name if record and record.entry else name_of(f)
     arguments, named = bound_positionally(f, args, attributes)
-    objects = {i: x for i, x in enumerate(arguments) if is_object_class(type(x)) and not is_operand(x)}
+    are_objects = map(is_object_class, map(type, arguments))
+    objects = {i: x for i, x in itertools.compress(enumerate(arguments), are_objects) if not is_operand(x)}
     objects = objects if array_parameters(f) is None else {}
     source, transform = holding(f, *objects.values()), functools.partial(with_objects, call_on_nodes, list(objects))
     operands, layout = unpacked([x for i, x in enumerate(arguments) if i not in objects], array_parameters(f))
