@@ -248,3 +248,24 @@ _OPTIONS = {"order": 2, "pad": _padded}
 )
 def test_a_helper_that_is_handed_on_makes_writable_arrays(function):
     assert ow.op(function)(np.array([1.0, 2.0])).tolist() == [0, 1, 2]
+
+
+def test_a_made_array_owns_its_memory():
+    def owns(x):
+        y = np.ones(3)
+        y[0] = 2
+        return x * (y.base is None) + (y[1:].base is None)
+
+    assert_array_equal(ow.op(owns)(X), X)
+
+
+def test_c_code_that_cannot_be_given_a_real_array_has_advice():
+    def reads(x, *, as_buffer):
+        print(end="")
+        y = np.ones(3)
+        y[0] = 2
+        return x * np.frombuffer(as_buffer(y))
+
+    with pytest.raises(TypeError, match="give it the array's"):
+        ow.op(reads)(X, as_buffer=lambda y: y)
+    assert_array_equal(ow.op(reads)(X, as_buffer=lambda y: y.data), [0, 1, 2])

@@ -33,7 +33,11 @@ _FOR_SCIPY = {
 
 
 def refuse_branch() -> NoReturn:
-    refuse("A branch on a traced value", "use ow.where or ow.cond, or make the parameter keyword-only")
+    refuse(
+        "A branch on a traced value",
+        "use ow.where or ow.cond, ow.maximum for Python's max, or ow.while_loop for a loop that ends on the data; "
+        "or make the parameter keyword-only",
+    )
 
 
 def refuse_real_target() -> NoReturn:

@@ -164,7 +164,11 @@ def _with_fallback(reach: Reach, attempt: Callable[[bool], Any], gives_values: b
     try:
         return attempt(gives_values)
     except Exception as error:
-        if not (trace.may_retry and trace.box.may_need_real_arrays(error) and checkpoint.go_back()):
+        if not trace.box.may_need_real_arrays(error):
+            raise
+        if not (trace.may_retry and checkpoint.go_back()):
+            if "MadeArray" in str(error) or "buffer" in str(error):
+                error.add_note("C code may not take an array that an op has made; give it the array's `.data`.")
             raise
         first = error
     trace.box.wants_real_arrays = True

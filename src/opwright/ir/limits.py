@@ -26,7 +26,7 @@ _compiled: ContextVar[dict[Hashable, int] | None] = ContextVar("compiled", defau
 def _refuse_size(most: int) -> NoReturn:
     trace = context.current()
     trace.may_retry = False
-    why = f" (a loop stayed unrolled because {trace.unrolled})" if trace.unrolled else ""
+    why = f" ({trace.unrolled})" if trace.unrolled else ""
     refuse(f"A program of more than {most:,} operations", _INSTEAD + why)
 
 

@@ -230,6 +230,8 @@ class MadeArray(TracedNdarray):
         member = getattr(np.ndarray, name, None)
         if member is None or not self.is_concrete or name.startswith("__array"):
             return super().__getattr__(name)
+        if name == "base" and self.real_array().base is None:  # a lease is always a view
+            return None
         if name in ("base", "ctypes", "data", "flags") or name.startswith("_"):
             return getattr(self._lease(), name)
         return functools.partial(self._call, member) if callable(member) else self._call(member)
