@@ -448,6 +448,34 @@ def test_the_first_step_may_differ_in_needing_a_gradient(loops):
     assert loops
 
 
+def swaps_what_it_goes_through(x):
+    y, z, total = x[:, 0] * 1, x[:, 1] * 1, 0.0
+    for value in y:
+        z[:] = 0.9 * y
+        y, z, total = z, y, 0.5 * total + value
+    return total
+
+
+def names_a_total_before_it_is_an_array(x):
+    total = 0.0
+    for row in x:
+        before = total
+        total += row
+        x[0] += before
+
+
+def changes_a_shape(x):
+    y, h = np.zeros((1, 3)), x[0]
+    for row in x:
+        h, y.shape = 0.9 * h + row * len(y), y.shape[::-1]
+    return h
+
+
+@pytest.mark.parametrize("function", [swaps_what_it_goes_through, names_a_total_before_it_is_an_array, changes_a_shape])
+def test_steps_that_only_look_alike(loops, function):
+    assert_same(function, X)
+
+
 def test_a_list_argument_may_give_the_ends_of_an_inner_loop(loops):
     def knapsack(values, weights):
         best = np.zeros(12)

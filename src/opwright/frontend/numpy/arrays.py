@@ -221,6 +221,7 @@ class TracedNdarray(TracedArray):
             getattr(self, name)[slice(None) if name == "flat" else ...] = value
         elif name == "shape":
             self._take_shape(value)
+            context.current().box.real_writes += 1  # no log has it, so a loop that does this must not be rolled
         else:
             refuse(f"Assigning to .{name}", "make a new array, as astype does")
 

@@ -12,10 +12,11 @@ from opwright.frontend.rolling.liveness import Statement, names_of
 from opwright.frontend.rolling.ranges import MovingRange
 from opwright.frontend.rolling.session import FEWEST_STEPS
 from opwright.frontend.rolling.sources import Source, skip, source_of
-from opwright.frontend.rolling.state import State
+from opwright.frontend.rolling.state import ITERATED, State
 from opwright.frontend.rolling.step import Step
 from opwright.frontend.rolling.values import Unlike
 from opwright.ir.node import next_serial
+from opwright.ir.traced import Traced
 from opwright.symbolic.size import example, pinned
 
 MOST_UNROLLED = 400  # nodes in all the steps. Up to this, fusing across steps gains more than compiling them costs.
@@ -62,9 +63,11 @@ class Driver:
         elif self._position > 1 and next_serial() - self._first <= self._looks + 1:
             self._session.idle.add(self._statement)
 
-    def _state(self, names: frozenset[str] | None = None) -> State:
-        names = names_of(self._statement).inputs if names is None else names
-        return State(self._frame.f_locals, names, self._session.reach, self._session.checkpoint.effects())
+    def _state(self, names: frozenset[str], source: Source | None = None) -> State:
+        """With the arrays that the source goes through, since it holds them as a variable would."""
+        iterated = tuple([items for _, items in source.leaves if isinstance(items, Traced)]) if source else ()
+        variables = {**self._frame.f_locals, ITERATED: iterated}
+        return State(variables, {*names, ITERATED}, self._session.reach, self._session.checkpoint.effects())
 
     def _between_steps(self) -> Any:
         """The item of a symbolic step, or else itself."""
@@ -105,7 +108,7 @@ class Driver:
         if left < (2 if self._open_end else FEWEST_STEPS) - len(self._history) or not left:
             self._wakes_at = self._position + source.length + 1
             return self
-        self._history.append(self._state())
+        self._history.append(self._state(names_of(self._statement).inputs, source))
         if len(self._history) < 2:
             return self
         if not (self._open_end or _is_worthwhile(left + 1, self._work)):
@@ -155,7 +158,7 @@ class Driver:
 
         columns = Columns(step.level, step.symbol, step.steps, {})
         try:
-            segment = Segment(step, self._state(), self._state(step.names.outputs))
+            segment = Segment(step, self._state(step.names.inputs, self._source), self._state(step.names.outputs))
             columns = segment.columns._replace(steps=step.steps)
             if segment.count < min(_LONGEST_PERIOD, len(step.steps) - 1) and self._takes_period(columns):
                 self._step = None

@@ -30,6 +30,7 @@ class Names(NamedTuple):
     outputs: frozenset[str]  # the others that a step assigns to, if later code may read them
     indexed: frozenset[str]  # the inputs of which a step only reads items
     mentioned: frozenset[str]  # the globals and attributes in its body
+    aliased: frozenset[str]  # the variables and attributes whose values a step gives a second name
 
 
 def has_loop(code: CodeType) -> bool:
@@ -132,4 +133,6 @@ def names_of(statement: Statement) -> Names:
     outputs = stored & _live(steps, successors, steps)[head] - inputs
     mentioned = {steps[offset].argval for offset in body if steps[offset].opcode in dis.hasname}
     indexed = _indexed(code, body) & inputs - {*code.co_freevars}
-    return Names(frozenset(inputs), frozenset(outputs), frozenset(indexed), frozenset(mentioned))
+    values = [store.value for store in decompiled(code)[0].stores if store.target.kind != "updated"]
+    aliased = {each.name for each in values if each.kind in ("local", "free", "attribute") and each.offset in body}
+    return Names(*map(frozenset, (inputs, outputs, indexed, mentioned, aliased)))

@@ -60,6 +60,9 @@ def _promoted(number: Any, role: Role, step: Step, roles: Roles, results: list[N
     is_held = like.dtype.is_inexact or (like.dtype.is_integer and node.dtype.is_integer and fits(node, like.dtype))
     if step.session.tests_types or not (is_exact and is_held):
         raise Unlike
+    names = [key[0] if type(key) is tuple else key for key in role.path or ()]
+    if root_of(role.given) in roles.written and not step.names.aliased.isdisjoint(names):
+        raise Unlike  # `total += x` would reach the other name of an array, but not that of a number
     if like.shape and not _is_only_broadcast(like, roles, results):
         raise Unlike
     return shapes.broadcast_to(cast(node, like.dtype), like.shape)

@@ -28,6 +28,8 @@ from opwright.ir.traced import Traced, next_serial
 
 Path: TypeAlias = tuple[Any, ...]  # the name of a variable, and then keys
 
+ITERATED = "for ... in"  # the name of no variable, under which a state has the arrays that the loop goes through
+
 _FIXED = (tuple, MethodType, BuiltinFunctionType, functools.partial, slice)  # their parts cannot be changed in place
 _DEEPEST = 32  # containers inside one another
 

@@ -17,7 +17,7 @@ from opwright.frontend.numbers import TracedNumber
 from opwright.frontend.rolling.liveness import Names
 from opwright.frontend.rolling.ranges import OpenEnd
 from opwright.frontend.rolling.session import Session
-from opwright.frontend.rolling.state import Held, Path, State, put
+from opwright.frontend.rolling.state import ITERATED, Held, Path, State, put
 from opwright.frontend.rolling.values import (
     changing,
     formula_of,
@@ -92,7 +92,7 @@ class Step:
         changed = {
             path: held.thing
             for path, held in self.before.items()
-            if held.parts is None and _is_new(held, earlier.get(path))
+            if held.parts is None and path[0] != ITERATED and _is_new(held, earlier.get(path))
         }
         roots = [root for root, _ in context.current().written[previous.logged :]]
         roots += [x.variable.root for x in changed.values() if is_concrete(x) and context.current().box.traced(x)]
