@@ -536,3 +536,15 @@ def test_the_gradients_of_random_programs(loops, seed):
         found.append([*results, *torch.autograd.grad(sum((y * 1).sin().sum() for y in results), leaves)])
     torch.testing.assert_close(*found)
     assert loops
+
+
+def test_a_carry_whose_order_in_memory_alternates_aliases_as_in_numpy():
+    def program(x):
+        x = x + 0
+        for _ in range(101):
+            x.ravel()[1] += 1  # This writes to a copy while x is packed by columns.
+            x = x.T * 0.99
+        return x
+
+    x = np.arange(9.0).reshape(3, 3)
+    np.testing.assert_allclose(ow.op(program)(x), program(x))

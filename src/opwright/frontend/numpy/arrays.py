@@ -102,7 +102,8 @@ class TracedNdarray(TracedArray):
 
     def traits(self) -> Hashable:
         """Equal for values that code cannot tell apart."""
-        return self._passes_for, self.shape, self.dtype
+        order = layouts.strides_of(self.variable) if self.ndim > 1 else None  # it decides whether a reshape is a view
+        return self._passes_for, self.shape, self.dtype, order
 
     def _stand_in(self) -> Any:
         return self.dtype.type(0) if self._is_scalar else np.zeros((), self.dtype)
