@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 import os
+import threading
 from typing import NamedTuple
 
 import looping_programs
@@ -35,6 +36,7 @@ def loops(monkeypatch):
         found.append(Made(length, [carry.initial.shape for carry in carries], len(checks)))
         return build_loop(length, carries, scanned, stacked, checks)
 
+    monkeypatch.setattr(threading, "active_count", lambda: 1)  # or a second trace would confirm the first
     monkeypatch.setattr(driver, "MOST_UNROLLED", 0)
     monkeypatch.setattr(body, "build_loop", counted_one)
     monkeypatch.setattr(counted, "build_while", lambda *args: found.append(Made(None, [], 0)) or build_while(*args))

@@ -5,6 +5,7 @@ import functools
 import os
 import random
 import re
+import threading
 
 import numpy as np
 import pytest
@@ -224,7 +225,8 @@ def test_a_function_cannot_use_a_saved_tensor_that_was_written():
         ow.op(function)(X.clone().requires_grad_()).sum().backward()
 
 
-def test_a_module_updates_its_buffers(traces):
+def test_a_module_updates_its_buffers(traces, monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: 1)  # or a second trace would confirm the first
     theirs = nn.Sequential(nn.Linear(5, 5), nn.BatchNorm1d(3)).double()
     fused = ow.op(ours := copy.deepcopy(theirs))
     for step in range(3):

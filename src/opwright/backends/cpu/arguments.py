@@ -115,6 +115,8 @@ class Binder:
 
     def _read_bytes(self, loops: Loops) -> Sum:
         buffers = {read.buffer for read in loops.reads if read.buffer and not read.indirect} - self.folds.keys()
+        if len(buffers.intersection(loops.nest.written)) > 1:
+            return Sum(0)  # with several arrays updated in place, the hardware's own prefetching does better
         return self._bytes(minimum(sum(map(_cached_bytes, buffers)), 1 << 62))  # a recomputed buffer has any size
 
     def _bytes(self, size: int) -> Sum:
