@@ -58,11 +58,12 @@ def run(frame: Frame) -> None:
     code, program, lanes = frame.code, frame.program, frame.program.lanes
     row_axis, wide = program.reduced.index(True) - 1, program.lanes * program.registers
     height, width = frame.extents[row_axis], frame.extents[-1]
+    rows = BLOCK_ROWS // 2 if frame.target.is_x86 and frame.target.name != "avx512" else BLOCK_ROWS  # for 16 registers
 
     def down(column: Word, span: Span) -> None:
         """The same columns of the right operand stay in cache for all rows. A last block repeats the last row."""
-        with frame.moved(frame.lane_axis, column, binds=False), code.filled_range(0, height, BLOCK_ROWS) as first:
-            _block(frame, row_axis, [code.min(first + i, height - 1) for i in range(BLOCK_ROWS)], span)
+        with frame.moved(frame.lane_axis, column, binds=False), code.filled_range(0, height, rows) as first:
+            _block(frame, row_axis, [code.min(first + i, height - 1) for i in range(rows)], span)
 
     def across(_: object) -> None:
         with code.range(0, width & -wide, wide) as column:

@@ -190,7 +190,7 @@ class _Scheduler:
         """How many a step of the main loop takes; see `Program`."""
         nest, cost, has_many = self.nest, self.work(order[-1]) * copies, self.target.name == "avx512"
         if nest.effect.kind == "contract":  # for each row of a block
-            return 2 if self.target.name == "avx512" or not self.target.is_x86 else 1
+            return 2
         if cost > _HEAVY:
             return 0
         moved = sum([abs(stream.step or 1) for stream in streams if stream.step != 0])

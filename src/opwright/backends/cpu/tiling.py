@@ -162,6 +162,12 @@ def _lie_apart(nests: Sequence[Scheduled]) -> bool:
     return only_join and all(len(loops.extents) > 1 and loops.shared[0] is None for _, loops in nests)
 
 
+def _starts(scheduled: Scheduled) -> int:
+    """What starting it costs, as so many nests. One that updates several arrays starts a run through each."""
+    program, loops = scheduled
+    return len(program.streams) if program.effect.kind == "store" and len(set(loops.nest.written)) > 2 else 1
+
+
 def tile(nests: Sequence[Scheduled]) -> Tiling:
     times = list(map(nanoseconds, nests))
     total, slowest = _total(times), nests[times.index(max(times))].loops
@@ -175,7 +181,7 @@ def tile(nests: Sequence[Scheduled]) -> Tiling:
     seen = set(touched)
     reused_bytes = sum(buffer.nbytes for buffer in seen) if len(seen) < len(touched) else 0
     reused_bytes = reused_bytes * min(len(nests), _NEIGHBOURS) // len(nests)
-    shrink = maximum(total / (_TILE_NS * len(nests)), reused_bytes / _TILE_BYTES)
+    shrink = maximum(total / (_TILE_NS * sum(map(_starts, nests))), reused_bytes / _TILE_BYTES)
     cuts, scatters = [], nests[-1].program.effect.kind == "scatter"
     # An axis that is neither reduced nor on the lanes is the cheapest to cut.
     costly = {
