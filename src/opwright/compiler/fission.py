@@ -97,6 +97,9 @@ class _Fission:
         }
         # Only the parts of a reduction or of an inner loop are arrays that can be stacked.
         self._core |= {node for node in self._inside if type(node) in (State, Item) and node.args[0] in self._core}
+        # What is far larger than the carries is better computed again than stacked.
+        most = _MUCH_LARGER * max([step.carries[k].variable.size for k in self._recurrent], default=0)
+        self._core -= {node for node in self._core if type(node) in (Map, View) and node.size > most}
         self._is_small = max([node.size for node in self._inside], default=0) <= _SMALL_STEP
         self._budget = maximum(
             _MOST_BYTES // length, 2 * _nbytes([*step.variables[len(step.carries) :], *step.stacked])
@@ -110,19 +113,19 @@ class _Fission:
         found = walk(roots, lambda node: node.args if node in self._inside and node not in ends else (), self._since)
         return [node for node in found if node in self._inside]
 
-    def _can_move(self, nodes: Sequence[Node], stored: Iterable[Node]) -> bool:
-        kept = {*stored, *[node for node in nodes if isinstance(node, Product | Scatter | Item)]}
-        return all(map(_can_batch, nodes)) and _nbytes(kept) <= self._budget
-
     def _hoist(self, wanted: Iterable[Node]) -> None:
-        """Later nodes come first, so that only the end of a chain has to be stored."""
+        """Only those of them that the loop still reads get stored. What lies between may be far larger."""
+        movable: set[Node] = set()
         for node in reversed([node for node in wanted if node not in self._on_carry and node.args]):
-            if node not in self._hoisted and self._can_move(chain := self._within([node]), [node]):
-                self._hoisted.update(chain)
+            chain = [] if node in movable else self._within([node])
+            stored = {node, *[each for each in chain if isinstance(each, Product | Scatter | Item)]}
+            if all(map(_can_batch, chain)) and _nbytes(stored) <= self._budget:
+                movable.update(chain)
+                self._hoisted.add(node)
 
     def _reduced_step(self, carries: Sequence[Carry], stacked: Sequence[Node]) -> Step:
         """The step for these outputs, which scans what has been hoisted."""
-        ends = {node for node in self._hoisted if type(node) is not Reduce and not isinstance(node, Compound)}
+        ends = self._hoisted
         read = self._within([*[carry.next for carry in carries], *stacked], ends)
         rows = [node for node in read if node not in self._on_carry and (node in ends or not node.args)]
         return Step(carries, [(row, self._batch.of(row)) for row in rows], stacked)

@@ -11,7 +11,7 @@ from opwright.dtypes import BOOL, INT64
 from opwright.ir import shapes
 from opwright.ir.cotangents import Cotangent, like, mask_as
 from opwright.ir.differentiate import alias, gradient_sources, pull
-from opwright.ir.kinds import Product
+from opwright.ir.kinds import Product, State
 from opwright.ir.kinds import loop as loops
 from opwright.ir.kinds.compound import value_sources
 from opwright.ir.node import OPS, Node, Pick, Shape, walk
@@ -35,6 +35,14 @@ def _nbytes(nodes: Sequence[Node]) -> int:
     return sum([node.size * node.dtype.working.itemsize for node in nodes])
 
 
+def _is_costly(node: Node) -> bool:
+    """Whether it is saved, and not computed again.
+
+    A maximum is not: the backward step looks for it among its own values, whose sums may have had another order.
+    """
+    return type(node) is Product or (type(node) is State and node.reduction.reducer.name == "logsumexp")
+
+
 class _Backward:
     """The step of the backward loop. It still reads the nodes of the forward step, `self.forward`.
 
@@ -43,8 +51,8 @@ class _Backward:
 
     def __init__(self, loop: Loop, seeds: Mapping[int, Cotangent], wanted: Sequence[int]) -> None:
         self._loop, args = loop, loop.apart()
-        self.products = [node for node in walk(loop.body.outputs) if type(node) is Product]
-        self.saving = Subgraph(loop.body.inputs, [*loop.body.outputs, *self.products])
+        self.costly = list(filter(_is_costly, walk(loop.body.outputs)))
+        self.saving = Subgraph(loop.body.inputs, [*loop.body.outputs, *self.costly])
         variables = list(map(stand_in, loop.body.inputs[: loop.varying]))
         self.inputs = [*variables, *args[loop.varying :]]
         self.forward = self.saving.applied(self.inputs)
@@ -134,7 +142,7 @@ def shares(loop: Loop, seeds: Mapping[int, Cotangent], wanted: Sequence[int]) ->
     saved = [*backward.inputs[:carried], *backward.forward[count:]]
     # A loop that has rows as large as what it saves would gain little from checkpoints.
     rows = _nbytes([*loop.body.inputs[carried : loop.varying], *loop.body.outputs[carried:]])
-    is_cheap = length >= _LONG and not backward.products
+    is_cheap = length >= _LONG and not backward.costly
     each = _nbytes(backward.read(saved))
     if (
         length >= _FEWEST_STEPS
@@ -145,7 +153,7 @@ def shares(loop: Loop, seeds: Mapping[int, Cotangent], wanted: Sequence[int]) ->
         results = in_chunks(loop, args, length)
         return pull([(results[position], ct) for position, ct in seeds.items()], [args[i] for i in wanted])
     # A pass merges this loop with the one that it is a copy of.
-    saving = Subgraph(loop.body.inputs, [*loop.body.outputs, *loop.body.inputs[:carried], *backward.products])
+    saving = Subgraph(loop.body.inputs, [*loop.body.outputs, *loop.body.inputs[:carried], *backward.costly])
     stacks = loops.Loop(loop.args, saving, loop.course, carried, loop.scanned).items()[count:]
     rows_read = zip(backward.inputs[carried : loop.varying], loop.args[carried : loop.varying], strict=True)
     scanned = [*zip(saved, stacks, strict=True), *rows_read, *backward.scanned]
