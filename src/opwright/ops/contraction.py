@@ -1,59 +1,21 @@
-"""Matrix products and einsum: products and sums that fuse, or a `Product` node where a library may be faster."""
+"""Matrix products and einsum, as one pair of arrays after another."""
 
 from __future__ import annotations
 
-import math
 import string
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from opwright.dispatch.entry import builtin, entry
-from opwright.dtypes import BOOL, FLOAT32
 from opwright.ir import context, shapes
 from opwright.ir.elementwise import cast
-from opwright.ir.kinds import Input, Product
-from opwright.ir.kinds.product import Sides
-from opwright.ir.node import Node, Pick, walk
+from opwright.ir.node import Node, Pick
 from opwright.ops.define import Array
+from opwright.ops.matrices import summed_product
 from opwright.ops.reduction import total
-from opwright.symbolic.size import maximum
 
 Labels = Sequence[int | str]
-
-_LONGEST_FUSED_SIDE = 16  # with a side as short as this, a library's product would not repay storing its operands
-# A library's product stores its operands and its result. Beyond both limits, they are fused and never stored.
-_MOST_STORED = 1 << 22  # elements
-_MOST_GROWTH = 8  # times the largest array that they are computed from
-
-
-def _stays_linear(a: Node, b: Node, result_size: int) -> bool:
-    largest = maximum(maximum(a.size, b.size), result_size)
-    if largest <= _MOST_STORED:
-        return True
-    return largest <= _MOST_GROWTH * max([node.size for node in walk([a, b]) if isinstance(node, Input)], default=0)
-
-
-def _as_product(a: Node, b: Node, summed: Sequence[int]) -> Node | None:
-    """The sum of a * b over some axes, which stay, if it is a product of matrices with three long sides."""
-    if a.dtype is BOOL:  # a count may be rounded, but never to 0
-        counts = _as_product(cast(a, FLOAT32), cast(b, FLOAT32), summed)
-        return None if counts is None else cast(counts, BOOL)
-    kinds: dict[tuple[bool, bool], list[int]] = {(True, True): [], (True, False): [], (False, True): []}
-    for axis, (m, n) in enumerate(zip(a.shape, b.shape, strict=True)):
-        if axis in summed and m != n:
-            return None
-        if axis not in summed:
-            kinds[(m != 1, n != 1) if m != n else (True, True)].append(axis)
-    _, rows, columns = kinds.values()
-    m, k, n = (math.prod(x.shape[i] for i in axes) for x, axes in ((a, rows), (a, summed), (b, columns)))
-    shape = shapes.reduced_shape(shapes.broadcast_shapes("matmul", [a.shape, b.shape]), summed)
-    if any(side <= _LONGEST_FUSED_SIDE for side in (m, k, n)) or not math.prod(shape) or not a.dtype.is_float:
-        return None
-    if not _stays_linear(a, b, math.prod(shape)):
-        return None
-    operands = cast(a, a.dtype.working), cast(b, a.dtype.working)
-    return Product(operands, Sides(tuple(rows), tuple(summed), tuple(columns)))
 
 
 def _contracted(op: str, operands: Sequence[tuple[Node, Labels]], kept: Labels) -> Node:
@@ -73,12 +35,13 @@ def _contracted(op: str, operands: Sequence[tuple[Node, Labels]], kept: Labels) 
         aligned = shapes.view(
             cast(node, dtype), picks, tuple(extents[label] if label in labels else 1 for label in order)
         )
-        product = aligned if result is None else result * aligned
         later = {*kept, *[label for _, labels in operands[position + 1 :] for label in labels]}
-        if done := tuple(i for i, label in enumerate(order) if label not in later and product.shape[i] != 1):
-            whole = None if result is None else _as_product(result, aligned, done)
-            product = cast(total(product, done) if whole is None else whole, dtype)
-        result = product
+        factors = [aligned] if result is None else [result, aligned]
+        done = tuple(i for i, label in enumerate(order) if label not in later and any(x.shape[i] != 1 for x in factors))
+        if result is None:
+            result = cast(total(aligned, done), dtype) if done else aligned
+        else:
+            result = cast(summed_product(result, aligned, done), dtype)
     assert result is not None
     return context.promotion().promoted(
         shapes.reshape(result, result.shape[: len(kept)]), [node for node, _ in operands]
