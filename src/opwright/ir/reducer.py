@@ -11,7 +11,7 @@ from opwright.dtypes import DType
 from opwright.ir import kinds, shapes
 from opwright.ir.elementwise import refuse_complex
 from opwright.ir.node import Node
-from opwright.maths.scalar import Rewriter, Value, constant, rarely_each, walk
+from opwright.maths.scalar import Rewriter, Value, constant, fma, rarely_each, walk
 
 State: TypeAlias = Sequence[Value]
 
@@ -24,10 +24,18 @@ class Monoid:
     combine: Callable[[State, State], State]
     extend: Callable[[State, State], State] | None = None  # a cheaper `combine`, for terms in order along one axis
     at_once: Callable[..., State] | None = None  # the fold by way of other monoids' folds, which cross lanes quicker
+    fuses: bool = False  # whether it adds up products, each of which may be added with `fma`
 
     def start(self, terms: State) -> State:
         numbers = self.identity(terms[0].dtype)
         return [constant(number, term.dtype) for number, term in zip(numbers, terms, strict=True)]
+
+    def with_next(self, total: State, terms: State) -> State:
+        """`total` with the terms that come next in order."""
+        if self.fuses:
+            left, right = terms[0].args
+            return [fma(left, right, total[0])]
+        return (self.extend or self.combine)(total, terms)
 
     def fold(self, *terms: Value) -> State:
         """The combination of `terms` over the elements of a tile, in an order that the schedule chooses."""
@@ -89,7 +97,7 @@ class Reducer:
         for value in walk(state, operands):
             if value.op == "fold":
                 terms = [[copy[arg] for arg in value.args] for copy in copies]
-                totals[value] = functools.reduce(value.attr.extend or value.attr.combine, terms)
+                totals[value] = functools.reduce(value.attr.with_next, terms)
                 continue
             for copy in copies:
                 if value.op == "item" and value.args[0] in totals:

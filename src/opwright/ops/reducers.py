@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from operator import itemgetter
 from typing import TypeVar
 
@@ -104,6 +105,9 @@ LONG_SUM = Reducer(
     repeated=multiplied,
 )
 LONG_SUMS = paired(LONG_SUM)
+# Longer runs down a column, or shorter ones along a row, would lose more to rounding than a BLAS does.
+_FUSED_SUM = replace(_SUM, fuses=True)
+DOT = Reducer("dot", lambda x, y: _FUSED_SUM.fold(x * y), _SUM.combine, 32, repeated=multiplied)
 PRODUCT = Reducer("prod", _PRODUCT.fold, _PRODUCT.combine, 256)
 PEAK = Reducer("peak", _GREATEST.fold, _GREATEST.combine, 64, repeated=_unchanged)
 

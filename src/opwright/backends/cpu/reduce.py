@@ -214,15 +214,23 @@ class Reduction:
                 frame.emit.known[operand] = slot.load(vectors.vector_type(operand.dtype, width))
         for fold, variables in totals.items():
             before = [variable.get() for variable in variables]
-            combine = (not self.is_stacked and fold.attr.extend) or fold.attr.combine
-            types, terms = [term.dtype for term in fold.args], [frame.emit(term, width) for term in fold.args]
-            after = frame.apply(combine, types, before, terms)
+            after = self._extended(fold, before)
             for variable, old, new in zip(variables, before, after, strict=True):
                 masked = self.along and frame.span.used is not None
                 variable.set(frame.builder.select(frame.memory.mask(frame.span), new, old) if masked else new)
         # Or memory would stand idle while the maths runs. The hardware keeps up with a plain sum of columns.
         if current.is_last and (self.along or self.reducer.cost > 1):
             self._prefetch()
+
+    def _extended(self, fold: Value, totals: Sequence[Register]) -> list[Register]:
+        """The accumulators with the terms of the present step."""
+        frame, monoid, width = self.frame, fold.attr, self.frame.span.width
+        if monoid.fuses and frame.target.has_fma:
+            factors = [[frame.emit(factor, width)] for factor in fold.args[0].args]
+            return frame.apply(lambda total, x, y: monoid.with_next(total, [x[0] * y[0]]), [fold.dtype], totals, *factors)
+        combine = (not self.is_stacked and monoid.extend) or monoid.combine
+        types, terms = [term.dtype for term in fold.args], [frame.emit(term, width) for term in fold.args]
+        return frame.apply(combine, types, totals, terms)
 
     def _fold(self, current: Pass, count: Word) -> None:
         frame, code, folds = self.frame, self.frame.code, current.folds

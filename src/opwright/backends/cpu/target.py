@@ -25,6 +25,11 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def has_fma(self) -> bool:
+        """Without the instruction, `fma` is a call for each lane."""
+        return self.name != "generic" or not self.is_x86
+
 
 @functools.cache
 def host_target() -> Target:
