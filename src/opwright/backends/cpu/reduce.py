@@ -227,7 +227,9 @@ class Reduction:
         frame, monoid, width = self.frame, fold.attr, self.frame.span.width
         if monoid.fuses and frame.target.has_fma:
             factors = [[frame.emit(factor, width)] for factor in fold.args[0].args]
-            return frame.apply(lambda total, x, y: monoid.with_next(total, [x[0] * y[0]]), [fold.dtype], totals, *factors)
+            return frame.apply(
+                lambda total, x, y: monoid.with_next(total, [x[0] * y[0]]), [fold.dtype], totals, *factors
+            )
         combine = (not self.is_stacked and monoid.extend) or monoid.combine
         types, terms = [term.dtype for term in fold.args], [frame.emit(term, width) for term in fold.args]
         return frame.apply(combine, types, totals, terms)
