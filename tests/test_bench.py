@@ -10,7 +10,21 @@ import torch
 
 import opwright as ow
 from opwright import cli
-from opwright.bench import SUITES, anything, new_sizes, peers, per_sample, spellings, timing, works
+from opwright.bench import (
+    SUITES,
+    anything,
+    attention,
+    cliffs,
+    layers,
+    new_sizes,
+    peers,
+    per_sample,
+    products,
+    spellings,
+    throughput,
+    timing,
+    works,
+)
 from opwright.bench.interfaces import OURS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -51,6 +65,35 @@ def test_per_sample_gradients_are_those_of_torch_func(case):
     for gradient, expected in zip(ours, theirs, strict=True):
         assert len(gradient) == len(arguments[-1])
         np.testing.assert_allclose(gradient, expected, rtol=1e-4, atol=1e-6)
+
+
+SMALL_PRODUCTS = [
+    products.case("products", "batched", (3, 5, 20, 7), "float32", "a.T @ b", 0),
+    products.case("products", "matrix-vector", (0, 1, 20, 7), "bfloat16", "a @ b.T", 0),
+    *[attention.case(variant, (1, 2, 24, 4), variant == "bias", 0) for variant in attention.VARIANTS],
+    layers.loss_case(20, 4, 30, True, 0),
+    layers.loss_case(20, 4, 30, False, 0),
+    layers.block_case(20, 5, 0),
+]
+
+
+@pytest.mark.parametrize("case", SMALL_PRODUCTS, ids=lambda case: f"{case.group}: {case.name}")
+def test_jax_does_the_same_products(case, monkeypatch):
+    jax = pytest.importorskip("jax")
+    monkeypatch.setattr(jax.config, "update", lambda *args: None)  # The peer would turn on float64 for later tests.
+    calls = throughput.calls_for(case, [peers.Jax()])  # It checks ours against PyTorch.
+    timing.assert_agrees(case.name, throughput.as_arrays(calls[OURS]())[0], calls["jax"](), "jax")
+
+
+@pytest.mark.parametrize("factor", [3, 1 / 3])
+def test_a_sweep_finds_a_threshold_between_its_sizes(factor):
+    def time(size):
+        return max(size, 8) * (factor if size > 777 else 1)
+
+    pair, seconds = cliffs.greatest_jump([1, 2, 8, 512, 1024, 4096], time)
+    assert pair == (777, 778)
+    assert cliffs.jump(pair, seconds) == pytest.approx(3, 0.01)
+    assert cliffs.jump((1, 2), seconds) == 1
 
 
 def test_a_stream_has_each_size_once_and_none_from_the_warm_up():

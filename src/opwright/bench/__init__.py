@@ -12,4 +12,9 @@ SUITES = (
     "beside-pytorch",
     "beyond-memory",
     "optimisers",
+    "products",
+    "attention",
+    "layers",
+    "convolutions",
+    "cliffs",
 )

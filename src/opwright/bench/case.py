@@ -27,6 +27,13 @@ class View(NamedTuple):
     shape: tuple[int, ...]
 
 
+class Arithmetic(NamedTuple):
+    """What the matrix products of a case have to do."""
+
+    operations: int
+    dtype: str = "float32"
+
+
 @dataclass
 class Case:
     group: str  # summarised together
@@ -37,6 +44,8 @@ class Case:
     gradient: tuple[int, ...] = ()  # the arguments to differentiate
     interface: str = "NumPy"  # how ours is called; see `interfaces`
     shows_out: bool = False  # whether ours is also timed with `out`
+    arithmetic: Arithmetic | None = None  # A case that has it is measured by `throughput`.
+    shows_memory: bool = False  # whether `throughput` also gives our peak memory
 
 
 def repeated(draw: Callable[[int], Any], shape: Any, dtype: str) -> Any:

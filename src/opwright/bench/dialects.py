@@ -15,7 +15,7 @@ from opwright import recipes
 
 def _namespace(library: Any, **others: Any) -> Any:
     dialect = types.ModuleType("dialect")
-    shared = ("exp", "log", "tanh", "floor", "where", "zeros_like", "stack")
+    shared = ("exp", "log", "tanh", "floor", "where", "zeros_like", "stack", "arange")
     vars(dialect).update({name: getattr(library, name) for name in shared} | others)
     return dialect
 

@@ -19,10 +19,10 @@ from rich.table import Column, Table
 
 import opwright as ow
 from opwright.backends.cpu.target import host_target
-from opwright.bench import anything, chains, elementwise, fused, indexing, peers, reductions
+from opwright.bench import anything, chains, elementwise, fused, indexing, peers, reductions, throughput
 from opwright.bench.case import Case
 from opwright.bench.interfaces import OURS
-from opwright.bench.timing import COPY, OUT, Result, Trial, measure
+from opwright.bench.timing import COPY, OUT, Measurement, Result, Trial, measure
 
 _FAMILIES = (elementwise, reductions, indexing, fused)
 _MOST_PEER_COLUMNS = 2  # A group with more peers shows only the fastest for each case.
@@ -34,11 +34,15 @@ def _time(seconds: float | None) -> str:
     return f"{seconds * 1e6:.3g} µs" if seconds < 999e-6 else f"{seconds * 1e3:.4g} ms"
 
 
+def _figure(figure: float) -> str:
+    return f"{round(figure, 2):.4g}" if abs(figure) < 1000 else f"{figure:.0f}"
+
+
 def _cells(result: Result, has_few_peers: bool) -> dict[str, str]:
     """By the titles of their columns."""
     cells = {"case": result.name, "ours": _time(result.seconds[OURS])}
     cells |= {name: _time(result.seconds[name]) for name in (OUT, COPY) if name in result.seconds}
-    cells |= {title: f"{round(figure, 2):.4g}" for title, figure in (result.figures or {}).items()}
+    cells |= {title: _figure(figure) for title, figure in (result.figures or {}).items()}
     if has_few_peers:
         cells |= {name: _time(result.seconds[name]) for name in result.peers}
     else:
@@ -83,6 +87,12 @@ def _setting(suite: str | None, seed: int) -> dict[str, Any]:
     return setting | ({"gpu": importlib.import_module("torch").cuda.get_device_name()} if suite == "cuda" else {})
 
 
+def _measurement(case: Case | Trial, others: Sequence[peers.Peer]) -> Measurement | None:
+    if isinstance(case, Trial):
+        return case.measure()
+    return throughput.measure(case, others) if case.arithmetic else measure(case, others)
+
+
 def _measured(cases: Sequence[Case | Trial], names: Sequence[str]) -> dict[str, list[Result]]:
     """By group. Only the peers for which some case is spelled are imported."""
     spelled = {name for case in cases if isinstance(case, Case) for name in case.spellings}
@@ -93,7 +103,7 @@ def _measured(cases: Sequence[Case | Trial], names: Sequence[str]) -> dict[str, 
         task = progress.add_task("", total=len(cases))
         for case in cases:
             progress.update(task, description=case.name, refresh=True)
-            if measurement := measure(case, others) if isinstance(case, Case) else case.measure():
+            if measurement := _measurement(case, others):
                 groups.setdefault(case.group, []).append(Result(case.group, case.name, *measurement))
             progress.advance(task)
     return groups

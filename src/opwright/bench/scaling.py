@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,8 +13,7 @@ from opwright import recipes
 from opwright.bench import fused
 from opwright.bench.case import Function, Random, drawn
 from opwright.bench.interfaces import OURS
-from opwright.bench.peers import Call
-from opwright.bench.timing import COPY, Measurement, Trial, copying, medians, turn
+from opwright.bench.timing import COPY, Measurement, Trial, copying, mebibytes, medians, turn
 
 # It gives a function and then its arguments, so that large arrays exist only while their case runs.
 _Work: TypeAlias = Callable[[], tuple[Any, ...]]
@@ -113,23 +110,9 @@ def _on_two_threads(work: _Work) -> Measurement:
     return Measurement({OURS: two, "one thread": one})
 
 
-def _mebibytes(call: Call) -> float:
-    """The most that the call adds to the resident memory of the process, as Linux counts it."""
-
-    def status(field: str) -> float:
-        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-
-    call()
-    ow.empty_cache()
-    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
-    before = status("VmRSS")
-    call()
-    return status("VmHWM") - before
-
-
 def _at_ten_times_the_size(*works: _Work) -> Measurement:
     calls = list(map(_bound, works))
-    memory = dict(zip(("MiB", "tenfold, MiB"), map(_mebibytes, calls), strict=True))
+    memory = dict(zip(("MiB", "tenfold, MiB"), map(mebibytes, calls), strict=True))
     usual, tenfold = np.median([[*map(turn, calls)] for _ in range(_GROWTH_ROUNDS)], 0)
     return Measurement({OURS: usual}, {"tenfold, times as long": tenfold / usual, **memory})
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 import statistics
 import time
 import timeit
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,9 +21,10 @@ from opwright.bench.case import Case
 from opwright.bench.interfaces import OURS
 from opwright.bench.peers import PEERS, Call, Peer
 
-_ROUNDS, _MOST_ROUNDS, _CLOSE = 5, 11, 1.4
+_LEAST_ROUNDS, _ROUNDS, _MOST_ROUNDS, _CLOSE = 3, 5, 11, 1.4
 _TURN_SECONDS = 0.006
 _REST_SECONDS = 0.012  # lets the last library's threads stop spinning, which takes OpenMP's 9 ms
+_MOST_RESTS = 30  # OpenBLAS's threads spin for about ten
 _SHARED_SECONDS = 3e-6  # no library starts threads for less
 _HOPELESS = 2.5  # a peer this many times slower than the best peer is not timed again
 _TOLERANCE = {2: 2e-2, 4: 1e-4, 8: 1e-9}  # by item size, relative to the largest result
@@ -121,22 +124,56 @@ def turn(call: Call, clock: Callable[[], float] = time.perf_counter) -> float:
     return timer.timeit(calls) / calls
 
 
-def medians(calls: Mapping[str, Call], clock: Callable[[], float] = time.perf_counter) -> dict[str, float]:
-    """A close race, won or lost, gets more rounds."""
+def _rest() -> None:
+    time.sleep(_REST_SECONDS)
+
+
+def wait_until_idle() -> None:
+    """Rests until no thread of the process is spinning. Those of a BLAS would slow the next library tenfold."""
+    for _ in range(_MOST_RESTS):
+        before = time.process_time()
+        _rest()
+        if time.process_time() - before < _REST_SECONDS / 4:
+            return
+
+
+def medians(
+    calls: Mapping[str, Call],
+    clock: Callable[[], float] = time.perf_counter,
+    rest: Callable[[], None] = _rest,
+    most_seconds: float = math.inf,
+) -> dict[str, float]:
+    """A close race, won or lost, gets more rounds, and one that has taken `most_seconds` gets fewer."""
     times: dict[str, list[float]] = {name: [] for name in calls}
-    latest = math.inf
+    latest, deadline = math.inf, time.perf_counter() + most_seconds
     for number in range(_MOST_ROUNDS):
         found = {name: statistics.median(seconds) for name, seconds in times.items() if seconds}
         peers = {name: found[name] for name in _peers_among(found)}
         if number >= _ROUNDS and not (peers and 1 / _CLOSE < min(peers.values()) / found[OURS] < _CLOSE):
             break
+        if number >= _LEAST_ROUNDS and time.perf_counter() > deadline:
+            break
         for name, call in calls.items():
             is_hopeless = name in peers and peers[name] > _HOPELESS * min(peers.values())
             if not is_hopeless and (number < _ROUNDS or name not in (OUT, COPY)):
                 if latest > _SHARED_SECONDS:
-                    time.sleep(_REST_SECONDS)
+                    rest()
                 times[name].append(latest := turn(call, clock))
     return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def mebibytes(call: Call) -> float:
+    """The most that the call adds to the resident memory of the process, as Linux counts it."""
+
+    def status(field: str) -> float:
+        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+    call()
+    ow.empty_cache()
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+    before = status("VmRSS")
+    call()
+    return status("VmHWM") - before
 
 
 def _is_narrower(theirs: Any, ours: Any) -> bool:
