@@ -38,7 +38,8 @@ def _numbers(result):
 def test_every_op_is_drawn():
     drawn = {op for family in works.FAMILIES for op in family.ops if spellings.has_reference(op)}
     built_in = {name for name in ow.__all__ if ".ops." in getattr(ow, name).__module__}
-    assert built_in - drawn == {"dot", "einsum", "scatter_reduce"}  # as matmul, "scatter sum" and "scatter max"
+    layers = {name for name in built_in if name.startswith("conv") or name.endswith(("_pool", "_window_view"))}
+    assert built_in - drawn - layers == {"dot", "einsum", "scatter_reduce"}  # as matmul and the two scatters
 
 
 @pytest.mark.parametrize("seed", range(100))

@@ -70,6 +70,7 @@ from opwright.ops.trigonometric import acos, acosh, asin, asinh, atan, atan2, at
 if TYPE_CHECKING:
     from opwright import testing as testing
     from opwright.legacy import run_op
+    from opwright.ops.convolution import conv, conv_transpose
     from opwright.placement import devices, synchronize, to_device, to_numpy
     from opwright.registry.named import kernel
     from opwright.registry.registration import register_kernel, support
@@ -90,6 +91,7 @@ _LATER = {
     "vmap": "transforms.mapping", "jacobian": "transforms.mapping", "hessian": "transforms.mapping",
     "external": "transforms.external", "run_op": "legacy", "kernel": "registry.named",
     **dict.fromkeys(("cond", "fori_loop", "scan", "while_loop"), "transforms.loops"),
+    "conv": "ops.convolution", "conv_transpose": "ops.convolution",
     "register_kernel": "registry.registration", "support": "registry.registration",
     "devices": "placement", "synchronize": "placement", "to_device": "placement", "to_numpy": "placement",
 }  # fmt: skip
@@ -131,6 +133,8 @@ __all__ = [
     "concatenate",
     "cond",
     "conj",
+    "conv",
+    "conv_transpose",
     "cos",
     "cosh",
     "devices",

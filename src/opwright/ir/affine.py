@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from opwright.dtypes import INT64
-from opwright.ir import kinds, shapes
+from opwright.ir import context, kinds, shapes
 from opwright.ir.elementwise import is_cast
 from opwright.ir.node import Node, Pick, Shape
 
@@ -125,18 +125,58 @@ def route(places: Sequence[Affine | Node], shape: Shape) -> tuple[list[Pick], li
     return picks, indices
 
 
-def folded(access: kinds.View | kinds.Scatter) -> Node:
-    """With direct picks in place of all its indices, if they are known, in range and distinct. Otherwise itself."""
-    shape, covered, places = accessed_shape(access), set[int](), coordinates(access, is_final=True)
-    for place, extent in zip(places, access.args[0].shape, strict=True):
-        if isinstance(place, Node) or place.terms or len(place.axes) > 1:
-            return access
+def known_places(access: kinds.View | kinds.Scatter, is_final: bool = False) -> list[Affine] | None:
+    """Its coordinates, if each depends on the position alone and is in range."""
+    shape, places = accessed_shape(access), []
+    for place, extent in zip(coordinates(access, is_final), access.args[0].shape, strict=True):
+        if isinstance(place, Node) or place.terms:
+            return None
         low, high = place.span(shape)
         if low < 0 or high >= extent:
-            return access
-        covered.update(place.axes)
-    if isinstance(access, kinds.View):
-        return shapes.view(access.source, route(places, shape)[0], shape)
-    if len(covered) < sum([n != 1 for n in shape]):
-        return access
-    return shapes.scatter(access.base, access.updates, route(places, shape)[0], access.combine)
+            return None
+        places.append(place)
+    return places
+
+
+def composed(inner: Affine, outer: Sequence[Affine]) -> Affine:
+    """`inner`, where the position along each of its axes is given by `outer`."""
+    total = inner._replace(axes={})
+    for axis, n in inner.axes.items():
+        total = total.plus(outer[axis], n)
+    return total
+
+
+def _as_sum_of_views(place: Affine, shape: Shape, extent: int) -> Node:
+    """The values of a place that is in range. They take no multiplication, and so are too cheap to be stored."""
+    positions, parts = kinds.Iota((extent,), INT64), list[Node]()
+    for axis, step in sorted(place.axes.items()):
+        start = (0 if parts else place.span(shape)[0]) + (0 if step > 0 else step * (1 - shape[axis]))
+        own = tuple([n if i - len(shape) == axis else 1 for i, n in enumerate(shape)])
+        parts.append(shapes.view(positions, [Pick(start, len(shape) + axis, step)], own))
+    with context.building():
+        return sum(parts[1:], parts[0])
+
+
+def viewed(x: Node, places: Sequence[Affine], shape: Shape) -> Node:
+    """The elements of x at places that are in range. It is a window where a place moves along several axes."""
+    if 0 in shape:
+        return shapes.view(x, [Pick()] * x.ndim, shape)
+    picks, indices = [], []
+    for place, extent in zip(places, x.shape, strict=True):
+        axes = {axis: n for axis, n in place.axes.items() if shape[axis] != 1}
+        if len(axes) > 1:
+            picks.append(Pick(indirect=True))
+            indices.append(_as_sum_of_views(place._replace(axes=axes), shape, extent))
+        else:
+            picks += route([place._replace(axes=axes)], shape)[0]
+    return shapes.view(x, picks, shape, indices)
+
+
+def folded(scatter: kinds.Scatter) -> Node:
+    """With direct picks in place of all its indices, if they are known, in range and distinct. Otherwise itself."""
+    shape, places = scatter.updates.shape, known_places(scatter, is_final=True)
+    if places is None or any(len(place.axes) > 1 for place in places):
+        return scatter
+    if len({axis for place in places for axis in place.axes}) < sum([n != 1 for n in shape]):
+        return scatter
+    return shapes.scatter(scatter.base, scatter.updates, route(places, shape)[0], scatter.combine)

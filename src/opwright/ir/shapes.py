@@ -139,7 +139,7 @@ def computed_under(views: Iterable[Node]) -> list[Node]:
     """The elementwise results and the gathers that these nodes only rearrange, or are."""
     found = []
     for node in views:
-        while type(node) in (kinds.View, kinds.Reshape) and len(node.args) == 1:
+        while type(node) is kinds.Reshape or (type(node) is kinds.View and not node.is_gather):
             node = node.args[0]
         found += [node] if type(node) in (kinds.Map, kinds.View) else []
     return found

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequenc
 from typing import Any, TypeAlias
 
 from opwright.ir import shapes
-from opwright.ir.kinds import Derived
+from opwright.ir.kinds import Derived, View
 from opwright.ir.node import Node, walk
 from opwright.ir.rewrite import Rewrite
 from opwright.symbolic.tables import table
@@ -41,7 +41,10 @@ class _Simplifier:
             if not node.size:
                 simple = shapes.zeros_like(node)
             elif node.args:
-                simple = node.with_args(tuple([result[arg] for arg in node.args])).simplified()
+                copied = node.with_args(tuple([result[arg] for arg in node.args]))
+                simple = copied.simplified()
+                if type(simple) is View and simple.indices and simple.indices[0].serial > copied.serial:
+                    simple = simple.with_args((simple.source, *self(simple.indices)))  # a new window's are shared too
             else:
                 simple = node
             simple = self._shared.setdefault(

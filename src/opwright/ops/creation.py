@@ -267,6 +267,19 @@ def stack(arrays: Sequence[Array], axis: int = 0, *, out: Array | None = None, a
     return call((axis,), out, accumulate, *(arrays if type(arrays) is list else _listed("stack", arrays)))
 
 
+def bordered(x: Node, widths: Sequence[Sequence[int]], fill: Node) -> Node:
+    """With (before, after) elements of one value along each axis."""
+    shape = shapes.checked_shape(
+        "pad", [before + n + after for n, (before, after) in zip(x.shape, widths, strict=True)]
+    )
+    corner, pieces = [before for before, _ in widths], []
+    for axis, (before, after) in enumerate(widths):
+        for start, extent in ((0, before), (before + x.shape[axis], after)):
+            border = shapes.broadcast_to(fill, (*x.shape[:axis], extent, *shape[axis + 1 :]))
+            pieces.append(([*corner[:axis], start, *[0] * (x.ndim - axis - 1)], border))
+    return _tiled(shape, x.dtype, [*pieces, (corner, cast(x, x.dtype, "pad"))])  # next to the borders of its rows
+
+
 @entry
 def _pad(x: Node, value: Node, pad_width: Any) -> Node:
     x, value = given("pad", x), given("pad", value)
@@ -286,16 +299,7 @@ def _pad(x: Node, value: Node, pad_width: Any) -> Node:
     widths = np.broadcast_to(asked, (x.ndim, 2)).tolist() if x.ndim else []
     if value.shape:
         raise ValueError(f"pad: value must be one number, but it has shape {value.shape}")
-    shape = shapes.checked_shape(
-        "pad", [before + n + after for n, (before, after) in zip(x.shape, widths, strict=True)]
-    )
-    corner, fill = [before for before, _ in widths], _converted(value, x.dtype, "pad")
-    pieces = []
-    for axis, (before, after) in enumerate(widths):
-        for start, extent in ((0, before), (before + x.shape[axis], after)):
-            border = shapes.broadcast_to(fill, (*x.shape[:axis], extent, *shape[axis + 1 :]))
-            pieces.append(([*corner[:axis], start, *[0] * (x.ndim - axis - 1)], border))
-    return _tiled(shape, x.dtype, [*pieces, (corner, cast(x, x.dtype, "pad"))])  # next to the borders of its rows
+    return bordered(x, widths, _converted(value, x.dtype, "pad"))
 
 
 @builtin(1)

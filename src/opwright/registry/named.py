@@ -17,6 +17,7 @@ from opwright.ir.elementwise import cast
 from opwright.ir.kinds import Input
 from opwright.ir.node import OPS, Node
 from opwright.ir.promotion import NUMPY
+from opwright.ops import convolution  # noqa: F401  # it enters its ops when it is first imported
 from opwright.ops.define import ELEMENTWISE, Array
 from opwright.ops.reduction import REDUCTIONS
 from opwright.transforms.op import fused, op

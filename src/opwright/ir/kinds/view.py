@@ -1,8 +1,9 @@
-"""A view: a slice, a transpose, a broadcast, a diagonal or a gather."""
+"""A view: a slice, a transpose, a broadcast, a diagonal, sliding windows or a gather."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -26,6 +27,7 @@ class View(Node):
     """Elements of `source`, with a pick for each of its axes. Each indirect pick takes the next of `indices`.
 
     An index array that is a scalar plus multiples of iotas may be out of range, or -1, only in a call that fails.
+    Without the scalar, and in range, it makes a window: `x[i * stride + k]` is read in place, as a slice is.
     """
 
     __slots__ = ("picks",)
@@ -44,6 +46,15 @@ class View(Node):
         return self.args[1:]
 
     @property
+    def is_gather(self) -> bool:
+        """Whether it has to compute where it reads."""
+        return len(self.args) > 1 and affine.known_places(self) is None
+
+    @property
+    def is_window(self) -> bool:
+        return len(self.args) > 1 and not self.is_gather
+
+    @property
     def label(self) -> Hashable:
         return self.picks
 
@@ -57,8 +68,8 @@ class View(Node):
         source, shape = self.source, self.shape
         if not source.size:
             return shapes.zeros_like(self)  # no index can be in range
-        if len(self.args) > 1:
-            return self if (direct := affine.folded(self)) is self else direct.simplified()
+        if len(self.args) > 1 or (type(source) is View and source.is_window):
+            return self._simplified_window()
         picks: Sequence[Pick] = self.picks
         while True:
             if type(source) is View and not source.indices:
@@ -74,6 +85,21 @@ class View(Node):
         if picks == tuple([_plain(Pick(0, axis), shape) for axis in range(self.ndim)]) and source.shape == shape:
             return source
         return self if source is self.source and picks == self.picks else View(shape, (source,), picks)
+
+    def _simplified_window(self) -> Node:
+        """Windows and slices of one another are one view, which has direct picks where it can."""
+        source, places = self.source, affine.known_places(self, is_final=True)
+        if places is None:
+            return self
+        if type(source) is View and (inner := affine.known_places(source, is_final=True)) is not None:
+            source, places = source.source, [affine.composed(place, places) for place in inner]
+        if type(source) is kinds.Constant:
+            return shapes.constant(source.value, self.dtype, self.shape)
+        sliding = sum(len(place.axes) > 1 for place in places)
+        if sliding and sliding == len(self.indices) and source is self.source:
+            return self
+        view = affine.viewed(source, places, self.shape)
+        return view if sliding else view.simplified()
 
     def tangent(self, tangents: Tangents) -> Node | None:
         return None if tangents[0] is None else self.with_args((tangents[0], *self.indices))
@@ -122,12 +148,17 @@ class View(Node):
         return shapes.view(batch.aligned(source, source.ndim), picks, (batch.size, *self.shape), indices)
 
     def cost(self) -> int:
-        return sum(map(self._cost_of, self.indices))
+        return sum(map(self._cost_of, self.indices)) if self.is_gather else 0
 
     def _cost_of(self, index: Node) -> int:
         return 1 if index.size < self.size else _GATHER_COST  # a whole row is a load
 
     def spans(self, known: Mapping[Node, Iterable[Span]]) -> Iterable[Span]:
+        if self.indices and (places := affine.known_places(self)) is not None:
+            # Windows have more elements than their source only if they are both many and long.
+            for span in known[self.source]:
+                yield from map(frozenset, itertools.product(*[places[a].axes for a in span if places[a].axes]))
+            return
         for span in known[self.source]:
             picks = [self.picks[axis] for axis in span]
             yield frozenset([pick.axis - self.ndim for pick in picks if pick.axis is not None])
