@@ -8,10 +8,15 @@ from collections.abc import Sequence
 
 from opwright.compiler.target import Target
 from opwright.ir import context, shapes
-from opwright.ir.kinds import External, Product
+from opwright.ir.affine import Affine, coordinates
+from opwright.ir.kinds import External, Input, Product, Reshape, View
 from opwright.ir.node import OPS, Node, Pick, walk
 from opwright.ir.simplify import expanded
+from opwright.symbolic.size import maximum
 
+# The host's product stores its operands and its result. On a GPU, it is not used beyond both of these limits.
+_MOST_STORED = 1 << 22  # elements
+_MOST_GROWTH = 8  # times the largest input
 _MOST_RIGHT_BYTES = 1 << 20  # a right operand of this size stays in cache without being packed into panels
 
 
@@ -58,7 +63,38 @@ def _fused(node: Product) -> Node:
     return total
 
 
+def _is_window(node: Node) -> bool:
+    """Whether it is a view with several axes in one index, which the host could read only from a larger copy."""
+    places = coordinates(node, is_final=True) if type(node) is View else ()
+    return any(isinstance(place, Affine) and len(place.axes) > 1 for place in places)
+
+
+def _suits_host(node: Product, is_result: bool) -> bool:
+    """Whether storing its operands and its result keeps memory linear. A result of the call is stored anyway."""
+    if any(map(_is_window, shapes.computed_under(node.args[:2]))):
+        return False
+    largest = maximum(maximum(node.left.size, node.right.size), 0 if is_result else node.size)
+    inputs = (x.size for x in walk(node.args[:2]) if type(x) is Input)
+    return largest <= _MOST_STORED or any(largest <= _MOST_GROWTH * size for size in inputs)
+
+
+def _for_gpu(roots: list[Node], has_matmul: bool) -> list[Node]:
+    """What the host does not take is computed in tiles: as a contract nest, or as a fused sum if it has a mask."""
+    is_plain = all(type(node) in (Input, View, Reshape, Product) for node in walk(roots))
+
+    def chosen(node: Node) -> Node | None:
+        if type(node) is not Product:
+            return None
+        if has_matmul and _suits_host(node, is_plain and any(node.size == root.size for root in roots)):
+            return _by_host(node)
+        return None if node.mask is None else _fused(node)
+
+    return expanded(roots, chosen)
+
+
 def choose_products(roots: list[Node], target: Target) -> list[Node]:
+    if target.destination.backend in ("cuda", "opencl"):
+        return _for_gpu(roots, target.destination.has_matmul)
     compute = _by_host if target.destination.has_matmul else _fused
     is_near_loop = target.is_body or any(node.kind == "loop" for node in walk(roots))
 
