@@ -64,6 +64,7 @@ VALUES = {
     "reshape.*shape": [*NEW_SHAPES, "-1, 1", "*x.shape[::-1]", "n, -1", ""],
     "subscripts": ["'...'", "'...i->...'", "'ij->ji'", "'ii->i'", "'...,...'", "'...i,...i'", "'ij,kj'", "'i,j'"],
     "operands": ["x", "x, y", "x, C", "x, p"],
+    "multi_dot.arrays": [*SEQUENCES, "[x, y.T, x]", "[x.T, y, x.T, C]", "[x[0], y.T, x, y[0]]", "[x, x.T, x]"],
     "indices": ["i", "i", "i.ravel()", "n", "0", "-1", "[0, -1]", "[]", "m", "9", "i + 4", "y"],
     "indices_or_sections": ["1", "2", "n", "3", "[1]", "[1, 3, 9]", "[3, 1, -1]", "np.array([2])", "[]", "0", "i"],
     "mode": ["'raise'", "'wrap'", "'clip'", "'skip'"],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import string
 from collections import Counter
 from collections.abc import Sequence
@@ -13,13 +14,37 @@ from opwright.ir.elementwise import cast
 from opwright.ir.node import Node, Pick
 from opwright.ops.define import Array
 from opwright.ops.matrices import summed_product
+from opwright.ops.orders import Path, path_for
 from opwright.ops.reduction import total
 
 Labels = Sequence[int | str]
 
 
-def _contracted(op: str, operands: Sequence[tuple[Node, Labels]], kept: Labels) -> Node:
-    """Multiply from the left, and sum over each label as soon as nothing later has it."""
+def _multiplied(factors: Sequence[Node], kept: int, path: Path) -> Node:
+    """Each axis after the first `kept` is summed as soon as no other factor has it. All have one rank and type."""
+    dtype, waiting = factors[0].dtype, list(factors)
+
+    def finished(taken: Sequence[Node], others: Sequence[Node]) -> tuple[int, ...]:
+        axes = [axis for axis in range(kept, factors[0].ndim) if any(x.shape[axis] != 1 for x in taken)]
+        return tuple([axis for axis in axes if all(x.shape[axis] == 1 for x in others)])
+
+    for position, x in enumerate(factors):
+        # An empty sum stays with the product, which is then 0 even if another factor is infinite.
+        if (axes := finished([x], [*factors[:position], *factors[position + 1 :]])) and (x.size or len(factors) == 1):
+            waiting[position] = cast(total(x, axes), dtype)
+    for step in path:
+        product, *taken = [waiting[position] for position in step]
+        waiting = [x for position, x in enumerate(waiting) if position not in step]
+        for position, x in enumerate(taken):
+            axes = finished([product, x], [*taken[position + 1 :], *waiting])
+            product = cast(summed_product(product, x, axes), dtype)
+        waiting.append(product)
+    (result,) = waiting
+    return result
+
+
+def _contracted(op: str, operands: Sequence[tuple[Node, Labels]], kept: Labels, optimize: Any = False) -> Node:
+    """The sum of the products over all labels but those kept. Without `optimize`, they are taken from the left."""
     extents: dict[int | str, int] = {}
     for node, labels in operands:
         for label, extent in zip(labels, node.shape, strict=True):
@@ -29,20 +54,12 @@ def _contracted(op: str, operands: Sequence[tuple[Node, Labels]], kept: Labels) 
             extents[label] = extents.get(label, 1) if extent == 1 else extent
     order = list(dict.fromkeys([*kept, *extents]))
     dtype = context.promotion().common([node for node, _ in operands])
-    result = None
-    for position, (node, labels) in enumerate(operands):
+    factors = []
+    for node, labels in operands:
         picks = [Pick(0, None if n == 1 else order.index(label)) for label, n in zip(labels, node.shape, strict=True)]
-        aligned = shapes.view(
-            cast(node, dtype), picks, tuple(extents[label] if label in labels else 1 for label in order)
-        )
-        later = {*kept, *[label for _, labels in operands[position + 1 :] for label in labels]}
-        factors = [aligned] if result is None else [result, aligned]
-        done = tuple(i for i, label in enumerate(order) if label not in later and any(x.shape[i] != 1 for x in factors))
-        if result is None:
-            result = cast(total(aligned, done), dtype) if done else aligned
-        else:
-            result = cast(summed_product(result, aligned, done), dtype)
-    assert result is not None
+        shape = tuple(extents[label] if label in labels else 1 for label in order)
+        factors.append(shapes.view(cast(node, dtype), picks, shape))
+    result = _multiplied(factors, len(kept), path_for([x.shape for x in factors], len(kept), optimize))
     return context.promotion().promoted(
         shapes.reshape(result, result.shape[: len(kept)]), [node for node, _ in operands]
     )
@@ -86,6 +103,17 @@ def dot(a: Array, b: Array, *, out: Array | None = None, accumulate: bool = Fals
     return _dot.call((), out, accumulate, a, b)
 
 
+def multi_dot(arrays: Sequence[Node]) -> Node:
+    """The product of a chain of matrices, in a cheap order. The first and the last may be vectors."""
+    for a, b in itertools.pairwise(arrays):
+        _require_matching("multi_dot", a, b)
+    first, *middle, last = arrays
+    labels = [[0, 1][-first.ndim :], *[[i, i + 1] for i in range(1, len(middle) + 1)]]
+    labels.append([len(middle) + 1, len(arrays)][: last.ndim])
+    kept = [*labels[0][:-1], *labels[-1][1:]]
+    return _contracted("multi_dot", list(zip(arrays, labels, strict=True)), kept, True)
+
+
 def _labels(term: str, rank: int) -> Labels:
     """The axes under an ellipsis are numbered from the right."""
     before, dots, after = term.partition("...")
@@ -95,9 +123,7 @@ def _labels(term: str, rank: int) -> Labels:
     return [*before, *range(-spare, 0), *after]
 
 
-@entry
-def _einsum(*arguments: Any) -> Node:
-    *nodes, subscripts = arguments
+def _parsed(subscripts: str, nodes: Sequence[Node]) -> tuple[list[tuple[Node, Labels]], Labels]:
     inputs, arrow, output = str(subscripts).replace(" ", "").partition("->")
     terms = inputs.split(",")
     if len(terms) != len(nodes):
@@ -110,10 +136,24 @@ def _einsum(*arguments: Any) -> Node:
     kept = _labels(output, len(output.replace("...", "")) + (spare if "..." in output else 0))
     if len(set(kept)) < len(kept) or not set(kept) <= set(counts):
         raise ValueError(f"einsum: each letter of the result {output!r} must come from an array, and appear once")
-    return _contracted("einsum", operands, kept)
+    return operands, kept
+
+
+@entry
+def _einsum(*arguments: Any) -> Node:
+    *nodes, subscripts = arguments
+    return _contracted("einsum", *_parsed(subscripts, nodes), True)
+
+
+def ordered_einsum(subscripts: str, nodes: Sequence[Node], optimize: Any) -> Node:
+    """Another library's einsum, in the order that NumPy's `optimize` asks for."""
+    if len(nodes) < 3 or optimize is True:
+        result: Node = einsum(subscripts, *nodes)
+        return result
+    return _contracted("einsum", *_parsed(subscripts, nodes), optimize)
 
 
 @builtin(1 << 30)
 def einsum(subscripts: str, *arrays: Array, out: Array | None = None, accumulate: bool = False) -> Array:
-    """A sum of products in Einstein's notation. The arrays are multiplied from the left."""
+    """A sum of products in Einstein's notation. The arrays are multiplied in a cheap order."""
     return _einsum.call((subscripts,), out, accumulate, *arrays)

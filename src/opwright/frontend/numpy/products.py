@@ -12,7 +12,7 @@ from opwright.frontend.numpy.binding import implements
 from opwright.frontend.numpy.operands import Unhandled, converted
 from opwright.ir import shapes
 from opwright.ir.node import OPS, Node
-from opwright.ops import composites, rearranging
+from opwright.ops import composites, contraction, rearranging
 
 
 @implements(np.dot, np.ndarray.dot, order="C")
@@ -23,6 +23,13 @@ def dot(a: Node, b: Node, /, *, result_type: DType) -> Any:
 @implements(np.linalg.matmul)
 def matmul(a: Node, b: Node, /, *, result_type: DType) -> Any:
     return converted(a, result_type) @ converted(b, result_type)
+
+
+@implements(np.linalg.multi_dot, order="C")
+def multi_dot(arrays: list[Node], /, *, result_type: DType) -> Any:
+    if len(arrays) == 2:  # which may have any rank
+        return dot(*arrays, result_type=result_type)
+    return contraction.multi_dot([converted(x, result_type) for x in arrays])
 
 
 @implements(np.vdot)
@@ -55,7 +62,7 @@ def einsum(
     *,
     result_type: DType,
 ) -> Any:
-    return OPS["einsum"](subscripts, *[converted(x, result_type) for x in operands])
+    return contraction.ordered_einsum(subscripts, [converted(x, result_type) for x in operands], optimize)
 
 
 @implements(np.cross, order="?")
