@@ -1,4 +1,4 @@
-"""logsumexp, softmax and log_softmax."""
+"""logsumexp, softmax, log_softmax and the cross-entropy of class labels."""
 
 from __future__ import annotations
 
@@ -7,21 +7,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from opwright.dispatch.entry import Entry, builtin
-from opwright.dtypes import DType
+from opwright.dtypes import INT32, INT64, DType
 from opwright.ir import context, shapes
 from opwright.ir.context import Check
 from opwright.ir.elementwise import cast, given, refuse_complex
-from opwright.ir.kinds import Derived
+from opwright.ir.kinds import Derived, Product
 from opwright.ir.kinds.derived import Rule, with_tangent
-from opwright.ir.node import Node, Tangents
+from opwright.ir.node import OPS, Node, Tangents, walk
 from opwright.maths import exp, log
 from opwright.maths.scalar import Value, greater, select
 from opwright.ops import reducers
 from opwright.ops.arithmetic import gate, where
 from opwright.ops.define import Array, helper
 from opwright.ops.exponential import exp as exponential
+from opwright.ops.exponential import expm1, log1p
 from opwright.ops.exponential import log as logarithm
-from opwright.ops.exponential import log1p
 from opwright.ops.logic import equal
 from opwright.ops.reduction import (
     REDUCTIONS,
@@ -183,6 +183,30 @@ def _log_softmax(x: Node, axes: Axes) -> Node:
         return [where(is_dominant, ct * complement, ct) - shares * where(is_dominant, of_others, of_all)]
 
     return Derived(_shifted(x, peak) - _log_total(high, low), [x], rule_by_rows(axes, jvp, vjp), state)
+
+
+def cross_entropy(x: Node, labels: Node, axis: int) -> Node:
+    """-log_softmax(x) at one position along the axis, which the labels lack. They are in range, and x is not empty.
+
+    Its gradient needs no scatter and no sum, so each of its elements can be computed where it is used.
+    """
+    axes, rows = (axis,), shapes.reduced_shape(x.shape, (axis,))
+    narrow = INT32 if x.shape[axis] <= INT32.largest else INT64  # which takes no more lanes than x does
+    labels = shapes.reshape(labels, rows)
+    places = shapes.iota(tuple([n if i == axis else 1 for i, n in enumerate(x.shape)]), axis)
+    is_label = equal(cast(places, narrow), cast(labels, narrow))
+    peak, high, low = reducers.LOGSUMEXP(axes, x)
+    if any(isinstance(node, Product) for node in walk([x])):  # A gather would need the product to be stored.
+        picked = total(gate(is_label, x), axes)
+    else:
+        picked = OPS["take_along_axis"](x, labels, axis, mode="skip")
+
+    def tangent(t: Node, loss: Node, x: Node, is_label: Node, *state: Node) -> Node:
+        """The label's share less 1 would cancel if that share is dominant, but the loss determines it."""
+        return total(where(is_label, expm1(-loss), _softmax_of_state(x, axes, state)) * t, axes)
+
+    losses = with_tangent(_log_total(high, low) - _shifted(picked, peak), x, tangent, is_label, peak, high)
+    return shapes.without_axes(losses, axes)
 
 
 def _keeping_shape(op: str, body: Body) -> Entry:

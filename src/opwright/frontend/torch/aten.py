@@ -17,7 +17,7 @@ from opwright.frontend.torch import selections, views, writes
 from opwright.frontend.torch.dialect import TorchDialect, current, order_of, packed_strides
 from opwright.frontend.torch.names import spelling
 from opwright.frontend.torch.results import results_of
-from opwright.frontend.torch.rules import FILLS, REWRITES, RULES, Unsupported
+from opwright.frontend.torch.rules import CONDITIONS, FILLS, REWRITES, RULES, Unsupported
 from opwright.frontend.torch.scalars import SYMBOLIC, known
 from opwright.frontend.torch.sizes import strides_of
 from opwright.frontend.torch.tensor import TORCH_TYPES, TracedTensor, leaves, plainly
@@ -108,17 +108,12 @@ def call(operator: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
                 return writes.write(dialect, operator, arguments, call)
             if (rewrite := REWRITES.get(operator)) and (result := rewrite(*arguments.values())) is not NotImplemented:
                 return result
-            if (rule := RULES.get(operator)) and not (operator is aten.einsum.default and _gives_view(*args)):
+            condition = CONDITIONS.get(operator)
+            if (rule := RULES.get(operator)) and (condition is None or condition(*arguments.values())):
                 return _by_rule(dialect, operator, rule, arguments)
         except Unsupported as error:
             _refuse(dialect, operator, str(error))
         return _decomposed(dialect, operator, args, options)
-
-
-def _gives_view(subscripts: str, arrays: Sequence[Any]) -> bool:
-    """Whether `einsum` does, as it does for one operand if it sums over nothing."""
-    given, arrow, kept = subscripts.replace(" ", "").replace("...", ".").partition("->")
-    return len(arrays) == 1 and (set(given) <= set(kept) if arrow else len(set(given)) == len(given))
 
 
 def _as_nodes(dialect: TorchDialect, thing: Any) -> Any:

@@ -21,7 +21,7 @@ from opwright.symbolic.size import active, example, pinned, pinning_on_error
 
 _LONGEST = 3  # elements along an axis; a cross product needs three
 _SIZES = {"size", "normalized_shape", "repeats", "pad"}  # the parameters that must shrink with the tensors
-_INDICES = {"index", "indices"}  # for which 0 is the one safe value; elsewhere it may be a divisor
+_INDICES = {"index", "indices", "target"}  # for which 0 is the one safe value; elsewhere it may be a divisor
 _ANY_SHAPE = {"num_groups": 1, "num_classes": 2}  # values that suit every miniature
 _PLACES = {"device", "pin_memory", "non_blocking"}
 
@@ -102,6 +102,8 @@ def _guard_ranges(arguments: Mapping[str, Any]) -> None:
 
 def results_of(operator: Any, arguments: Mapping[str, Any]) -> list[Result]:
     given = {name: value for name, value in arguments.items() if name not in _PLACES}
+    if given.get("enable_gqa"):  # A miniature's three heads would not divide into two groups, but they do into one.
+        given |= {name: given[name].narrow(-3, 0, 1) for name in ("key", "value")}
     if active.get():
         _guard_ranges(given)
     try:

@@ -1,7 +1,8 @@
 """Our own rules for ATen's operators. They keep our ops' accuracy and derivatives, and end PyTorch's decompositions."""
 
-from opwright.frontend.torch.rules import pointwise, reductions, scatters  # noqa: F401  # each enters its rules
+# Each of these enters its rules.
+from opwright.frontend.torch.rules import losses, pointwise, products, reductions, scatters  # noqa: F401
 from opwright.frontend.torch.rules.creation import FACTORIES, FILLS
-from opwright.frontend.torch.rules.table import REWRITES, RULES, Unsupported
+from opwright.frontend.torch.rules.table import CONDITIONS, REWRITES, RULES, Unsupported
 
-__all__ = ["FACTORIES", "FILLS", "REWRITES", "RULES", "Unsupported"]
+__all__ = ["CONDITIONS", "FACTORIES", "FILLS", "REWRITES", "RULES", "Unsupported"]

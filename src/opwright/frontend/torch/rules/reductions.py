@@ -1,4 +1,4 @@
-"""Rules for reductions, normalisations and products."""
+"""Rules for reductions and normalisations."""
 
 from __future__ import annotations
 
@@ -11,11 +11,8 @@ from opwright.dtypes import BOOL, DType
 from opwright.frontend.torch.rules.table import Unsupported, aten, axes_of, rule, stored, typed
 from opwright.frontend.torch.scalars import known
 from opwright.ir import shapes
-from opwright.ir.differentiate import sum_of
 from opwright.ir.elementwise import cast
-from opwright.ir.kinds import Derived
-from opwright.ir.kinds.derived import Rule
-from opwright.ir.node import OPS, Node, Tangents
+from opwright.ir.node import OPS, Node
 from opwright.ops import composites
 from opwright.ops.arithmetic import where
 from opwright.ops.logic import equal, isnan
@@ -85,7 +82,7 @@ def _logsumexp(dtype: DType, x: Node, dims: Dims, keepdim: bool) -> Node:
 
 
 @rule(aten.linalg_vector_norm)
-def _vector_norm(dtype: DType, x: Node, order: Any, dims: Dims, keepdim: bool, _: Any) -> Any:
+def vector_norm(dtype: DType, x: Node, order: Any, dims: Dims, keepdim: bool, _: Any) -> Any:
     x, order = stored(x, dtype.paired if x.dtype.is_complex else dtype), known(order)
     if order == 2:
         return _reduced("norm", x, dims, keepdim)
@@ -108,7 +105,7 @@ def _last_axes(op: str, x: Node, shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(range(-len(shape), 0))
 
 
-def _affine(y: Node, weight: Node | None, bias: Node | None = None) -> Node:
+def affine(y: Node, weight: Node | None, bias: Node | None = None) -> Node:
     y = y if weight is None else y * weight
     return y if bias is None else y + bias
 
@@ -117,7 +114,7 @@ def _affine(y: Node, weight: Node | None, bias: Node | None = None) -> Node:
 def _layer_norm(dtype: DType, x: Node, shape: Sequence[int], weight: Any, bias: Any, eps: float, _: bool) -> Node:
     axes = _last_axes("layer_norm", x, shape)
     scale = OPS["rsqrt"](_reduced("var", x, axes, True) + eps)
-    return _affine((x - _reduced("mean", x, axes, True)) * scale, weight, bias)
+    return affine((x - _reduced("mean", x, axes, True)) * scale, weight, bias)
 
 
 @rule(aten.group_norm)
@@ -132,37 +129,10 @@ def _group_norm(dtype: DType, x: Node, groups: int, weight: Any, bias: Any, eps:
     return shapes.reshape(_layer_norm(dtype, grouped, grouped.shape[2:], scales[0], scales[1], eps, False), x.shape)
 
 
-@rule(aten.cdist)
-def _distances(dtype: DType, a: Node, b: Node, order: float, _: Any) -> Any:
-    if order == math.inf:  # its gradient at ties is not that of a maximum
-        raise Unsupported("with p=inf")
-    differences = OPS["expand_dims"](a, -2) - OPS["expand_dims"](b, -3)
-    return _vector_norm(dtype, differences, order, -1, False, None)
-
-
-@rule(aten.binary_cross_entropy)
-def _binary_cross_entropy(dtype: DType, p: Node, target: Node, weight: Node | None, reduction: int) -> Node:
-    """PyTorch keeps the logarithms above -100, and the divisor of the slope above 1e-12."""
-    of_p, of_rest = (OPS["clip"](logarithm, -100) for logarithm in (OPS["log"](p), OPS["log1p"](-p)))
-
-    def tangent(result: Derived, tangents: Tangents) -> Node | None:
-        p, target = result.operands
-        slopes = (p - target) / OPS["clip"](p * (1 - p), 1e-12), OPS["log"]((1 - p) / p)
-        return sum_of([t * slope for t, slope in zip(tangents, slopes, strict=True) if t is not None])
-
-    losses = _affine(Derived((target - 1) * of_rest - target * of_p, [p, target], Rule(tangent)), weight)
-    return _reduced("mean" if reduction == 1 else "sum", losses) if reduction else losses
-
-
 @rule(aten.rms_norm)
 def _rms_norm(dtype: DType, x: Node, shape: Sequence[int], weight: Any, eps: float | None) -> Node:
     eps = 2.0**-dtype.part.working.fraction_bits if eps is None else eps
-    return _affine(x * OPS["rsqrt"](_reduced("mean", x * x, _last_axes("rms_norm", x, shape), True) + eps), weight)
+    return affine(x * OPS["rsqrt"](_reduced("mean", x * x, _last_axes("rms_norm", x, shape), True) + eps), weight)
 
 
-rule(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot)(lambda dtype, a, b: a @ b)
-rule(aten.vdot)(lambda dtype, a, b: OPS["conj"](a) @ b)
-rule(aten.einsum)(lambda dtype, subscripts, arrays, path: OPS["einsum"](subscripts, *arrays))
-rule(aten.linear)(lambda dtype, x, weight, bias: _affine(x @ OPS["transpose"](weight), None, bias))
-rule(aten.linalg_cross)(lambda dtype, a, b, dim: composites.cross(a, b, dim))
 rule(aten.trace)(lambda dtype, x: _reduced("sum", typed(composites.diagonal(x), dtype)))

@@ -18,6 +18,8 @@ aten = torch.ops.aten
 # A rule takes the type of the first result and then every argument of the schema, with nodes for tensors and for
 # run-time numbers. It gives a node for each result, which is then converted to the type that PyTorch would give.
 RULES: dict[Any, Callable[..., Node | Sequence[Node]]] = {}
+# Some rules hold only for the arguments that pass a test, and leave others to the decomposition.
+CONDITIONS: dict[Any, Callable[..., bool]] = {}
 # A rewrite comes first. It takes and gives tensors, or gives NotImplemented to leave the call as it is.
 REWRITES: dict[Any, Callable[..., Any]] = {}
 
@@ -37,9 +39,12 @@ def overloads(operator: Any) -> list[Any]:
     return [getattr(operator, name or "default") for name in gives_tensor]
 
 
-def rule(*operators: Any) -> Callable[[_Rule], _Rule]:
+def rule(*operators: Any, when: Callable[..., bool] | None = None) -> Callable[[_Rule], _Rule]:
     def enter(function: _Rule) -> _Rule:
-        RULES.update({overload: function for operator in operators for overload in overloads(operator)})
+        entered = [overload for operator in operators for overload in overloads(operator)]
+        RULES.update(dict.fromkeys(entered, function))
+        if when:
+            CONDITIONS.update(dict.fromkeys(entered, when))
         return function
 
     return enter
