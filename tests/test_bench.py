@@ -15,6 +15,7 @@ from opwright.bench import (
     anything,
     attention,
     cliffs,
+    convolutions,
     layers,
     new_sizes,
     peers,
@@ -75,6 +76,8 @@ SMALL_PRODUCTS = [
     layers.loss_case(20, 4, 30, True, 0),
     layers.loss_case(20, 4, 30, False, 0),
     layers.block_case(20, 5, 0),
+    convolutions.case("ConvNeXt", convolutions.Layer(8, 3, 4, 2, 2), 2, False, 0),
+    convolutions.case("MobileNet", convolutions.Layer(8, 4, 4, 3, 2, 4), 2, True, 0),
 ]
 
 

@@ -77,7 +77,7 @@ def _ours(layer: Layer, activation: str, is_last: bool, ow: Any) -> Function:
     stride, padding, groups = layer.stride, layer.padding, layer.groups
 
     def call(x: Any, w: Any, bias: Any) -> Any:
-        y = ow.conv(x, w, stride=stride, padding=padding, groups=groups) + bias[:, None, None]
+        y = ow.conv(x, w, bias, stride=stride, padding=padding, groups=groups)
         return ow.clip(y, 0, 6) if activation == "relu6" else ow.relu(y) if activation == "relu" else ow.gelu(y)
 
     fused: Function = ow.op(call)
