@@ -110,7 +110,7 @@ def _loop(call, target):
         reads=steps[: len(loops.reads)],
         writes=steps[len(loops.reads) :],
         staged=sum(stream.is_staged for stream in program.streams),
-        checks=len(program.copies[0].faults),
+        checks=sum([len(copy.faults) for copy in program.copies[:1]]),
         ends_early=program.ends_early,
         may_bypass_cache=bool(streamed_bytes.constant or streamed_bytes.terms),
         prefetches_rows=bool(is_far.constant),

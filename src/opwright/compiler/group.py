@@ -13,6 +13,7 @@ from opwright.ir.sizes import SMALL
 from opwright.symbolic.tables import table
 
 _MOST_RECOMPUTED_BYTES = 256 << 10  # in a tile of `SMALL` rows, the fewest over which a reduction runs well
+_MOST_USES = 256  # multiply-adds for each element, which take five times as long as its way to memory and back
 _LEAST_REDUCED = 256  # elements, to give a few threads partial states that are worth merging
 
 
@@ -89,8 +90,21 @@ def _smallest_kernel(nest: Nest, producers: dict[Buffer, Nest], position: dict[N
 def _spans_a_nest(buffer: Buffer, part: Kernel) -> bool:
     """Whether sharing `buffer` saves a pass over as much data as one of the part's nests has."""
     return buffer.recomputed or any(
-        access.buffer is buffer and nest.large_axes <= access.axes for nest in part.nests for access in nest.accesses
+        access.buffer is buffer and (nest.large_axes <= access.axes or _is_thin_operand(access, nest))
+        for nest in part.nests
+        for access in nest.accesses
     )
+
+
+def _is_thin_operand(access: Access, nest: Nest) -> bool:
+    """Whether a contraction does so little with each element of a temporary that fetching it from memory would show."""
+    if nest.effect.kind != "contract" or not access.buffer or access.buffer.role != "temporary":
+        return False
+    ours, *others = [
+        math.prod([n for axis, n in enumerate(nest.extents) if axis not in each.axes])
+        for each in (access, *nest.reads[:2])
+    ]
+    return ours <= _MOST_USES and all(ours <= uses for uses in others)
 
 
 def _matching_axes(kernel: Kernel, part: Kernel) -> dict[int, int]:
@@ -131,7 +145,11 @@ def _starves(kernel: Kernel, part: Kernel, matches: dict[int, int]) -> bool:
 
 def _hampers(kernel: Kernel, part: Kernel, matches: dict[int, int]) -> bool:
     """Whether a far smaller part, which only reads what the kernel reads, would take an axis from it."""
-    if len(matches) == len(kernel.shared) or not kernel.written.isdisjoint(part.dimensions):
+    if not kernel.written.isdisjoint(part.dimensions):
+        return False
+    if any(nest.effect.kind == "contract" for nest in (*kernel.nests, *part.nests)):
+        return True  # reading an operand is a small part of a product, whose axes a later part may need
+    if len(matches) == len(kernel.shared):
         return False
     return max(len(nest.large_axes) for nest in part.nests) < len(kernel.nests[0].large_axes)
 
@@ -178,7 +196,7 @@ def _depths(parts: Sequence[Kernel], checks_first: bool) -> dict[Kernel, int]:
 def _joined(kernel: Kernel, part: Kernel) -> bool:
     """Join them if they would still share a long axis."""
     # Threads share a scatter out by destination, and the others take an axis whole. No other nest can follow that.
-    if not {"scatter", "scan", "contract"}.isdisjoint([part.nests[-1].effect.kind, kernel.nests[-1].effect.kind]):
+    if not {"scatter", "scan"}.isdisjoint([part.nests[-1].effect.kind, kernel.nests[-1].effect.kind]):
         return False
     matches = _matching_axes(kernel, part)
     fits = any(kernel.shared[axis] > SMALL for axis in matches)

@@ -60,6 +60,9 @@ def _awkward_extents(nests: Sequence[Nest]) -> set[int]:
 
 def _dimension_order(nest: Nest, write: Access, buffer: Buffer, awkward: Container[int]) -> list[int]:
     order = list(range(len(buffer.shape)))
+    if nest.effect.kind == "contract":  # an axis that both operands have cannot go on the lanes
+        stack = set.intersection(*[read.axes for read in nest.reads[:2]])
+        return sorted(order, key=lambda d: not stack.issuperset(axis for axis, _ in write.indices[d].terms))
     moving = [dimension for dimension in order if write.indices[dimension].terms]
     ranked = sorted(moving, key=lambda d: max(nest.order.index(axis) for axis, _ in write.indices[d].terms))
     for place, dimension in zip(moving, ranked, strict=True):

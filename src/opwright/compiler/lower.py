@@ -17,6 +17,7 @@ from opwright.dtypes import BOOL, FLOAT32, INT64, DType
 from opwright.ir import shapes
 from opwright.ir.affine import affine
 from opwright.ir.kinds import Compound, Constant, Input, Item, Product, Reduce, Scatter
+from opwright.ir.kinds.product import SUM_OF_PRODUCTS, is_widening
 from opwright.ir.nest import Access, Buffer, Effect, Index, Nest
 from opwright.ir.node import Node, Pick, Shape
 from opwright.maths import scalar
@@ -196,6 +197,13 @@ class NestBuilder:
         return indices.along(quotient), indices.along(whole - quotient * by)
 
 
+def _is_loaded(value: Value) -> bool:
+    """Whether it is an element at an affine place, perhaps in a wider type."""
+    while value.op == "convert" or (value.op == "call" and is_widening(value.attr, value.args[0].dtype, value.dtype)):
+        value = value.args[0]
+    return value.op == "load" and not value.args
+
+
 class _Lowering:
     def __init__(self, buffers: dict[Node, list[Buffer]], written: Container[Buffer] = ()) -> None:
         self.buffers, self.written = buffers, written
@@ -253,15 +261,22 @@ class _Lowering:
         self._add(node.args[0].shape, Effect("reduce", reducer), body, axes)
 
     def contract(self, node: Product, buffer: Buffer) -> None:
-        inner = node.sides.inner
+        """An operand that turns out to be more than a load, such as a reshape that has to divide, is stored first."""
+        inner, shape = node.sides.inner, shapes.broadcast_shapes("matmul", [node.left.shape, node.right.shape])
 
         def body(at: NestBuilder) -> tuple[Sequence[Value], Sequence[Access]]:
             kept = tuple([_ZERO if axis in inner else index for axis, index in enumerate(at.point)])
-            return [at.value(node.left, at.point), at.value(node.right, at.point)], [at.access(buffer, kept)[0]]
+            return [at.value(arg, at.point) for arg in node.args], [at.access(buffer, kept)[0]]
 
-        self._add(
-            shapes.broadcast_shapes("matmul", [node.left.shape, node.right.shape]), Effect("contract"), body, inner
-        )
+        self._add(shape, Effect("contract", SUM_OF_PRODUCTS), body, inner)
+        values = self.nests[-1].values
+        if computed := [arg for arg, value in zip(node.args, values, strict=True) if not _is_loaded(value)]:
+            self.nests.pop()
+            for arg in dict.fromkeys(computed):
+                copy = Buffer(arg.shape, arg.dtype)
+                self.store(arg, [copy])
+                self.buffers[arg] = [copy]
+            self._add(shape, Effect("contract", SUM_OF_PRODUCTS), body, inner)
 
     def scatter(self, node: Scatter, buffer: Buffer) -> None:
         updates, index_nodes, picks, combine = node.updates, node.indices, node.picks, node.combine
@@ -355,4 +370,5 @@ def _lowered(
     for buffer, final in finals.items():
         buffers[stand_in := Input(buffer.shape, buffer.dtype, buffer.position)] = [final]
         ending.store(stand_in, [buffer])
-    return in_place(lowering.nests, lowering.fills, ending.nests, {*inputs, *[buffer for _, buffer in results]})
+    kept = [buffer for owned in own.values() for buffer in owned if buffer.role != "temporary"]
+    return in_place(lowering.nests, lowering.fills, ending.nests, {*inputs, *kept, *[buffer for _, buffer in results]})

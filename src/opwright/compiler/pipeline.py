@@ -61,6 +61,7 @@ def passes() -> tuple[list[GraphPass], list[Callable[[Lowered], None]]]:
         GraphPass(choose_kernels, ("composite",)),
         GraphPass(refuse_placeholders, ("placeholder",)),
         GraphPass(choose_products, ("product",)),
+        GraphPass(fit_chains, ("product",)),
         GraphPass(drop_overwritten, ("scatter",)),
         GraphPass(gather_stencils, ("scatter",)),
         GraphPass(keep_in_kernels, ("loop",)),
@@ -122,6 +123,12 @@ def tidy_loops(roots: list[Node], target: Target) -> list[Node]:
     from opwright.compiler import control  # a program without loops starts sooner without their passes
 
     return control.tidied(roots, target)
+
+
+def fit_chains(roots: list[Node], target: Target) -> list[Node]:
+    from opwright.compiler import chains  # a program without products starts sooner without it
+
+    return chains.fitted(roots, target)
 
 
 def keep_in_kernels(roots: list[Node], target: Target) -> list[Node]:

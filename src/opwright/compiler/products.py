@@ -1,4 +1,4 @@
-"""Chooses how each large product of matrices is computed: by the host's function, by a nest or by a fused sum."""
+"""Chooses how each product of matrices is computed: by a contract nest, by the host's function or by a fused sum."""
 
 from __future__ import annotations
 
@@ -8,22 +8,18 @@ from collections.abc import Sequence
 
 from opwright.compiler.target import Target
 from opwright.ir import context, shapes
-from opwright.ir.affine import Affine, coordinates
+from opwright.ir.elementwise import cast
 from opwright.ir.kinds import External, Input, Product, Reshape, View
+from opwright.ir.kinds.product import source_of
 from opwright.ir.node import OPS, Node, Pick, walk
 from opwright.ir.simplify import expanded
+from opwright.ir.sizes import SMALL
 from opwright.symbolic.size import maximum
 
-# The host's product stores its operands and its result. On a GPU, it is not used beyond both of these limits.
+# The host's product stores its operands and its result. Beyond both of these limits, it is not used.
 _MOST_STORED = 1 << 22  # elements
 _MOST_GROWTH = 8  # times the largest input
-_MOST_RIGHT_BYTES = 1 << 20  # a right operand of this size stays in cache without being packed into panels
-
-
-def suits_registers(node: Product) -> bool:
-    """Whether our own kernel takes it. A loop with no library call in its step never goes back to Python."""
-    inner, columns = (math.prod([node.right.shape[axis] for axis in side]) for side in node.sides[1:3])
-    return inner * columns * node.dtype.itemsize <= _MOST_RIGHT_BYTES
+_WITH_CONTRACTIONS = ("cpu", "cuda", "opencl")
 
 
 def _matrices(x: Node, stack: Sequence[int], rows: Sequence[int], columns: Sequence[int], flips: bool) -> Node:
@@ -42,7 +38,7 @@ def _matrices(x: Node, stack: Sequence[int], rows: Sequence[int], columns: Seque
 
 
 def _by_host(node: Product) -> Node:
-    rows, inner, columns, flips = node.sides
+    rows, inner, columns, flips, _ = node.sides
     stack = [axis for axis in node.stack if node.shape[axis] != 1]
     left = _matrices(node.left, stack, rows, inner, flips[0])
     right = _matrices(node.right, stack, inner, columns, flips[1])
@@ -57,52 +53,44 @@ def _by_host(node: Product) -> Node:
 
 def _fused(node: Product) -> Node:
     with context.building():
-        terms = node.left * node.right
-        terms = terms if node.mask is None else OPS["where"](node.mask, terms, 0)
-        total: Node = OPS["sum"](terms, node.sides.inner, keepdims=True)
+        factors = [x if node.mask is None else OPS["where"](node.mask, x, 0) for x in node.args[:2]]
+        total: Node = cast(OPS["dot_total"](*factors, node.sides.inner), node.dtype)
     return total
-
-
-def _is_window(node: Node) -> bool:
-    """Whether it is a view with several axes in one index, which the host could read only from a larger copy."""
-    places = coordinates(node, is_final=True) if type(node) is View else ()
-    return any(isinstance(place, Affine) and len(place.axes) > 1 for place in places)
 
 
 def _suits_host(node: Product, is_result: bool) -> bool:
     """Whether storing its operands and its result keeps memory linear. A result of the call is stored anyway."""
-    if any(map(_is_window, shapes.computed_under(node.args[:2]))):
+    # The host could read overlapping windows only from a larger copy.
+    if not node.dtype.is_float or any(source_of(x).size < x.size for x in node.args[:2]):
         return False
     largest = maximum(maximum(node.left.size, node.right.size), 0 if is_result else node.size)
     inputs = (x.size for x in walk(node.args[:2]) if type(x) is Input)
     return largest <= _MOST_STORED or any(largest <= _MOST_GROWTH * size for size in inputs)
 
 
-def _for_gpu(roots: list[Node], has_matmul: bool) -> list[Node]:
-    """What the host does not take is computed in tiles: as a contract nest, or as a fused sum if it has a mask."""
-    is_plain = all(type(node) in (Input, View, Reshape, Product) for node in walk(roots))
-
-    def chosen(node: Node) -> Node | None:
-        if type(node) is not Product:
-            return None
-        if has_matmul and _suits_host(node, is_plain and any(node.size == root.size for root in roots)):
-            return _by_host(node)
-        return None if node.mask is None else _fused(node)
-
-    return expanded(roots, chosen)
+def _is_thin(node: Product) -> bool:
+    return any(
+        math.prod([maximum(node.left.shape[a], node.right.shape[a]) for a in side]) <= SMALL for side in node.sides[:3]
+    )
 
 
 def choose_products(roots: list[Node], target: Target) -> list[Node]:
-    if target.destination.backend in ("cuda", "opencl"):
-        return _for_gpu(roots, target.destination.has_matmul)
-    compute = _by_host if target.destination.has_matmul else _fused
-    is_near_loop = target.is_body or any(node.kind == "loop" for node in walk(roots))
+    """The CPU's own contraction is as fast as a BLAS, so it never asks the host."""
+    backend = target.destination.backend
+    has_host = target.destination.has_matmul and backend != "cpu"
+    is_plain = has_host and all(type(node) in (Input, View, Reshape, Product) for node in walk(roots))
 
     def chosen(node: Node) -> Node | None:
         if type(node) is not Product:
             return None
-        if is_near_loop and target.destination.backend == "cpu" and suits_registers(node):
-            return None if node.mask is None else Product(node.args[:2], node.sides)
-        return compute(node)
+        if node.mask is not None and _is_thin(node):  # here it costs little to leave out every masked term
+            return _fused(node)
+        if has_host and _suits_host(node, is_plain and any(node.size == root.size for root in roots)):
+            return _by_host(node)
+        if backend not in _WITH_CONTRACTIONS or target.destination.is_lazy:
+            return _fused(node)
+        if node.mask is None:
+            return None
+        return Product(node.args[:2], node.sides) if backend == "cpu" else _fused(node)
 
     return expanded(roots, chosen)

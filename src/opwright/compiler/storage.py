@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Container, Iterable, Sequence
+from dataclasses import replace
 
 from opwright.compiler.overwritten import is_write
+from opwright.compiler.packing import is_row_major, keeps_order, row_major
 from opwright.compiler.roots import choose_roots, read_before_writes
 from opwright.ir import sizes
-from opwright.ir.kinds import Constant, Input, Reduce, Scatter, State
+from opwright.ir.kinds import Constant, Input, Product, Reduce, Scatter, State
 from opwright.ir.nest import Buffer
 from opwright.ir.node import Node, walk
 
@@ -41,11 +43,13 @@ class Storage:
     def _roots(self, bases: Iterable[Node]) -> tuple[set[Node], set[Node]]:
         """The roots, and the nodes that are too large to store whole."""
         order, wanted = self.order, self._wanted
-        reduced = [node.reduction for node in wanted if type(node) is State]
+        reduced: list[Node] = [node.reduction for node in wanted if type(node) is State]
         operands = {x for node in order for x in node.best_stored()}
+        reduced += [product for product in map(_product_under, wanted) if product is not None]
         too_large = sizes.enlarged(order, {*wanted, *reduced, *bases, *operands})
         # Whatever reads an input's new value must not compute it again, from old values that are gone by then.
         stored = {node for node in self._written.values() if node.args and type(node) is not State}
+        stored |= {x for node in order if type(node) is Product for x in node.sources}
         roots = choose_roots(order, wanted, too_large, stored | operands)
         if self.has_writes:
             roots |= read_before_writes(order, wanted, roots - too_large, too_large, self._written)
@@ -63,6 +67,9 @@ class Storage:
         """Whether a result's buffer can be the root's own, so that nothing is copied."""
         if buffer.role in ("input", "out") and isinstance(node, Reduce):
             return False  # partial states are merged as packed arrays
+        if isinstance(node, Product):  # so are partial products, and the lanes follow their innermost axis
+            is_packed = buffer.strides is None or (is_row_major(buffer) and not buffer.swapped)
+            return is_packed and node.ends_in_a_side and buffer.role != "input" and buffer.dtype is node.dtype
         if not buffer.dtype.is_half or node in self._rounded:
             return True
         has_set = False
@@ -80,6 +87,12 @@ class Storage:
         for node, given in results:
             root, _ = item = (node.reduction, node.position) if type(node) is State else (node, 0)
             buffer = self.finals.get(given, given)
+            product = _product_under(node)
+            if product is not None and (product, 0) not in offered and self._can_hold(given, product):
+                if given.strides is None:
+                    given.lay_out()
+                offered[product, 0] = row_major(replace(given, shape=product.shape))
+                continue
             if root in roots and buffer.dtype is node.dtype and self._can_hold(given, root) and item not in offered:
                 offered[item] = buffer
             elif self.has_writes and (node.args or given not in self.finals):
@@ -104,3 +117,9 @@ class Storage:
 
 def _is_unchanged(node: Node, buffer: Buffer, inputs: Sequence[Buffer]) -> bool:
     return type(node) is Input and buffer.role == "input" and inputs[node.position] is buffer
+
+
+def _product_under(result: Node) -> Product | None:
+    """The product whose elements a result has in the same order, so that the two can share their memory."""
+    source = result.args[0] if keeps_order(result) else None
+    return source if type(source) is Product else None

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from opwright.compiler.packing import is_row_major, row_major
 from opwright.compiler.pipeline import specialise
-from opwright.compiler.products import suits_registers
 from opwright.compiler.target import Target
 from opwright.dispatch.stages import Stages
 from opwright.interop.host import CompilationUnit, Plan
@@ -16,6 +15,7 @@ from opwright.ir.elementwise import cast
 from opwright.ir.graph import Apply, Graph, Output
 from opwright.ir.kinds import Constant, Input, Iota, Map, Product, Reshape, Scatter, View
 from opwright.ir.kinds.loop import Carry, Loop, Step
+from opwright.ir.kinds.product import source_of
 from opwright.ir.nest import Buffer
 from opwright.ir.node import Node, walk
 from opwright.ir.rewrite import substitute
@@ -62,7 +62,7 @@ class Body:
             for product in order:
                 if (
                     type(product) is Product
-                    and suits_registers(product)
+                    and source_of(product.right).size >= product.right.size
                     and product.right not in inside
                     and product.right.serial < self._since
                 ):

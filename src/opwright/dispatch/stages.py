@@ -8,53 +8,27 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from opwright.backends import steps
 from opwright.backends.device import Unsupported, steps_for
-from opwright.compiler.packing import is_row_major, row_major
+from opwright.compiler.packing import is_row_major, keeps_order, row_major
 from opwright.interop.foreign import FallbackPlan, ForeignHost
 from opwright.interop.host import CompilationUnit, Plan
 from opwright.interop.numpy import NUMPY
-from opwright.ir import limits, shapes, sizes
+from opwright.ir import limits, sizes
 from opwright.ir.context import Check
 from opwright.ir.elementwise import cast
 from opwright.ir.external import RegisteredKernel
 from opwright.ir.graph import OUT, Apply, Graph, Output, nodes_of
-from opwright.ir.kinds import Compound, External, Input, Item, Reshape, View
+from opwright.ir.kinds import Compound, External, Input, Item
 from opwright.ir.kinds.external import ExternalCall, calls_in
 from opwright.ir.nest import Buffer
 from opwright.ir.node import Node, walk
 from opwright.ir.simplify import simplify
 from opwright.symbolic.size import UnboundSizeError, active
 
-# NumPy multiplies by a transposed view without copying it. The key says which operands are transposed.
-_PRODUCTS: dict[tuple[bool, ...], Callable[..., Any]] = {
-    (True, False): lambda a, b: a.mT @ b,
-    (False, True): lambda a, b: a @ b.mT,
-    (True, True): lambda a, b: a.mT @ b.mT,
-}
-
 
 def _nodes(graph: Graph) -> list[Node]:
     return walk(nodes_of(graph.outputs, graph.checks))
-
-
-def _is_transpose(node: Node) -> bool:
-    """Whether it is a whole array with its last two axes swapped."""
-    if not isinstance(node, View) or len(node.args) > 1 or node.args[0].ndim != node.ndim:
-        return False
-    order = [*range(node.ndim - 2), node.ndim - 1, node.ndim - 2]
-    swapped = shapes.transpose(node.args[0], order)
-    return (node.shape, node.label) == (swapped.shape, swapped.label)
-
-
-def _keeps_order(node: Node) -> bool:
-    """Whether it has all the elements of its only argument, in the same row-major order."""
-    if type(node) is not View or node.indices or node.size != node.source.size:
-        return type(node) is Reshape
-    picks = [pick[:3] for pick, extent in zip(node.picks, node.source.shape, strict=True) if extent != 1]
-    return picks == [(0, axis, 1) for axis, extent in enumerate(node.shape) if extent != 1]
 
 
 def _has_order(buffer: Buffer, order: Sequence[int] | None) -> bool:
@@ -115,7 +89,7 @@ def _packing(unit: CompilationUnit, node: External, function: Callable[..., Any]
     def run(static: Any, *arrays: Any) -> Any:
         nonlocal stays_packed
         result = function(*arrays)
-        if stays_packed or (is_product and type(result) is np.ndarray and result.flags.c_contiguous):
+        if stays_packed:
             return result
         packed = _packed(unit, node, static, result)
         stays_packed = is_product and packed is result  # a device's plan is for one layout, which gives the same again
@@ -251,7 +225,7 @@ class Stages:
     def _without_a_copy(self, node: Node) -> int | None:
         """Its buffer, if it is stored or if NumPy can give a stored array its shape."""
         source = node
-        while source not in self.stored and _keeps_order(source):
+        while source not in self.stored and keeps_order(source):
             source = source.args[0]
         buffer = self.stored.get(source)
         if buffer is None or source is node:
@@ -286,15 +260,12 @@ class Stages:
             self.layouts[buffers[item.position]] = row_major(Buffer(item.shape, item.dtype))
 
     def _add_external(self, node: External) -> None:
-        reads_strides = node.function is operator.matmul and self.unit.host.device.backend == "cpu"
-        flips = [reads_strides and arg not in self.stored and _is_transpose(arg) for arg in node.args]
-        args = [arg.args[0] if is_flipped else arg for arg, is_flipped in zip(node.args, flips, strict=True)]
         registered = node.function if isinstance(node.function, RegisteredKernel) else None
-        takes = self.buffers_of(args, registered is not None and registered.needs_packed)
+        takes = self.buffers_of(node.args, registered is not None and registered.needs_packed)
         if registered:  # it gives a list, from which further external nodes pick
             result = self.steps.call(registered, *takes, explain=lambda code: f"call the registered {registered.name}")
         else:
-            run = _packing(self.unit, node, _PRODUCTS[tuple(flips)] if any(flips) else node.function)
+            run = _packing(self.unit, node, node.function)
             result = self.steps.call(
                 run, steps.STATIC, *takes, explain=lambda code: f"get {node.dtype}{list(node.shape)} from Python"
             )

@@ -168,9 +168,13 @@ def cast(x: Node, dtype: DType, op: str = "astype") -> Node:
     return kinds.Map(x.shape, dtype, (x,), _conversion(dtype, False))
 
 
+def is_conversion(record: object, dtype: DType) -> bool:
+    return record is _conversion(dtype, False)
+
+
 def is_cast(x: Node) -> bool:
     """Whether x is just its argument in another real type."""
-    return type(x) is kinds.Map and x.record is _conversion(x.dtype, False)
+    return type(x) is kinds.Map and is_conversion(x.record, x.dtype)
 
 
 def rounded(x: Node, dtype: DType, op: str = "astype") -> Node:

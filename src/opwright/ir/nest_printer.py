@@ -33,5 +33,5 @@ def spell_nest(nest: Nest, temporaries: dict[Buffer, int]) -> str:
     ops = dict.fromkeys(str(value.attr) for value in walk(nest.values) if value.op == "call")
     read = dict.fromkeys(spell_buffer(access.buffer, temporaries) for access in nest.reads if access.buffer)
     written = ", ".join(spell_buffer(buffer, temporaries) for buffer in nest.written)
-    action = f"{kind} {reducer or combine or phase}".strip()
+    action = kind if kind == "contract" else f"{kind} {reducer or combine or phase}".strip()
     return f"{action} over {box}: {', '.join(read) or '-'} -> {written or '-'}; fused: {', '.join(ops) or '-'}"

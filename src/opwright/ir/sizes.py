@@ -27,6 +27,7 @@ MOST_UNROLLED = 16  # elements of a reduction that is written out; each takes a 
 _MOST_RECOMPUTED = 1200
 _DEEPEST = 24  # operations, if the value is no larger than an input
 _LONG_REDUCTION_COST = 120
+_STORED_PER_TERM = 1 << 16  # elements of a product; the more terms each has, the dearer it is to recompute
 _LONG_CHAIN = 8  # steps, each of which joins what several earlier plans have stored
 
 
@@ -53,7 +54,9 @@ def enlarged(order: Sequence[Node], stored: Container[Node]) -> set[Node]:
         read = {span & large for span in node.spans(spans)}
         if large in read:
             continue
-        long = type(node) is kinds.Reduce and not node.is_short
+        if type(node) is kinds.Product and node.size <= maximum(affordable, node.inner_length * _STORED_PER_TERM):
+            continue
+        long = type(node) is kinds.Product or (type(node) is kinds.Reduce and not node.is_short)
         cost = _LONG_REDUCTION_COST if long else node.cost()
         cost += max([costs.get(arg, 0) for arg in node.args], default=0)
         depth = bool(node.cost()) + max([depths.get(arg, 0) for arg in node.args], default=0)
@@ -71,7 +74,7 @@ def worth_keeping(order: Sequence[Node], stored: Container[Node]) -> set[Node]:
     return {
         *states,
         *scatters,
-        *[node for node in order if type(node) is kinds.Product],
+        *[node for node in order if type(node) is kinds.Product and node not in large],
         *_carried(order, stored, large),
     }
 

@@ -12,7 +12,7 @@ from opwright.frontend.calling import call_traced
 from opwright.interop.dynamo import outside_graphs
 from opwright.ir import context, differentiate, shapes, sizes, traced, trees
 from opwright.ir.graph import Apply, Operand, Output, form_of
-from opwright.ir.kinds import Input, Item, Placeholder, Product
+from opwright.ir.kinds import Input, Item, Placeholder
 from opwright.ir.kinds.external import ExternalResult, calls_in, has_effects
 from opwright.ir.node import Node, walk
 from opwright.ir.rewrite import substitute
@@ -46,7 +46,7 @@ def _saved(outputs: Sequence[Node], gradients: Sequence[Node]) -> list[Node]:
     """What the backward pass reads: inputs, results, and what is costly and small. It recomputes the rest."""
     order = walk(outputs)
     kept = {node for node in outputs if node.args and not node.dtype.is_half}  # a half result has been rounded
-    kept |= {node for node in order if isinstance(node, Product | ExternalResult)}
+    kept |= {node for node in order if isinstance(node, ExternalResult)}
     # An op with a registered kernel may yet be inlined, so its result is saved only if that is exact and cheap.
     affordable = max([node.size for node in order if isinstance(node, Input)], default=0)
     kept |= {y for y in order if isinstance(y, Item) and y.size <= affordable and not y.dtype.is_half}

@@ -51,12 +51,22 @@ def _cached_bytes(buffer: Buffer) -> int:
     return minimum(high - low, 2 * buffer.nbytes)
 
 
+def _outside_lanes(kernel: TiledKernel, local: set[Buffer]) -> set[int]:
+    """The cut axes of a kernel of products that lie beyond the lanes' axis in all its local buffers."""
+    if not any(program.matrices for program, _ in kernel.nests):
+        return set()
+    used = [(a.strides, loops.shared) for _, loops in kernel.nests for a in loops.addresses if a.buffer in local]
+    axes = [cut.axis for cut in kernel.tiling.cuts if cut.axis != OWNERS]
+    return {axis for axis in axes if all(abs(steps[names.index(axis)]) > abs(steps[-1]) for steps, names in used)}
+
+
 class Binder:
     """Makes the arguments of one kernel's nests."""
 
     def __init__(self, kernel: TiledKernel, local: set[Buffer], arena: Space, flat_length: int | None) -> None:
         self.kernel, self.arena, self.flat_length = kernel, arena, flat_length
         self.cuts = kernel.tiling.cuts
+        self._outside_lanes = _outside_lanes(kernel, local)
         # A local buffer holds one tile: (the bytes in the whole of a cut dimension, the bytes in a tile of it)
         self.folds: dict[Buffer, list[tuple[int, int]]] = {}
         for _, loops in kernel.nests:
@@ -69,10 +79,9 @@ class Binder:
         sizes = {buffer: self._folded(buffer, buffer.nbytes) for buffer in self.folds}
         self.scratch.place([loops.nest.buffers for _, loops in kernel.nests], sizes)
 
-    @staticmethod
-    def _folds(cut: Cut) -> bool:
-        """A short dimension is kept whole, since its extent may be compiled into a stride."""
-        return cut.extent > SMALL and cut.axis != OWNERS
+    def _folds(self, cut: Cut) -> bool:
+        """A short dimension is kept whole where its extent may be compiled into a stride."""
+        return cut.axis != OWNERS and (cut.extent > SMALL or cut.axis in self._outside_lanes)
 
     def _folded(self, buffer: Buffer | None, distance: int) -> int:
         for whole, tile in self.folds.get(buffer, ()) if buffer else ():
@@ -138,7 +147,10 @@ class Binder:
             Sum(_is_far(loops)),
         ]
         sums += [of_tile(OWNERS, "start", 0), of_tile(OWNERS, "size", 0)]
-        sums += [Sum(self.scratch.size, [("scratch", 1)] * program.is_staged), *map(Sum, loops.nest.numbers)]
+        sums += [
+            Sum(self.scratch.size, [("scratch", 1)] * bool(program.is_staged or program.matrices)),
+            *map(Sum, loops.nest.numbers),
+        ]
         for position, address in enumerate(loops.addresses):
             sums.append(self._pointer(address, loops, position >= len(loops.reads)))
             strides = (*filter(None, address.strides), *address.indirect)

@@ -1,74 +1,171 @@
-"""The schedule of a matrix product: a block of the result stays in registers while the inner axis goes by."""
+"""The loops of a contraction. They pack a block of the right operand, and take groups of the left's rows through it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from opwright.backends.cpu import vectors
-from opwright.backends.cpu.code import Variable, Word
+from opwright.backends.cpu import offsets, vectors
+from opwright.backends.cpu.code import Cell, Number, Word
 from opwright.backends.cpu.frame import Frame
+from opwright.backends.cpu.matrices import GROUP_ROWS, LONGEST_RUN, MOST_COLUMNS
 from opwright.backends.cpu.memory import Span
-from opwright.backends.cpu.program import BLOCK_ROWS
-from opwright.maths.scalar import Value, fma
+from opwright.backends.cpu.program import plain_stream, routine_name
+from opwright.dtypes import UINT8, UINT64
 
-_LONGEST_RUN = 256  # terms that are added up by themselves first, which keeps the error of a long sum down
-
-
-def _multiply_add(left: Sequence[Value], right: Sequence[Value], total: Sequence[Value]) -> list[Value]:
-    return [fma(left[0], right[0], total[0])]
+_LEFT, _RIGHT, _WANTED, _RESULT = 0, 1, 2, -1  # streams
+_SLICE = 32  # terms; a run loses so many at a time where the left operand is 0
 
 
-@contextmanager
-def _runs(frame: Frame, axis: int) -> Iterator[Word]:
-    """Loops over the inner axes from this one on. It gives the length of each run along the last."""
-    if axis == frame.lane_axis - 1:
-        with frame.batches(axis, frame.extents[axis], _LONGEST_RUN) as (_, length):
-            yield length
-        return
-    with frame.code.filled_range(0, frame.extents[axis]) as k, frame.moved(axis, k), _runs(frame, axis + 1) as length:
-        yield length
+class _Side:
+    """The axes of the rows, the inner side or the columns, and a table of offsets along them for some streams."""
+
+    def __init__(self, frame: Frame, first: int, count: int, streams: list[int], most: int) -> None:
+        self.frame, self.axes = frame, slice(first, first + count)
+        self.length: Word = math.prod(frame.extents[self.axes])  # type: ignore[assignment]
+        self.tables = {stream: offsets.new_table(frame.code, most) for stream in streams}
+
+    @contextmanager
+    def pieces(self, size: Number) -> Iterator[tuple[Word, Word]]:
+        """A loop that fills the tables for each, and gives its start and its length."""
+        frame = self.frame
+        with frame.code.filled_range(0, self.length, size) as start:
+            count = frame.code.min(self.length - start, size)
+            for stream, table in self.tables.items():
+                strides = frame.strides[stream][self.axes]
+                offsets.fill(frame.memory, table, frame.extents[self.axes], strides, start, count)
+            yield start, count
 
 
-def _block(frame: Frame, row_axis: int, rows: Sequence[Word], span: Span) -> None:
-    """The lanes' axis has been moved to the block's first column, but is not open yet."""
-    code, (left, right), zero = frame.code, frame.values[0], frame.code.word(0)
-    zeros = vectors.uniform(0, left.dtype, span.width)
-    totals = [Variable(code, zeros) for _ in rows]
-    with _runs(frame, row_axis + 1) as length:
-        parts = [Variable(code, zeros) for _ in rows]
+class _Contraction:
+    def __init__(self, frame: Frame) -> None:
+        matrices = frame.program.matrices
+        assert matrices is not None
+        self.frame, self.code, self.matrices = frame, frame.code, matrices
+        self.dtype = matrices.multiplying.dtype
+        self.width = frame.program.lanes * frame.program.registers  # of a panel
+        self.run_length, self.block_columns, self.packs_right, left_bytes, _ = frame._numbers
+        self.left_panel, self.panels = frame.stages, frame.stages + left_bytes
+        self.has_mask = len(frame.streams) > 3
+        self.outer = frame.rank - sum(matrices.sides)
+        rows, inner, columns = matrices.sides
+        self.rows = _Side(frame, self.outer, rows, [_LEFT, _RESULT, *[_WANTED] * self.has_mask], GROUP_ROWS)
+        self.inner = _Side(frame, self.outer + rows, inner, [_LEFT, _RIGHT], LONGEST_RUN)
+        self.columns = _Side(frame, frame.rank - columns, columns, [_RIGHT], MOST_COLUMNS)
+        self.left_rows, self.left_inner = self.rows.tables[_LEFT], self.inner.tables[_LEFT]
+        if matrices.packings[_LEFT]:
+            size = self.dtype.itemsize
+            self.left_rows = self._even_table(size, self.code.word(GROUP_ROWS), GROUP_ROWS)
+            self.left_inner = self._even_table(size * GROUP_ROWS, self.run_length, LONGEST_RUN)
+        self.is_finite = Cell(self.code, 0)  # of the packed block; -1 until that has been looked at
+
+    def _even_table(self, stride: int, count: Word, most: int) -> Word:
+        table, word = offsets.new_table(self.code, most), self.code.word
+        offsets.fill(self.frame.memory, table, [count], [word(stride)], word(0), count)
+        return table
+
+    def _pack(self, stream: int, to: Word, depth: Word, table: Word, count: Word, width: int) -> None:
+        name, source = routine_name(self.matrices.packings[stream]), self.frame.addresses[stream]
+        self.code.call(name, to, source, self.inner.tables[stream], depth, table, count, width * self.dtype.itemsize)
+
+    def run(self, _: object) -> None:
+        code = self.code
         with (
-            code.filled_range(0, length) as k,
-            frame.moved(frame.lane_axis - 1, k.opaque()),
-            frame.moved(frame.lane_axis, zero, span=span),
+            self.columns.pieces(self.block_columns) as (column, columns),
+            self.inner.pieces(self.run_length) as (term, depth),
         ):
-            columns = frame.emit(right, span.width)
-            for row, part in zip(rows, parts, strict=True):
-                with frame.moved(row_axis, row):
-                    part.set(*frame.apply(_multiply_add, [left.dtype], [frame.emit(left)], [columns], [part.get()]))
-        for total, part in zip(totals, parts, strict=True):
-            total.set(frame.builder.fadd(total.get(), part.get()))
-    for row, total in zip(rows, totals, strict=True):
-        with frame.moved(row_axis, row, binds=False), frame.moved(frame.lane_axis, zero, binds=False, span=span):
-            frame.store([[total.get()]])
+            # Whole vectors of the right operand may be read where they are, but a last part of one never is.
+            is_ragged = columns & self.frame.program.lanes - 1
+            unpacked = code.select(self.packs_right, 0, code.select(is_ragged, columns & -self.width, columns))
+            with code.when(unpacked < columns):
+                table = self.columns.tables[_RIGHT] + unpacked * 8
+                self._pack(_RIGHT, self.panels, depth, table, columns - unpacked, self.width)
+            self.is_finite.value = self.packs_right * -1
+            with self.rows.pieces(GROUP_ROWS) as (_, rows):
+                self._group(rows, column, columns, unpacked, depth, self.frame.seen | term)
+
+    def _group(self, rows: Word, column: Word, columns: Word, unpacked: Word, depth: Word, adds: Word) -> None:
+        code, frame, size = self.code, self.frame, self.dtype.itemsize
+        left = frame.addresses[_LEFT]
+        if self.matrices.packings[_LEFT]:
+            left = self.left_panel
+            self._pack(_LEFT, left, depth, self.rows.tables[_LEFT], rows, GROUP_ROWS)
+        first, end = self._trimmed(left, rows, columns, depth) if self.matrices.skips_zeros else (code.word(0), depth)
+        with code.when((first < end) | adds.eq(0)), code.filled_range(0, columns, self.width) as at:
+            count, is_in_place = code.min(columns - at, self.width), at < unpacked
+            in_place = frame.addresses[_RIGHT] + self.inner.tables[_RIGHT][0] + (column + at) * size
+            panel = code.select(is_in_place, in_place, self.panels + (at - unpacked) * depth * size)
+            pitch = code.select(is_in_place, frame.strides[_RIGHT][self.inner.axes][-1], self.width * size)
+            terms = (end - first) * self._is_wanted(rows, column + at, count) if self.has_mask else end - first
+            code.call(
+                routine_name(self.matrices.multiplying),
+                *(left, self.left_rows, rows, self.left_inner + first * 8, terms, panel + first * pitch, pitch),
+                *(frame.addresses[_RESULT] + (column + at) * size, self.rows.tables[_RESULT], count, adds),
+            )
+
+    def _has_bits(self, base: Word, table: Word, runs: Word, size: Word, bits: int = -1) -> Word:
+        """Whether any of `bits` is set in the words of some runs of `size` bytes."""
+        code, memory, width = self.code, self.frame.memory, self.frame.target.vector_bytes
+        found, run, stream = Cell(code, 0), Cell(code, 0), plain_stream(UINT8)
+        with code.loop() as leave_if:
+            start = base + table[run.value]
+            with code.filled_range(0, size, width) as at:
+                span = Span(width, code.min(size - at, width))
+                raw = code.builder.select(
+                    memory.mask(span), memory.load(stream, start + at, at, 0, span), vectors.uniform(0, UINT8, width)
+                )
+                words = code.builder.bitcast(raw, vectors.vector_type(UINT64, width // 8))
+                kept = code.builder.and_(words, vectors.uniform(bits, UINT64, width // 8))
+                is_set = code.builder.icmp_unsigned("!=", kept, vectors.uniform(0, UINT64, width // 8))
+                found.value |= code.word(vectors.any_lane(code.builder, is_set))
+            run.value += 1
+            leave_if(found.value | (run.value >= runs))
+        return found.value
+
+    def _is_wanted(self, rows: Word, column: Word, count: Word) -> Word:
+        return self._has_bits(self.frame.addresses[_WANTED] + column, self.rows.tables[_WANTED], rows, count)
+
+    def _trimmed(self, left: Word, rows: Word, columns: Word, depth: Word) -> tuple[Word, Word]:
+        """The terms that are left once those at the ends, whose left factors are all 0, have been dropped."""
+        code, size = self.code, self.dtype.itemsize
+        unsigned = sum([(1 << 8 * size - 1) - 1 << shift for shift in range(0, 64, 8 * size)])
+
+        def matters(start: Word, end: Word) -> Word:
+            if self.matrices.packings[_LEFT]:
+                return self._has_bits(left, self.left_inner + start * 8, end - start, rows * size, unsigned)
+            return self._has_bits(left + self.left_inner[start], self.left_rows, rows, (end - start) * size, unsigned)
+
+        first, end = Cell(code, 0), Cell(code, depth)
+        with code.loop() as leave_if:
+            after = code.min(first.value + _SLICE, depth)
+            leave_if(matters(first.value, after))
+            first.value = after
+            leave_if(after.eq(depth))
+        with code.loop() as leave_if:
+            before = end.value - 1 & -_SLICE
+            leave_if(before <= first.value)
+            leave_if(matters(before, end.value))
+            end.value = before
+        with code.when((end.value - first.value < depth) & (self.is_finite.value < 0)):
+            self.is_finite.value = self._all_finite(columns, depth)
+        may_skip = self.is_finite.value > 0  # 0 times an infinity is NaN
+        return code.select(may_skip, first.value, 0), code.select(may_skip, end.value, depth)
+
+    def _all_finite(self, columns: Word, depth: Word) -> Word:
+        code, lanes, size = self.code, self.frame.program.lanes, self.dtype.itemsize
+        found = Cell(code, 0)
+        with code.filled_range(0, columns, lanes) as column:
+            start = self.panels + ((column & -self.width) * depth + (column & self.width - 1)) * size
+            with code.filled_range(start, start + depth * (self.width * size), self.width * size) as at:
+                vector = at.load(vectors.vector_type(self.dtype, lanes))
+                zeros = code.builder.fsub(vector, vector)
+                found.value |= code.word(
+                    vectors.any_lane(code.builder, code.builder.fcmp_unordered("uno", zeros, zeros))
+                )
+        return found.value.eq(0)
 
 
 def run(frame: Frame) -> None:
-    """The last axes are the rows, the inner ones and the columns."""
-    code, program, lanes = frame.code, frame.program, frame.program.lanes
-    row_axis, wide = program.reduced.index(True) - 1, program.lanes * program.registers
-    height, width = frame.extents[row_axis], frame.extents[-1]
-    rows = BLOCK_ROWS // 2 if frame.target.is_x86 and frame.target.name != "avx512" else BLOCK_ROWS  # for 16 registers
-
-    def down(column: Word, span: Span) -> None:
-        """The same columns of the right operand stay in cache for all rows. A last block repeats the last row."""
-        with frame.moved(frame.lane_axis, column, binds=False), code.filled_range(0, height, rows) as first:
-            _block(frame, row_axis, [code.min(first + i, height - 1) for i in range(rows)], span)
-
-    def across(_: object) -> None:
-        with code.range(0, width & -wide, wide) as column:
-            down(column, Span(wide))
-        with code.range(width & -wide, width, lanes) as column:
-            down(column, Span(lanes, code.min(width - column, lanes)))
-
-    frame.outer_loops(row_axis, across)
+    contraction = _Contraction(frame)
+    frame.outer_loops(contraction.outer, contraction.run)

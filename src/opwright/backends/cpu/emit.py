@@ -7,11 +7,11 @@ from typing import Any
 
 from llvmlite import ir
 
-from opwright.backends.cpu import compact, contract, rows, scan
+from opwright.backends.cpu import compact, contract, multiply, panels, rows, scan
 from opwright.backends.cpu.code import Code
 from opwright.backends.cpu.frame import Frame
 from opwright.backends.cpu.maps import Map
-from opwright.backends.cpu.program import Program
+from opwright.backends.cpu.program import Multiplying, Packing, Program
 from opwright.backends.cpu.scatter import Scatter
 from opwright.backends.cpu.target import Target
 
@@ -32,4 +32,13 @@ def module_for(program: Program, target: Target, name: str) -> Any:
     code = Code(module, name, 1)
     _SCHEDULES[program.effect.kind](Frame(program, code, target))
     code.ret(0)
+    return module
+
+
+def routine_module(routine: Packing | Multiplying, target: Target, name: str) -> Any:
+    module = ir.Module()
+    if isinstance(routine, Packing):
+        panels.define(routine, module, name, target)
+    else:
+        multiply.define(routine.dtype, module, name, target)
     return module

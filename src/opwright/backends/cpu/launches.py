@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 from opwright.backends.cpu import counting
 from opwright.backends.cpu.arguments import Binder, Sum
 from opwright.backends.cpu.loading import compiled
-from opwright.backends.cpu.program import STAGE_BYTES, Scheduled
+from opwright.backends.cpu.program import Scheduled
 from opwright.backends.cpu.repack import repacked
 from opwright.backends.cpu.tiled import TiledKernel, tiled
 from opwright.backends.cpu.tiling import Tiling
@@ -88,6 +89,6 @@ def launches(nests: Sequence[Nest], threads: int, flat_length: int | None = None
         binder = Binder(kernel, mine, arena, flat_length)
         calls = [NestRun(nest, compiled(nest.program), binder.arguments(*nest)) for nest in kernel.nests]
         result.add(Launch(kernel.tiling, calls), apart=kernel in ending[-1:])
-        stage_bytes = STAGE_BYTES * any(nest.program.is_staged for nest in kernel.nests)
+        stage_bytes = functools.reduce(maximum, [nest.stage_bytes for nest in kernel.nests])
         result.scratch_bytes = maximum(result.scratch_bytes, binder.scratch.size + stage_bytes)
     return result

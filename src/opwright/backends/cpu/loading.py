@@ -7,7 +7,7 @@ from typing import Any
 
 from opwright.backends import loaded
 from opwright.backends.cpu import jit
-from opwright.backends.cpu.program import Program
+from opwright.backends.cpu.program import Multiplying, Packing, Program, routine_name
 from opwright.backends.cpu.target import host_target
 
 ENTRY = "nest"
@@ -19,14 +19,32 @@ def _text(program: Program) -> str:
     return program.text
 
 
+@functools.cache
+def _routine(routine: Packing | Multiplying) -> jit.Library:
+    """There are only a few, and they stay loaded for the programs that call them."""
+
+    def build() -> Any:
+        from opwright.backends.cpu import emit  # not needed while the cache on disk is warm
+
+        return emit.routine_module(routine, host_target(), ENTRY)
+
+    library = jit.load(repr(routine), build, [ENTRY])
+    jit.keep_forever(library)
+    return library
+
+
 def compiled(program: Program) -> jit.Library:
     def build() -> Any:
         from opwright.backends.cpu import emit  # not needed while the cache on disk is warm
 
         return emit.module_for(program, host_target(), ENTRY)
 
+    def load() -> jit.Library:
+        routines = program.matrices.routines if program.matrices else ()
+        return jit.load(text, build, [ENTRY], {routine_name(each): _routine(each)[ENTRY] for each in routines})
+
     text = _text(program)
-    return loaded.shared(text, lambda: jit.load(text, build, [ENTRY]))
+    return loaded.shared(text, load)
 
 
 def unload_unused() -> None:

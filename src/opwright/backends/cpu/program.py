@@ -19,7 +19,6 @@ STAGED_ROW_BYTES = 1024  # of all streams together
 STAGE_BYTES = STAGED_ROWS * (STAGED_ROW_BYTES + LINE * MOST_STAGED)  # with a line of padding for each
 LONG_ROW = 512  # elements; a map cuts such a row where a cache line starts, and takes shorter ones in batches
 LEAST_BATCH = 4  # rows
-BLOCK_ROWS = 8  # of a product's result that are in registers together
 
 
 class Stream(NamedTuple):
@@ -53,6 +52,41 @@ class Copy(NamedTuple):
     faults: tuple[Value, ...]  # the call fails if one is true
 
 
+class Packing(NamedTuple):
+    """A routine that copies a block of an operand into panels, which all contractions share."""
+
+    stream: Stream  # its step is the usual distance between the elements that one load takes, or None for a gather
+    working: DType
+    transposes: bool  # whether those elements are in one column, and not in one row
+
+
+class Multiplying(NamedTuple):
+    """A routine that multiplies some rows by one panel, which all contractions share."""
+
+    dtype: DType
+
+
+def routine_name(routine: Packing | Multiplying | None) -> str:
+    return "".join([letter if letter.isalnum() else "_" for letter in repr(routine)])
+
+
+class Matrices(NamedTuple):
+    """How a contraction sees its axes and its operands. Its streams are: left, right, a mask if any, and the result.
+
+    Its numbers are: the terms in a run, the columns in a block, whether it packs the right operand, the bytes of the
+    left's panel, and those of all its panels.
+    """
+
+    sides: tuple[int, int, int]  # how many of the last axes are rows, inner axes and columns
+    packings: tuple[Packing | None, Packing]
+    multiplying: Multiplying
+    skips_zeros: bool
+
+    @property
+    def routines(self) -> list[Packing | Multiplying]:
+        return [*filter(None, self.packings), self.multiplying]
+
+
 @dataclass(frozen=True)
 class Program:
     """The loops run outermost first, and the last is on lanes. A reduction's tiles take its last two, if reduced.
@@ -75,6 +109,7 @@ class Program:
     # scatter it is the last axis along which the indices change, which may be the innermost.
     second_axis: int = -1
     ends_early: bool = False  # whether its launch has nothing more to do once the one state is final
+    matrices: Matrices | None = None
 
     @property
     def is_staged(self) -> bool:
@@ -89,9 +124,14 @@ class Program:
         header = (self.effect, self.reduced, self.streams, self.numbers, self.lanes, self.registers)
         body = spell_values([value for copy in self.copies for value in (*copy.values, *copy.faults)])
         writes = [(copy.writes, len(copy.faults)) for copy in self.copies]
-        return f"{header} {self.row} {self.second_axis} {self.ends_early} {writes}\n{body}"
+        return f"{header} {self.row} {self.second_axis} {self.ends_early} {self.matrices} {writes}\n{body}"
 
 
 class Scheduled(NamedTuple):
     program: Program
     loops: Loops  # in the program's order; its reads and then its writes are the program's streams
+
+    @property
+    def stage_bytes(self) -> int:
+        """What it needs of the thread's scratch for itself."""
+        return self.loops.nest.numbers[-1] if self.program.matrices else STAGE_BYTES * self.program.is_staged

@@ -88,7 +88,8 @@ def _with_copies(nests: Sequence[Nest], flips: bool) -> tuple[list[Nest], set[tu
     result = []
     for nest in nests:
         row, reads = _row(nest) if nest.large_axes else [], list(nest.reads)
-        vector = _likely_vector_axis(nest) if len(nest.large_axes) > 1 and not row else None
+        has_choice = len(nest.large_axes) > 1 and not row and nest.effect.kind != "contract"  # which packs for itself
+        vector = _likely_vector_axis(nest) if has_choice else None
         for position, read in enumerate(nest.reads if row or vector is not None else ()):
             buffer = read.buffer
             if buffer is None or buffer.recomputed or buffer in nest.written or (read.indirect and not row):

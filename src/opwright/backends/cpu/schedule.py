@@ -10,6 +10,7 @@ from collections.abc import MutableMapping, Sequence
 from dataclasses import replace
 from itertools import compress
 
+from opwright.backends.cpu import matrices
 from opwright.backends.cpu.program import MOST_STAGED, Copy, Place, Program, Scheduled, Stream
 from opwright.backends.cpu.target import Target
 from opwright.compiler.dependence import bit_mask, dependence
@@ -189,8 +190,6 @@ class _Scheduler:
     def registers(self, order: Sequence[int], streams: Sequence[Stream], copies: int) -> int:
         """How many a step of the main loop takes; see `Program`."""
         nest, cost, has_many = self.nest, self.work(order[-1]) * copies, self.target.name == "avx512"
-        if nest.effect.kind == "contract":  # for each row of a block
-            return 2
         if cost > _HEAVY:
             return 0
         moved = sum([abs(stream.step or 1) for stream in streams if stream.step != 0])
@@ -213,23 +212,6 @@ class _Scheduler:
         if (crossing := self.crossing_axis(vector)) is not None:
             outer = [*[axis for axis in outer if axis != crossing], crossing]
         return [*outer, vector], unrolled
-
-    def order_of_product(self) -> list[int]:
-        """Any others, rows, the inner axes and columns. Only one operand changes along the rows or the columns."""
-        loops, (left, right) = self.loops, [self.masks[value] for value in self.nest.values]
-        inner = [axis for axis, is_reduced in enumerate(loops.reduced) if is_reduced]
-        free = sorted(
-            set(range(len(loops.extents))) - set(inner),
-            key=lambda axis: (loops.extents[axis] > 1, loops.extents[axis] > SMALL, axis),
-        )
-        columns = [axis for axis in free if not left >> axis & 1][-1]
-        rows = [axis for axis in free if not right >> axis & 1 and axis != columns][-1]
-        return [
-            *[axis for axis in free if axis not in (rows, columns) and loops.extents[axis] > 1],
-            rows,
-            *inner,
-            columns,
-        ]
 
     def vector_axis(self) -> int:
         extents = self.loops.extents
@@ -291,10 +273,12 @@ def _taken_whole(loops: Loops, spare: int) -> Loops:
 
 def schedule(loops: Loops, target: Target, vector: int | None = None) -> Scheduled:
     nest, kind = loops.nest, loops.nest.effect.kind
-    is_scan, is_product = kind == "scan", kind == "contract"
-    loops = _taken_whole(loops, 2 if is_product else int(len(loops.extents) == 1)) if is_scan or is_product else loops
+    if kind == "contract":
+        return matrices.schedule(loops, target)
+    is_scan = kind == "scan"
+    loops = _taken_whole(loops, int(len(loops.extents) == 1)) if is_scan else loops
     scheduler = _Scheduler(loops, target)
-    order, unrolled = (scheduler.order_of_product(), []) if is_product else scheduler.order(vector)
+    order, unrolled = scheduler.order(vector)
     vector = order[-1]
     crossing = scheduler.crossing_axis(vector)
 

@@ -98,7 +98,7 @@ def tiled(whole: Kernel, threads: int) -> list[TiledKernel]:
         if reducer is None or (states[0].recomputed and not any(a is not None for a, _ in reduced)):
             continue
         copies = math.prod(cut.chunks for cut in tiles.cuts if cut.axis in dict(reduced))
-        if copies == 1 and all(extent <= SMALL for _, extent in reduced):
+        if copies == 1 and (program.matrices or all(extent <= SMALL for _, extent in reduced)):
             continue
         kernels[0].merges.append(_merge_program(reducer, tuple([state.dtype for state in states])))
         if copies > 1:

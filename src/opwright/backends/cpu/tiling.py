@@ -12,13 +12,17 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from opwright.backends.cpu.program import BLOCK_ROWS, LEAST_BATCH, LONG_ROW, STAGED_ROWS, Scheduled
+from opwright.backends.cpu import product_tiles
+from opwright.backends.cpu.matrices import side_lengths
+from opwright.backends.cpu.program import LEAST_BATCH, LONG_ROW, STAGED_ROWS, Scheduled
 from opwright.backends.cpu.target import LINE
 from opwright.ir.nest import Address
 from opwright.ir.sizes import SMALL
 from opwright.symbolic.size import is_symbolic, maximum, minimum, one_if_less
 
 _NS_PER_INSTRUCTION = 0.25  # of a vector instruction
+_NS_PER_FMA, _NS_PER_PRODUCT = 0.14, 50  # of a contraction's vector, and of starting it
+_PACKING_ROWS = 8  # multiplying so many takes as long as fetching the right operand
 _NS_PER_BYTE = 0.012  # through the second-level cache
 _NS_PER_LANE = 0.4  # of an access whose lanes are moved one at a time
 _TILE_NS = 3000  # a nest's share of a tile; starting it takes about 20 ns
@@ -68,8 +72,10 @@ class Tiling(NamedTuple):
 def nanoseconds(scheduled: Scheduled) -> float:
     """A rough time for the whole nest on one thread."""
     program, loops = scheduled
-    if program.effect.kind == "contract":
-        return math.prod(loops.extents) * _NS_PER_INSTRUCTION / program.lanes
+    if program.matrices:
+        rows, inner, columns = side_lengths(loops.extents, program.matrices.sides)
+        stack, vectors = loops.extents[: -sum(program.matrices.sides)], -(-columns // program.lanes)
+        return math.prod(stack) * (_NS_PER_PRODUCT + (rows + _PACKING_ROWS) * inner * vectors * _NS_PER_FMA)
     each = (loops.nest.cost + 1) * len(program.copies) * _NS_PER_INSTRUCTION / program.lanes
     for stream in program.streams:
         if stream.dtype and (stream.step is None or stream.indirect):
@@ -114,8 +120,6 @@ def _least_tile(axis: int, nests: Sequence[Scheduled], times: Sequence[float]) -
         own, reducer = loops.shared.index(axis), program.effect.reducer
         if own == len(loops.extents) - 1:
             continue
-        if program.effect.kind == "contract" and loops.reduced[own + 1]:
-            return BLOCK_ROWS * (1 if loops.extents[own] <= _FEW_BLOCKS * BLOCK_ROWS * 2 else 4)
         if own == len(loops.extents) - 2 and program.is_staged:
             least = max(least, STAGED_ROWS)
         if own == len(loops.extents) - 2 > 0 and program.effect.kind == "store" and loops.extents[-1] < LONG_ROW:
@@ -127,7 +131,13 @@ def _least_tile(axis: int, nests: Sequence[Scheduled], times: Sequence[float]) -
     return least
 
 
-def _chunked(cuts: list[Cut], nests: Sequence[Scheduled], total: float) -> list[Cut]:
+def _chunked(
+    cuts: list[Cut],
+    nests: Sequence[Scheduled],
+    total: float,
+    most_blocks: int = _BLOCKS,
+    most_bytes: int = _MOST_PARTIAL_BYTES,
+) -> list[Cut]:
     """Each chunk of a reduced axis has its own partial states, so there are only as many as the threads need."""
     states: dict[int, int] = {}
     serial = set()
@@ -142,11 +152,13 @@ def _chunked(cuts: list[Cut], nests: Sequence[Scheduled], total: float) -> list[
     result = []
     for cut in cuts:
         if cut.axis in states:
-            room = _MOST_PARTIAL_BYTES // (states[cut.axis] * partials)
+            room = most_bytes // (states[cut.axis] * partials)
             few = minimum(_FEW_BLOCKS // blocks, cut.extent * _FEW_BLOCKS // _LEAST_PER_PARTIAL_STATE)
             affordable = math.floor(total / (partials * (states[cut.axis] * _NS_PER_PARTIAL_BYTE + _TILE_NS)))
             worthwhile = maximum(cut.extent // _LEAST_PER_PARTIAL_STATE, maximum(few, affordable))
-            wanted = minimum(-(-_BLOCKS // blocks), minimum(worthwhile, room))
+            wanted = minimum(-(-most_blocks // blocks), minimum(worthwhile, room))
+            if most_blocks < _BLOCKS:  # so few must be even to keep two threads busy
+                wanted += wanted * blocks % 2 * one_if_less(1, wanted)
             chunks = 1 if cut.axis in serial else maximum(wanted, 1)
             cut = cut._replace(tiles_per_chunk=-(-cut.chunks // chunks))
             blocks, partials = blocks * cut.chunks, partials * cut.chunks
@@ -168,6 +180,28 @@ def _starts(scheduled: Scheduled) -> int:
     return len(program.streams) if program.effect.kind == "store" and len(set(loops.nest.written)) > 2 else 1
 
 
+def _for_products(
+    nests: Sequence[Scheduled], products: Sequence[Scheduled], extents: dict[int, int], total: float
+) -> Tiling:
+    written = {buffer for _, loops in nests for buffer in loops.nest.written}
+    passed = [
+        buffer.nbytes
+        for _, loops in nests
+        for buffer in loops.nest.buffers
+        if buffer in written - {*loops.nest.written}
+    ]
+    sizes = product_tiles.tile_sizes(products, products[0], extents, total, functools.reduce(maximum, passed, 0))
+    cuts = [
+        Cut(axis, extents[axis], size)
+        for axis, size in sizes.items()
+        if (is_symbolic(extents[axis]) and extents[axis] > SMALL) or size < extents[axis]
+    ]
+    # Partial results may take as much memory as an array that the products need anyway.
+    sizes_of_buffers = [b.nbytes // (1 + b.recomputed) for _, loops in products for b in loops.nest.buffers]
+    room = functools.reduce(maximum, sizes_of_buffers, _MOST_PARTIAL_BYTES)
+    return Tiling(_chunked(cuts, nests, total, _FEW_BLOCKS, room), total)
+
+
 def tile(nests: Sequence[Scheduled]) -> Tiling:
     times = list(map(nanoseconds, nests))
     total, slowest = _total(times), nests[times.index(max(times))].loops
@@ -176,6 +210,8 @@ def tile(nests: Sequence[Scheduled]) -> Tiling:
         for axis, extent in zip(slowest.shared, slowest.extents, strict=True)
         if axis is not None and all(axis in loops.shared for _, loops in nests)
     }
+    if products := [nest for nest in nests if nest.program.matrices]:
+        return _for_products(nests, products, extents, total)
     # Only buffers that are touched twice have to stay in cache.
     touched = [buffer for _, loops in nests for buffer in set(loops.nest.buffers)]
     seen = set(touched)
@@ -201,6 +237,8 @@ def tile(nests: Sequence[Scheduled]) -> Tiling:
 
 def is_poor(tiles: Tiling, nests: Sequence[Scheduled]) -> bool:
     """Whether the kernel's parts would do better apart."""
+    if any(program.matrices for program, _ in nests):
+        return 2 * tiles.blocks < minimum(_FEW_BLOCKS, product_tiles.wanted_blocks(tiles.nanoseconds))
     if _lie_apart(nests) or tiles.blocks < minimum(_FEW_BLOCKS, tiles.nanoseconds / (4 * _TILE_NS * len(nests))):
         return True
     recomputes = any(buffer.recomputed for _, loops in nests for buffer in loops.nest.buffers)

@@ -1,21 +1,50 @@
-"""A product of matrices that is large enough for a library to do better than a fused loop.
-
-`compiler/products.py` turns it into the host's product where the target has one, and elsewhere into a fused sum. In
-and around a loop on the CPU, a small one stays, and becomes a nest.
-"""
+"""A product of matrices. `compiler/products.py` chooses between a nest, the host's product and a fused sum for it."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+import math
+import operator
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from opwright.ir import shapes
+from opwright.dtypes import DType
+from opwright.ir import kinds, shapes
 from opwright.ir.cotangents import Cotangent, Totals, gathered, unbroadcast
 from opwright.ir.differentiate import sum_of
+from opwright.ir.elementwise import is_conversion
 from opwright.ir.node import OPS, Node, Tangents
+from opwright.ir.reducer import Reducer, monoid
+from opwright.ir.sizes import Span
 
 if TYPE_CHECKING:
     from opwright.ir.batching import Batch
+
+
+_SUM = monoid(lambda dtype: 0, operator.add)
+# The effect of a contract nest. Its parts along the inner axes are merged as any reduction's are.
+SUM_OF_PRODUCTS = Reducer("products", lambda left, right, *_: _SUM.fold(left * right), _SUM.combine, 256, cost=2)
+
+
+def is_widening(record: object, source: DType, target: DType) -> bool:
+    """Whether an elementwise op only gives a half type or an integer more bits."""
+    is_wider = source.working is target or (source.is_integer and target.is_integer and source.bits <= target.bits)
+    return is_wider and is_conversion(record, target)
+
+
+def _only_reads(node: Node) -> bool:
+    """Whether a contraction can take its elements straight from its first argument."""
+    if type(node) is kinds.Map:
+        return is_widening(node.record, node.args[0].dtype, node.dtype)
+    if type(node) is kinds.View:
+        return not node.is_gather
+    return type(node) is kinds.Reshape
+
+
+def source_of(operand: Node) -> Node:
+    """The array that a contraction reads for an operand."""
+    while _only_reads(operand):
+        operand = operand.args[0]
+    return operand
 
 
 class Sides(NamedTuple):
@@ -26,6 +55,25 @@ class Sides(NamedTuple):
     columns: tuple[int, ...]
     # Whether each operand is best stored as its transpose. A gradient then shares the forward product's matrices.
     flips: tuple[bool, bool] = (False, False)
+    is_partial: bool = False  # whether the third argument says which elements of the result are needed at all
+
+
+def _order_in_source(x: Node) -> list[int]:
+    """Its axes, as the array that it is a view of has them."""
+    places: list[int | None] = list(range(x.ndim))
+    while type(x) in (kinds.View, kinds.Map) and len(x.args) == 1:
+        if type(x) is kinds.View:
+            axes = [pick.axis for pick in x.picks]
+            places = [axes.index(place) if place is not None and place in axes else None for place in places]
+        x = x.args[0]
+    return sorted(range(len(places)), key=lambda axis: -1 if places[axis] is None else places[axis] or 0)
+
+
+def _in_order(args: Sequence[Node], sides: Sides, order: list[int]) -> Node:
+    """A product that is computed with its axes in that order, so that a gradient lies in memory as its array does."""
+    rows, inner, columns = (tuple([order.index(axis) for axis in side]) for side in sides[:3])
+    product = Product(tuple([shapes.transpose(x, order) for x in args]), Sides(rows, inner, columns, sides.flips))
+    return shapes.transpose(product, [order.index(axis) for axis in range(len(order))])
 
 
 class Product(Node):
@@ -54,11 +102,11 @@ class Product(Node):
 
     @property
     def mask(self) -> Node | None:
-        return self.args[2] if len(self.args) > 2 else None
+        return self.args[2] if len(self.args) > 2 and not self.sides.is_partial else None
 
     @property
     def stack(self) -> list[int]:
-        rows, inner, columns, _ = self.sides
+        rows, inner, columns = self.sides[:3]
         return [axis for axis in range(self.ndim) if axis not in (*rows, *inner, *columns)]
 
     @property
@@ -69,9 +117,9 @@ class Product(Node):
         return Product(args, self.sides)
 
     def faults(self) -> Iterator[str]:
-        left, right, (rows, inner, columns, _) = self.left, self.right, self.sides
-        if left.dtype is not right.dtype or not left.dtype.is_float or left.dtype.is_half:
-            yield "its operands need one floating type that is not a half type"
+        left, right, (rows, inner, columns) = self.left, self.right, self.sides[:3]
+        if left.dtype is not right.dtype or left.dtype.is_complex or left.dtype.itemsize < 4:
+            yield "its operands need one real type of at least 32 bits"
         elif any(m != n and 1 not in (m, n) for m, n in zip(left.shape, right.shape, strict=True)):
             yield "its operands do not broadcast"
         elif any(left.shape[axis] != right.shape[axis] for axis in inner):
@@ -83,7 +131,26 @@ class Product(Node):
         return self if self.left.size else shapes.zeros_like(self)
 
     def best_stored(self) -> Sequence[Node]:
-        return shapes.computed_under(self.args)
+        """Those that are no larger than the result, which leaves nothing to gain by recomputing them."""
+        return [source for source in self.sources if source.size <= self.size]
+
+    @property
+    def sources(self) -> list[Node]:
+        """What has to be in memory for a contraction, at least tile by tile, and is not there anyway."""
+        return [x for x in map(source_of, self.args) if not x.is_stored and type(x) is not kinds.State]
+
+    @property
+    def ends_in_a_side(self) -> bool:
+        """Whether its last axis of more than one element is one of the rows or the columns."""
+        return all(axis not in self.stack for axis in [axis for axis, n in enumerate(self.shape) if n != 1][-1:])
+
+    @property
+    def inner_length(self) -> int:
+        return math.prod([self.left.shape[axis] for axis in self.sides.inner])
+
+    def spans(self, known: Mapping[Node, Iterable[Span]]) -> Iterable[Span]:
+        """Those of its operands, since it may be computed tile by tile."""
+        return [span for arg in self.args for span in known[arg]]
 
     def differentiable_args(self) -> Sequence[Node]:
         return self.args[:2]
@@ -94,7 +161,7 @@ class Product(Node):
         return sum_of([self.with_args((a, b, *mask)) for a, b in pairs if a is not None and b is not None])
 
     def transpose(self, ct: Cotangent, totals: Totals) -> None:
-        rows, inner, columns, (flips_left, flips_right) = self.sides
+        rows, inner, columns, (flips_left, flips_right), _ = self.sides
         for_left = Sides(rows, columns, inner, (False, not flips_right))
         for_right = Sides(inner, rows, columns, (not flips_left, False))
         if self.left in totals.active:
@@ -106,7 +173,8 @@ class Product(Node):
         """It is a product in which the cotangent takes the operand's position."""
 
         def product(factor: Node, *mask: Node) -> Node:
-            return Product((factor, ct.value, *mask) if position else (ct.value, factor, *mask), sides)
+            args = (factor, ct.value, *mask) if position else (ct.value, factor, *mask)
+            return _in_order(args, sides, _order_in_source(operand))
 
         if ct.mask is None:
             return Cotangent(unbroadcast(product(other), operand.shape))

@@ -1,0 +1,101 @@
+"""Fits a product to what follows: it skips what a mask rules out, and a pick from its rows needs no stored result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opwright.compiler.target import Target
+from opwright.dtypes import BOOL
+from opwright.ir import context, shapes, sizes
+from opwright.ir.cotangents import Cotangent
+from opwright.ir.kinds import Constant, Input, Iota, Map, Product, View
+from opwright.ir.kinds.view import _by_comparison, inverse_picks
+from opwright.ir.node import OPS, Node, Pick, walk
+from opwright.ir.simplify import simplify
+
+
+class _Need(NamedTuple):
+    """Only the elements of a node at which `mask` equals `truth` matter."""
+
+    mask: Node
+    truth: bool
+
+
+def _needs(order: Sequence[Node], roots: Sequence[Node]) -> dict[Node, _Need | None]:
+    """None stands for all elements."""
+    needs: dict[Node, _Need | None] = dict.fromkeys(roots)
+    for node in reversed(order):
+        for position, arg in enumerate(node.args):
+            need = None
+            if type(node) is Map and shapes.are_equal(arg.shape, node.shape):
+                need = _Need(node.args[0], position == 1) if node.record.selects and position else needs[node]
+            needs[arg] = need if needs.get(arg, need) == need else None
+    return needs
+
+
+def _is_of_positions(mask: Node) -> bool:
+    """Whether it is known before any product or reduction is."""
+    return mask.ndim > 0 and all(type(node) in (Input, Iota, Constant, Map, View) for node in walk([mask]))
+
+
+def _partial(view: View, need: _Need) -> Node | None:
+    """The view of a product that computes only the blocks in which something is needed."""
+    product = view.source
+    inverse = inverse_picks(view.picks, product.shape, view.shape)
+    if type(product) is not Product or inverse is None or not _is_of_positions(need.mask):
+        return None
+    mask = need.mask if need.truth else ~need.mask
+    wanted = shapes.broadcast_to(mask, view.shape)
+    if any(type(node) is Map for node in walk([mask])):  # with all the product's axes, it can share the tiles
+        wanted = wanted | shapes.constant(False, BOOL)
+    args = product.left, product.right, shapes.view(wanted, inverse, product.shape)
+    return view.with_args((Product(args, product.sides._replace(is_partial=True)),))
+
+
+def _picked(view: View) -> Node | None:
+    """One element from each row as a reduction, which can take the row tile by tile."""
+    true = shapes.constant(True, BOOL, view.shape)
+    found = _by_comparison(view, Cotangent(true, true))
+    if found is None or found.mask is None or not view.dtype.is_float:
+        return None
+    rows = [pick.axis if pick.axis is not None and view.shape[pick.axis] != 1 else None for pick in view.picks]
+    if len(set(rows) - {None}) < sum(axis is not None for axis in rows):
+        return None  # a diagonal
+    along = tuple([axis for axis, row in enumerate(rows) if row is None])
+    greatest = OPS["max"](OPS["where"](found.mask, view.source, -math.inf), along, keepdims=True)
+    return shapes.view(greatest, [Pick(0, row) for row in rows], view.shape)
+
+
+def _from_enlarged_products(order: Sequence[Node], roots: Sequence[Node]) -> set[Node]:
+    """The products that are too large to store, and what is computed from them element by element."""
+    enlarged, found = sizes.enlarged(order, set(roots)), set[Node]()
+    for node in order:
+        if node in enlarged and (type(node) is Product or not found.isdisjoint(node.args)):
+            found.add(node)
+    return found
+
+
+def fitted(roots: list[Node], target: Target) -> list[Node]:
+    if target.destination.backend != "cpu":
+        return roots
+    order = walk(roots)
+    views = [node for node in order if type(node) is View]
+    has_masks = any(type(node) is Map and node.record.selects for node in order)
+    needs = _needs(order, roots) if has_masks else {}
+    large = _from_enlarged_products(order, roots) if any(view.indices for view in views) else ()
+    readers = [arg for node in order for arg in node.args if type(arg) is Product] + roots
+    moved: dict[Node, Node] = {}
+    is_changed = False
+    with context.building():
+        for node in order:
+            same = node.with_args(tuple([moved[arg] for arg in node.args])) if is_changed and node.args else node
+            new = None
+            if type(node) is View and type(same) is View:
+                if node.indices and node.source in large:
+                    new = _picked(same)
+                elif (need := needs.get(node)) and type(node.source) is Product and readers.count(node.source) == 1:
+                    new = _partial(same, need)
+            moved[node], is_changed = same if new is None else new, is_changed or new is not None
+    return simplify([moved[root] for root in roots], keeps_rules=False) if is_changed else roots
