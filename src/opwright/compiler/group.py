@@ -10,11 +10,21 @@ from typing import NamedTuple, TypeAlias
 
 from opwright.ir.nest import Access, Buffer, Nest
 from opwright.ir.sizes import SMALL
+from opwright.symbolic.size import maximum, minimum
 from opwright.symbolic.tables import table
 
 _MOST_RECOMPUTED_BYTES = 256 << 10  # in a tile of `SMALL` rows, the fewest over which a reduction runs well
+_MOST_PRODUCT_BYTES = 8 << 20  # in a tile; the last-level cache is still quicker than multiplying again
 _MOST_USES = 256  # multiply-adds for each element, which take five times as long as its way to memory and back
 _LEAST_REDUCED = 256  # elements, to give a few threads partial states that are worth merging
+
+
+def fewest_rows(shortest_side: int) -> int:
+    """In the tile of a product, whose other operand is packed once for each.
+
+    With a short side there is little arithmetic for each element, so staying in cache matters more than packing.
+    """
+    return minimum(maximum(shortest_side * 3 // 4, 48), 384)
 
 
 class Run(NamedTuple):
@@ -124,13 +134,22 @@ def _matching_axes(kernel: Kernel, part: Kernel) -> dict[int, int]:
     return matches
 
 
+def _rows_for(product: Nest) -> int:
+    return fewest_rows(math.prod([product.extents[axis] for axis in product.reduced]))
+
+
 def _outgrows_cache(kernel: Kernel, part: Kernel, matches: dict[int, int]) -> bool:
     """Whether joining would give up an axis along which large recomputed buffers have to be cut."""
     kept = [kernel.shared[axis] for axis in matches]
     for side in kernel, part:
         if math.prod(n for n in side.shared.values() if n > SMALL) > math.prod(kept):
+            products = [nest for nest in side.nests if nest.effect.kind == "contract" and nest.written[0].recomputed]
+            if any(
+                nest.written[0].nbytes * _rows_for(nest) > _MOST_PRODUCT_BYTES * math.prod(kept) for nest in products
+            ):
+                return True
             recomputed = sum(buffer.nbytes for buffer in side.written if buffer.recomputed)
-            if recomputed * SMALL > _MOST_RECOMPUTED_BYTES * math.prod(kept):
+            if not products and recomputed * SMALL > _MOST_RECOMPUTED_BYTES * math.prod(kept):
                 return True
     return False
 

@@ -19,6 +19,7 @@ from opwright.symbolic.size import maximum
 # The host's product stores its operands and its result. Beyond both of these limits, it is not used.
 _MOST_STORED = 1 << 22  # elements
 _MOST_GROWTH = 8  # times the largest input
+_MOST_FUSED = 4  # elements of a side
 _WITH_CONTRACTIONS = ("cpu", "cuda", "opencl")
 
 
@@ -74,6 +75,13 @@ def _is_thin(node: Product) -> bool:
     )
 
 
+def _wastes_blocks(node: Product) -> bool:
+    """Whether it has too few terms, or too few elements along its innermost side, which goes on the lanes."""
+    last = max([*node.sides.rows, *node.sides.columns])
+    side = node.sides.rows if last in node.sides.rows else node.sides.columns
+    return node.inner_length <= _MOST_FUSED or math.prod([node.shape[axis] for axis in side]) <= _MOST_FUSED
+
+
 def choose_products(roots: list[Node], target: Target) -> list[Node]:
     """The CPU's own contraction is as fast as a BLAS, so it never asks the host."""
     backend = target.destination.backend
@@ -88,6 +96,8 @@ def choose_products(roots: list[Node], target: Target) -> list[Node]:
         if has_host and _suits_host(node, is_plain and any(node.size == root.size for root in roots)):
             return _by_host(node)
         if backend not in _WITH_CONTRACTIONS or target.destination.is_lazy:
+            return _fused(node)
+        if _wastes_blocks(node):
             return _fused(node)
         if node.mask is None:
             return None

@@ -13,6 +13,9 @@ from opwright.ir.node import OPS, Node
 from opwright.ir.sizes import SMALL
 from opwright.ops.dots import dot_total
 
+_LEAST_SIDE = 8  # of a result that has no long one
+_LEAST_INNER = 6  # terms; fewer are best written out where they are used
+
 
 def _sides(a: Node, b: Node, summed: Sequence[int]) -> Sides | None:
     """Unless the product is too thin to gain from blocks in registers."""
@@ -21,7 +24,12 @@ def _sides(a: Node, b: Node, summed: Sequence[int]) -> Sides | None:
     kept = [axis for axis in range(a.ndim) if axis not in summed]
     rows, columns = (tuple([i for i in kept if y.shape[i] == 1 != x.shape[i]]) for x, y in ((a, b), (b, a)))
     m, k, n = (math.prod([x.shape[i] for i in axes]) for x, axes in ((a, rows), (a, summed), (b, columns)))
-    return Sides(rows, tuple(summed), columns) if rows and columns and k > SMALL and (m > SMALL or n > SMALL) else None
+    is_wide = (
+        (m > SMALL or n > SMALL or min(m, n) >= _LEAST_SIDE)
+        if k > SMALL
+        else k >= _LEAST_INNER and m > SMALL and n > SMALL
+    )
+    return Sides(rows, tuple(summed), columns) if rows and columns and is_wide else None
 
 
 def _product(a: Node, b: Node, sides: Sides) -> Node:

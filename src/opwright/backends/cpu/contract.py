@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from opwright.backends.cpu import offsets, vectors
 from opwright.backends.cpu.code import Cell, Number, Word
 from opwright.backends.cpu.frame import Frame
-from opwright.backends.cpu.matrices import GROUP_ROWS, LONGEST_RUN, MOST_COLUMNS
+from opwright.backends.cpu.matrices import BLOCK_ROWS, GROUP_ROWS, LONGEST_RUN, MOST_COLUMNS
 from opwright.backends.cpu.memory import Span
 from opwright.backends.cpu.program import plain_stream, routine_name
 from opwright.dtypes import UINT8, UINT64
@@ -50,10 +50,11 @@ class _Contraction:
         self.has_mask = len(frame.streams) > 3
         self.outer = frame.rank - sum(matrices.sides)
         rows, inner, columns = matrices.sides
-        self.rows = _Side(frame, self.outer, rows, [_LEFT, _RESULT, *[_WANTED] * self.has_mask], GROUP_ROWS)
+        self.rows = _Side(frame, self.outer, rows, [_LEFT, _RESULT, *[_WANTED] * self.has_mask], BLOCK_ROWS)
         self.inner = _Side(frame, self.outer + rows, inner, [_LEFT, _RIGHT], LONGEST_RUN)
         self.columns = _Side(frame, frame.rank - columns, columns, [_RIGHT], MOST_COLUMNS)
         self.left_rows, self.left_inner = self.rows.tables[_LEFT], self.inner.tables[_LEFT]
+        self.group = self.code.word(0)  # the first row of the present group, within its block
         if matrices.packings[_LEFT]:
             size = self.dtype.itemsize
             self.left_rows = self._even_table(size, self.code.word(GROUP_ROWS), GROUP_ROWS)
@@ -82,15 +83,20 @@ class _Contraction:
                 table = self.columns.tables[_RIGHT] + unpacked * 8
                 self._pack(_RIGHT, self.panels, depth, table, columns - unpacked, self.width)
             self.is_finite.value = self.packs_right * -1
-            with self.rows.pieces(GROUP_ROWS) as (_, rows):
-                self._group(rows, column, columns, unpacked, depth, self.frame.seen | term)
+            with self.rows.pieces(BLOCK_ROWS) as (_, rows):
+                if self.matrices.packings[_LEFT]:
+                    self._pack(_LEFT, self.left_panel, depth, self.rows.tables[_LEFT], rows, GROUP_ROWS)
+                with code.filled_range(0, rows, GROUP_ROWS) as self.group:
+                    count = code.min(rows - self.group, GROUP_ROWS)
+                    self._group(count, column, columns, unpacked, depth, self.frame.seen | term)
+
+    def _row_offsets(self, stream: int) -> Word:
+        is_packed = stream == _LEFT and self.matrices.packings[_LEFT]
+        return self.left_rows if is_packed else self.rows.tables[stream] + self.group * 8
 
     def _group(self, rows: Word, column: Word, columns: Word, unpacked: Word, depth: Word, adds: Word) -> None:
         code, frame, size = self.code, self.frame, self.dtype.itemsize
-        left = frame.addresses[_LEFT]
-        if self.matrices.packings[_LEFT]:
-            left = self.left_panel
-            self._pack(_LEFT, left, depth, self.rows.tables[_LEFT], rows, GROUP_ROWS)
+        left = self.left_panel + self.group * depth * size if self.matrices.packings[_LEFT] else frame.addresses[_LEFT]
         first, end = self._trimmed(left, rows, columns, depth) if self.matrices.skips_zeros else (code.word(0), depth)
         with code.when((first < end) | adds.eq(0)), code.filled_range(0, columns, self.width) as at:
             count, is_in_place = code.min(columns - at, self.width), at < unpacked
@@ -100,8 +106,16 @@ class _Contraction:
             terms = (end - first) * self._is_wanted(rows, column + at, count) if self.has_mask else end - first
             code.call(
                 routine_name(self.matrices.multiplying),
-                *(left, self.left_rows, rows, self.left_inner + first * 8, terms, panel + first * pitch, pitch),
-                *(frame.addresses[_RESULT] + (column + at) * size, self.rows.tables[_RESULT], count, adds),
+                *(
+                    left,
+                    self._row_offsets(_LEFT),
+                    rows,
+                    self.left_inner + first * 8,
+                    terms,
+                    panel + first * pitch,
+                    pitch,
+                ),
+                *(frame.addresses[_RESULT] + (column + at) * size, self._row_offsets(_RESULT), count, adds),
             )
 
     def _has_bits(self, base: Word, table: Word, runs: Word, size: Word, bits: int = -1) -> Word:
@@ -124,7 +138,7 @@ class _Contraction:
         return found.value
 
     def _is_wanted(self, rows: Word, column: Word, count: Word) -> Word:
-        return self._has_bits(self.frame.addresses[_WANTED] + column, self.rows.tables[_WANTED], rows, count)
+        return self._has_bits(self.frame.addresses[_WANTED] + column, self._row_offsets(_WANTED), rows, count)
 
     def _trimmed(self, left: Word, rows: Word, columns: Word, depth: Word) -> tuple[Word, Word]:
         """The terms that are left once those at the ends, whose left factors are all 0, have been dropped."""
@@ -134,7 +148,9 @@ class _Contraction:
         def matters(start: Word, end: Word) -> Word:
             if self.matrices.packings[_LEFT]:
                 return self._has_bits(left, self.left_inner + start * 8, end - start, rows * size, unsigned)
-            return self._has_bits(left + self.left_inner[start], self.left_rows, rows, (end - start) * size, unsigned)
+            return self._has_bits(
+                left + self.left_inner[start], self._row_offsets(_LEFT), rows, (end - start) * size, unsigned
+            )
 
         first, end = Cell(code, 0), Cell(code, depth)
         with code.loop() as leave_if:

@@ -16,6 +16,7 @@ from opwright.maths.scalar import walk
 from opwright.symbolic.size import maximum, minimum, one_if_less
 
 GROUP_ROWS = 48  # a multiple of every block's height and of every vector's lanes
+BLOCK_ROWS = 4 * GROUP_ROWS  # that are packed together; memory gives shorter pieces of a transposed matrix slowly
 LONGEST_RUN = 256  # terms that are added up by themselves first, which keeps the error of a long sum down
 MOST_COLUMNS = 512  # in a packed block
 _SHORT_RUN = 32
@@ -135,7 +136,7 @@ def schedule(loops: Loops, target: Target) -> Scheduled:
     run = _evenly(inner, LONGEST_RUN - maximum(is_streamed, has_few) * (LONGEST_RUN - _SHORT_RUN), 16)
     # The block takes half of the second-level cache, which is smaller on CPUs with shorter vectors.
     block = _evenly(columns, minimum(MOST_COLUMNS, 8 * width), width)
-    left_bytes = packs_left * (run + lanes) * GROUP_ROWS * size
+    left_bytes = packs_left * (run * minimum(_rounded_up(rows, GROUP_ROWS), BLOCK_ROWS) + lanes * GROUP_ROWS) * size
     stage_bytes = _rounded_up(left_bytes + (run * block + lanes * width) * size, LINE)
 
     streams = [

@@ -67,9 +67,11 @@ class _Multiplier:
             for at in range(0, width * step, LINE):
                 self.memory.prefetch(self.result + self.result_offsets[row] + at)
         totals = [[Variable(code, vectors.uniform(0, self.dtype, self.lanes)) for _ in range(width)] for _ in rows]
-        panel = Cell(code, self.panel)
+        panel, following = Cell(code, self.panel), self.row_offsets + (first + height) * 8
         with code.range(self.inner_offsets, self.inner_offsets + self.depth * 8, 8) as entry:
             offset, rights = entry[0], [(panel.value + i * step).load(self.kind) for i in range(width)]
+            # The next block's rows are fetched in turn. Past the end, the table has offsets that do no harm.
+            self.memory.prefetch(self.left + offset + (following + (entry & 56))[0])
             for left, row_totals in zip(lefts, totals, strict=True):
                 element = (left + offset).load(vectors.vector_type(self.dtype, 1))
                 factor = vectors.spread(code.builder, element, self.lanes)

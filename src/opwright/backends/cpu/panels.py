@@ -16,7 +16,8 @@ from opwright.dtypes import INT64
 from opwright.maths import portable
 from opwright.maths.scalar import Value
 
-_STRIP = 16  # rows that are read side by side, which the hardware's prefetching can still follow
+_STRIP = 8  # rows that are read side by side, while the next so many are fetched
+_AHEAD_BYTES = 512  # in each column
 
 
 def define(packing: Packing, module: Any, name: str, target: Target) -> None:
@@ -85,6 +86,7 @@ class _Packer:
         count, start = self._run(self.column_offsets, column, most), self.source + self.column_offsets[column]
         with code.either(count.eq(lanes)) as (whole, part):
             with whole, code.filled_range(first, end) as row:
+                memory.prefetch(start + self.row_offsets[row + _STRIP], 2)
                 (to + row * self.pitch).store(self._load(start + self.row_offsets[row], None))
             with part, code.either(column & lanes - 1) as (later, leading):
                 # A vector's first run also fills its idle lanes, where leftovers might be slow subnormal numbers.
@@ -107,6 +109,8 @@ class _Packer:
                 count = self._run(self.row_offsets, row.value, self.rows - row.value)
                 offset, to = self.row_offsets[row.value], panel.value + within.value + row.value * self.pitch
                 square = [self._load(opaque_starts[lane] + offset, count) for lane in range(lanes)]
+                for lane in range(lanes):
+                    self.memory.prefetch(opaque_starts[lane] + offset + _AHEAD_BYTES)
                 for size in (1 << power for power in range(lanes.bit_length() - 1)):
                     for i in (i for i in range(lanes) if not i & size):
                         square[i], square[i + size] = crossed(code.builder, square[i], square[i + size], size)

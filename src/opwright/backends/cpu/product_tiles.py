@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from opwright.backends.cpu.matrices import GROUP_ROWS, side_lengths
 from opwright.backends.cpu.program import Scheduled
+from opwright.compiler.group import fewest_rows
 from opwright.ir.sizes import SMALL
 from opwright.symbolic.size import maximum, minimum, one_if_less
 
@@ -17,7 +18,6 @@ _BLOCK_NS = 3000  # the least that is worth a block
 _LONG_BLOCK_NS = 1_500_000  # blocks beyond the first few are at least so long
 _FEW_BLOCKS, _MOST_BLOCKS = 8, 256
 _TILE_BYTES = 512 << 10  # of what one nest leaves for the next
-_AMPLE = 384  # rows or columns, with which packing takes a few hundredths of the time
 _LEAST_ROWS, _LEAST_INNER = 12, 1024
 
 
@@ -48,11 +48,9 @@ def _in_turn(products: Sequence[Scheduled], lead: Scheduled) -> list[_Limit]:
     lengths = [side_lengths(each.extents, made.matrices.sides) for made, each in products if made.matrices]
     outer = loops.shared[: len(loops.extents) - sum(program.matrices.sides)]
     width, shortest = program.lanes * program.registers, functools.reduce(minimum, itertools.chain(*lengths))
-    # With a short side there is little arithmetic for each element, so staying in cache matters more than packing.
-    cached = minimum(maximum(shortest * 3 // 4, GROUP_ROWS), _AMPLE)
     limits = [_Limit(axis, 1, 1, True) for axis in outer if axis is not None]
     limits += _limits(lead, 2, 8 * width, width, True)
-    limits += _limits(lead, 0, cached, 6, True)
+    limits += _limits(lead, 0, fewest_rows(shortest), 6, True)
     if len(products) > 1:  # the products of a chain do better apart than in thin tiles
         return [*limits, *_limits(lead, 1, _LEAST_INNER, SMALL, True)]
     return [
