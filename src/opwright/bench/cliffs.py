@@ -24,8 +24,8 @@ from opwright.bench.peers import Torch
 from opwright.bench.throughput import centred, rates
 from opwright.bench.timing import Measurement, Trial, assert_agrees, turn
 
-_MOST_REFINEMENTS = 24
-_ROUNDS = 4  # Both sides of the greatest jump are timed this many times more, in case it was noise.
+_MOST_REFINEMENTS = 40
+_ROUNDS = 2  # Both sides of the greatest jump are timed this many times more, in case it was noise.
 
 
 class _Work(NamedTuple):
@@ -54,14 +54,14 @@ def greatest_jump(sizes: list[int], time: Callable[[int], float]) -> tuple[tuple
 
     for _ in range(_MOST_REFINEMENTS):
         small, large = pair = worst()
-        if large > small + 1:
-            seconds[(small + large) // 2] = time((small + large) // 2)
-        elif pair in confirmed:
-            break
-        else:
-            confirmed.add(pair)
+        if not confirmed.issuperset(pair):
+            confirmed.update(pair)
             for size in pair * _ROUNDS:
                 seconds[size] = min(seconds[size], time(size))
+        elif large > small + 1:
+            seconds[(small + large) // 2] = time((small + large) // 2)
+        else:
+            break
     return worst(), seconds
 
 
