@@ -146,7 +146,7 @@ class Program:
 
     def _masked(self, value):
         name, axes = value
-        i, j = f"xp.arange({name}.shape[-2])[:, None]", f"xp.arange({name}.shape[-1])"
+        i, j = f"host.arange({name}.shape[-2])[:, None]", f"host.arange({name}.shape[-1])"
         mask = self._one_of(_MASKS).format(i=i, j=j)
         if self.random.random() < 0.4:
             return self._made(f"xp.where({mask}, {name}, 0.0)", axes)
@@ -157,10 +157,10 @@ class Program:
         if self.random.random() < 0.5:
             return self._made(f"{name}.mT", axes[:-2] + axes[:-3:-1])
         rolled = f"xp.concatenate([{name}[..., 1:], {name}[..., :1]], -1)"
-        return self._made(self._one_of([rolled, f"{name}[..., xp.arange({name}.shape[-1]) // 2]"]), axes)
+        return self._made(self._one_of([rolled, f"{name}[..., host.arange({name}.shape[-1]) // 2]"]), axes)
 
     def function(self, xp):
-        names = {"xp": xp, "math": math}
+        names = {"xp": xp, "host": np if xp is ow else xp, "math": math}
         exec(self.text, names)
         return names["program"]
 
