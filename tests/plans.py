@@ -115,7 +115,9 @@ def _loop(call, target):
         may_bypass_cache=bool(streamed_bytes.constant or streamed_bytes.terms),
         prefetches_rows=bool(is_far.constant),
         read_bytes=read_bytes.constant,
-        ops=Counter(str(value.attr) for value in walk(program.copies[0].values) if value.op == "call"),
+        ops=Counter(
+            str(value.attr) for copy in program.copies[:1] for value in walk(copy.values) if value.op == "call"
+        ),
         identity=program.text,
         emit=lambda: emit.module_for(program, target, "loop"),
     )

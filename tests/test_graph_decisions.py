@@ -1,6 +1,7 @@
 """Each rewrite of the graph, and each choice of what to store and fuse, leaves its mark on a plan."""
 
 import numpy as np
+import pytest
 from plans import floats, indices, plan_of
 
 import opwright as ow
@@ -205,14 +206,20 @@ def test_a_gradient_is_masked_only_where_a_rule_could_lose_its_zeros():
 # Matrix products
 
 
-def test_only_a_product_with_three_long_sides_and_a_modest_result_goes_to_the_host():
-    assert plan_of(lambda a, b: a @ b, floats(300, 50), floats(50, 70)).host_calls == 1
-    assert plan_of(lambda a, b: a @ b, floats(300, 50), floats(50, 3)).host_calls == 0
-    assert plan_of(lambda a, b: (a @ b.T).max(1), floats(30_000, 20), floats(20_000, 20)).host_calls == 0
+def test_only_a_product_with_a_long_inner_side_and_no_vector_is_a_contraction():
+    def kinds(*shapes):
+        plan = plan_of(lambda a, b: a @ b, *[floats(*shape) for shape in shapes])
+        assert not plan.host_calls
+        return plan.kinds
+
+    assert kinds((300, 50), (50, 70)) == kinds((300, 50), (50, 3)) == ["contract"]
+    assert "contract" not in " ".join(kinds((300, 3), (3, 70)) + kinds((300, 50), (50,)))
 
 
-def test_the_host_multiplies_by_a_transpose_without_a_copy():
-    assert plan_of(lambda a, b: a @ b.T, floats(300, 50), floats(70, 50)).kernels == []
+@pytest.mark.parametrize("product", [lambda a, b: a @ b.T, lambda a, b: a.T @ b, lambda a, b: a[::-1] @ b[:, ::2]])
+def test_a_contraction_reads_a_view_without_a_copy(product):
+    plan = plan_of(product, floats(70, 70), floats(70, 70))
+    assert (plan.kinds, plan.temporary_bytes) == (["contract"], 0)
 
 
 def test_reductions_and_scatters_are_saved_across_a_product():
@@ -223,7 +230,7 @@ def test_reductions_and_scatters_are_saved_across_a_product():
     centred = plan_of(lambda x, w: around(x - x.max(0), w), x, w)
     scattered = plan_of(lambda w, *rest: around(ow.scatter_nd_add(*rest), w), w, x, indices(700, 1), floats(700, 50))
     assert [loop.kind for loop in centred.loops].count("reduce") == 1
-    assert scattered.kinds.count("scatter") == 1
+    assert [loop.kind for loop in scattered.loops].count("scatter") == 1
 
 
 # Kernels

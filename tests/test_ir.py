@@ -200,8 +200,10 @@ def specialised(root, backend, has_matmul=True, is_packed=True):
 def test_one_trace_of_a_product_serves_every_target(tracing):
     product = given(0, 30, 40) @ given(1, 40, 50)
     assert "product" in kinds_in([product])
-    assert kinds_in(specialised(product, "cpu")) == {"input", "external"}
-    assert kinds_in(specialised(product, "opencl", has_matmul=False)) == {"input", "view", "map", "reduce", "state"}
+    assert kinds_in(specialised(product, "cuda")) == {"input", "external"}
+    assert kinds_in(specialised(product, "cpu")) == {"input", "view", "product"}
+    assert kinds_in(specialised(product, "opencl", has_matmul=False)) == {"input", "view", "product"}
+    assert kinds_in(specialised(product, "plug-in", has_matmul=False)) == {"input", "view", "map", "reduce", "state"}
 
 
 def test_a_fused_product_leaves_out_each_term_that_a_where_did():
@@ -326,15 +328,8 @@ def test_observers_see_each_pass_that_runs(monkeypatch):
     seen = []
     monkeypatch.setattr(pipeline, "observers", [lambda name, ir: seen.append(name)])
     ow.explain(lambda x: x @ x + 1, X)
-    assert seen[:7] == [
-        "tracing",
-        "drop_rules",
-        "choose_products",
-        "drop_repeats",
-        "fuse",
-        "drop_idle_copies",
-        "lay_out",
-    ]
+    expected = ["tracing", "drop_rules", "choose_products", "drop_repeats", "fuse", "drop_idle_copies", "lay_out"]
+    assert [name for name in seen if name in expected][:7] == expected
 
 
 def test_explain_shows_the_graph():

@@ -106,8 +106,10 @@ def test_only_the_recurrent_products_stay_in_a_network_s_loops():
     assert outside.count("contract over 100r x 32r x 64 x 64") == 2
 
 
-def test_a_product_whose_weights_outgrow_the_cache_goes_to_the_library():
-    assert "get float32[32, 1000] from Python" in explained(rnn, floats(1000, 1000), floats(100, 32, 1000))[0]
+def test_a_product_whose_weights_outgrow_the_cache_stays_in_the_loop_s_plan():
+    inside = explained(rnn, floats(1000, 1000), floats(100, 32, 1000))[0]
+    assert "contract over" in inside
+    assert "from Python" not in inside
 
 
 def smoothed(u, rate, steps=STEPS):

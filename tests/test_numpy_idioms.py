@@ -123,7 +123,7 @@ def test_einsum_and_its_gradient(subscripts, shapes):
 def test_large_products_keep_their_type(dtype):
     a, b = RANDOM.integers(-3, 4, (2, 30, 30)).astype(dtype)
     assert_same(ow.matmul(a, b), a @ b)
-    assert ("from Python" in ow.explain(ow.matmul, a, b)) == (dtype is not np.int32)
+    assert "contract over" in ow.explain(ow.matmul, a, b)
 
 
 @pytest.mark.parametrize("axis", [np.ones((2, 2), int), np.array(1.0), np.ones(1), np.True_, 1.0])

@@ -69,4 +69,3 @@ def test_a_transposed_operand_of_a_product_is_not_copied():
     for function in (lambda a, b: a @ b.mT, lambda a, b: a.mT @ b, lambda a, b: a[0].T @ b[0].T):
         np.testing.assert_allclose(ow.op(function)(a, b), function(a, b), rtol=1e-13)
     assert "store" not in ow.explain(lambda a, b: a.mT @ b.mT, a, b)
-    assert "store" in ow.explain(lambda a, b: a[::-1].mT @ b, a, b)

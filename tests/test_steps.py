@@ -1,5 +1,6 @@
 """The list of steps that every device's plans are made of."""
 
+import operator
 import weakref
 
 import numpy as np
@@ -10,6 +11,7 @@ from opwright.backends.steps import StepPlan, Steps, directly
 from opwright.dispatch.call import BoundCall
 from opwright.interop import host_of
 from opwright.interop.numpy import NUMPY
+from opwright.ir.kinds import External
 
 
 def test_a_buffer_is_released_after_its_last_use_unless_it_is_kept():
@@ -46,7 +48,7 @@ def test_every_nested_plan_gets_the_calls_static_argument(monkeypatch, library):
 
     monkeypatch.setattr(NUMPY, "plan", watched)
     call = BoundCall("test", host_of("test", [x]), None, False, [x])
-    graph = call.record(lambda x: ow.matmul(x * 2, x) + 1)
+    graph = call.record(lambda x: External(operator.matmul, [x * 2, x], x.shape, x.dtype) + 1)
     result = call.plan(graph, graph.form, True)(static, None, False, x)
     np.testing.assert_array_equal(result, 2 * np.eye(20) + 1)
     assert seen == [static, static]
