@@ -203,7 +203,7 @@ def test_one_trace_of_a_product_serves_every_target(tracing):
     assert kinds_in(specialised(product, "cuda")) == {"input", "external"}
     assert kinds_in(specialised(product, "cpu")) == {"input", "view", "product"}
     assert kinds_in(specialised(product, "opencl", has_matmul=False)) == {"input", "view", "product"}
-    assert kinds_in(specialised(product, "plug-in", has_matmul=False)) == {"input", "view", "map", "reduce", "state"}
+    assert kinds_in(specialised(product, "plug-in", has_matmul=False)) == {"input", "view", "reduce", "state"}
 
 
 def test_a_fused_product_leaves_out_each_term_that_a_where_did():

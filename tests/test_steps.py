@@ -6,7 +6,6 @@ import weakref
 import numpy as np
 import pytest
 
-import opwright as ow
 from opwright.backends.steps import StepPlan, Steps, directly
 from opwright.dispatch.call import BoundCall
 from opwright.interop import host_of
