@@ -24,7 +24,7 @@ def fewest_rows(shortest_side: int) -> int:
 
     With a short side there is little arithmetic for each element, so staying in cache matters more than packing.
     """
-    return minimum(maximum(shortest_side * 3 // 4, 48), 384)
+    return minimum(maximum(shortest_side * 3 // 4, 96), 384)
 
 
 class Run(NamedTuple):

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from opwright.backends.cpu import offsets, vectors
-from opwright.backends.cpu.code import Cell, Number, Word
+from opwright.backends.cpu.code import Cell, Number, Variable, Word
 from opwright.backends.cpu.frame import Frame
 from opwright.backends.cpu.matrices import BLOCK_ROWS, GROUP_ROWS, LONGEST_RUN, MOST_COLUMNS
 from opwright.backends.cpu.memory import Span
 from opwright.backends.cpu.program import plain_stream, routine_name
-from opwright.dtypes import UINT8, UINT64
+from opwright.dtypes import BOOL, UINT8, UINT64
 
 _LEFT, _RIGHT, _WANTED, _RESULT = 0, 1, 2, -1  # streams
 _SLICE = 32  # terms; a run loses so many at a time where the left operand is 0
@@ -38,148 +38,164 @@ class _Side:
             yield start, count
 
 
+class _Block:
+    """Some terms and columns of the right operand. They are packed when they are first needed."""
+
+    def __init__(self, whole: _Contraction, column: Word, columns: Word, depth: Word) -> None:
+        self.whole, self.code, self.column, self.columns, self.depth = whole, whole.code, column, columns, depth
+        # Whole vectors may be read where they are, but a last part of one never is.
+        in_place = self.code.select(columns & whole.lanes - 1, columns & -whole.width, columns)
+        self._unpacked = self.code.select(whole.packs_right, 0, in_place)
+        self._is_ready, self._is_finite = Cell(self.code, self._unpacked.eq(columns)), Cell(self.code, -1)
+
+    @contextmanager
+    def panels(self) -> Iterator[tuple[Word, Word, Word, Word]]:
+        """A loop that gives each one's first column, its columns, its address and the bytes between its rows."""
+        whole, code, frame, unpacked = self.whole, self.code, self.whole.frame, self._unpacked
+        with code.when(self._is_ready.value.eq(0)):
+            table = whole.columns.tables[_RIGHT] + unpacked * 8
+            whole.pack(_RIGHT, whole.panels, self.depth, table, self.columns - unpacked, whole.width)
+            self._is_ready.value = 1
+        with code.filled_range(0, self.columns, whole.width) as at:
+            in_place = frame.addresses[_RIGHT] + whole.inner.tables[_RIGHT][0] + (self.column + at) * whole.size
+            address = code.select(at < unpacked, in_place, whole.panels + (at - unpacked) * self.depth * whole.size)
+            pitch = code.select(at < unpacked, frame.strides[_RIGHT][whole.inner.axes][-1], whole.width * whole.size)
+            yield self.column + at, code.min(self.columns - at, whole.width), address, pitch
+
+    def is_finite(self) -> Word:
+        code, builder, lanes = self.code, self.code.builder, self.whole.lanes
+        with code.when(self._is_finite.value < 0):
+            found = Variable(code, vectors.uniform(False, BOOL, lanes))
+            with (
+                self.panels() as (_, columns, address, pitch),
+                code.filled_range(0, self.depth) as term,
+                code.filled_range(0, columns * self.whole.size, lanes * self.whole.size) as at,
+            ):
+                vector = (address + term * pitch + at).load(vectors.vector_type(self.whole.dtype, lanes))
+                zeros = builder.fsub(vector, vector)
+                found.set(builder.or_(found.get(), builder.fcmp_unordered("uno", zeros, zeros)))
+            self._is_finite.value = code.word(vectors.any_lane(builder, found.get())).eq(0)
+        return self._is_finite.value
+
+
 class _Contraction:
     def __init__(self, frame: Frame) -> None:
         matrices = frame.program.matrices
         assert matrices is not None
         self.frame, self.code, self.matrices = frame, frame.code, matrices
-        self.dtype = matrices.multiplying.dtype
-        self.width = frame.program.lanes * frame.program.registers  # of a panel
+        self.dtype, self.lanes = matrices.multiplying.dtype, frame.program.lanes
+        self.size, self.width = self.dtype.itemsize, self.lanes * frame.program.registers  # that of a panel
         self.run_length, self.block_columns, self.packs_right, left_bytes, _ = frame._numbers
-        self.left_panel, self.panels = frame.stages, frame.stages + left_bytes
-        self.has_mask = len(frame.streams) > 3
+        self.left_panels, self.panels = frame.stages, frame.stages + left_bytes
+        self.packs_left, self.has_mask = matrices.packings[_LEFT] is not None, len(frame.streams) > 3
         self.outer = frame.rank - sum(matrices.sides)
         rows, inner, columns = matrices.sides
         self.rows = _Side(frame, self.outer, rows, [_LEFT, _RESULT, *[_WANTED] * self.has_mask], BLOCK_ROWS)
         self.inner = _Side(frame, self.outer + rows, inner, [_LEFT, _RIGHT], LONGEST_RUN)
         self.columns = _Side(frame, frame.rank - columns, columns, [_RIGHT], MOST_COLUMNS)
         self.left_rows, self.left_inner = self.rows.tables[_LEFT], self.inner.tables[_LEFT]
-        self.group = self.code.word(0)  # the first row of the present group, within its block
-        if matrices.packings[_LEFT]:
-            size = self.dtype.itemsize
-            self.left_rows = self._even_table(size, self.code.word(GROUP_ROWS), GROUP_ROWS)
-            self.left_inner = self._even_table(size * GROUP_ROWS, self.run_length, LONGEST_RUN)
-        self.is_finite = Cell(self.code, 0)  # of the packed block; -1 until that has been looked at
+        if self.packs_left:
+            self.left_rows = self._even_table(self.size, self.code.word(GROUP_ROWS), GROUP_ROWS)
+            self.left_inner = self._even_table(self.size * GROUP_ROWS, self.run_length, LONGEST_RUN)
 
     def _even_table(self, stride: int, count: Word, most: int) -> Word:
         table, word = offsets.new_table(self.code, most), self.code.word
         offsets.fill(self.frame.memory, table, [count], [word(stride)], word(0), count)
         return table
 
-    def _pack(self, stream: int, to: Word, depth: Word, table: Word, count: Word, width: int) -> None:
+    def pack(self, stream: int, to: Word, depth: Word, table: Word, count: Word, width: int) -> None:
         name, source = routine_name(self.matrices.packings[stream]), self.frame.addresses[stream]
-        self.code.call(name, to, source, self.inner.tables[stream], depth, table, count, width * self.dtype.itemsize)
+        self.code.call(name, to, source, self.inner.tables[stream], depth, table, count, width * self.size)
 
     def run(self, _: object) -> None:
-        code = self.code
         with (
             self.columns.pieces(self.block_columns) as (column, columns),
             self.inner.pieces(self.run_length) as (term, depth),
         ):
-            # Whole vectors of the right operand may be read where they are, but a last part of one never is.
-            is_ragged = columns & self.frame.program.lanes - 1
-            unpacked = code.select(self.packs_right, 0, code.select(is_ragged, columns & -self.width, columns))
-            with code.when(unpacked < columns):
-                table = self.columns.tables[_RIGHT] + unpacked * 8
-                self._pack(_RIGHT, self.panels, depth, table, columns - unpacked, self.width)
-            self.is_finite.value = self.packs_right * -1
+            block = _Block(self, column, columns, depth)
             with self.rows.pieces(BLOCK_ROWS) as (_, rows):
-                if self.matrices.packings[_LEFT]:
-                    self._pack(_LEFT, self.left_panel, depth, self.rows.tables[_LEFT], rows, GROUP_ROWS)
-                with code.filled_range(0, rows, GROUP_ROWS) as self.group:
-                    count = code.min(rows - self.group, GROUP_ROWS)
-                    self._group(count, column, columns, unpacked, depth, self.frame.seen | term)
+                if self.packs_left:
+                    self.pack(_LEFT, self.left_panels, depth, self.rows.tables[_LEFT], rows, GROUP_ROWS)
+                with self.code.filled_range(0, rows, GROUP_ROWS) as row:
+                    self._group(block, row, self.code.min(rows - row, GROUP_ROWS), self.frame.seen | term)
 
-    def _row_offsets(self, stream: int) -> Word:
-        is_packed = stream == _LEFT and self.matrices.packings[_LEFT]
-        return self.left_rows if is_packed else self.rows.tables[stream] + self.group * 8
+    def _group(self, block: _Block, row: Word, rows: Word, adds: Word) -> None:
+        """What the mask does not want is left unwritten."""
+        code, frame = self.code, self.frame
+        left, left_rows = frame.addresses[_LEFT], self.left_rows + row * 8
+        if self.packs_left:
+            left, left_rows = self.left_panels + row * block.depth * self.size, self.left_rows
 
-    def _group(self, rows: Word, column: Word, columns: Word, unpacked: Word, depth: Word, adds: Word) -> None:
-        code, frame, size = self.code, self.frame, self.dtype.itemsize
-        left = self.left_panel + self.group * depth * size if self.matrices.packings[_LEFT] else frame.addresses[_LEFT]
-        first, end = self._trimmed(left, rows, columns, depth) if self.matrices.skips_zeros else (code.word(0), depth)
-        with code.when((first < end) | adds.eq(0)), code.filled_range(0, columns, self.width) as at:
-            count, is_in_place = code.min(columns - at, self.width), at < unpacked
-            in_place = frame.addresses[_RIGHT] + self.inner.tables[_RIGHT][0] + (column + at) * size
-            panel = code.select(is_in_place, in_place, self.panels + (at - unpacked) * depth * size)
-            pitch = code.select(is_in_place, frame.strides[_RIGHT][self.inner.axes][-1], self.width * size)
-            terms = (end - first) * self._is_wanted(rows, column + at, count) if self.has_mask else end - first
-            code.call(
-                routine_name(self.matrices.multiplying),
-                *(
-                    left,
-                    self._row_offsets(_LEFT),
-                    rows,
-                    self.left_inner + first * 8,
-                    terms,
-                    panel + first * pitch,
-                    pitch,
-                ),
-                *(frame.addresses[_RESULT] + (column + at) * size, self._row_offsets(_RESULT), count, adds),
-            )
+        def is_wanted(column: Word, columns: Word) -> Word:
+            if not self.has_mask:
+                return code.word(1)
+            table = self.rows.tables[_WANTED] + row * 8
+            return _has_bits(frame, frame.addresses[_WANTED] + column, table, rows, columns, -1)
 
-    def _has_bits(self, base: Word, table: Word, runs: Word, size: Word, bits: int = -1) -> Word:
-        """Whether any of `bits` is set in the words of some runs of `size` bytes."""
-        code, memory, width = self.code, self.frame.memory, self.frame.target.vector_bytes
-        found, run, stream = Cell(code, 0), Cell(code, 0), plain_stream(UINT8)
-        with code.loop() as leave_if:
-            start = base + table[run.value]
-            with code.filled_range(0, size, width) as at:
-                span = Span(width, code.min(size - at, width))
-                raw = code.builder.select(
-                    memory.mask(span), memory.load(stream, start + at, at, 0, span), vectors.uniform(0, UINT8, width)
+        with code.when(is_wanted(block.column, block.columns)):
+            first, end = code.word(0), block.depth
+            if self.matrices.skips_zeros:
+                first, end = self._trimmed(block, left, left_rows, rows)
+            with (
+                code.when((first < end) | adds.eq(0)),
+                block.panels() as (column, columns, panel, pitch),
+                code.when(is_wanted(column, columns)),
+            ):
+                code.call(
+                    routine_name(self.matrices.multiplying),
+                    *(left, left_rows, rows, self.left_inner + first * 8, end - first, panel + first * pitch, pitch),
+                    *(
+                        frame.addresses[_RESULT] + column * self.size,
+                        self.rows.tables[_RESULT] + row * 8,
+                        columns,
+                        adds,
+                    ),
                 )
-                words = code.builder.bitcast(raw, vectors.vector_type(UINT64, width // 8))
-                kept = code.builder.and_(words, vectors.uniform(bits, UINT64, width // 8))
-                is_set = code.builder.icmp_unsigned("!=", kept, vectors.uniform(0, UINT64, width // 8))
-                found.value |= code.word(vectors.any_lane(code.builder, is_set))
-            run.value += 1
-            leave_if(found.value | (run.value >= runs))
-        return found.value
 
-    def _is_wanted(self, rows: Word, column: Word, count: Word) -> Word:
-        return self._has_bits(self.frame.addresses[_WANTED] + column, self._row_offsets(_WANTED), rows, count)
-
-    def _trimmed(self, left: Word, rows: Word, columns: Word, depth: Word) -> tuple[Word, Word]:
+    def _trimmed(self, block: _Block, left: Word, left_rows: Word, rows: Word) -> tuple[Word, Word]:
         """The terms that are left once those at the ends, whose left factors are all 0, have been dropped."""
-        code, size = self.code, self.dtype.itemsize
-        unsigned = sum([(1 << 8 * size - 1) - 1 << shift for shift in range(0, 64, 8 * size)])
+        code, frame, size, depth = self.code, self.frame, self.size, block.depth
+        magnitudes = sum([(1 << 8 * size - 1) - 1 << shift for shift in range(0, 64, 8 * size)])
 
         def matters(start: Word, end: Word) -> Word:
-            if self.matrices.packings[_LEFT]:
-                return self._has_bits(left, self.left_inner + start * 8, end - start, rows * size, unsigned)
-            return self._has_bits(
-                left + self.left_inner[start], self._row_offsets(_LEFT), rows, (end - start) * size, unsigned
-            )
+            if self.packs_left:
+                return _has_bits(frame, left, self.left_inner + start * 8, end - start, rows * size, magnitudes)
+            return _has_bits(frame, left + self.left_inner[start], left_rows, rows, (end - start) * size, magnitudes)
 
-        first, end = Cell(code, 0), Cell(code, depth)
-        with code.loop() as leave_if:
-            after = code.min(first.value + _SLICE, depth)
-            leave_if(matters(first.value, after))
-            first.value = after
-            leave_if(after.eq(depth))
-        with code.loop() as leave_if:
-            before = end.value - 1 & -_SLICE
-            leave_if(before <= first.value)
-            leave_if(matters(before, end.value))
-            end.value = before
-        with code.when((end.value - first.value < depth) & (self.is_finite.value < 0)):
-            self.is_finite.value = self._all_finite(columns, depth)
-        may_skip = self.is_finite.value > 0  # 0 times an infinity is NaN
-        return code.select(may_skip, first.value, 0), code.select(may_skip, end.value, depth)
+        first, end = Cell(code, 0), Cell(code, 0)
+        with code.when(matters(code.word(0), depth)):
+            with code.loop() as leave_if:
+                leave_if(matters(first.value, code.min(first.value + _SLICE, depth)))
+                first.value += _SLICE
+            end.value = depth
+            with code.loop() as leave_if:
+                before = end.value - 1 & -_SLICE
+                leave_if(matters(before, end.value))
+                end.value = before
+        with code.when(end.value - first.value < depth), code.when(block.is_finite().eq(0)):
+            first.value, end.value = 0, depth  # 0 times an infinity is NaN
+        return first.value, end.value
 
-    def _all_finite(self, columns: Word, depth: Word) -> Word:
-        code, lanes, size = self.code, self.frame.program.lanes, self.dtype.itemsize
-        found = Cell(code, 0)
-        with code.filled_range(0, columns, lanes) as column:
-            start = self.panels + ((column & -self.width) * depth + (column & self.width - 1)) * size
-            with code.filled_range(start, start + depth * (self.width * size), self.width * size) as at:
-                vector = at.load(vectors.vector_type(self.dtype, lanes))
-                zeros = code.builder.fsub(vector, vector)
-                found.value |= code.word(
-                    vectors.any_lane(code.builder, code.builder.fcmp_unordered("uno", zeros, zeros))
-                )
-        return found.value.eq(0)
+
+def _has_bits(frame: Frame, base: Word, table: Word, runs: Word, size: Word, bits: int) -> Word:
+    """Whether any of `bits` is set in the words of some runs of `size` bytes."""
+    code, builder, memory, width = frame.code, frame.builder, frame.memory, frame.target.vector_bytes
+    found, run, whole = Cell(code, 0), Cell(code, 0), size & -width
+    zeros, tail = vectors.uniform(0, UINT8, width), Span(width, size - whole)
+    with code.loop() as leave_if:
+        start, seen = base + table[run.value], Variable(code, zeros)
+        with code.range(start, start + whole, width) as at:
+            seen.set(builder.or_(seen.get(), at.load(zeros.type)))
+        with code.when(whole < size):
+            raw = memory.load(plain_stream(UINT8), start + whole, start, 0, tail)
+            seen.set(builder.or_(seen.get(), builder.select(memory.mask(tail), raw, zeros)))
+        words = builder.bitcast(seen.get(), vectors.vector_type(UINT64, width // 8))
+        kept = builder.and_(words, vectors.uniform(bits, UINT64, width // 8))
+        is_set = builder.icmp_unsigned("!=", kept, vectors.uniform(0, UINT64, width // 8))
+        found.value = code.word(vectors.any_lane(builder, is_set))
+        run.value += 1
+        leave_if(found.value | (run.value >= runs))
+    return found.value
 
 
 def run(frame: Frame) -> None:

@@ -130,8 +130,9 @@ def schedule(loops: Loops, target: Target) -> Scheduled:
 
     rows, inner, columns = side_lengths(loops.extents, sides)
     may_stay = sides[1:] == (1, 1) and _step(right, -1) == 1 and _is_plain(right, working)
-    packs_right = one_if_less(_FEW_ROWS, rows) if may_stay else 1
-    is_streamed = (1 - packs_right) * one_if_less(_STREAMED_BYTES, inner * columns * size)
+    is_wide = one_if_less(width * size, abs(right.strides[last_inner]))  # if not, it is one panel as it is
+    packs_right = one_if_less(_FEW_ROWS, rows) * is_wide if may_stay else 1
+    is_streamed = (1 - packs_right) * is_wide * one_if_less(_STREAMED_BYTES, inner * columns * size)
     has_few = one_if_less(rows * columns, _FEW_RESULTS) * one_if_less(inner, _SHORT_RUN * _SHORT_RUN * 2)
     run = _evenly(inner, LONGEST_RUN - maximum(is_streamed, has_few) * (LONGEST_RUN - _SHORT_RUN), 16)
     # The block takes half of the second-level cache, which is smaller on CPUs with shorter vectors.
