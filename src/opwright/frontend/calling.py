@@ -171,10 +171,13 @@ def _with_fallback(reach: Reach, attempt: Callable[[bool], Any], gives_values: b
                 error.add_note("C code may not take an array that an op has made; give it the array's `.data`.")
             raise
         first = error
+    was_deferred, trace.box.has_deferred = trace.box.has_deferred, False
     trace.box.wants_real_arrays = True
     try:
         return attempt(gives_values)
     except TraceError:
+        if was_deferred:  # Then the first error may have been our own doing.
+            raise
         raise first from None
     finally:
         trace.box.wants_real_arrays = False
@@ -251,7 +254,7 @@ def call_traced(
     lists = tuple([value for value in attributes.values() if type(value) in (list, tuple)])
     attempt = functools.partial(_watched, reach, function, functools.partial(call, lists))
     attempt = functools.partial(outliving_steps, attempt)
-    if destination.get().library == "numpy":
+    if destination.get().library in ("numpy", "torch"):
         attempt = functools.partial(_with_fallback, reach, attempt)
     if not any(isinstance(leaf, Node) and can_be_given(leaf) for leaf in leaves):
         run = functools.partial(attempt, False)

@@ -30,6 +30,7 @@ class Dialect:
         self.trace = context.current()
         self.can_retry: Callable[[], bool] = bool  # whether the function could be run again, were it to fail now
         self.wants_real_arrays = False  # from `np.zeros` and its kin, in a second attempt
+        self.has_deferred = False  # whether it has traced an array that the function may need as a real one
         self.has_other_orders = False  # whether one of NumPy's arrays may have its axes in memory out of order
 
     def __call__(self, variable: Variable) -> Any:
@@ -54,7 +55,7 @@ class Dialect:
 
     def may_need_real_arrays(self, error: Exception) -> bool:
         """Whether the function may succeed on another attempt, in which the arrays that it makes are real ones."""
-        return False
+        return self.has_deferred
 
     def differentiating_through(self, arrays: Sequence[Any]) -> AbstractContextManager[Any]:
         """Inside it, what is computed from these real arrays is traced if the library's autograd would record it."""

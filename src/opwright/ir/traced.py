@@ -147,6 +147,11 @@ class Traced:
     def node(self) -> Node:
         return self.variable.read()
 
+    @property
+    def ordered_variable(self) -> Variable | None:
+        """The variable that knows its order in memory, or None if only a real array does."""
+        return self.variable
+
     def as_index(self) -> Any:
         """What indexes in its place while it `is_concrete`."""
         raise NotImplementedError

@@ -57,11 +57,19 @@ def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> N
     return cast(count if type(start) is int and not start else count + start, chosen)
 
 
-def _eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Node | None:
-    shape, chosen = (N, N if M is None else M), _our_type(dtype)
+def _by_diagonal(relation: str, rows: Any, columns: Any, k: Any, dtype: Any) -> Node | None:
+    shape, chosen = (rows, rows if columns is None else columns), _our_type(dtype)
     if not chosen or not all(is_integer(n) and n >= 0 for n in shape) or type(k) is not int:
         return None
-    return cast(OPS["equal"](shapes.iota(shape, 0) + k, shapes.iota(shape, 1)), chosen)
+    return cast(OPS[relation](shapes.iota(shape, 0) + k, shapes.iota(shape, 1)), chosen)
+
+
+def _eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Node | None:
+    return _by_diagonal("equal", N, M, k, dtype)
+
+
+def _tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Node | None:
+    return _by_diagonal("greater_equal", N, M, k, dtype)
 
 
 # Each gives the node for a call whose arguments are all known, or None if the array has to be data.
@@ -72,6 +80,7 @@ _FORMULAS: dict[Any, Callable[..., Node | None]] = {
     np.full: _filled,
     np.arange: _arange,
     np.eye: _eye,
+    np.tri: _tri,
     np.identity: lambda n, dtype=float: _eye(n, dtype=dtype),
 }
 

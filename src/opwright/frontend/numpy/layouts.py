@@ -151,8 +151,8 @@ def note_view(variable: Variable) -> None:
 
 def _orders(operands: Iterable[Any]) -> Iterable[tuple[Shape, list[int] | None]]:
     for thing in operands:
-        if isinstance(thing, Traced) and not thing.is_concrete:
-            shape, strides = thing.variable.latest.shape, strides_of(thing.variable)
+        if isinstance(thing, Traced) and (variable := thing.ordered_variable):
+            shape, strides = variable.latest.shape, strides_of(variable)
         elif isinstance(thing, np.ndarray):
             shape, strides = thing.shape, thing.strides
         else:

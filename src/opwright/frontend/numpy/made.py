@@ -19,7 +19,7 @@ import numpy as np
 from opwright import dtypes
 from opwright.dispatch.call import NUMBERS
 from opwright.frontend.numbers import TracedNumber, is_differentiated
-from opwright.frontend.numpy import dispatch
+from opwright.frontend.numpy import dispatch, layouts
 from opwright.frontend.numpy.arrays import NumPyDialect, TracedNdarray
 from opwright.frontend.numpy.memory import Formula, Memory, snapshot
 from opwright.frontend.numpy.operands import concrete
@@ -37,6 +37,7 @@ from opwright.symbolic.size import Size, simplest
 
 _MOST_COMPARED = 1 << 20  # elements of a formula that are computed just to see whether they change
 _MOST_STEPS = 8  # in a formula, which is computed again wherever it is used
+_MOST_LARGE_STEPS = 32  # for an array that is too large to compare, such as the mask of a long attention
 _IN_PLACE = ("sort", "partition", "place", "resize", "setfield", "byteswap")  # besides those that can be traced
 _REALS = (bool, int, float, Size)
 _TYPES = (bool, int, float, np.int32, np.int64, np.float32, np.float64)
@@ -102,6 +103,11 @@ class MadeArray(TracedNdarray):
     @property
     def is_concrete(self) -> bool:  # type: ignore[override]
         return self._memory.is_concrete
+
+    @property
+    def ordered_variable(self) -> Variable | None:
+        variable = self._traced().variable if self._memory.formula or not self.is_concrete else None
+        return None if variable and self.is_concrete and layouts.strides_of(variable) == layouts.UNKNOWN else variable
 
     def concrete_contents(self) -> Any:
         """Its memory as the last concrete write left it. A huge formula is known by a number instead."""
@@ -313,7 +319,10 @@ def attempted(call: Call, written: Sequence[Any] = ()) -> Any:
 
 def _keeps_formula(call: Call, leaves: Sequence[Any], arrays: Sequence[MadeArray]) -> bool:
     formulas = [x._formula for x in arrays if x._formula and x._memory.formula and x._memory.is_current]
-    if len(formulas) < len(arrays) or sum(formula.steps for formula in formulas) >= _MOST_STEPS:
+    if len(formulas) < len(arrays):
+        return False
+    steps = sum(formula.steps for formula in formulas)
+    if steps >= _MOST_STEPS and (steps >= _MOST_LARGE_STEPS or all(x.size <= _MOST_COMPARED for x in arrays)):
         return False
     others = [x for x in leaves if type(x) is not MadeArray]
     if call.function is operator.getitem:

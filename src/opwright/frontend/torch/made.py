@@ -126,6 +126,9 @@ class MadeTensors:
             is_known = memory and id(thing) in memory.tensors and memory.tensors[id(thing)][0]() is thing
             return memory if is_known and thing.untyped_storage().resizable() and not thing.requires_grad else None
 
+    def has(self, thing: Any) -> bool:
+        return self._memory_of(thing) is not None
+
     @contextlib.contextmanager
     def changing(self, tensors: Sequence[Any]) -> Iterator[None]:
         """Around an operator that writes to real tensors."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from opwright.frontend.torch import aten
+from opwright.frontend.torch import aten, positions
 from opwright.frontend.torch.dialect import TorchDialect
 from opwright.frontend.torch.made import storage_of
 from opwright.frontend.torch.rules import FACTORIES, FILLS
@@ -41,6 +41,10 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         dialect, options = self._dialect, options or {}
         given = list(leaves((*args, *options.values())))
         if any(isinstance(thing, (TracedTensor, *SYMBOLIC)) for thing in given):
+            if dialect.has_deferred:
+                positions.require_exact(operator, given)
+            return aten.call(operator, args, options)
+        if aten.is_on_device(options) and positions.is_deferred(operator, args, dialect):
             return aten.call(operator, args, options)
         tracked = [thing for thing in given if isinstance(thing, torch.Tensor) and thing.requires_grad]
         # Within a function of traced tensors, autograd is off, and a new tensor may be about to be written.
