@@ -47,7 +47,7 @@ def jump(sizes: tuple[int, int], seconds: Mapping[int, float]) -> float:
 
 def greatest_jump(sizes: list[int], time: Callable[[int], float]) -> tuple[tuple[int, int], dict[int, float]]:
     """The sizes on either side of it, and the seconds for each size that was tried."""
-    seconds, confirmed = {size: time(size) for size in sizes}, set()
+    seconds, confirmed = {size: time(size) for size in sizes}, set[int]()
 
     def worst() -> tuple[int, int]:
         return max(itertools.pairwise(sorted(seconds)), key=lambda pair: jump(pair, seconds))
