@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from opwright.backends.gpu.dialect import stored_name, type_name
 from opwright.backends.gpu.printer import Printer, outside_loops
@@ -36,13 +36,20 @@ class Body:
     def __init__(self, source: Source, loops: Loops, numbers: Container[Buffer | None]) -> None:
         self.source, self.loops = source, loops
         self.print = Printer(source, self._leaf)
-        passed = passer(loops.reads, numbers)
-        self.values = [self.print.expand(passed(self.print.expand(value))) for value in loops.nest.values]
+        self._passed = passer(loops.reads, numbers)
+        self.values = [*map(self.expanded, loops.nest.values)]
         self.masks = changes(loops, self.values)
         self.eager = walk(self.values, (), outside_loops)
         self.point = ["0"] * len(loops.extents)
         self.guard = ""  # if set, the condition under which the point exists, and so may be read
         self._first_offsets: dict[Address, int] = {}
+
+    def expanded(self, value: Value) -> Value:
+        """What the printer knows one of the nest's own values as."""
+        return self.print.expand(self._passed(self.print.expand(value)))
+
+    def printed(self, values: Iterable[Value]) -> list[str]:
+        return [self.print(self.expanded(value)) for value in values]
 
     def extent(self, axis: int) -> str:
         return self.source.word(self.loops.extents[axis], (self, axis))

@@ -53,8 +53,7 @@ _FLOAT16_CONVERSIONS = {(FLOAT16, FLOAT32): "widen_half", (FLOAT32, FLOAT16): "r
 CUDA = Dialect(
     _CUDA_TYPES,
     {
-        # Room for four groups at once caps the registers; more groups would spill, and fewer hide too little latency.
-        "KERNEL(threads)": 'extern "C" __global__ __launch_bounds__(threads, 4) void',
+        "KERNEL(threads, resident)": 'extern "C" __global__ __launch_bounds__(threads, resident) void',
         "FUNCTION": "static __device__ __forceinline__",
         "GLOBAL": "",
         "SHARED": "__shared__",
@@ -83,7 +82,7 @@ CUDA_BEFORE_AMPERE = replace(CUDA, conversions=_FLOAT16_CONVERSIONS)
 OPENCL = Dialect(
     _OPENCL_TYPES,
     {
-        "KERNEL(threads)": "__kernel __attribute__((reqd_work_group_size(threads, 1, 1))) void",
+        "KERNEL(threads, resident)": "__kernel __attribute__((reqd_work_group_size(threads, 1, 1))) void",
         "FUNCTION": "static inline",
         "GLOBAL": "__global",
         "SHARED": "__local",

@@ -9,13 +9,15 @@ from typing import NamedTuple
 from opwright.backends.gpu import teams
 from opwright.backends.gpu.compact import compact
 from opwright.backends.gpu.dialect import Dialect
-from opwright.backends.gpu.folds import DOT
+from opwright.backends.gpu.folds import CONTRACT
 from opwright.backends.gpu.inline import inlined
 from opwright.backends.gpu.rows import Rows, Teams, rows_of, teams_for
 from opwright.backends.gpu.scan import scan
 from opwright.backends.gpu.scatter import Scatter
 from opwright.backends.gpu.sort import sort
 from opwright.backends.gpu.source import FULL, GpuKernel
+from opwright.backends.gpu.tiled import Tiled
+from opwright.backends.gpu.tiling import tiling_of
 from opwright.compiler.group import Kernel, group
 from opwright.compiler.loops import Loops, merged_loops
 from opwright.compiler.partials import merging_loops
@@ -68,7 +70,7 @@ class _Planner:
         nests = merged_loops(kernel)
         if len(nests) == 1:
             yield from self._alone(nests[0])
-        elif len(kernel.dimensions) <= _MOST_BUFFERS and (rows := _in_step(nests)):
+        elif len(kernel.dimensions) <= _MOST_BUFFERS and not any(map(tiling_of, nests)) and (rows := _in_step(nests)):
             yield self._teams(rows, teams_for(rows))
         else:
             for part in kernel.parts:
@@ -84,8 +86,16 @@ class _Planner:
         if loops.nest.effect.kind == "compact":
             yield from compact(self.dialect, loops, self.numbers, self.total, spell_nest(loops.nest, self._names))
             return
-        rows, reducer, states = rows_of(loops), loops.nest.effect.reducer, loops.nest.written
+        if tiling := tiling_of(loops):
+            tiled = Tiled(self.dialect, loops, self.numbers, tiling)
+            yield tiled.launch(spell_nest(loops.nest, self._names))
+            yield from self._alone(tiled.merging) if tiled.merging else ()
+            return
+        rows, reducer = rows_of(loops), loops.nest.effect.reducer
+        states = [write.buffer for write in loops.writes if write.buffer]
         chosen = teams_for([rows])
+        if reducer and any(state.role in ("input", "out") for state in states):
+            chosen = chosen._replace(parts=1, part_pieces=rows.pieces)  # parts are merged only into packed arrays
         if reducer is None or chosen.parts == 1:
             yield self._teams([rows], chosen)
             return
@@ -107,7 +117,7 @@ def launches(dialect: Dialect, nests: Sequence[Nest], number_positions: Containe
     numbers = number_buffers(nests, number_positions)
     planner, arena = _Planner(dialect, numbers), Space()
     nests = [replace(n, order=tuple(sorted(n.order))) if n.effect.kind == "compact" else n for n in nests]
-    nests = [replace(n, effect=Effect("reduce", DOT)) if n.effect.kind == "contract" else n for n in nests]
+    nests = [replace(n, effect=Effect("reduce", CONTRACT)) if n.effect.kind == "contract" else n for n in nests]
     kernels = [launch for kernel in group(inlined(nests)) for launch in planner.kernel(kernel)]
     flag = [planner.status] if any(planner.status in kernel.buffers for kernel in kernels) else []
     uses = [flag, *[kernel.buffers for kernel in kernels], flag]

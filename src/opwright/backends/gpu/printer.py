@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from opwright.backends.gpu.dialect import type_name
+from opwright.backends.gpu.folds import Folds, takes_one_pass
 from opwright.backends.gpu.source import Source
 from opwright.dtypes import BOOL, FLOAT32, DType
 from opwright.ir.reducer import Reducer
@@ -133,8 +134,16 @@ class Printer:
         reducer, rank = value.attr
         extents = [self.known[extent] for extent in value.args[:rank]]
         counters, operands = value.args[rank : 2 * rank], value.args[2 * rank :]
-        running = Running(self, reducer, [operand.dtype for operand in operands])
-        size, count = min(_INNER_TILE, reducer.steps), self.source.let("i64", " * ".join(extents) or "1")
+        types, count = tuple([v.dtype for v in operands]), self.source.let("i64", " * ".join(extents) or "1")
+        if takes_one_pass(reducer, types):
+            folds = Folds(self, reducer, types)
+            with self.source.loop(0, count, reducer.steps) as start:
+                with self.source.loop(start, f"min({start} + {reducer.steps}, {count})") as k, self.scope():
+                    self.known.update(zip(counters, self.source.unflattened(k, extents), strict=True))
+                    folds.add("0", [*map(self, operands)])
+                folds.end_runs(f"{start} == 0")
+            return folds.state("0")
+        running, size = Running(self, reducer, types), min(_INNER_TILE, reducer.steps)
         with self.source.loop(0, count, size) as start, self.scope():
             arrays = [self.source.array(type_name(operand.dtype), size) for operand in operands]
             with self.source.unrolled(size) as k, self.when(f"{start} + {k} < {count}"):

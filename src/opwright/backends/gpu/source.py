@@ -14,6 +14,8 @@ from opwright.ir.nest import Buffer
 ENTRY = "run"
 THREADS = 256  # in a group
 FULL = 1 << 18  # threads that keep a large GPU busy; fixed, so that no result depends on the model
+# Room for this many groups at once caps the registers; more groups would spill, and fewer hide too little latency.
+_RESIDENT = 4
 
 # 64-bit division is several times slower, and most positions are small.
 _DIVIDE = "FUNCTION i64 divide(i64 a, i64 b) { return (a | b) >> 32 ? a / b : (u32)a / (u32)b; }"
@@ -34,8 +36,8 @@ class GpuKernel(NamedTuple):
 class Source:
     """No size appears in the text; sizes are words, so that one compiled kernel serves them all."""
 
-    def __init__(self, dialect: Dialect, threads: int = THREADS) -> None:
-        self.dialect, self.threads = dialect, threads
+    def __init__(self, dialect: Dialect, threads: int = THREADS, resident: int = _RESIDENT) -> None:
+        self.dialect, self.threads, self._resident = dialect, threads, resident
         self._lines: list[str] = []
         self._depth = 1
         self._serials = itertools.count()
@@ -75,9 +77,9 @@ class Source:
         self.line("}")
 
     @contextmanager
-    def loop(self, start: object, stop: object, step: object = 1) -> Iterator[str]:
+    def loop(self, start: object, stop: object, step: object = 1, kind: str = "i64") -> Iterator[str]:
         counter = self.fresh("i")
-        with self.block(f"for (i64 {counter} = {start}; {counter} < {stop}; {counter} += {step})"):
+        with self.block(f"for ({kind} {counter} = {start}; {counter} < {stop}; {counter} += {step})"):
             yield counter
 
     @contextmanager
@@ -127,7 +129,7 @@ class Source:
         parameters = [f"BUFFER({name})" for name in self._buffers.values()]
         parameters += [*[f"i64 {name}" for name in self._numbers.values()], f"WORDS({len(words)})"]
         lines = [_DIVIDE, *[template.replace("NAME", name) for template, name in self._globals.items()]]
-        lines += [f"KERNEL({self.threads}) {ENTRY}({', '.join(parameters)}) {{", *self._shared]
+        lines += [f"KERNEL({self.threads}, {self._resident}) {ENTRY}({', '.join(parameters)}) {{", *self._shared]
         lines += [*[f"  LOCATE({name});" for name in self._buffers.values()], *self._lines, "}\n"]
         body = "\n".join(lines)
         text = f"{self.dialect.prelude(body)}\n{body}"
