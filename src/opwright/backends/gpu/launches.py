@@ -94,8 +94,6 @@ class _Planner:
         rows, reducer = rows_of(loops), loops.nest.effect.reducer
         states = [write.buffer for write in loops.writes if write.buffer]
         chosen = teams_for([rows])
-        if reducer and any(state.role in ("input", "out") for state in states):
-            chosen = chosen._replace(parts=1, part_pieces=rows.pieces)  # parts are merged only into packed arrays
         if reducer is None or chosen.parts == 1:
             yield self._teams([rows], chosen)
             return

@@ -17,7 +17,7 @@ from opwright.backends.gpu.pieces import PIECE_BYTES
 from opwright.backends.gpu.tiling import LANES, PADDING, Contraction, Side, Stage
 from opwright.maths.scalar import Value
 
-# Which thread of the square this is, along the side on which threads are not neighbours and along that on which they are
+# Where a thread is in the square: along its slow side, and along its fast side, on which threads are neighbours
 _LANE = (f"(i32)(THREAD / {LANES})", f"(i32)(THREAD % {LANES})")
 
 

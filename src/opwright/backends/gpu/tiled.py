@@ -1,10 +1,11 @@
-"""A nest as one launch in which each group takes a tile, or a part of the terms of one. See `tiling.py` for the forms."""
+"""A launch in which each group takes a tile, or a part of the terms of one. `tiling.py` chooses the form."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Container, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from opwright.backends.gpu.body import Body, element_at
 from opwright.backends.gpu.dialect import Dialect
@@ -23,9 +24,11 @@ _LEAST_PART = 256  # terms; a whole number of runs, chunks and tiles
 _MOST_PARTIAL_BYTES = 32 << 20
 _LEAST_SWEPT = 8  # tiles of columns, over which the cost of a left operand is small
 
+_Range: TypeAlias = tuple[str, str]  # the first position and the end
+
 
 def _apart(loops: Loops, gone: Sequence[object], parts: int) -> tuple[list[Address], Loops]:
-    """Where the first part writes its states if the axes in `gone` are reduced in parts, and the nest that merges all."""
+    """Where the first part writes its states if the axes in `gone` are reduced in parts, and the merging nest."""
     reducer, rest = loops.nest.effect.reducer, [axis for axis in range(len(loops.extents)) if axis not in gone]
     assert reducer is not None
     extents, states = [parts, *[loops.extents[axis] for axis in rest]], loops.nest.written
@@ -97,12 +100,16 @@ class Tiled:
         with tile.elements() as element, self._source.block(f"if ({element.exists})"):
             self._body.print.assign(self._places(part), folds.state(element.at))
 
+    def _read(self, tile: Tile, folds: Folds, part: str) -> None:
+        with tile.elements() as element, self._source.block(f"if ({element.exists})"):
+            self._body.print.assign(folds.state(element.at), self._places(part))
+
     def _store(self, tile: Tile) -> None:
         body = self._body
         with tile.elements(tile.reduced(self._tiling.nested)) as element, body.print.when(element.exists):
             body.print.assign(self._places("0"), body.printed(body.loops.nest.values))
 
-    def _sweep(self, own: Contraction, rows: Span, columns: Sequence[str], terms: Sequence[str], part: str) -> None:
+    def _sweep(self, own: Contraction, rows: Span, columns: _Range, terms: _Range, part: str) -> None:
         """With several tiles of columns, their states wait in memory between chunks, where only one thread has each."""
         body, source, side, (first, end) = self._body, self._source, self._tiling.columns, terms
         folds = folds_for(body, own, rows.block * (side.size // LANES))
@@ -114,15 +121,14 @@ class Tiled:
                 tile = self._tile(rows, column, columns[1])
                 stage(body, own.right, tile.columns, chunk)
                 source.do("BARRIER")
-                with source.block(f"if ({several} && {start} > {first})"), tile.elements() as element:
-                    with source.block(f"if ({element.exists})"):
-                        body.print.assign(folds.state(element.at), self._places(part))
+                with source.block(f"if ({several} && {start} > {first})"):
+                    self._read(tile, folds, part)
                 tile.add_chunk(own, folds, tile.computed(own.held), chunk, first, several)
                 with source.block(f"if ({several} || {start} + {own.inner.size} >= {end})"):
                     self._write(tile, folds, part)
                 source.do("BARRIER")
 
-    def _fold(self, rows: Span, terms: Sequence[str], part: str) -> None:
+    def _fold(self, rows: Span, terms: _Range, part: str) -> None:
         """A thread reduces its own columns of each of its rows. The reducer may take several passes over them."""
         body, source, side = self._body, self._source, self._tiling.columns
         values, reducer, block = body.loops.nest.values, body.loops.nest.effect.reducer, side.size // LANES

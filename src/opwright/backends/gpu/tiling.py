@@ -166,7 +166,8 @@ class _Planner:
         read, atom = self.loops.reads[load.attr], side.atoms[-1]
         if isinstance(atom, int):
             return abs(read.strides[atom])
-        return abs(sum([step for index, step in zip(load.args, read.indirect, strict=True) if index is atom]))
+        steps: list[int] = [step for index, step in zip(load.args, read.indirect, strict=True) if index is atom]
+        return abs(sum(steps))
 
     def _stage(self, values: Sequence[Value], side: Side, inner: Side, level: int, name: str) -> Stage:
         slots = {
