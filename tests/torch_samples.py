@@ -23,7 +23,7 @@ TYPES = (torch.float32, torch.int64, torch.bool)
 FOR_EACH = [op for name, ops in vars(databases).items() if re.fullmatch("foreach_.*_db", name) for op in ops]
 OPERATORS = {op.full_name: op for op in (*databases.op_db, *FOR_EACH)}
 UNINITIALISED = re.compile("empty")
-PACKED_OUT = {"narrow_copy"}  # eager mode ignores the strides of their `out`
+PACKED_OUT = {"narrow_copy", "nn.functional.avg_pool3d"}  # eager mode ignores the strides of their `out`
 # A row that is masked altogether is all -inf. Its softmax is NaN there, and by design 0 here.
 MASKED_ROWS = re.compile(r"masked\.(log_)?softm")
 

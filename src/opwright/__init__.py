@@ -71,6 +71,8 @@ if TYPE_CHECKING:
     from opwright import testing as testing
     from opwright.legacy import run_op
     from opwright.ops.convolution import conv, conv_transpose
+    from opwright.ops.pooling import avg_pool, max_pool
+    from opwright.ops.windows import sliding_window_view
     from opwright.placement import devices, synchronize, to_device, to_numpy
     from opwright.registry.named import kernel
     from opwright.registry.registration import register_kernel, support
@@ -92,6 +94,7 @@ _LATER = {
     "external": "transforms.external", "run_op": "legacy", "kernel": "registry.named",
     **dict.fromkeys(("cond", "fori_loop", "scan", "while_loop"), "transforms.loops"),
     "conv": "ops.convolution", "conv_transpose": "ops.convolution",
+    "avg_pool": "ops.pooling", "max_pool": "ops.pooling", "sliding_window_view": "ops.windows",
     "register_kernel": "registry.registration", "support": "registry.registration",
     "devices": "placement", "synchronize": "placement", "to_device": "placement", "to_numpy": "placement",
 }  # fmt: skip
@@ -125,6 +128,7 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "avg_pool",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_or",
@@ -182,6 +186,7 @@ __all__ = [
     "logsumexp",
     "matmul",
     "max",
+    "max_pool",
     "maximum",
     "mean",
     "min",
@@ -214,6 +219,7 @@ __all__ = [
     "sin",
     "sinh",
     "slice",
+    "sliding_window_view",
     "softmax",
     "softplus",
     "sqrt",

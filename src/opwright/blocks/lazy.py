@@ -16,6 +16,7 @@ import numpy as np
 from opwright.blocks import tasks
 from opwright.blocks.tasks import Labels, Region, Step
 from opwright.dtypes import DType
+from opwright.ir.affine import Affine, known_places
 from opwright.ir.context import Check
 from opwright.ir.kinds import Constant, Input, Iota, Map, Reduce, Reshape, Scatter, State, View
 from opwright.ir.node import Node, Pick, Shape, walk
@@ -55,6 +56,12 @@ def _without_empty_blocks(array: Any) -> Any:
     return array.rechunk(tuple(tuple(filter(None, sizes)) for sizes in array.chunks))
 
 
+def _spread(array: Any, axes: Sequence[int], shape: Shape) -> Any:
+    """Broadcast to a shape, among whose axes its own are `axes`."""
+    ordered = array.transpose([axes.index(axis) for axis in sorted(axes)])
+    return da.broadcast_to(ordered[tuple(slice(None) if i in axes else None for i in range(len(shape)))], shape)
+
+
 class Lazy:
     """`operands` are Dask arrays and Python numbers."""
 
@@ -92,7 +99,7 @@ class Lazy:
             case Input():
                 return self._operands[node.position]
             case Iota():
-                return da.arange(node.size, dtype=np.int64)
+                return da.arange(node.size, dtype=node.dtype.numpy)
             case State():
                 meta = np.empty((0,) * node.ndim, node.dtype.numpy)
                 return self._arrays[node.reduction].map_blocks(operator.itemgetter(f"item{node.position}"), meta=meta)
@@ -103,6 +110,8 @@ class Lazy:
                 return _merged(reducer, self._blockwise(node.args, finish, kind, axes), axes)
             case View() if not node.indices:
                 return self._sliced(node)
+            case View() if (places := known_places(node)) is not None:
+                return self._windows(node, places)
             case View():
                 raise self._refuse("a gather")
             case Scatter(combine="set"):
@@ -138,8 +147,25 @@ class Lazy:
 
     def _sliced(self, node: View) -> Any:
         key, axes = self._key(node.picks, node.shape)
-        picked = self._stored(node.source)[key].transpose([axes.index(axis) for axis in sorted(axes)])
-        return da.broadcast_to(picked[tuple(slice(None) if i in axes else None for i in range(node.ndim))], node.shape)
+        return _spread(self._stored(node.source)[key], axes, node.shape)
+
+    def _windows(self, node: View, places: Sequence[Affine]) -> Any:
+        """Each block is joined with the edge of its neighbour, and its windows are a view of that."""
+        shape, spans = node.shape, [place.span(node.shape) for place in places]
+        key = [slice(low, high + 1) if place.axes else low for place, (low, high) in zip(places, spans, strict=True)]
+        array = self._stored(node.source)[tuple(key)]
+        # The longest of the axes that move along one of the source stays in its place, and the others are added.
+        moves = [sorted(place.axes.items(), key=lambda move: -shape[move[0]]) for place in places if place.axes]
+        found = [each[0] for each in moves]
+        for position, each in enumerate(moves):
+            for axis, step in each[1:]:
+                length = abs(step) * (shape[axis] - 1) + 1
+                array = da.lib.stride_tricks.sliding_window_view(array, length, position, automatic_rechunk=False)
+                found.append((axis, step))
+        axes = [node.ndim + axis for axis, _ in found]
+        if len(set(axes)) < len(axes):
+            raise self._refuse("a diagonal")
+        return _spread(array[tuple([slice(None, None, step) for _, step in found])], axes, shape)
 
     def _scattered(self, node: Scatter) -> Any:
         """Every block of the updates goes into a blank copy of every block of the base, and the copies are merged."""

@@ -11,7 +11,7 @@ from opwright.dtypes import BOOL
 from opwright.ir import context, shapes, sizes
 from opwright.ir.cotangents import Cotangent
 from opwright.ir.kinds import Constant, Input, Iota, Map, Product, View
-from opwright.ir.kinds.view import _by_comparison, inverse_picks
+from opwright.ir.kinds.view import by_comparison, inverse_picks
 from opwright.ir.node import OPS, Node, Pick, walk
 from opwright.ir.simplify import simplify
 
@@ -57,7 +57,7 @@ def _partial(view: View, need: _Need) -> Node | None:
 def _picked(view: View) -> Node | None:
     """One element from each row as a reduction, which can take the row tile by tile."""
     true = shapes.constant(True, BOOL, view.shape)
-    found = _by_comparison(view, Cotangent(true, true))
+    found = by_comparison(view, Cotangent(true, true))
     if found is None or found.mask is None or not view.dtype.is_float:
         return None
     rows = [pick.axis if pick.axis is not None and view.shape[pick.axis] != 1 else None for pick in view.picks]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from opwright.dispatch.call import input_buffers
 from opwright.dispatch.entry import builtin, entry
@@ -20,9 +20,7 @@ from opwright.ir.orders import lies_inside
 from opwright.ops.arithmetic import imag, real, where
 from opwright.ops.define import Array
 from opwright.ops.matrices import summed_product
-from opwright.ops.windows import Phase, Slide, overlap_added, per_axis, windows
-
-PerAxis: TypeAlias = int | Sequence[int]
+from opwright.ops.windows import PerAxis, Phase, Slide, overlap_added, per_axis, windows
 
 # The three arrays, with the channels of each group along an axis of their own
 _INPUT = 0  # (examples, groups, channels, *extents)
@@ -68,8 +66,7 @@ class _Convolution:
             operands = (phase.of_windows(y), "ngfQRT"), (phase.of_taps(w), "gfcQRT")
             return self._product(operands, order, summed, "ngcQR")
 
-        shape = (*y.shape[:2], w.shape[2], *[slide.extent for slide in self.slides])
-        return overlap_added(shapes.constant(0, y.dtype, shape), self.slides, of_phase)
+        return overlap_added((*y.shape[:2], w.shape[2]), y.dtype, self.slides, of_phase)
 
     def third(self, known: dict[int, Node]) -> Node:
         """The array that is not among the two, with its derivatives."""

@@ -280,9 +280,8 @@ def bordered(x: Node, widths: Sequence[Sequence[int]], fill: Node) -> Node:
     return _tiled(shape, x.dtype, [*pieces, (corner, cast(x, x.dtype, "pad"))])  # next to the borders of its rows
 
 
-@entry
-def _pad(x: Node, value: Node, pad_width: Any) -> Node:
-    x, value = given("pad", x), given("pad", value)
+def pad_widths(x: Node, pad_width: Any) -> list[list[int]]:
+    """(before, after) for each axis."""
     try:
         asked = np.asarray(pad_width)
     except ValueError:
@@ -296,16 +295,40 @@ def _pad(x: Node, value: Node, pad_width: Any) -> Node:
         raise ValueError(
             f"pad: pad_width is {pad_width!r}; give a (before, after) pair, or one for each of {x.ndim} axes, from 0 up"
         )
-    widths = np.broadcast_to(asked, (x.ndim, 2)).tolist() if x.ndim else []
+    return np.broadcast_to(asked, (x.ndim, 2)).tolist() if x.ndim else []
+
+
+@entry
+def _pad(x: Node, value: Node, pad_width: Any, mode: Any = "constant") -> Node:
+    x, value, widths = given("pad", x), given("pad", value), pad_widths(given("pad", x), pad_width)
+    if mode != "constant":
+        from opwright.ops.borders import continued  # a program without these modes starts sooner without it
+
+        return continued(cast(x, x.dtype, "pad"), widths, mode)
     if value.shape:
         raise ValueError(f"pad: value must be one number, but it has shape {value.shape}")
     return bordered(x, widths, _converted(value, x.dtype, "pad"))
 
 
 @builtin(1)
-def pad(x: Array, pad_width: Any, value: Array = 0, *, out: Array | None = None, accumulate: bool = False) -> Array:
-    """x with a border of one value. `pad_width` is as in NumPy: (before, after) for each axis, or for all."""
+def pad(
+    x: Array,
+    pad_width: Any,
+    value: Array = 0,
+    *,
+    mode: str = "constant",
+    out: Array | None = None,
+    accumulate: bool = False,
+) -> Array:
+    """x with a border of one value, or as in NumPy's modes "edge", "reflect", "symmetric" and "wrap".
+
+    `pad_width` is (before, after) for each axis, or for all.
+    """
     if type(value) is not int or value:
+        if isinstance(value, str) and mode == "constant":  # NumPy has the mode in this place
+            return pad(x, pad_width, mode=value, out=out, accumulate=accumulate)
+        if mode != "constant":
+            raise ValueError(f"pad: a value goes only with mode='constant', not {mode!r}; leave it out")
         value = _fill_value("pad", value, _dtype_of("pad", x, None))
     call = _pad.call
-    return call((pad_width,), out, accumulate, x, value)
+    return call((pad_width,) if mode == "constant" else (pad_width, mode), out, accumulate, x, value)

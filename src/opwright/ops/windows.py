@@ -5,13 +5,19 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+from opwright.dispatch.entry import builtin, entry
+from opwright.dtypes import DType
 from opwright.ir import shapes
 from opwright.ir.affine import Affine, viewed
-from opwright.ir.node import Node, Pick
+from opwright.ir.elementwise import cast, given
+from opwright.ir.node import Node, Pick, Shape
 from opwright.ops.creation import bordered
+from opwright.ops.define import Array
 from opwright.symbolic.size import maximum, pinned
+
+PerAxis: TypeAlias = int | Sequence[int]
 
 
 class Slide(NamedTuple):
@@ -117,15 +123,11 @@ class Phase(NamedTuple):
     runs: Sequence[_Run]
     borders: Sequence[tuple[int, int]]  # that all phases together need round an array of windows
 
-    @property
-    def terms(self) -> tuple[int, ...]:
-        return tuple(range(-len(self.runs), 0))
-
-    def of_windows(self, y: Node, fill: float = 0) -> Node:
-        """For an array whose last axes run over the windows, its element for each term, or `fill` if there is none."""
+    def of_windows(self, y: Node) -> Node:
+        """For an array whose last axes run over the windows, its element for each term, or 0 if there is none."""
         pairs = zip(self.runs, self.borders, strict=True)
         grids = [run.windows._replace(start=run.windows.start + before) for run, (before, _) in pairs]
-        found, dims = _on_grids(_extended(y, self.borders, fill), grids), len(grids)
+        found, dims = _on_grids(_extended(y, self.borders, 0), grids), len(grids)
         return shapes.reshape(found, (*found.shape[:-dims], *[1] * dims, *found.shape[-dims:]))
 
     def of_taps(self, w: Node) -> Node:
@@ -142,13 +144,13 @@ def _borders(runs: Sequence[_Run], slide: Slide) -> tuple[int, int]:
     return before, after
 
 
-def overlap_added(like: Node, slides: Sequence[Slide], summed: Callable[[Phase], Node]) -> Node:
-    """The transpose of `windows`, as sums that each element gathers for itself. `like` has the shape of the result.
+def overlap_added(leading: Shape, dtype: DType, slides: Sequence[Slide], summed: Callable[[Phase], Node]) -> Node:
+    """The transpose of `windows`, as sums that each element gathers for itself.
 
-    `summed` gives an array of (*leading axes, *quotients, *remainders) for each phase.
+    `summed` gives an array that broadcasts to (*leading, *quotients, *remainders) for each phase.
     """
-    dims = len(slides)
-    leading, every_run, blocked = like.shape[: like.ndim - dims], [], []
+    dims, every_run, blocked = len(slides), [], []
+    wanted = (*leading, *[slide.extent for slide in slides])
     # The stride of a single window is free, and with this one each element has a single term.
     slides = [slide._replace(stride=slide.reach) if slide.windows == 1 else slide for slide in slides]
     for slide in slides:
@@ -156,8 +158,8 @@ def overlap_added(like: Node, slides: Sequence[Slide], summed: Callable[[Phase],
         joined = _joined(runs, slide)
         blocked.append(len(joined) < len(runs))
         every_run.append(joined if blocked[-1] else runs)
-    if not like.size or not all(every_run):
-        return shapes.zeros_like(like)
+    if 0 in wanted or not all(every_run):
+        return shapes.constant(0, dtype, wanted)
     # An axis that has runs of several remainders is first put together as (quotient, remainder).
     parts = [(-(-s.extent // s.stride), s.stride) if b else (s.extent,) for s, b in zip(slides, blocked, strict=True)]
     shape = (*leading, *itertools.chain(*parts))
@@ -169,9 +171,10 @@ def overlap_added(like: Node, slides: Sequence[Slide], summed: Callable[[Phase],
             picks += (
                 [Pick(0, axis), Pick(run.first, axis + dims)] if is_blocked else [Pick(run.first, axis, slide.stride)]
             )
-        placed.append((summed(Phase(phase, borders)), picks))
+        piece = (*leading, *[run.windows.counts[0] for run in phase], *[run.taps.counts[0] for run in phase])
+        placed.append((shapes.broadcast_to(summed(Phase(phase, borders)), piece), picks))
     whole = shapes.reshape(_put_together(shape, placed), (*leading, *map(math.prod, parts)))
-    return shapes.view(whole, [Pick(0, axis) for axis in range(like.ndim)], like.shape)
+    return shapes.view(whole, [Pick(0, axis) for axis in range(len(wanted))], wanted)
 
 
 def _put_together(shape: tuple[int, ...], placed: Sequence[tuple[Node, Sequence[Pick]]]) -> Node:
@@ -195,3 +198,40 @@ def per_axis(op: str, name: str, values: Any, dims: int, least: int) -> tuple[in
             f"{op}: {name} is {values!r}; give one integer from {least} up, or one for each of {dims} axes"
         )
     return found * dims if len(found) == 1 else found
+
+
+def sliding(x: Node, axes: Sequence[int], lengths: Sequence[int], step: int = 1) -> Node:
+    """Each of the axes runs over the starts of windows that fit it, and a new last axis along each window."""
+    shape, rank = [*x.shape, *lengths], x.ndim + len(axes)
+    places = [Affine(0, {}, {axis - rank: step if axis in axes else 1}) for axis in range(x.ndim)]
+    for own, (axis, length) in enumerate(zip(axes, lengths, strict=True), -len(axes)):
+        if not 0 <= length <= shape[axis]:
+            raise ValueError(
+                f"sliding_window_view: a window of {length} does not fit axis {axis} of the shape {x.shape}"
+            )
+        shape[axis] = (shape[axis] - length) // step + 1
+        places[axis] = places[axis].plus(Affine(0, {}, {own: 1}))
+    return viewed(x, places, shapes.checked_shape("sliding_window_view", shape))
+
+
+def window_view(x: Node, window_shape: Any, axis: Any) -> Node:
+    """With NumPy's arguments, which may name an axis twice."""
+    op = "sliding_window_view"
+    lengths = shapes.integers(op, "window_shape", window_shape)
+    named = range(x.ndim) if axis is None else shapes.integers(op, "axis", axis)
+    if len(named) != len(lengths):
+        raise ValueError(f"{op}: window_shape is {window_shape!r}; give one length for each of the axes {(*named,)}")
+    return sliding(x, [shapes.checked_axis(op, each, x.ndim) for each in named], lengths)
+
+
+@entry
+def _sliding_window_view(x: Node, window_shape: Any, axis: Any) -> Node:
+    return window_view(cast(given("sliding_window_view", x), x.dtype), window_shape, axis)
+
+
+@builtin(1)
+def sliding_window_view(
+    x: Array, window_shape: PerAxis, axis: PerAxis | None = None, *, out: Array | None = None, accumulate: bool = False
+) -> Array:
+    """Every window of this shape, along new last axes, as in NumPy. Inside an op they are read in place."""
+    return _sliding_window_view.call((window_shape, axis), out, accumulate, x)

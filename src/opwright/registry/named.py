@@ -17,7 +17,7 @@ from opwright.ir.elementwise import cast
 from opwright.ir.kinds import Input
 from opwright.ir.node import OPS, Node
 from opwright.ir.promotion import NUMPY
-from opwright.ops import convolution  # noqa: F401  # it enters its ops when it is first imported
+from opwright.ops import convolution, pooling  # noqa: F401  # each enters its ops when it is first imported
 from opwright.ops.define import ELEMENTWISE, Array
 from opwright.ops.reduction import REDUCTIONS
 from opwright.transforms.op import fused, op
@@ -169,6 +169,8 @@ def supported_types(name: str) -> Sequence[dtypes.DType]:
     if name not in OPS:
         forward = supported_types(forward_name(name))
         return [dtype for dtype in forward if dtype.is_inexact] or dtypes.FLOATING
+    if name == "max_pool":
+        return dtypes.ALL
     if name not in (*ELEMENTWISE, *REDUCTIONS, "argmax", "argmin"):  # the others move or multiply elements
         return dtypes.WITH_COMPLEX
     function, arity = ELEMENTWISE[name][:2] if name in ELEMENTWISE else (OPS[name], 1)

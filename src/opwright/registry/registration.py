@@ -28,14 +28,17 @@ _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 def _call_as_builtin(
     function: Callable[..., Any], signature: inspect.Signature, operands: Sequence[Any], static: Sequence[Any]
 ) -> Any:
-    """An entry takes the parameters that are arrays and then the others, each in the public order."""
+    """An entry takes the parameters that are arrays and then the others, each in the public order.
+
+    It may leave out the last ones where they have their defaults, as `pad` does with its mode.
+    """
     parameters = [p for name, p in signature.parameters.items() if name not in ("out", "accumulate")]
     arrays = [p for p in parameters if "Array" in str(p.annotation)]
     if str(arrays[0].annotation).startswith("Sequence") or arrays[0].kind is arrays[0].VAR_POSITIONAL:
         operands = [operands]
     names = [p.name for p in (*arrays, *[p for p in parameters if p not in arrays])]
     values = [value.numpy if isinstance(value, types.DType) else value for value in (*operands, *static)]
-    bound = inspect.BoundArguments(signature, dict(zip(names, values, strict=True)))
+    bound = inspect.BoundArguments(signature, dict(zip(names, values, strict=False)))
     return function(*bound.args, **bound.kwargs)
 
 

@@ -13,7 +13,9 @@ from opwright.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT
 from opwright.interop.foreign import ForeignHost
 from opwright.ir.elementwise import floating
 from opwright.ir.node import OPS
+from opwright.ops.convolution import conv
 from opwright.ops.define import ELEMENTWISE
+from opwright.ops.pooling import avg_pool, max_pool
 from opwright.ops.reduction import REDUCTIONS
 from opwright.placement import to_numpy
 from opwright.registry.named import kernel, supported_types
@@ -233,6 +235,15 @@ def _fused() -> Iterator[Case]:
     yield _checked("normalisation", FLOAT32, _normalised, _arrays(FLOAT32, (50, 36), 36), checks=["gradients"])
 
 
+def _windows() -> Iterator[Case]:
+    image, options = (2, 6, 19, 22), {"stride": 2, "padding": 1, "checks": ["gradients"]}
+    yield _checked("conv", FLOAT32, conv, _arrays(FLOAT32, image, (20, 6, 3, 3), 20), **options)
+    yield _checked("conv depthwise", FLOAT32, conv, _arrays(FLOAT32, image, (6, 1, 5, 3)), groups=6, **options)
+    for name, pool in ("max_pool", max_pool), ("avg_pool", avg_pool):
+        yield _checked(name, FLOAT32, pool, _arrays(FLOAT32, image), kernel_size=3, ceil_mode=True, **options)
+    yield _checked("pad reflect", INT32, OPS["pad"], _arrays(INT32, (30, 41)), pad_width=3, mode="reflect", checks=())
+
+
 def _complex() -> Iterator[Case]:
     def pairs(part: DType) -> list[Any]:
         return [_values(part, (45, 70)) + 1j * _values(part, (45, 70), 1)]
@@ -244,5 +255,5 @@ def _complex() -> Iterator[Case]:
 
 
 def cases() -> Iterator[Case]:
-    for family in (_elementwise, _maps, _reductions, _indexing, _fused, _complex):
+    for family in (_elementwise, _maps, _reductions, _indexing, _fused, _windows, _complex):
         yield from family()

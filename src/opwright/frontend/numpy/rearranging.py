@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,10 @@ from opwright.frontend.numpy.binding import Weak, implements
 from opwright.frontend.numpy.operands import Unhandled, converted, strong
 from opwright.ir import shapes
 from opwright.ir.node import OPS, Node
-from opwright.ops import composites
+from opwright.ops import borders, composites
 from opwright.ops import rearranging as views
+from opwright.ops.creation import pad_widths
+from opwright.ops.windows import window_view
 
 
 def _alone(x: Node, /) -> None:
@@ -163,9 +165,33 @@ def append(x: Node, values: Node, /, axis: int | None = None, *, result_type: DT
     return concatenate([x, values], axis, result_type=result_type)
 
 
+_STATISTICS = {"maximum": "max", "minimum": "min", "mean": "mean"}
+
+
+def _padded_with_statistic(x: Node, widths: Sequence[Sequence[int]], reduction: str) -> Node:
+    """The statistics along a later axis take in the borders of the earlier ones, which have the array's type."""
+    if reduction == "mean" and not x.dtype.is_inexact:
+        raise Unhandled("with mode='mean', which rounds to integers,", "convert the array to a floating type")
+    for axis, ends in enumerate(widths):
+        if any(ends):
+            edge = OPS[reduction](x, axis, keepdims=True)
+            before, after = (shapes.broadcast_to(edge, (*x.shape[:axis], n, *x.shape[axis + 1 :])) for n in ends)
+            x = OPS["concatenate"]([before, x, after], axis)
+    return x
+
+
+@implements(np.lib.stride_tricks.sliding_window_view, views=True, exact=True)
+def sliding_window_view(x: Node, /, window_shape: Any, axis: Any = None, subok: bool = False) -> Node:
+    return window_view(x, window_shape, axis)
+
+
 @implements(np.pad)
 def pad(x: Node, /, pad_width: Any, mode: Any = "constant", constant_values: Weak | None = None) -> Any:
-    if mode != "constant":
+    if mode in borders.MODES:
+        return OPS["pad"](x, pad_width, mode=mode)
+    if mode in _STATISTICS:
+        return _padded_with_statistic(x, pad_widths(x, pad_width), _STATISTICS[mode])
+    if mode not in ("constant", "empty"):
         raise Unhandled(f"with mode={mode!r}", "join slices with np.concatenate")
     if constant_values is not None and constant_values.shape:
         raise Unhandled("with several constant_values", "pad one side at a time")

@@ -33,10 +33,9 @@ _Key = torch._C.DispatchKey
 # These decompositions take quadratic time, or differ from their operators in rounding to integers, at ties, corners,
 # infinities or NaN.
 _UNTRUSTED = {
-    *(aten.cumsum, aten.cumprod, aten.adaptive_max_pool2d, aten.adaptive_max_pool3d, aten.native_group_norm),
+    *(aten.cumsum, aten.cumprod, aten.native_group_norm),
     *(aten.multi_margin_loss, aten.multilabel_margin_loss_forward, aten.upsample_linear1d, aten.upsample_bilinear2d),
-    *(aten.upsample_trilinear3d, aten.max_pool2d_with_indices, aten.max_pool3d_with_indices),
-    *(aten.grid_sampler_2d, aten.linspace, aten.logspace, aten.polar),
+    *(aten.upsample_trilinear3d, aten.grid_sampler_2d, aten.linspace, aten.logspace, aten.polar),
 }
 # Their further results are statistics for their own backward pass, through which PyTorch passes no gradient.
 _WITH_STATISTICS = re.compile(r"(batch|layer|rms)_norm|attention|log_sigmoid_forward|nll_loss|weight_norm")

@@ -6,7 +6,8 @@ Its meta functions would give the shapes too, but they take a second to import a
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,8 @@ _SIZES = {"size", "normalized_shape", "repeats", "pad"}  # the parameters that m
 _INDICES = {"index", "indices", "target"}  # for which 0 is the one safe value; elsewhere it may be a divisor
 _ANY_SHAPE = {"num_groups": 1, "num_classes": 2}  # values that suit every miniature
 _PLACES = {"device", "pin_memory", "non_blocking"}
+# For operators whose arguments must shrink together, what to show PyTorch in their place
+SHRINKERS: dict[Any, Callable[[Mapping[str, Any]], dict[str, Any]]] = {}
 
 
 class Result(NamedTuple):
@@ -38,14 +41,19 @@ class _Miniature(NamedTuple):
     value: int
 
 
+def miniature(tensor: Any, extents: Sequence[int], value: int = 1) -> _Miniature:
+    """It has the tensor's type and memory order."""
+    shape, strides = tuple(map(pinned, extents)), strides_of(tensor)
+    packed = [step * bool(real) for step, real in zip(packed_strides(shape, order_of(strides)), strides, strict=True)]
+    return _Miniature(shape, tuple(packed), tensor.dtype, value)
+
+
 def _shrunk(name: str, thing: Any) -> Any:
     """Hashable, and equal only for arguments that PyTorch treats alike, which 1 and 1.0 are not."""
     if isinstance(thing, torch.Tensor):
-        shape, strides = tuple([pinned(min(n, _LONGEST)) for n in shape_of(thing)]), strides_of(thing)
-        packed = [
-            step * bool(real) for step, real in zip(packed_strides(shape, order_of(strides)), strides, strict=True)
-        ]
-        return _Miniature(shape, tuple(packed), thing.dtype, int(name not in _INDICES))
+        return miniature(thing, [min(n, _LONGEST) for n in shape_of(thing)], int(name not in _INDICES))
+    if isinstance(thing, _Miniature):
+        return thing
     if isinstance(thing, list | tuple):
         return list, tuple([_shrunk(name, item) for item in thing])
     thing = _ANY_SHAPE.get(name, thing)
@@ -61,7 +69,7 @@ def _shrunk(name: str, thing: Any) -> Any:
 def _grown(shrunk: Any) -> Any:
     if isinstance(shrunk, _Miniature):
         memory = torch.full(
-            (max(_LONGEST ** sum(n > 1 for n in shrunk.shape), 1),), shrunk.value, dtype=shrunk.dtype, device="cpu"
+            (math.prod([n or 1 for n in shrunk.shape]),), shrunk.value, dtype=shrunk.dtype, device="cpu"
         )
         return memory.as_strided(shrunk.shape, shrunk.strides)
     kind, value = shrunk
@@ -106,9 +114,10 @@ def results_of(operator: Any, arguments: Mapping[str, Any]) -> list[Result]:
         given |= {name: given[name].narrow(-3, 0, 1) for name in ("key", "value")}
     if active.get():
         _guard_ranges(given)
+    shown = SHRINKERS[operator](given) if operator in SHRINKERS else given
     try:
         return _asked(
-            operator, tuple([(name, _shrunk(name, x)) for name, x in given.items()]), torch.get_default_dtype()
+            operator, tuple([(name, _shrunk(name, x)) for name, x in shown.items()]), torch.get_default_dtype()
         )
     except (RuntimeError, IndexError) as error:
         failure = error

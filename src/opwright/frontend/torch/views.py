@@ -14,6 +14,7 @@ from opwright.frontend.torch.rules import Unsupported
 from opwright.frontend.torch.sizes import each_size, is_size, shape_of, strides_of
 from opwright.frontend.torch.tensor import TracedTensor, leaves
 from opwright.ir import shapes
+from opwright.ir.affine import known_places
 from opwright.ir.aliasing import Access
 from opwright.ir.differentiate import stop_gradient
 from opwright.ir.elementwise import from_parts
@@ -21,6 +22,7 @@ from opwright.ir.kinds import View
 from opwright.ir.node import OPS, Node, Pick, Shape
 from opwright.ir.traced import Variable
 from opwright.ops import rearranging
+from opwright.ops.windows import sliding
 from opwright.symbolic.size import Size, example, is_symbolic, pinned, pinning_on_error, simplest
 
 aten = torch.ops.aten
@@ -41,8 +43,6 @@ def _picked(x: Node, view: Any) -> Node:
     for axis, stride in enumerate(view.stride()):
         for moved, place in enumerate(_position(start + stride, whole) if shape[axis] > 1 else ()):
             if step := place - picks[moved].offset:
-                if picks[moved].axis is not None:
-                    raise Unsupported("whose windows slide along an axis")
                 picks[moved] = Pick(picks[moved].offset, axis, step)
     for pick, extent in zip(picks, x.shape, strict=True):
         if is_symbolic(extent) and pick.axis is not None:  # the operator does not cut this axis
@@ -95,11 +95,16 @@ def _along(x: Node, dim: int, key: Any) -> Node:
     return rearranging.subscript(x, (*[slice(None)] * (dim % x.ndim), key))
 
 
+def _unfolded(x: Node, dim: int, size: int, step: int) -> Node:
+    return sliding(x, [dim % x.ndim], [size], step) if x.ndim else shapes.broadcast_to(shapes.reshape(x, (1,)), (size,))
+
+
 # The views whose results depend on how long an axis is. Any other view has to know the length of an axis that it cuts.
 _OF_ANY_SIZE: dict[Any, Callable[..., Node]] = {
     aten.slice.Tensor: lambda x, dim, start, end, step: _along(x, dim, slice(start, end, step)),
     aten.select.int: _along,
     aten.expand.default: _expanded,
+    aten.unfold.default: _unfolded,
     **dict.fromkeys((aten.view.default, aten._unsafe_view.default), rearranging.reshape),
     aten._reshape_alias.default: lambda x, size, stride: rearranging.reshape(x, size),
 }
@@ -125,8 +130,11 @@ def _sized_strides(view: Node, examples: Sequence[int], x: Node, strides: Sequen
 
     for stride, extent in zip(strides, x.shape, strict=True):
         offer(stride, stride * extent)
-    for pick, stride in zip(view.picks, strides, strict=True) if isinstance(view, View) and view.source is x else ():
-        offer(pick.step * stride)
+    if isinstance(view, View) and view.source is x:
+        for pick, stride in zip(view.picks, strides, strict=True):
+            offer(pick.step * stride)
+        for place, stride in zip(known_places(view) or (), strides, strict=False) if view.indices else ():
+            offer(*[step * stride for step in place.axes.values()])
     found = list(examples)
     for axis in sorted(range(view.ndim), key=lambda axis: (examples[axis], -axis)):
         if examples[axis] not in known:
@@ -160,7 +168,7 @@ def view(dialect: TorchDialect, operator: Any, arguments: Mapping[str, Any]) -> 
     with pinning_on_error():
         made = operator(on_meta(source), **examples)
     results = [*leaves([made])]
-    if is_sized and operator in _OF_ANY_SIZE:
+    if operator is aten.unfold.default or (is_sized and operator in _OF_ANY_SIZE):
         nodes = [_OF_ANY_SIZE[operator](x, *each_size(simplest, others))]
     else:
         if is_sized:
@@ -177,4 +185,11 @@ def view(dialect: TorchDialect, operator: Any, arguments: Mapping[str, Any]) -> 
         )
         for node, real in zip(nodes, results, strict=True)
     ]
+    if (
+        operator is aten.unfold.default
+        and named["step"] < named["size"]
+        and x.ndim
+        and nodes[0].shape[named["dimension"] % x.ndim] > 1
+    ):
+        tensors[0].variable.is_read_only = True  # PyTorch does not say what a write to windows that overlap gives
     return tensors[0] if isinstance(made, torch.Tensor) else tensors

@@ -55,7 +55,8 @@ def _require_writable(dialect: TorchDialect, operator: Any, target: Any) -> None
             refuse(what, "pass that tensor or its module as an argument, or call it outside the op")
         refuse("Writing a traced value into a concrete tensor", "pass it as an argument, or write `a = a + b`")
     is_fill = operator.overloadpacket in (aten.fill_, aten.zero_)
-    if not is_fill and any(stride == 0 and n > 1 for stride, n in zip(target.stride(), target.shape, strict=True)):
+    repeats = any(stride == 0 and n > 1 for stride, n in zip(target.stride(), target.shape, strict=True))
+    if (repeats and not is_fill) or target.variable.is_read_only:  # as windows that overlap are
         refuse("Writing to a tensor whose elements share their memory", "write to a .clone() of it")
     target.variable.require_writable()
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from opwright.dtypes import BOOL, INT32, INT64
 from opwright.ir import affine, kinds, shapes
+from opwright.ir.affine import Affine
 from opwright.ir.cotangents import Cotangent, Totals, gathered, moved
 from opwright.ir.elementwise import cast
 from opwright.ir.node import OPS, Evaluator, Node, Pick, Point, Shape, Tangents
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _MOST_PIECES = 16  # that a view looks through, so that many views of a long stack take linear time
 _GATHER_COST = 4
+_MOST_SLICES = 27  # whose gradients are added as shifted pieces; a longer window's is one scatter
 
 
 class View(Node):
@@ -110,6 +112,10 @@ class View(Node):
         if not source.size:  # there is no element to scatter to
             totals.add(source, moved(ct, lambda x: shapes.view(x, [Pick()] * x.ndim, source.shape)))
             return
+        if indices and self.size and (slices := self._slices()):
+            for part, own in slices:
+                part.transpose(moved(ct, functools.partial(shapes.view, picks=own, shape=part.shape)), totals)
+            return
         if not indices:
             used = {pick.axis for pick in picks}
             repeated = [axis for axis, n in enumerate(self.shape) if axis not in used and n != 1]
@@ -122,7 +128,7 @@ class View(Node):
         is_one_row = all(index.size == 1 for index in indices)
         is_in_place = source in totals and (is_one_row or type(totals[source].value) is kinds.Scatter)
         is_worthwhile = (indices and source not in totals.compared and not is_in_place) or totals.is_enlarged(source)
-        if is_worthwhile and ct.value.shape == self.shape and (share := _by_comparison(self, ct)):
+        if is_worthwhile and ct.value.shape == self.shape and (share := by_comparison(self, ct)):
             totals.compared.add(source)
             totals.add(source, share)
             return
@@ -140,6 +146,20 @@ class View(Node):
             masks = shapes.broadcast_to(base.mask, source.shape), shapes.broadcast_to(ct.mask, ct.value.shape)
             mask = shapes.scatter(*masks, picks, "max", indices)
         totals[source] = Cotangent(value, mask)
+
+    def _slices(self) -> list[tuple[Node, list[Pick]]]:
+        """A short window as one direct view for each tap, each with the picks that read it from the whole."""
+        places = affine.known_places(self) or []
+        taps = sorted({a for place in places for a in sorted(place.axes, key=self.shape.__getitem__)[:-1]})
+        if not taps or math.prod([self.shape[axis] for axis in taps]) > _MOST_SLICES:
+            return []
+        shape, found = shapes.reduced_shape(self.shape, [self.ndim + axis for axis in taps]), []
+        for position in itertools.product(*[range(self.shape[axis]) for axis in taps]):
+            fixed = dict(zip(taps, position, strict=True))
+            own = [Affine(fixed[a]) if a in fixed else Affine(0, {}, {a: 1}) for a in range(-self.ndim, 0)]
+            part = affine.viewed(self.source, [affine.composed(place, own) for place in places], shape)
+            found.append((part, affine.route(own, shape)[0]))
+        return found
 
     def batched(self, batch: Batch) -> Node:
         source, picks = self.source, batched_picks(self.picks)
@@ -269,7 +289,7 @@ def inverse_picks(picks: Sequence[Pick], source: Shape, shape: Shape) -> list[Pi
     return inverse
 
 
-def _by_comparison(node: View, ct: Cotangent) -> Cotangent | None:
+def by_comparison(node: View, ct: Cotangent) -> Cotangent | None:
     """The transpose of a view of one element from each row, as elementwise work that fuses with what follows."""
     source, indices, picks = node.source, node.indices, node.picks
     rows: dict[int | None, int] = {}  # for an axis of the view, the first axis of the source that it runs along
