@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from opwright.compiler.target import Target
 from opwright.dtypes import BOOL
-from opwright.ir import context, shapes, sizes
+from opwright.ir import context, recomputing, shapes
 from opwright.ir.cotangents import Cotangent
 from opwright.ir.kinds import Constant, Input, Iota, Map, Product, View
 from opwright.ir.kinds.view import by_comparison, inverse_picks
@@ -70,7 +70,7 @@ def _picked(view: View) -> Node | None:
 
 def _from_enlarged_products(order: Sequence[Node], roots: Sequence[Node]) -> set[Node]:
     """The products that are too large to store, and what is computed from them element by element."""
-    enlarged, found = sizes.enlarged(order, set(roots)), set[Node]()
+    enlarged, found = recomputing.choose(order, set(roots)).enlarged, set[Node]()
     for node in order:
         if node in enlarged and (type(node) is Product or not found.isdisjoint(node.args)):
             found.add(node)

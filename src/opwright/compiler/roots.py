@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 
 from opwright.dtypes import INT64
 from opwright.ir import sizes
-from opwright.ir.kinds import Input, Iota, Map, Reduce, Reshape, Scatter, State, View
+from opwright.ir.kinds import Input, Iota, Map, Product, Reduce, Reshape, Scatter, State, View
 from opwright.ir.node import Node
 
 # The most instructions that are computed again rather than stored and loaded
@@ -31,7 +32,7 @@ def _repeating_axes(view: View) -> set[int]:
 def _repeats(node: Node, arg: Node) -> bool:
     """Whether `node` reads elements of `arg` more than once."""
     if type(node) is View and arg is node.source:
-        return bool(node.indices or _repeating_axes(node))
+        return node.size > arg.size if node.is_window else bool(node.indices or _repeating_axes(node))
     if type(node) is Scatter:
         return arg in node.indices and arg.size < node.updates.size
     return type(node) in (Map, View) and arg.size < node.size
@@ -57,7 +58,7 @@ def _always_stored(node: Node) -> bool:
 
 def _passes_on(node: Node) -> bool:
     """Whether it computes nothing, and only says where its argument is read."""
-    return type(node) in (View, Reshape, State) and len(node.args) == 1
+    return not node.is_gather if type(node) is View else type(node) in (Reshape, State)
 
 
 def _picks_a_few(node: Node) -> bool:
@@ -70,6 +71,36 @@ def _moves_tiles(view: View) -> bool:
     picks = [(pick, n) for pick, n in zip(view.picks, view.source.shape, strict=True) if n > sizes.SMALL]
     axes = [pick.axis for pick, n in picks if pick.axis is not None and pick.step == 1 and view.shape[pick.axis] == n]
     return len(axes) < len(picks) or axes != sorted(axes)
+
+
+def _can_stand_in(node: Node, enlarged: Container[Node]) -> bool:
+    """Whether it is a view whose tiles can be kept, although those of its enlarged source cannot."""
+    if type(node) is not View or node.indices or _repeating_axes(node):
+        return False
+    return node.source in enlarged and _moves_tiles(node)
+
+
+def _shared_by_batch(order: Sequence[Node], enlarged: Container[Node]) -> set[Node]:
+    """Enlarged values that are the same for each of a stack of products, as a computed bias of attention is.
+
+    A kernel that kept tiles of one could not take the stack one matrix at a time.
+    """
+    if not any(type(node) is Product and any(node.shape[axis] != 1 for axis in node.stack) for node in order):
+        return set()
+    found: set[Node] = set()
+    for node in reversed(order):
+        for arg in node.args if type(node) in (Map, View) else ():
+            if arg in enlarged and (node in found or _lacks_leading_axis(arg, node)):
+                found.add(arg)
+    return found
+
+
+def _lacks_leading_axis(arg: Node, node: Node) -> bool:
+    if type(node) is View and arg is node.source and not node.indices:
+        picked = [pick.axis for pick in node.picks if pick.axis is not None and node.shape[pick.axis] > 1]
+        return any(axis < min(picked, default=0) for axis in _repeating_axes(node))
+    first = min(sizes.large_axes(arg.shape))
+    return type(node) is Map and math.prod(arg.shape[:first]) < math.prod(node.shape[:first])
 
 
 def _phases(order: Sequence[Node], enlarged: Container[Node]) -> dict[Node | int, int]:
@@ -92,12 +123,15 @@ def _reused(
     for position, result in enumerate(results):
         users[result].add((position, None))
     repeated: set[Node] = set()
+    batched = _shared_by_batch(order, enlarged) if enlarged else ()
     reused, harmless = {}, _spread_within_rows(order, results)
     for node in reversed(order):
         mine = users.pop(node)
         passes_on = _passes_on(node)
-        if node in enlarged and any(_moves_tiles(view) for _, view in mine if view is not None):
+        if node in batched or (node in enlarged and any(_moves_tiles(view) for _, view in mine if view is not None)):
             pass  # its tiles would not be those of its users
+        elif node in enlarged and node in repeated and _can_stand_in(node, enlarged):
+            reused[node] = _CHEAP_REPEATED
         elif not passes_on and node in repeated:
             reused[node] = _CHEAP_REPEATED if node.size > 1 else _CHEAP_ONCE
         elif not passes_on and len(mine) > 1 and node in enlarged:

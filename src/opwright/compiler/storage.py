@@ -9,7 +9,7 @@ from dataclasses import replace
 from opwright.compiler.overwritten import is_write
 from opwright.compiler.packing import is_row_major, keeps_order, row_major
 from opwright.compiler.roots import choose_roots, read_before_writes
-from opwright.ir import sizes
+from opwright.ir import recomputing
 from opwright.ir.kinds import Constant, Input, Product, Reduce, Scatter, State
 from opwright.ir.nest import Buffer
 from opwright.ir.node import Node, walk
@@ -46,11 +46,11 @@ class Storage:
         reduced: list[Node] = [node.reduction for node in wanted if type(node) is State]
         operands = {x for node in order for x in node.best_stored()}
         reduced += [product for product in map(_product_under, wanted) if product is not None]
-        too_large = sizes.enlarged(order, {*wanted, *reduced, *bases, *operands})
+        too_large, checkpoints = recomputing.choose(order, {*wanted, *reduced, *bases, *operands})
         # Whatever reads an input's new value must not compute it again, from old values that are gone by then.
         stored = {node for node in self._written.values() if node.args and type(node) is not State}
         stored |= {x for node in order if type(node) is Product for x in node.sources}
-        roots = choose_roots(order, wanted, too_large, stored | operands)
+        roots = choose_roots(order, wanted, too_large, stored | operands | checkpoints)
         if self.has_writes:
             roots |= read_before_writes(order, wanted, roots - too_large, too_large, self._written)
         return roots, too_large

@@ -10,7 +10,7 @@ from opwright.compiler.pipeline import specialise
 from opwright.compiler.target import Target
 from opwright.dispatch.stages import Stages
 from opwright.interop.host import CompilationUnit, Plan
-from opwright.ir import context, shapes, sizes
+from opwright.ir import context, recomputing, shapes
 from opwright.ir.elementwise import cast
 from opwright.ir.graph import Apply, Graph, Output
 from opwright.ir.kinds import Constant, Input, Iota, Map, Product, Reshape, Scatter, View
@@ -56,7 +56,7 @@ class Body:
         """What only rearranges, or would be too large to store, is computed in the body. The rest is stored before."""
         stages, inside = self._stages, set(self._inputs)
         order = walk(roots, lambda node: () if node in inside else node.args, self._since)
-        enlarged = sizes.enlarged(walk(roots), {*inside, *stages.stored})
+        enlarged = recomputing.choose(walk(roots), {*inside, *stages.stored}).enlarged
 
         if stages.unit.host.device.repeats_plans:
             for product in order:

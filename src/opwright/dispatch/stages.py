@@ -14,7 +14,7 @@ from opwright.compiler.packing import is_row_major, keeps_order, row_major
 from opwright.interop.foreign import FallbackPlan, ForeignHost
 from opwright.interop.host import CompilationUnit, Plan
 from opwright.interop.numpy import NUMPY
-from opwright.ir import limits, sizes
+from opwright.ir import limits, recomputing
 from opwright.ir.context import Check
 from opwright.ir.elementwise import cast
 from opwright.ir.external import RegisteredKernel
@@ -117,7 +117,7 @@ class Stages:
         self.stored: dict[Node, int] = {
             x: inputs[x.position] for x in self._order if isinstance(x, Input) and x.position != OUT
         }
-        self._costly = sizes.worth_keeping(self._order, set(filter(_is_step, self._order)))
+        self._costly = recomputing.worth_keeping(self._order, set(filter(_is_step, self._order)))
         self._widened: dict[Node, int] = {}  # costly values of a half type, which are kept in float32
         self._held = ChainMap(self.stored, self._widened)
         self._items: dict[Node, list[Item]] = {}

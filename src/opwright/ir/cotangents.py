@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from opwright.dtypes import BOOL
-from opwright.ir import kinds, shapes, sizes
+from opwright.ir import kinds, recomputing, shapes, sizes
 from opwright.ir.elementwise import cast
 from opwright.ir.node import OPS, Node, Pick, Shape, walk
 
@@ -43,7 +43,7 @@ class Totals(dict[Node, Cotangent]):
         if node not in self._enlarged and sizes.rank(node) > 1:
             self._walks += 1
             order = walk([node] if self._walks < _MOST_WALKS else [node, *self.active])
-            enlarged = sizes.enlarged(order, ())
+            enlarged = recomputing.choose(order, ()).enlarged
             self._enlarged |= {each: each in enlarged for each in order}
         return self._enlarged.get(node, False)
 

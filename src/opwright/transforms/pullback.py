@@ -10,7 +10,7 @@ from opwright.dispatch import concrete
 from opwright.dispatch.entry import Entry
 from opwright.frontend.calling import call_traced
 from opwright.interop.dynamo import outside_graphs
-from opwright.ir import context, differentiate, shapes, sizes, traced, trees
+from opwright.ir import context, differentiate, recomputing, shapes, traced, trees
 from opwright.ir.graph import Apply, Operand, Output, form_of
 from opwright.ir.kinds import Input, Item, Placeholder
 from opwright.ir.kinds.external import ExternalResult, calls_in, has_effects
@@ -50,7 +50,7 @@ def _saved(outputs: Sequence[Node], gradients: Sequence[Node]) -> list[Node]:
     # An op with a registered kernel may yet be inlined, so its result is saved only if that is exact and cheap.
     affordable = max([node.size for node in order if isinstance(node, Input)], default=0)
     kept |= {y for y in order if isinstance(y, Item) and y.size <= affordable and not y.dtype.is_half}
-    kept |= sizes.worth_keeping(order, outputs)
+    kept |= recomputing.worth_keeping(order, outputs)
     kept = {node for node in kept if context.promotion().stored(node.dtype) is node.dtype}
     has_run = functools.cache(has_effects)  # what a call of `ow.external` has returned can never be recomputed
 

@@ -85,7 +85,7 @@ class _Contraction:
         self.frame, self.code, self.matrices = frame, frame.code, matrices
         self.dtype, self.lanes = matrices.multiplying.dtype, frame.program.lanes
         self.size, self.width = self.dtype.itemsize, self.lanes * frame.program.registers  # that of a panel
-        self.run_length, self.block_columns, self.packs_right, left_bytes, _ = frame._numbers
+        self.run_length, self.block_columns, self.packs_right, left_bytes, _ = frame.numbers
         self.left_panels, self.panels = frame.stages, frame.stages + left_bytes
         self.packs_left, self.has_mask = matrices.packings[_LEFT] is not None, len(frame.streams) > 3
         self.outer = frame.rank - sum(matrices.sides)

@@ -72,7 +72,7 @@ class Frame:
         self.seen, self.written_bytes, read_bytes, self.is_far = islice(words, 4)
         self.first_owned, self.owned, self.stages = islice(words, 3)
         self.is_uncached = read_bytes > UNCACHED_BYTES
-        self._numbers = [next(words) for _ in range(program.numbers)]
+        self.numbers = [next(words) for _ in range(program.numbers)]
         self.addresses, self.strides, self.indirect_strides = [], [], []
         for stream in program.streams:
             self.addresses.append(next(words))
@@ -196,7 +196,7 @@ class Frame:
         if value.op == "jump":
             return self._jump(value.attr, value.args)
         if value.op == "number":
-            bits = vectors.from_scalar(builder, self._numbers[value.attr].narrow(ir.IntType(value.dtype.bits)))
+            bits = vectors.from_scalar(builder, self.numbers[value.attr].narrow(ir.IntType(value.dtype.bits)))
             return builder.bitcast(bits, vectors.vector_type(value.dtype, 1))
         index, offset = value.attr
         stream, jump = self.streams[index], self.jump(index, value.args)
