@@ -108,9 +108,9 @@ class _Packer:
             with code.loop() as leave_if:
                 count = self._run(self.row_offsets, row.value, self.rows - row.value)
                 offset, to = self.row_offsets[row.value], panel.value + within.value + row.value * self.pitch
-                square = [self._load(opaque_starts[lane] + offset, count) for lane in range(lanes)]
-                for lane in range(lanes):
-                    self.memory.prefetch(opaque_starts[lane] + offset + _AHEAD_BYTES)
+                square = [self._load(opaque_starts[i] + offset, count) for i in range(lanes)]
+                for i in range(lanes):
+                    self.memory.prefetch(opaque_starts[i] + offset + _AHEAD_BYTES)
                 for size in (1 << power for power in range(lanes.bit_length() - 1)):
                     for i in (i for i in range(lanes) if not i & size):
                         square[i], square[i + size] = crossed(code.builder, square[i], square[i + size], size)

@@ -163,11 +163,11 @@ class _Planner:
 
     def _step(self, load: Value, side: Side) -> int:
         """The bytes between the elements that it reads at neighbouring positions."""
-        read, atom = self.loops.reads[load.attr], side.atoms[-1]
+        number: int = load.attr
+        read, atom = self.loops.reads[number], side.atoms[-1]
         if isinstance(atom, int):
             return abs(read.strides[atom])
-        steps: list[int] = [step for index, step in zip(load.args, read.indirect, strict=True) if index is atom]
-        return abs(sum(steps))
+        return abs(sum(step for index, step in zip(load.args, read.indirect, strict=True) if index is atom))
 
     def _stage(self, values: Sequence[Value], side: Side, inner: Side, level: int, name: str) -> Stage:
         slots = {
