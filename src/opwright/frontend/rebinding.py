@@ -28,6 +28,8 @@ from opwright.symbolic.size import simplest
 
 # The modules that enter something below. They are imported once traced code calls a function of Python's own.
 _TOPICS, _PYTHONS = ("rolling.builtins",), ("builtins", "math")
+# For a part of SciPy, the module that enters its Python functions. It is imported once traced code calls one.
+_SCIPY_TOPICS: dict[str, str] = {}
 _MOST_WRAPPERS = 4  # of libraries' decorators round a user's function
 _MOST_OPTIONS = 16  # values of a dictionary that are looked at; unlike a list's items, they are seldom alike
 
@@ -112,6 +114,8 @@ def _leads_on(thing: Any, reach: Reach, depth: int = _MOST_WRAPPERS) -> bool:
     kind = type(thing)
     if (kind is BuiltinFunctionType or kind is type) and thing.__module__ in _PYTHONS:
         _enter_topics()
+    elif kind is FunctionType or kind.__module__ == "uarray":  # which makes the functions of scipy.fft
+        _enter_scipy(str(getattr(thing, "__module__", "")))
     if id(thing) in _replacements or kind is ModuleType:
         return True
     if kind in ATOMS or not depth or kind is StandIn or issubclass(kind, Traced):
@@ -308,6 +312,13 @@ replace(map, _map)
 def _enter_topics() -> None:
     for topic in _TOPICS:
         importlib.import_module(f"opwright.frontend.{topic}")
+
+
+@functools.lru_cache(1024)
+def _enter_scipy(module: str) -> None:
+    package, part, *_ = *module.split("."), None
+    if package == "scipy" and part in _SCIPY_TOPICS:
+        importlib.import_module(f"opwright.frontend.{_SCIPY_TOPICS[part]}")
 
 
 def for_tracing(function: Any) -> Any:

@@ -25,10 +25,11 @@ from opwright.frontend.numpy.operands import (
     strong,
     weak,
 )
+from opwright.frontend.rebinding import replace
 from opwright.ir import context, handlers, promotion, shapes, trees
 from opwright.ir.node import Node
 from opwright.ir.refusals import refuse
-from opwright.ir.traced import Traced
+from opwright.ir.traced import Traced, is_symbolic
 from opwright.symbolic.size import active, example, simplest
 
 _SELECTIONS = (np.where, np.nonzero, np.argwhere, np.flatnonzero, np.extract, np.compress)
@@ -87,7 +88,7 @@ def _name(function: Any) -> str:
         homes = [("np", np), ("scipy.special", sys.modules.get("scipy.special"))]
         home = next((prefix for prefix, module in homes if getattr(module, name, None) is function), None)
         return f"{home}.{name}" if home else f"The ufunc {name}"
-    package, dot, inner = function.__module__.partition(".")
+    package, dot, inner = function.__module__.partition("._")[0].partition(".")
     return f"{'np' if package == 'numpy' else package}{dot}{inner}.{name}"
 
 
@@ -215,6 +216,17 @@ def _with_sizes(function: Any, answer: Any, a: Any, axis: Any = None) -> Any:
     return (
         shape if function is np.shape else math.prod([shape[i] for i in shapes.checked_axes("size", axis, len(shape))])
     )
+
+
+def intercept(function: Callable[..., Any]) -> None:
+    """For a function that no protocol covers, such as SciPy's. Calls with traced values then reach `call_function`."""
+
+    def intercepted(*args: Any, **options: Any) -> Any:
+        if not any(map(is_symbolic, trees.flatten((args, options))[0])):
+            return function(*args, **options)
+        return call_function(function, args, options)
+
+    replace(function, intercepted)
 
 
 def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
