@@ -60,6 +60,7 @@ def passes() -> tuple[list[GraphPass], list[Callable[[Lowered], None]]]:
         GraphPass(tidy_loops, ("loop", "cond")),
         GraphPass(choose_kernels, ("composite",)),
         GraphPass(refuse_placeholders, ("placeholder",)),
+        GraphPass(fit_rowwise, ("cumulate", "sort", "select", "search")),
         GraphPass(choose_products, ("product",)),
         GraphPass(fit_chains, ("product",)),
         GraphPass(drop_overwritten, ("scatter",)),
@@ -123,6 +124,12 @@ def tidy_loops(roots: list[Node], target: Target) -> list[Node]:
     from opwright.compiler import control  # a program without loops starts sooner without their passes
 
     return control.tidied(roots, target)
+
+
+def fit_rowwise(roots: list[Node], target: Target) -> list[Node]:
+    from opwright.compiler import rowwise  # other programs start sooner without it
+
+    return rowwise.expand_rowwise(roots, target)
 
 
 def fit_chains(roots: list[Node], target: Target) -> list[Node]:

@@ -11,7 +11,7 @@ from opwright.dtypes import BOOL, INT64
 from opwright.ir import shapes
 from opwright.ir.cotangents import Cotangent, like, mask_as
 from opwright.ir.differentiate import alias, gradient_sources, pull
-from opwright.ir.kinds import Product, State
+from opwright.ir.kinds import Product, Reduce, State
 from opwright.ir.kinds import loop as loops
 from opwright.ir.kinds.compound import value_sources
 from opwright.ir.node import OPS, Node, Pick, Shape, walk
@@ -40,7 +40,8 @@ def _is_costly(node: Node) -> bool:
 
     A maximum is not: the backward step looks for it among its own values, whose sums may have had another order.
     """
-    return type(node) is Product or (type(node) is State and node.reduction.reducer.name == "logsumexp")
+    whole = node.reduction if type(node) is State else None
+    return type(node) is Product or (type(whole) is Reduce and whole.reducer.name == "logsumexp")
 
 
 class _Backward:

@@ -114,6 +114,12 @@ def view(x: Node, picks: Iterable[Pick], shape: Shape, indices: Sequence[Node] =
     return kinds.View(shape, (x, *indices), tuple(picks))
 
 
+def taken_along(x: Node, positions: Node, axis: int) -> Node:
+    """An element of each row for each of `positions`, which are in range and have the rank of x."""
+    shape = (*x.shape[:axis], positions.shape[axis], *x.shape[axis + 1 :])
+    return view(x, [Pick(indirect=True) if i == axis else Pick(0, i) for i in range(x.ndim)], shape, [positions])
+
+
 def scatter(base: Node, updates: Node, picks: Iterable[Pick], combine: str, indices: Sequence[Node] = ()) -> Node:
     return kinds.Scatter((base, updates, *indices), tuple(picks), combine)
 

@@ -59,7 +59,7 @@ def _log_of_sum(high: Value, low: Value) -> Value:
     return logarithm_of_sum
 
 
-_shifted, _weight = helper(_below_peak, cost=3), helper(_exp_below_peak, cost=15)
+_shifted, weight_below = helper(_below_peak, cost=3), helper(_exp_below_peak, cost=15)
 _log_total = helper(_log_of_sum, cost=26)
 
 
@@ -81,7 +81,7 @@ def _normalised(weights: Node, sums: Node, x: Node, axes: Axes) -> Node:
 
 
 def _softmax_of_state(x: Node, axes: Axes, state: Sequence[Node]) -> Node:
-    return _normalised(_weight(x, state[0]), state[1], x, axes)
+    return _normalised(weight_below(x, state[0]), state[1], x, axes)
 
 
 def _logsumexp(x: Node, axes: Axes) -> Node:
@@ -104,7 +104,7 @@ def _weighted(x: Node, b: Node, axes: Axes) -> Node:
         return filled(x, axes, -math.inf)
     counted = where(equal(b, 0), -math.inf, x)
     peak = reducers.PEAK(axes, counted)[0]
-    terms, ties = b * _weight(counted, peak), equal(counted, peak)
+    terms, ties = b * weight_below(counted, peak), equal(counted, peak)
     head, rest = total(gate(ties, terms), axes), total(gate(~ties, terms), axes)
     # The larger sum goes under the logarithm, so that the ratio cannot overflow.
     larger, smaller = where(head < rest, rest, head), where(head < rest, head, rest)
@@ -120,9 +120,9 @@ def _weighted(x: Node, b: Node, axes: Axes) -> Node:
         scale = where(equal(larger, 0), 0, 1 / (head + rest))
         shares = None
         if tangents[0] is not None:
-            shares = tangents[0] * (b * by_weight(_weight(counted, peak) * scale))
+            shares = tangents[0] * (b * by_weight(weight_below(counted, peak) * scale))
         if tangents[1] is not None:
-            slope = by_weight(where(equal(b, 0), exponential(x - result), _weight(counted, peak) * scale))
+            slope = by_weight(where(equal(b, 0), exponential(x - result), weight_below(counted, peak) * scale))
             shares = tangents[1] * slope if shares is None else shares + tangents[1] * slope
         return None if shares is None else total(shares, axes)
 
@@ -155,7 +155,7 @@ def _any_logsumexp(x: Node, b: Node | None, axis: Any, keepdims: Any, dtype: Any
 def _softmax(x: Node, axes: Axes) -> Node:
     if not x.size:
         return x
-    weights = _weight(x, reducers.PEAK(axes, x)[0])
+    weights = weight_below(x, reducers.PEAK(axes, x)[0])
     return _normalised(weights, total(weights, axes), x, axes)
 
 

@@ -15,10 +15,11 @@ from opwright.ir.kinds.map import Map
 from opwright.ir.kinds.product import Product
 from opwright.ir.kinds.reduce import Reduce, State
 from opwright.ir.kinds.reshape import Reshape
+from opwright.ir.kinds.rowwise import Cumulate, Rowwise, Search, Select, Sort
 from opwright.ir.kinds.scatter import Scatter
 from opwright.ir.kinds.view import View
 
 __all__ = [
-    "Compact", "Composite", "Compound", "Constant", "Derived", "External", "Input", "Iota", "Item", "Map",
-    "Placeholder", "Product", "Reduce", "Reshape", "Scatter", "State", "View",
+    "Compact", "Composite", "Compound", "Constant", "Cumulate", "Derived", "External", "Input", "Iota", "Item", "Map",
+    "Placeholder", "Product", "Reduce", "Reshape", "Rowwise", "Scatter", "Search", "Select", "Sort", "State", "View",
 ]  # fmt: skip

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from opwright.dtypes import DType
 from opwright.ir import shapes
+from opwright.ir.kinds.rowwise import Rowwise
 from opwright.ir.node import Evaluator, Node, Point
 from opwright.ir.sizes import MOST_UNROLLED, SMALL, Span
 from opwright.maths.scalar import Value
@@ -82,13 +83,13 @@ class Reduce(Node):
 
 
 class State(Node):
-    """The item at `position` of a reduction's state."""
+    """The item at `position` of a reduction's state, or of the results of a `Rowwise` node."""
 
     __slots__ = ("position", "reduction")
     kind = "state"
 
     def __init__(self, reduction: Node, position: int, dtype: DType) -> None:
-        assert isinstance(reduction, Reduce)
+        assert isinstance(reduction, Reduce | Rowwise)
         Node.__init__(self, reduction.shape, dtype, (reduction,))
         self.reduction, self.position = reduction, position
 
