@@ -5,16 +5,19 @@ shape of x, the Python numbers n and p, and a list w. C is a concrete array, and
 """
 
 import inspect
+import re
 import warnings
 import zlib
 from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
+import scipy.fft
+import scipy.linalg
 import scipy.special
 
 import opwright as ow
-from opwright.frontend.numpy import dispatch, ufuncs
+from opwright.frontend.numpy import dispatch, scipy_fft, scipy_linalg, ufuncs  # noqa: F401  # two enter functions
 from opwright.ir import trees
 from opwright.ir.refusals import TraceError
 
@@ -22,6 +25,9 @@ ARGUMENTS = "x, y, m, i, n, p, w"
 FILE = "<the user's function>"
 TYPES = [*map(np.dtype, "?bhilBHILefdFD"), np.dtype(ml_dtypes.bfloat16)]
 SHAPES = [(), (1,), (3,), (5,), (0,), (3, 3), (4, 5), (4, 1), (2, 0), (2, 4, 3), (4, 4, 4), (1, 5, 2, 3)]
+FACTORISES = re.compile(r"scipy\.linalg|linalg\.(eig|svd|pinv|lstsq|cond|matrix_rank)|polyfit|'nuc'|norm\(.*2")
+# LAPACK chooses the phases of complex vectors and the columns that complete a basis. `test_linalg.py` covers the rest.
+ARBITRARY = re.compile(r"linalg\.(eigh?|svd|qr)\(")
 
 AXES = ["0", "-1", "1", "None", "(0, 1)", "(-1, 0)", "()", "n", "np.int64(0)", "3", "[0]", "1.0", "True"]
 AXIS = ["0", "-1", "1", "-2", "n"]
@@ -32,6 +38,9 @@ SEQUENCES = ["[x, y]", "(x, y, x)", "[x]", "[x, C]", "x", "[x, p]", "[w, x]", "[
 NEW_SHAPES = ["-1", "(-1, 1)", "x.shape[::-1]", "(2, *x.shape)", "(n, -1)", "[1, x.size]", "()", "(4, 5)", "None"]
 FLAGS = ["True", "False", "1"]
 OFFSETS = ["0", "1", "-1", "n", "-7", "4"]
+# Random matrices are seldom square, and may be singular.
+SQUARE = "(x.ravel()[np.arange(9) % x.size].reshape(3, 3))"
+MATRICES = ["x", f"{SQUARE} + 9 * np.eye(3, dtype=x.dtype)", f"np.stack([{SQUARE}, -{SQUARE}]) + np.diag([30, 20, 9])"]
 
 # What is passed for each parameter, by its name. A key with a dot is for one function alone.
 VALUES = {
@@ -76,6 +85,27 @@ VALUES = {
     "shift": ["1", "-2", "n", "0", "(1, 2)", "11", "i"],
     "repeats": ["2", "0", "n", "[2]", "[1, 0, 2]", "np.arange(x.size) % 3", "-1", "i"],
     "reps": ["2", "n", "(2, 1)", "[1, 2, 1, 2]", "0", "()", "-1"],
+    **{f"{name}.a": MATRICES for name in "solve inv cholesky solve_triangular slogdet matrix_power eigh".split()},  # noqa: SIM905
+    **dict.fromkeys(
+        ("solve.b", "solve_triangular.b"), ("y", "w", "[1, 2, 3]", f"{SQUARE}[:, 1:]", "np.ones((2, 3, 1))")
+    ),
+    **dict.fromkeys(("upper", "lower", "full_matrices", "compute_uv", "hermitian", "eigvals_only"), FLAGS),
+    **dict.fromkeys(("overwrite_a", "overwrite_b", "overwrite_x", "return_rank", "pivoting", "transposed"), ("False",)),
+    **dict.fromkeys(("check_finite", "unit_diagonal"), FLAGS),
+    **dict.fromkeys(("rcond", "tol", "pinv.rtol", "pinv.atol", "matrix_rank.rtol"), ("None", "1e-3", "0.3", "p / 9")),
+    **dict.fromkeys(
+        ("plan", "lwork", "driver", "subset_by_index", "subset_by_value", "eigh.b", "eigvalsh.b"), ("None",)
+    ),
+    **dict.fromkeys(("workers", "type"), ("1",)),
+    "lstsq.b": ["x[:, 0] ** 2", "x[::-1] + 1", "y"],
+    "lapack_driver": ["'gesdd'", "'gesvd'"],
+    "assume_a": ["None", "'gen'", "'pos'", "'sym'", "'her'", "'banded'"],
+    "trans": ["0", "1", "2", "'T'", "'C'", "'N'"],
+    "UPLO": ["'L'", "'U'", "'u'", "'X'"],
+    "qr.mode": ["'reduced'", "'complete'", "'r'", "'raw'", "'full'", "'economic'"],
+    "cond.p": ["None", "1", "2", "-2", "-1", "np.inf", "'fro'", "'nuc'"],
+    "norm": ["None", "'backward'", "'ortho'", "'forward'", "'other'"],
+    "s": ["None", "(2, 5)", "[4]", "(-1, 3)", "x.shape", "(0, 1)"],
     "n": ["0", "1", "2", "n", "6", "-1"],
 }
 # The keywords that a signature leaves to **kwargs
@@ -149,6 +179,7 @@ def _array(random, shape, dtype, is_special):
 
 def draw(random, call, dtype, **statements):
     shape, is_special = _pick(random, SHAPES), random.random() < 0.3
+    is_special &= not FACTORISES.search(call)  # LAPACK may fail on an infinity, or never return
     other = _pick(random, [shape] * 5 + [shape[1:], shape[::-1], (), _pick(random, SHAPES)])
     x = _array(random, shape, dtype, is_special)
     y = _array(random, other, _pick(random, [dtype, _pick(random, TYPES)]), is_special)
@@ -331,6 +362,7 @@ def judge(case):
     if "out=" in case.call and any(a.dtype.itemsize == 1 for a in (*case.arguments[:2], case.concrete)):
         types.append(np.dtype(np.float16))  # in which NumPy computes a floating function of bytes
     types += [np.dtype(name) for name in ("float16", "float32") if name in case.call]
+    types += [np.dtype(np.float32)] * ("scipy.linalg.det" in case.call)  # in which SciPy factorises small integers
     if (
         is_undefined
         or "empty_like" in case.call
@@ -373,6 +405,7 @@ def judge_gradient(case, random):
     if (
         not np.isfinite(slope)
         or not np.isclose(slope, rougher, 1e-6, 1e-6)
+        or ARBITRARY.search(case.call)
         or {"float16", "empty_like"} & {*_words(case.call)}
     ):
         return "not smooth"

@@ -77,7 +77,7 @@ def test_every_other_function_is_refused_by_its_name():
     import numpy.fft  # noqa: F401  # a function is listed once its module is imported
 
     others = get_overridable_numpy_array_functions() - {*dispatch.functions(), *dispatch.QUERIES, *dispatch.WRITERS}
-    assert len(others) > 150
+    assert len(others) > 50
     for function in others:
         message = refusal(lambda x: x.__array_function__(function, (), (x,), {}), X)  # noqa: B023
         assert message.startswith(("np.", "numpy")), message

@@ -48,7 +48,7 @@ def calls_registered_kernels(graph: Graph) -> bool:
     pending = _nodes(graph)
     for node in pending:
         pending += [inner for body in node.subgraphs() for inner in walk(body.outputs)]
-    return any(isinstance(node, External) and node.function is not operator.matmul for node in pending)
+    return any(isinstance(node, External) and node.is_checked for node in pending)
 
 
 def plan_for(unit: CompilationUnit) -> Plan:
@@ -70,7 +70,7 @@ def _packed(unit: CompilationUnit, node: External, static: Any, array: Any) -> A
     """What an external function returned, with the layout that later stages were planned for."""
     array = unit.host.adopt(unit.op, array)
     found = unit.host.describe(unit.op, array)
-    if node.function is not operator.matmul and (found.shape, found.dtype) != (node.shape, node.dtype):
+    if node.is_checked and (found.shape, found.dtype) != (node.shape, node.dtype):
         raise TypeError(
             f"{unit.op}: a kernel returned {found.dtype} of shape {found.shape}, "
             f"but it must return {node.dtype} of shape {node.shape}"
@@ -84,7 +84,7 @@ def _packed(unit: CompilationUnit, node: External, static: Any, array: Any) -> A
 
 def _packing(unit: CompilationUnit, node: External, function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, but it takes `static` first and its result is packed by rows."""
-    is_product, stays_packed = node.function is operator.matmul, False
+    is_checked, stays_packed = node.is_checked, False
 
     def run(static: Any, *arrays: Any) -> Any:
         nonlocal stays_packed
@@ -92,7 +92,7 @@ def _packing(unit: CompilationUnit, node: External, function: Callable[..., Any]
         if stays_packed:
             return result
         packed = _packed(unit, node, static, result)
-        stays_packed = is_product and packed is result  # a device's plan is for one layout, which gives the same again
+        stays_packed = not is_checked and packed is result  # a plan is for one layout, which gives the same again
         return packed
 
     return run
@@ -263,7 +263,8 @@ class Stages:
         registered = node.function if isinstance(node.function, RegisteredKernel) else None
         takes = self.buffers_of(node.args, registered is not None and registered.needs_packed)
         if registered:  # it gives a list, from which further external nodes pick
-            result = self.steps.call(registered, *takes, explain=lambda code: f"call the registered {registered.name}")
+            name = f"the registered {registered.name}" if node.is_checked else registered.name
+            result = self.steps.call(registered, *takes, explain=lambda code: f"call {name}")
         else:
             run = _packing(self.unit, node, node.function)
             result = self.steps.call(

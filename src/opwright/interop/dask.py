@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import dask.array as da
+from dask.delayed import delayed
 
 from opwright import dtypes
 from opwright.backends.device import Device, result_of, steps_for
@@ -45,6 +47,12 @@ class DaskArrays(ForeignLibrary):
 
     def copy(self, array: Any) -> Any:
         return array.copy()
+
+
+def in_one_task(function: Callable[..., Any], arrays: Sequence[Any], likes: Sequence[Any]) -> list[Any]:
+    """The results of a function that needs its arrays whole. `likes` has the shape and the type of each."""
+    results = delayed(function)(*arrays)
+    return [da.from_delayed(results[i], shape, dtype.numpy) for i, (shape, dtype) in enumerate(likes)]
 
 
 def _lazy_results(unit: CompilationUnit, *inputs: Any) -> list[Any]:

@@ -101,7 +101,7 @@ def _warn_once(message: str) -> None:
     warnings.warn(f"{message}, so it runs on the CPU (OPWRIGHT_FALLBACK=error forbids this)", FallbackWarning, 2)
 
 
-def _announce_fallback(message: str, supported: str) -> None:
+def announce_fallback(message: str, supported: str) -> None:
     policy = os.environ.get("OPWRIGHT_FALLBACK") or "warn"
     if policy not in ("warn", "error"):
         raise ValueError(f"OPWRIGHT_FALLBACK is {policy!r}; set it to 'warn' or 'error', or leave it unset")
@@ -116,7 +116,7 @@ class FallbackPlan(StepPlan):
     def __init__(self, unit: CompilationUnit, host: ForeignHost, lack: str, planner: Planner) -> None:
         steps, library = steps_for(unit), host.library
         message, supported = f"{unit.op}: {host.name} has no kernel for {lack}", map(str, host.capabilities.dtypes)
-        steps.call(functools.partial(_announce_fallback, message, ", ".join(supported)))
+        steps.call(functools.partial(announce_fallback, message, ", ".join(supported)))
         inputs, out = converted_inputs(unit, steps, lambda array: library.to_numpy(array).copy("C"))
         moved = replace(unit, host=NUMPY, form=Apply(None, unit.graph.outputs), captured=())
         moved.inputs, moved.out = [*map(row_major, unit.inputs)], unit.out and row_major(unit.out)

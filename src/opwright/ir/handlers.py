@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import dis
 import functools
+import inspect
 import itertools
 import sys
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,7 @@ from typing import Any
 from opwright.ir.refusals import is_users
 
 _LOADS = ("LOAD_GLOBAL", "LOAD_ATTR", "BUILD_TUPLE", "EXTENDED_ARG")
+_SPELLED = {"LOAD_GLOBAL": " ", "LOAD_ATTR": "."}  # what comes before the name in the source
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:
@@ -25,20 +27,27 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
 
 @functools.lru_cache(1024)
 def _names(code: CodeType) -> frozenset[str]:
-    """The global names in its except clauses. A clause that has none may catch anything."""
+    """The global names in its except clauses, with their attributes. A clause that has none may catch anything."""
     steps, names = list(dis.get_instructions(code)) if code.co_exceptiontable else [], set()
     for position, step in enumerate(steps):
         if step.opname in ("CHECK_EXC_MATCH", "CHECK_EG_MATCH"):
             clause = itertools.takewhile(lambda each: each.opname in _LOADS, steps[position - 1 :: -1])
-            names |= {each.argval for each in clause if each.opname == "LOAD_GLOBAL"} or {"Exception"}
+            spelled = "".join([_SPELLED[each.opname] + each.argval for each in clause if each.opname in _SPELLED][::-1])
+            names |= set(spelled.split() if " " in spelled else ["Exception"])
         elif step.opname == "PUSH_EXC_INFO" and steps[position + 1].opname == "POP_TOP":
             names.add("Exception")
     return frozenset(names.union(code.co_names) if steps and "suppress" in code.co_names else names)
 
 
+def _named(dotted: str, space: Mapping[str, Any]) -> Any:
+    first, *attributes = dotted.split(".")
+    found = space.get(first, vars(builtins).get(first))
+    return functools.reduce(lambda thing, name: inspect.getattr_static(thing, name, None), attributes, found)
+
+
 def catches(code: CodeType, space: Mapping[str, Any], *errors: type[Exception]) -> bool:
     """Whether it has a handler for one of the errors. `space` has its globals."""
-    named = [space.get(name, vars(builtins).get(name)) for name in _names(code)]
+    named = [_named(name, space) for name in _names(code)]
     kinds = [kind for each in named for kind in (each if type(each) is tuple else [each]) if isinstance(kind, type)]
     return any(kind in error.__mro__ and kind is not object for error in errors for kind in kinds)
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from opwright.dtypes import ALL, BOOL, FLOAT64, INTEGERS
 from opwright.ir import context, shapes
-from opwright.ir.elementwise import cast, from_parts, rounded, same
+from opwright.ir.elementwise import as_node, cast, from_parts, rounded, same
 from opwright.ir.node import Node, Pick
 from opwright.maths import division, pairs, scalar
 from opwright.maths import log as logarithms
@@ -21,7 +21,7 @@ from opwright.maths.scalar import Value, select
 from opwright.ops.activation import softplus
 from opwright.ops.arithmetic import as_divisor, counting, floor, imag, real, sign, where
 from opwright.ops.contraction import einsum
-from opwright.ops.creation import concatenate, pad, stack
+from opwright.ops.creation import bordered, concatenate, pad, stack
 from opwright.ops.define import helper
 from opwright.ops.exponential import log
 from opwright.ops.logic import equal, isfinite, isinf, isnan, not_equal
@@ -40,7 +40,8 @@ def on_parts(function: Callable[[Node], Node], x: Node) -> Node:
     return from_parts(function(real(x)), function(imag(x))) if x.dtype.is_complex else function(x)
 
 
-def _where(condition: Node, x: Any, y: Any) -> Node:
+def choose(condition: Node, x: Any, y: Any) -> Node:
+    """`where`, for nodes."""
     chosen: Node = where(condition, x, y)
     return chosen
 
@@ -145,7 +146,7 @@ signbit = helper(_signbit, types=same(ALL, BOOL))
 fmod = helper(
     _fmod,
     lambda t, *_: t,
-    lambda t, rest, x, y: -t * rint(_where(equal(y, 0), x, x - rest) / y),
+    lambda t, rest, x, y: -t * rint(choose(equal(y, 0), x, x - rest) / y),
     cost=30,
     types=counting,
 )
@@ -154,16 +155,16 @@ left_shift, right_shift = (helper(body, cost=3, types=same(INTEGERS)) for body i
 
 def fmax(x: Node, y: Node) -> Node:
     """The larger, ignoring NaN. In a tie x gets the gradient."""
-    return _where((x >= y) | isnan(y), x, y)
+    return choose((x >= y) | isnan(y), x, y)
 
 
 def fmin(x: Node, y: Node) -> Node:
     """The smaller, ignoring NaN. In a tie x gets the gradient."""
-    return _where((x <= y) | isnan(y), x, y)
+    return choose((x <= y) | isnan(y), x, y)
 
 
 def heaviside(x: Node, at_zero: Node) -> Node:
-    return _where(equal(x, 0), at_zero, _where(isnan(x), floor(x), cast(x > 0, x.dtype)))
+    return choose(equal(x, 0), at_zero, choose(isnan(x), floor(x), cast(x > 0, x.dtype)))
 
 
 def deg2rad(x: Node) -> Node:
@@ -184,8 +185,8 @@ def nan_to_num(x: Node, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) 
     above, below = largest if posinf is None else posinf, -largest if neginf is None else neginf
 
     def replaced(part: Node) -> Node:
-        result = _where(isinf(part), _where(part > 0, above, _where(part < 0, below, part)), part)
-        return cast(_where(isnan(part), nan, result), part.dtype)
+        result = choose(isinf(part), choose(part > 0, above, choose(part < 0, below, part)), part)
+        return cast(choose(isnan(part), nan, result), part.dtype)
 
     return on_parts(replaced, x)
 
@@ -207,6 +208,15 @@ def flatten(x: Node) -> Node:
 def along(x: Node, axis: int, key: Any) -> Node:
     """x indexed by a slice or an integer along one axis."""
     return subscript(x, (*[slice(None)] * shapes.checked_axis("slice", axis, x.ndim), key))
+
+
+def resized(x: Node, axis: int, length: int) -> Node:
+    """x cut short along an axis, or followed by zeros."""
+    at = shapes.checked_axis("resize", axis, x.ndim)
+    if length <= x.shape[at]:
+        return x if length == x.shape[at] else along(x, at, slice(length))
+    widths = [(0, length - n if i == at else 0) for i, n in enumerate(x.shape)]
+    return bordered(x, widths, cast(as_node(False), x.dtype))
 
 
 def diff(x: Node, n: int = 1, axis: int = -1) -> Node:
@@ -252,7 +262,7 @@ def diagonal(x: Node, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
     return shapes.view(x, picks, (*[x.shape[axis] for axis in others], length))
 
 
-def _above_diagonal(shape: tuple[int, ...]) -> Node:
+def above_diagonal(shape: tuple[int, ...]) -> Node:
     """How many places each element of the last two axes lies above the main diagonal."""
     places: Node = shapes.iota(shape, len(shape) - 1) - shapes.iota(shape, len(shape) - 2)
     return places
@@ -260,8 +270,8 @@ def _above_diagonal(shape: tuple[int, ...]) -> Node:
 
 def triangle(x: Node, offset: int = 0, *, upper: bool) -> Node:
     """x with zeros on the other side of a diagonal of its last two axes."""
-    above = _above_diagonal(x.shape)
-    return _where(above >= offset if upper else above <= offset, x, shapes.constant(0, x.dtype))
+    above = above_diagonal(x.shape)
+    return choose(above >= offset if upper else above <= offset, x, shapes.constant(0, x.dtype))
 
 
 def diagonal_matrix(x: Node, offset: int = 0) -> Node:
@@ -269,7 +279,7 @@ def diagonal_matrix(x: Node, offset: int = 0) -> Node:
     if offset:
         x = pad(x, [*[(0, 0)] * (x.ndim - 1), (max(offset, 0), max(-offset, 0))])
     rows = shapes.reshape(x, (*x.shape[:-1], 1, x.shape[-1]))
-    return _where(equal(_above_diagonal((x.shape[-1],) * 2), offset), rows, shapes.constant(0, x.dtype))
+    return choose(equal(above_diagonal((x.shape[-1],) * 2), offset), rows, shapes.constant(0, x.dtype))
 
 
 # Products

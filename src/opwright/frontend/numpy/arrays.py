@@ -207,7 +207,7 @@ class TracedNdarray(TracedArray):
         if member is None or (self._is_scalar and not hasattr(self._passes_for, name)):
             is_free = member is None and not name.startswith("_") and not hasattr(self._passes_for, name)
             return op_as_method(self, name) if is_free and is_written_with_a_dot() else super().__getattr__(name)
-        if member not in _dispatch().WRITERS and member not in _dispatch().functions():
+        if member not in _dispatch().WRITERS and not _dispatch().rule_for(member):
             return self._refused(name, callable(member))
         return functools.partial(self._call, member) if callable(member) else self._call(member)
 

@@ -52,6 +52,8 @@ from opwright.symbolic.size import Size, active, example, pinning_on_error
 Weak: TypeAlias = Node
 Correction: TypeAlias = float  # taken off a count of elements, of which a stand-in has too few for it
 
+IDENTITY = -1  # as a `fill`, it makes a stand-in of identity matrices, which every factorisation takes
+
 _TINY = 3  # elements along an axis of a stand-in; np.cross needs as many
 _MOST_ANSWERS = 4096  # that are kept
 _RAVELS = (np.ravel, np.ndarray.ravel)  # which copy a stand-in, as they do whatever is not packed
@@ -154,11 +156,13 @@ class _StandIn(NamedTuple):
     def made(self, fill: int, is_tiny: bool) -> Any:
         if self.kind in NUMBERS:
             return self.kind(self.number)
-        element = np.full((), fill, self.dtype.numpy)
+        element = np.full((), abs(fill), self.dtype.numpy)
         if self.kind is np.generic:
             return element[()]
         shape = tuple([min(n, _TINY) for n in self.shape]) if is_tiny else self.shape
         array = np.ndarray(shape, element.dtype, element, strides=(0,) * len(shape))
+        if fill == IDENTITY and len(shape) > 1:
+            array = np.broadcast_to(np.eye(shape[-2], shape[-1], dtype=element.dtype), shape)
         return array if self.kind is np.ndarray else list(array) if array.size else array.tolist()
 
 
@@ -214,7 +218,7 @@ class _Invocation:
             number = example(weak(thing).number)
             # NumPy checks whether a type holds a weak number. Of a traced integer, we know enough for that.
             is_known = read is weak and (type(thing) is not TracedNumber or type(number) is int)
-            return node, _StandIn((), node.dtype, type(number), number if is_known else self.rule.fill)
+            return node, _StandIn((), node.dtype, type(number), number if is_known else abs(self.rule.fill))
         kind = list if isinstance(thing, list | tuple) else np.generic if isinstance(thing, np.generic) else np.ndarray
         return node, _StandIn(_examples(node.shape), node.dtype, kind, None)
 

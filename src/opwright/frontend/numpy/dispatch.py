@@ -55,12 +55,22 @@ WRITERS = frozenset(
 QUERIES = frozenset([np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj])
 
 
-@functools.cache
+# The modules that enter implementations, those that most programs need first
+_TOPICS = ("elementwise", "products", "rearranging", "reductions", "linalg", "fourier")
+
+
+def rule_for(function: Any) -> Any:
+    """Its implementation, or None. The table is filled only as far as a program needs it, which saves start-up time."""
+    table, topics = _module("binding").FUNCTIONS, iter(_TOPICS)
+    while function not in table and (topic := next(topics, None)):
+        _module(topic)
+    return table.get(function)
+
+
 def functions() -> dict[Any, Any]:
-    """The table is filled on first use, which an op with only operators and ufuncs never comes to."""
-    for topic in ("elementwise", "products", "rearranging", "reductions"):
-        importlib.import_module(f"{__package__}.{topic}")
-    table: dict[Any, Any] = importlib.import_module(f"{__package__}.binding").FUNCTIONS
+    """The whole table, with those of SciPy's functions that have been entered."""
+    rule_for(None)
+    table: dict[Any, Any] = _module("binding").FUNCTIONS
     return table
 
 
@@ -241,7 +251,7 @@ def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -
         unread, named = trees.mapped(_unread, (tuple(args), options))
         answer = function(*unread, **named)
         return _with_sizes(function, answer, *args, **options) if function in (np.shape, np.size) else answer
-    rule = functions().get(function)
+    rule = rule_for(function)
     if function is np.einsum and not isinstance(args[0], str):
         refuse("np.einsum with lists of axes", "name the axes in a string")
     is_of_number = function is np.imag and args and not isinstance(args[0], TracedArray | list | tuple)

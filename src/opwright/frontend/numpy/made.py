@@ -295,7 +295,7 @@ def _with_values(call: Call) -> Call:
     numbers = [x for x in leaves_of(call[1:]) if type(x) is TracedNumber]
     if not is_array_function or function in dispatch.WRITERS or any(is_differentiated(x.node) for x in numbers):
         return call
-    if function in dispatch.functions() and any(isinstance(x, float) for x in numbers):
+    if any(isinstance(x, float) for x in numbers) and dispatch.rule_for(function):
         return call
     return Call(function, *_mapped(value, (call.args, call.options)))
 

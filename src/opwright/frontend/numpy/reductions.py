@@ -209,6 +209,15 @@ def vector_norm(x: Node, /, axis: Any = None, keepdims: bool = False, ord: Any =
     return along("sum", abs(x) ** float(ord)) ** (1 / float(ord))
 
 
+def _by_singular_values(x: Node, ord: Any, axes: tuple[int, ...], keepdims: bool) -> Node:
+    from opwright.ops.linalg import Linalg  # a program without factorisations starts sooner without it
+
+    values = Linalg("numpy").svdvals(rearranging.moveaxis(x, axes, (-2, -1)))
+    is_empty = not values.shape[-1] and ord == 2
+    result: Node = _along("sum" if ord == "nuc" or is_empty else "max" if ord == 2 else "min", values, -1, False)
+    return rearranging.expand_dims(result, axes) if keepdims else result
+
+
 @implements(np.linalg.norm)
 def norm(x: Node, /, ord: Any = None, axis: Any = None, keepdims: bool = False, *, result_type: DType) -> Any:
     axes = _axes(x, axis)
@@ -217,7 +226,7 @@ def norm(x: Node, /, ord: Any = None, axis: Any = None, keepdims: bool = False, 
     if ord in ("fro", "f"):
         return vector_norm(x, axes, keepdims, result_type=result_type)
     if ord not in (1, -1, math.inf, -math.inf):
-        raise Unhandled(f"of a matrix with ord={ord!r}, which needs its singular values,", "call it outside")
+        return _by_singular_values(_inexact(x, result_type), ord, axes, keepdims)
     summed, compared = axes if abs(ord) == 1 else axes[::-1]
     sums = _along("sum", abs(_inexact(x, result_type)), summed, True)
     result = _along("max" if ord > 0 else "min", sums, compared, True)

@@ -18,6 +18,7 @@ from opwright.frontend.torch.dialect import TorchDialect, current, order_of, pac
 from opwright.frontend.torch.names import spelling
 from opwright.frontend.torch.results import results_of
 from opwright.frontend.torch.rules import CONDITIONS, FILLS, REWRITES, RULES, Unsupported
+from opwright.frontend.torch.rules import linalg as linalg  # which enters its rules
 from opwright.frontend.torch.scalars import SYMBOLIC, known
 from opwright.frontend.torch.sizes import strides_of
 from opwright.frontend.torch.tensor import TORCH_TYPES, TracedTensor, leaves, plainly

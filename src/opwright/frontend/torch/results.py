@@ -25,6 +25,7 @@ _SIZES = {"size", "normalized_shape", "repeats", "pad"}  # the parameters that m
 _INDICES = {"index", "indices", "target"}  # for which 0 is the one safe value; elsewhere it may be a divisor
 _ANY_SHAPE = {"num_groups": 1, "num_classes": 2}  # values that suit every miniature
 _PLACES = {"device", "pin_memory", "non_blocking"}
+IDENTITY = -1  # as a miniature's value, it gives identity matrices, which every factorisation takes
 # For operators whose arguments must shrink together, what to show PyTorch in their place
 SHRINKERS: dict[Any, Callable[[Mapping[str, Any]], dict[str, Any]]] = {}
 
@@ -67,6 +68,8 @@ def _shrunk(name: str, thing: Any) -> Any:
 
 
 def _grown(shrunk: Any) -> Any:
+    if isinstance(shrunk, _Miniature) and shrunk.value == IDENTITY:
+        return torch.eye(*shrunk.shape[-2:], dtype=shrunk.dtype, device="cpu").expand(shrunk.shape)
     if isinstance(shrunk, _Miniature):
         memory = torch.full(
             (math.prod([n or 1 for n in shrunk.shape]),), shrunk.value, dtype=shrunk.dtype, device="cpu"

@@ -32,6 +32,11 @@ class External(Node):
     def label(self) -> Hashable:
         return self.function
 
+    @property
+    def is_checked(self) -> bool:
+        """Whether its function is a user's, so that each call must check what that returns."""
+        return self.function is not operator.matmul
+
     def with_args(self, args: tuple[Node, ...]) -> Node:
         return External(self.function, args, self.shape, self.dtype)
 
@@ -101,6 +106,10 @@ class ExternalResult(External):
     @property
     def label(self) -> Hashable:
         return self.position
+
+    @property
+    def is_checked(self) -> bool:
+        return cast(External, self.args[0]).is_checked
 
     def with_args(self, args: tuple[Node, ...]) -> Node:
         return args[0].args[self.position] if type(args[0]) is Results else ExternalResult(args[0], self.position)
