@@ -9,7 +9,7 @@ import numpy as np
 from scipy import special
 
 import opwright as ow
-from opwright.testing import sample
+from opwright.testing import sample, ulp_error
 
 FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
 INTEGERS = [np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64]
@@ -37,21 +37,21 @@ def widened(x):
         return x.astype(np.longdouble) if x.dtype == np.float64 else x.astype(np.float32).astype(np.float64)
 
 
+def exactly(function, *numbers):
+    """A function of mpmath's numbers, as a long double."""
+    with mpmath.workprec(120):
+        mantissa, exponent = mpmath.frexp(function(*[mpmath.mpf(float(number)) for number in numbers]))
+        head = float(mantissa)
+        return np.ldexp(np.longdouble(head) + float(mantissa - head), min(max(exponent, -5000), 5000))
+
+
 def by_mpmath(function, in_float64):
     """SciPy has no long double functions, so mpmath is the reference for float64."""
 
     def reference(x):
         if x.dtype == np.float64:
             return in_float64(_finite(x))
-
-        def one(value):
-            with mpmath.workprec(120):
-                exact = function(mpmath.mpf(float(value)))
-                mantissa, exponent = mpmath.frexp(exact)
-                head = float(mantissa)
-                return np.ldexp(np.longdouble(head) + float(mantissa - head), max(exponent, -5000))
-
-        return np.array([one(v) if v == v else v for v in _finite(x)]).astype(x.dtype)
+        return np.array([exactly(function, v) if v == v else v for v in _finite(x)]).astype(x.dtype)
 
     return reference
 
@@ -64,12 +64,36 @@ def _finite(x):
     return np.clip(x, -1e4, 1e4)  # the activations are flat or linear beyond
 
 
+def floored_error(result, exact, floor):
+    errors = ulp_error(result, exact)
+    if floor is None:
+        return errors
+    with np.errstate(all="ignore"):
+        is_raised = np.isfinite(exact) & np.isfinite(floor) & (floor > abs(exact))
+        tiny = exact.dtype.type(float(ml_dtypes.finfo(result.dtype).tiny))
+        own, raised = (np.frexp(np.maximum(abs(size), tiny))[1] for size in (exact, floor))
+        return np.where(is_raised, np.ldexp(errors, own - raised), errors)
+
+
 class Reference(NamedTuple):
     value: Callable
     slope: Callable | None
     ulp32: float = 2
     ulp64: float = 1
     ulp16: float = 0.51
+    # Near a zero, an error is counted in the last place of this function of x, where that is the larger.
+    floor: Callable | None = None
+    slope_floor: Callable | None = None
+
+    def errors(self, result, *inputs):
+        wide = [widened(x) for x in inputs]
+        return floored_error(result, self.value(*wide), self.floor and self.floor(*wide))
+
+    def slope_errors(self, result, x):
+        """A slope does not count where the function has no value."""
+        wide = widened(x)
+        errors = floored_error(result, self.slope(wide), self.slope_floor and self.slope_floor(wide))
+        return np.where(np.isnan(self.value(wide)), 0, errors)
 
     def bound(self, dtype):
         return {2: self.ulp16, 4: self.ulp32, 8: self.ulp64}[np.dtype(dtype).itemsize]
@@ -85,6 +109,7 @@ UNARY = {
     "expm1": Reference(np.expm1, np.exp),
     "log": Reference(np.log, lambda x: 1 / x, ulp32=1),
     "log2": Reference(np.log2, lambda x: 1 / (x * _ln2(x))),
+    "log10": Reference(np.log10, lambda x: 1 / (x * np.log(x.dtype.type(10)))),
     "log1p": Reference(np.log1p, lambda x: 1 / (1 + x)),
     "sqrt": Reference(np.sqrt, lambda x: 0.5 / np.sqrt(x), 0.501, 0.501),
     "rsqrt": Reference(lambda x: 1 / np.sqrt(x), lambda x: -0.5 / np.sqrt(x) / x),
@@ -125,6 +150,8 @@ ACTIVATIONS = {
     "sigmoid": Reference(_sigmoid, _bell, 4, 4),
     "silu": Reference(lambda x: np.maximum(x, -1e4) * _sigmoid(x), lambda x: _sigmoid(x) + _finite(x) * _bell(x), 4, 4),
     "softplus": Reference(lambda x: np.logaddexp(x, 0), _sigmoid, 4, 4),
+    "log_sigmoid": Reference(lambda x: -np.logaddexp(-x, 0), lambda x: _sigmoid(-x), 4, 4),
+    "cbrt": Reference(np.cbrt, lambda x: 1 / (3 * np.cbrt(x) ** 2), 1, 1),
     "erf": Reference(
         lambda x: np.copysign(by_mpmath(mpmath.erf, special.erf)(x), x),
         lambda x: np.exp(-x * x) / np.sqrt(np.arctan(x.dtype.type(1))),
@@ -162,7 +189,11 @@ def slope(function, x):
     return ow.vjp(function, x)[1](np.ones_like(x))[0]
 
 
-BINARY = {"pow": Reference(np.power, None), "atan2": Reference(np.arctan2, None)}
+BINARY = {
+    "pow": Reference(np.power, None),
+    "atan2": Reference(np.arctan2, None),
+    "hypot": Reference(np.hypot, None, 2, 2),
+}
 
 
 COMPLEX, COMPLEX_ULP = [np.complex64, np.complex128], 8

@@ -23,10 +23,12 @@ COMPARISONS = ["equal", "not_equal", "less", "less_equal", "greater", "greater_e
 LOGICAL = ["logical_and", "logical_or", "logical_xor"]
 ARITHMETIC = ["add", "subtract", "multiply", "divide", "maximum", "minimum"]
 OF_TWO = [*ARITHMETIC, "floor_divide", "remainder", *COMPARISONS, *LOGICAL, "bitwise_and", "bitwise_or", "bitwise_xor"]
+OF_TWO += ["fmod", "fmax", "fmin", "copysign", "nextafter", "bitwise_left_shift", "bitwise_right_shift"]
 OF_ONE = ["negative", "abs", "sign", "square", "floor", "real", "imag", "logical_not", "bitwise_invert"]
-OF_ONE += ["isnan", "isinf", "isfinite"]
+OF_ONE += ["isnan", "isinf", "isfinite", "signbit", "ceil", "trunc"]
 if np.floor(1).dtype.kind == "f":  # NumPy has kept an integer's type, as we do, since 2.1
-    OF_ONE.remove("floor")
+    OF_ONE = [name for name in OF_ONE if name not in ("floor", "ceil", "trunc")]
+_EITHER_ZERO = ("maximum", "minimum", "fmax", "fmin", "nextafter")  # NumPy's choice depends on the CPU or the type
 NUMBERS = [True, 3, 2.5]
 
 
@@ -62,7 +64,7 @@ def compare(expected, *operands):
     names = tuple(expected)
     results = ow.op(lambda *given: [getattr(ow, name)(*given) for name in names])(*operands)
     for name, result in zip(names, results, strict=True):
-        if name in ("maximum", "minimum"):  # NumPy's choice between the two zeros depends on the CPU
+        if name in _EITHER_ZERO:
             result, expected[name] = (np.where(a == 0, np.zeros_like(a), a) for a in (result, expected[name]))
         try:
             assert_identical(result, expected[name])
@@ -92,7 +94,7 @@ def test_result_types_are_numpys():
     arrays = range(len(operands))
     operands += [np.ones((), np.int32), np.ones((), np.float64), *NUMBERS]
     two = [pair for pair in itertools.product(range(len(operands)), repeat=2) if min(pair) in arrays]
-    cases = [(name, pair) for name in (*OF_TWO, "pow", "atan2", "logaddexp") for pair in two]
+    cases = [(name, pair) for name in (*OF_TWO, "pow", "atan2", "logaddexp", "hypot") for pair in two]
     cases += [(name, (i,)) for name in (*OF_ONE, *UNARY) for i in arrays if name != "rsqrt"]
     wrong = []
     for (name, positions), dtype in traced_types(cases, *operands).items():
@@ -125,6 +127,7 @@ def test_ops_of_two_operands(dtype):
     if dtype is BFLOAT16:
         expected = by_numpy(OF_TWO, x.astype(np.float32), y.astype(np.float32))
         expected = {name: z.astype(dtype) if z.dtype.kind == "f" else z for name, z in expected.items()}
+        expected["nextafter"] = np.nextafter(x, y)
     else:
         expected = by_numpy(OF_TWO, x, y)
     compare(expected, x, y)

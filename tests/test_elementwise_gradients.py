@@ -29,6 +29,10 @@ SMOOTH = {
     "exp2": (lambda x: 2**x, ANYWHERE),
     "log": (mpmath.log, POSITIVE),
     "log2": (lambda x: mpmath.log(x, 2), POSITIVE),
+    "log10": (mpmath.log10, POSITIVE),
+    "cbrt": (mpmath.cbrt, POSITIVE),
+    "reciprocal": (lambda x: 1 / x, POSITIVE),
+    "log_sigmoid": (lambda x: mpmath.log(sigmoid(x)), ANYWHERE),
     "sqrt": (mpmath.sqrt, POSITIVE),
     "rsqrt": (lambda x: x**-0.5, POSITIVE),
     "acosh": (mpmath.acosh, [1.01, 2, 50]),
@@ -44,6 +48,7 @@ SMOOTH_IN_TWO = {
     "pow": lambda x, y: x**y,
     "atan2": mpmath.atan2,
     "logaddexp": lambda x, y: mpmath.log(mpmath.exp(x) + mpmath.exp(y)),
+    "hypot": mpmath.hypot,
     "xlogy": lambda x, y: x * mpmath.log(y),
 }
 

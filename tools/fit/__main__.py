@@ -55,5 +55,5 @@ def write(family: str) -> None:
 
 if __name__ == "__main__":
     modules = {module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])}
-    for family in sys.argv[1:] or sorted(modules - {"__main__", "minimax"}):
+    for family in sys.argv[1:] or sorted(modules - {"__main__", "minimax", "pieces"}):
         write(family)

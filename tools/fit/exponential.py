@@ -98,6 +98,8 @@ def _erf_pieces(dtype):
 FITS = {
     "LN2": lambda dtype: split(mp.log(2), dtype),
     "LOG2_E": lambda dtype: split(1 / mp.log(2), dtype),
+    "LOG10_E": lambda dtype: split(1 / mp.log(10), dtype),
+    "CBRT": lambda dtype: minimax(mp.cbrt, 1, 2, by_type(3, 7)(dtype), dtype),
     "THIRD": lambda dtype: split(mp.mpf(1) / 3, dtype),
     "POWERS_OF_TWO": _powers,
     "EXP": lambda dtype: _growth(dtype, 1),

@@ -23,6 +23,10 @@ def _same(function: Function, *peers: str) -> dict[str, Form]:
     return dict.fromkeys(peers, lambda _: function)
 
 
+def _special(name: str) -> dict[str, Form]:
+    return {"numpy": None, "scipy": name, "torch": f"special.{name}", "paddle": None, "jax": f"scipy.special.{name}"}
+
+
 def _axes(x: Any, axis: Any) -> tuple[int, ...]:
     return tuple(range(x.ndim)) if axis is None else axis if isinstance(axis, tuple) else (axis,)
 
@@ -115,6 +119,18 @@ _FORMS: dict[str, dict[str, Form]] = {
         "jax": lambda jax: functools.partial(jax.nn.gelu, approximate=False),
     },
     "erf": {"numpy": None, "scipy": "erf", "jax": "lax.erf"},
+    "log_sigmoid": {
+        **_NEURAL,
+        "scipy": "log_expit",
+        "torch": "nn.functional.logsigmoid",
+    },
+    "lgamma": _special("gammaln"),
+    "gamma": _special("gamma") | {"torch": None},
+    "digamma": _special("digamma"),
+    "betaln": _special("betaln") | {"torch": lambda torch: lambda x, y: x.lgamma() + y.lgamma() - (x + y).lgamma()},
+    "cbrt": {"torch": None, "paddle": None},
+    "reciprocal": {"numpy": lambda numpy: functools.partial(numpy.divide, 1)},
+    "fmod": {"paddle": None},
     "exp2": {"paddle": lambda paddle: lambda x: paddle.exp(x * math.log(2))},
     "rsqrt": {"numpy": lambda numpy: lambda x: 1 / numpy.sqrt(x), "jax": "lax.rsqrt"},
     "xlogy": {"numpy": None, "scipy": "xlogy", "paddle": None, "jax": "scipy.special.xlogy"},

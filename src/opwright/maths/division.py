@@ -1,10 +1,10 @@
-"""Python's floor division and remainder. An integer divisor of 0 gives 0, as in NumPy."""
+"""Python's floor division and remainder, and C's. An integer divisor of 0 gives 0, as in NumPy."""
 
 from __future__ import annotations
 
 import math
 
-from opwright.maths import scalar
+from opwright.maths import scalar, textbook
 from opwright.maths.scalar import Value, copysign, fma, rarely, select
 
 
@@ -18,7 +18,8 @@ def _integer_divmod(a: Value, b: Value) -> tuple[Value, Value]:
     return quotient, select(adjust, rest + b, rest)
 
 
-def _fmod(a: Value, b: Value) -> Value:
+@textbook.form(lambda a, b: copysign(textbook.library("remainder", abs(a), abs(b)), a))
+def _float_fmod(a: Value, b: Value) -> Value:
     """The exact remainder with the sign of a. Each step takes off as many bits as a quotient can hold."""
     size, bits = abs(b), a.dtype.fraction_bits - 2
 
@@ -34,10 +35,18 @@ def _fmod(a: Value, b: Value) -> Value:
     return select(abs(a) < size, a, copysign(select(rest < 0, rest + size, rest), a))
 
 
+def fmod(a: Value, b: Value) -> Value:
+    """The remainder with the sign of a."""
+    if a.dtype.is_float:
+        return _float_fmod(a, b)
+    rest = _integer_divmod(a, b)[1]
+    return select(rest.ne(0) & ((a < 0) ^ (b < 0)), rest - b, rest)
+
+
 def divmod_(a: Value, b: Value) -> tuple[Value, Value]:
     if not a.dtype.is_float:
         return _integer_divmod(a, b)
-    rest = _fmod(a, b)
+    rest = _float_fmod(a, b)
     adjust = rest.ne(0) & ((rest < 0) ^ (b < 0))
     quotient = scalar.rint((a - rest) / b) - adjust.to(a.dtype)
     quotient = select(b.eq(0), a / b, select(quotient.eq(0), copysign(0, a / b), quotient))

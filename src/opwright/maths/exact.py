@@ -26,6 +26,12 @@ def two_product(a: Value, b: Operand) -> tuple[Value, Value]:
     return high, fma(a, b, -high)
 
 
+def pair_product(a: tuple[Value, Value], b: tuple[Value, Value]) -> tuple[Value, Value]:
+    """The product of two pairs whose low parts are small."""
+    high, low = two_product(a[0], b[0])
+    return high, fma(a[0], b[1], fma(a[1], b[0], low))
+
+
 def exact_fma(a: Value, b: Operand, c: Value) -> tuple[Value, Value]:
     """a * b + c and nearly all of its rounding error, if the result is within a factor 2 of c, or c is 0."""
     high = fma(a, b, c)

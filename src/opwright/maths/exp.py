@@ -28,6 +28,12 @@ class Power(NamedTuple):
     def value(self) -> Value:
         return ldexp(self.unscaled, self.n)
 
+    @textbook.form(lambda power, factor: power.head * factor)
+    def times(self, factor: Value) -> Value:
+        """The product overflows or underflows only if its true value does."""
+        share = self.head * factor
+        return ldexp(fma(share, self.rest, share), self.n)
+
 
 def reach(dtype: DType) -> float:
     """Beyond this, e**x is 0 or infinite even after a multiplication by x or by 2**31."""

@@ -10,6 +10,7 @@ from opwright.maths.coefficients.exponential import (
     LN2_ON_GRID,
     LOG,
     LOG2_E,
+    LOG10_E,
     LOG_AFTER_CUBE,
     LOG_TABLE,
     ROUNDED_LOGS,
@@ -73,7 +74,11 @@ def log_from_one(x: Value, x_low: Value, doublings: int = 0) -> Value:
     return high + fma(r * r, horner(r, LOG[dtype]), low)
 
 
-@textbook.form(lambda x, x_low=None: (textbook.library("log", x), x.like(0) if x_low is None else x_low / x))
+def _library_pair(x: Value, x_low: Value | None = None) -> tuple[Value, Value]:
+    return textbook.library("log", x), x.like(0) if x_low is None else x_low / x
+
+
+@textbook.form(_library_pair)
 def log_pair(x: Value, x_low: Value | None = None) -> tuple[Value, Value]:
     """log(x + x_low) as a sum, for finite positive x."""
     high, low, r, exponent, reciprocal = _reduced(x)
@@ -85,6 +90,7 @@ def log_pair(x: Value, x_low: Value | None = None) -> tuple[Value, Value]:
     return high, share + fma(share, fma(r, r, -r), low)
 
 
+@textbook.form(_library_pair)
 def precise_log(x: Value) -> tuple[Value, Value]:
     """As `log_pair`, with a dozen more bits, for a result that will be multiplied and exponentiated."""
     high, low, r, _, _ = _reduced(x)
@@ -114,10 +120,18 @@ def log(x: Value) -> Value:
     return _at_edges(x, high + low)
 
 
-def log2(x: Value) -> Value:
+def _times(x: Value, factor: float, factor_low: float) -> Value:
+    """The logarithm and the factor each have two parts, so that the product is rounded once."""
     high, low = log_pair(x)
-    factor, factor_low = LOG2_E[x.dtype]
     return _at_edges(x, fma(high, factor, fma(low, factor, high * factor_low)))
+
+
+def log2(x: Value) -> Value:
+    return _times(x, *LOG2_E[x.dtype])
+
+
+def log10(x: Value) -> Value:
+    return _times(x, *LOG10_E[x.dtype])
 
 
 def log1p(x: Value) -> Value:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 
 from opwright.maths import exp, scalar, textbook
+from opwright.maths.coefficients.exponential import CBRT
 from opwright.maths.exact import needs_low_parts, two_product
 from opwright.maths.log import precise_log
+from opwright.maths.polynomial import horner
 from opwright.maths.scalar import Value, copysign, fma, rarely, select
 
 _USUAL_EXPONENT_BITS = 6  # any larger power of an integer beyond 1 overflows
@@ -19,6 +21,20 @@ def rsqrt(x: Value) -> Value:
     root, root_low = two_product(x, estimate)
     error = fma(-root_low, estimate, fma(-root, estimate, 1))
     return select(error.eq(error), fma(0.5 * estimate, error, estimate), estimate)
+
+
+def cbrt(x: Value) -> Value:
+    """With |x| = 8**n * a, a polynomial estimates the root of a, and one step of Halley's method triples its bits."""
+    m, e = scalar.mantissa(x), scalar.exponent(x)
+    n = scalar.rint((e - 1) * (1 / 3))
+    doublings = fma(n, -3, e)
+    a = scalar.ldexp(m, doublings)
+    factor = select(doublings < 1, 1, select(doublings < 2, x.like(2 ** (1 / 3)), 2 ** (2 / 3)))
+    estimate = horner(m, CBRT[x.dtype]) * factor
+    square, square_low = two_product(estimate, estimate)
+    excess = fma(square_low, estimate, fma(square, estimate, -a))
+    root = fma(-estimate, excess / fma(2 * estimate, square, a), estimate)
+    return select((abs(x) > 0) & (abs(x) < math.inf), copysign(scalar.ldexp(root, n), x), x)
 
 
 def _special_power(x: Value, y: Value, of_size: Value) -> Value:

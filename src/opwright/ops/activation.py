@@ -64,6 +64,12 @@ def softplus(x: Value) -> Value:
     return activation.softplus(x)
 
 
+@unary(floating, lambda t, _, x: t * sigmoid(-x), cost=36)
+def log_sigmoid(x: Value) -> Value:
+    """log(sigmoid(x)), accurate on both sides."""
+    return -activation.softplus(-x)
+
+
 _erf_slope = helper(activation.erf_slope, lambda t, slope, x: t * (-2 * _finite(x) * slope), cost=18)
 _density = helper(activation.normal_density, lambda t, density, x: t * (-_finite(x) * density), cost=18)
 _gelu_slope = helper(activation.gelu_slope, lambda t, _, x: t * ((2 - _finite(x) * _finite(x)) * _density(x)), cost=38)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import builtins
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opwright import dtypes
 from opwright.dispatch.entry import Entry, builtin
 from opwright.dtypes import ALL, BOOL, NUMERIC, DType
 from opwright.ir import context, shapes
-from opwright.ir.elementwise import Elementwise, fits, given, refuse_complex, rounded, same
+from opwright.ir.differentiate import stop_gradient
+from opwright.ir.elementwise import Elementwise, fits, from_parts, given, refuse_complex, rounded, same
 from opwright.ir.node import OPS, Node
 from opwright.maths import combine, division, scalar
 from opwright.maths.scalar import Value, select
@@ -78,6 +79,17 @@ def remainder(x: Value, y: Value) -> Value:
     return division.divmod_(x, y)[1]
 
 
+@binary(
+    counting,
+    lambda t, *_: t,
+    lambda t, rest, x, y: -t * OPS["round"](OPS["where"](OPS["equal"](y, 0), x, x - rest) / y),
+    cost=30,
+)
+def fmod(x: Value, y: Value) -> Value:
+    """The remainder of x / y with the sign of x. An integer divided by 0 leaves 0."""
+    return division.fmod(x, y)
+
+
 @unary(same(NUMERIC), lambda t, *_: -t, keeps_zeros=True)
 def negative(x: Value) -> Value:
     """-x."""
@@ -114,6 +126,12 @@ def floor(x: Value) -> Value:
     return scalar.floor(x) if x.dtype.is_float else x
 
 
+@unary(_dividing, lambda t, result, x: -t * (result * result), cost=6)
+def reciprocal(x: Value) -> Value:
+    """1 / x. Integers give a floating result."""
+    return 1 / x
+
+
 @unary(same(ALL), lambda t, *_: t, keeps_zeros=True)
 def real(x: Value) -> Value:
     """The real part."""
@@ -147,6 +165,35 @@ def maximum(x: Value, y: Value) -> Value:
 def minimum(x: Value, y: Value) -> Value:
     """The smaller, or NaN if either is. In a tie each gets half of the gradient."""
     return combine.minimum(x, y)
+
+
+def _apart_from_nan(*operands: Node) -> list[Node]:
+    """The same values. Whatever made a NaN among them adds exactly 0 to a gradient."""
+    return [
+        where(OPS["isnan"](x), stop_gradient(x), x) if x.dtype.is_float and x.number is None else x for x in operands
+    ]
+
+
+_ignoring_nan = binary(
+    same(ALL),
+    lambda t, result, x, y: gate(OPS["equal"](x, result), t),
+    lambda t, result, x, y: gate(~OPS["equal"](x, result), t),
+    cost=4,
+    keeps_zeros=True,
+    prepare=_apart_from_nan,
+)
+
+
+@_ignoring_nan
+def fmax(x: Value, y: Value) -> Value:
+    """The larger, ignoring NaN. In a tie x gets the gradient."""
+    return select((x >= y) | y.ne(y), x, y)
+
+
+@_ignoring_nan
+def fmin(x: Value, y: Value) -> Value:
+    """The smaller, ignoring NaN. In a tie x gets the gradient."""
+    return select((x <= y) | y.ne(y), x, y)
 
 
 _clipped = Elementwise(
@@ -207,9 +254,24 @@ def where(condition: Array, x: Array, y: Array, *, out: Array | None = None, acc
 
 
 @builtin(1)
-def astype(x: Array, dtype: Any, *, out: Array | None = None, accumulate: bool = False) -> Array:
-    """x converted, with one rounding. Floats become integers towards zero, and NaN becomes 0."""
+def astype(
+    x: Array, dtype: Any, *, copy: bool = True, device: Any = None, out: Array | None = None, accumulate: bool = False
+) -> Array:
+    """x converted, with one rounding. Floats become integers towards zero, and NaN becomes 0.
+
+    With copy=False, an array that has the type already is returned itself. The device can only be that of x.
+    """
+    if device is not None and device != getattr(x, "device", None):
+        raise ValueError(f"astype: x is not on the device {device!r}; move it with ow.to_device")
+    may_stay = not copy and out is None and not accumulate and hasattr(x, "dtype")
+    if may_stay and dtypes.parse("astype", x.dtype) is dtypes.parse("astype", dtype):
+        return x
     return _astype.call((dtype,), out, accumulate, x)
+
+
+def on_parts(function: Callable[[Node], Node], x: Node) -> Node:
+    """A real function of x, or of each part of a complex x."""
+    return from_parts(function(real(x)), function(imag(x))) if x.dtype.is_complex else function(x)
 
 
 def as_divisor(size: Node) -> Node:

@@ -16,10 +16,10 @@ from opwright.ir.node import Node
 from opwright.ir.traced import is_symbolic, unboxed
 from opwright.maths import exp as exponentials
 from opwright.maths import log as logarithms
-from opwright.maths import power, scalar
+from opwright.maths import pairs, power, scalar
 from opwright.maths.scalar import Value
 from opwright.ops.activation import sigmoid
-from opwright.ops.arithmetic import abs, counting, gate, minimum, square, where
+from opwright.ops.arithmetic import abs, as_divisor, counting, gate, minimum, square, where
 from opwright.ops.define import ELEMENTWISE, Array, Listing, binary, helper, unary
 from opwright.ops.logic import equal, isinf
 
@@ -57,6 +57,12 @@ def log(x: Value) -> Value:
 def log2(x: Value) -> Value:
     """The logarithm to base 2, exact on powers of two."""
     return logarithms.log2(x)
+
+
+@unary(floating, lambda t, _, x: t * math.log10(math.e) / x, cost=24)
+def log10(x: Value) -> Value:
+    """The logarithm to base 10, exact on powers of ten."""
+    return logarithms.log10(x)
 
 
 @unary(floating, lambda t, _, x: t / (1 + x), cost=34)
@@ -98,6 +104,23 @@ def sqrt(x: Value) -> Value:
 def rsqrt(x: Value) -> Value:
     """1 / sqrt(x)."""
     return power.rsqrt(x)
+
+
+@unary(floating, lambda t, result, x: t / (3 * (result * result)), cost=30)
+def cbrt(x: Value) -> Value:
+    """The real cube root, exact on cubes."""
+    return power.cbrt(x)
+
+
+@binary(
+    floating,
+    lambda t, size, x, y: t * (x / as_divisor(size)),
+    lambda t, size, x, y: t * (y / as_divisor(size)),
+    cost=16,
+)
+def hypot(x: Value, y: Value) -> Value:
+    """sqrt(x**2 + y**2), without overflow or underflow on the way. Its gradient at the origin is 0."""
+    return pairs.modulus(pairs.Pair(x, y))
 
 
 def _by_base(t: Node, result: Node, x: Node, y: Node) -> Node:

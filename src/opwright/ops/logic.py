@@ -139,6 +139,27 @@ def bitwise_invert(x: Value) -> Value:
     return ~x
 
 
+def _is_within_width(count: Value) -> Value:
+    return (count >= 0) & (count < count.dtype.bits)
+
+
+def _shifting(op: str, nodes: Sequence[Node]) -> tuple[Sequence[DType], DType]:
+    dtype = context.promotion().counting(_bitwise(op, nodes)[1])
+    return [dtype] * len(nodes), dtype
+
+
+@binary(_shifting, cost=3)
+def bitwise_left_shift(x: Value, y: Value) -> Value:
+    """x << y. A count that is negative or too large shifts every bit out."""
+    return select(_is_within_width(y), x << (y & (x.dtype.bits - 1)), 0)
+
+
+@binary(_shifting, cost=3)
+def bitwise_right_shift(x: Value, y: Value) -> Value:
+    """x >> y, which keeps the sign. A count that is negative or too large shifts every bit out."""
+    return select(_is_within_width(y), x >> (y & (x.dtype.bits - 1)), select(x < 0, x.like(-1), 0))
+
+
 @unary(same(ALL, BOOL))
 def isnan(x: Value) -> Value:
     """Whether x is NaN."""

@@ -40,31 +40,31 @@ def _sign(x: Node) -> Any:
 
 
 _SAME_NAME = """
-    acos acosh asin asinh atan atanh bitwise_and bitwise_or bitwise_xor cos cosh erf exp exp2 expm1 floor
-    floor_divide log log1p log2 logaddexp maximum minimum relu remainder rsqrt sigmoid silu sin sinh sqrt tan tanh xlogy
+    acos acosh asin asinh atan atanh bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor ceil
+    copysign cos cosh digamma erf exp exp2 expm1 floor floor_divide fmax fmin fmod hypot lgamma log log10 log1p log2
+    log_sigmoid logaddexp maximum minimum nextafter reciprocal relu remainder rsqrt sigmoid silu sin sinh sqrt tan tanh
+    trunc xlogy
 """
-_COMPOSITES = "ceil copysign deg2rad fmax fmin fmod hypot log10 log_sigmoid rad2deg trunc"
 _PROMOTED: dict[Any, Callable[..., Node]] = {
     **{getattr(aten, name): OPS[name] for name in _SAME_NAME.split()},
-    **{getattr(aten, name): getattr(composites, name) for name in _COMPOSITES.split()},
+    aten.deg2rad: composites.deg2rad,
+    aten.rad2deg: composites.rad2deg,
     aten.mul: OPS["multiply"],
     aten.neg: OPS["negative"],
     aten.bitwise_not: OPS["bitwise_invert"],
     aten._conj_physical: OPS["conj"],
-    aten.round.default: composites.rint,
-    aten.reciprocal: lambda x: 1 / x,
-    aten.frac: lambda x: x - composites.trunc(x),
+    aten.round.default: OPS["round"],
+    aten.frac: lambda x: x - OPS["trunc"](x),
     aten.mish: lambda x: x * OPS["tanh"](OPS["softplus"](x)),
     **dict.fromkeys((aten.div.Tensor, aten.div.Scalar), OPS["divide"]),
     **dict.fromkeys((aten.sign, aten.sgn), _sign),
-    **dict.fromkeys((aten.bitwise_left_shift, aten.__lshift__), composites.left_shift),
-    **dict.fromkeys((aten.bitwise_right_shift, aten.__rshift__), composites.right_shift),
+    aten.__lshift__: OPS["bitwise_left_shift"],
+    aten.__rshift__: OPS["bitwise_right_shift"],
 }
 # These take their operands in whatever types they have.
 _AS_GIVEN: dict[Any, Callable[..., Node]] = {
-    **{getattr(aten, name): OPS[name] for name in ("abs", "isnan", "isinf", "isfinite")},
+    **{getattr(aten, name): OPS[name] for name in ("abs", "isnan", "isinf", "isfinite", "signbit")},
     **{getattr(aten, f"logical_{name}"): OPS[f"logical_{name}"] for name in ("and", "or", "xor", "not")},
-    aten.signbit: composites.signbit,
     aten.complex: from_parts,
 }
 _COMPARISONS = {
@@ -149,7 +149,7 @@ def _interpolate(dtype: DType, a: Node, b: Node, weight: Any) -> Any:
 def _divide(dtype: DType, a: Any, b: Any, rounding_mode: str | None) -> Any:
     x, y = typed(a, dtype), typed(b, dtype)
     if rounding_mode == "trunc":
-        return composites.trunc(x / y) if dtype.is_inexact else (x - composites.fmod(x, y)) // y
+        return OPS["trunc"](x / y) if dtype.is_inexact else (x - OPS["fmod"](x, y)) // y
     return x // y if rounding_mode else x / y
 
 
@@ -175,8 +175,8 @@ def _angle(dtype: DType, a: Node, b: Node) -> Any:
 
 
 @rule(aten.round.decimals)
-def _round(dtype: DType, x: Node, decimals: int) -> Node:
-    return composites.round_to(x, decimals)
+def _round(dtype: DType, x: Node, decimals: int) -> Any:
+    return OPS["round"](x, decimals)
 
 
 @rule(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)
