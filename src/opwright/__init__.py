@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from opwright.control import empty_cache, get_num_threads, set_num_threads
 from opwright.ops import rearranging  # noqa: F401  # its ops are found by name alone
-from opwright.ops.activation import erf, gelu, relu, sigmoid, silu, softplus
+from opwright.ops.activation import erf, gelu, log_sigmoid, relu, sigmoid, silu, softplus
 from opwright.ops.arithmetic import (
     abs,
     add,
@@ -15,6 +15,9 @@ from opwright.ops.arithmetic import (
     divide,
     floor,
     floor_divide,
+    fmax,
+    fmin,
+    fmod,
     imag,
     maximum,
     minimum,
@@ -22,6 +25,7 @@ from opwright.ops.arithmetic import (
     negative,
     positive,
     real,
+    reciprocal,
     remainder,
     sign,
     square,
@@ -30,7 +34,23 @@ from opwright.ops.arithmetic import (
 )
 from opwright.ops.contraction import dot, einsum, matmul
 from opwright.ops.creation import concatenate, full, full_like, ones_like, pad, stack, zeros_like
-from opwright.ops.exponential import exp, exp2, expm1, log, log1p, log2, logaddexp, pow, rsqrt, sqrt, xlogy
+from opwright.ops.exponential import (
+    cbrt,
+    exp,
+    exp2,
+    expm1,
+    hypot,
+    log,
+    log1p,
+    log2,
+    log10,
+    logaddexp,
+    pow,
+    rsqrt,
+    sqrt,
+    xlogy,
+)
+from opwright.ops.gamma import betaln, digamma, gamma, lgamma, polygamma
 from opwright.ops.indexing import (
     gather_nd,
     scatter_nd,
@@ -44,7 +64,9 @@ from opwright.ops.indexing import (
 from opwright.ops.logic import (
     bitwise_and,
     bitwise_invert,
+    bitwise_left_shift,
     bitwise_or,
+    bitwise_right_shift,
     bitwise_xor,
     equal,
     greater,
@@ -63,6 +85,7 @@ from opwright.ops.logic import (
 from opwright.ops.moments import mean, norm, std, var
 from opwright.ops.product import prod
 from opwright.ops.reduction import all, any, argmax, argmin, max, min, sum
+from opwright.ops.rounding import ceil, copysign, nextafter, round, signbit, trunc
 from opwright.ops.selection import argwhere, nonzero
 from opwright.ops.softmax import log_softmax, logsumexp, softmax
 from opwright.ops.trigonometric import acos, acosh, asin, asinh, atan, atan2, atanh, cos, cosh, sin, sinh, tan, tanh
@@ -129,19 +152,26 @@ __all__ = [
     "atan2",
     "atanh",
     "avg_pool",
+    "betaln",
     "bitwise_and",
     "bitwise_invert",
+    "bitwise_left_shift",
     "bitwise_or",
+    "bitwise_right_shift",
     "bitwise_xor",
+    "cbrt",
+    "ceil",
     "clip",
     "concatenate",
     "cond",
     "conj",
     "conv",
     "conv_transpose",
+    "copysign",
     "cos",
     "cosh",
     "devices",
+    "digamma",
     "divide",
     "dot",
     "einsum",
@@ -155,9 +185,13 @@ __all__ = [
     "external",
     "floor",
     "floor_divide",
+    "fmax",
+    "fmin",
+    "fmod",
     "fori_loop",
     "full",
     "full_like",
+    "gamma",
     "gather_nd",
     "gelu",
     "get_num_threads",
@@ -165,6 +199,7 @@ __all__ = [
     "greater",
     "greater_equal",
     "hessian",
+    "hypot",
     "imag",
     "isfinite",
     "isinf",
@@ -174,9 +209,12 @@ __all__ = [
     "kernel",
     "less",
     "less_equal",
+    "lgamma",
     "log",
     "log1p",
     "log2",
+    "log10",
+    "log_sigmoid",
     "log_softmax",
     "logaddexp",
     "logical_and",
@@ -193,19 +231,23 @@ __all__ = [
     "minimum",
     "multiply",
     "negative",
+    "nextafter",
     "nonzero",
     "norm",
     "not_equal",
     "ones_like",
     "op",
     "pad",
+    "polygamma",
     "positive",
     "pow",
     "prod",
     "real",
+    "reciprocal",
     "register_kernel",
     "relu",
     "remainder",
+    "round",
     "rsqrt",
     "run_op",
     "scan",
@@ -215,6 +257,7 @@ __all__ = [
     "set_num_threads",
     "sigmoid",
     "sign",
+    "signbit",
     "silu",
     "sin",
     "sinh",
@@ -238,6 +281,7 @@ __all__ = [
     "tanh",
     "to_device",
     "to_numpy",
+    "trunc",
     "value_and_grad",
     "var",
     "vjp",

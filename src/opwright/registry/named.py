@@ -169,7 +169,7 @@ def supported_types(name: str) -> Sequence[dtypes.DType]:
     if name not in OPS:
         forward = supported_types(forward_name(name))
         return [dtype for dtype in forward if dtype.is_inexact] or dtypes.FLOATING
-    if name == "max_pool":
+    if name in ("max_pool", "polygamma"):
         return dtypes.ALL
     if name not in (*ELEMENTWISE, *REDUCTIONS, "argmax", "argmin"):  # the others move or multiply elements
         return dtypes.WITH_COMPLEX
