@@ -16,9 +16,9 @@ from opwright.dispatch import tape
 from opwright.dispatch.call import BoundCall, is_bare
 from opwright.dispatch.families import Forward
 from opwright.interop.host import Plan, directly
-from opwright.ir import context, differentiate, from_results, shapes, trees
+from opwright.ir import context, differentiate, from_results, residuals, shapes, trees
 from opwright.ir.elementwise import as_node
-from opwright.ir.graph import Apply, Graph, Output, assembled
+from opwright.ir.graph import Apply, Graph, Output, assembled, with_outputs
 from opwright.ir.kinds import Derived, Input
 from opwright.ir.kinds.derived import last_recorded
 from opwright.ir.node import Node, walk
@@ -45,10 +45,11 @@ def _changed(roots: Sequence[Node], operands: Sequence[Any]) -> Node | None:
     )
 
 
-def _gradients(op: str, result: Any, *arguments: Any) -> tuple[Node | None, ...]:
-    """The arguments are the operands, a cotangent for each array of the result, and which operands need one.
+def _gradients(op: str, result: Any, kept: Sequence[Node], *arguments: Any) -> tuple[Node | None, ...]:
+    """The arguments are the operands, a cotangent for each array of the result, the values of the residuals in `kept`,
+    and which operands need a gradient.
 
-    An operand that has been changed in place is None. The arrays of the result then follow the cotangents, with None
+    An operand that has been changed in place is None. The arrays of the result then follow the residuals, with None
     for those that were changed or not kept.
     """
     *given, needs = arguments
@@ -56,12 +57,13 @@ def _gradients(op: str, result: Any, *arguments: Any) -> tuple[Node | None, ...]
         raise TypeError(f"{op}: autograd cannot go back through ow.vjp; call the op itself, or use ow.grad")
     outputs, operands, rest = _outputs(result), given[: len(needs)], given[len(needs) :]
     seeds = [(y, ct) for y, ct in zip(outputs, rest, strict=False) if ct is not None]
-    kept = zip(outputs, rest[len(outputs) :], strict=False)
-    results = {y: value for y, value in kept if value is not None and _changed([y], operands) is not None}
+    stored = {x: value for x, value in zip(kept, rest[len(outputs) :], strict=False) if value is not None}
+    spares = zip(outputs, rest[len(outputs) + len(kept) :], strict=False)
+    results = {y: value for y, value in spares if value is not None and _changed([y], operands) is not None}
     # Each trace has its own node for an operand, and a graph of gradients has those of several.
     inputs = [node for node in walk(outputs) if isinstance(node, Input)]
     pairs: list[tuple[Node, Any]] = [(node, operands[node.position]) for node in inputs]
-    for then, now in (*pairs, *results.items()):
+    for then, now in (*pairs, *results.items(), *stored.items()):
         if now is not None:
             shapes.require_unchanged(op, now, then)
     reached = set(walk([y for y, _ in seeds], differentiate.gradient_sources))  # the others get None, and not zeros
@@ -70,6 +72,7 @@ def _gradients(op: str, result: Any, *arguments: Any) -> tuple[Node | None, ...]
         shares = from_results.pull_back_from(results, seeds, inputs)
     else:
         shares = differentiate.pull_back([y for y, _ in seeds], [ct for _, ct in seeds], inputs)
+    shares = residuals.reading(shares, stored) if stored else shares
     if (changed := _changed(shares, operands)) is not None:
         raise ChangedOperandError(
             f"{op}: its gradient needs the {changed.dtype} operand of shape {changed.shape}, which was changed in "
@@ -115,14 +118,26 @@ def _sized_backward(
     return *call((needs[: len(operands) - 1], sizes_in(operands[-1])), None, False, *operands[:-1], *cotangents), None
 
 
-class RecordedPlan:
-    """`plan` takes the captured arrays too, and gives a tuple. `entry_for(name, function)` makes an entry."""
+def _with_residuals(call: BoundCall, graph: Graph, kept: Sequence[Node]) -> Graph:
+    """They are further outputs, which its form leaves out."""
+    same = {y: replace(y, node=node) for y, node in zip(graph.outputs, _outputs(call.result), strict=True)}
+    outputs = [*same.values(), *map(Output, kept)]
+    form = with_outputs(graph.form, same)
+    return call.specialised(replace(graph, form=form, outputs=outputs, checks=list(call.checks)))
 
-    def __init__(self, call: BoundCall, graph: Graph, plan: Plan, entry_for: Callable[..., Any]) -> None:
+
+class RecordedPlan:
+    """What `plan_for` makes takes the captured arrays too, and gives a tuple.
+
+    `entry_for(name, function)` makes an entry.
+    """
+
+    def __init__(
+        self, call: BoundCall, graph: Graph, plan_for: Callable[[Graph], Plan], entry_for: Callable[..., Any]
+    ) -> None:
         if call.out is not None:
             raise ValueError(f"{call.op}: autograd cannot record a write to out; drop out=, or turn gradients off")
         host: Any = call.host  # a foreign one, since it has autograd
-        self._graph, self.explain = graph, plan.explain
         outputs = _outputs(call.result)
         needs = list(map(host.needs_gradient, call.operands))
         reached = _active(outputs, needs)
@@ -130,9 +145,17 @@ class RecordedPlan:
         self._constants = [position for position, y in enumerate(outputs) if y.dtype.is_inexact and y not in reached]
         with context.tracing(context.Trace(host.promotion, as_node)):
             spares = from_results.stand_ins(outputs, reached)
+            variables = [node for node in reached if isinstance(node, Input)]
+            may_keep = call.host.library.keeps_residuals and not tape.is_needed(outputs)
+            kept = (
+                residuals.choose(outputs, sorted(variables, key=lambda x: x.serial)) if may_keep and variables else []
+            )
+        graph = _with_residuals(call, graph, kept) if kept else graph
+        plan = plan_for(graph)
+        self._graph, self.explain = graph, plan.explain
         is_large = sum(outputs[position].size * outputs[position].dtype.itemsize for position in spares) >= _LARGE
         until = sorted({operand for operands in spares.values() for operand in operands}) if is_large else []
-        gradients, name = functools.partial(_gradients, call.op, call.result), f"{call.op}_backward"
+        gradients, name = functools.partial(_gradients, call.op, call.result, kept), f"{call.op}_backward"
         is_array, scope = [not is_bare(operand) for operand in call.operands], active_scope.get()
         self._takes_key = scope is not None and bool(outputs)
         forward: Callable[..., Any] = functools.partial(directly(plan), (), None, False)
@@ -140,7 +163,7 @@ class RecordedPlan:
             backward = functools.partial(_backward, entry_for(name, gradients))
         else:
             # Autograd keeps the call's key as it keeps a number, as one more operand.
-            sizes = [*[buffer.shape for buffer in call.inputs], *[y.shape for y in outputs]]
+            sizes = [*[buffer.shape for buffer in call.inputs], *[y.shape for y in (*outputs, *kept)]]
             extents = [n for shape in sizes for n in shape if is_symbolic(n)]
             entry = entry_for(name, lambda *arguments: gradients(*arguments[:-1]), forward=Forward(scope, extents))
             backward, is_array = functools.partial(_sized_backward, entry, scope.reader()), [*is_array, False]
@@ -149,7 +172,8 @@ class RecordedPlan:
         if self._takes_tape:
             forward, backward = functools.partial(tape.forward, forward), functools.partial(tape.backward, backward)
             is_array = [*is_array, False]
-        self._run = run = host.with_autograd(forward, backward, is_array, list(spares), until) if outputs else forward
+        recorded = functools.partial(host.with_autograd, forward, backward, is_array, list(spares), until, len(kept))
+        self._run = run = recorded() if outputs else forward
         if type(graph.form) is Output and not (self._constants or self._unused or graph.captured or self._takes_tape):
             direct = getattr(run, "direct", lambda static, out, accumulate, *operands: run(*operands)[0])
             self.direct = (lambda key, *arguments: direct(key, *arguments, key)) if self._takes_key else direct
@@ -248,7 +272,7 @@ class WritingPlan:
         self._copied = [] if reached.isdisjoint(pure.result) else list(finals)
         outputs = [replace(output, into=None) for output in self._outputs]
         functional = replace(graph, form=Apply(None, outputs), outputs=outputs, captured=[])
-        self._run = RecordedPlan(pure, functional, plan_for(functional), entry_for)
+        self._run = RecordedPlan(pure, functional, plan_for, entry_for)
         self.explain = self._run.explain
 
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:

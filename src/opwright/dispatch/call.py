@@ -171,6 +171,9 @@ class BoundCall:
             destination.reset(token)
             concrete.current.reset(uses)
             input_buffers.reset(described)
+        return self.specialised(graph)
+
+    def specialised(self, graph: Graph) -> Graph:
         return specialise(graph, Target(self.host.destination, lambda position: is_row_major(self.inputs[position])))
 
     def copy(self, buffers: Mapping[Buffer | None, Buffer] = {}) -> BoundCall:

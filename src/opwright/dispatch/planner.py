@@ -180,9 +180,8 @@ class Planner:
         entry_for = functools.partial(self._entry.backward, self.cache)
         if autograd.needs_split(call):
             return autograd.SplitPlan(call, graph, entry_for)
-        if graph.written:
-            return autograd.WritingPlan(call, graph, functools.partial(self._shared_plan, call), entry_for)
-        return autograd.RecordedPlan(call, graph, self._shared_plan(call, graph), entry_for)
+        kind = autograd.WritingPlan if graph.written else autograd.RecordedPlan
+        return kind(call, graph, functools.partial(self._shared_plan, call), entry_for)
 
     def run_once(self, graph: Graph) -> Any:
         """The function was traced for this call alone, but an equal graph may have been planned before."""

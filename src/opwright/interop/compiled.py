@@ -125,7 +125,7 @@ def _require_repeatable(op: str, is_repeatable: bool) -> None:
 
 
 class _FakeTensors(eager.TorchTensors):
-    has_values = False
+    has_values = keeps_residuals = False
     exchange = function_exchange = None  # a plan for these must never be found for a call outside the compiler
 
     def owns(self, thing: Any) -> bool:

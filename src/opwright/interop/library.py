@@ -30,6 +30,7 @@ class ArrayLibrary:
     has_values = True  # while PyTorch compiles, its tensors cannot be read or copied
     is_mutable = True
     has_writes = True  # whether a kernel can write to its arrays, as it cannot to lazy ones
+    keeps_residuals = False  # whether its autograd can keep what is neither an operand nor a result
     exchange: Exchange | None = None  # if generated code can look at its arrays
     function_exchange: Exchange | None = None  # a second one for users' functions, which depend on more settings
 
@@ -102,9 +103,11 @@ class ArrayLibrary:
         is_array: Sequence[bool],
         spares: Sequence[int],
         until: Sequence[int],
+        residuals: int,
     ) -> Any:
         """A function like `forward`, from operands to a tuple of arrays, that is one step of the library's autograd.
 
         It may keep the results at `spares`, to stand in for operands, until those at `until` can no longer change.
+        The last `residuals` results have no gradient. `backward` gets their values, or None, in place of cotangents.
         """
         raise NotImplementedError

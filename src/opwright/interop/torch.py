@@ -69,6 +69,7 @@ class TorchTensors(ForeignLibrary):
     dialect, promotion = "torch", promotion.TORCH
     exchange: Exchange | None = _exchange
     function_exchange: Exchange | None = _function_exchange
+    keeps_residuals = True
 
     def __init__(self, place: torch.device) -> None:
         self.place, self.name = place, f"{place} (PyTorch)"
@@ -166,8 +167,9 @@ class TorchTensors(ForeignLibrary):
         is_array: Sequence[bool],
         spares: Sequence[int],
         until: Sequence[int],
+        residuals: int,
     ) -> Any:
-        return torch_autograd.with_autograd(forward, backward, is_array, spares, until)
+        return torch_autograd.with_autograd(forward, backward, is_array, spares, until, residuals)
 
 
 def _is_traced_by_example(tensor: Any) -> bool:

@@ -1,7 +1,8 @@
 """An op as one node of PyTorch's autograd.
 
-The node saves every operand, and the results that can stand in for one. PyTorch refuses to hand back a saved tensor
-that has been changed in place. The backward pass then gets None for it, and finds out whether it can do without.
+The node saves every operand, the residuals, and the results that can stand in for an operand. PyTorch refuses to hand
+back a saved tensor that has been changed in place. The backward pass then gets None for it, and finds out whether it
+can do without.
 """
 
 from __future__ import annotations
@@ -140,10 +141,12 @@ def with_autograd(
     is_tensor: Sequence[bool],
     spares: Sequence[int],
     until: Sequence[int],
+    residuals: int,
 ) -> Callable[..., Any]:
     """`spares` are the positions of the results to keep. They go once the operands in `until`, if any, are safe."""
     tensors, numbers = ([i for i, flag in enumerate(is_tensor) if flag is wanted] for wanted in (True, False))
-    count, watched = len(tensors), [tensors.index(position) for position in until]
+    # Residuals are saved after the operands, and count among them.
+    count, watched = len(tensors) + residuals, [tensors.index(position) for position in until]
     pick_tensors, pick_numbers, pick_spares = map(_picker, (tensors, numbers, spares))
     in_order = _picker([[*tensors, *numbers].index(position) for position in range(len(is_tensor))])
 
@@ -153,6 +156,9 @@ def with_autograd(
             results = compute(*operands)
             if numbers:
                 context.numbers, operands = pick_numbers(operands), pick_tensors(operands)
+            if residuals:
+                context.mark_non_differentiable(*results[-residuals:])
+                operands += results[-residuals:]
             context.to_save = operands + pick_spares(results) if spares else operands  # all that its setter does
             context.materialize_grads = False
             if _hooks(False):
@@ -173,15 +179,18 @@ def with_autograd(
             operands = context.saved_tensors[:count] if context.is_intact else None
         except RuntimeError:
             operands = None
+        stand_ins: tuple[Any, ...] = ()
         if operands is None:
             saved = _surviving(context, count)
             operands = tuple(saved[:count])
             if any(operand is None for operand in operands):
                 kept = dict(zip(spares, saved[count:], strict=True))
-                cotangents += tuple(map(kept.get, range(len(cotangents))))
+                stand_ins = tuple(map(kept.get, range(len(cotangents))))
+        if residuals:
+            operands, cotangents = operands[:-residuals], cotangents[:-residuals] + operands[-residuals:]
         if numbers:
             operands = in_order(operands + context.numbers)
-        return backward(context.needs_input_grad, operands, cotangents)
+        return backward(context.needs_input_grad, operands, cotangents + stand_ins)
 
     def function(**methods: Any) -> Any:
         static = {name: staticmethod(method) for name, method in methods.items()}
