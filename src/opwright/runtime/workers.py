@@ -21,7 +21,6 @@ _SPINS = 4000  # about 100 µs: longer than the Python between two calls, and sh
 _SPINS_PER_YIELD = 128
 _SPIN_NS = 100_000
 _WORTH_WAKING_NS = 40_000  # waking a thread costs the caller several microseconds, and it arrives some tens later
-_MOST_BORROWED_NS = 20_000_000
 
 # The gate counts the workers inside in its low bits, and the jobs so far in its high bits.
 _OPEN, _NEXT_JOB = 1 << 16, 1 << 17
@@ -33,7 +32,7 @@ class _Crew(IntEnum):
     JOB = 1
     THREADS = 2
     CALLER_CPU = 3
-    GUESTS = 4  # the borrowed threads that have arrived
+    GUESTS = 4  # the borrowed threads that have finished
     BUSY = _LINE_PAIR
     STARTED = _LINE_PAIR + 1
     MAIN_THREAD = _LINE_PAIR + 2
@@ -165,35 +164,36 @@ def _guest(code: Code) -> None:
     """guest(library): what each of OpenMP's threads runs.
 
     Two of them on one CPU would spin in turn at its barrier, for milliseconds. So the caller waits here, where it
-    yields, and one that finds itself on the caller's CPU moves.
+    yields and can poll, and one that finds itself on the caller's CPU moves.
     """
     (library,), crew, spins = code.args, code.symbol("crew"), Cell(code, 0)
-    thread, arrived = code.call(library[Library.THREAD], result=I32), _field(crew, _Crew.GUESTS)
+    thread, finished = code.call(library[Library.THREAD], result=I32), _field(crew, _Crew.GUESTS)
     if system.PLACES_THREADS:
         with code.when(thread.ne(0) & system.this_cpu(code).eq(crew[_Crew.CALLER_CPU])):
             system.move_off_cpu(code, system.this_thread(code), crew[_Crew.CALLER_CPU], may_return=True)
-    arrived.atomic("add", 1)
     with code.when(thread < crew[_Crew.THREADS]), default_float_mode(code):
         code.call("work", crew[_Crew.JOB], thread, crew[_Crew.THREADS])
+    finished.atomic("add", 1)
     with code.when(thread.eq(0)), code.loop() as leave_if:
-        leave_if(arrived.atomic_load() >= code.call(library[Library.TEAM], result=I32))
+        leave_if(finished.atomic_load() >= code.call(library[Library.TEAM], result=I32))
         _spin(code, spins)
+        code.call("poll_caller", crew[_Crew.JOB], _SPIN_NS // _SPINS)
     code.ret(0)
 
 
-def _borrow(code: Code, library: Word, threads: Word, nanoseconds: Word) -> None:
-    """Run a short job of the main thread on a library's OpenMP threads.
-
-    Any other caller would get a team of its own, and a long job has to poll while it waits.
-    """
-    with code.when(library), code.when(library[Library.PARALLEL]):  # noqa: SIM117
-        with code.when(is_main_thread(code) & (nanoseconds < _MOST_BORROWED_NS)):
-            with code.when(code.call(library[Library.MOST_THREADS], result=I32) >= threads):
-                code.symbol("crew")[_Crew.GUESTS] = 0
-                # The team keeps its size, since OpenMP would end and start threads to change it.
-                code.call(library[Library.PARALLEL], code.symbol("guest"), library, 0, 0, result=VOID)
-                _field(code.symbol("crew"), _Crew.BUSY).atomic("xchg", 0)
-                code.ret(1)
+def _borrow(code: Code, library: Word, threads: Word) -> None:
+    """Run a job of the main thread on a library's OpenMP threads. Any other caller would get a team of its own."""
+    with (
+        code.when(library),
+        code.when(library[Library.PARALLEL]),
+        code.when(is_main_thread(code)),
+        code.when(code.call(library[Library.MOST_THREADS], result=I32) >= threads),
+    ):
+        code.symbol("crew")[_Crew.GUESTS] = 0
+        # The team keeps its size, since OpenMP would end and start threads to change it.
+        code.call(library[Library.PARALLEL], code.symbol("guest"), library, 0, 0, result=VOID)
+        _field(code.symbol("crew"), _Crew.BUSY).atomic("xchg", 0)
+        code.ret(1)
 
 
 def _share(code: Code) -> None:
@@ -206,7 +206,7 @@ def _share(code: Code) -> None:
         _member(code, thread)[_Member.NEXT_BLOCK] = blocks * thread // threads
         _member(code, thread)[_Member.END_BLOCK] = blocks * (thread + 1) // threads
     crew[_Crew.JOB], crew[_Crew.THREADS], crew[_Crew.CALLER_CPU] = job, threads, system.this_cpu(code)
-    _borrow(code, library, threads, nanoseconds)
+    _borrow(code, library, threads)
     _start_workers(code, threads)
     gate.atomic("add", _NEXT_JOB + _OPEN)
     _wake_sleepers(code, threads, nanoseconds)
