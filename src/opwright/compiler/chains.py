@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from opwright.compiler.target import Target
 from opwright.dtypes import BOOL
-from opwright.ir import context, recomputing, shapes
+from opwright.ir import context, recomputing, shapes, sizes
 from opwright.ir.cotangents import Cotangent
 from opwright.ir.kinds import Constant, Input, Iota, Map, Product, View
 from opwright.ir.kinds.view import by_comparison, inverse_picks
@@ -40,15 +40,26 @@ def _is_of_positions(mask: Node) -> bool:
     return mask.ndim > 0 and all(type(node) in (Input, Iota, Constant, Map, View) for node in walk([mask]))
 
 
+def _is_scattered(need: _Need) -> bool:
+    """Whether it only leaves out where two arrays meet, as a row's label and the column do. No block is all of that."""
+    mask = need.mask
+    while type(mask) is View:
+        mask = mask.source
+    is_equality = type(mask) is Map and mask.record.name == ("not_equal" if need.truth else "equal")
+    return is_equality and all(sizes.rank(arg) < sizes.rank(mask) and arg.size > 1 for arg in mask.args)
+
+
 def _partial(view: View, need: _Need) -> Node | None:
     """The view of a product that computes only the blocks in which something is needed."""
     product = view.source
     inverse = inverse_picks(view.picks, product.shape, view.shape)
-    if type(product) is not Product or inverse is None or not _is_of_positions(need.mask):
+    if type(product) is not Product or inverse is None or not _is_of_positions(need.mask) or _is_scattered(need):
         return None
     mask = need.mask if need.truth else ~need.mask
     wanted = shapes.broadcast_to(mask, view.shape)
-    if any(type(node) is Map for node in walk([mask])):  # with all the product's axes, it can share the tiles
+    order = walk([mask])
+    # One that is too large to store must have all the product's axes, so that it can share the tiles.
+    if any(type(node) is Map for node in order) and mask in recomputing.choose(order, ()).enlarged:
         wanted = wanted | shapes.constant(False, BOOL)
     args = product.left, product.right, shapes.view(wanted, inverse, product.shape)
     return view.with_args((Product(args, product.sides._replace(is_partial=True)),))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+from opwright.dtypes import BOOL
 from opwright.ir.nest import Access, Buffer, Nest
 from opwright.ir.sizes import SMALL
 from opwright.symbolic.size import maximum, minimum
@@ -164,11 +165,11 @@ def _starves(kernel: Kernel, part: Kernel, matches: dict[int, int]) -> bool:
 
 def _hampers(kernel: Kernel, part: Kernel, matches: dict[int, int]) -> bool:
     """Whether a far smaller part, which only reads what the kernel reads, would take an axis from it."""
-    if not kernel.written.isdisjoint(part.dimensions):
-        return False
+    passed = kernel.written.intersection(part.dimensions)
     if any(nest.effect.kind == "contract" for nest in (*kernel.nests, *part.nests)):
-        return True  # reading an operand is a small part of a product, whose axes a later part may need
-    if len(matches) == len(kernel.shared):
+        # Reading an operand or a stored mask is a small part of a product, whose axes a later part may need.
+        return all(buffer.dtype is BOOL and not buffer.recomputed for buffer in passed)
+    if passed or len(matches) == len(kernel.shared):
         return False
     return max(len(nest.large_axes) for nest in part.nests) < len(kernel.nests[0].large_axes)
 

@@ -90,6 +90,32 @@ def moved(ct: Cotangent, move: Callable[[Node], Node]) -> Cotangent:
     return Cotangent(move(ct.value), move(shapes.broadcast_to(ct.mask, ct.value.shape)))
 
 
+def distinct(mask: Node) -> Node:
+    """With an extent of 1 along the axes over which it only repeats itself."""
+
+    def operands(node: Node) -> Sequence[Node]:
+        passes_on = type(node) in (kinds.Map, kinds.Reshape) or (type(node) is kinds.View and not node.indices)
+        return node.args if passes_on and node.dtype is BOOL and node.size else ()
+
+    varying: dict[Node, set[int]] = {}  # axes, counted from the end
+    for node in walk([mask], operands):
+        if type(node) is kinds.View and operands(node):
+            picks = [node.picks[axis] for axis in varying[node.source]]
+            varying[node] = {pick.axis - node.ndim for pick in picks if pick.axis is not None}
+        elif type(node) is kinds.Reshape and operands(node):
+            (source,), varying[node] = node.args, set()
+            for old, new in shapes.reshape_groups(source.shape, node.shape):
+                if any(axis - source.ndim in varying[source] for axis in old):
+                    varying[node].update([axis - node.ndim for axis in new])
+        elif operands(node):
+            varying[node] = {axis for arg in node.args for axis in varying[arg]}
+        else:
+            varying[node] = {axis for axis in range(-node.ndim, 0) if node.shape[axis] != 1}
+    kept = [axis - mask.ndim in varying[mask] for axis in range(mask.ndim)]
+    shape = tuple([n if is_kept else 1 for n, is_kept in zip(mask.shape, kept, strict=True)])
+    return mask if all(kept) else shapes.view(mask, [Pick(0, axis) for axis in range(mask.ndim)], shape)
+
+
 def gathered(x: Node, axes: Sequence[int]) -> Node:
     """Undo a broadcast along `axes`, of a cotangent or of its mask."""
     total: Node = OPS["any" if x.dtype is BOOL else "sum"](x, tuple(axes), keepdims=True) if axes else x

@@ -36,11 +36,12 @@ class _Chain(NamedTuple):
     depth: int = 0  # operations
     forks: int = 0  # values that are needed both before and after some reduction; storing does not reset this
     waste: int = 0  # the costs of its forks, each of which is computed from the start; it grows with the square
+    has_product: bool = False
 
-    def extended(self, cost: int, is_fork: bool) -> _Chain:
+    def extended(self, cost: int, is_fork: bool, is_product: bool) -> _Chain:
         total, forks = self.cost + cost, self.forks + is_fork
         wasted = total if is_fork and forks > _FREE_FORKS else 0
-        return _Chain(total, self.depth + bool(cost), forks, self.waste + wasted)
+        return _Chain(total, self.depth + bool(cost), forks, self.waste + wasted, self.has_product or is_product)
 
 
 class Choice(NamedTuple):
@@ -92,17 +93,19 @@ def _choice(order: Sequence[Node], stored: Container[Node]) -> tuple[dict[Node, 
         if not large or node in stored or (type(node) is kinds.State and node.reduction not in chains):
             continue
         read = {span & large for span in node.spans(spans)}
-        if large in read:
-            continue
         longest = _Chain(*map(max, zip(*[chains[arg] for arg in node.args if arg in chains], strict=True)))
+        # A mask or a bias that all heads share has the large axes of their scores, but is far smaller.
+        if large in read and not (longest.has_product and len(read) > 1 and node.size > largest_input):
+            continue
         is_fork = type(node) is kinds.Map and node in forks()
-        chain = longest.extended(_LONG_REDUCTION_COST if _is_long(node) else node.cost(), is_fork)
+        cost = _LONG_REDUCTION_COST if _is_long(node) else node.cost()
+        chain = longest.extended(cost, is_fork, type(node) is kinds.Product)
         if node.size <= _room(node, chain, largest_input):
             continue
         if is_fork and chain.waste > _STORING_COST and node.size <= _checkpoint_room(node, chain):
             checkpoints.add(node)
             chain = _Chain(forks=chain.forks)
-        spans[node], chains[node] = read, chain
+        spans[node], chains[node] = read - {large}, chain
     return chains, checkpoints
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from opwright.dtypes import DType
 from opwright.ir import kinds, shapes
-from opwright.ir.cotangents import Cotangent, Totals, gathered, unbroadcast
+from opwright.ir.cotangents import Cotangent, Totals, distinct, gathered, unbroadcast
 from opwright.ir.differentiate import sum_of
 from opwright.ir.elementwise import is_conversion
 from opwright.ir.node import OPS, Node, Tangents
@@ -131,8 +131,8 @@ class Product(Node):
         return self if self.left.size else shapes.zeros_like(self)
 
     def best_stored(self) -> Sequence[Node]:
-        """Those that are no larger than the result, which leaves nothing to gain by recomputing them."""
-        return [source for source in self.sources if source.size <= self.size]
+        """The factors that are no larger than the result, which leaves nothing to gain by recomputing them."""
+        return [x for x in map(source_of, self.args[:2]) if x in self.sources and x.size <= self.size]
 
     @property
     def sources(self) -> list[Node]:
@@ -149,8 +149,8 @@ class Product(Node):
         return math.prod([self.left.shape[axis] for axis in self.sides.inner])
 
     def spans(self, known: Mapping[Node, Iterable[Span]]) -> Iterable[Span]:
-        """Those of its operands, since it may be computed tile by tile."""
-        return [span for arg in self.args for span in known[arg]]
+        """Those of its factors, since it may be computed tile by tile."""
+        return [span for arg in self.args[:2] for span in known[arg]]
 
     def differentiable_args(self) -> Sequence[Node]:
         return self.args[:2]
@@ -181,10 +181,13 @@ class Product(Node):
         if not ct.mask.shape:
             return Cotangent(OPS["where"](ct.mask, unbroadcast(product(other), operand.shape), 0), ct.mask)
         # Even through the host's product, a row or a column that a `where` left out altogether adds exactly 0.
-        mask, where = shapes.reshape(ct.mask, (1,) * (self.ndim - ct.mask.ndim) + ct.mask.shape), OPS["where"]
+        mask, where = distinct(ct.mask), OPS["where"]
+        mask = shapes.reshape(mask, (1,) * (self.ndim - mask.ndim) + mask.shape)
         own_side = sides.columns if position else sides.rows
-        is_reached = gathered(mask, sides.inner)
-        share = where(is_reached, product(where(gathered(mask, own_side), other, 0), mask), 0)
+        inner, own = ([axis for axis in side if mask.shape[axis] != 1] for side in (sides.inner, own_side))
+        is_reached, factor = gathered(mask, inner), where(gathered(mask, own), other, 0) if inner else other
+        share = product(factor, mask) if inner and own else product(factor)
+        share = where(is_reached, share, 0) if own or not inner else share
         is_reached = shapes.broadcast_to(is_reached, share.shape)
         return Cotangent(unbroadcast(share, operand.shape), unbroadcast(is_reached, operand.shape))
 
