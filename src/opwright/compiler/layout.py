@@ -58,11 +58,13 @@ def _awkward_extents(nests: Sequence[Nest]) -> set[int]:
     return found
 
 
-def _dimension_order(nest: Nest, write: Access, buffer: Buffer, awkward: Container[int]) -> list[int]:
+def _dimension_order(nest: Nest, write: Access, buffer: Buffer, awkward: Container[int] | None) -> list[int]:
+    """`awkward` is None for the order that a result is to follow."""
     order = list(range(len(buffer.shape)))
     if nest.effect.kind == "contract":  # an axis that both operands have cannot go on the lanes
         stack = set.intersection(*[read.axes for read in nest.reads[:2]])
-        return sorted(order, key=lambda d: not stack.issuperset(axis for axis, _ in write.indices[d].terms))
+        order.sort(key=lambda d: not stack.issuperset(axis for axis, _ in write.indices[d].terms))
+        return order if awkward is None else sorted(order, key=buffer.innermost.__contains__)
     moving = [dimension for dimension in order if write.indices[dimension].terms]
     ranked = sorted(moving, key=lambda d: max(nest.order.index(axis) for axis, _ in write.indices[d].terms))
     for place, dimension in zip(moving, ranked, strict=True):
@@ -70,12 +72,13 @@ def _dimension_order(nest: Nest, write: Access, buffer: Buffer, awkward: Contain
     if ranked != moving:  # no order is expected then, and the arrays of a stack are best kept apart
         order.sort(key=moving.__contains__)
     short = [extent for extent in buffer.shape if 1 < extent <= SMALL]
-    if any(extent in awkward for extent in short) and all(written.role == "temporary" for written in nest.written):
+    is_awkward = awkward and any(extent in awkward for extent in short)
+    if is_awkward and all(written.role == "temporary" for written in nest.written):
         order.sort(key=lambda dimension: buffer.shape[dimension] > SMALL)
     return order
 
 
-def _lay_out(nests: Sequence[Nest], awkward: Container[int]) -> None:
+def _lay_out(nests: Sequence[Nest], awkward: Container[int] | None) -> None:
     scattered = {buffer for nest in nests if nest.effect.kind == "scatter" for buffer in nest.written}
     in_rows = {buffer for nest in nests for buffer in _in_rows(nest)}
     last_writers = {buffer: nest for nest in nests for buffer in nest.written}
@@ -98,8 +101,8 @@ def _lay_out(nests: Sequence[Nest], awkward: Container[int]) -> None:
 def lay_out(nests: Sequence[Nest]) -> None:
     """A result keeps the memory order of what it is computed from, whichever order suits the temporaries between."""
     temporaries, awkward = {b for nest in nests for b in nest.written if b.role == "temporary"}, _awkward_extents(nests)
-    _lay_out(nests, ())
-    if any(1 < extent <= SMALL and extent in awkward for buffer in temporaries for extent in buffer.shape):
+    _lay_out(nests, None)
+    if any(b.innermost or any(1 < extent <= SMALL and extent in awkward for extent in b.shape) for b in temporaries):
         for buffer in temporaries:
             buffer.strides = None
         _lay_out(nests, awkward)

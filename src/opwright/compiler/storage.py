@@ -69,7 +69,8 @@ class Storage:
             return False  # partial states are merged as packed arrays
         if isinstance(node, Product):  # so are partial products, and the lanes follow their innermost axis
             is_packed = buffer.strides is None or (is_row_major(buffer) and not buffer.swapped)
-            return is_packed and node.ends_in_a_side and buffer.role != "input" and buffer.dtype is node.dtype
+            has_its_order = is_packed and node.ends_in_a_side and not node.best_innermost
+            return has_its_order and buffer.role != "input" and buffer.dtype is node.dtype
         if not buffer.dtype.is_half or node in self._rounded:
             return True
         has_set = False
@@ -112,6 +113,8 @@ class Storage:
                     offered.get((node, item)) or Buffer(node.shape, dtype, recomputed=node in self._too_large)
                     for item, dtype in enumerate(node.state_types if type(node) is Reduce else [kept])
                 ]
+                if type(node) is Product:
+                    own[node][0].innermost = node.best_innermost
         return own
 
 

@@ -36,6 +36,7 @@ class Buffer:
     swapped: bool = False  # whether its bytes are in the other order
     recomputed: bool = False  # too large to store, so each kernel that reads it makes its own tiles
     counted: bool = False  # a compact nest decides the first extent, of which `shape` has only the upper bound
+    innermost: tuple[int, ...] = ()  # the dimensions that its writer needs there
 
     @property
     def nbytes(self) -> int:
