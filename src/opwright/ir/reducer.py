@@ -79,6 +79,13 @@ class Reducer:
     def state_types(self, operands: tuple[DType, ...]) -> list[DType]:
         return [item.dtype for item in self.tile(*[Value("operand", dtype) for dtype in operands])]
 
+    @functools.cache  # noqa: B019
+    def takes_one_pass(self, operands: tuple[DType, ...]) -> bool:
+        """Whether it has folds, none of which uses another, and no guess to go back on."""
+        state = self.tile(*[Value("operand", dtype) for dtype in operands])
+        terms = [term for value in walk(state) if value.op == "fold" for term in value.args]
+        return bool(terms) and not self.guess and all(value.op != "fold" for value in walk(terms))
+
     def unrolled(self, elements: Sequence[State]) -> State:
         """The state of a few elements, as calls that are expanded only when a kernel is compiled."""
         args = tuple([value for element in elements for value in element])

@@ -19,6 +19,7 @@ STAGED_ROW_BYTES = 1024  # of all streams together
 STAGE_BYTES = STAGED_ROWS * (STAGED_ROW_BYTES + LINE * MOST_STAGED)  # with a line of padding for each
 LONG_ROW = 512  # elements; a map cuts such a row where a cache line starts, and takes shorter ones in batches
 LEAST_BATCH = 4  # rows
+WINDOWS_AT_ONCE = 7  # their totals hide the latency of a step, and leave room for as many weights in 16 registers
 
 
 class Stream(NamedTuple):
@@ -110,6 +111,7 @@ class Program:
     second_axis: int = -1
     ends_early: bool = False  # whether its launch has nothing more to do once the one state is final
     matrices: Matrices | None = None
+    window: tuple[int, int] | None = None  # of a reduction over overlapping windows, the taps and the stride
 
     @property
     def is_staged(self) -> bool:
@@ -124,7 +126,9 @@ class Program:
         header = (self.effect, self.reduced, self.streams, self.numbers, self.lanes, self.registers)
         body = spell_values([value for copy in self.copies for value in (*copy.values, *copy.faults)])
         writes = [(copy.writes, len(copy.faults)) for copy in self.copies]
-        return f"{header} {self.row} {self.second_axis} {self.ends_early} {self.matrices} {writes}\n{body}"
+        return (
+            f"{header} {self.row} {self.second_axis} {self.ends_early} {self.matrices} {self.window} {writes}\n{body}"
+        )
 
 
 class Scheduled(NamedTuple):

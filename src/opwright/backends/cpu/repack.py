@@ -73,7 +73,7 @@ def _wanted(read: Access, buffer: Buffer, nest: Nest, inner: Sequence[int], flip
         return (order, False) if (math.prod(nest.extents) >= _LEAST_GATHERED * elements) != flips else None
     if _continues(read, nest, vector) or elements > SMALL * covered:
         return None
-    if not nest.large_axes <= read.axes:
+    if not nest.large_axes <= read.axes or math.prod(nest.extents) > SMALL * covered:
         return order, False
     # A plain map transposes blocks by itself.
     is_plain = nest.effect.kind == "store" and not any(other.indirect for other in nest.reads)
@@ -82,13 +82,22 @@ def _wanted(read: Access, buffer: Buffer, nest: Nest, inner: Sequence[int], flip
     return (order, True) if is_whole and is_transposed and not is_plain and vector not in _index_axes(nest) else None
 
 
+def _may_repack(nest: Nest) -> bool:
+    """With one large axis, the lanes are sure to go along it only if the results do."""
+    if nest.effect.kind == "contract":  # it packs for itself
+        return False
+    if len(nest.large_axes) != 1 or not nest.written or len(nest.extents) < 3:
+        return len(nest.large_axes) > 1
+    return nest.strides(nest.writes[0])[min(nest.large_axes)] == nest.written[0].dtype.itemsize
+
+
 def _with_copies(nests: Sequence[Nest], flips: bool) -> tuple[list[Nest], set[tuple[Buffer, Order, bool]]]:
     copied: set[tuple[Buffer, Order, bool]] = set()
     latest: dict[Buffer, dict[tuple[Order, bool], Nest]] = {}  # the copies that no write has outdated
     result = []
     for nest in nests:
         row, reads = _row(nest) if nest.large_axes else [], list(nest.reads)
-        has_choice = len(nest.large_axes) > 1 and not row and nest.effect.kind != "contract"  # which packs for itself
+        has_choice = not row and _may_repack(nest)
         vector = _likely_vector_axis(nest) if has_choice else None
         for position, read in enumerate(nest.reads if row or vector is not None else ()):
             buffer = read.buffer

@@ -12,6 +12,7 @@ from opwright.backends.cpu.handover import Handover
 from opwright.backends.cpu.memory import Span
 from opwright.backends.cpu.passes import Pass
 from opwright.backends.cpu.reduce import Reduction
+from opwright.backends.cpu.sliding import Sliding
 from opwright.backends.cpu.transpose import crossed
 from opwright.backends.cpu.vectors import Register
 from opwright.dtypes import DType
@@ -110,6 +111,8 @@ class _Rows(Reduction):
 
 def run(frame: Frame) -> None:
     """One function serves rows of any length."""
+    if frame.program.window:
+        return Sliding(frame).run()
     if frame.program.second_axis < 0:
         return Reduction(frame).run()
     rows = _Rows(frame)

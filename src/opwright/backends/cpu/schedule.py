@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import compress
 
 from opwright.backends.cpu import matrices
-from opwright.backends.cpu.program import MOST_STAGED, Copy, Place, Program, Scheduled, Stream
+from opwright.backends.cpu.program import MOST_STAGED, WINDOWS_AT_ONCE, Copy, Place, Program, Scheduled, Stream
 from opwright.backends.cpu.target import Target
 from opwright.compiler.dependence import bit_mask, dependence
 from opwright.compiler.loops import Loops
@@ -213,6 +213,22 @@ class _Scheduler:
             outer = [*[axis for axis in outer if axis != crossing], crossing]
         return [*outer, vector], unrolled
 
+    def sliding(self, order: Sequence[int]) -> tuple[list[int], int] | None:
+        """If it reduces windows that overlap, the order of the axes that `Sliding` needs, and the windows' stride."""
+        loops, reducer, (*outer, vector) = self.loops, self.nest.effect.reducer, order
+        reduced = [axis for axis in outer if loops.reduced[axis]]
+        if len(reduced) < 2 or not reducer or loops.reduced[vector] or any(self.jumps):
+            return None
+        short = [a for a in reduced if 2 < loops.extents[a] <= SMALL]
+        short = [a for a in short if WINDOWS_AT_ONCE * loops.extents[a] * self.nest.cost <= _MOST_UNROLLED_COST]
+        for windows, taps, stride in itertools.product([a for a in outer[::-1] if a not in reduced], short, (1, 2)):
+            steps = [(read.strides[windows], read.strides[taps]) for read in loops.reads if read.buffer]
+            slides = [step == stride * other for step, other in steps if step and other]
+            if slides and all(slides) and reducer.takes_one_pass(tuple([value.dtype for value in self.nest.values])):
+                last = [windows, [axis for axis in reduced if axis != taps][-1], taps, vector]
+                return [*[axis for axis in outer if axis not in last], *last], stride
+        return None
+
     def vector_axis(self) -> int:
         extents = self.loops.extents
         if self.nest.effect.kind == "scan":
@@ -281,6 +297,7 @@ def schedule(loops: Loops, target: Target, vector: int | None = None) -> Schedul
     order, unrolled = scheduler.order(vector)
     vector = order[-1]
     crossing = scheduler.crossing_axis(vector)
+    order, stride = (not unrolled and scheduler.sliding(order)) or (order, 0)
 
     def at(address: Address, point: Sequence[int]) -> Address:
         offset = address.offset + sum(i * address.strides[axis] for axis, i in zip(unrolled, point, strict=True))
@@ -323,6 +340,8 @@ def schedule(loops: Loops, target: Target, vector: int | None = None) -> Schedul
         nest.effect, tuple(reduced), tuple(streams), copies, len(nest.numbers), lanes, registers, row, second_axis
     )
     extents, shared = [loops.extents[axis] for axis in order], [loops.shared[axis] for axis in order]
+    if stride:
+        program, shared[-3:-1] = replace(program, registers=0, window=(extents[-2], stride)), [None, None]
     return Scheduled(
         program, replace(loops, extents=extents, reduced=reduced, shared=shared, reads=reads, writes=writes)
     )

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from opwright.backends.cpu import product_tiles
 from opwright.backends.cpu.matrices import side_lengths
-from opwright.backends.cpu.program import LEAST_BATCH, LONG_ROW, STAGED_ROWS, Scheduled
+from opwright.backends.cpu.program import LEAST_BATCH, LONG_ROW, STAGED_ROWS, WINDOWS_AT_ONCE, Scheduled
 from opwright.backends.cpu.target import LINE
 from opwright.ir.nest import Address
 from opwright.ir.sizes import SMALL
@@ -76,6 +76,8 @@ def nanoseconds(scheduled: Scheduled) -> float:
         rows, inner, columns = side_lengths(loops.extents, program.matrices.sides)
         stack, vectors = loops.extents[: -sum(program.matrices.sides)], -(-columns // program.lanes)
         return math.prod(stack) * (_NS_PER_PRODUCT + (rows + _PACKING_ROWS) * inner * vectors * _NS_PER_FMA)
+    if program.window:
+        return math.prod(loops.extents[:-1]) * -(-loops.extents[-1] // program.lanes) * loops.nest.cost * _NS_PER_FMA
     each = (loops.nest.cost + 1) * len(program.copies) * _NS_PER_INSTRUCTION / program.lanes
     for stream in program.streams:
         if stream.dtype and (stream.step is None or stream.indirect):
@@ -120,6 +122,8 @@ def _least_tile(axis: int, nests: Sequence[Scheduled], times: Sequence[float]) -
         own, reducer = loops.shared.index(axis), program.effect.reducer
         if own == len(loops.extents) - 1:
             continue
+        if own == len(loops.extents) - 4 and program.window:
+            least = max(least, WINDOWS_AT_ONCE)
         if own == len(loops.extents) - 2 and program.is_staged:
             least = max(least, STAGED_ROWS)
         if own == len(loops.extents) - 2 > 0 and program.effect.kind == "store" and loops.extents[-1] < LONG_ROW:
