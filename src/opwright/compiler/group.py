@@ -232,11 +232,19 @@ def _holding(part: Kernel) -> Kernel:
     return kernel
 
 
+def _is_window(kernel: Kernel, axis: int) -> bool:
+    """Whether a shared axis is short and reduced, and so is no loss."""
+    return kernel.shared[axis] <= SMALL and any(kernel.axes[nest][axis] in nest.reduced for nest in kernel.nests)
+
+
 def divided(kernel: Kernel) -> list[Kernel]:
     """Its parts, of which neighbours stay together only where that costs neither an axis."""
     found = [_holding(kernel.parts[0])]
     for part in kernel.parts[1:]:
-        keeps_all = len(_matching_axes(found[-1], part)) == len(found[-1].shared) == len(part.shared)
+        matches = _matching_axes(found[-1], part)
+        keeps_all = len(matches) == len(part.shared) and all(
+            _is_window(found[-1], a) for a in found[-1].shared.keys() - matches
+        )
         if not (keeps_all and _joined(found[-1], part)):
             found.append(_holding(part))
     return [*map(_unwrapped, found)] if len(found) > 1 else kernel.parts

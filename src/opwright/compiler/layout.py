@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Container, Sequence
 
 from opwright.ir.nest import Access, Buffer, Nest
@@ -47,14 +48,17 @@ def _awkward_extents(nests: Sequence[Nest]) -> set[int]:
     """Of the short dimensions that some nest would have to shuffle if they were innermost."""
     found = set()
     for nest in nests:
+        kept = set()
         for axis, extent in enumerate(nest.extents if nest.large_axes else ()):
             is_short = extent < _FULL_ROW or (extent <= SMALL and axis in nest.reduced)
             if is_short and not any(nest.go_together(axis, other) for other in nest.large_axes):
                 found.add(extent)
+                kept |= {axis} - nest.reduced
         for buffer, indices, _ in nest.reads:
-            found.update(
-                [n for n, i in zip(buffer.shape, indices, strict=True) if not i.terms and n <= SMALL] if buffer else ()
-            )
+            for n, index in zip(buffer.shape, indices, strict=True) if buffer else ():
+                slides = len(index.terms) > 1 and any(axis in kept for axis, _ in index.terms)
+                if n <= SMALL and (slides or not index.terms):
+                    found.add(n)
     return found
 
 
@@ -71,7 +75,8 @@ def _dimension_order(nest: Nest, write: Access, buffer: Buffer, awkward: Contain
         order[place] = dimension
     if ranked != moving:  # no order is expected then, and the arrays of a stack are best kept apart
         order.sort(key=moving.__contains__)
-    short = [extent for extent in buffer.shape if 1 < extent <= SMALL]
+    inner = itertools.dropwhile(lambda extent: extent <= SMALL, [buffer.shape[dimension] for dimension in order])
+    short = [extent for extent in inner if 1 < extent <= SMALL]
     is_awkward = awkward and any(extent in awkward for extent in short)
     if is_awkward and all(written.role == "temporary" for written in nest.written):
         order.sort(key=lambda dimension: buffer.shape[dimension] > SMALL)

@@ -63,6 +63,7 @@ def passes() -> tuple[list[GraphPass], list[Callable[[Lowered], None]]]:
         GraphPass(fit_rowwise, ("cumulate", "sort", "select", "search")),
         GraphPass(choose_products, ("product",)),
         GraphPass(fit_chains, ("product",)),
+        GraphPass(loop_windows, ("iota",)),
         GraphPass(drop_overwritten, ("scatter",)),
         GraphPass(gather_stencils, ("scatter",)),
         GraphPass(keep_in_kernels, ("loop",)),
@@ -136,6 +137,12 @@ def fit_chains(roots: list[Node], target: Target) -> list[Node]:
     from opwright.compiler import chains  # a program without products starts sooner without it
 
     return chains.fitted(roots, target)
+
+
+def loop_windows(roots: list[Node], target: Target) -> list[Node]:
+    from opwright.compiler import windows
+
+    return windows.with_looped_windows(roots, target)
 
 
 def keep_in_kernels(roots: list[Node], target: Target) -> list[Node]:

@@ -63,6 +63,7 @@ class Reducer:
     guess: Callable[..., State] | None = None
     guesses_when_short: bool = False  # whether the guess saves enough to be written out beside `tile`
     repeated: Callable[[Sequence[Node], int], Sequence[Node]] | None = None  # the state if every element comes n times
+    may_be_written_out: bool = True
 
     def __repr__(self) -> str:
         return self.name

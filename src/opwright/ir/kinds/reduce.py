@@ -40,7 +40,7 @@ class Reduce(Node):
     @property
     def is_short(self) -> bool:
         """Whether it is written out like elementwise work, which leaves the lanes to its many results."""
-        return self.count <= MOST_UNROLLED and self.size > SMALL
+        return self.count <= MOST_UNROLLED and self.size > SMALL and self.reducer.may_be_written_out
 
     @property
     def is_stored(self) -> bool:  # type: ignore[override]
