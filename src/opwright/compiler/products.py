@@ -12,6 +12,7 @@ from opwright.ir.elementwise import cast
 from opwright.ir.kinds import External, Input, Product, Reshape, View
 from opwright.ir.kinds.product import source_of
 from opwright.ir.node import OPS, Node, Pick, walk
+from opwright.ir.orders import lies_inside
 from opwright.ir.simplify import expanded
 from opwright.ir.sizes import SMALL
 from opwright.symbolic.size import maximum
@@ -20,6 +21,7 @@ from opwright.symbolic.size import maximum
 _MOST_STORED = 1 << 22  # elements
 _MOST_GROWTH = 8  # times the largest input
 _MOST_FUSED = 4  # elements of a side
+_LEAST_DOT = 128  # terms, from which adding up the lanes of each result costs little
 _WITH_CONTRACTIONS = ("cpu", "cuda", "opencl")
 
 
@@ -82,6 +84,17 @@ def _wastes_blocks(node: Product) -> bool:
     return node.inner_length <= _MOST_FUSED or math.prod([node.shape[axis] for axis in side]) <= _MOST_FUSED
 
 
+def _is_few_dots(node: Product, target: Target) -> bool:
+    """Whether a few rows meet a matrix that lies along the inner axis, which packing would have to transpose."""
+    rows, inner, columns = node.sides[:3]
+    if len(inner) > 1 or node.inner_length < _LEAST_DOT:
+        return False
+    for few, many, matrix in (rows, columns, node.right), (columns, rows, node.left):
+        if math.prod([node.shape[axis] for axis in few]) <= _MOST_FUSED:
+            return lies_inside(matrix, inner[0], many[-1], target.inputs)
+    return False
+
+
 def choose_products(roots: list[Node], target: Target) -> list[Node]:
     """The CPU's own contraction is as fast as a BLAS, so it never asks the host."""
     backend = target.destination.backend
@@ -97,7 +110,7 @@ def choose_products(roots: list[Node], target: Target) -> list[Node]:
             return _by_host(node)
         if backend not in _WITH_CONTRACTIONS or target.destination.is_lazy:
             return _fused(node)
-        if _wastes_blocks(node):
+        if _wastes_blocks(node) or (backend == "cpu" and _is_few_dots(node, target)):
             return _fused(node)
         if node.mask is None:
             return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 
+from opwright.compiler.packing import is_row_major
 from opwright.compiler.target import Target
 from opwright.dtypes import BOOL
 from opwright.ir.kinds import Composite, External, Input, Item
@@ -14,7 +15,7 @@ from opwright.ir.simplify import expanded
 def _results(node: Composite, target: Target) -> list[Node]:
     """Whatever is not an input is stored by rows if a kernel needs that."""
     operands = node.args[: node.offer.operands]
-    may_pack = all(target.is_packed(x.position) for x in operands if isinstance(x, Input))
+    may_pack = all(is_row_major(target.inputs[x.position]) for x in operands if isinstance(x, Input))
     for backend, kernel in node.offer.kernels:
         if backend == target.destination.backend and (may_pack or not kernel.needs_packed):
             call = External(kernel, operands, (), BOOL)  # it gives a list

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from opwright.ir.external import Destination
+from opwright.ir.nest import Buffer
 
 
 class Target(NamedTuple):
     destination: Destination
-    is_packed: Callable[[int], bool]  # whether the input at a position is packed by rows
+    inputs: Sequence[Buffer]
     is_body: bool = False  # whether the graph is a loop's step or a side of a branch
 
     @property

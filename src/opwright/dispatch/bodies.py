@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opwright.compiler.packing import is_row_major, row_major
+from opwright.compiler.packing import row_major
 from opwright.compiler.pipeline import specialise
 from opwright.compiler.target import Target
 from opwright.dispatch.stages import Stages
@@ -89,9 +89,7 @@ class Body:
         unit, layouts = self._stages.unit, list(self.layouts)
         pairs = zip(substitute(nodes, self._inputs), into, strict=True)
         outputs = [Output(y, order=tuple(range(y.ndim)) if at is None else None, into=at) for y, at in pairs]
-        graph = specialise(
-            Graph(None, outputs), Target(unit.host.destination, lambda i: is_row_major(layouts[i]), True)
-        )
+        graph = specialise(Graph(None, outputs), Target(unit.host.destination, layouts, True))
         return CompilationUnit(
             unit.op,
             unit.host,

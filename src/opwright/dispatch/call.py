@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from opwright import interop
-from opwright.compiler.packing import extremes, is_row_major
+from opwright.compiler.packing import extremes
 from opwright.compiler.pipeline import specialise
 from opwright.compiler.target import Target
 from opwright.dispatch import concrete
@@ -174,7 +174,7 @@ class BoundCall:
         return self.specialised(graph)
 
     def specialised(self, graph: Graph) -> Graph:
-        return specialise(graph, Target(self.host.destination, lambda position: is_row_major(self.inputs[position])))
+        return specialise(graph, Target(self.host.destination, self.inputs))
 
     def copy(self, buffers: Mapping[Buffer | None, Buffer] = {}) -> BoundCall:
         """As it was before any function was recorded, and with other descriptions of some arrays."""

@@ -26,6 +26,7 @@ _HEAVY = 150  # a body this long has enough independent work without a second ve
 _LIGHT = 6  # a body this short is mostly loop overhead
 _MOST_MOVED = 8  # vectors loaded and stored for one register of results; more keep the CPU busy by themselves
 _LIGHT_FLAT_MAP = 50  # with no short rows and 32 registers, four chains of maths hide more latency than two
+_MOST_SHARING = 8  # results, whose totals all stay in registers
 
 # What a vector costs, in instructions
 _SHUFFLE = 1.5
@@ -107,7 +108,7 @@ class _Scheduler:
         return is_row and 1 < loops.extents[axis] <= SMALL and kind in ("store", "scatter")
 
     def unrolled_axes(self, vector: int) -> list[int]:
-        """Short axes whose elements lie between those of neighbouring lanes."""
+        """Short axes whose elements lie between those of neighbouring lanes, or that share a reduction's loads."""
         loops = self.loops
         gapped = [a for a in loops.addresses if (_step(a, vector) or 0) > 1]
         found: list[int] = []
@@ -117,10 +118,19 @@ class _Scheduler:
             is_row = self.scatter_jumps >> vector & 1 and not found  # which each lane then finds once
             free = axis != vector and not loops.reduced[axis] and not self.scatter_jumps >> axis & 1
             short = loops.extents[axis] <= SMALL and cost * loops.extents[axis] <= _MOST_UNROLLED_COST
-            if (fills or is_row) and free and short:
+            if (fills or is_row or (not found and self._shares_rows(axis, vector))) and free and short:
                 found.append(axis)
                 cost *= loops.extents[axis]
         return found
+
+    def _shares_rows(self, axis: int, vector: int) -> bool:
+        """Whether the few results along `axis` all reduce each of many rows, as with a matrix times a few vectors."""
+        loops = self.loops
+        others = [a for a, extent in enumerate(loops.extents) if extent > SMALL and not loops.reduced[a]]
+        rows = [read for read in loops.reads if read.strides[vector] and any(read.strides[a] for a in others)]
+        is_along = self.nest.effect.kind == "reduce" and loops.reduced[vector] and loops.extents[vector] > SMALL
+        is_light = self.nest.cost <= _LIGHT and loops.extents[axis] <= _MOST_SHARING and not any(self.jumps)
+        return is_along and is_light and bool(rows) and not any(read.strides[axis] for read in rows)
 
     def crossing_axis(self, vector: int) -> int | None:
         """A long axis along which a map has packed reads whose lanes lie far apart."""

@@ -1,4 +1,4 @@
-"""The reduce schedule for windows that overlap. Several are folded side by side, and share each vector that is loaded."""
+"""The reduce schedule for windows that overlap. Several are folded side by side, and share what is loaded."""
 
 from __future__ import annotations
 
