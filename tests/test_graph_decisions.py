@@ -212,8 +212,8 @@ def test_only_a_product_with_a_long_inner_side_and_no_vector_is_a_contraction():
         assert not plan.host_calls
         return plan.kinds
 
-    assert kinds((300, 50), (50, 70)) == kinds((300, 50), (50, 3)) == ["contract"]
-    assert "contract" not in " ".join(kinds((300, 3), (3, 70)) + kinds((300, 50), (50,)))
+    assert kinds((300, 50), (50, 70)) == kinds((300, 50), (50, 5)) == kinds((3, 200), (200, 300)) == ["contract"]
+    assert "contract" not in " ".join(kinds((300, 3), (3, 70)) + kinds((300, 50), (50,)) + kinds((300, 50), (50, 3)))
 
 
 @pytest.mark.parametrize("product", [lambda a, b: a @ b.T, lambda a, b: a.T @ b, lambda a, b: a[::-1] @ b[:, ::2]])

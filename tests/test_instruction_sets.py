@@ -95,3 +95,23 @@ def test_an_unknown_instruction_set_is_an_error():
             print(error)
 
     assert "OPWRIGHT_CPU is 'sse9'" in processes.run(child, OPWRIGHT_CPU="sse9")
+
+
+def products_and_windows():
+    import torch
+    from product_programs import check_product
+
+    for seed in range(100, 115):
+        check_product(seed)
+    random = np.random.default_rng(0)
+    for groups in 1, 21:
+        x, w = (random.integers(-9, 9, shape).astype("f") for shape in ((2, 21, 23, 19), (21, 21 // groups, 5, 5)))
+        expected = torch.conv2d(torch.tensor(x), torch.tensor(w), padding=2, groups=groups)
+        np.testing.assert_array_equal(ow.conv(x, w, padding=2, groups=groups), expected)
+
+
+@pytest.mark.parametrize("name", ["avx2", "generic"])
+def test_products_and_windows_with_fewer_registers(name):
+    if host_target().name in (name, "generic"):
+        pytest.skip("the other tests run on it")
+    processes.run(products_and_windows, OPWRIGHT_CPU=name)

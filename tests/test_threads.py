@@ -147,22 +147,27 @@ def test_ops_run_in_spawned_processes():
 
 
 @pytest.mark.skipif(os.name != "posix", reason="sends a signal")
-@pytest.mark.parametrize("threads", [1, 3])
-def test_ctrl_c_stops_a_long_kernel(threads):
-    def child():
+@pytest.mark.parametrize(("threads", "borrows"), [(1, False), (3, False), (3, True)])
+def test_ctrl_c_stops_a_long_kernel(threads, borrows):
+    def child(borrows):
         import signal
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         total = ow.op(lambda x: ow.exp(x[:, None] * x).sum())
         x = np.linspace(0, 1, 3_000_000)  # hours of work
+        if borrows:
+            import torch
+
+            torch.set_num_threads(3)
+            x = torch.from_numpy(x)
         before = total(x[:3000])
         try:
             print("started", flush=True)
             total(x)
         except KeyboardInterrupt:
-            print(total(x[:3000]) == before)
+            print(bool(total(x[:3000]) == before))
 
-    process = processes.start(child, OPWRIGHT_NUM_THREADS=threads)
+    process = processes.start(child, borrows, OPWRIGHT_NUM_THREADS=threads)
     assert process.stdout.readline() == "started\n"
     time.sleep(0.3)
     process.send_signal(signal.SIGINT)

@@ -371,3 +371,37 @@ def test_other_hosts(host):
         found = gradients(*map(HOSTS[host], arrays))
     for ours, expected in zip(found, gradients(*arrays), strict=True):
         assert_allclose(ours.compute() if host == "dask" else ow.to_numpy(ours), expected, 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+@pytest.mark.parametrize(("taps", "stride"), [((7, 7), 1), ((5, 5), 2), ((3, 3), 1), ((3, 3), 2), ((3, 4, 3), 1)])
+def test_windows_that_are_folded_side_by_side(taps, stride, is_last):
+    """With fewer windows than go together, just as many, and a last group that goes back over some."""
+    dims, layer = len(taps), getattr(torch.nn.functional, f"conv{len(taps)}d")
+    for count in 3, 7, 19:
+        extents = [(count - 1) * stride + n for n in taps]
+        x, w = (
+            np.random.default_rng(count).integers(-9, 9, s).astype("f") for s in ((2, 21, *extents), (21, 1, *taps))
+        )
+        expected = layer(torch.tensor(x), torch.tensor(w), stride=stride, groups=21)
+        greatest = getattr(torch.nn.functional, f"max_pool{dims}d")(torch.tensor(x), taps, stride)
+        x = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if is_last else x
+        np.testing.assert_array_equal(ow.conv(x, w, stride=stride, groups=21), expected)
+        np.testing.assert_array_equal(ow.max_pool(x, taps, stride=stride), greatest)
+
+
+@pytest.mark.parametrize(("taps", "is_last"), [(7, False), (7, True), (3, True)])
+def test_a_depthwise_convolution_loads_each_vector_once_for_several_windows(taps, is_last):
+    x, w = floats(2, 32, 40, 40), floats(32, 1, taps, taps)
+    plan = plan_of(lambda x, w: ow.conv(x, w, groups=32), channels_last(x) if is_last else x, w)
+    (loop,) = [loop for loop in plan.loops if loop.kind == "reduce"]
+    assert set(loop.reads) <= {0, 1}
+    assert loop.count(r"call .*llvm\.fma") == 8 * taps  # for seven windows, and for one
+    assert loop.count(r"call .*llvm\.masked\.load") < 5 * taps + 16
+
+
+def test_a_dense_convolution_has_its_filters_on_the_lanes_in_either_order():
+    x, w = floats(2, 32, 40, 40), floats(48, 32, 3, 3)
+    for given in x, channels_last(x):
+        plan = plan_of(lambda x, w: ow.conv(x, w), given, w)
+        assert [loop.extents[-1] for loop in plan.loops if loop.kind == "contract"] == [48]

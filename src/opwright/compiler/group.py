@@ -166,6 +166,9 @@ def _starves(kernel: Kernel, part: Kernel, matches: dict[int, int]) -> bool:
 def _hampers(kernel: Kernel, part: Kernel, matches: dict[int, int]) -> bool:
     """Whether a far smaller part, which only reads what the kernel reads, would take an axis from it."""
     passed = kernel.written.intersection(part.dimensions)
+    last = kernel.nests[-1]
+    if last.effect.kind == "contract" and 2 * len(last.large_axes & last.reduced) > len(last.large_axes):
+        return passed.issubset(last.written)  # the threads must share out its terms, as for a filter's gradient
     if any(nest.effect.kind == "contract" for nest in (*kernel.nests, *part.nests)):
         # Reading an operand or a stored mask is a small part of a product, whose axes a later part may need.
         return all(buffer.dtype is BOOL and not buffer.recomputed for buffer in passed)

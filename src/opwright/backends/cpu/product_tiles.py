@@ -17,7 +17,7 @@ from opwright.symbolic.size import maximum, minimum, one_if_less
 _BLOCK_NS = 3000  # the least that is worth a block
 _LONG_BLOCK_NS = 1_500_000  # blocks beyond the first few are at least so long
 _FEW_BLOCKS, _MOST_BLOCKS = 8, 256
-_TILE_BYTES = 512 << 10  # of what one nest leaves for the next
+_TILE_BYTES = 512 << 10  # of what one nest takes from others and leaves for them
 _LEAST_ROWS, _LEAST_INNER = 12, 1024
 
 
@@ -71,7 +71,7 @@ def wanted_blocks(nanoseconds: float) -> int:
 def tile_sizes(
     products: Sequence[Scheduled], lead: Scheduled, extents: dict[int, int], nanoseconds: float, passed_bytes: int
 ) -> dict[int, int]:
-    """For the shared axes that are cut, outermost first. `passed_bytes` is what nests write for each other."""
+    """For the shared axes that are cut, outermost first. `passed_bytes` is the most that a nest shares with others."""
     sizes: dict[int, int] = {}
     for_cache = -(-passed_bytes // _TILE_BYTES)
     wanted = wanted_blocks(nanoseconds)

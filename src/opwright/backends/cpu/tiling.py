@@ -141,6 +141,7 @@ def _chunked(
     total: float,
     most_blocks: int = _BLOCKS,
     most_bytes: int = _MOST_PARTIAL_BYTES,
+    copies_in_any_case: int = 1,
 ) -> list[Cut]:
     """Each chunk of a reduced axis has its own partial states, so there are only as many as the threads need."""
     states: dict[int, int] = {}
@@ -156,7 +157,7 @@ def _chunked(
     result = []
     for cut in cuts:
         if cut.axis in states:
-            room = most_bytes // (states[cut.axis] * partials)
+            room = maximum(most_bytes // states[cut.axis], copies_in_any_case) // partials
             few = minimum(_FEW_BLOCKS // blocks, cut.extent * _FEW_BLOCKS // _LEAST_PER_PARTIAL_STATE)
             affordable = math.floor(total / (partials * (states[cut.axis] * _NS_PER_PARTIAL_BYTE + _TILE_NS)))
             worthwhile = maximum(cut.extent // _LEAST_PER_PARTIAL_STATE, maximum(few, affordable))
@@ -188,22 +189,19 @@ def _for_products(
     nests: Sequence[Scheduled], products: Sequence[Scheduled], extents: dict[int, int], total: float
 ) -> Tiling:
     written = {buffer for _, loops in nests for buffer in loops.nest.written}
-    passed = [
-        buffer.nbytes
-        for _, loops in nests
-        for buffer in loops.nest.buffers
-        if buffer in written - {*loops.nest.written}
-    ]
+    shared = written & {b for _, loops in nests for b in loops.nest.buffers if b not in loops.nest.written}
+    passed = [sum([b.nbytes for b in dict.fromkeys(loops.nest.buffers) if b in shared]) for _, loops in nests]
     sizes = product_tiles.tile_sizes(products, products[0], extents, total, functools.reduce(maximum, passed, 0))
     cuts = [
         Cut(axis, extents[axis], size)
         for axis, size in sizes.items()
         if (is_symbolic(extents[axis]) and extents[axis] > SMALL) or size < extents[axis]
     ]
-    # Partial results may take as much memory as an array that the products need anyway.
-    sizes_of_buffers = [b.nbytes // (1 + b.recomputed) for _, loops in products for b in loops.nest.buffers]
-    room = functools.reduce(maximum, sizes_of_buffers, _MOST_PARTIAL_BYTES)
-    return Tiling(_chunked(cuts, nests, total, _FEW_BLOCKS, room), total)
+    # Partial results may take as much memory as an operand does. A chain that would be recomputed must stay together.
+    stored = [b.nbytes for _, loops in products for b in loops.nest.buffers if not b.recomputed]
+    room = functools.reduce(maximum, stored, 2 * _MOST_PARTIAL_BYTES)
+    copies = _FEW_BLOCKS // 2 if any(buffer.recomputed for buffer in written) else 1
+    return Tiling(_chunked(cuts, nests, total, _FEW_BLOCKS, room, copies), total)
 
 
 def tile(nests: Sequence[Scheduled]) -> Tiling:
