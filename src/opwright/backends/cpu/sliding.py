@@ -72,5 +72,5 @@ class Sliding(Reduction):
                     loaded |= {place: frame.emit.known[place[0]] for place in places if place[0] in frame.emit.known}
 
     def _place(self, load: Value, window: int, tap: int) -> int:
-        moves = self.frame.streams[load.attr.stream].moves
+        moves: Sequence[bool] = self.frame.streams[load.attr.stream].moves
         return moves[self.windows_axis] * window * self.stride + moves[self.axis] * tap
