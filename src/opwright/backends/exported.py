@@ -51,8 +51,8 @@ def _program(results: Sequence[Value], arguments: dict[Any, int]) -> plugin.Prog
 
 
 def exported(nest: Nest, numbers: Container[Buffer | None]) -> Exported:
-    kind, reducer, combine, _ = nest.effect
-    assert kind != "compact" and kind != "scan" and kind != "contract"
+    kind, reducer, combine, *_ = nest.effect
+    assert kind == "store" or kind == "reduce" or kind == "scatter" or kind == "require"
     reads, writes = ([access.address(len(nest.extents)) for access in part] for part in (nest.reads, nest.writes))
     stages = (
         portable.expander(lambda value: False),

@@ -82,7 +82,9 @@ def _smallest_kernel(nest: Nest, producers: dict[Buffer, Nest], position: dict[N
         members |= found
         pending += found
     nests = sorted(members, key=position.__getitem__)
-    kernel = Kernel(nests, dict(enumerate(nest.extents)), {nest: {i: i for i in range(len(nest.extents))}})
+    whole = nest.reduced if nest.effect.kind in ("cumulate", "sort") else ()  # no tile can do without the rest of it
+    cut = {axis: extent for axis, extent in enumerate(nest.extents) if axis not in whole}
+    kernel = Kernel(nests, cut, {nest: {axis: axis for axis in cut}})
     kernel.note(nest)
     for producer in nests[-2::-1]:
         write = producer.writes[0]

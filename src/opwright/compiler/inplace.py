@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from opwright.compiler.borders import border_nests, leaves_a_border, on_box
-from opwright.ir.nest import Access, Buffer, Effect, Index, Nest
+from opwright.ir.nest import IN_ORDER, Access, Buffer, Effect, Index, Nest
 from opwright.maths.scalar import Value, walk
 from opwright.symbolic.size import is_symbolic
 
@@ -75,7 +75,7 @@ def _reads_at_its_indices(nest: Nest, read: Access) -> bool:
 def _is_pointwise(nest: Nest, read: Access) -> bool:
     """Whether no point of a nest reads an element that another of its points writes."""
     write = nest.writes[0]
-    if nest.effect.kind in ("scan", "contract"):
+    if nest.effect.kind in (*IN_ORDER, "contract"):
         return False
     is_same = (read.indices, read.indirect) == (write.indices, write.indirect)
     if nest.effect.kind != "scatter":  # a map may compute some points twice, unless it sees that it works in place

@@ -16,7 +16,7 @@ from opwright.compiler.storage import Storage
 from opwright.dtypes import BOOL, FLOAT32, INT64, DType
 from opwright.ir import shapes
 from opwright.ir.affine import affine
-from opwright.ir.kinds import Compound, Constant, Input, Item, Product, Reduce, Scatter
+from opwright.ir.kinds import Compound, Constant, Input, Item, Product, Reduce, Rowwise, Scatter, Select
 from opwright.ir.kinds.product import SUM_OF_PRODUCTS, is_widening
 from opwright.ir.nest import Access, Buffer, Effect, Index, Nest
 from opwright.ir.node import Node, Pick, Shape
@@ -260,6 +260,14 @@ class _Lowering:
 
         self._add(node.args[0].shape, Effect("reduce", reducer), body, axes)
 
+    def _store_first(self, operands: Sequence[Node]) -> None:
+        """Takes the last nest back."""
+        self.nests.pop()
+        for arg in dict.fromkeys(operands):
+            copy = Buffer(arg.shape, arg.dtype.working)
+            self.store(arg, [copy])
+            self.buffers[arg] = [copy]
+
     def contract(self, node: Product, buffer: Buffer) -> None:
         """An operand that turns out to be more than a load, such as a reshape that has to divide, is stored first."""
         inner, shape = node.sides.inner, shapes.broadcast_shapes("matmul", [node.left.shape, node.right.shape])
@@ -271,12 +279,28 @@ class _Lowering:
         self._add(shape, Effect("contract", SUM_OF_PRODUCTS), body, inner)
         values = self.nests[-1].values
         if computed := [arg for arg, value in zip(node.args, values, strict=True) if not _is_loaded(value)]:
-            self.nests.pop()
-            for arg in dict.fromkeys(computed):
-                copy = Buffer(arg.shape, arg.dtype)
-                self.store(arg, [copy])
-                self.buffers[arg] = [copy]
+            self._store_first(computed)
             self._add(shape, Effect("contract", SUM_OF_PRODUCTS), body, inner)
+
+    def rowwise(self, node: Rowwise, buffers: Sequence[Buffer]) -> None:
+        """If a reshape would split the axis into several, the operands are stored first."""
+        axis, is_selection = node.axis, isinstance(node, Select)
+
+        def body(at: NestBuilder) -> tuple[Sequence[Value], Sequence[Access]]:
+            index = at.point[axis]
+            index = indices.combined([(index, -1)], node.count - 1) if node.reverse else index
+            point = (*at.point[:axis], index, *at.point[axis + 1 :])
+            values = [at.value(arg, point) for arg in node.args]
+            place = (*point[:axis], indices.along(values[1]), *point[axis + 1 :]) if is_selection else point
+            at.numbers += [node.shape[axis]] if is_selection else []
+            at.cost += node.cost()
+            return values, [at.access(buffer, place)[0] for buffer in buffers]
+
+        effect = Effect(node.kind, record=node.record)  # type: ignore[arg-type]
+        self._add(node.args[0].shape, effect, body, [axis])
+        if len(self.nests[-1].reduced) > 1:
+            self._store_first(node.args[: 1 if is_selection else None])
+            self._add(node.args[0].shape, effect, body, [axis])
 
     def scatter(self, node: Scatter, buffer: Buffer) -> None:
         updates, index_nodes, picks, combine = node.updates, node.indices, node.picks, node.combine
@@ -347,6 +371,8 @@ def _lowered(
             lowering.scatter(node, own[node][0])
         elif type(node) is Reduce and not node.is_short:
             lowering.reduce(node, own[node])
+        elif isinstance(node, Rowwise):
+            lowering.rowwise(node, own[node])
         elif type(node) is Product:
             lowering.contract(node, own[node][0])
         elif isinstance(node, Compound):

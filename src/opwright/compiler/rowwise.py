@@ -17,13 +17,13 @@ from opwright.ir.states import StateFunction
 from opwright.maths.keys import comes_before, key_of
 from opwright.maths.scalar import Value, select
 
-_WITH_KERNELS: tuple[str, ...] = ()
+_WITH_KERNELS = ("cpu",)
 _STEPS_AT_A_TIME = 4  # A search takes a multiple of this many, so that few lengths of a table need new code.
 
 
 def _cumulated(node: Cumulate) -> list[Node]:
     """Sklansky's scan. For ever longer stretches, each state of the second half is joined to the last of the first."""
-    record, axis, last = node.accumulator, node.axis, node.count - 1
+    record, axis, last = node.record, node.axis, node.count - 1
     state = StateFunction(f"{record}_term", record.term, record.cost)(*node.args)
     places, items = shapes.iota(node.shape, axis), len(state)
     places = last - places if node.reverse else places
@@ -60,7 +60,7 @@ def _sorted_places(x: Node, axis: int, descending: bool) -> Node:
 
 def _by_places(node: Sort | Select, places: Node) -> list[Node]:
     """The results, from the positions of all the elements in order."""
-    if isinstance(node, Sort) and node.order.gives_positions:
+    if isinstance(node, Sort) and node.record.gives_positions:
         return [places]
     first = shapes.view(places, [Pick(0, axis) for axis in range(node.ndim)], node.shape)
     return [cast(shapes.taken_along(x, first, node.axis), x.dtype.working) for x in node.args]
@@ -102,21 +102,21 @@ def _searched(node: Search) -> Node:
 def _sorted_once(roots: list[Node]) -> list[Node]:
     """Where the positions are needed anyway, as they are for a gradient, the elements are gathered by them."""
     sorts = [node for node in walk(roots) if type(node) is Sort]
-    known = [(n.axis, n.order.descending, fingerprint(n.args)) for n in sorts if n.order.gives_positions]
+    known = [(n.axis, n.record.descending, fingerprint(n.args)) for n in sorts if n.record.gives_positions]
 
     def gathered(node: Node) -> Node | None:
         sort = node.reduction if type(node) is State else None
-        if type(sort) is not Sort or sort.order.gives_positions:
+        if type(sort) is not Sort or sort.record.gives_positions:
             return None
-        if (sort.axis, sort.order.descending, fingerprint(sort.args)) not in known:
+        if (sort.axis, sort.record.descending, fingerprint(sort.args)) not in known:
             return None
-        return _by_places(sort, Sort(sort.args[0], sort.axis, Order(sort.order.descending, True)).state()[0])[0]
+        return _by_places(sort, Sort(sort.args[0], sort.axis, Order(sort.record.descending, True)).state()[0])[0]
 
     return expanded(roots, gathered) if 0 < len(known) < len(sorts) else roots
 
 
 def expand_rowwise(roots: list[Node], target: Target) -> list[Node]:
-    has_kernels, is_lazy = target.destination.backend in _WITH_KERNELS, False
+    has_kernels, is_lazy = target.destination.backend in _WITH_KERNELS and not target.destination.is_lazy, False
     results: dict[Node, Sequence[Node] | None] = {}
 
     def in_place_of(node: Rowwise) -> Sequence[Node] | None:
@@ -125,7 +125,7 @@ def expand_rowwise(roots: list[Node], target: Target) -> list[Node]:
         if isinstance(node, Cumulate):
             return _cumulated(node)
         assert isinstance(node, Sort | Select)
-        return _by_places(node, _sorted_places(node.args[0], node.axis, node.order.descending))
+        return _by_places(node, _sorted_places(node.args[0], node.axis, node.record.descending))
 
     def chosen(node: Node) -> Node | None:
         if type(node) is Search and not is_lazy:

@@ -10,7 +10,8 @@ from opwright.compiler.overwritten import is_write
 from opwright.compiler.packing import is_row_major, keeps_order, row_major
 from opwright.compiler.roots import choose_roots, read_before_writes
 from opwright.ir import recomputing
-from opwright.ir.kinds import Constant, Input, Product, Reduce, Scatter, State
+from opwright.ir.elementwise import is_cast
+from opwright.ir.kinds import Constant, Cumulate, Input, Product, Reduce, Rowwise, Scatter, Select, Sort, State
 from opwright.ir.nest import Buffer
 from opwright.ir.node import Node, walk
 
@@ -65,7 +66,7 @@ class Storage:
 
     def _can_hold(self, buffer: Buffer, node: Node) -> bool:
         """Whether a result's buffer can be the root's own, so that nothing is copied."""
-        if buffer.role in ("input", "out") and isinstance(node, Reduce):
+        if buffer.role in ("input", "out") and isinstance(node, Reduce | Select):
             return False  # partial states are merged as packed arrays
         if isinstance(node, Product):  # so are partial products, and the lanes follow their innermost axis
             is_packed = buffer.strides is None or (is_row_major(buffer) and not buffer.swapped)
@@ -80,6 +81,14 @@ class Storage:
             has_set, node = has_set or node.combine == "set", node.base
         return has_set or isinstance(node, Constant)
 
+    def _is_rounded_as_written(self, node: Node) -> bool:
+        """Whether it is all that reads the one result of a cumulative op or a sort, and only gives that a half type."""
+        state = node.args[0] if node.dtype.is_half and is_cast(node) else None
+        if type(state) is not State or not isinstance(state.reduction, Cumulate | Sort):
+            return False
+        is_alone = self._uses[node] == self._uses[state] == len(state.reduction.state_types) == 1
+        return is_alone and state.dtype is node.dtype.working and not self.finals
+
     def _offered(
         self, results: Sequence[tuple[Node, Buffer]], roots: Container[Node]
     ) -> dict[tuple[Node, int], Buffer]:
@@ -93,6 +102,9 @@ class Storage:
                 if given.strides is None:
                     given.lay_out()
                 offered[product, 0] = row_major(replace(given, shape=product.shape))
+                continue
+            if self._is_rounded_as_written(node):
+                offered[node.args[0].args[0], 0] = buffer
                 continue
             if root in roots and buffer.dtype is node.dtype and self._can_hold(given, root) and item not in offered:
                 offered[item] = buffer
@@ -111,7 +123,7 @@ class Storage:
                 kept = node.dtype if node in self._rounded else node.dtype.working
                 own[node] = [
                     offered.get((node, item)) or Buffer(node.shape, dtype, recomputed=node in self._too_large)
-                    for item, dtype in enumerate(node.state_types if type(node) is Reduce else [kept])
+                    for item, dtype in enumerate(node.state_types if isinstance(node, Reduce | Rowwise) else [kept])
                 ]
                 if type(node) is Product:
                     own[node][0].innermost = node.best_innermost

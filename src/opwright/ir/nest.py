@@ -18,10 +18,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from opwright.dtypes import DType
+from opwright.ir.accumulator import Accumulator
+from opwright.ir.kinds.rowwise import Order
 from opwright.ir.node import Shape
 from opwright.ir.reducer import Reducer
 from opwright.ir.sizes import SMALL
 from opwright.maths.scalar import Rewriter, Value, walk
+
+IN_ORDER = ("scan", "cumulate", "sort", "select")  # the effects whose reduced axis has an order
 
 
 @dataclass(eq=False)
@@ -122,12 +126,16 @@ class Effect(NamedTuple):
     j-th of them at the indirect index j. scan: goes along its one reduced axis in order. The values are the carries,
     their next values, the rows, and a truth; the writes are the last carries and the rows. It may stop at a step in
     which that truth is false. contract: writes the sum of the products of its two values, each added with one rounding.
+    cumulate: writes the accumulator's results for each prefix along its one reduced axis. sort: writes the value's
+    elements along that axis in order, or their positions. select: writes the first k of those and of the second value,
+    at the indirect indices from 0 to k, which is the last number.
     """
 
-    kind: Literal["store", "reduce", "scatter", "require", "compact", "scan", "contract"]
+    kind: Literal["store", "reduce", "scatter", "require", "compact", "scan", "contract", "cumulate", "sort", "select"]
     reducer: Reducer | None = None
     combine: str = ""  # for a scatter, a key of `COMBINE`
     phase: str = ""  # which pass of a compact nest, once a backend has split it
+    record: Accumulator | Order | None = None
 
 
 @dataclass(eq=False)

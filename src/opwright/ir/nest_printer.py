@@ -28,10 +28,10 @@ def spell_buffer(buffer: Buffer, temporaries: dict[Buffer, int]) -> str:
 
 def spell_nest(nest: Nest, temporaries: dict[Buffer, int]) -> str:
     """One line: what a nest does, over what, and which ops are fused into it."""
-    kind, reducer, combine, phase = nest.effect
+    kind, reducer, combine, phase, record = nest.effect
     box = " x ".join(f"{n}r" if axis in nest.reduced else str(n) for axis, n in enumerate(nest.extents)) or "1"
     ops = dict.fromkeys(str(value.attr) for value in walk(nest.values) if value.op == "call")
     read = dict.fromkeys(spell_buffer(access.buffer, temporaries) for access in nest.reads if access.buffer)
     written = ", ".join(spell_buffer(buffer, temporaries) for buffer in nest.written)
-    action = kind if kind == "contract" else f"{kind} {reducer or combine or phase}".strip()
+    action = kind if kind == "contract" else f"{kind} {reducer or record or combine or phase}".strip()
     return f"{action} over {box}: {', '.join(read) or '-'} -> {written or '-'}; fused: {', '.join(ops) or '-'}"

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator, Sequence
 
+from opwright.dtypes import INT64
+from opwright.ir.accumulator import Accumulator
+from opwright.ir.kinds.rowwise import Order
 from opwright.ir.nest import Access, Buffer, Nest
 from opwright.ir.nest_printer import spell_nest
 from opwright.ir.verify import InvalidIR
@@ -48,6 +51,12 @@ def _effect_faults(nest: Nest) -> Iterator[str]:
     )
     if kind == "scan":
         expected = given[len(given) - len(written) - 1 : -1]
+    if record := nest.effect.record:
+        written = [dtype.working for dtype in written]
+        expected = record.result_types(given) if isinstance(record, Accumulator) else given
+        expected = [INT64] if isinstance(record, Order) and record.gives_positions else expected
+        if len(nest.reduced) != 1:
+            yield "it needs one axis to go along"
     if written != (reducer.state_types(tuple(given)) if reducer else expected):
         yield f"its values of {given} cannot be written to buffers of {written}"
     if kind == "reduce" and any(write.axes & nest.reduced for write in nest.writes):

@@ -8,10 +8,11 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from opwright.dispatch.entry import builtin, entry
-from opwright.dtypes import INT64
+from opwright.dtypes import INT32, INT64
 from opwright.ir import context, shapes
+from opwright.ir.differentiate import original
 from opwright.ir.elementwise import cast, given, refuse_complex, rounded
-from opwright.ir.kinds import Derived, Map, Search, Select, Sort
+from opwright.ir.kinds import Search, Select, Sort
 from opwright.ir.kinds.derived import with_tangent
 from opwright.ir.kinds.rowwise import Order
 from opwright.ir.node import OPS, Node
@@ -22,7 +23,7 @@ def comparable(op: str, x: Node) -> Node:
     """A computed half type holds more bits than it will keep, and those must not decide between equal elements."""
     if given(op, x).dtype.is_complex:
         refuse_complex(op, x.dtype)
-    return rounded(x, x.dtype) if x.dtype.is_half and isinstance(x, Map | Derived) else cast(x, x.dtype)
+    return rounded(x, x.dtype) if x.dtype.is_half and shapes.computed_under([original(x)]) else cast(x, x.dtype)
 
 
 def _rows(op: str, x: Node, axis: Any) -> tuple[Node, int]:
@@ -33,6 +34,8 @@ def _rows(op: str, x: Node, axis: Any) -> tuple[Node, int]:
 def sorted_positions(x: Node, axis: int, descending: bool = False) -> Node:
     if not x.size:
         return shapes.constant(0, INT64, x.shape)
+    if x.shape[axis] > INT32.largest:  # A position has to share 64 bits with a key.
+        raise ValueError(f"argsort: a row has {x.shape[axis]} elements, but the limit is {INT32.largest}")
     return Sort(x, axis, Order(descending, True)).state()[0]
 
 

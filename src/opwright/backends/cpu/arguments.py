@@ -9,8 +9,8 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from opwright.backends.cpu.program import Program
-from opwright.backends.cpu.tiled import FAR_BYTES, OWNERS, TiledKernel
-from opwright.backends.cpu.tiling import Cut
+from opwright.backends.cpu.tiled import FAR_BYTES, TiledKernel
+from opwright.backends.cpu.tiling import BLOCKS, OWNERS, Cut
 from opwright.compiler.loops import Loops
 from opwright.compiler.packing import extremes
 from opwright.compiler.space import Space
@@ -146,9 +146,10 @@ class Binder:
             self._read_bytes(loops),
             Sum(_is_far(loops)),
         ]
-        sums += [of_tile(OWNERS, "start", 0), of_tile(OWNERS, "size", 0)]
+        sums += [of_tile(BLOCKS, "chunk", 0) if BLOCKS in cut_at else of_tile(OWNERS, "start", 0)]
+        sums += [of_tile(OWNERS, "size", 0)]
         sums += [
-            Sum(self.scratch.size, [("scratch", 1)] * bool(program.is_staged or program.matrices)),
+            Sum(self.scratch.size, [("scratch", 1)] * bool(program.is_staged or program.routines)),
             *map(Sum, loops.nest.numbers),
         ]
         for position, address in enumerate(loops.addresses):

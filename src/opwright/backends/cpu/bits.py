@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from llvmlite import ir
 
 from opwright.backends.cpu import vectors
@@ -22,15 +24,28 @@ def count(bits: Word) -> Word:
     return Word(bits.code, call(bits.code.builder, "llvm.ctpop.i64", I64, bits.register))
 
 
-def _table(code: Code) -> Word:
-    """For each byte, the positions of its set bits as eight 16-bit numbers."""
-    if "set_bits" not in code.module.globals:
-        rows = [([bit for bit in range(8) if byte >> bit & 1] + [0] * 8)[:8] for byte in range(256)]
-        entries = bytearray(byte for row in rows for position in row for byte in position.to_bytes(2, "little"))
-        table = ir.GlobalVariable(code.module, ir.ArrayType(I8, len(entries)), "set_bits")
+def unpacked(bits: Word, lanes: int) -> Register:
+    return bits.code.builder.bitcast(bits.narrow(ir.IntType(lanes)), ir.VectorType(I1, lanes))
+
+
+def first(bits: Word) -> Word:
+    """The position of the lowest bit that is set."""
+    return Word(bits.code, call(bits.code.builder, "llvm.cttz.i64", I64, bits.register, I1(0)))
+
+
+def constant_bytes(code: Code, name: str, make: Callable[[], bytearray]) -> Word:
+    if name not in code.module.globals:
+        entries = make()
+        table = ir.GlobalVariable(code.module, ir.ArrayType(I8, len(entries)), name)
         table.initializer, table.global_constant = ir.Constant(table.value_type, entries), True
         table.linkage, table.align = "private", 64
-    return code.symbol("set_bits")
+    return code.symbol(name)
+
+
+def _set_bits() -> bytearray:
+    """For each byte, the positions of its set bits as eight 16-bit numbers."""
+    rows = [([bit for bit in range(8) if byte >> bit & 1] + [0] * 8)[:8] for byte in range(256)]
+    return bytearray(byte for row in rows for position in row for byte in position.to_bytes(2, "little"))
 
 
 def list_set(code: Code, target: Target, words: Word, length: Word, positions: Word) -> Word:
@@ -38,18 +53,18 @@ def list_set(code: Code, target: Target, words: Word, length: Word, positions: W
     builder, compresses = code.builder, "+avx512vbmi2" in target.features and target.name == "avx512"
     width, cursor = 32 if compresses else 8, Cell(code, positions)
     kind = vectors.vector_type(UINT16, width)
-    with code.filled_range(0, length, WORD) as first:
-        word = words[first >> 6]
-        base = vectors.spread(builder, vectors.from_scalar(builder, first.narrow(I16)), width)
+    with code.filled_range(0, length, WORD) as start:
+        word = words[start >> 6]
+        base = vectors.spread(builder, vectors.from_scalar(builder, start.narrow(I16)), width)
         for shift in range(0, WORD, width):
             piece = (word >> shift) & ((1 << width) - 1)
             if compresses:
-                mask = builder.bitcast(piece.narrow(ir.IntType(width)), ir.VectorType(I1, width))
+                mask = unpacked(piece, width)
                 every = builder.add(base, vectors.sequence(range(shift, shift + width), UINT16))
                 found = call(builder, "llvm.x86.avx512.mask.compress.v32i16", kind, every, every, mask)
             else:
                 found = builder.add(base, vectors.uniform(shift, UINT16, width))
-                found = builder.add(found, (_table(code) + piece * 16).load(kind))
+                found = builder.add(found, (constant_bytes(code, "set_bits", _set_bits) + piece * 16).load(kind))
             cursor.value.store(found)
             cursor.value += count(piece) * 2
     return (cursor.value - positions) >> 1

@@ -7,11 +7,11 @@ from typing import Any
 
 from llvmlite import ir
 
-from opwright.backends.cpu import compact, contract, multiply, panels, rows, scan
+from opwright.backends.cpu import compact, contract, cumulate, multiply, panels, quicksort, rows, scan, select, sort
 from opwright.backends.cpu.code import Code
 from opwright.backends.cpu.frame import Frame
 from opwright.backends.cpu.maps import Map
-from opwright.backends.cpu.program import Multiplying, Packing, Program
+from opwright.backends.cpu.program import Packing, Program, Routine, Sorting
 from opwright.backends.cpu.scatter import Scatter
 from opwright.backends.cpu.target import Target
 
@@ -22,6 +22,9 @@ _SCHEDULES: dict[str, Callable[[Frame], None]] = {
     "scatter": lambda frame: Scatter(frame).run(),
     "compact": compact.run,
     "scan": scan.run,
+    "cumulate": lambda frame: cumulate.Cumulation(frame).run(),
+    "sort": sort.run,
+    "select": select.run,
     "contract": contract.run,
 }
 
@@ -35,10 +38,12 @@ def module_for(program: Program, target: Target, name: str) -> Any:
     return module
 
 
-def routine_module(routine: Packing | Multiplying, target: Target, name: str) -> Any:
+def routine_module(routine: Routine, target: Target, name: str) -> Any:
     module = ir.Module()
     if isinstance(routine, Packing):
         panels.define(routine, module, name, target)
+    elif isinstance(routine, Sorting):
+        quicksort.define(routine.entry, module, name, target)
     else:
         multiply.define(routine.dtype, module, name, target)
     return module

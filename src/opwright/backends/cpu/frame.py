@@ -219,15 +219,17 @@ class Frame:
         stride = self.strides[index][self.lane_axis]
         return self.memory.load(stream, address, stride, offset, self.span)
 
+    def given(self, types: Sequence[DType], registers: Sequence[Register]) -> list[Value]:
+        """Values that stand for the registers. Their attributes keep the rewriter from taking two for the same."""
+        values = [self.expand(Value("given", dtype, (), object())) for dtype in types]
+        self.emit.known.update(zip(values, registers, strict=True))
+        return values
+
     def apply(
         self, function: Callable[..., Sequence[Value]], types: Sequence[DType], *groups: Sequence[Register]
     ) -> list[Register]:
         """Emit a function of the scalar IR, each of whose arguments is a group of registers of `types`."""
-        arguments = []
-        for group in groups:
-            # The attribute keeps the rewriter from taking two of them for the same value.
-            arguments.append([self.expand(Value("given", dtype, (), object())) for dtype in types])
-            self.emit.known.update(zip(arguments[-1], group, strict=True))
+        arguments = [self.given(types, group) for group in groups]
         width = max(register.type.count for group in groups for register in group)
         return [self.emit(self.expand(result), width) for result in function(*arguments)]
 

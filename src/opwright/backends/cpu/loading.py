@@ -7,7 +7,7 @@ from typing import Any
 
 from opwright.backends import loaded
 from opwright.backends.cpu import jit
-from opwright.backends.cpu.program import Multiplying, Packing, Program, routine_name
+from opwright.backends.cpu.program import Program, Routine, routine_name
 from opwright.backends.cpu.target import host_target
 
 ENTRY = "nest"
@@ -20,7 +20,7 @@ def _text(program: Program) -> str:
 
 
 @functools.cache
-def _routine(routine: Packing | Multiplying) -> jit.Library:
+def _routine(routine: Routine) -> jit.Library:
     """There are only a few, and they stay loaded for the programs that call them."""
 
     def build() -> Any:
@@ -40,8 +40,7 @@ def compiled(program: Program) -> jit.Library:
         return emit.module_for(program, host_target(), ENTRY)
 
     def load() -> jit.Library:
-        routines = program.matrices.routines if program.matrices else ()
-        return jit.load(text, build, [ENTRY], {routine_name(each): _routine(each)[ENTRY] for each in routines})
+        return jit.load(text, build, [ENTRY], {routine_name(each): _routine(each)[ENTRY] for each in program.routines})
 
     text = _text(program)
     return loaded.shared(text, load)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from opwright.backends.cpu.target import LINE
 from opwright.compiler.loops import Loops
-from opwright.dtypes import DType
+from opwright.dtypes import INT64, DType
 from opwright.ir.nest import Effect
 from opwright.ir.nest_printer import spell_values
+from opwright.maths.keys import key_type
 from opwright.maths.scalar import Value
 
 # What the generated loops and the choice of tiles have to agree on
@@ -20,6 +22,9 @@ STAGE_BYTES = STAGED_ROWS * (STAGED_ROW_BYTES + LINE * MOST_STAGED)  # with a li
 LONG_ROW = 512  # elements; a map cuts such a row where a cache line starts, and takes shorter ones in batches
 LEAST_BATCH = 4  # rows
 WINDOWS_AT_ONCE = 7  # their totals hide the latency of a step, and leave room for as many weights in 16 registers
+SORT_SLACK = 1024 + LINE  # bytes after a sort's entries, which whole registers may reach into
+SELECT_BATCH = 512  # elements that a selection compares with one bound
+SPARE_CANDIDATES = 32  # beyond 2k, before a selection sorts them
 
 
 class Stream(NamedTuple):
@@ -67,7 +72,17 @@ class Multiplying(NamedTuple):
     dtype: DType
 
 
-def routine_name(routine: Packing | Multiplying | None) -> str:
+class Sorting(NamedTuple):
+    """A routine that sorts signed integers, which all sorts and selections share."""
+
+    entry: DType
+    is_sorting: bool = True  # Tuples of one type would be equal to a `Multiplying`.
+
+
+Routine: TypeAlias = Packing | Multiplying | Sorting
+
+
+def routine_name(routine: Routine | None) -> str:
     return "".join([letter if letter.isalnum() else "_" for letter in repr(routine)])
 
 
@@ -94,8 +109,9 @@ class Program:
 
     The arguments are: an extent for each axis; whether the written states hold earlier tiles; the size of the written
     buffer if it may bypass the cache; that of the buffers that it reads through; whether indexed rows are worth
-    prefetching; the first destination and the number of destinations that this call owns; where its stages are; the
-    numbers; and for each stream its address, a stride for each axis along which it moves, and its indirect strides.
+    prefetching; the first destination and the number of destinations that this call owns, or its block of a row; where
+    its stages are; the numbers; and for each stream its address, a stride for each axis along which it moves, and its
+    indirect strides.
     """
 
     effect: Effect
@@ -118,6 +134,13 @@ class Program:
         return any(stream.is_staged for stream in self.streams)
 
     @property
+    def routines(self) -> Sequence[Routine]:
+        """Those that it calls. A program that has any takes its last number as the bytes of scratch that it needs."""
+        if self.effect.kind in ("sort", "select"):
+            return [*map(Sorting, dict.fromkeys([key_type(self.copies[0].values[0].dtype), INT64]))]
+        return self.matrices.routines if self.matrices else ()
+
+    @property
     def written(self) -> set[Place]:
         return {place for copy in self.copies for place in copy.writes}
 
@@ -138,4 +161,4 @@ class Scheduled(NamedTuple):
     @property
     def stage_bytes(self) -> int:
         """What it needs of the thread's scratch for itself."""
-        return self.loops.nest.numbers[-1] if self.program.matrices else STAGE_BYTES * self.program.is_staged
+        return self.loops.nest.numbers[-1] if self.program.routines else STAGE_BYTES * self.program.is_staged

@@ -15,7 +15,8 @@ from opwright.backends.cpu.program import MOST_STAGED, WINDOWS_AT_ONCE, Copy, Pl
 from opwright.backends.cpu.target import Target
 from opwright.compiler.dependence import bit_mask, dependence
 from opwright.compiler.loops import Loops
-from opwright.ir.nest import Address, renumbered
+from opwright.ir.accumulator import LONGEST_RUN
+from opwright.ir.nest import IN_ORDER, Address, renumbered
 from opwright.ir.sizes import SMALL
 from opwright.maths.scalar import Value
 from opwright.symbolic.tables import table
@@ -79,6 +80,8 @@ class _Scheduler:
             self.scatter_jumps |= self.masks[index]
 
     def lanes(self, axis: int) -> int:
+        if self.nest.effect.kind in ("sort", "select"):  # those of the keys
+            return self.target.vector_bytes // max(self.nest.values[0].dtype.itemsize, 4)
         sizes = [
             value.dtype.itemsize for value, mask in self.masks.items() if mask >> axis & 1 and value.op != "position"
         ]
@@ -105,6 +108,8 @@ class _Scheduler:
         jumps = [jumps for jumps in (*self.jumps, self.scatter_jumps) if jumps]
         is_row = not any(each >> axis & 1 for each in jumps) and not loops.reduced[axis]
         is_row = is_row and (bool(jumps) or self.has_long_axis)
+        if kind == "cumulate":
+            return loops.extents[axis] <= min(SMALL, self.lanes(axis))
         return is_row and 1 < loops.extents[axis] <= SMALL and kind in ("store", "scatter")
 
     def unrolled_axes(self, vector: int) -> list[int]:
@@ -200,6 +205,11 @@ class _Scheduler:
     def registers(self, order: Sequence[int], streams: Sequence[Stream], copies: int) -> int:
         """How many a step of the main loop takes; see `Program`."""
         nest, cost, has_many = self.nest, self.work(order[-1]) * copies, self.target.name == "avx512"
+        if nest.effect.kind == "select":  # a word of marks for each step
+            return 0 if cost > _HEAVY else 64 // self.lanes(order[-1]) if cost <= _LIGHT_FLAT_MAP else 1
+        if nest.effect.kind == "cumulate":
+            most = LONGEST_RUN // self.lanes(order[-1])
+            return 0 if cost > _HEAVY else min(4 if cost <= _LIGHT_FLAT_MAP else 2, most)
         if cost > _HEAVY:
             return 0
         moved = sum([abs(stream.step or 1) for stream in streams if stream.step != 0])
@@ -214,9 +224,9 @@ class _Scheduler:
         """The axes of the loops, with that of the lanes last; and the unrolled axes."""
         loops, kind = self.loops, self.nest.effect.kind
         vector = self.vector_axis() if vector is None else vector
-        unrolled = self.unrolled_axes(vector) if self.has_long_axis and kind != "scan" else []
+        unrolled = self.unrolled_axes(vector) if self.has_long_axis and kind not in IN_ORDER else []
         outer = [axis for axis in range(len(loops.extents)) if axis != vector and axis not in unrolled]
-        if kind in ("reduce", "scan") and (stepped := [axis for axis in outer if loops.reduced[axis]]):
+        if kind in ("reduce", "scan", "cumulate") and (stepped := [axis for axis in outer if loops.reduced[axis]]):
             tiled = max(stepped, key=lambda axis: (loops.extents[axis] > SMALL, axis))
             outer = [*[axis for axis in outer if axis != tiled], tiled]
         if (crossing := self.crossing_axis(vector)) is not None:
@@ -241,6 +251,10 @@ class _Scheduler:
 
     def vector_axis(self) -> int:
         extents = self.loops.extents
+        if self.nest.effect.kind in ("sort", "select"):
+            return max([axis for axis, is_reduced in enumerate(self.loops.reduced) if is_reduced])
+        if self.nest.effect.kind == "cumulate":
+            return len(extents) - 1
         if self.nest.effect.kind == "scan":
             lanes = [axis for axis in reversed(range(len(extents))) if not self.loops.reduced[axis]]
             return min(lanes, key=self.cost)

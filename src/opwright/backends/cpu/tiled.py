@@ -7,11 +7,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from opwright.backends.cpu import tiling
+from opwright.backends.cpu import rowwise, tiling
 from opwright.backends.cpu.program import Program, Scheduled
 from opwright.backends.cpu.schedule import schedule
 from opwright.backends.cpu.target import host_target
-from opwright.backends.cpu.tiling import Cut, Tiling
+from opwright.backends.cpu.tiling import OWNERS, Cut, Tiling
 from opwright.compiler.group import Kernel, divided
 from opwright.compiler.loops import Loops, merged_loops
 from opwright.compiler.partials import merging_loops
@@ -21,7 +21,6 @@ from opwright.ir.reducer import Reducer
 from opwright.ir.sizes import SMALL
 from opwright.symbolic.size import minimum
 
-OWNERS = -1  # the axis of a scatter's destinations
 FAR_BYTES = 1 << 20  # about what the second-level cache holds
 _LONGER_TILES = 8  # times; still short enough for Ctrl-C
 _COSTLY_UPDATE = 40  # instructions
@@ -41,8 +40,12 @@ class TiledKernel:
         return [self.partials.get(address.buffer, address.buffer) for address in addresses if address.buffer]
 
 
+def _partials(states: Sequence[Buffer], copies: int) -> list[Buffer]:
+    return [Buffer((copies, state.nbytes // state.dtype.itemsize), state.dtype) for state in states]
+
+
 def _merge(reducer: Reducer, states: Sequence[Buffer], copies: int) -> tuple[list[Buffer], Scheduled]:
-    partials = [Buffer((copies, state.nbytes // state.dtype.itemsize), state.dtype) for state in states]
+    partials = _partials(states, copies)
     return partials, schedule(merging_loops(reducer, partials, states), host_target(), vector=1)
 
 
@@ -82,8 +85,18 @@ def _ending_early(scheduled: Scheduled) -> Scheduled:
     return scheduled._replace(program=replace(program, ends_early=True)) if is_possible else scheduled
 
 
+def _merged_selections(kernel: TiledKernel, loops: Loops) -> list[TiledKernel]:
+    copies = math.prod([cut.chunks for cut in kernel.tiling.cuts if cut.axis == loops.shared[-1]])
+    if copies == 1:
+        return []
+    partials = _partials(loops.nest.written, copies)
+    kernel.partials.update(zip(loops.nest.written, partials, strict=True))
+    merge = schedule(rowwise.merging_selection(loops, partials), host_target())
+    return [TiledKernel([merge], tiling.tile([merge]))]
+
+
 def tiled(whole: Kernel, threads: int) -> list[TiledKernel]:
-    nests = [schedule(loops, host_target()) for loops in merged_loops(whole)]
+    nests = [schedule(rowwise.prepared(loops, len(whole.nests) == 1), host_target()) for loops in merged_loops(whole)]
     nests = [_ending_early(nests[0])] if len(nests) == 1 else nests
     tiles = tiling.tile(nests)
     if len(whole.parts) > 1 and tiling.is_poor(tiles, nests):
@@ -92,8 +105,14 @@ def tiled(whole: Kernel, threads: int) -> list[TiledKernel]:
         tiles = _with_owners(nests[-1], _in_input_order(nests[-1].loops, tiles), threads)
         if len(nests) == 1:  # nothing has to stay in cache, and each tile starts its prefetching cold
             tiles = tiles._replace(cuts=[*tiles.cuts[:-1], _lengthened(tiles.cuts[-1])])
+    if len(nests) == 1 and nests[0].program.effect.kind == "sort":
+        nests[0], tiles = rowwise.with_owners(nests[0], tiles, threads)
+    if nests[0].program.effect.kind == "cumulate" and len(nests[0].loops.writes) > len(nests[0].loops.nest.writes):
+        return [TiledKernel([nest], blocks) for nest, blocks in rowwise.in_blocks(nests[0], tiles)]
     kernels = [TiledKernel(nests, tiles)]
     for program, loops in nests:
+        if program.effect.kind == "select":
+            kernels += _merged_selections(kernels[0], loops)
         reducer, states, reduced = program.effect.reducer, loops.nest.written, loops.meeting
         if reducer is None or (states[0].recomputed and not any(a is not None for a, _ in reduced)):
             continue

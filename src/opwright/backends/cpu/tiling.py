@@ -16,6 +16,7 @@ from opwright.backends.cpu import product_tiles
 from opwright.backends.cpu.matrices import side_lengths
 from opwright.backends.cpu.program import LEAST_BATCH, LONG_ROW, STAGED_ROWS, WINDOWS_AT_ONCE, Scheduled
 from opwright.backends.cpu.target import LINE
+from opwright.ir.kinds.rowwise import Order
 from opwright.ir.nest import Address
 from opwright.ir.sizes import SMALL
 from opwright.symbolic.size import is_symbolic, maximum, minimum, one_if_less
@@ -40,6 +41,10 @@ _LEAST_PER_PARTIAL_STATE = 256  # elements, so that merging the states costs lit
 _NS_PER_PARTIAL_BYTE = 2  # or of work, of which storing and merging a state's byte is then a fiftieth
 _MOST_PARTIAL_BYTES = 16 << 20
 PARALLEL_NS = 4000  # handing work to a waiting thread takes about a tenth of this
+OWNERS = -1  # the axis of a scatter's destinations, or of the ranges of keys that a sort is shared out by
+BLOCKS = -2  # the ordered axis of a cumulate nest, where that is cut
+_NS_PER_SORTED_BYTE, _NS_PER_ORDERED_ROW = 0.3, 40
+_SELECTED_FROM = 512  # elements in a tile for each that is selected, so that few become candidates
 
 
 class Cut(NamedTuple):
@@ -78,12 +83,19 @@ def nanoseconds(scheduled: Scheduled) -> float:
         return math.prod(stack) * (_NS_PER_PRODUCT + (rows + _PACKING_ROWS) * inner * vectors * _NS_PER_FMA)
     if program.window:
         return math.prod(loops.extents[:-1]) * -(-loops.extents[-1] // program.lanes) * loops.nest.cost * _NS_PER_FMA
+    if isinstance(order := program.effect.record, Order) and program.effect.kind == "sort":
+        size = 8 if order.gives_positions else max(loops.nest.values[0].dtype.itemsize, 4)
+        return math.prod(loops.extents[:-1]) * (_NS_PER_ORDERED_ROW + loops.extents[-1] * size * _NS_PER_SORTED_BYTE)
     each = (loops.nest.cost + 1) * len(program.copies) * _NS_PER_INSTRUCTION / program.lanes
-    for stream in program.streams:
+    is_selection = program.effect.kind == "select"
+    for stream in program.streams[: len(loops.reads) if is_selection else None]:
         if stream.dtype and (stream.step is None or stream.indirect):
             each += _NS_PER_LANE if stream.step != 1 else 4 * _NS_PER_BYTE * stream.dtype.itemsize
         elif stream.dtype and stream.step:
             each += _NS_PER_BYTE * stream.dtype.itemsize * abs(stream.step)
+    if is_selection:
+        row = each * loops.extents[-1]
+        return math.prod(loops.extents[:-1]) * (row + _NS_PER_ORDERED_ROW * (2 + loops.nest.numbers[-3] / 4))
     return each * math.prod(loops.extents[:-1]) * maximum(loops.extents[-1], program.lanes)
 
 
@@ -109,6 +121,9 @@ def _streams_down_columns(nests: Sequence[Scheduled]) -> bool:
 def _least_tile(axis: int, nests: Sequence[Scheduled], times: Sequence[float]) -> int:
     if any(program.row and loops.shared[-1] == axis for program, loops in nests):
         return SMALL  # its extent is compiled in
+    for program, loops in nests:
+        if program.effect.kind == "select" and loops.shared[-1] == axis:
+            return _SELECTED_FROM * loops.nest.numbers[-3]
     on_lanes = _total([time for (_, loops), time in zip(nests, times, strict=True) if loops.shared[-1] == axis])
     if on_lanes * _LEAST_ALONG_LINE > _total(times):
         if _streams_down_columns(nests):

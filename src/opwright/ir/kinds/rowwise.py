@@ -30,12 +30,17 @@ class Order(NamedTuple):
 class Rowwise(Node):
     """Its operands have one shape. A `State` stands for each of its results, which have the node's own shape."""
 
-    __slots__ = ("axis", "count")
+    __slots__ = ("axis", "count", "record", "reverse")
+    record: Accumulator | Order
     is_stored, is_short = True, False
 
     def __init__(self, operands: tuple[Node, ...], axis: int, shape: Shape | None = None) -> None:
         Node.__init__(self, operands[0].shape if shape is None else shape, operands[0].dtype, operands)
-        self.axis, self.count = axis, operands[0].shape[axis]
+        self.axis, self.count, self.reverse = axis, operands[0].shape[axis], False
+
+    @property
+    def label(self) -> Hashable:
+        return self.record, self.axis, self.reverse
 
     @property
     def state_types(self) -> list[DType]:
@@ -64,48 +69,42 @@ class Rowwise(Node):
 class Cumulate(Rowwise):
     """The results of `accumulator` for each prefix of a row, or with `reverse` for each suffix."""
 
-    __slots__ = ("accumulator", "reverse")
+    __slots__ = ()
+    record: Accumulator
     kind = "cumulate"
 
     def __init__(self, operands: tuple[Node, ...], axis: int, accumulator: Accumulator, reverse: bool) -> None:
         Rowwise.__init__(self, operands, axis)
-        self.accumulator, self.reverse = accumulator, reverse
-
-    @property
-    def label(self) -> Hashable:
-        return self.accumulator, self.axis, self.reverse
+        self.record, self.reverse = accumulator, reverse
 
     @property
     def state_types(self) -> list[DType]:
-        return self.accumulator.result_types([arg.dtype.working for arg in self.args])
+        return self.record.result_types([arg.dtype.working for arg in self.args])
 
     def along(self, args: tuple[Node, ...], axis: int) -> Rowwise:
-        return Cumulate(args, axis, self.accumulator, self.reverse)
+        return Cumulate(args, axis, self.record, self.reverse)
 
     def cost(self) -> int:
-        return 8 * self.accumulator.cost  # An element takes part in several combinations across the lanes.
+        return 8 * self.record.cost  # An element takes part in several combinations across the lanes.
 
 
 class Sort(Rowwise):
     """The elements of each row in order, or their positions."""
 
-    __slots__ = ("order",)
+    __slots__ = ()
+    record: Order
     kind = "sort"
 
     def __init__(self, x: Node, axis: int, order: Order) -> None:
         Rowwise.__init__(self, (x,), axis)
-        self.order = order
-
-    @property
-    def label(self) -> Hashable:
-        return self.order, self.axis
+        self.record = order
 
     @property
     def state_types(self) -> list[DType]:
-        return [INT64 if self.order.gives_positions else self.dtype.working]
+        return [INT64 if self.record.gives_positions else self.dtype.working]
 
     def along(self, args: tuple[Node, ...], axis: int) -> Rowwise:
-        return Sort(args[0], axis, self.order)
+        return Sort(args[0], axis, self.record)
 
     def best_stored(self) -> Sequence[Node]:
         """A row is read several times."""
@@ -119,28 +118,25 @@ class Select(Rowwise):
     joined, and selected from again.
     """
 
-    __slots__ = ("order",)
+    __slots__ = ()
+    record: Order
     kind = "select"
 
     def __init__(self, operands: tuple[Node, ...], axis: int, order: Order, k: int) -> None:
         shape = operands[0].shape
         Rowwise.__init__(self, operands, axis, (*shape[:axis], k, *shape[axis + 1 :]))
-        self.order = order
+        self.record = order
 
     @property
     def k(self) -> int:
         return self.shape[self.axis]
 
     @property
-    def label(self) -> Hashable:
-        return self.order, self.axis
-
-    @property
     def state_types(self) -> list[DType]:
         return [self.dtype.working, INT64]
 
     def along(self, args: tuple[Node, ...], axis: int) -> Rowwise:
-        return Select(args, axis, self.order, self.k)
+        return Select(args, axis, self.record, self.k)
 
     def faults(self) -> Iterator[str]:
         yield from super().faults()

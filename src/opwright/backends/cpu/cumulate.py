@@ -1,0 +1,172 @@
+"""The cumulate schedule: runs of a row go through the monoid, and a carry takes each over.
+
+If rows are cut into blocks for the threads, the last streams hold each block's total, and the last two numbers are
+the totals of one block and whether this launch writes the results. The launch before it writes only the totals.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from opwright.backends.cpu import vectors
+from opwright.backends.cpu.code import Variable, Word
+from opwright.backends.cpu.frame import AHEAD_BYTES, Frame
+from opwright.backends.cpu.maps import Map
+from opwright.backends.cpu.vectors import Register
+from opwright.dtypes import BOOL
+from opwright.ir.accumulator import Accumulator
+from opwright.ir.reducer import State
+from opwright.maths.scalar import Value
+
+_COLUMNS = 1024  # So many are taken down the rows together, and their carries stay in the first-level cache.
+_ROWS = 8  # These make a run down the columns. Each is a stream of its own for the hardware to follow.
+
+Registers = Sequence[Register]
+
+
+class Cumulation:
+    def __init__(self, frame: Frame) -> None:
+        record = frame.program.effect.record
+        assert isinstance(record, Accumulator)
+        self.frame, self.code, self.record, self.stores = frame, frame.code, record, Map(frame)
+        self.terms = [frame.expand(term) for term in record.term(*frame.values[0])]
+        self.identity = record.monoid.start(self.terms)
+        self.start = record.start(self.terms)
+        self.types, self.carried = ([item.dtype for item in items] for items in (self.terms, self.start))
+        places, count = frame.program.copies[0].writes, len(record.results(*self.terms))
+        self.results, self.totals = places[:count], places[count:]
+
+    def _apply(self, function: Callable[[State, State], State], first: Registers, second: Registers) -> list[Register]:
+        """The second group is a state, and the first is one too or a carry."""
+        like = self.types if len(first) == len(self.types) else self.carried
+        given = self.frame.given(like, first), self.frame.given(self.types, second)
+        return self._emitted(function(*given), max(register.type.count for register in (*first, *second)))
+
+    def _emitted(self, values: State, width: int) -> list[Register]:
+        return [self.frame.emit(self.frame.expand(value), width) for value in values]
+
+    def _if_writing(self) -> AbstractContextManager[Any]:
+        return self.code.when(self.frame.numbers[-1]) if self.totals else contextlib.nullcontext()
+
+    def _write(self, carry: Registers | None, state: Registers) -> None:
+        frame = self.frame
+        with self._if_writing(), frame.emit.scope():
+            state = state if carry is None else self._apply(self.record.carrying.applied, carry, state)
+            results = zip(self.record.results(*frame.given(self.types, state)), self.results, strict=True)
+            values = [result.to(frame.streams[place.stream].dtype or result.dtype) for result, place in results]
+            misfit = self.stores.bypasses.eq(0) if frame.target.is_x86 and not frame.program.row else None
+            frame.store_at(self.results, self._emitted(values, frame.span.width), misfit=misfit)
+
+    def _distances(self, block: Word) -> list[Word]:
+        return [block * self.frame.numbers[-2] * term.dtype.itemsize for term in self.terms]
+
+    def _first_carry(self, width: int) -> list[Variable]:
+        frame, code = self.frame, self.code
+        carry = [Variable(code, register) for register in self._emitted(self.start, width)]
+        if self.totals:
+            with code.range(0, frame.first_owned * frame.numbers[-1]) as block, frame.emit.scope():
+                total = [*map(frame.load_written, self.totals, self._distances(block))]
+                _assign(carry, self._apply(self.record.entered, _read(carry), total))
+        return carry
+
+    def _leave_total(self, carry: Registers) -> None:
+        frame = self.frame
+        if self.totals:
+            with self.code.when(frame.numbers[-1].eq(0)), frame.emit.scope():
+                state = self.record.total(frame.given(self.carried, carry), self.terms)
+                total = self._emitted(state, carry[0].type.count)
+                for place, item, distance in zip(self.totals, total, self._distances(frame.first_owned), strict=True):
+                    frame.store_at([place], [item], distance)
+
+    def _lane(self, state: Registers, lane: int) -> list[Register]:
+        return [vectors.part(self.frame.builder, item, lane, 1) for item in state]
+
+    def _prefixes(self, state: Registers) -> list[Register]:
+        """Sklansky's scan: first within each register, and then from one to the next."""
+        builder, combine, width = self.frame.builder, self.record.monoid.combine, state[0].type.count
+        lanes = min(width, self.frame.program.lanes)
+        parts = [[vectors.part(builder, item, start, lanes) for item in state] for start in range(0, width, lanes)]
+        for half in (1 << level for level in range(lanes.bit_length() - 1)):
+            picks = [(lane & -half) - 1 if lane & half else lane for lane in range(lanes)]
+            joins = vectors.sequence([bool(lane & half) for lane in range(lanes)], BOOL)
+            for part in parts:
+                joined = self._apply(combine, [vectors.shuffle(builder, item, None, picks) for item in part], part)
+                part[:] = [builder.select(joins, new, old) for new, old in zip(joined, part, strict=True)]
+        for half in (1 << level for level in range(len(parts).bit_length() - 1)):
+            for i in [i for i in range(len(parts)) if i & half]:
+                parts[i] = self._apply(combine, self._lane(parts[(i & -half) - 1], lanes - 1), parts[i])
+        return [vectors.join(builder, items) for items in zip(*parts, strict=True)]
+
+    def _along(self, _: object) -> None:
+        """The lanes hold one run."""
+        frame = self.frame
+        carry = None if frame.program.row else self._first_carry(1)
+
+        def step(_: Word) -> None:
+            width, state = frame.span.width, self._emitted(self.terms, frame.span.width)
+            if carry is None:
+                return self._write(None, self._prefixes(state))
+            if frame.span.used is not None:
+                pairs = zip(state, self._emitted(self.identity, width), strict=True)
+                state = [frame.builder.select(frame.memory.mask(frame.span), *pair) for pair in pairs]
+            state, before = self._prefixes(state), _read(carry)
+            _assign(carry, self._apply(self.record.carrying.advanced, before, self._lane(state, width - 1)))
+            self._write(before, state)
+            self._prefetch(lambda number: AHEAD_BYTES)
+
+        frame.vector_loop(frame.extents[-1], step)
+        if carry:
+            self._leave_total(_read(carry))
+
+    def _prefetch(self, distance: Callable[[int], Word | int]) -> None:
+        with self.code.when(self.frame.is_uncached, likely=False):
+            for number in self.frame.loaded:
+                self.frame.prefetch_step(number, distance(number), level=2)
+
+    def _across(self, _: object) -> None:
+        """Each lane has a row of its own."""
+        frame, code, axis = self.frame, self.code, self.frame.rank - 2
+        kept = [code.stack(_COLUMNS * item.dtype.itemsize) for item in self.start]
+
+        def places(column: Word) -> list[tuple[Word, Value]]:
+            return [(stack + column * item.dtype.itemsize, item) for stack, item in zip(kept, self.start, strict=True)]
+
+        def carry_of(column: Word) -> list[Register]:
+            return [place.load(vectors.vector_type(item.dtype, frame.span.width)) for place, item in places(column)]
+
+        def keep(column: Word, carry: Registers) -> None:
+            for (place, _), register in zip(places(column), carry, strict=True):
+                place.store(register)
+
+        def run(column: Word) -> None:
+            carry, width = carry_of(column), frame.span.width
+            state = [Variable(code, register) for register in self._emitted(self.identity, width)]
+            with code.filled_range(0, rows) as row, frame.moved(axis, row):
+                _assign(state, self._apply(self.record.monoid.combine, _read(state), self._emitted(self.terms, width)))
+                self._write(carry, _read(state))
+                self._prefetch(lambda number: frame.strides[number][axis] * _ROWS)
+            keep(column, self._apply(self.record.carrying.advanced, carry, _read(state)))
+
+        with frame.batches(axis + 1, frame.extents[-1], _COLUMNS) as (_, count):
+            frame.vector_loop(count, lambda column: keep(column, _read(self._first_carry(frame.span.width))))
+            with frame.batches(axis, frame.extents[axis], _ROWS) as (_, rows):
+                frame.vector_loop(count, run)
+            if self.totals:
+                frame.vector_loop(count, lambda column: self._leave_total(carry_of(column)))
+
+    def run(self) -> None:
+        is_along = self.frame.program.reduced[-1]
+        self.frame.outer_loops(self.frame.rank - 2 + is_along, self._along if is_along else self._across)
+        self.stores.finish()
+
+
+def _read(variables: Sequence[Variable]) -> list[Register]:
+    return [variable.get() for variable in variables]
+
+
+def _assign(variables: Sequence[Variable], registers: Registers) -> None:
+    for variable, register in zip(variables, registers, strict=True):
+        variable.set(register)

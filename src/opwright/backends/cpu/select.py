@@ -1,0 +1,197 @@
+"""The select schedule. Its last three numbers are k, the room for candidates, and the bytes of scratch.
+
+A row goes by in batches, and the elements whose keys are within a bound become candidates. When there are many, they
+are sorted, the best k stay, and the last of those tightens the bound. The first bound comes from a sample. A state
+with fewer than k elements is filled up with the position -1.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+
+from opwright.backends.cpu import bits, networks, vectors
+from opwright.backends.cpu.code import Cell, Variable, Word
+from opwright.backends.cpu.frame import AHEAD_BYTES, Frame
+from opwright.backends.cpu.memory import Span
+from opwright.backends.cpu.program import SELECT_BATCH, SPARE_CANDIDATES, plain_stream
+from opwright.backends.cpu.ranking import NestRow, Ranking, Step
+from opwright.backends.cpu.vectors import I64, Register
+from opwright.dtypes import INT64
+from opwright.ir.kinds.rowwise import Order
+from opwright.maths.keys import last_element
+
+_CANDIDATE_COST = 256  # A candidate takes as long as sampling so many elements.
+
+
+class _Candidates:
+    """Elements and their positions in the scratch, in the order in which they came."""
+
+    def __init__(self, frame: Frame, start: Word) -> None:
+        self._frame, self._room, self._start = frame, frame.numbers[-2], start
+        self._stream = plain_stream(frame.values[0][0].dtype)
+        self._size, self.length = frame.values[0][0].dtype.itemsize, frame.code.word(0)
+
+    def put(self, place: Word, element: Register, position: Word) -> None:
+        self._frame.memory.store_packed(self._stream, self._start + place * self._size, element, 1)
+        self._start[self._room + place] = position
+
+    def at(self, position: Word) -> Register:
+        return self._frame.memory.load_one(self._stream, self._start + position * self._size)
+
+    def position(self, place: Word) -> Word:
+        return self._start[self._room + place]
+
+    def each(self, step: Step) -> None:
+        code, lanes = self._frame.code, self._frame.program.lanes
+        with code.filled_range(0, self.length, lanes) as at:
+            elements = self._frame.memory.load(self._stream, self._start + at * self._size, at, 0, Span(lanes))
+            step(at, Span(lanes, code.min(self.length - at, lanes)), elements)
+
+
+class _Selection:
+    def __init__(self, frame: Frame, seen: Word) -> None:
+        order = frame.program.effect.record
+        assert isinstance(order, Order)
+        self.frame, self.code, self.builder, self.descending = frame, frame.code, frame.builder, order.descending
+        (self.k, room, _), self.writes = frame.numbers[-3:], frame.program.copies[0].writes
+        self.buffers = frame.stages, frame.stages + room * 8
+        # The candidates move between two places each time that they are sorted.
+        self.here, self.there = (Cell(self.code, frame.stages + room * offset) for offset in (16, 32))
+        self.keys = Ranking(frame, NestRow(frame), *self.buffers, self.descending, False)
+        self.count, self.bound = Cell(self.code, 0), Cell(self.code, self.keys.dtype.largest)
+        self.seen, self.is_new = seen, Cell(self.code, seen.eq(0))
+
+    @property
+    def candidates(self) -> _Candidates:
+        return _Candidates(self.frame, self.here.value)
+
+    def _add(self, element: Register, position: Register) -> None:
+        self.candidates.put(self.count.value, element, self.frame.scalar(position))
+        self.count.value += self.frame.scalar(position) >= 0
+
+    def _tighten(self) -> None:
+        """The candidates are in order. A later element has to beat the last, since it would lose a tie."""
+        with self.code.when(self.count.value >= self.k), self.frame.emit.scope():
+            key = vectors.lane(self.builder, self.keys.key(self.candidates.at(self.k - 1)))
+            beaten = self.code.max(Word(self.code, self.builder.sext(key, I64)), self.keys.dtype.smallest + 1) - 1
+            self.bound.value = self.code.min(self.bound.value, beaten)
+
+    def _distances(self, place: Word) -> list[Word]:
+        return [place * self.frame.indirect_strides[stream][0] for stream, _ in self.writes]
+
+    def _read_state(self) -> None:
+        with self.code.filled_range(0, self.k) as place:
+            self._add(*map(self.frame.load_written, self.writes, self._distances(place)))
+        self._tighten()
+
+    def _write_state(self) -> None:
+        frame, code, dtype = self.frame, self.code, self.frame.values[0][0].dtype
+        with code.range(self.count.value, self.k) as place:
+            self.candidates.put(place, vectors.uniform(last_element(dtype, self.descending), dtype, 1), code.word(-1))
+        with code.filled_range(0, self.k) as place:
+            items = self.candidates.at(place), frame.memory.spread(self.candidates.position(place), 1, INT64)
+            for write, item, distance in zip(self.writes, items, self._distances(place), strict=True):
+                frame.store_at([write], [item], distance)
+
+    def _keys_here(self) -> Register:
+        frame = self.frame
+        return self.keys.key(frame.emit(frame.values[0][0], frame.span.width))
+
+    def _sample(self) -> None:
+        """Of the best keys of about 2k groups of elements, the k-th is a bound that at least k elements meet."""
+        frame, code, builder = self.frame, self.code, self.builder
+        lanes, dtype = frame.program.lanes, self.keys.dtype
+        groups, length, gap = (2 * self.k + lanes - 1) & -lanes, frame.extents[-1], Cell(code, 1)
+        with code.loop() as leave_if:
+            leave_if(gap.value * gap.value * self.k * _CANDIDATE_COST >= length)
+            gap.value *= 2
+        with code.filled_range(0, groups, lanes) as first:
+            best = Variable(code, vectors.uniform(dtype.largest, dtype, lanes))
+            with code.range(first, length, groups * gap.value) as start:  # noqa: SIM117
+                with frame.moved(frame.lane_axis, start, span=Span(lanes, code.min(length - start, lanes))):
+                    better = networks.least(builder, best.get(), self._keys_here())
+                    best.set(builder.select(frame.memory.mask(frame.span), better, best.get()))
+            (self.keys.entries + first * dtype.itemsize).store(best.get())
+        self.keys.sort_entries(groups)
+        self.bound.value = code.min(self.bound.value, self.keys.read(self.k - 1))
+
+    def _mark(self, length: Word, marks: Word) -> Word:
+        """Leaves a bit for each element of a batch that is within the bound, and gives whether there is one."""
+        frame, found, width = self.frame, Cell(self.code, 0), self.frame.program.lanes * self.frame.program.registers
+        for word in range(0, SELECT_BATCH // 8, 16):
+            (marks + word).store(vectors.uniform(0, INT64, 2))
+
+        def step(position: Word) -> None:
+            bound = frame.memory.spread(self.bound.value, frame.span.width, self.keys.dtype)
+            within = self.builder.icmp_signed("<=", self._keys_here(), bound)
+            word = bits.packed(self.code, self.builder.and_(within, frame.memory.mask(frame.span)))
+            found.value |= word
+            if frame.span.width == bits.WORD:
+                marks[position >> 6] = word
+            else:
+                marks[position >> 6] |= word << (position & 63)
+            with self.code.when(frame.is_uncached, likely=False):
+                for number in frame.loaded:
+                    frame.prefetch_step(number, AHEAD_BYTES)
+
+        frame.steps(length, step, frame.program.lanes, width)
+        return found.value
+
+    def _add_listed(self, start: Word, listed: Word, count: Word) -> None:
+        frame = self.frame
+        with self.code.filled_range(0, count) as entry:  # noqa: SIM117
+            with frame.moved(frame.lane_axis, start + bits.position(listed, entry), span=Span(1)):
+                self._add(*map(frame.emit, frame.values[0]))
+        self.is_new.value = 1
+
+    def _keep_best(self) -> None:
+        frame, code, old, new = self.frame, self.code, self.candidates, _Candidates(self.frame, self.there.value)
+        old.length, kept = self.count.value, code.min(self.count.value, self.k)
+        ranking = Ranking(frame, old, *self.buffers, self.descending, True)
+        ranking.enter_all()
+        ranking.sort(old.length, kept)
+        with code.filled_range(0, kept) as place:
+            source = ranking.read(place) & ranking.position_mask
+            new.put(place, old.at(source), old.position(source))
+        self.here.value, self.there.value, self.count.value = self.there.value, self.here.value, kept
+        self._tighten()
+
+    def run(self) -> None:
+        frame, code, length = self.frame, self.code, self.frame.extents[-1]
+        marks, listed = code.stack(SELECT_BATCH // 8), code.stack(2 * SELECT_BATCH + bits.SPARE_BYTES)
+        with code.when(self.seen), frame.emit.scope():
+            self._read_state()
+        start, may_sample, samples = Cell(code, 0), Cell(code, length > self.k + SPARE_CANDIDATES // 2), Cell(code, 0)
+        samples.value = may_sample.value & self.seen.eq(0)
+        with code.loop() as leave_if, frame.emit.scope():
+            with code.when(samples.value), frame.emit.scope():
+                self._sample()
+                samples.value = may_sample.value = 0
+            size = code.min(length - start.value, SELECT_BATCH)
+            with frame.moved(frame.lane_axis, start.value, binds=False):
+                found = self._mark(size, marks)
+            with code.when(found), frame.emit.scope():
+                count = bits.list_set(code, frame.target, marks, size, listed)
+                # A row that keeps getting better is sampled too, and the batch is then marked again.
+                samples.value = may_sample.value & (count > self.k + SPARE_CANDIDATES)
+                with code.when(samples.value.eq(0)), frame.emit.scope():
+                    self._add_listed(start.value, listed, count)
+            start.value += size * samples.value.eq(0)
+            is_over = start.value >= length
+            is_full = self.count.value >= 2 * self.k + SPARE_CANDIDATES
+            with code.when(is_full | (is_over & self.is_new.value & (self.count.value > 0))), frame.emit.scope():
+                self._keep_best()
+            leave_if(is_over)
+        with code.when(self.is_new.value), frame.emit.scope():
+            self._write_state()
+
+
+def run(frame: Frame) -> None:
+    def row(positions: Sequence[Word]) -> None:
+        seen = functools.reduce(operator.or_, itertools.compress(positions, frame.program.reduced), frame.seen)
+        _Selection(frame, seen).run()
+
+    frame.outer_loops(frame.rank - 1, row)
