@@ -91,6 +91,7 @@ for f, args in [
     (ow.relu, [x]), (ow.softmax, [x]), (lambda x: ow.max(x, 0), [x]), (ow.sum, [long]),
     (ow.scatter_nd_add, [x[:3, :2], index, x[:, :2]]), (ow.gather_nd, [x, index]), (ow.argwhere, [x > 0]),
     (lambda x: ow.scan(lambda c, x: (c * 0.5 + x, c * x), 0 * x[0], x)[1], [x]),
+    (ow.cumsum, [abs(long[:700])]), (ow.sort, [x[:3]]), (lambda x: ow.topk(x, 2)[0], [x]),
 ]:
     np.testing.assert_allclose(ow.to_numpy(f(*[ow.to_device(a, "opencl") for a in args])), f(*args), 1e-4, 1e-5)
 print("finished on", ow.to_device(x, "opencl").queue.device.name)

@@ -13,12 +13,26 @@ import cloudpickle
 import dask.array as da
 import numpy as np
 
-from opwright.blocks import tasks
+from opwright.blocks import rowwise, tasks
 from opwright.blocks.tasks import Labels, Region, Step
 from opwright.dtypes import DType
 from opwright.ir.affine import Affine, known_places
 from opwright.ir.context import Check
-from opwright.ir.kinds import Constant, Input, Iota, Map, Reduce, Reshape, Scatter, State, View
+from opwright.ir.kinds import (
+    Constant,
+    Cumulate,
+    Input,
+    Iota,
+    Map,
+    Reduce,
+    Reshape,
+    Scatter,
+    Search,
+    Select,
+    Sort,
+    State,
+    View,
+)
 from opwright.ir.node import Node, Pick, Shape, walk
 from opwright.ir.reducer import Reducer
 from opwright.maths.combine import COMBINE, identity
@@ -108,6 +122,18 @@ class Lazy:
             case Reduce(reducer=reducer, axes=axes):
                 finish, kind = functools.partial(tasks.reduced, reducer, axes), tasks.record_type(node.state_types)
                 return _merged(reducer, self._blockwise(node.args, finish, kind, axes), axes)
+            case Cumulate(record=record):
+                finish = functools.partial(rowwise.states_in_block, record, node.axis, node.reverse)
+                kind = tasks.record_type(record.state_types(tuple([arg.dtype.working for arg in node.args])))
+                return rowwise.cumulated(node, self._blockwise(node.args, finish, kind))
+            case Select(axis=axis, k=k):
+                finish = functools.partial(rowwise.best_in_block, axis, node.record, k)
+                kind = tasks.record_type(node.state_types)
+                return rowwise.selected(node, self._blockwise(node.args, finish, kind, [axis], most=k))
+            case Sort():
+                return rowwise.sorted_rows(node, self._stored(node.args[0]))
+            case Search():
+                return rowwise.searched(node, *map(self._stored, node.args))
             case View() if not node.indices:
                 return self._sliced(node)
             case View() if (places := known_places(node)) is not None:
@@ -197,8 +223,9 @@ class Lazy:
         collapsed: Sequence[int] = (),
         out: Sequence[Any] | None = None,
         extras: Sequence[tuple[Any, Any]] = (),
+        most: int = 1,
     ) -> Any:
-        """One task for each block of the first root's shape. A block's extent along `collapsed` becomes 1."""
+        """One task for each block of the first root's shape. A block's extent along `collapsed` is cut to `most`."""
         shape, builder = roots[0].shape, _RegionBuilder(self._arrays)
         results = [builder.step(root, tuple(range(len(shape)))) for root in roots]
         for axis in set(range(len(shape))) - {axis for _, labels in builder.operands for axis in labels or ()}:
@@ -209,7 +236,7 @@ class Lazy:
         new_axes = {label: 1 for label in out if label < 0 and (label,) not in [e[1] for e in extras]}
         run = functools.partial(tasks.run, payload, len(collapsed) if extras else 0)
         options = {
-            "adjust_chunks": dict.fromkeys(collapsed, 1),
+            "adjust_chunks": dict.fromkeys(collapsed, 1 if most == 1 else functools.partial(min, most)),
             "new_axes": new_axes,
             "meta": np.empty((0,) * len(out), kind),
         }

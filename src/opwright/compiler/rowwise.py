@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from opwright.compiler.target import Target
@@ -14,10 +15,11 @@ from opwright.ir.node import OPS, Node, Pick, walk
 from opwright.ir.simplify import expanded, fingerprint
 from opwright.ir.sizes import SMALL
 from opwright.ir.states import StateFunction
-from opwright.maths.keys import comes_before, key_of
+from opwright.maths.keys import comes_before
 from opwright.maths.scalar import Value, select
 
-_WITH_KERNELS = ("cpu",)
+_WITH_KERNELS = ("cpu", "cuda", "opencl")
+_MOST_INSERTED = 128  # A GPU selects by insertion, so for a larger k it does better to sort.
 _STEPS_AT_A_TIME = 4  # A search takes a multiple of this many, so that few lengths of a table need new code.
 
 
@@ -40,22 +42,27 @@ def _cumulated(node: Cumulate) -> list[Node]:
     return StateFunction(f"{record}_result", record.results, record.cost)(*state)
 
 
-def _exchange(is_lower: Value, key: Value, place: Value, other_key: Value, other_place: Value) -> list[Value]:
-    keeps = is_lower ^ ((other_key < key) | (other_key.eq(key) & (other_place < place)))
-    return [select(keeps, key, other_key), select(keeps, place, other_place)]
+def _exchange(descending: bool, is_lower: Value, x: Value, place: Value, other: Value, its_place: Value) -> list[Value]:
+    loses, wins = (comes_before(*pair) for pair in ((other, x), (x, other))[:: -1 if descending else 1])
+    keeps = is_lower ^ (loses | (~wins & (its_place < place)))
+    return [select(keeps, x, other), select(keeps, place, its_place)]
 
 
 def _sorted_places(x: Node, axis: int, descending: bool) -> Node:
     """Batcher's bitonic network, in the form whose exchanges all go one way. It skips those beyond the end."""
     length, own = x.shape[axis], shapes.iota(x.shape, axis)
-    keys = StateFunction(f"key_{descending}", lambda x: [key_of(x, descending)], 4)(x)
-    state = [*keys, shapes.broadcast_to(own, x.shape)]
+    exchange = StateFunction(f"exchange_{descending}", functools.partial(_exchange, descending), 8)
+    state = [x, shapes.broadcast_to(own, x.shape)]
     for level in range((length - 1).bit_length()):
         for mask in ((2 << level) - 1, *[1 << bit for bit in reversed(range(level))]):
             partners = OPS["where"]((own ^ mask) < length, own ^ mask, own)
             others = [shapes.taken_along(item, partners, axis) for item in state]
-            state = StateFunction("exchange", _exchange, 6)(own < partners, *state, *others)
+            state = exchange(own < partners, *state, *others)
     return state[1]
+
+
+def _positions(node: Sort | Select) -> Node:
+    return Sort(node.args[0], node.axis, Order(node.record.descending, True)).state()[0]
 
 
 def _by_places(node: Sort | Select, places: Node) -> list[Node]:
@@ -110,18 +117,22 @@ def _sorted_once(roots: list[Node]) -> list[Node]:
             return None
         if (sort.axis, sort.record.descending, fingerprint(sort.args)) not in known:
             return None
-        return _by_places(sort, Sort(sort.args[0], sort.axis, Order(sort.record.descending, True)).state()[0])[0]
+        return _by_places(sort, _positions(sort))[0]
 
     return expanded(roots, gathered) if 0 < len(known) < len(sorts) else roots
 
 
 def expand_rowwise(roots: list[Node], target: Target) -> list[Node]:
-    has_kernels, is_lazy = target.destination.backend in _WITH_KERNELS and not target.destination.is_lazy, False
+    backend, is_lazy = target.destination.backend, target.destination.is_lazy
     results: dict[Node, Sequence[Node] | None] = {}
 
     def in_place_of(node: Rowwise) -> Sequence[Node] | None:
-        if (has_kernels or is_lazy) and node.count > 1:
+        if is_lazy:
             return None
+        if backend in _WITH_KERNELS and node.count > 1:
+            if not isinstance(node, Select) or backend == "cpu" or node.k <= _MOST_INSERTED:
+                return None
+            return _by_places(node, _positions(node))
         if isinstance(node, Cumulate):
             return _cumulated(node)
         assert isinstance(node, Sort | Select)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from opwright import dtypes
-from opwright.dtypes import DType
+from opwright.dtypes import BOOL, DType
 from opwright.maths.scalar import Value, select
 
 
@@ -42,4 +42,6 @@ def last_element(dtype: DType, descending: bool) -> float:
 
 def comes_before(a: Value, b: Value) -> Value:
     """Whether the key of a is the lower."""
+    if a.dtype is BOOL:
+        return ~a & b
     return ~(a >= b) & a.eq(a) if a.dtype.is_float else a < b

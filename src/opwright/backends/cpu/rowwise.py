@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opwright.backends.cpu.program import SELECT_BATCH, SORT_SLACK, SPARE_CANDIDATES, Scheduled
-from opwright.backends.cpu.tiling import BLOCKS, OWNERS, PARALLEL_NS, Cut, Tiling
+from opwright.backends.cpu.tiling import BLOCKS, OWNERS, PARALLEL_NS, Cut, Tiling, nanoseconds
 from opwright.compiler.loops import Loops
-from opwright.ir.accumulator import LONGEST_RUN, Accumulator
+from opwright.ir.accumulator import LONGEST_RUN, Accumulator, block_length
 from opwright.ir.kinds.rowwise import Order
 from opwright.ir.nest import Address, Buffer
 from opwright.ir.sizes import SMALL
@@ -17,7 +17,7 @@ from opwright.maths.keys import key_type
 from opwright.maths.scalar import Value
 from opwright.symbolic.size import maximum, minimum
 
-_MOST_BLOCKS = 64
+_FEWEST_BLOCKS, _MOST_BLOCKS = 4, 64
 _LEAST_BLOCK_NS = 16 * PARALLEL_NS
 _MOST_OWNERS = 8  # Each reads the whole row, so more would gain little.
 _LEAST_OWNED = 2048  # elements
@@ -31,6 +31,11 @@ def _with_number(scheduled: Scheduled, place: int, number: int) -> Scheduled:
     numbers = list(scheduled.loops.nest.numbers)
     numbers[place] = number
     return scheduled._replace(loops=replace(scheduled.loops, nest=replace(scheduled.loops.nest, numbers=numbers)))
+
+
+def _with_extent(scheduled: Scheduled, axis: int, extent: int) -> Scheduled:
+    extents = [extent if i == axis else n for i, n in enumerate(scheduled.loops.extents)]
+    return scheduled._replace(loops=replace(scheduled.loops, extents=extents))
 
 
 def _with_totals(loops: Loops, record: Accumulator) -> Loops:
@@ -62,12 +67,12 @@ def in_blocks(scheduled: Scheduled, tiles: Tiling) -> list[tuple[Scheduled, Tili
     """The launches of a cumulate nest that has totals. Their blocks depend on its sizes alone, as the bits then do."""
     loops = scheduled.loops
     axis = loops.reduced.index(True)
-    length, wanted = loops.extents[axis], minimum(math.floor(tiles.nanoseconds / _LEAST_BLOCK_NS), _MOST_BLOCKS)
-    if wanted < 4:
+    length, each = loops.extents[axis], nanoseconds(_with_extent(scheduled, axis, LONGEST_RUN)) / LONGEST_RUN
+    size = block_length(length, _MOST_BLOCKS, math.ceil(_LEAST_BLOCK_NS / each))
+    if length <= (_FEWEST_BLOCKS - 1) * size:
         return [(scheduled, tiles)]
-    size = -(-length // (wanted * LONGEST_RUN)) * LONGEST_RUN
     cut = scheduled._replace(loops=replace(loops, shared=[*loops.shared[:axis], BLOCKS, *loops.shared[axis + 1 :]]))
-    before_last = maximum((length - 1) // size * size, 1)
+    before_last = (length - 1) // size * size
     return [
         (_with_number(cut, -1, 0), Tiling([Cut(BLOCKS, before_last, size)], tiles.nanoseconds / 2)),
         (cut, Tiling([Cut(BLOCKS, length, size)], tiles.nanoseconds)),

@@ -12,6 +12,7 @@ from opwright.backends.gpu.dialect import Dialect
 from opwright.backends.gpu.folds import CONTRACT
 from opwright.backends.gpu.inline import inlined
 from opwright.backends.gpu.rows import Rows, Teams, rows_of, teams_for
+from opwright.backends.gpu.rowwise import rowwise
 from opwright.backends.gpu.scan import scan
 from opwright.backends.gpu.scatter import Scatter
 from opwright.backends.gpu.sort import sort
@@ -45,6 +46,8 @@ def _in_step(nests: Sequence[Loops]) -> list[Rows] | None:
     meeting = {axis for loops in nests for axis, reduced in zip(loops.shared, loops.reduced, strict=True) if reduced}
     outer = [axis for axis in nests[0].shared if axis is not None and axis not in meeting]
     found = [Rows(loops, [loops.shared.index(axis) for axis in outer]) for loops in nests]
+    if any(loops.nest.effect.record for loops in nests):
+        return None
     reductions = [rows for rows in found if rows.loops.nest.effect.kind == "reduce"]
     if not all(rows.loops.reduced[axis] for rows in reductions for axis in rows.inner):
         return None
@@ -82,6 +85,9 @@ class _Planner:
             return
         if loops.nest.effect.kind == "scan":
             yield scan(self.dialect, loops, self.numbers, spell_nest(loops.nest, self._names))
+            return
+        if loops.nest.effect.record:
+            yield from rowwise(self.dialect, loops, self.numbers, spell_nest(loops.nest, self._names))
             return
         if loops.nest.effect.kind == "compact":
             yield from compact(self.dialect, loops, self.numbers, self.total, spell_nest(loops.nest, self._names))
