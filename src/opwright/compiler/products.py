@@ -21,6 +21,7 @@ from opwright.symbolic.size import maximum
 _MOST_STORED = 1 << 22  # elements
 _MOST_GROWTH = 8  # times the largest input
 _MOST_FUSED = 4  # elements of a side
+_MOST_DOT_BYTES = 24  # of the results for each row of a matrix; more fill the lanes of a contraction well enough
 _LEAST_DOT = 128  # terms, from which adding up the lanes of each result costs little
 _WITH_CONTRACTIONS = ("cpu", "cuda", "opencl")
 
@@ -90,7 +91,7 @@ def _is_few_dots(node: Product, target: Target) -> bool:
     if len(inner) > 1 or node.inner_length < _LEAST_DOT:
         return False
     for few, many, matrix in (rows, columns, node.right), (columns, rows, node.left):
-        if math.prod([node.shape[axis] for axis in few]) <= _MOST_FUSED:
+        if math.prod([node.shape[axis] for axis in few]) <= max(_MOST_FUSED, _MOST_DOT_BYTES // node.dtype.itemsize):
             return lies_inside(matrix, inner[0], many[-1], target.inputs)
     return False
 

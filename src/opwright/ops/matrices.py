@@ -14,7 +14,7 @@ from opwright.ir.sizes import SMALL
 from opwright.ops.dots import dot_total
 
 _LEAST_SIDE = 8  # of a result that has no long one
-_LEAST_INNER = 6  # terms; fewer are best written out where they are used
+_LEAST_INNER = 5  # terms; fewer are best written out where they are used
 
 
 def _sides(a: Node, b: Node, summed: Sequence[int]) -> Sides | None:

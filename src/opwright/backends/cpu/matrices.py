@@ -21,7 +21,7 @@ LONGEST_RUN = 256  # terms that are added up by themselves first, which keeps th
 MOST_COLUMNS = 512  # in a packed block
 _SHORT_RUN = 32
 _FEW_RESULTS = 2048  # for so few, a BLAS adds along the lanes, and only short runs are as accurate as that
-_FEW_ROWS = 24  # fewer do not repay packing the right operand
+_FEW_ROWS = 64  # fewer do not repay packing the right operand
 _STREAMED_BYTES = 1 << 19  # a larger operand that is read in place is read a few rows at a time, each from end to end
 
 
