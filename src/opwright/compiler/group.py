@@ -17,6 +17,7 @@ from opwright.symbolic.tables import table
 _MOST_RECOMPUTED_BYTES = 256 << 10  # in a tile of `SMALL` rows, the fewest over which a reduction runs well
 _MOST_PRODUCT_BYTES = 8 << 20  # in a tile; the last-level cache is still quicker than multiplying again
 _MOST_USES = 256  # multiply-adds for each element, which take five times as long as its way to memory and back
+_FAR_LONGER = 32  # times
 _LEAST_REDUCED = 256  # elements, to give a few threads partial states that are worth merging
 
 
@@ -165,12 +166,19 @@ def _starves(kernel: Kernel, part: Kernel, matches: dict[int, int]) -> bool:
     return kept < math.prod(part.shared.values()) and kept < _LEAST_REDUCED
 
 
+def _is_mostly_terms(nest: Nest) -> bool:
+    """Whether it is a product with so few results that the threads had best share out its terms."""
+    if nest.effect.kind != "contract":
+        return False
+    free, terms = nest.large_axes - nest.reduced, math.prod([nest.extents[axis] for axis in nest.reduced])
+    return len(nest.large_axes) > 2 * len(free) or all(terms > _FAR_LONGER * nest.extents[axis] for axis in free)
+
+
 def _hampers(kernel: Kernel, part: Kernel, matches: dict[int, int]) -> bool:
     """Whether a far smaller part, which only reads what the kernel reads, would take an axis from it."""
     passed = kernel.written.intersection(part.dimensions)
-    last = kernel.nests[-1]
-    if last.effect.kind == "contract" and 2 * len(last.large_axes & last.reduced) > len(last.large_axes):
-        return passed.issubset(last.written)  # the threads must share out its terms, as for a filter's gradient
+    if _is_mostly_terms(kernel.nests[-1]) and passed.issubset(kernel.nests[-1].written):
+        return True
     if any(nest.effect.kind == "contract" for nest in (*kernel.nests, *part.nests)):
         # Reading an operand or a stored mask is a small part of a product, whose axes a later part may need.
         return all(buffer.dtype is BOOL and not buffer.recomputed for buffer in passed)

@@ -254,9 +254,11 @@ def tile(nests: Sequence[Scheduled]) -> Tiling:
 
 def is_poor(tiles: Tiling, nests: Sequence[Scheduled]) -> bool:
     """Whether the kernel's parts would do better apart."""
-    if any(program.matrices for program, _ in nests):
+    recomputes = any(buffer.recomputed for _, loops in nests for buffer in loops.nest.buffers)
+    if products := [nest for nest in nests if nest.program.matrices]:
+        if not recomputes and product_tiles.is_too_thin(products[0], {cut.axis: cut.tile for cut in tiles.cuts}):
+            return True
         return 2 * tiles.blocks < minimum(_FEW_BLOCKS, product_tiles.wanted_blocks(tiles.nanoseconds))
     if _lie_apart(nests) or tiles.blocks < minimum(_FEW_BLOCKS, tiles.nanoseconds / (4 * _TILE_NS * len(nests))):
         return True
-    recomputes = any(buffer.recomputed for _, loops in nests for buffer in loops.nest.buffers)
     return not recomputes and tiles.cached_bytes > _MOST_TILE_BYTES
