@@ -28,6 +28,12 @@ from opwright.ops.reduction import attains, quotient_type, total_type
 from opwright.ops.softmax import weight_below
 
 
+def with_initial(x: Node, axis: int, first: float, reverse: bool = False) -> Node:
+    """With one more element at the start of each row, or with `reverse` at its end."""
+    widths = [((0, 1) if reverse else (1, 0)) if i == axis % x.ndim else (0, 0) for i in range(x.ndim)]
+    return bordered(x, widths, cast(shapes.constant(first, x.dtype.part), x.dtype))
+
+
 class Along(NamedTuple):
     """The way in which a cumulative op goes through an array."""
 
@@ -45,8 +51,7 @@ class Along(NamedTuple):
         """For each element, the one before it."""
         shape = tuple([n - (axis == self.axis) for axis, n in enumerate(x.shape)])
         rest = shapes.view(x, [Pick(int(self.reverse and axis == self.axis), axis) for axis in range(x.ndim)], shape)
-        widths = [((0, 1) if self.reverse else (1, 0)) if axis == self.axis else (0, 0) for axis in range(x.ndim)]
-        return bordered(rest, widths, shapes.constant(first, x.dtype))
+        return with_initial(rest, self.axis, first, self.reverse)
 
     def rule(self, jvp: Callable[[Derived, Tangents], Node | None], vjp: Callable[[Derived, Node], Any]) -> Rule:
         """An element after which nothing is selected gets exactly 0."""

@@ -124,9 +124,19 @@ def _out_of_range(position: tuple[int, ...], value: float) -> Exception:
 
 
 def quantiles_of(
-    x: Node, q: Node, axes: Axes, keepdims: Any, method: Any, dtype: DType, skips_nan: bool = False
+    x: Node,
+    q: Node,
+    axes: Axes,
+    keepdims: Any,
+    method: Any,
+    dtype: DType,
+    skips_nan: bool = False,
+    as_torch: bool = False,
 ) -> Node:
-    """The axes of q come first. An interpolation is done in `dtype`, and the positions are found in the type of q."""
+    """The axes of q come first. An interpolation is done in `dtype`, and the positions are found in the type of q.
+
+    At a whole position NumPy still interpolates towards the next element, while PyTorch reads no other.
+    """
     if not isinstance(method, str) or method not in (places := PICKING | _INTERPOLATING):
         raise ValueError(f"quantile: method is {method!r}; it must be one of {', '.join(PICKING | _INTERPOLATING)}")
     x, q = comparable("quantile", x), comparable("quantile", q)
@@ -138,7 +148,7 @@ def quantiles_of(
     rows = sorted_rows(x, axes)
     last, skips_nan = rows.ndim - 1, skips_nan and x.dtype.is_float
     n = _numbers_in(rows) if skips_nan else shapes.constant(rows.shape[-1], INT64)
-    place = maximum(places[method](cast(n, q.dtype), shapes.reshape(q, (*[1] * last, q.size))), 0)
+    place = places[method](cast(n, q.dtype), shapes.reshape(q, (*[1] * last, q.size)))
     below = cast(floor(place), INT64)
 
     def element(position: Node) -> Node:
@@ -146,7 +156,8 @@ def quantiles_of(
 
     found = element(below)
     if method not in PICKING:
-        found = _between(found, element(minimum(below, n) + 1), cast(place - floor(place), dtype))
+        above = cast(_ceil(place), INT64) if as_torch else minimum(below, n) + 1
+        found = _between(found, element(above), cast(place - floor(place), dtype))
     found = found if skips_nan else cast(_unless_nan(rows, found), dtype)
     return _as_reduced(shapes.transpose(found, [last, *range(last)]), x, axes, keepdims, q.shape)
 
