@@ -19,6 +19,7 @@ from opwright.bench.case import Case, Function, Random, Spellings, about, betwee
 from opwright.bench.interfaces import OURS
 from opwright.bench.timing import Measurement, Trial
 from opwright.dtypes import BY_NAME
+from opwright.ops.ordering import topk
 
 _TYPES = {"float32": 4, "float64": 3, "int32": 1, "int64": 1, "float16": 0.5, "uint8": 0.5}
 _UFUNCS = {
@@ -116,13 +117,13 @@ def _trial(random: Random, group: str, op: str, spellings: Spellings, most: int)
 
 @ow.op
 def by_differences(x: Any, y: Any, k: int) -> Any:
-    return ow.topk(((x[:, None] - y[None]) ** 2).sum(-1), k, largest=False)
+    return topk(((x[:, None] - y[None]) ** 2).sum(-1), k, largest=False)
 
 
 @ow.op
 def by_products(x: Any, y: Any, k: int) -> Any:
     """This is the form that scikit-learn computes."""
-    values, positions = ow.topk((y * y).sum(1) - 2 * (x @ y.T), k, largest=False)
+    values, positions = topk((y * y).sum(1) - 2 * (x @ y.T), k, largest=False)
     return values + (x * x).sum(1)[:, None], positions
 
 
