@@ -181,7 +181,7 @@ def _assert_near(found, expected):
         np.testing.assert_allclose(ours, theirs, 0, tolerance, err_msg=f"result {number}")
 
 
-def _transformed(way, function, xp):
+def transformed(way, function, xp):
     """A function that gives a tuple of arrays."""
     transforms = torch.func if xp is torch else ow
     whole = ow.op if xp is ow else lambda f: f
@@ -224,8 +224,8 @@ def check_program(seed, longest=400):
         if way == "autograd":
             _assert_near(_through_autograd(ow.op(reference), arrays), _through_autograd(reference, wide))
         else:
-            found = _transformed(way, program.function(ow), ow)(*[held_somehow(x, program.random) for x in arrays])
-            _assert_near(found, _transformed(way, reference, torch)(*map(torch.from_numpy, wide)))
+            found = transformed(way, program.function(ow), ow)(*[held_somehow(x, program.random) for x in arrays])
+            _assert_near(found, transformed(way, reference, torch)(*map(torch.from_numpy, wide)))
     except Exception as error:
         error.add_note(f"{way} {np.dtype(dtype)} {extents} {program.inputs}\n{program.text}")
         raise
@@ -234,7 +234,7 @@ def check_program(seed, longest=400):
 def check_bits(seed, longest=400):
     """They depend neither on the sizes that came before nor on the number of threads."""
     program, way, usual = Program(seed), ["value", "grad"][seed % 2], ow.get_num_threads()
-    extents, kept = program.extents(longest), _transformed(way, program.function(ow), ow)
+    extents, kept = program.extents(longest), transformed(way, program.function(ow), ow)
     kept = ow.op(kept) if way == "grad" else kept
     try:
         for _ in range(4):
@@ -247,7 +247,7 @@ def check_bits(seed, longest=400):
             found = [x.tobytes() for x in kept(*arrays)]
         for threads in 1, 5:
             ow.set_num_threads(threads)
-            fresh = _transformed(way, program.function(ow), ow)
+            fresh = transformed(way, program.function(ow), ow)
             fresh = ow.op(fresh) if way == "grad" else fresh
             assert [x.tobytes() == y for x, y in zip(fresh(*arrays), found, strict=True)] == [True] * len(found), (
                 threads

@@ -82,10 +82,11 @@ class Reducer:
 
     @functools.cache  # noqa: B019
     def takes_one_pass(self, operands: tuple[DType, ...]) -> bool:
-        """Whether it has folds, none of which uses another, and no guess to go back on."""
+        """Whether its state is made of folds alone, none of which needs another's result."""
         state = self.tile(*[Value("operand", dtype) for dtype in operands])
-        terms = [term for value in walk(state) if value.op == "fold" for term in value.args]
-        return bool(terms) and not self.guess and all(value.op != "fold" for value in walk(terms))
+        outside = walk(state, (), lambda value: () if value.op == "fold" else value.args)
+        inside = walk([term for value in outside if value.op == "fold" for term in value.args])
+        return all(value.op != "operand" for value in outside) and all(value.op != "fold" for value in inside)
 
     def unrolled(self, elements: Sequence[State]) -> State:
         """The state of a few elements, as calls that are expanded only when a kernel is compiled."""

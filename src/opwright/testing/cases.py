@@ -233,7 +233,16 @@ def _normalised(x: Any, gain: Any) -> Any:
     return scaled.reshape(-1, 4).T, OPS["max"](scaled @ x.T, 1)
 
 
+@op
+def _attention(q: Any, k: Any, v: Any) -> Any:
+    is_earlier = np.arange(k.shape[-2]) <= np.arange(q.shape[-2])[:, None]
+    return OPS["softmax"](OPS["where"](is_earlier, q @ k.mT / 5, -np.inf), -1) @ v
+
+
 def _fused() -> Iterator[Case]:
+    heads = _arrays(FLOAT32, (2, 1100, 24), (2, 2000, 24), (2, 2000, 20))  # too many scores for the host's product
+    yield _checked("attention", FLOAT32, _attention, heads, checks=["gradients"])
+    yield _checked("matmul", INT32, OPS["matmul"], _arrays(INT32, (3, 70, 45), (45, 33)), checks=["layouts"])
     for depth in (2, 40):
         clouds = [*_arrays(FLOAT32, (150, depth), (210, depth))(), -0.3]
         yield _checked(

@@ -237,7 +237,7 @@ class _Scheduler:
         """If it reduces windows that overlap, the order of the axes that `Sliding` needs, and the windows' stride."""
         loops, reducer, (*outer, vector) = self.loops, self.nest.effect.reducer, order
         reduced = [axis for axis in outer if loops.reduced[axis]]
-        if len(reduced) < 2 or not reducer or loops.reduced[vector] or any(self.jumps):
+        if len(reduced) < 2 or not reducer or reducer.guess or loops.reduced[vector] or any(self.jumps):
             return None
         short = [a for a in reduced if 2 < loops.extents[a] <= SMALL]
         short = [a for a in short if WINDOWS_AT_ONCE * loops.extents[a] * self.nest.cost <= _MOST_UNROLLED_COST]

@@ -6,7 +6,6 @@ and a group's tile both go through `Folds`, in order, and end a run after each `
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -29,15 +28,6 @@ def _products(a: Value, b: Value) -> Sequence[Value]:
 
 
 CONTRACT = Reducer("products", _products, _SUM.combine, _RUN)  # what a contract nest computes
-
-
-@functools.cache
-def takes_one_pass(reducer: Reducer, types: tuple[DType, ...]) -> bool:
-    """Whether its state is made of folds alone, none of which needs another's result."""
-    state = reducer.tile(*[Value("operand", dtype) for dtype in types])
-    outside = walk(state, (), lambda value: () if value.op == "fold" else value.args)
-    inside = walk([term for value in outside if value.op == "fold" for term in value.args])
-    return all(value.op != "operand" for value in outside) and all(value.op != "fold" for value in inside)
 
 
 class Folds:

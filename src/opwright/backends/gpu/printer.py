@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from opwright.backends.gpu.dialect import type_name
-from opwright.backends.gpu.folds import Folds, takes_one_pass
+from opwright.backends.gpu.folds import Folds
 from opwright.backends.gpu.source import Source
 from opwright.dtypes import BOOL, FLOAT32, DType
 from opwright.ir.reducer import Reducer
@@ -135,7 +135,7 @@ class Printer:
         extents = [self.known[extent] for extent in value.args[:rank]]
         counters, operands = value.args[rank : 2 * rank], value.args[2 * rank :]
         types, count = tuple([v.dtype for v in operands]), self.source.let("i64", " * ".join(extents) or "1")
-        if takes_one_pass(reducer, types):
+        if reducer.takes_one_pass(types):
             folds = Folds(self, reducer, types)
             with self.source.loop(0, count, reducer.steps) as start:
                 with self.source.loop(start, f"min({start} + {reducer.steps}, {count})") as k, self.scope():

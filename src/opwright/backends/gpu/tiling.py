@@ -13,7 +13,6 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from opwright.backends.gpu.folds import takes_one_pass
 from opwright.backends.gpu.printer import outside_loops
 from opwright.compiler.indices import Atom
 from opwright.compiler.loops import Loops
@@ -107,7 +106,7 @@ def _cost(values: Iterable[Value]) -> int:
 
 
 def _streams(reducer: Reducer, operands: Sequence[Value]) -> bool:
-    return takes_one_pass(reducer, tuple([operand.dtype for operand in operands]))
+    return reducer.takes_one_pass(tuple([operand.dtype for operand in operands]))
 
 
 def _inlined(values: Iterable[Value]) -> list[Value]:
