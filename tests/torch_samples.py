@@ -26,6 +26,12 @@ UNINITIALISED = re.compile("empty")
 PACKED_OUT = {"narrow_copy", "nn.functional.avg_pool3d"}  # eager mode ignores the strides of their `out`
 # A row that is masked altogether is all -inf. Its softmax is NaN there, and by design 0 here.
 MASKED_ROWS = re.compile(r"masked\.(log_)?softm")
+# PyTorch leaves it open which of several equal elements these pick, so they get no samples of the types with ties.
+OPEN_TIES = {
+    **dict.fromkeys(("topk", "kthvalue"), (torch.int64, torch.bool)),
+    "sort": [torch.bool],
+    "argsort": [torch.bool],
+}
 
 
 def _call(op, sample):
@@ -176,7 +182,7 @@ def _forms(op, sample, dtype):
     # The gradient of a normalised pair is all cancellation, which eager mode does in float64 for every type.
     is_pair = "batch_norm" in op.name and sample.input.numel() == 2
     yield "plain", *_call(op.op, sample), torch.Tensor.double if is_pair else lambda x: x
-    if dtype.is_floating_point and op not in FOR_EACH:
+    if dtype.is_floating_point and op not in FOR_EACH and torch.int64 not in OPEN_TIES.get(op.name, ()):
         yield "rounded", *_call(op.op, sample), torch.round
     if op.inplace_variant:
         yield "in place, on a view", *_call(_on_a_view(op.inplace_variant), sample), lambda x: x
@@ -188,7 +194,7 @@ def _forms(op, sample, dtype):
 def outcomes(name, most=None, types=TYPES, forms=""):
     """For `most` seeded samples of each type, or all, in the forms whose labels match."""
     op, chooser = OPERATORS[name], random.Random(name)
-    for dtype in [dtype for dtype in types if dtype in op.supported_dtypes("cpu")]:
+    for dtype in [dtype for dtype in types if dtype in op.supported_dtypes("cpu") - {*OPEN_TIES.get(name, ())}]:
         torch.manual_seed(0)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
