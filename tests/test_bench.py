@@ -40,6 +40,9 @@ def test_every_op_is_drawn():
     drawn = {op for family in works.FAMILIES for op in family.ops if spellings.has_reference(op)}
     built_in = {name for name in ow.__all__ if ".ops." in getattr(ow, name).__module__}
     layers = {name for name in built_in if name.startswith("conv") or name.endswith(("_pool", "_window_view"))}
+    built_in -= {
+        name for name in built_in if getattr(ow, name).__module__.endswith(("cumulative", "ordering", "quantiles"))
+    }
     # The first three are drawn as matmul and the two scatters. The last has a place in its own suite.
     assert built_in - drawn - layers == {"dot", "einsum", "scatter_reduce", "polygamma"}
 

@@ -94,7 +94,10 @@ if TYPE_CHECKING:
     from opwright import testing as testing
     from opwright.legacy import run_op
     from opwright.ops.convolution import conv, conv_transpose
+    from opwright.ops.cumulative import cummax, cummin, cumprod, cumsum, logcumsumexp
+    from opwright.ops.ordering import argsort, searchsorted, sort, topk
     from opwright.ops.pooling import avg_pool, max_pool
+    from opwright.ops.quantiles import median, quantile
     from opwright.ops.windows import sliding_window_view
     from opwright.placement import devices, synchronize, to_device, to_numpy
     from opwright.registry.named import kernel
@@ -118,6 +121,9 @@ _LATER = {
     **dict.fromkeys(("cond", "fori_loop", "scan", "while_loop"), "transforms.loops"),
     "conv": "ops.convolution", "conv_transpose": "ops.convolution",
     "avg_pool": "ops.pooling", "max_pool": "ops.pooling", "sliding_window_view": "ops.windows",
+    **dict.fromkeys(("cummax", "cummin", "cumprod", "cumsum", "logcumsumexp"), "ops.cumulative"),
+    **dict.fromkeys(("argsort", "searchsorted", "sort", "topk"), "ops.ordering"),
+    "median": "ops.quantiles", "quantile": "ops.quantiles",
     "register_kernel": "registry.registration", "support": "registry.registration",
     "devices": "placement", "synchronize": "placement", "to_device": "placement", "to_numpy": "placement",
 }  # fmt: skip
@@ -144,6 +150,7 @@ __all__ = [
     "any",
     "argmax",
     "argmin",
+    "argsort",
     "argwhere",
     "asin",
     "asinh",
@@ -170,6 +177,10 @@ __all__ = [
     "copysign",
     "cos",
     "cosh",
+    "cummax",
+    "cummin",
+    "cumprod",
+    "cumsum",
     "devices",
     "digamma",
     "divide",
@@ -217,6 +228,7 @@ __all__ = [
     "log_sigmoid",
     "log_softmax",
     "logaddexp",
+    "logcumsumexp",
     "logical_and",
     "logical_not",
     "logical_or",
@@ -227,6 +239,7 @@ __all__ = [
     "max_pool",
     "maximum",
     "mean",
+    "median",
     "min",
     "minimum",
     "multiply",
@@ -242,6 +255,7 @@ __all__ = [
     "positive",
     "pow",
     "prod",
+    "quantile",
     "real",
     "reciprocal",
     "register_kernel",
@@ -254,6 +268,7 @@ __all__ = [
     "scatter_nd",
     "scatter_nd_add",
     "scatter_reduce",
+    "searchsorted",
     "set_num_threads",
     "sigmoid",
     "sign",
@@ -265,6 +280,7 @@ __all__ = [
     "sliding_window_view",
     "softmax",
     "softplus",
+    "sort",
     "sqrt",
     "square",
     "stack",
@@ -281,6 +297,7 @@ __all__ = [
     "tanh",
     "to_device",
     "to_numpy",
+    "topk",
     "trunc",
     "value_and_grad",
     "var",

@@ -17,4 +17,5 @@ SUITES = (
     "layers",
     "convolutions",
     "cliffs",
+    "ordering",
 )

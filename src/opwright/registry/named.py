@@ -17,7 +17,7 @@ from opwright.ir.elementwise import cast
 from opwright.ir.kinds import Input
 from opwright.ir.node import OPS, Node
 from opwright.ir.promotion import NUMPY
-from opwright.ops import convolution, pooling  # noqa: F401  # each enters its ops when it is first imported
+from opwright.ops import convolution, cumulative, ordering, pooling, quantiles  # noqa: F401  # each enters its ops when it is first imported
 from opwright.ops.define import ELEMENTWISE, Array
 from opwright.ops.reduction import REDUCTIONS
 from opwright.transforms.op import fused, op
@@ -104,6 +104,9 @@ def _general_gradient(name: str) -> Callable[..., Any]:
 _WITHOUT_GRADIENT = {
     "argmax",
     "argmin",
+    "argsort",
+    "searchsorted",
+    "topk",
     "any",
     "all",
     "nonzero",
@@ -117,6 +120,12 @@ _WITHOUT_GRADIENT = {
     "einsum",
     "stop_gradient",
 }
+
+
+_REAL_ONLY = {
+    "max_pool", "cummax", "cummin", "cumprod", "logcumsumexp", "sort", "argsort", "topk", "searchsorted", "median",
+    "quantile", "polygamma",
+}  # fmt: skip
 
 
 def _has_gradient(name: str) -> bool:
@@ -169,7 +178,7 @@ def supported_types(name: str) -> Sequence[dtypes.DType]:
     if name not in OPS:
         forward = supported_types(forward_name(name))
         return [dtype for dtype in forward if dtype.is_inexact] or dtypes.FLOATING
-    if name in ("max_pool", "polygamma"):
+    if name in _REAL_ONLY:
         return dtypes.ALL
     if name not in (*ELEMENTWISE, *REDUCTIONS, "argmax", "argmin"):  # the others move or multiply elements
         return dtypes.WITH_COMPLEX
