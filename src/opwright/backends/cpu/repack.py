@@ -36,6 +36,9 @@ def _row(nest: Nest) -> list[int]:
 
 def _likely_vector_axis(nest: Nest) -> int | None:
     """The innermost large axis of a row that an index finds, or else of the access with the most large axes."""
+    if nest.effect.record:
+        axis = nest.order[-1] if nest.effect.kind == "cumulate" else min(nest.reduced)
+        return axis if axis in nest.large_axes else None
     large, accesses = nest.large_axes, [*nest.writes, *nest.reads]  # a write wins a tie
     rows = [access for access in accesses if access.indirect and access.axes & large]
     widest = max(rows or accesses, key=lambda access: len(access.axes & large), default=None)

@@ -16,6 +16,7 @@ from opwright.backends.cpu import product_tiles
 from opwright.backends.cpu.matrices import side_lengths
 from opwright.backends.cpu.program import LEAST_BATCH, LONG_ROW, STAGED_ROWS, WINDOWS_AT_ONCE, Scheduled
 from opwright.backends.cpu.target import LINE
+from opwright.compiler.loops import Loops
 from opwright.ir.kinds.rowwise import Order
 from opwright.ir.nest import Address
 from opwright.ir.sizes import SMALL
@@ -44,7 +45,8 @@ PARALLEL_NS = 4000  # handing work to a waiting thread takes about a tenth of th
 OWNERS = -1  # the axis of a scatter's destinations, or of the ranges of keys that a sort is shared out by
 BLOCKS = -2  # the ordered axis of a cumulate nest, where that is cut
 _NS_PER_SORTED_BYTE, _NS_PER_ORDERED_ROW = 0.3, 40
-_SELECTED_FROM = 512  # elements in a tile for each that is selected, so that few become candidates
+_WORTH_STARTING = 8  # times as long as starting it, which a row of a selection's tile should take
+_ROWS_TOGETHER = 32
 
 
 class Cut(NamedTuple):
@@ -95,7 +97,7 @@ def nanoseconds(scheduled: Scheduled) -> float:
             each += _NS_PER_BYTE * stream.dtype.itemsize * abs(stream.step)
     if is_selection:
         row = each * loops.extents[-1]
-        return math.prod(loops.extents[:-1]) * (row + _NS_PER_ORDERED_ROW * (2 + loops.nest.numbers[-3] / 4))
+        return math.prod(loops.extents[:-1]) * (row + _starting_ns(loops))
     return each * math.prod(loops.extents[:-1]) * maximum(loops.extents[-1], program.lanes)
 
 
@@ -118,12 +120,26 @@ def _streams_down_columns(nests: Sequence[Scheduled]) -> bool:
     return len(large) == 1 < len(nests) and large[0].nest.effect.kind == "reduce" and not large[0].reduced[-1]
 
 
+def _starting_ns(selection: Loops) -> float:
+    """What each row of a tile takes, apart from looking at its elements."""
+    return _NS_PER_ORDERED_ROW * (2 + selection.nest.numbers[-3] / 4)
+
+
+def _least_for_selection(axis: int, selection: Loops, nests: Sequence[Scheduled], total: float) -> int:
+    """Rows must be long enough to be worth starting. Several go together if they read the same, as queries do."""
+    if selection.shared[-1] == axis:
+        length = _WORTH_STARTING * _starting_ns(selection) * math.prod(selection.extents) / total
+        return (math.floor(length / _LEAST_ALONG_LANES) + 1) * _LEAST_ALONG_LANES
+    reads = [(read, loops.shared.index(axis)) for _, loops in nests for read in loops.reads]
+    return _ROWS_TOGETHER if any(read.buffer and read.strides[-1] and not read.strides[own] for read, own in reads) else 0
+
+
 def _least_tile(axis: int, nests: Sequence[Scheduled], times: Sequence[float]) -> int:
     if any(program.row and loops.shared[-1] == axis for program, loops in nests):
         return SMALL  # its extent is compiled in
-    for program, loops in nests:
-        if program.effect.kind == "select" and loops.shared[-1] == axis:
-            return _SELECTED_FROM * loops.nest.numbers[-3]
+    if selection := next((loops for program, loops in nests if program.effect.kind == "select"), None):
+        if least := _least_for_selection(axis, selection, nests, _total(times)):
+            return least
     on_lanes = _total([time for (_, loops), time in zip(nests, times, strict=True) if loops.shared[-1] == axis])
     if on_lanes * _LEAST_ALONG_LINE > _total(times):
         if _streams_down_columns(nests):
