@@ -143,6 +143,13 @@ def test_what_is_not_selected_adds_nothing_to_a_gradient(op):
     assert np.isfinite(gradient).all() and not gradient[2:].any()
 
 
+def test_jax_arrays_get_jaxs_types():
+    import jax.numpy as jnp
+
+    for dtype in "bool", "int8":
+        assert_same(cumsum(x := jnp.ones(3, dtype)), jnp.cumsum(x))
+
+
 def test_vmap_and_loops():
     x = np.random.default_rng(0).integers(0, 9, (20, 30))
     assert_same(ow.vmap(cumsum, in_axes=1, out_axes=1)(x), np.cumsum(x, 0))

@@ -77,6 +77,20 @@ def test_lengths_around_each_network_and_every_kind_of_row(dtype):
         check(x, descending=True, k=length // 3 + 17 if length > 30 else 17)
 
 
+def test_narrow_integers_share_a_word_with_their_positions():
+    random = np.random.default_rng(0)
+    for dtype, length in (np.uint8, 70_000), (np.int16, 32_768), (np.int16, 32_769):
+        check(random_values(random, (length,), dtype), descending=dtype is np.uint8)
+
+
+def test_a_new_size_is_seldom_planned(traces):
+    random = np.random.default_rng(0)
+    for shape in random.integers(17, 500, (30, 2)):
+        x = random.random(shape)
+        sort(x), topk(x, 5), ow.cumsum(x, 0)
+    assert len(traces) <= 9
+
+
 def test_ties_and_nan():
     assert topk(np.ones(40, np.float32), 3)[1].tolist() == [0, 1, 2]
     assert topk(np.array([2, -np.nan, np.inf, np.nan, 1], np.float32), 3)[1].tolist() == [1, 3, 2]

@@ -64,6 +64,14 @@ def test_fused_work_and_gradients(name):
         np.testing.assert_allclose(found, function(*arguments), 1e-5)
 
 
+def test_quantiles_and_the_gradient_of_a_sort_on_dask():
+    x = np.random.default_rng(0).standard_normal((40, 9))
+    found = ow.quantile(da.from_array(x, 5), np.array([0.3, 0.9]), 0)
+    np.testing.assert_allclose(found.compute(), np.quantile(x, [0.3, 0.9], 0))
+    gradient = ow.grad(lambda x: sort(x, 0)[:3].sum())
+    assert_same(gradient(da.from_array(x, 5)).compute(), gradient(x))
+
+
 def every_kernel(x):
     return cumsum(x, 0), cumprod(x, 1), sort(x), topk(x, 2)
 

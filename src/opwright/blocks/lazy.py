@@ -138,6 +138,8 @@ class Lazy:
                 return self._sliced(node)
             case View() if (places := known_places(node)) is not None:
                 return self._windows(node, places)
+            case View() if (taken := rowwise.taken_along(node, self._stored)) is not None:
+                return taken
             case View():
                 raise self._refuse("a gather")
             case Scatter(combine="set"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from dask.highlevelgraph import HighLevelGraph
 from opwright.blocks import tasks
 from opwright.ir import shapes
 from opwright.ir.accumulator import Accumulator
-from opwright.ir.kinds import Cumulate, Search, Select, Sort
+from opwright.ir.kinds import Cumulate, Search, Select, Sort, View
 from opwright.ir.kinds.rowwise import Order
 from opwright.ir.node import Node, Pick
 from opwright.ir.reducer import State
@@ -88,6 +88,22 @@ def sorted_rows(node: Sort, array: Any) -> Any:
     if array.numblocks[node.axis] > 1:
         array = array.rechunk({axis: -1 if axis == node.axis else "auto" for axis in range(node.ndim)})
     return array.map_blocks(_task(_sorted, node.axis, node.record), meta=_meta(node.ndim, node.state_types))
+
+
+def taken_along(node: View, stored: Callable[[Node], Any]) -> Any:
+    """A gather within rows that each lie in one block, as they do after a sort. It is None for any other gather."""
+    axes, axis = tuple(range(node.ndim)), next(i for i, pick in enumerate(node.picks) if pick.indirect)
+    (positions, *others), whole = node.indices, node.source.shape
+    if others or not node.ndim == len(whole) == positions.ndim:
+        return None
+    if any(i != axis and (node.shape[i] != n or (n > 1 and node.picks[i] != Pick(0, i))) for i, n in enumerate(whole)):
+        return None
+    source = stored(node.source)
+    if source.numblocks[axis] > 1:
+        return None
+    task, labels = _task(lambda x, at: shapes.taken_along(x, at, axis)), [-1 if i == axis else i for i in axes]
+    spread = da.broadcast_to(stored(positions), node.shape)
+    return da.blockwise(task, axes, source, labels, spread, axes, concatenate=True, meta=source._meta)
 
 
 def best_in_block(axis: int, order: Order, k: int, nodes: Sequence[Node], _: Any = None) -> tuple[Node, ...]:

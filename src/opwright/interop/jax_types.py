@@ -94,6 +94,9 @@ class JaxPromotion(Promotion):
     def total(self, dtype: DType) -> DType:
         return self._asked(jnp.sum, dtype)
 
+    def running_total(self, dtype: DType) -> DType:
+        return self._asked(jnp.cumsum, dtype)
+
     def counting(self, dtype: DType) -> DType:
         return self._asked(jnp.square, dtype)
 

@@ -13,16 +13,6 @@ from opwright.ir.node import Node
 from opwright.ir.reducer import Monoid, State
 from opwright.maths.scalar import Value
 
-LONGEST_RUN = 64  # A monoid combines no more elements than this before a carry takes its state over.
-
-
-def block_length(length: int, most_blocks: int, least: int) -> int:
-    """It is a power of two, so that the totals of equal elements are exact, and do not all err in the same way."""
-    size = LONGEST_RUN
-    while size < least or size * most_blocks < length:
-        size *= 2
-    return size
-
 
 def _as_given(*values: Value) -> State:
     return values

@@ -15,15 +15,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from opwright.dtypes import DType
-from opwright.ir.accumulator import Accumulator
-from opwright.ir.kinds.rowwise import Order
 from opwright.ir.node import Shape
 from opwright.ir.reducer import Reducer
 from opwright.ir.sizes import SMALL
 from opwright.maths.scalar import Rewriter, Value, walk
+
+if TYPE_CHECKING:
+    from opwright.ir.accumulator import Accumulator
+    from opwright.ir.kinds.rowwise import Order
 
 IN_ORDER = ("scan", "cumulate", "sort", "select")  # the effects whose reduced axis has an order
 
@@ -134,7 +136,7 @@ class Effect(NamedTuple):
     kind: Literal["store", "reduce", "scatter", "require", "compact", "scan", "contract", "cumulate", "sort", "select"]
     reducer: Reducer | None = None
     combine: str = ""  # for a scatter, a key of `COMBINE`
-    phase: str = ""  # which pass of a compact nest, once a backend has split it
+    phase: str = ""  # which pass of a compact nest, once a backend has split it, or how it sorts
     record: Accumulator | Order | None = None
 
 

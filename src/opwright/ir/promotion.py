@@ -36,6 +36,10 @@ class Promotion:
         widen_unsigned = dtype.kind == "unsigned" and self.integers_widen_floats
         return UINT64 if widen_unsigned or dtype is UINT64 else INT64
 
+    def running_total(self, dtype: DType) -> DType:
+        """The type of a cumulative sum or product of `dtype`."""
+        return self.total(dtype)
+
     def counting(self, dtype: DType) -> DType:
         """The type of a square, a power or a remainder of `dtype`, none of which is a bool."""
         return INT8 if dtype is BOOL else dtype

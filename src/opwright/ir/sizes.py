@@ -17,6 +17,7 @@ Span: TypeAlias = frozenset[int]  # axes, counted from the end so that broadcast
 # size above this one could need new code.
 SMALL = 16
 MOST_UNROLLED = 16  # elements of a reduction that is written out; each takes a copy of the operands' code
+LONGEST_RUN = 64  # elements that a cumulative op's monoid combines before a carry takes its state over
 
 
 def rank(node: Node) -> int:
@@ -26,3 +27,11 @@ def rank(node: Node) -> int:
 
 def large_axes(shape: Shape) -> Span:
     return frozenset([axis - len(shape) for axis, extent in enumerate(shape) if extent > SMALL])
+
+
+def block_length(length: int, most_blocks: int, least: int) -> int:
+    """For a cumulative op. With a power of two, the totals of equal elements are exact, and do not all err alike."""
+    size = LONGEST_RUN
+    while size < least or size * most_blocks < length:
+        size *= 2
+    return size

@@ -13,6 +13,11 @@ def key_type(dtype: DType) -> DType:
     return dtypes.signed(max(dtype.bits, 32))
 
 
+def spare_bits(dtype: DType) -> int:
+    """How far the key of an integer can be shifted up without overflow. It is negative for 32 bits and more."""
+    return 31 - dtype.bits
+
+
 def _mirrored(bits: Value) -> Value:
     """Between sign and magnitude and two's complement, either way."""
     return bits ^ ((bits >> bits.dtype.bits - 1) & bits.dtype.largest)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from opwright import dtypes
 from opwright.dispatch.entry import Entry, builtin
 from opwright.dtypes import BOOL, DType
-from opwright.ir import shapes
+from opwright.ir import context, shapes
 from opwright.ir.accumulator import Accumulator
 from opwright.ir.cotangents import Cotangent
 from opwright.ir.differentiate import sum_of
@@ -24,7 +24,7 @@ from opwright.ops.arithmetic import gate, imag, real, where
 from opwright.ops.creation import bordered
 from opwright.ops.define import Array, helper
 from opwright.ops.logic import equal, isnan
-from opwright.ops.reduction import attains, quotient_type, total_type
+from opwright.ops.reduction import attains, quotient_type
 from opwright.ops.softmax import weight_below
 
 
@@ -151,6 +151,10 @@ def running_extreme(accumulator: Accumulator, x: Node, along: Along) -> Node:
     return with_tangent(along(accumulator, x)[0], x, tangent)
 
 
+def _total_type(dtype: DType) -> DType:
+    return context.promotion().running_total(dtype)
+
+
 def _entry(op: str, body: Callable[[Node, Along], Node], result_type: Callable[[DType], DType]) -> Entry:
     def cumulated(x: Node, axis: Any, reverse: Any, dtype: Any = None) -> Node:
         x = shapes.reshape(x, (given(op, x).size,)) if axis is None else given(op, x)
@@ -169,7 +173,7 @@ def _entry(op: str, body: Callable[[Node, Along], Node], result_type: Callable[[
     return Entry(op, cumulated)
 
 
-_cumsum, _cumprod = _entry("cumsum", running_sum, total_type), _entry("cumprod", running_product, total_type)
+_cumsum, _cumprod = _entry("cumsum", running_sum, _total_type), _entry("cumprod", running_product, _total_type)
 _logcumsumexp = _entry("logcumsumexp", running_logsumexp, quotient_type)
 _cummax = _entry("cummax", functools.partial(running_extreme, accumulators.MAX), lambda dtype: dtype)
 _cummin = _entry("cummin", functools.partial(running_extreme, accumulators.MIN), lambda dtype: dtype)

@@ -58,9 +58,11 @@ class Ranking:
         self.entries, self.spare, self.descending, self.is_stable = entries, spare, descending, is_stable
         self.element = frame.values[0][0]
         self.key_type = keys.key_type(self.element.dtype)
-        self.dtype = INT64 if is_stable else self.key_type
+        is_narrow = frame.program.effect.phase == "narrow"
+        self.dtype = INT64 if is_stable and not is_narrow else self.key_type
         self.is_cut = is_stable and self.key_type is INT64
-        self.position_bits = self.code.word(64) - _leading_zeros(row.length) if self.is_cut else self.code.word(32)
+        fixed = keys.spare_bits(self.element.dtype) if is_narrow else 32
+        self.position_bits = self.code.word(64) - _leading_zeros(row.length) if self.is_cut else self.code.word(fixed)
         self.position_mask = (self.code.word(1) << self.position_bits) - 1
         if self.is_cut:
             self._least, self._shift = self._range()
@@ -104,8 +106,9 @@ class Ranking:
         if self.is_cut:
             upper = builder.and_(self._stretched(key), self._spread(self.position_mask ^ -1, key))
         else:
-            upper = builder.shl(builder.zext(key, vectors.vector_type(INT64, width)), vectors.uniform(32, INT64, width))
-        return builder.or_(upper, self.frame.memory.ramp(position, self.code.word(1), width))
+            wide = builder.zext(key, vectors.vector_type(self.dtype, width))
+            upper = builder.shl(wide, self.frame.memory.spread(self.position_bits, width, self.dtype))
+        return builder.or_(upper, self.frame.memory.ramp(position, self.code.word(1), width, self.dtype))
 
     def enter_all(self, visit: Step | None = None) -> None:
         def step(position: Word, span: Span, elements: Register) -> None:

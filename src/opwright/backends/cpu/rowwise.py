@@ -5,17 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from opwright.backends.cpu.program import SELECT_BATCH, SORT_SLACK, SPARE_CANDIDATES, Scheduled
 from opwright.backends.cpu.tiling import BLOCKS, OWNERS, PARALLEL_NS, Cut, Tiling, nanoseconds
 from opwright.compiler.loops import Loops
-from opwright.ir.accumulator import LONGEST_RUN, Accumulator, block_length
 from opwright.ir.kinds.rowwise import Order
 from opwright.ir.nest import Address, Buffer
-from opwright.ir.sizes import SMALL
-from opwright.maths.keys import key_type
+from opwright.ir.sizes import LONGEST_RUN, SMALL, block_length
+from opwright.maths.keys import key_type, spare_bits
 from opwright.maths.scalar import Value
 from opwright.symbolic.size import maximum, minimum
+
+if TYPE_CHECKING:
+    from opwright.ir.accumulator import Accumulator
 
 _FEWEST_BLOCKS, _MOST_BLOCKS = 4, 64
 _LEAST_BLOCK_NS = 16 * PARALLEL_NS
@@ -48,23 +51,32 @@ def _with_totals(loops: Loops, record: Accumulator) -> Loops:
     return _with_numbers(replace(loops, writes=[*loops.writes, *writes]), math.prod(rows), 1)
 
 
+def _has_few_long_rows(loops: Loops) -> bool:
+    """Those that share the lanes count as one."""
+    if any((n > SMALL) != is_along for n, is_along in zip(loops.extents, loops.reduced, strict=True)):
+        return False
+    return math.prod([n for n in loops.extents[:-1] if n <= SMALL]) < _FEWEST_BLOCKS
+
+
 def prepared(loops: Loops, is_alone: bool) -> Loops:
     """With the streams and the numbers that its schedule needs. Any other nest stays as it is."""
     nest, record = loops.nest, loops.nest.effect.record
-    if isinstance(record, Accumulator):
-        has_few_rows = all((n > SMALL) == is_along for n, is_along in zip(loops.extents, loops.reduced, strict=True))
-        return _with_totals(loops, record) if is_alone and has_few_rows else loops
-    if nest.effect.kind == "sort" and isinstance(record, Order):
-        size = 8 if record.gives_positions else key_type(nest.values[0].dtype).itemsize
-        return _with_numbers(loops, 1, 2 * ((loops.meeting[0][1] * size + 63) // 64 * 64 + SORT_SLACK))
-    if nest.effect.kind == "select":
-        room = (2 * nest.numbers[-1] + SPARE_CANDIDATES + SELECT_BATCH + 7) // 8 * 8 + SORT_SLACK // 8
-        return _with_numbers(loops, room, 6 * 8 * room)
-    return loops
+    if record is None:
+        return loops
+    if not isinstance(record, Order):
+        return _with_totals(loops, record) if is_alone and _has_few_long_rows(loops) else loops
+    if nest.effect.kind == "sort":
+        dtype, length = nest.values[0].dtype, loops.meeting[0][1]
+        size = 8 if record.gives_positions else key_type(dtype).itemsize
+        if record.gives_positions and dtype.bits <= 16 and length <= 1 << spare_bits(dtype):  # The positions fit too.
+            loops, size = replace(loops, nest=replace(nest, effect=nest.effect._replace(phase="narrow"))), 4
+        return _with_numbers(loops, 1, 2 * ((length * size + 63) // 64 * 64 + SORT_SLACK))
+    room = (2 * nest.numbers[-1] + SPARE_CANDIDATES + SELECT_BATCH + 7) // 8 * 8 + SORT_SLACK // 8
+    return _with_numbers(loops, room, 6 * 8 * room)  # There are two lists each of entries, elements and positions.
 
 
-def in_blocks(scheduled: Scheduled, tiles: Tiling) -> list[tuple[Scheduled, Tiling]]:
-    """The launches of a cumulate nest that has totals. Their blocks depend on its sizes alone, as the bits then do."""
+def _in_blocks(scheduled: Scheduled, tiles: Tiling) -> list[tuple[Scheduled, Tiling]]:
+    """For a nest that has totals. The blocks depend on its sizes alone, as the bits then do."""
     loops = scheduled.loops
     axis = loops.reduced.index(True)
     length, each = loops.extents[axis], nanoseconds(_with_extent(scheduled, axis, LONGEST_RUN)) / LONGEST_RUN
@@ -79,11 +91,19 @@ def in_blocks(scheduled: Scheduled, tiles: Tiling) -> list[tuple[Scheduled, Tili
     ]
 
 
-def with_owners(scheduled: Scheduled, tiles: Tiling, threads: int) -> tuple[Scheduled, Tiling]:
-    """For a sort that has a kernel to itself."""
-    wanted = minimum(threads // math.gcd(threads, int(tiles.blocks)), _MOST_OWNERS) if tiles.blocks < 2 * threads else 1
-    owners = maximum(minimum(wanted, scheduled.loops.extents[-1] // _LEAST_OWNED), 1)
+def _with_owners(scheduled: Scheduled, tiles: Tiling, threads: int) -> tuple[Scheduled, Tiling]:
+    """It takes just enough to give each thread a block."""
+    wanted = -(-threads // tiles.blocks)
+    owners = maximum(minimum(minimum(wanted, _MOST_OWNERS), scheduled.loops.extents[-1] // _LEAST_OWNED), 1)
     return _with_number(scheduled, -2, owners), tiles._replace(cuts=[Cut(OWNERS, owners, 1), *tiles.cuts])
+
+
+def shared_out(scheduled: Scheduled, tiles: Tiling, threads: int) -> list[tuple[Scheduled, Tiling]]:
+    """The launches of a sort or a cumulate nest that has a kernel to itself."""
+    program, loops = scheduled
+    if program.effect.kind == "sort":
+        return [_with_owners(scheduled, tiles, threads)]
+    return _in_blocks(scheduled, tiles) if len(loops.writes) > len(loops.nest.writes) else [(scheduled, tiles)]
 
 
 def merging_selection(loops: Loops, partials: Sequence[Buffer]) -> Loops:

@@ -15,9 +15,8 @@ from opwright.backends.cpu.program import MOST_STAGED, WINDOWS_AT_ONCE, Copy, Pl
 from opwright.backends.cpu.target import Target
 from opwright.compiler.dependence import bit_mask, dependence
 from opwright.compiler.loops import Loops
-from opwright.ir.accumulator import LONGEST_RUN
 from opwright.ir.nest import IN_ORDER, Address, renumbered
-from opwright.ir.sizes import SMALL
+from opwright.ir.sizes import LONGEST_RUN, SMALL
 from opwright.maths.scalar import Value
 from opwright.symbolic.tables import table
 

@@ -24,6 +24,7 @@ from opwright.ir.kinds.rowwise import Order
 from opwright.maths.keys import last_element
 
 _CANDIDATE_COST = 256  # A candidate takes as long as sampling so many elements.
+_SORTED_WHOLE = 56  # In a row of at most so many elements beyond 2k, all are candidates.
 
 
 class _Candidates:
@@ -34,15 +35,15 @@ class _Candidates:
         self._stream = plain_stream(frame.values[0][0].dtype)
         self._size, self.length = frame.values[0][0].dtype.itemsize, frame.code.word(0)
 
-    def put(self, place: Word, element: Register, position: Word) -> None:
-        self._frame.memory.store_packed(self._stream, self._start + place * self._size, element, 1)
-        self._start[self._room + place] = position
+    def put(self, place: Word, element: Register, position: Register) -> None:
+        self._frame.memory.store_packed(self._stream, self._start + place * self._size, element, element.type.count)
+        (self._start + (self._room + place) * 8).store(position)
 
     def at(self, position: Word) -> Register:
         return self._frame.memory.load_one(self._stream, self._start + position * self._size)
 
-    def position(self, place: Word) -> Word:
-        return self._start[self._room + place]
+    def position(self, place: Word) -> Register:
+        return (self._start + (self._room + place) * 8).load(vectors.vector_type(INT64, 1))
 
     def each(self, step: Step) -> None:
         code, lanes = self._frame.code, self._frame.program.lanes
@@ -69,7 +70,7 @@ class _Selection:
         return _Candidates(self.frame, self.here.value)
 
     def _add(self, element: Register, position: Register) -> None:
-        self.candidates.put(self.count.value, element, self.frame.scalar(position))
+        self.candidates.put(self.count.value, element, position)
         self.count.value += self.frame.scalar(position) >= 0
 
     def _tighten(self) -> None:
@@ -90,9 +91,11 @@ class _Selection:
     def _write_state(self) -> None:
         frame, code, dtype = self.frame, self.code, self.frame.values[0][0].dtype
         with code.range(self.count.value, self.k) as place:
-            self.candidates.put(place, vectors.uniform(last_element(dtype, self.descending), dtype, 1), code.word(-1))
+            self.candidates.put(
+                place, vectors.uniform(last_element(dtype, self.descending), dtype, 1), vectors.uniform(-1, INT64, 1)
+            )
         with code.filled_range(0, self.k) as place:
-            items = self.candidates.at(place), frame.memory.spread(self.candidates.position(place), 1, INT64)
+            items = self.candidates.at(place), self.candidates.position(place)
             for write, item, distance in zip(self.writes, items, self._distances(place), strict=True):
                 frame.store_at([write], [item], distance)
 
@@ -147,6 +150,19 @@ class _Selection:
                 self._add(*map(frame.emit, frame.values[0]))
         self.is_new.value = 1
 
+    def _add_row(self) -> None:
+        frame, lanes = self.frame, self.frame.program.lanes
+
+        def step(position: Word) -> None:
+            elements, positions = (frame.emit(value, lanes) for value in frame.values[0])
+            self.candidates.put(position, elements, positions)
+            are_real = self.builder.icmp_signed(">=", positions, vectors.uniform(0, INT64, lanes))
+            self.count.value += bits.count(
+                bits.packed(self.code, self.builder.and_(are_real, frame.memory.mask(frame.span)))
+            )
+
+        frame.steps(frame.extents[-1], step, lanes, 0)
+
     def _keep_best(self) -> None:
         frame, code, old, new = self.frame, self.code, self.candidates, _Candidates(self.frame, self.there.value)
         old.length, kept = self.count.value, code.min(self.count.value, self.k)
@@ -159,27 +175,35 @@ class _Selection:
         self.here.value, self.there.value, self.count.value = self.there.value, self.here.value, kept
         self._tighten()
 
+    def _add_batch(self, start: Cell, may_sample: Cell, samples: Cell) -> None:
+        frame, code = self.frame, self.code
+        marks, listed = code.stack(SELECT_BATCH // 8), code.stack(2 * SELECT_BATCH + bits.SPARE_BYTES)
+        with code.when(samples.value), frame.emit.scope():
+            self._sample()
+            samples.value = may_sample.value = 0
+        size = code.min(frame.extents[-1] - start.value, SELECT_BATCH)
+        with frame.moved(frame.lane_axis, start.value, binds=False):
+            found = self._mark(size, marks)
+        with code.when(found), frame.emit.scope():
+            count = bits.list_set(code, frame.target, marks, size, listed)
+            # A row that keeps getting better is sampled too, and the batch is then marked again.
+            samples.value = may_sample.value & (count > self.k + SPARE_CANDIDATES)
+            with code.when(samples.value.eq(0)), frame.emit.scope():
+                self._add_listed(start.value, listed, count)
+        start.value += size * samples.value.eq(0)
+
     def run(self) -> None:
         frame, code, length = self.frame, self.code, self.frame.extents[-1]
-        marks, listed = code.stack(SELECT_BATCH // 8), code.stack(2 * SELECT_BATCH + bits.SPARE_BYTES)
         with code.when(self.seen), frame.emit.scope():
             self._read_state()
-        start, may_sample, samples = Cell(code, 0), Cell(code, length > self.k + SPARE_CANDIDATES // 2), Cell(code, 0)
-        samples.value = may_sample.value & self.seen.eq(0)
+        start, may_sample, samples = Cell(code, 0), Cell(code, 1), Cell(code, self.seen.eq(0))
         with code.loop() as leave_if, frame.emit.scope():
-            with code.when(samples.value), frame.emit.scope():
-                self._sample()
-                samples.value = may_sample.value = 0
-            size = code.min(length - start.value, SELECT_BATCH)
-            with frame.moved(frame.lane_axis, start.value, binds=False):
-                found = self._mark(size, marks)
-            with code.when(found), frame.emit.scope():
-                count = bits.list_set(code, frame.target, marks, size, listed)
-                # A row that keeps getting better is sampled too, and the batch is then marked again.
-                samples.value = may_sample.value & (count > self.k + SPARE_CANDIDATES)
-                with code.when(samples.value.eq(0)), frame.emit.scope():
-                    self._add_listed(start.value, listed, count)
-            start.value += size * samples.value.eq(0)
+            with code.either(self.seen.eq(0) & (length <= 2 * self.k + _SORTED_WHOLE)) as (short, long):
+                with short, frame.emit.scope():
+                    self._add_row()
+                    start.value = length
+                with long, frame.emit.scope():
+                    self._add_batch(start, may_sample, samples)
             is_over = start.value >= length
             is_full = self.count.value >= 2 * self.k + SPARE_CANDIDATES
             with code.when(is_full | (is_over & self.is_new.value & (self.count.value > 0))), frame.emit.scope():

@@ -79,7 +79,9 @@ class _RowSort:
 
         def result(entry: Value) -> Value:
             if self.order.gives_positions:
-                return entry & frame.given([kind], [frame.memory.spread(ranking.position_mask, 1)])[0]
+                return (entry & frame.given([kind], [frame.memory.spread(ranking.position_mask, 1, kind)])[0]).to(
+                    stored
+                )
             if not are_entries:
                 return entry.view(self.dtype).to(stored)
             return keys.element_of(entry, self.dtype, self.order.descending).to(stored)

@@ -105,10 +105,8 @@ def tiled(whole: Kernel, threads: int) -> list[TiledKernel]:
         tiles = _with_owners(nests[-1], _in_input_order(nests[-1].loops, tiles), threads)
         if len(nests) == 1:  # nothing has to stay in cache, and each tile starts its prefetching cold
             tiles = tiles._replace(cuts=[*tiles.cuts[:-1], _lengthened(tiles.cuts[-1])])
-    if len(nests) == 1 and nests[0].program.effect.kind == "sort":
-        nests[0], tiles = rowwise.with_owners(nests[0], tiles, threads)
-    if nests[0].program.effect.kind == "cumulate" and len(nests[0].loops.writes) > len(nests[0].loops.nest.writes):
-        return [TiledKernel([nest], blocks) for nest, blocks in rowwise.in_blocks(nests[0], tiles)]
+    if len(nests) == 1 and nests[0].program.effect.kind in ("cumulate", "sort"):
+        return [TiledKernel([nest], cuts) for nest, cuts in rowwise.shared_out(nests[0], tiles, threads)]
     kernels = [TiledKernel(nests, tiles)]
     for program, loops in nests:
         if program.effect.kind == "select":

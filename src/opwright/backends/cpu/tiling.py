@@ -131,15 +131,17 @@ def _least_for_selection(axis: int, selection: Loops, nests: Sequence[Scheduled]
         length = _WORTH_STARTING * _starting_ns(selection) * math.prod(selection.extents) / total
         return (math.floor(length / _LEAST_ALONG_LANES) + 1) * _LEAST_ALONG_LANES
     reads = [(read, loops.shared.index(axis)) for _, loops in nests for read in loops.reads]
-    return _ROWS_TOGETHER if any(read.buffer and read.strides[-1] and not read.strides[own] for read, own in reads) else 0
+    return (
+        _ROWS_TOGETHER if any(read.buffer and read.strides[-1] and not read.strides[own] for read, own in reads) else 0
+    )
 
 
 def _least_tile(axis: int, nests: Sequence[Scheduled], times: Sequence[float]) -> int:
     if any(program.row and loops.shared[-1] == axis for program, loops in nests):
         return SMALL  # its extent is compiled in
-    if selection := next((loops for program, loops in nests if program.effect.kind == "select"), None):
-        if least := _least_for_selection(axis, selection, nests, _total(times)):
-            return least
+    selection = next((loops for program, loops in nests if program.effect.kind == "select"), None)
+    if selection and (least := _least_for_selection(axis, selection, nests, _total(times))):
+        return least
     on_lanes = _total([time for (_, loops), time in zip(nests, times, strict=True) if loops.shared[-1] == axis])
     if on_lanes * _LEAST_ALONG_LINE > _total(times):
         if _streams_down_columns(nests):

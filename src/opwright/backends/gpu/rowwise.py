@@ -13,11 +13,11 @@ from opwright.backends.gpu.sort import sort
 from opwright.backends.gpu.source import FULL, GpuKernel, Source, ceiling
 from opwright.compiler.loops import Loops
 from opwright.dtypes import INT64, UINT64
-from opwright.ir.accumulator import LONGEST_RUN, Accumulator, block_length
+from opwright.ir.accumulator import Accumulator
 from opwright.ir.kinds.rowwise import Order
 from opwright.ir.nest import Address, Buffer
 from opwright.ir.reducer import State
-from opwright.ir.sizes import SMALL
+from opwright.ir.sizes import LONGEST_RUN, SMALL, block_length
 from opwright.maths.keys import key_of, key_type
 from opwright.maths.scalar import Value
 
