@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from opwright.backends.cpu.target import LINE
 from opwright.compiler.layout import LEAST_ROW
 from opwright.ir.nest import Access, Buffer, Effect, Nest
 from opwright.ir.sizes import SMALL
@@ -46,8 +47,12 @@ def _likely_vector_axis(nest: Nest) -> int | None:
     return min([axis for axis in large if strides and strides[axis]], key=lambda a: abs(strides[a]), default=None)
 
 
-def _copy(source: Buffer, order: Order, by_tiles: bool) -> Nest:
-    packed = Buffer(source.shape, source.dtype, recomputed=by_tiles)
+def _copy(source: Buffer, order: Order, by_tiles: bool, is_gathered: bool) -> Nest:
+    shape, lanes = list(source.shape), LINE // source.dtype.itemsize
+    if not (by_tiles or is_gathered) and shape[order[-1]] > SMALL:
+        # Each row starts a cache line, and has an odd number of them, which spreads a column over the cache's sets.
+        shape[order[-1]] = (shape[order[-1]] + lanes - 1) // (2 * lanes) * 2 * lanes + lanes
+    packed = Buffer(tuple(shape), source.dtype, recomputed=by_tiles)
     packed.lay_out(order)
     value = Value("load", source.dtype, (), 0)
     reads, writes = [Access.whole(source)], [Access.whole(packed)]
@@ -108,7 +113,7 @@ def _with_copies(nests: Sequence[Nest], flips: bool) -> tuple[list[Nest], set[tu
                 continue
             if wanted := _wanted(read, buffer, nest, row or [vector or 0], flips):
                 if wanted not in (copies := latest.setdefault(buffer, {})):
-                    copies[wanted] = _copy(buffer, *wanted)
+                    copies[wanted] = _copy(buffer, *wanted, bool(read.indirect))
                     result.append(copies[wanted])
                     copied.add((buffer, *wanted))
                 reads[position] = read._replace(buffer=copies[wanted].written[0])

@@ -73,20 +73,17 @@ class _Selection:
         self.candidates.put(self.count.value, element, position)
         self.count.value += self.frame.scalar(position) >= 0
 
-    def _tighten(self) -> None:
-        """The candidates are in order. A later element has to beat the last, since it would lose a tie."""
-        with self.code.when(self.count.value >= self.k), self.frame.emit.scope():
-            key = vectors.lane(self.builder, self.keys.key(self.candidates.at(self.k - 1)))
-            beaten = self.code.max(Word(self.code, self.builder.sext(key, I64)), self.keys.dtype.smallest + 1) - 1
-            self.bound.value = self.code.min(self.bound.value, beaten)
+    def _tighten(self, kth: Register) -> None:
+        """A later element has to beat the k-th best, since it would lose a tie."""
+        key = Word(self.code, self.builder.sext(vectors.lane(self.builder, self.keys.key(kth)), I64))
+        self.bound.value = self.code.min(self.bound.value, self.code.max(key, self.keys.dtype.smallest + 1) - 1)
 
     def _distances(self, place: Word) -> list[Word]:
         return [place * self.frame.indirect_strides[stream][0] for stream, _ in self.writes]
 
-    def _read_state(self) -> None:
-        with self.code.filled_range(0, self.k) as place:
-            self._add(*map(self.frame.load_written, self.writes, self._distances(place)))
-        self._tighten()
+    def _kept(self, place: Word) -> list[Register]:
+        """An element of the state that earlier tiles left, and its position."""
+        return [*map(self.frame.load_written, self.writes, self._distances(place))]
 
     def _write_state(self) -> None:
         frame, code, dtype = self.frame, self.code, self.frame.values[0][0].dtype
@@ -145,6 +142,8 @@ class _Selection:
 
     def _add_listed(self, start: Word, listed: Word, count: Word) -> None:
         frame = self.frame
+        with self.code.when(self.is_new.value.eq(0)), self.code.filled_range(0, self.k) as place:
+            self._add(*self._kept(place))
         with self.code.filled_range(0, count) as entry:  # noqa: SIM117
             with frame.moved(frame.lane_axis, start + bits.position(listed, entry), span=Span(1)):
                 self._add(*map(frame.emit, frame.values[0]))
@@ -173,7 +172,8 @@ class _Selection:
             source = ranking.read(place) & ranking.position_mask
             new.put(place, old.at(source), old.position(source))
         self.here.value, self.there.value, self.count.value = self.there.value, self.here.value, kept
-        self._tighten()
+        with code.when(kept.eq(self.k)), frame.emit.scope():
+            self._tighten(new.at(self.k - 1))
 
     def _add_batch(self, start: Cell, may_sample: Cell, samples: Cell) -> None:
         frame, code = self.frame, self.code
@@ -195,7 +195,9 @@ class _Selection:
     def run(self) -> None:
         frame, code, length = self.frame, self.code, self.frame.extents[-1]
         with code.when(self.seen), frame.emit.scope():
-            self._read_state()
+            last, position = self._kept(self.k - 1)
+            with code.when(frame.scalar(position) >= 0):
+                self._tighten(last)
         start, may_sample, samples = Cell(code, 0), Cell(code, 1), Cell(code, self.seen.eq(0))
         with code.loop() as leave_if, frame.emit.scope():
             with code.either(self.seen.eq(0) & (length <= 2 * self.k + _SORTED_WHOLE)) as (short, long):

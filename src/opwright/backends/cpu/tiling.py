@@ -45,8 +45,9 @@ PARALLEL_NS = 4000  # handing work to a waiting thread takes about a tenth of th
 OWNERS = -1  # the axis of a scatter's destinations, or of the ranges of keys that a sort is shared out by
 BLOCKS = -2  # the ordered axis of a cumulate nest, where that is cut
 _NS_PER_SORTED_BYTE, _NS_PER_ORDERED_ROW = 0.3, 40
-_WORTH_STARTING = 8  # times as long as starting it, which a row of a selection's tile should take
+_WORTH_STARTING = 16  # times as long as starting it, which a row of a selection's tile should take
 _ROWS_TOGETHER = 32
+_NEAREST_CACHE_BYTES = 32 << 10
 
 
 class Cut(NamedTuple):
@@ -125,15 +126,30 @@ def _starting_ns(selection: Loops) -> float:
     return _NS_PER_ORDERED_ROW * (2 + selection.nest.numbers[-3] / 4)
 
 
+def _common_bytes(selection: Loops, nests: Sequence[Scheduled]) -> int:
+    """For each element of a selection's row, what all its rows read alike, as queries do the points to search."""
+    total, (*rows, along) = 0, selection.shared
+    for _, loops in nests if along is not None else ():
+        for read in loops.reads:
+            moving = {axis for axis, stride in zip(loops.shared, read.strides, strict=True) if stride}
+            if read.buffer and along in moving and not moving.issuperset(rows):
+                axes = zip(loops.shared, loops.extents, read.strides, strict=True)
+                total += (
+                    math.prod([n for axis, n, stride in axes if stride and axis is None]) * read.buffer.dtype.itemsize
+                )
+    return total
+
+
 def _least_for_selection(axis: int, selection: Loops, nests: Sequence[Scheduled], total: float) -> int:
-    """Rows must be long enough to be worth starting. Several go together if they read the same, as queries do."""
-    if selection.shared[-1] == axis:
-        length = _WORTH_STARTING * _starting_ns(selection) * math.prod(selection.extents) / total
-        return (math.floor(length / _LEAST_ALONG_LANES) + 1) * _LEAST_ALONG_LANES
-    reads = [(read, loops.shared.index(axis)) for _, loops in nests for read in loops.reads]
-    return (
-        _ROWS_TOGETHER if any(read.buffer and read.strides[-1] and not read.strides[own] for read, own in reads) else 0
-    )
+    """A row is long enough to be worth starting, unless what several have in common then leaves the nearest cache."""
+    common = _common_bytes(selection, nests)
+    if selection.shared[-1] != axis:
+        return _ROWS_TOGETHER if common else 0
+    length = math.ceil(_WORTH_STARTING * _starting_ns(selection) * math.prod(selection.extents) / total)
+    if common:
+        fitting = _NEAREST_CACHE_BYTES // common
+        length += one_if_less(_FEW_ALONG_LANES // 2, fitting) * (minimum(fitting, length) - length)
+    return maximum(length // _FEW_ALONG_LANES, 1) * _FEW_ALONG_LANES
 
 
 def _least_tile(axis: int, nests: Sequence[Scheduled], times: Sequence[float]) -> int:
