@@ -118,3 +118,14 @@ def test_a_recomputed_maximum_finds_its_element():
     gradient = ow.grad(lambda x, y: ((x[:, None] - y) ** 2).sum(-1).min(1).sum())(x, y)
     nearest = scipy.spatial.distance.cdist(x, y).argmin(1)
     assert_allclose(gradient, 2 * (x - y[nearest]), rtol=1e-6)
+
+
+def test_a_diagonal_is_not_cut_into_tiles():
+    def ridged(a, v):
+        d = np.outer(v, v)
+        np.fill_diagonal(d, v)
+        return a.T @ d
+
+    random = np.random.default_rng(0)
+    a, v = random.normal(size=(120, 120)), random.normal(size=120)
+    np.testing.assert_allclose(ow.op(ridged)(a, v), ridged(a, v), atol=1e-11)

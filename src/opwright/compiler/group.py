@@ -42,12 +42,16 @@ Dimensions: TypeAlias = dict[int, Run]
 
 
 def _runs(access: Access, extents: Sequence[int]) -> dict[int, Run]:
-    """By axis. A temporary may be cut into tiles, and so has to be run over whole."""
+    """By axis. A temporary may be cut into tiles, and so has to be run over whole.
+
+    An axis that moves along two dimensions, as on a diagonal, runs in neither: a tile is cut along only one of them.
+    """
+    moving = [axis for _, terms in access.indices for axis, _ in terms]
     is_whole = access.buffer is None or access.buffer.role == "temporary"
     return {
         terms[0][0]: Run(dimension, start, extents[terms[0][0]])
         for dimension, (start, terms) in enumerate(access.indices)
-        if access.plain_axis(dimension, extents if is_whole else None) is not None
+        if access.plain_axis(dimension, extents if is_whole else None) is not None and moving.count(terms[0][0]) == 1
     }
 
 
