@@ -154,7 +154,19 @@ def test_nearest_neighbours_need_no_table_of_distances(depth):
     assert plan.temporary_bytes <= 4 * depth * 1_001_000 and plan.tile_bytes < 4 << 20
 
 
-@pytest.mark.parametrize("length", [1, 16, 17, 256, 257, 5000])
+def test_their_gradient_needs_none_either():
+    gradient = ow.grad(lambda x, y: ow.sqrt(nearest(x, y, 4)[0]).sum(), (0, 1))
+    x, y = (np.random.default_rng(n).standard_normal((n, 3)) for n in (50, 300))
+    order = np.argsort(((x[:, None] - y) ** 2).sum(-1))[:, :4]
+    units = (steps := x[:, None] - y[order]) / np.linalg.norm(steps, axis=-1, keepdims=True)
+    of_y = np.zeros_like(y)
+    np.subtract.at(of_y, order, units)
+    for found, expected in zip(gradient(x, y), (units.sum(1), of_y), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-13)
+    assert plans.plan_of(gradient, plans.floats(100_000, 3), plans.floats(100_000, 3)).temporary_bytes < 50 << 20
+
+
+@pytest.mark.parametrize("length", [1, 16, 17, 64, 65, 5000])
 def test_searchsorted(length):
     random = np.random.default_rng(length)
     table, values = (random.choice([*SPECIAL, *range(length)], n).astype(np.float32) for n in (length, (20, 30)))

@@ -72,6 +72,11 @@ def test_quantiles_and_the_gradient_of_a_sort_on_dask():
     assert_same(gradient(da.from_array(x, 5)).compute(), gradient(x))
 
 
+def test_a_small_table_is_looked_up_block_by_block_on_dask():
+    table, indices = np.arange(50.0) ** 2, np.random.default_rng(0).integers(-50, 50, (20, 9))
+    assert_same(ow.take(da.from_array(table, 7), da.from_array(indices, 5)).compute(), table[indices])
+
+
 def every_kernel(x):
     return cumsum(x, 0), cumprod(x, 1), sort(x), topk(x, 2)
 

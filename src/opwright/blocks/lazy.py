@@ -140,6 +140,8 @@ class Lazy:
                 return self._windows(node, places)
             case View() if (taken := rowwise.taken_along(node, self._stored)) is not None:
                 return taken
+            case View() if (taken := rowwise.looked_up(node, self._stored)) is not None:
+                return taken
             case View():
                 raise self._refuse("a gather")
             case Scatter(combine="set"):

@@ -26,6 +26,7 @@ from opwright.ir.states import StateFunction
 from opwright.maths.scalar import Value
 
 _MERGED = 8  # The states of so many blocks are selected from at a time.
+_MOST_IN_TABLE = 1 << 20  # A table of so many elements is far smaller than a usual block.
 
 
 def _task(function: Any, *arguments: Any) -> Any:
@@ -104,6 +105,15 @@ def taken_along(node: View, stored: Callable[[Node], Any]) -> Any:
     task, labels = _task(lambda x, at: shapes.taken_along(x, at, axis)), [-1 if i == axis else i for i in axes]
     spread = da.broadcast_to(stored(positions), node.shape)
     return da.blockwise(task, axes, source, labels, spread, axes, concatenate=True, meta=source._meta)
+
+
+def looked_up(node: View, stored: Callable[[Node], Any]) -> Any:
+    """A gather from a small table with one axis, which every task gets whole. It is None for any other gather."""
+    if node.source.ndim > 1 or node.source.size > _MOST_IN_TABLE:
+        return None
+    task, axes = _task(lambda x, at: shapes.view(x, [Pick(indirect=True)], at.shape, [at])), tuple(range(node.ndim))
+    table, positions = stored(node.source).rechunk(-1), da.broadcast_to(stored(node.indices[0]), node.shape)
+    return da.blockwise(task, axes, table, (-1,), positions, axes, concatenate=True, meta=table._meta)
 
 
 def best_in_block(axis: int, order: Order, k: int, nodes: Sequence[Node], _: Any = None) -> tuple[Node, ...]:

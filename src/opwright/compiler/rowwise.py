@@ -20,7 +20,7 @@ from opwright.maths.scalar import Value, select
 
 _WITH_KERNELS = ("cpu", "cuda", "opencl")
 _MOST_INSERTED = 128  # A GPU selects by insertion, so for a larger k it does better to sort.
-_STEPS_AT_A_TIME = 4  # A search takes a multiple of this many, so that few lengths of a table need new code.
+_STEPS_AT_A_TIME = 2  # A search takes a multiple of this many, so that few lengths of a table need new code.
 
 
 def _cumulated(node: Cumulate) -> list[Node]:

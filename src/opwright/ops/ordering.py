@@ -9,14 +9,18 @@ from typing import Any, Literal
 
 from opwright.dispatch.entry import builtin, entry
 from opwright.dtypes import INT32, INT64
-from opwright.ir import context, shapes
+from opwright.ir import context, recomputing, shapes
 from opwright.ir.differentiate import original
 from opwright.ir.elementwise import cast, given, refuse_complex, rounded
-from opwright.ir.kinds import Search, Select, Sort
-from opwright.ir.kinds.derived import with_tangent
+from opwright.ir.kinds import Derived, Search, Select, Sort
+from opwright.ir.kinds.derived import Rule, with_tangent
 from opwright.ir.kinds.rowwise import Order
-from opwright.ir.node import OPS, Node
+from opwright.ir.node import OPS, Node, Pick, Tangents, walk
+from opwright.ir.sizes import rank
+from opwright.ops.arithmetic import gate
 from opwright.ops.define import Array
+from opwright.ops.logic import equal
+from opwright.ops.reduction import total
 
 
 def comparable(op: str, x: Node) -> Node:
@@ -88,6 +92,25 @@ def argsort(
     return call((axis, descending), out, accumulate, x)
 
 
+def _selection_rule(x: Node, axis: int) -> Rule:
+    """A gather. If x is too large to store, so is a scatter into it, and each element looks for its cotangent."""
+
+    def jvp(y: Derived, tangents: Tangents) -> Node | None:
+        return None if tangents[0] is None else shapes.taken_along(tangents[0], y.saved[0], axis)
+
+    def vjp(y: Derived, cotangent: Node) -> list[Node]:
+        whole = y.operands[0].shape
+        picks = [Pick(0, y.ndim if i == axis else i) for i in range(y.ndim)]
+        shape = (*shapes.reduced_shape(whole, [axis]), y.shape[axis])
+        found, shares = (shapes.view(each, picks, shape) for each in (y.saved[0], cotangent))
+        narrow = INT32 if whole[axis] <= INT32.largest else INT64  # That takes no more lanes than the elements do.
+        is_own = equal(shapes.iota((*whole, 1), axis, narrow), cast(found, narrow))
+        return [shapes.reshape(total(gate(is_own, shares), (y.ndim,)), whole)]
+
+    is_enlarged = x.dtype.is_float and rank(x) > 1 and x in recomputing.choose(walk([x]), ()).enlarged
+    return Rule(jvp, vjp if is_enlarged else None, only_moves=True)
+
+
 @entry
 def _topk(x: Node, k: Any, axis: Any, largest: Any) -> tuple[Node, Node]:
     x, at = _rows("topk", x, axis)
@@ -100,8 +123,7 @@ def _topk(x: Node, k: Any, axis: Any, largest: Any) -> tuple[Node, Node]:
         return shapes.taken_along(x, positions, at), positions
     places = shapes.broadcast_to(shapes.iota(x.shape, at), x.shape)
     values, positions = Select((x, places), at, Order(bool(largest)), count).state()
-    taken = with_tangent(cast(values, x.dtype), x, lambda t, _, x, found: shapes.taken_along(t, found, at), positions)
-    return taken, positions
+    return Derived(cast(values, x.dtype), [x], _selection_rule(x, at), [positions]), positions
 
 
 @builtin(1)

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 from opwright.backends.cpu.target import LINE
 from opwright.compiler.loops import Loops
 from opwright.dtypes import INT64, DType
+from opwright.ir.kinds.rowwise import Order
 from opwright.ir.nest import Effect
 from opwright.ir.nest_printer import spell_values
 from opwright.maths.keys import key_type
@@ -136,8 +137,11 @@ class Program:
     @property
     def routines(self) -> Sequence[Routine]:
         """Those that it calls. A program that has any takes its last number as the bytes of scratch that it needs."""
-        if self.effect.kind in ("sort", "select"):
-            return [*map(Sorting, dict.fromkeys([key_type(self.copies[0].values[0].dtype), INT64]))]
+        if isinstance(order := self.effect.record, Order):
+            key = key_type(self.copies[0].values[0].dtype)
+            if self.effect.kind == "select":  # It sorts the keys of a sample, and its candidates stably.
+                return [*map(Sorting, dict.fromkeys([key, INT64]))]
+            return [Sorting(INT64 if order.gives_positions and not self.effect.phase else key)]
         return self.matrices.routines if self.matrices else ()
 
     @property
