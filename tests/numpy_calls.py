@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
+import ordering_calls
 import scipy.fft
 import scipy.linalg
 import scipy.special
@@ -41,9 +42,11 @@ OFFSETS = ["0", "1", "-1", "n", "-7", "4"]
 # Random matrices are seldom square, and may be singular.
 SQUARE = "(x.ravel()[np.arange(9) % x.size].reshape(3, 3))"
 MATRICES = ["x", f"{SQUARE} + 9 * np.eye(3, dtype=x.dtype)", f"np.stack([{SQUARE}, -{SQUARE}]) + np.diag([30, 20, 9])"]
+ROWS = ["x.ravel()", "x.ravel()", "y.ravel()[:2]", "w", "x"]
 
 # What is passed for each parameter, by its name. A key with a dot is for one function alone.
 VALUES = {
+    **ordering_calls.VALUES,
     **dict.fromkeys(("b", "x2", "y", "values", "other", "where.x", "mean"), OPERANDS),
     **dict.fromkeys(("a_min", "a_max", "min", "max", "fill_value", "prepend", "append"), OPERANDS),
     **dict.fromkeys(("initial", "nan", "posinf", "neginf"), (*NUMBERS, "None", "y.sum()")),
@@ -51,7 +54,7 @@ VALUES = {
     **dict.fromkeys(("axis1", "axis2", "axisa", "axisb", "axisc"), AXIS),
     **dict.fromkeys(("source", "destination"), (*AXIS, "(0, 1)", "(-1, 0)")),
     **dict.fromkeys(("arrays", "tup"), SEQUENCES),
-    **dict.fromkeys(("args", "arys", "arrays_and_dtypes"), ("x", "x, y", "y, p, C", "w, x")),
+    **dict.fromkeys(("arys", "arrays_and_dtypes"), ("x", "x, y", "y, p, C", "w, x")),
     **dict.fromkeys(("shape", "newshape"), NEW_SHAPES),
     **dict.fromkeys(("offset", "k", "decimals"), OFFSETS),
     **dict.fromkeys(("ddof", "correction"), ("0", "1", "n", "0.5", "p", "7")),
@@ -106,6 +109,55 @@ VALUES = {
     "cond.p": ["None", "1", "2", "-2", "-1", "np.inf", "'fro'", "'nuc'"],
     "norm": ["None", "'backward'", "'ortho'", "'forward'", "'other'"],
     "s": ["None", "(2, 5)", "[4]", "(-1, 3)", "x.shape", "(0, 1)"],
+    **dict.fromkeys(("v", "fp", "test_elements", "a2", "to_end", "to_begin", "stop", "trapezoid.x", "cov.y"), OPERANDS),
+    **dict.fromkeys(("rowvar", "bias", "density", "sparse", "increasing", "invert", "assume_unique"), FLAGS),
+    **dict.fromkeys(("endpoint", "retstep", "full", "cov"), FLAGS),
+    **dict.fromkeys(("left", "right", "dx", "default", "discont", "period", "base"), NUMBERS),
+    **dict.fromkeys(("convolve.mode", "correlate.mode"), ("'full'", "'same'", "'valid'", "'other'")),
+    **dict.fromkeys(("convolve.a", "correlate.a", "vander.x", "polyadd.a1", "polysub.a1", "polyfit.x"), ROWS),
+    **dict.fromkeys(("convolve.v", "correlate.v", "polyadd.a2", "polysub.a2", "polyder.p", "polyint.p"), ROWS),
+    **dict.fromkeys(("fweights", "aweights"), ("None", "np.arange(x.shape[-1]) + 1", "abs(x[0]) + 1", "i[0] + 1")),
+    **dict.fromkeys(("N", "num", "deg", "polyder.m", "polyint.m"), ("0", "1", "2", "n", "5", "-1")),
+    **dict.fromkeys(("new_shape", "dims", "unravel_index.shape"), ("(2, 3)", "7", "(n, 4)", "(3, 0)", "[2, 2, 2]")),
+    "polyval.p": [*ROWS, "x", "[1, 0, -2]"],
+    "polyval.x": OPERANDS,
+    "polyfit.x": ["np.arange(x.size) / 4 + x.ravel() / 99", "w"],
+    "polyfit.y": ["x.ravel()", "np.stack([x.ravel(), x.ravel() ** 2], 1)", "w"],
+    "polyfit.deg": ["0", "1", "n", "-1"],
+    "w": ["None", "abs(x.ravel()) + 1"],
+    "angle.deg": FLAGS,
+    "varargs": ["", "2", "p", "0.5, 2", "np.arange(len(x)) ** 2", "np.arange(len(x))", "np.float32(3)", "w"],
+    "edge_order": ["1", "2", "n", "3"],
+    "xi": ["x", "x, y", "x, w, C", "w, p"],
+    "indexing": ["'xy'", "'ij'", "'other'"],
+    "block.arrays": [*SEQUENCES, "[[x, y], [y, x]]", "[[x], [C]]", "[[x, p]]", "[[[x]], [[y]]]", "[[x], y]"],
+    "obj": ["0", "-1", "n", "[0]", "[1, 0, 1]", "slice(None, None, 2)", "np.array([0, -1])", "9", "[]", "i"],
+    "condlist": ["[m]", "[m, x != y]", "[m, ~m]", "(C > 0, m)", "m", "[i]"],
+    "choicelist": ["[x]", "[x, y]", "[1, x]", "[p, 300]", "[y, C]"],
+    "funclist": ["[1, 2]", "[lambda v: v * v, p]", "[abs, np.exp, 3]", "[np.negative]"],
+    "args": ["x", "x, y", "y, p, C", "w, x"],
+    "piecewise.*args": [""],
+    "choose.a": ["i", "i + 1", "m", "n"],
+    "choices": ["[x, y, C]", "[1, x, p]", "(x, y)", "w", "x"],
+    "xp": ["np.arange(x.size) - 2", "np.sort(C.real.ravel())", "np.sort(w)", "[0, 0, 1]", "[p]"],
+    "interp.x": ["x", "y", "p"],
+    "interp.fp": ["x.ravel()", "x.ravel()", "w", "[y.sum()]"],
+    "bincount.x": ["abs(i.ravel())", "i.ravel()", "m.ravel()", "x"],
+    "bincount.weights": ["x.ravel()", "None", "y"],
+    "minlength": ["9", "n + 6", "0", "-1"],
+    "bins": ["3", "n", "1", "8", "[-1, 0, 0.5, 2]", "np.sort(w)", "w", "'auto'", "0", "(2, 3)"],
+    "range": ["None", "(-1, 2)", "(-2.5, p)", "[0, np.float32(1)]", "(1, 1)", "(2, 1)", "(0, abs(y).sum())"],
+    "histogram2d.x": ["x.ravel()"],
+    "histogram2d.y": ["C.ravel()", "x.ravel()[::-1]", "y"],
+    "histogram2d.range": ["None", "[(-1, 2), (0, 1)]", "[None, (-2, p)]"],
+    "histogram2d.weights": ["None", "x.ravel()"],
+    "unravel_index.indices": ["i + 1", "abs(i) * 5", "i", "x"],
+    "multi_index": ["(i + 1, abs(i))", "[i, 1]", "(m, i + 1, 0)"],
+    "rollaxis.start": AXIS,
+    "rot90.axes": ["(0, 1)", "(-1, 0)", "(1, 2)", "(0, 0)"],
+    "kind": ["None"],
+    "to": DTYPES,
+    "common_type.*arrays": ["x", "x, y"],
     "n": ["0", "1", "2", "n", "6", "-1"],
 }
 # The keywords that a signature leaves to **kwargs
@@ -128,6 +180,7 @@ KEYS = [
 OTHER_SYNTAX = [
     "-x", "+x", "~x", "abs(x)", "len(x)", "list(x)", "round(x.sum(), 1)", "round(x)", "1 in x", "x.shape", "x.ndim",
     "x.size", "x.itemsize", "x.nbytes", "x.dtype == y.dtype", "x == 'a'", "x != None", "x == object()",
+    "np.r_[x, y]", "np.r_[0, x.ravel(), p, 1:3]", "np.r_[x.sum(), w, n]", "np.c_[x, y]", "np.c_[x.ravel(), C.ravel()]",
     "x.__array_namespace__().square(x)", "sum(x)", "i.sum() * [1]", "x < 2**70", "abs(x) + 2**70", "i + 2**63",
 ]  # fmt: skip
 
@@ -211,12 +264,13 @@ def _function_call(random, function, signature, number):
             continue
         star = "*" if p.kind is p.VAR_POSITIONAL else ""
         values = VALUES.get(f"{name}.{star}{p.name}") or VALUES.get(p.name)
-        text = _pick(random, values) if position or (values and p.name != "x") else first
+        is_own = f"{name}.{p.name}" in VALUES or (values and p.name not in ("x", "v", "y", "m"))
+        text = _pick(random, values) if position or is_own else first
         in_order = in_order and p.kind is not p.KEYWORD_ONLY and p.name != "out"
         in_order = in_order and (p.name not in optional or random.random() < 0.5)
         arguments += [text if in_order else f"{p.name}={text}"] if text else []
     if is_member:
-        return _with_out(f"x.{name}({{}})", arguments[1:])
+        return _with_out(f"{ordering_calls.RECEIVERS.get(name, 'x')}.{name}({{}})", arguments[1:])
     return _with_out(label(function) + "({})", arguments)
 
 
@@ -242,6 +296,7 @@ def _makers():
         for name in [label(ufunc), f"{label(ufunc)}.outer"][: 2 if ufunc.nin == 2 and not ufunc.signature else 1]:
             yield name, lambda r, k, ufunc=ufunc, name=name: (_ufunc_call(r, ufunc, name, k), {})
     signatures = {function: rule.signature for function, rule in dispatch.functions().items()}
+    signatures[np.can_cast] = inspect.signature(lambda from_, to, casting="safe": None)
     signatures[np.result_type] = inspect.signature(lambda *arrays_and_dtypes: None)
     for function in [*dispatch.functions(), *sorted(dispatch.QUERIES, key=label)]:
         signature = signatures.get(function) or inspect.signature(function)

@@ -89,7 +89,8 @@ def test_every_other_ufunc_and_method_of_one_is_refused(module):
     for ufunc in {each for each in vars(module).values() if isinstance(each, np.ufunc)}:
         calls = {} if ufunc in ufuncs.UFUNCS else {"": lambda x, ufunc=ufunc: ufunc(*[x] * ufunc.nin)}
         if (ufunc.nin, ufunc.nout, ufunc.signature) == (2, 1, None):
-            calls[".accumulate"] = lambda x, ufunc=ufunc: ufunc.accumulate(x)
+            if ufunc.accumulate not in dispatch.functions():
+                calls[".accumulate"] = lambda x, ufunc=ufunc: ufunc.accumulate(x)
             calls[".reduceat"] = lambda x, ufunc=ufunc: ufunc.reduceat(x, [0])
             if ufunc not in writes.COMBINES:
                 calls[".at"] = lambda x, ufunc=ufunc: ufunc.at(+x, [0], 1)
@@ -109,7 +110,7 @@ def _outcome(function, x):
 
 @pytest.mark.parametrize("x", [X, np.float32(1), np.float64(1), np.int8(1)], ids=lambda x: type(x).__name__)
 def test_every_other_attribute_is_refused(x):
-    static = {"shape", "ndim", "size", "dtype", "itemsize", "nbytes", "device", "flat", "fill", "put"}
+    static = {"shape", "ndim", "size", "dtype", "itemsize", "nbytes", "device", "flat", "fill", "put", "sort"}
     for name in dir(x):
         if not name.startswith("_") and name not in static and getattr(np.ndarray, name, 0) not in dispatch.functions():
 

@@ -40,8 +40,8 @@ def test_known_values(function, x, expected):
     [
         (lambda x, n: np.emath.sqrt(-x), "np.lib.scimath.sqrt ", "opwright ops"),
         (lambda x, n: np.frompyfunc(np.exp, 1, 1)(x), "The ufunc exp", "opwright ops"),
-        (lambda x, n: np.var(x, where=x > 1), "np.var with the parameter where", "without it"),
-        (lambda x, n: np.linalg.norm(x, 2), "np.linalg.norm of a matrix", "outside"),
+        (lambda x, n: np.var(x, mean=x.mean()), "np.var with the parameter mean", "without it"),
+        (lambda x, n: np.linalg.eig(x @ x.T), "np.linalg.eig of a real matrix", "use eigh"),
         (lambda x, n: np.roll(x, x.argmax()), "np.roll with a traced array", "Python value"),
         (lambda x, n: x.astype(object), ".astype() with the type object", "float32"),
         (lambda x, n: x.sum(dim=0), ".sum() with the parameter dim", "without it"),

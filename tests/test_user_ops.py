@@ -218,7 +218,7 @@ def _add_to_concrete(x):
         (lambda x: scipy.special.softmax(x), "ow.softmax"),
         (lambda x: math.log(x[0]), "ow.log"),
         (lambda x: x[0].item(), "outside"),
-        (lambda x: np.sort(x), "np.sort"),
+        (lambda x: np.partition(x, 1), "np.partition"),
         (lambda x: np.where(x > 1), "ow.where"),
         (lambda x: np.multiply.at(x * 2, [0], 1), "add, subtract"),
         (_add_to_concrete, "np.array(a)"),

@@ -12,6 +12,7 @@ from jax._src.array import ArrayImpl
 
 from opwright import dtypes
 from opwright.dtypes import DType
+from opwright.frontend import namespaces
 from opwright.frontend.eager import Deferral, EagerDialect
 from opwright.frontend.methods import LibraryArray, Method, StandIn, computed, one_or_several, stand_in
 from opwright.frontend.operands import operand
@@ -77,7 +78,7 @@ _COMPUTING: dict[str, Method] = {
     "astype": lambda x, dtype: rounded(x, _stored(float if dtype is None else dtype)),
     "copy": lambda x: x,
     "clip": _clip,
-    "round": lambda x, decimals=0: composites.round_to(x, decimals),
+    "round": lambda x, decimals=0: OPS["round"](x, decimals),
     "dot": _dot,
     "trace": _trace,
     "take": lambda x, indices, axis=None: OPS["take"](x, indices, axis),
@@ -117,6 +118,12 @@ def _result_type(real: Method, arguments: tuple[tuple[str, Any], ...], settings:
     return dtypes.parse("jax", result.dtype), result.weak_type
 
 
+def _only_device() -> Any:
+    """A plan serves arrays on any of the CPU's devices."""
+    device, *others = jax.local_devices(backend="cpu")
+    return refuse(".device, where there are several,", "leave the placement to the op") if others else device
+
+
 class TracedJaxArray(LibraryArray):
     __slots__ = ()
     _computing, _views, _copies = _COMPUTING, {}, _MOVING
@@ -132,6 +139,7 @@ class TracedJaxArray(LibraryArray):
         "weak_type": lambda x: context.promotion().is_weak(x.node),
         "aval": lambda x: jax.core.ShapedArray(x.shape, x.dtype, x.weak_type),  # for `jnp.result_type` and its kin
         "block_until_ready": lambda x: lambda: x,
+        "device": lambda x: _only_device(),
         "at": lambda x: _At(x),
     }
 
@@ -139,6 +147,9 @@ class TracedJaxArray(LibraryArray):
         settings = jax.enable_x64.value, jax.numpy_dtype_promotion.value, jax.numpy_rank_promotion.value
         dtype, is_weak = _result_type(real, tuple([(name, stand_in(x)) for name, x in arguments.items()]), settings)
         return context.promotion().with_weakness(computed(ours, arguments, dtype), is_weak)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return namespaces.of(self._passes_for)
 
     def __abs__(self) -> Any:
         return self._boxed(_abs(self.node))

@@ -93,6 +93,8 @@ _MODULES: dict[str, dict[str, Collection[str] | _AllBut]] = {
     },
     "jax": {"jax": _names("Array"), "jax.numpy": _names("finfo iinfo issubdtype")},
     "ml_dtypes": {"ml_dtypes": _AllBut()},
+    "einops": {"einops": _AllBut(), "einops.array_api": _names("rearrange reduce repeat pack unpack")},
+    "array_api_compat": {"array_api_compat": _names("array_namespace get_namespace device size")},
     "operator": {"operator": _AllBut(_names("attrgetter methodcaller"))},
     "functools": {"functools": _names("reduce partial wraps cmp_to_key")},
     "collections": {"collections": _AllBut(), "collections.abc": _AllBut()},

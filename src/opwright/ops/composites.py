@@ -8,36 +8,26 @@ from __future__ import annotations
 import itertools
 import math
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from opwright.dtypes import ALL, BOOL, FLOAT64, INTEGERS
+import numpy as np
+
+from opwright.dtypes import BOOL
 from opwright.ir import context, shapes
-from opwright.ir.elementwise import as_node, cast, from_parts, rounded, same
-from opwright.ir.node import Node, Pick
-from opwright.maths import division, pairs, scalar
-from opwright.maths import log as logarithms
-from opwright.maths.scalar import Value, select
-from opwright.ops.activation import softplus
-from opwright.ops.arithmetic import as_divisor, counting, floor, imag, real, sign, where
+from opwright.ir.context import Check
+from opwright.ir.elementwise import as_node, cast, rounded
+from opwright.ir.node import OPS, Node, Pick
+from opwright.ops.arithmetic import floor, on_parts, where
 from opwright.ops.contraction import einsum
 from opwright.ops.creation import bordered, concatenate, pad, stack
-from opwright.ops.define import helper
-from opwright.ops.exponential import log
 from opwright.ops.logic import equal, isfinite, isinf, isnan, not_equal
 from opwright.ops.rearranging import moveaxis, subscript
-
-_LOG10_E, _LOG10_E_LOW = 0.4342944819032518, 1.098319650216765e-17  # the constant is their sum
 
 
 def as_floating(x: Node) -> Node:
     """x in the type that a function such as exp would give."""
     return cast(x, context.promotion().floating(x.dtype))
-
-
-def on_parts(function: Callable[[Node], Node], x: Node) -> Node:
-    """A real function of x, or of each part of a complex x."""
-    return from_parts(function(real(x)), function(imag(x))) if x.dtype.is_complex else function(x)
 
 
 def choose(condition: Node, x: Any, y: Any) -> Node:
@@ -46,121 +36,7 @@ def choose(condition: Node, x: Any, y: Any) -> Node:
     return chosen
 
 
-# Rounding. Each keeps the type of x, and has the gradient 0.
-
-
-def _rint(x: Value) -> Value:
-    return scalar.rint(x) if x.dtype.is_float else x
-
-
-def _ceil(x: Value) -> Value:
-    return -scalar.floor(-x) if x.dtype.is_float else x
-
-
-def _trunc(x: Value) -> Value:
-    return scalar.copysign(scalar.floor(abs(x)), x) if x.dtype.is_float else x
-
-
-_nearest, ceil, trunc = (helper(body, types=same(ALL)) for body in (_rint, _ceil, _trunc))
-
-
-def rint(x: Node) -> Node:
-    """The nearest integer, with ties to the even one."""
-    return on_parts(_nearest, x)
-
-
-def round_to(x: Node, decimals: int = 0) -> Node:
-    """As NumPy and PyTorch do it: scale by a power of ten, round, and scale back."""
-    if not x.dtype.is_inexact:
-        return +x if decimals >= 0 else cast(round_to(cast(x, FLOAT64), decimals), x.dtype)
-    if not decimals:
-        return rint(x)
-    scale = 10.0 ** abs(decimals) if abs(decimals) <= 308 else math.inf
-    return on_parts(lambda part: rint(part * scale) / scale if decimals > 0 else rint(part / scale) * scale, x)
-
-
-# Other elementwise functions
-
-
-def _log10(x: Value) -> Value:
-    """The logarithm and the factor each have two parts, so that the product is rounded once."""
-    (high, low), head = logarithms.log_pair(x), scalar.rounded(_LOG10_E, x.dtype)
-    rest = scalar.fma(low, head, high * (_LOG10_E - head + _LOG10_E_LOW))
-    return scalar.rarely(~((x > 0) & (x < math.inf)), logarithms.log(x), scalar.fma(high, head, rest))
-
-
-_real_log10 = helper(_log10, lambda t, _, x: t / x * _LOG10_E, cost=24)
-
-
-def log10(x: Node) -> Node:
-    """Exact at powers of ten."""
-    return on_parts(lambda part: part * _LOG10_E, log(x)) if x.dtype.is_complex else _real_log10(x)
-
-
-def log_sigmoid(x: Node) -> Node:
-    result: Node = -softplus(-as_floating(x))
-    return result
-
-
-def _hypot(x: Value, y: Value) -> Value:
-    return pairs.modulus(pairs.Pair(x, y))
-
-
-def _copysign(x: Value, y: Value) -> Value:
-    return scalar.copysign(x, y)
-
-
-def _signbit(x: Value) -> Value:
-    return scalar.copysign(1, x) < 0 if x.dtype.is_float else x < 0
-
-
-def _fmod(x: Value, y: Value) -> Value:
-    """The remainder with the sign of x. An integer divided by 0 leaves 0."""
-    if x.dtype.is_float:
-        return scalar.copysign(division.divmod_(abs(x), abs(y))[1], x)
-    rest = division.divmod_(x, y)[1]
-    return select(rest.ne(0) & ((x < 0) ^ (y < 0)), rest - y, rest)
-
-
-def _is_within_width(count: Value) -> Value:
-    return (count >= 0) & (count < count.dtype.bits)
-
-
-def _left_shift(x: Value, count: Value) -> Value:
-    """A count that is negative or too large shifts every bit out."""
-    return select(_is_within_width(count), x << (count & (x.dtype.bits - 1)), 0)
-
-
-def _right_shift(x: Value, count: Value) -> Value:
-    return select(_is_within_width(count), x >> (count & (x.dtype.bits - 1)), select(x < 0, x.like(-1), 0))
-
-
-hypot = helper(
-    _hypot,
-    lambda t, size, x, y: t * (x / as_divisor(size)),
-    lambda t, size, x, y: t * (y / as_divisor(size)),
-    cost=16,
-)
-copysign = helper(_copysign, lambda t, result, x, y: t * (sign(x) * sign(result)), None)
-signbit = helper(_signbit, types=same(ALL, BOOL))
-fmod = helper(
-    _fmod,
-    lambda t, *_: t,
-    lambda t, rest, x, y: -t * rint(choose(equal(y, 0), x, x - rest) / y),
-    cost=30,
-    types=counting,
-)
-left_shift, right_shift = (helper(body, cost=3, types=same(INTEGERS)) for body in (_left_shift, _right_shift))
-
-
-def fmax(x: Node, y: Node) -> Node:
-    """The larger, ignoring NaN. In a tie x gets the gradient."""
-    return choose((x >= y) | isnan(y), x, y)
-
-
-def fmin(x: Node, y: Node) -> Node:
-    """The smaller, ignoring NaN. In a tie x gets the gradient."""
-    return choose((x <= y) | isnan(y), x, y)
+# Elementwise functions
 
 
 def heaviside(x: Node, at_zero: Node) -> Node:
@@ -198,6 +74,12 @@ def isclose(a: Node, b: Node, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: boo
     return close | (isnan(a) & isnan(b)) if equal_nan else close
 
 
+def fail_if(bad: Node, kind: type[Exception], message: str) -> None:
+    """The call raises this error if `bad` holds anywhere."""
+    if bad.size:
+        context.current().checks.append(Check(bad, bad, lambda *_: kind(message)))
+
+
 # Rearranging
 
 
@@ -219,7 +101,12 @@ def resized(x: Node, axis: int, length: int) -> Node:
     return bordered(x, widths, cast(as_node(False), x.dtype))
 
 
-def diff(x: Node, n: int = 1, axis: int = -1) -> Node:
+def diff(x: Node, n: int = 1, axis: int = -1, prepend: Node | None = None, append: Node | None = None) -> Node:
+    if n and (prepend is not None or append is not None):
+        edge = shapes.reduced_shape(x.shape, [shapes.checked_axis("diff", axis, x.ndim)])
+        x = concatenate(
+            [y if y.ndim else shapes.broadcast_to(y, edge) for y in (prepend, x, append) if y is not None], axis
+        )
     for _ in range(n):
         later, earlier = along(x, axis, slice(1, None)), along(x, axis, slice(None, -1))
         x = not_equal(later, earlier) if x.dtype is BOOL else later - earlier
@@ -250,6 +137,19 @@ def repeat(x: Node, count: int, axis: int | None = None) -> Node:
     spread = shapes.reshape(x, (*before, x.shape[at], 1, *after))
     spread = shapes.broadcast_to(spread, shapes.checked_shape("repeat", (*before, x.shape[at], count, *after)))
     return shapes.reshape(spread, (*before, x.shape[at] * count, *after))
+
+
+def meshgrid(arrays: Sequence[Node], indexing: str, is_sparse: bool = False) -> list[Node]:
+    """Each array along an axis of its own. The indexing "xy" swaps the first two axes."""
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f"meshgrid: indexing is {indexing!r}; it must be 'xy' or 'ij'")
+    axes = [1, 0, *range(2, len(arrays))] if indexing == "xy" and len(arrays) > 1 else list(range(len(arrays)))
+    shape = tuple([arrays[axis].size for axis in axes])
+    rows = [
+        shapes.reshape(x, tuple([n if i == axis else 1 for i, n in enumerate(shape)]))
+        for x, axis in zip(arrays, axes, strict=True)
+    ]
+    return rows if is_sparse else [shapes.broadcast_to(row, shape) for row in rows]
 
 
 def diagonal(x: Node, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
@@ -290,6 +190,11 @@ def outer(a: Node, b: Node) -> Node:
     return product
 
 
+def tensordot_over(a: Node, b: Node, axes: Any) -> Node:
+    """`axes` has those of each array, or is the number of a's last and b's first ones."""
+    return tensordot(a, b, *(axes if np.iterable(axes) else (range(-axes, 0), range(axes))))
+
+
 def tensordot(a: Node, b: Node, a_axes: Sequence[int], b_axes: Sequence[int]) -> Node:
     mine, theirs = shapes.checked_axes("tensordot", a_axes, a.ndim), shapes.checked_axes("tensordot", b_axes, b.ndim)
     if [a.shape[i] for i in mine] != [b.shape[j] for j in theirs]:
@@ -300,6 +205,14 @@ def tensordot(a: Node, b: Node, a_axes: Sequence[int], b_axes: Sequence[int]) ->
     kept = [label for label in (*left, *right) if (label in left) != (label in right)]
     product: Node = einsum(f"{left},{''.join(right)}->{''.join(kept)}", a, b)
     return product
+
+
+def vecdot(a: Node, b: Node, axis: int = -1) -> Node:
+    a, b = (moveaxis(x, axis, -1) for x in (a, b))
+    if a.shape[-1] != b.shape[-1]:
+        raise ValueError(f"vecdot: the vectors have {a.shape[-1]} and {b.shape[-1]} elements")
+    product = (OPS["conj"](a) if a.dtype.is_complex else a) * b
+    return cast(OPS["sum"](product, -1), product.dtype)
 
 
 def cross(a: Node, b: Node, axis: int = -1) -> Node:

@@ -106,11 +106,34 @@ def _dtype_of(op: str, thing: Any, dtype: Any) -> DType:
     return dtypes.parse(op, dtype)
 
 
+def _one_value(op: str, value: Any, fill_value: Any) -> Any:
+    """The Array API standard has another name for it."""
+    if value is not None and fill_value is not None:
+        raise TypeError(f"{op}: value and fill_value are the same parameter; pass one of them")
+    return given(op, fill_value if value is None else value)
+
+
+def _placed(op: str, x: Array, device: Any) -> Array:
+    from opwright.interop.places import placed  # a program without devices starts sooner without it
+
+    return placed(op, x, device)
+
+
 @builtin(0)
 def full(
-    shape: int | Sequence[int], value: Array, dtype: Any = None, *, out: Array | None = None, accumulate: bool = False
+    shape: int | Sequence[int],
+    value: Array = None,
+    dtype: Any = None,
+    *,
+    fill_value: Any = None,
+    device: Any = None,
+    out: Array | None = None,
+    accumulate: bool = False,
 ) -> Array:
-    """An array with one value everywhere. A value that the type cannot hold is an error."""
+    """An array with one value, also called `fill_value`, everywhere. One that the type cannot hold is an error."""
+    if value is None or fill_value is not None or device is not None:
+        made = full(shape, _one_value("full", value, fill_value), dtype, out=out, accumulate=accumulate)
+        return _placed("full", made, device)
     chosen = _dtype_of("full", value, dtype)
     value = _fill_value("full", value, chosen)
     if context.is_tracing() and context.current().box and out is None:  # so that no array is made
@@ -140,9 +163,19 @@ _full_like = Entry("full_like", _fill_like)
 
 @builtin(1)
 def full_like(
-    x: Array, value: Array, dtype: Any = None, *, out: Array | None = None, accumulate: bool = False
+    x: Array,
+    value: Array = None,
+    dtype: Any = None,
+    *,
+    fill_value: Any = None,
+    device: Any = None,
+    out: Array | None = None,
+    accumulate: bool = False,
 ) -> Array:
-    """`full` with the shape, the device and by default the type of x."""
+    """`full` with the shape and by default the device and the type of x."""
+    if value is None or fill_value is not None or device is not None:
+        made = full_like(x, _one_value("full_like", value, fill_value), dtype, out=out, accumulate=accumulate)
+        return _placed("full_like", made, device)
     chosen = _dtype_of("full_like", x, dtype)
     call = _full_like.call
     return call((chosen,), out, accumulate, x, _fill_value("full_like", value, chosen))
@@ -154,17 +187,23 @@ _filled_like = Entry(
 
 
 @builtin(1)
-def zeros_like(x: Array, dtype: Any = None, *, out: Array | None = None, accumulate: bool = False) -> Array:
+def zeros_like(
+    x: Array, dtype: Any = None, *, device: Any = None, out: Array | None = None, accumulate: bool = False
+) -> Array:
     """`full_like` with 0."""
     call = _filled_like.call
-    return call((0, dtype), out, accumulate, x)
+    made = call((0, dtype), out, accumulate, x)
+    return made if device is None else _placed("zeros_like", made, device)
 
 
 @builtin(1)
-def ones_like(x: Array, dtype: Any = None, *, out: Array | None = None, accumulate: bool = False) -> Array:
+def ones_like(
+    x: Array, dtype: Any = None, *, device: Any = None, out: Array | None = None, accumulate: bool = False
+) -> Array:
     """`full_like` with 1."""
     call = _filled_like.call
-    return call((1, dtype), out, accumulate, x)
+    made = call((1, dtype), out, accumulate, x)
+    return made if device is None else _placed("ones_like", made, device)
 
 
 def _tiled(shape: Shape, dtype: DType, pieces: Sequence[tuple[Sequence[int], Node]]) -> Node:

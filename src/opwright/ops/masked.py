@@ -13,7 +13,7 @@ from opwright.ir.context import Check
 from opwright.ir.elementwise import as_node, cast
 from opwright.ir.kinds import Derived
 from opwright.ir.node import OPS, Node
-from opwright.ops.composites import on_parts
+from opwright.ops.arithmetic import on_parts
 
 _IDENTITIES = {"sum": 0, "prod": 1, "all": True, "any": False}
 REDUCTIONS = (*_IDENTITIES, "max", "min", "mean", "var", "std")
@@ -81,6 +81,7 @@ def reduced(
     mean = _over_count(reduced("sum", values, mask, axes, keeps), mask, axes, keeps)
     if name == "mean":
         return mean
-    squares = OPS["square"](abs(values - mean) if values.dtype.is_complex else values - mean)
+    gaps = values - mean
+    squares = OPS["real"](gaps) ** 2 + OPS["imag"](gaps) ** 2 if gaps.dtype.is_complex else OPS["square"](gaps)
     variance = _over_count(reduced("sum", squares, mask, axes, keepdims), mask, axes, keepdims, ddof)
     return variance if name == "var" else OPS["sqrt"](variance)

@@ -258,6 +258,12 @@ REDUCTIONS.update(var=real_quotient_type, std=real_quotient_type)
 _var, _std = _spread("var", _variance), _spread("std", _standard_deviation)
 
 
+def _corrected(op: str, ddof: Any, correction: Any) -> Any:
+    if ddof:
+        raise ValueError(f"{op}: ddof and correction are the same parameter; pass one of them")
+    return correction
+
+
 @builtin(1)
 def var(
     x: Array,
@@ -266,12 +272,15 @@ def var(
     keepdims: bool = False,
     ddof: float = 0,
     dtype: Any = None,
+    correction: float | None = None,
     out: Array | None = None,
     accumulate: bool = False,
 ) -> Array:
-    """The sum of squared deviations from the mean, over the count less `ddof`."""
+    """The sum of squared deviations from the mean, over the count less `ddof`, also called `correction`."""
     call = _var.call
-    return call((axis, keepdims, ddof, dtype), out, accumulate, x)
+    return call(
+        (axis, keepdims, ddof if correction is None else _corrected("var", ddof, correction), dtype), out, accumulate, x
+    )
 
 
 @builtin(1)
@@ -282,9 +291,12 @@ def std(
     keepdims: bool = False,
     ddof: float = 0,
     dtype: Any = None,
+    correction: float | None = None,
     out: Array | None = None,
     accumulate: bool = False,
 ) -> Array:
     """The square root of `var`, even if that overflows or underflows. Its gradient on constant data is 0."""
     call = _std.call
-    return call((axis, keepdims, ddof, dtype), out, accumulate, x)
+    return call(
+        (axis, keepdims, ddof if correction is None else _corrected("std", ddof, correction), dtype), out, accumulate, x
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import math
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -33,6 +34,8 @@ Hessian: TypeAlias = Callable[..., Sequence[Node]]
 _MOST_PLAIN_TERMS = 16  # so few lose too little to rounding to need a compensated sum
 
 REDUCTIONS: dict[str, Callable[[DType], DType]] = {}  # the result's type for each
+NAN_REDUCTIONS: dict[str, Callable[[DType], DType]] = {}  # the same, once `nans.py` has been imported
+RESULT_TYPES = ChainMap(REDUCTIONS, NAN_REDUCTIONS)
 
 
 class Reduction(Protocol):
@@ -66,11 +69,11 @@ def reduce(
     `of_integers` runs instead if that type is floating, and would round the integers of the input.
     """
     axes = shapes.checked_axes(op, axis, given(op, x).ndim)
-    natural = REDUCTIONS[op](x.dtype)
+    natural = RESULT_TYPES[op](x.dtype)
     wanted = natural if dtype is None else dtypes.parse(op, dtype)
     if natural is BOOL and wanted is not BOOL:
         return rounded(reduce(op, body, x, axis, keepdims, None), wanted)
-    if wanted is not natural and not wanted.is_inexact and REDUCTIONS[op](INT64) is not INT64:
+    if wanted is not natural and not wanted.is_inexact and RESULT_TYPES[op](INT64) is not INT64:
         raise TypeError(f"{op}: dtype is {wanted}, but the result is floating; use a floating type")
     inside = wanted
     if wanted.is_float and x.dtype.is_float:
@@ -93,7 +96,7 @@ def reduction(
 ) -> Callable[[Body], Reduction]:
     def define(body: Body) -> Reduction:
         name = body.__name__
-        REDUCTIONS[name] = result_type
+        (NAN_REDUCTIONS if name.startswith("nan") else REDUCTIONS)[name] = result_type
         entry = Entry(name, lambda x, axis, keepdims, dtype: reduce(name, body, x, axis, keepdims, dtype, of_integers))
 
         def op(

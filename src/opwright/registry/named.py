@@ -17,9 +17,11 @@ from opwright.ir.elementwise import cast
 from opwright.ir.kinds import Input
 from opwright.ir.node import OPS, Node
 from opwright.ir.promotion import NUMPY
-from opwright.ops import convolution, cumulative, ordering, pooling, quantiles  # noqa: F401  # each enters its ops when it is first imported
+
+# Each of these enters its ops when it is first imported.
+from opwright.ops import convolution, cumulative, histograms, nans, ordering, pooling, quantiles  # noqa: F401
 from opwright.ops.define import ELEMENTWISE, Array
-from opwright.ops.reduction import REDUCTIONS
+from opwright.ops.reduction import RESULT_TYPES
 from opwright.transforms.op import fused, op
 from opwright.transforms.pullback import vjp
 
@@ -78,13 +80,13 @@ def _pulled_back(
 
 _INDEX_POSITIONS = {
     "gather_nd": (1,), "take": (1,), "take_along_axis": (1,), "scatter_nd_add": (1,), "scatter_reduce": (1,),
-    "scatter_nd": (0,), "where": (0,),
+    "scatter_nd": (0,), "where": (0,), "bincount": (0,),
 }  # fmt: skip
 
 
 def _general_gradient(name: str) -> Callable[..., Any]:
     count = OPS[name].array_parameters  # type: ignore[attr-defined]
-    takes_result = name in REDUCTIONS
+    takes_result = name in RESULT_TYPES
 
     def gradient(*args: Any, **options: Any) -> Any:
         """Takes the op's arrays, its result if it is a reduction, dout, and its other arguments.
@@ -107,6 +109,9 @@ _WITHOUT_GRADIENT = {
     "argsort",
     "searchsorted",
     "topk",
+    "nanargmax",
+    "nanargmin",
+    "histogram",
     "any",
     "all",
     "nonzero",
@@ -180,7 +185,14 @@ def supported_types(name: str) -> Sequence[dtypes.DType]:
         return [dtype for dtype in forward if dtype.is_inexact] or dtypes.FLOATING
     if name in _REAL_ONLY:
         return dtypes.ALL
-    if name not in (*ELEMENTWISE, *REDUCTIONS, "argmax", "argmin"):  # the others move or multiply elements
+    if name not in (
+        *ELEMENTWISE,
+        *RESULT_TYPES,
+        "argmax",
+        "argmin",
+        "nanargmax",
+        "nanargmin",
+    ):  # the others move or multiply elements
         return dtypes.WITH_COMPLEX
     function, arity = ELEMENTWISE[name][:2] if name in ELEMENTWISE else (OPS[name], 1)
 

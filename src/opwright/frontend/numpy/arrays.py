@@ -187,7 +187,8 @@ class TracedNdarray(TracedArray):
         return _module("writes").Flat(self)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
-        return self._stand_in().__array_namespace__(api_version=api_version)
+        self._stand_in().__array_namespace__(api_version=api_version)  # which checks the version
+        return importlib.import_module("opwright.frontend.namespaces").of(self._passes_for)
 
     @property
     def itemsize(self) -> int:
@@ -344,8 +345,8 @@ def _from_function(function: Any, shape: Any, *, dtype: Any = float, **options: 
 
 
 class _Grid:
-    def __init__(self, real: Any) -> None:
-        self._create = _creating(real.__getitem__)
+    def __init__(self, create: Callable[[Any], Any]) -> None:
+        self._create = create
 
     def __getitem__(self, key: Any) -> Any:
         return self._create(key)
@@ -361,6 +362,8 @@ for _kind in SCALAR_TYPES:
     replace(_kind, functools.partial(_scalar, _kind))
 replace(np.fromfunction, _from_function)
 for _grid in (np.mgrid, np.ogrid):
-    replace(_grid, _Grid(_grid))
+    replace(_grid, _Grid(_creating(_grid.__getitem__)))
+for _joiner in (np.r_, np.c_):
+    replace(_joiner, _Grid(functools.partial(lambda real, key: _module("creation").joined(real, key), _joiner)))
 
 DIALECT = NumPyDialect

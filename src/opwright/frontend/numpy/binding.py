@@ -11,6 +11,9 @@ An implementation takes NumPy's leading parameters as positional-only ones, and 
 | `Node`        | an array, as `np.asarray` reads it; also what an unannotated positional-only one is  |
 | `Weak`        | the same, except that a Python number takes its type from the arrays                 |
 | `list[Node]`  | a sequence of arrays                                                                 |
+| `list[Weak]`  | the same, with each read as `Weak`                                                   |
+| `Bins`        | an array of edges, or else a Python value                                            |
+| `Limits`      | the two ends of a range, each read as `Weak`                                         |
 | `DType`       | a type                                                                               |
 | anything else | a Python value, for which the plan is kept                                           |
 """
@@ -27,10 +30,10 @@ import numpy as np
 
 from opwright.dispatch.call import NUMBERS
 from opwright.dtypes import DType
-from opwright.frontend.arrays import OTHER_OPS, TracedArray, refuse_number
+from opwright.frontend.arrays import OTHER_OPS, TracedArray, refuse_branch, refuse_number
 from opwright.frontend.numbers import TracedNumber
 from opwright.frontend.numpy import layouts
-from opwright.frontend.numpy.arrays import boxed
+from opwright.frontend.numpy.arrays import TracedNdarray, boxed
 from opwright.frontend.numpy.operands import (
     WITHOUT_IT,
     Unhandled,
@@ -50,6 +53,8 @@ from opwright.ir.traced import Traced, Variable
 from opwright.symbolic.size import Size, active, example, pinning_on_error
 
 Weak: TypeAlias = Node
+Bins: TypeAlias = Any
+Limits: TypeAlias = tuple[Node, Node]
 Correction: TypeAlias = float  # taken off a count of elements, of which a stand-in has too few for it
 
 IDENTITY = -1  # as a `fill`, it makes a stand-in of identity matrices, which every factorisation takes
@@ -120,6 +125,17 @@ class Implementation:
         return _Invocation(function, self, args, options).result()
 
 
+class Rewrite(Implementation):
+    """A function that is written with others of NumPy's, on traced arrays. It has NumPy's names for its parameters."""
+
+    def apply(self, function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        bound, taken = self.signature.bind(*args, **options), inspect.signature(self.implementation).parameters
+        for name in [name for name in bound.arguments if name not in taken]:
+            if not self.is_default(name, bound.arguments.pop(name)):
+                raise Unhandled(f"with the parameter {name}", WITHOUT_IT)
+        return self.implementation(*bound.args, **bound.kwargs)
+
+
 FUNCTIONS: dict[Any, Implementation] = {}
 OLD_SIGNATURES: dict[Any, Callable[..., None]] = {
     np.concatenate: lambda arrays, /, axis=0, out=None, *, dtype=None, casting="same_kind": None,
@@ -143,6 +159,20 @@ def implements(*functions: Any, like: Any = None, **traits: Any) -> Callable[[_F
         return implementation
 
     return enter
+
+
+def rewrites(function: Any) -> Callable[[_Function], _Function]:
+    def enter(implementation: _Function) -> _Function:
+        FUNCTIONS[function] = Rewrite(implementation, function)
+        return implementation
+
+    return enter
+
+
+def as_array(thing: Any) -> Any:
+    """A traced array that is only to be read, whatever `thing` is."""
+    node = thing if isinstance(thing, Node) else strong(thing)
+    return boxed(node, [thing] if isinstance(thing, TracedNdarray) else (), False)
 
 
 class _StandIn(NamedTuple):
@@ -238,9 +268,13 @@ class _Invocation:
             ours = theirs = None
         elif annotation in ("Node", "Weak"):
             ours, theirs = self._operand(value, strong if annotation == "Node" else weak)
-        elif annotation == "list[Node]":
-            pairs = [self._operand(item, strong) for item in value]
+        elif annotation == "Bins" and (isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0):
+            ours, theirs = self._operand(value, strong)
+        elif annotation in ("list[Node]", "list[Weak]", "Limits"):
+            pairs = [self._operand(item, strong if annotation == "list[Node]" else weak) for item in value]
             ours, theirs = [node for node, _ in pairs], [stand_in for _, stand_in in pairs]
+            if annotation == "Limits":  # Whether they are in order is known only at run time.
+                theirs = [stand_in._replace(number=self.rule.fill) for stand_in in theirs]
         elif annotation == "DType":
             ours = read_type(value)
             theirs = ours.numpy
@@ -364,6 +398,8 @@ class _Invocation:
                 leaves.append(things[position])
             elif kind is int:
                 leaves.append(_count(node, self.operands[0][1].size))
+            elif kind is bool:
+                leaves.append(TracedNumber(Variable(numbers.as_number(+node, False, lambda _: refuse_branch()))))
             else:
                 leaves.append(self._boxed(cast(node, dtype), things, answer))
         return trees.unflatten(structure, leaves) if structure else leaves[0]

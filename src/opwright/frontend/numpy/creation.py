@@ -13,17 +13,21 @@ from opwright import dtypes
 from opwright.frontend.numbers import TracedList, TracedNumber, is_differentiated
 from opwright.frontend.numpy import dispatch, layouts, made
 from opwright.frontend.numpy.arrays import SCALAR_TYPES, NumPyDialect, TracedNdarray, boxed
+from opwright.frontend.numpy.binding import as_array, rewrites
 from opwright.frontend.numpy.made import Call, MadeArray, leaves_of
 from opwright.frontend.numpy.memory import SMALL, Formula
-from opwright.frontend.numpy.operands import concrete, converted, our_type, read_type, strong
+from opwright.frontend.numpy.operands import Unhandled, concrete, converted, our_type, read_type, strong
 from opwright.frontend.numpy.writes import as_elements, spread
 from opwright.ir import context, shapes, traced
 from opwright.ir.elementwise import cast
+from opwright.ir.external import destination
 from opwright.ir.formulas import level_of
 from opwright.ir.node import OPS, Node
+from opwright.ops.composites import fail_if
 from opwright.symbolic.size import is_integer, maximum
 
 _NUMBER_LIKE = (TracedNumber, TracedList)
+_SPACES = (np.linspace, np.logspace, np.geomspace)
 
 
 def _our_type(dtype: Any) -> dtypes.DType | None:
@@ -121,8 +125,9 @@ def _full(shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C") -> A
     return boxed(spread(node, shapes.checked_shape("full", concrete(shape))), (), False, order=order)
 
 
+@rewrites(np.linspace)
 def _linspace(
-    start: Any, stop: Any, num: Any = 50, endpoint: Any = True, retstep: Any = False, dtype: Any = None
+    start: Any, stop: Any, num: Any = 50, endpoint: Any = True, retstep: Any = False, dtype: Any = None, axis: Any = 0
 ) -> Any:
     """By NumPy's own formula."""
     count = shapes.checked_shape("linspace", concrete(num))[0]
@@ -135,9 +140,63 @@ def _linspace(
     )
     if endpoint and count > 1:
         points = np.where(boxed(positions, (), False) == count - 1, stop, points)
+    points = np.moveaxis(points, 0, axis)
     if dtype is not None:
         points = (np.floor(points) if np.issubdtype(dtype, np.integer) else points).astype(dtype)
     return (points, step[()] if intervals > 0 else step) if retstep else points
+
+
+@rewrites(np.logspace)
+def _logspace(
+    start: Any, stop: Any, num: Any = 50, endpoint: Any = True, base: Any = 10.0, dtype: Any = None, axis: Any = 0
+) -> Any:
+    if np.ndim(base) or isinstance(base, np.ndarray):
+        raise Unhandled("with an array as the base", "raise it to the powers that np.linspace gives")
+    points = np.power(base, _linspace(start, stop, num, endpoint, axis=axis))
+    return points if dtype is None else points.astype(dtype)
+
+
+@rewrites(np.geomspace)
+def _geomspace(start: Any, stop: Any, num: Any = 50, endpoint: Any = True, dtype: Any = None, axis: Any = 0) -> Any:
+    start, stop = (as_array(node) for node in _as_inexact(as_array(start), as_array(stop)))
+    if start.dtype.kind == "c" or (dtype is not None and np.dtype(dtype) != start.dtype):
+        raise Unhandled("of complex numbers, or with another dtype,", "use np.logspace")
+    fail_if(((start == 0) | (stop == 0)).node, ValueError, "geomspace: neither end may be 0")
+    sign = np.sign(start)
+    points = sign * _logspace(np.log10(start / sign), np.log10(stop / sign), num, endpoint)
+    if len(points):  # The ends are exact.
+        points[-1] = stop if endpoint else points[-1]
+        points[0] = start
+    return np.moveaxis(points, 0, axis)
+
+
+def _joined(real: Any, key: Any) -> Any:
+    """For `np.r_` and `np.c_`."""
+    items = [
+        np.r_[slice(*concrete((x.start, x.stop, x.step)))] if type(x) is slice else x
+        for x in (key if type(key) is tuple else (key,))
+    ]
+    if any(isinstance(item, str) for item in items):
+        raise Unhandled("with a string", "use np.concatenate")
+    items = [item if isinstance(item, int | float | complex | np.generic) else as_array(item) for item in items]
+    dtype = np.result_type(*items)
+    arrays = [as_array(as_elements(item, our_type(dtype))) for item in items]
+    return (
+        np.concatenate(list(map(np.atleast_1d, arrays)))
+        if real is np.r_
+        else np.concatenate(list(map(_as_columns, arrays)), -1)
+    )
+
+
+def _as_columns(x: Any) -> Any:
+    return x if x.ndim > 1 else x.reshape(x.size, 1)
+
+
+def joined(real: Any, key: Any) -> Any:
+    dialect = context.current().box
+    if isinstance(dialect, NumPyDialect) and _are_traced(key, dialect):
+        return dispatch.by_numpys_rules("np.r_" if real is np.r_ else "np.c_", _joined, real, key)
+    return create(real.__getitem__, key)
 
 
 def _as_inexact(*ends: Any) -> list[Node]:
@@ -165,6 +224,8 @@ _TRACED: dict[Any, Callable[..., Any]] = {
     np.asfortranarray: lambda a, dtype=None: _asarray(a, dtype, "F", ndmin=1),
     np.full: _full,
     np.linspace: _linspace,
+    np.logspace: _logspace,
+    np.geomspace: _geomspace,
     **{kind: functools.partial(_scalar, dtype) for kind, dtype in SCALAR_TYPES.items()},
 }
 
@@ -176,15 +237,19 @@ def _takes(function: Callable[..., Any], call: Call) -> bool:
 
 
 def _is_traced(call: Call, dialect: NumPyDialect) -> bool:
-    """An array of a function's numbers may be needed as a real one, so it is traced only if that can be taken back."""
-    given = call.args[1:2] if call.function is np.full else call.args[: 2 if call.function is np.linspace else 1]
+    given = call.args[1:2] if call.function is np.full else call.args[: 2 if call.function in _SPACES else 1]
     named = [call.options.get(name) for name in ("a", "object", "fill_value", "start", "stop")]
-    found = [x for x in leaves_of([*given, *named]) if traced.is_symbolic(x)]
+    return _are_traced([*given, *named], dialect, not isinstance(call.function, type))
+
+
+def _are_traced(elements: Any, dialect: NumPyDialect, may_be_numbers: bool = True) -> bool:
+    """An array of a function's numbers may be needed as a real one, so it is traced only if that can be taken back."""
+    found = [x for x in leaves_of(elements) if traced.is_symbolic(x)]
     if not all(isinstance(x, TracedNdarray) or type(x) in _NUMBER_LIKE for x in found):
         return False
     if any(type(x) not in _NUMBER_LIKE or is_differentiated(x.node) or level_of(x.node.formula) for x in found):
         return True
-    return bool(found) and not isinstance(call.function, type) and dialect.may_write and dialect.can_retry()
+    return bool(found) and may_be_numbers and dialect.may_write and dialect.can_retry()
 
 
 def _formula(call: Call, dialect: NumPyDialect) -> MadeArray | None:
@@ -205,19 +270,24 @@ def _formula(call: Call, dialect: NumPyDialect) -> MadeArray | None:
 
 
 def create(function: Any, /, *args: Any, **options: Any) -> Any:
-    call, dialect = Call(function, args, options), context.current().box
+    dialect = context.current().box
     if not isinstance(dialect, NumPyDialect):
         return function(*args, **options)
+    if function in (*_FORMULAS, *_TRACED) and options.get("device", "") in (None, destination.get().backend):
+        del options["device"]  # Code for the Array API standard passes that of its arguments.
+    call = Call(function, args, options)
     if function in _TRACED and _takes(_TRACED[function], call) and _is_traced(call, dialect):
         return dispatch.by_numpys_rules(
             f"np.{function.__name__}", functools.partial(_TRACED[function], *args, **options)
         )
+    if function in _SPACES and all(type(x) in _NUMBER_LIKE for x in leaves_of(call[1:]) if traced.is_symbolic(x)):
+        call = Call(function, *made.mapped(lambda x: concrete(x) if type(x) in _NUMBER_LIKE else x, call[1:]))
     if (array := _formula(call, dialect)) is not None:
         return array
     leaves = leaves_of(call[1:])
     if MadeArray in map(type, leaves) and (result := made.attempted(call)) is not NotImplemented:
         return result
-    result = function(*args, **options)
+    result = function(*call.args, **call.options)
     is_wanted = dialect.may_write and dialect.makes_arrays
     is_own = function is not np.ndarray or (len(args) < 3 and "buffer" not in options)
     if not is_wanted or not is_own:

@@ -35,8 +35,10 @@ from opwright.symbolic.size import active, example, simplest
 _SELECTIONS = (np.where, np.nonzero, np.argwhere, np.flatnonzero, np.extract, np.compress)
 _ADVICE: dict[Any, str] = {
     np.place: "use np.putmask, or assign to x[mask]",
-    np.allclose: "use np.isclose(a, b).all()",
-    np.array_equal: "use (a == b).all()",
+    np.apply_along_axis: "use ow.vmap, or give the function's own ops an axis",
+    np.unique: "call it outside, since its shape depends on the data",
+    np.polymul: "use np.convolve, which keeps leading zeros",
+    **dict.fromkeys((np.partition, np.argpartition), "use ow.topk, np.sort or np.argsort"),
 }
 # Each writes to its first argument, and is in `writes.py`.
 WRITERS = frozenset(
@@ -49,14 +51,21 @@ WRITERS = frozenset(
         np.putmask,
         np.ndarray.fill,
         np.ndarray.put,
+        np.ndarray.sort,
     ]
 )
 # These look only at shapes and types.
-QUERIES = frozenset([np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj])
+QUERIES = frozenset(
+    [np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj, np.can_cast, np.common_type]
+)
+QUERIES |= {np.diag_indices_from, np.tril_indices_from, np.triu_indices_from}
 
 
 # The modules that enter implementations, those that most programs need first
-_TOPICS = ("elementwise", "products", "rearranging", "reductions", "linalg", "fourier")
+_TOPICS = (
+    "elementwise", "products", "rearranging", "reductions", "ordering", "assembling", "calculus", "statistics",
+    "linalg", "fourier", "creation",
+)  # fmt: skip
 
 
 def rule_for(function: Any) -> Any:
@@ -203,7 +212,7 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dic
         return by_numpys_rules(function, _apply, ufunc, inputs, options, method == "outer")
     if method == "at":
         return by_numpys_rules(function, _module("writes").at, ufunc, *inputs)
-    if method == "reduce" and "out" in options:
+    if method in ("reduce", "accumulate") and "out" in options:
         options = options | {"out": options["out"][0]}
     return call_function(function, inputs, options)
 
@@ -250,6 +259,8 @@ def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -
     if function in QUERIES:
         unread, named = trees.mapped(_unread, (tuple(args), options))
         answer = function(*unread, **named)
+        if function.__name__.endswith("_from") and (scope := active.get()):  # These positions hold for one size.
+            scope.pin_all()
         return _with_sizes(function, answer, *args, **options) if function in (np.shape, np.size) else answer
     rule = rule_for(function)
     if function is np.einsum and not isinstance(args[0], str):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opwright.dtypes import DType
+from opwright.dtypes import BOOL, DType
 from opwright.frontend.numpy.binding import Weak, implements
 from opwright.frontend.numpy.operands import Unhandled, promoted
 from opwright.ir import context, shapes
@@ -39,8 +39,8 @@ def clip(
 
 
 @implements(np.round, np.around, np.ndarray.round)
-def round_to(a: Node, /, decimals: int = 0, *, result_type: DType) -> Node:
-    return composites.round_to(cast(a, result_type), int(decimals))
+def round_to(a: Node, /, decimals: int = 0, *, result_type: DType) -> Any:
+    return OPS["round"](cast(a, result_type), int(decimals))
 
 
 @implements(np.nan_to_num)
@@ -58,6 +58,22 @@ def isclose(a: Weak, b: Weak, /, rtol: Weak | None = None, atol: Weak | None = N
     return composites.isclose(a, b, 1e-5 if rtol is None else rtol, 1e-8 if atol is None else atol, equal_nan)
 
 
+@implements(np.allclose)
+def allclose(a: Weak, b: Weak, /, rtol: Weak | None = None, atol: Weak | None = None, equal_nan: bool = False) -> Any:
+    return OPS["all"](isclose(a, b, rtol, atol, equal_nan))
+
+
+@implements(np.array_equal)
+def array_equal(a: Node, b: Node, /, equal_nan: bool = False) -> Any:
+    if not shapes.are_equal(a.shape, b.shape):
+        return shapes.constant(False, BOOL)
+    are_equal = OPS["equal"](a, b)
+    return OPS["all"](are_equal | (OPS["isnan"](a) & OPS["isnan"](b)) if equal_nan else are_equal)
+
+
+implements(np.fix)(lambda x, /, *, result_type: OPS["trunc"](cast(x, result_type)))
+implements(np.isreal)(lambda x, /: OPS["equal"](OPS["imag"](x), 0))
+implements(np.iscomplex)(lambda x, /: OPS["not_equal"](OPS["imag"](x), 0))
 implements(np.isposinf)(lambda x, /: OPS["isinf"](x) & (x > 0))
 implements(np.isneginf)(lambda x, /: OPS["isinf"](x) & (x < 0))
 implements(np.real, np.ndarray.real, views=True)(lambda x, /: OPS["real"](x) if x.dtype.is_complex else x)

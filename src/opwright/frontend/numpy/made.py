@@ -38,7 +38,7 @@ from opwright.symbolic.size import Size, simplest
 _MOST_COMPARED = 1 << 20  # elements of a formula that are computed just to see whether they change
 _MOST_STEPS = 8  # in a formula, which is computed again wherever it is used
 _MOST_LARGE_STEPS = 32  # for an array that is too large to compare, such as the mask of a long attention
-_IN_PLACE = ("sort", "partition", "place", "resize", "setfield", "byteswap")  # besides those that can be traced
+_IN_PLACE = ("partition", "place", "resize", "setfield", "byteswap")  # besides those that can be traced
 _REALS = (bool, int, float, Size)
 _TYPES = (bool, int, float, np.int32, np.int64, np.float32, np.float64)
 _INDEX = (int, slice, type(None), type(...), Size)
@@ -52,19 +52,19 @@ _EXACT = frozenset([
 ])  # fmt: skip
 
 
-def _mapped(function: Callable[[Any], Any], thing: Any) -> Any:
+def mapped(function: Callable[[Any], Any], thing: Any) -> Any:
     """With `function` applied to each leaf of some arguments."""
     kind = type(thing)
     if kind is tuple or (kind is list and not {int, float}.issuperset(map(type, thing))):
-        return kind([_mapped(function, item) for item in thing])
+        return kind([mapped(function, item) for item in thing])
     if kind is dict:
-        return {name: _mapped(function, item) for name, item in thing.items()}
+        return {name: mapped(function, item) for name, item in thing.items()}
     return slice(*map(function, (thing.start, thing.stop, thing.step))) if kind is slice else function(thing)
 
 
 def leaves_of(thing: Any) -> list[Any]:
     found: list[Any] = []
-    _mapped(found.append, thing)
+    mapped(found.append, thing)
     return found
 
 
@@ -75,7 +75,7 @@ class Call(NamedTuple):
 
     def on(self, version: Callable[[MadeArray], Any]) -> Any:
         """With another version of each made array."""
-        args, options = _mapped(lambda x: version(x) if type(x) is MadeArray else x, (self.args, self.options))
+        args, options = mapped(lambda x: version(x) if type(x) is MadeArray else x, (self.args, self.options))
         if getattr(self.function, "__objclass__", None) is not np.ndarray:
             return self.function(*args, **options)
         member = getattr(args[0], self.function.__name__)
@@ -87,7 +87,7 @@ class Call(NamedTuple):
         def copied(x: Any) -> Any:
             return x._twin() if type(x) is MadeArray else list(x) if type(x) is list else x
 
-        return Call(self.function, *_mapped(copied, (self.args, self.options)))
+        return Call(self.function, *mapped(copied, (self.args, self.options)))
 
 
 class MadeArray(TracedNdarray):
@@ -289,7 +289,7 @@ def _with_values(call: Call) -> Call:
     function = call.function
     if function in (operator.getitem, operator.setitem):
         items = call.args[1] if type(call.args[1]) is tuple else (call.args[1],)
-        key = tuple([_mapped(value, item) if type(item) is slice else item for item in items])
+        key = tuple([mapped(value, item) if type(item) is slice else item for item in items])
         return call._replace(args=(call.args[0], key if type(call.args[1]) is tuple else key[0], *call.args[2:]))
     is_array_function = type(function) is type(np.sum) or getattr(function, "__objclass__", None) is np.ndarray
     numbers = [x for x in leaves_of(call[1:]) if type(x) is TracedNumber]
@@ -297,7 +297,7 @@ def _with_values(call: Call) -> Call:
         return call
     if any(isinstance(x, float) for x in numbers) and dispatch.rule_for(function):
         return call
-    return Call(function, *_mapped(value, (call.args, call.options)))
+    return Call(function, *mapped(value, (call.args, call.options)))
 
 
 def attempted(call: Call, written: Sequence[Any] = ()) -> Any:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from opwright.dtypes import DType
-from opwright.frontend.numpy import ufuncs
 from opwright.frontend.numpy.binding import implements
 from opwright.frontend.numpy.operands import Unhandled, converted
 from opwright.ir import shapes
@@ -44,8 +43,7 @@ def inner(a: Node, b: Node, /) -> Node:
 
 @implements(np.tensordot, np.linalg.tensordot)
 def tensordot(a: Node, b: Node, /, axes: Any = 2) -> Node:
-    mine, theirs = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
-    return composites.tensordot(a, b, mine, theirs)
+    return composites.tensordot_over(a, b, axes)
 
 
 @implements(
@@ -78,4 +76,4 @@ def cross(a: Node, b: Node, /, axisa: int = -1, axisb: int = -1, axisc: int = -1
 
 implements(np.linalg.cross)(lambda a, b, /, axis=-1: cross(a, b, axis=axis))
 implements(np.outer, np.linalg.outer)(lambda a, b, /: composites.outer(a, b))
-implements(np.linalg.vecdot)(lambda a, b, /, axis=-1: ufuncs.vecdot(a, b, axis))
+implements(np.linalg.vecdot)(lambda a, b, /, axis=-1: composites.vecdot(a, b, axis))

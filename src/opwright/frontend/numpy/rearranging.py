@@ -93,7 +93,7 @@ for _functions, _implementation in _VIEWS.items():
 implements(np.ndarray.T, like=_alone, views=True)(lambda a, /: views.transpose(a))
 
 
-def _with_rank(x: Node, rank: int) -> Node:
+def with_rank(x: Node, rank: int) -> Node:
     """With axes of extent 1 added where NumPy's atleast_1d, atleast_2d and atleast_3d put them."""
     shape = (1,) * (min(rank, 2) - x.ndim) + x.shape
     return shapes.reshape(x, shape + (1,) * (rank - len(shape)))
@@ -101,7 +101,7 @@ def _with_rank(x: Node, rank: int) -> Node:
 
 def _at_least(rank: int) -> Callable[..., list[Node]]:
     def at_least(arrays: list[Node], /) -> list[Node]:
-        return [_with_rank(x, rank) for x in arrays]
+        return [with_rank(x, rank) for x in arrays]
 
     return at_least
 
@@ -141,17 +141,17 @@ def stack(
 
 @implements(np.hstack)
 def hstack(arrays: list[Node], /, dtype: DType | None = None, casting: str = "", *, result_type: DType) -> Any:
-    return concatenate([_with_rank(x, 1) for x in arrays], int(arrays[0].ndim > 1), result_type=result_type)
+    return concatenate([with_rank(x, 1) for x in arrays], int(arrays[0].ndim > 1), result_type=result_type)
 
 
 @implements(np.vstack)
 def vstack(arrays: list[Node], /, dtype: DType | None = None, casting: str = "", *, result_type: DType) -> Any:
-    return concatenate([_with_rank(x, 2) for x in arrays], result_type=result_type)
+    return concatenate([with_rank(x, 2) for x in arrays], result_type=result_type)
 
 
 @implements(np.dstack)
 def dstack(arrays: list[Node], /, *, result_type: DType) -> Any:
-    return concatenate([_with_rank(x, 3) for x in arrays], 2, result_type=result_type)
+    return concatenate([with_rank(x, 3) for x in arrays], 2, result_type=result_type)
 
 
 @implements(np.column_stack)
@@ -168,15 +168,19 @@ def append(x: Node, values: Node, /, axis: int | None = None, *, result_type: DT
 _STATISTICS = {"maximum": "max", "minimum": "min", "mean": "mean"}
 
 
+def _between_borders(x: Node, axis: int, widths: Sequence[int], values: Sequence[Node]) -> Any:
+    borders = [(*x.shape[:axis], n, *x.shape[axis + 1 :]) for n in widths]
+    before, after = map(shapes.broadcast_to, values, borders)
+    return OPS["concatenate"]([before, x, after], axis)
+
+
 def _padded_with_statistic(x: Node, widths: Sequence[Sequence[int]], reduction: str) -> Node:
     """The statistics along a later axis take in the borders of the earlier ones, which have the array's type."""
     if reduction == "mean" and not x.dtype.is_inexact:
         raise Unhandled("with mode='mean', which rounds to integers,", "convert the array to a floating type")
     for axis, ends in enumerate(widths):
         if any(ends):
-            edge = OPS[reduction](x, axis, keepdims=True)
-            before, after = (shapes.broadcast_to(edge, (*x.shape[:axis], n, *x.shape[axis + 1 :])) for n in ends)
-            x = OPS["concatenate"]([before, x, after], axis)
+            x = _between_borders(x, axis, ends, [OPS[reduction](x, axis, keepdims=True)] * 2)
     return x
 
 
@@ -194,7 +198,10 @@ def pad(x: Node, /, pad_width: Any, mode: Any = "constant", constant_values: Wea
     if mode not in ("constant", "empty"):
         raise Unhandled(f"with mode={mode!r}", "join slices with np.concatenate")
     if constant_values is not None and constant_values.shape:
-        raise Unhandled("with several constant_values", "pad one side at a time")
+        values = shapes.broadcast_to(converted(constant_values, x.dtype), (x.ndim, 2))
+        for axis, widths in enumerate(pad_widths(x, pad_width)):
+            x = _between_borders(x, axis, widths, [views.subscript(values, (axis, end)) for end in (0, 1)])
+        return x
     return OPS["pad"](x, pad_width, 0 if constant_values is None else constant_values)
 
 
@@ -206,7 +213,7 @@ def roll(a: Node, /, shift: Any, axis: Any = None) -> Node:
 
 @implements(np.repeat, np.ndarray.repeat)
 def repeat(a: Node, /, repeats: Any, axis: int | None = None) -> Any:
-    a, counts = _with_rank(a, 1), np.asarray(repeats, np.int64)
+    a, counts = with_rank(a, 1), np.asarray(repeats, np.int64)
     if counts.size == 1:
         return composites.repeat(a, counts.item(), axis)
     sources = np.repeat(np.arange(a.size if axis is None else a.shape[axis]), counts)
@@ -218,11 +225,7 @@ implements(np.tile)(lambda a, /, reps: composites.tile(a, shapes.integers("tile"
 
 @implements(np.diff)
 def diff(a: Node, /, n: int = 1, axis: int = -1, prepend: Node | None = None, append: Node | None = None) -> Node:
-    if n and (prepend is not None or append is not None):
-        edge = shapes.reduced_shape(a.shape, [shapes.checked_axis("diff", axis, a.ndim)])
-        pieces = [x if x.ndim else shapes.broadcast_to(x, edge) for x in (prepend, a, append) if x is not None]
-        a = OPS["concatenate"](pieces, axis)
-    return composites.diff(a, n, axis)
+    return composites.diff(a, n, axis, prepend, append)
 
 
 def _square(m: Node) -> Node:
@@ -235,7 +238,7 @@ implements(np.triu)(lambda m, /, k=0: composites.triangle(_square(m), k, upper=T
 
 @implements(np.take, np.ndarray.take, order="C")
 def take(a: Node, indices: Node, /, axis: int | None = None, mode: str = "raise") -> Any:
-    a = _with_rank(a, 1)
+    a = with_rank(a, 1)
     extent = a.size if axis is None else a.shape[axis]
     if mode != "raise" or indices.dtype is BOOL:
         indices = converted(indices, INT64)

@@ -17,10 +17,10 @@ from opwright.ir.context import Check
 from opwright.ir.elementwise import as_node, cast, rounded
 from opwright.ir.kinds import Input
 from opwright.ir.node import OPS, Node, walk
-from opwright.ops import composites, rearranging
+from opwright.ops import composites, masked, rearranging
 
 
-def _axes(x: Node, axis: Any) -> tuple[int, ...]:
+def axes_of(x: Node, axis: Any) -> tuple[int, ...]:
     """NumPy lets most reductions name axis 0 or -1 of an array that has none."""
     return shapes.checked_axes("reduce", axis, x.ndim) if x.ndim else ()
 
@@ -29,7 +29,7 @@ def _masked(x: Node, where: Node | None, otherwise: Any) -> Node:
     return x if where is None else OPS["where"](shapes.broadcast_to(where, x.shape), x, otherwise)
 
 
-def _folded(op: str, combine: str, identity: float | None, default_axis: int | None) -> Callable[..., Node]:
+def folded(op: str, combine: str, identity: float | None, default_axis: int | None) -> Callable[..., Node]:
     """The reduction by a ufunc, which is our `combine` on two arrays and our `op` along axes."""
 
     def fold(
@@ -43,7 +43,7 @@ def _folded(op: str, combine: str, identity: float | None, default_axis: int | N
         *,
         result_type: DType,
     ) -> Node:
-        axes, start = _axes(a, axis), None if initial is None else rounded(initial, result_type)
+        axes, start = axes_of(a, axis), None if initial is None else rounded(initial, result_type)
         # Sums and products take the type themselves, and accumulate in the more precise one.
         is_typed = op in ("sum", "prod") and a.dtype.is_inexact and result_type.is_inexact
         a = a if is_typed else converted(a, result_type)
@@ -73,41 +73,25 @@ _FOLDS: list[tuple[np.ufunc, str, float | None, list[Any]]] = [
     (np.logaddexp, "logsumexp", -math.inf, []),
 ]
 for _ufunc, _op, _identity, _functions in _FOLDS:
-    implements(_ufunc.reduce, like=_reduce)(_folded(_op, _ufunc.__name__, _identity, 0))
-    implements(*_functions)(_folded(_op, _ufunc.__name__, _identity, None))
-_sum = _folded("sum", "add", 0, None)
+    implements(_ufunc.reduce, like=_reduce)(folded(_op, _ufunc.__name__, _identity, 0))
+    implements(*_functions)(folded(_op, _ufunc.__name__, _identity, None))
+_sum = folded("sum", "add", 0, None)
 
 
-@implements(np.nansum)
-def nansum(
-    a: Node,
-    /,
-    axis: Any = None,
-    dtype: DType | None = None,
-    keepdims: bool = False,
-    initial: Weak | None = None,
-    where: Node | None = None,
-    *,
-    result_type: DType,
-) -> Node:
-    a = OPS["where"](OPS["isnan"](a), 0, a) if a.dtype.is_inexact else a
-    return _sum(a, axis, dtype, keepdims, initial, where, result_type=result_type)
+def _floating(dtype: DType | None) -> DType | None:
+    if dtype is not None and not dtype.is_inexact:
+        raise Unhandled(f"with the type {dtype}", "use a floating type")
+    return dtype
 
 
 @implements(np.mean, np.ndarray.mean, fill=1)
 def mean(
     a: Node, /, axis: Any = None, dtype: DType | None = None, keepdims: bool = False, where: Node | None = None
 ) -> Any:
-    axes, keepdims = _axes(a, axis), bool(keepdims)
+    axes, keepdims = axes_of(a, axis), bool(keepdims)
     if where is None:
         return OPS["mean"](a, axes, keepdims=keepdims, dtype=dtype)
-    if dtype is not None and not dtype.is_inexact:
-        raise Unhandled(f"with the type {dtype}", "use a floating type")
-    mask = shapes.broadcast_to(cast(where, BOOL), a.shape)
-    a = cast(a, dtype or context.promotion().quotient(a.dtype))
-    total = OPS["sum"](_masked(a, mask, 0), axes, keepdims=keepdims)
-    count = cast(OPS["sum"](mask, axes, keepdims=keepdims), total.dtype.part)
-    return composites.on_parts(lambda part: part / count, total)
+    return masked.reduced("mean", a, cast(where, BOOL), axes, keepdims, _floating(dtype))
 
 
 def _spread(op: str) -> Callable[..., Node]:
@@ -119,20 +103,24 @@ def _spread(op: str) -> Callable[..., Node]:
         ddof: Correction = 0,
         keepdims: bool = False,
         correction: Correction = 0,
+        where: Node | None = None,
     ) -> Any:
         if a.dtype.is_complex and dtype is not None and not dtype.is_complex:
             raise Unhandled("of complex numbers with a real dtype", "leave dtype out")
-        return OPS[op](a, _axes(a, axis), keepdims=bool(keepdims), ddof=float(ddof or correction), dtype=dtype)
+        axes, ddof = axes_of(a, axis), float(ddof or correction)
+        if where is None:
+            return OPS[op](a, axes, keepdims=bool(keepdims), ddof=ddof, dtype=dtype)
+        return masked.reduced(op, a, cast(where, BOOL), axes, bool(keepdims), _floating(dtype), ddof)
 
     return spread
 
 
 def _along(op: str, a: Node, axis: Any, keepdims: bool) -> Any:
-    return OPS[op](a, _axes(a, axis), keepdims=bool(keepdims))
+    return OPS[op](a, axes_of(a, axis), keepdims=bool(keepdims))
 
 
-implements(np.var, np.ndarray.var)(_spread("var"))
-implements(np.std, np.ndarray.std)(_spread("std"))
+implements(np.var, np.ndarray.var, fill=1)(_spread("var"))
+implements(np.std, np.ndarray.std, fill=1)(_spread("std"))
 implements(np.argmax, np.ndarray.argmax)(lambda a, /, axis=None, keepdims=False: _along("argmax", a, axis, keepdims))
 implements(np.argmin, np.ndarray.argmin)(lambda a, /, axis=None, keepdims=False: _along("argmin", a, axis, keepdims))
 
@@ -162,7 +150,7 @@ def average(
     *,
     result_type: DType,
 ) -> Any:
-    axes = _axes(a, axis)
+    axes = axes_of(a, axis)
     if weights is None:
         result = mean(a, axes, keepdims=keepdims)
         scale = cast(as_node(math.prod(a.shape[i] for i in axes)), result_type)
@@ -220,7 +208,7 @@ def _by_singular_values(x: Node, ord: Any, axes: tuple[int, ...], keepdims: bool
 
 @implements(np.linalg.norm)
 def norm(x: Node, /, ord: Any = None, axis: Any = None, keepdims: bool = False, *, result_type: DType) -> Any:
-    axes = _axes(x, axis)
+    axes = axes_of(x, axis)
     if ord is None or len(axes) != 2:
         return vector_norm(x, axes, keepdims, ord, result_type=result_type)
     if ord in ("fro", "f"):

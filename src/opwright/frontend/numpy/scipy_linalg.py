@@ -12,10 +12,9 @@ from opwright.frontend.numpy.binding import IDENTITY, Weak, implements
 from opwright.frontend.numpy.linalg import epsilon, for_vectors_too, typed
 from opwright.frontend.numpy.operands import Unhandled, concrete
 from opwright.frontend.rebinding import replace
-from opwright.ir import context, traced
-from opwright.ir.context import Check
+from opwright.ir import traced
 from opwright.ir.node import OPS, Node
-from opwright.ops.composites import choose
+from opwright.ops.composites import choose, fail_if
 from opwright.ops.linalg import Linalg, adjoint, kept, mirrored, on_diagonal
 from opwright.ops.rearranging import swapaxes
 
@@ -28,14 +27,9 @@ def _traces(function: Any) -> Callable[[_Function], _Function]:
     return implements(function, fill=IDENTITY, order="?")
 
 
-def _not_finite(position: tuple[int, ...], value: Any) -> Exception:
-    return ValueError("array must not contain infs or NaNs")
-
-
 def _checked(a: Node, check_finite: bool) -> Node:
-    if check_finite and a.dtype.is_inexact and a.size:
-        bad = ~OPS["isfinite"](a)
-        context.current().checks.append(Check(bad, bad, _not_finite))
+    if check_finite and a.dtype.is_inexact:
+        fail_if(~OPS["isfinite"](a), ValueError, "array must not contain infs or NaNs")
     return a
 
 

@@ -19,14 +19,13 @@ from opwright.ops import composites, rearranging
 
 # NumPy has each of these under the name of our op.
 _OP_NAMES = """
-abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_invert bitwise_or bitwise_xor conj cos cosh divide
-equal exp exp2 expm1 floor floor_divide greater greater_equal isfinite isinf isnan less less_equal log log1p log2
-logaddexp logical_and logical_not logical_or logical_xor matmul maximum minimum multiply negative not_equal positive
-remainder sign sin sinh sqrt square subtract tan tanh
+abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_invert bitwise_left_shift bitwise_or
+bitwise_right_shift bitwise_xor cbrt ceil conj copysign cos cosh divide equal exp exp2 expm1 floor floor_divide fmax
+fmin fmod greater greater_equal hypot isfinite isinf isnan less less_equal log log10 log1p log2 logaddexp logical_and
+logical_not logical_or logical_xor matmul maximum minimum multiply negative nextafter not_equal positive remainder sign
+signbit sin sinh sqrt square subtract tan tanh trunc
 """
-_COMPOSITE_NAMES = """
-ceil copysign deg2rad fmax fmin fmod heaviside hypot left_shift log10 rad2deg right_shift rint signbit trunc
-"""
+_COMPOSITE_NAMES = "deg2rad heaviside rad2deg"
 
 
 def _op(name: str, *operands: Node) -> Any:
@@ -69,6 +68,7 @@ def _vecmat(a: Node, b: Node) -> Node:
 UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
     **{getattr(np, name): functools.partial(_op, name) for name in _OP_NAMES.split()},
     **{getattr(np, name): getattr(composites, name) for name in _COMPOSITE_NAMES.split()},
+    np.rint: OPS["round"],
     np.fabs: OPS["abs"],
     np.radians: composites.deg2rad,
     np.degrees: composites.rad2deg,
@@ -82,10 +82,13 @@ if hasattr(np, "matvec"):  # from NumPy 2.2
     UFUNCS.update({np.matvec: _matvec, np.vecmat: _vecmat})
 
 _SPECIAL: dict[str, Callable[..., Any]] = {
-    **{name: OPS[name] for name in ("erf", "exp2", "expm1", "log1p", "xlogy")},
+    **{name: OPS[name] for name in ("erf", "exp2", "expm1", "log1p", "round", "xlogy")},
     "expit": OPS["sigmoid"],
-    "log_expit": composites.log_sigmoid,
-    "round": composites.rint,
+    "log_expit": OPS["log_sigmoid"],
+    "gammaln": OPS["lgamma"],
+    "psi": OPS["digamma"],
+    "gamma": OPS["gamma"],
+    "betaln": OPS["betaln"],
 }
 
 

@@ -131,6 +131,10 @@ def _fill(a: Any, value: Any) -> None:
     _target(a)[...] = value
 
 
+def _sort(a: Any, axis: Any = -1, *args: Any, **options: Any) -> None:
+    _target(a)[...] = np.sort(a, operator.index(axis), *args, **options)
+
+
 def _cycled(values: Node, count: int) -> Node:
     """The first `count` elements of the values, repeated as often as it takes."""
     values = composites.flatten(values)
@@ -200,6 +204,7 @@ WRITERS: dict[Any, Callable[..., None]] = {
     np.fill_diagonal: _fill_diagonal,
     np.ndarray.fill: _fill,
     np.ndarray.put: lambda a, indices, values, mode="raise": _put(a, indices, values, mode),
+    np.ndarray.sort: _sort,
     np.put: _put,
     np.put_along_axis: _put_along_axis,
     np.putmask: _putmask,
