@@ -139,7 +139,8 @@ VALUES = {
     "piecewise.*args": [""],
     "choose.a": ["i", "i + 1", "m", "n"],
     "choices": ["[x, y, C]", "[1, x, p]", "(x, y)", "w", "x"],
-    "xp": ["np.arange(x.size) - 2", "np.sort(C.real.ravel())", "np.sort(w)", "[0, 0, 1]", "[p]"],
+    "xp": ["np.arange(x.size) - 2", "np.arange(x.size) ** 1.5 / 3", "np.sort(w)", "[p]"],
+    "interp.period": ["None", "0", "37.3", "-5.77"],  # NumPy's order of points that fall together is arbitrary
     "interp.x": ["x", "y", "p"],
     "interp.fp": ["x.ravel()", "x.ravel()", "w", "[y.sum()]"],
     "bincount.x": ["abs(i.ravel())", "i.ravel()", "m.ravel()", "x"],
@@ -181,6 +182,8 @@ OTHER_SYNTAX = [
     "-x", "+x", "~x", "abs(x)", "len(x)", "list(x)", "round(x.sum(), 1)", "round(x)", "1 in x", "x.shape", "x.ndim",
     "x.size", "x.itemsize", "x.nbytes", "x.dtype == y.dtype", "x == 'a'", "x != None", "x == object()",
     "np.r_[x, y]", "np.r_[0, x.ravel(), p, 1:3]", "np.r_[x.sum(), w, n]", "np.c_[x, y]", "np.c_[x.ravel(), C.ravel()]",
+    "x[np.where(m)].sum()", "x[..., np.flatnonzero(m[0])].sum(-1)", "np.nonzero(x)[-1].sum()", "y[np.nonzero(m)].sum()",
+    "x[np.where(m)[::-1]].sum()", "(x[np.where(m)[0] + 1]).sum()", "x[np.ix_(i[0], i[1])]",
     "x.__array_namespace__().square(x)", "sum(x)", "i.sum() * [1]", "x < 2**70", "abs(x) + 2**70", "i + 2**63",
 ]  # fmt: skip
 
@@ -306,6 +309,8 @@ def _makers():
         yield f"y {symbol} x", lambda r, k, symbol=symbol: (f"({_pick(r, OPERANDS)}) {symbol} x", {})
     for symbol in BINARY:
         yield f"x {symbol}= y", lambda r, k, s=symbol: ("u", {"before": f"u = t; u {s}= {_pick(r, OPERANDS)}"})
+    for key in ("np.where(m)", "np.nonzero(y)", "np.flatnonzero(m[..., 0]), 0"):
+        yield f"x[{key}] *= y", lambda r, k, key=key: ("t", {"before": f"t[{key}] *= {_pick(r, NUMBERS)}"})
     yield "divmod", lambda r, k: (f"divmod(x, {_pick(r, OPERANDS)})", {})
     for count in (1, 2, 3, 4):
         for variant in "abcd":

@@ -5,7 +5,10 @@ OPWRIGHT_TEST_FULL=1 runs many more cases; add -s to see how many had each outco
 
 import collections
 import os
+import runpy
+from pathlib import Path
 
+import everyday_calls
 import numpy as np
 import numpy_calls
 import pytest
@@ -125,3 +128,23 @@ def test_every_other_attribute_is_refused(x):
 
 def test_a_list_times_an_integer_scalar():
     assert judge(numpy_calls.draw(np.random.default_rng(0), "w * i.sum()", np.dtype(int))) in ("agree", "refused")
+
+
+def test_nine_in_ten_everyday_calls_trace_and_none_is_wrong():
+    """A quick run compares types and shapes alone."""
+    compare = judge if IS_FULL else judge_types
+    outcomes = {call: compare(everyday_calls.case(call)) for call in everyday_calls.WEIGHTS}
+    assert {call: outcome for call, outcome in outcomes.items() if outcome not in ("agree", "refused")} == {}
+    traced = sum(weight for call, weight in everyday_calls.WEIGHTS.items() if outcomes[call] == "agree")
+    assert traced > 0.9 * sum(everyday_calls.WEIGHTS.values())
+
+
+def test_the_table_of_what_traces_is_current():
+    root = Path(__file__).parent.parent
+    written, page = (
+        (root / "docs" / "numpy-functions.md").read_text(),
+        runpy.run_path(root / "tools" / "manual.py")["what_traces"](),
+    )
+    if written.splitlines()[2] != page.splitlines()[2]:
+        pytest.skip("the table is for other versions of NumPy and SciPy")
+    assert written == page, "run python -m tools.manual"

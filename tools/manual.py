@@ -1,9 +1,10 @@
 """`python -m tools.manual [RANDOM FAMILIES AVX2]` rewrites the generated parts of the manual.
 
-The op reference comes from the package. The chart and the tables of speed come from the JSON files of the three
-runs of `opwright bench` that the performance page describes.
+The op reference and the table of what traces come from the package. The chart and the tables of speed come from the
+JSON files of the three runs of `opwright bench` that the performance page describes.
 """
 
+import importlib
 import inspect
 import json
 import math
@@ -11,13 +12,19 @@ import re
 import statistics
 import sys
 from collections import defaultdict
+from collections.abc import Hashable
 from pathlib import Path
+
+import numpy as np
+import scipy
 
 import opwright as ow
 from opwright import dtypes
 from opwright.bench.anything import VIEWS
 from opwright.bench.run import with_total
 from opwright.bench.timing import Result
+from opwright.frontend.numpy import dispatch, ufuncs
+from opwright.frontend.rebinding import enter_scipy, is_replaced
 
 DOCS = Path(__file__).parent.parent / "docs"
 BACKENDS = ("cpu", "cuda", "opencl", "npu", "xpu")
@@ -75,6 +82,43 @@ def reference():
     return "\n".join([*lines, *[f"| {' '.join(ops)} | {' | '.join(cells)} |" for cells, ops in alike.items()], ""])
 
 
+def _traced_rows(module, prefix):
+    """The names of what traces, with the parameters that must keep their defaults, and the names of the rest."""
+    traced, refused, seen = [], [], set()
+    others = [*ufuncs.UFUNCS, *dispatch.QUERIES, *dispatch.WRITERS, *dispatch.POSITIONS]
+    for name in sorted(name for name in dir(module) if not name.startswith("_")):
+        function = getattr(module, name)
+        rule = dispatch.rule_for(function) if isinstance(function, Hashable) else None
+        is_known = rule or is_replaced(function) or any(function is each for each in others)
+        takes_arrays = isinstance(function, np.ufunc | type(np.sum)) or (prefix == "." and callable(function))
+        if is_known:
+            traced.append(f"{name}({', '.join(rule.unhandled)})" if rule and rule.unhandled else name)
+        elif takes_arrays and id(function) not in seen:
+            refused.append(name)
+        seen.add(id(function))
+    return traced, refused
+
+
+def what_traces():
+    modules = {"np": np, "np.linalg": np.linalg, "np.fft": np.fft, ".": np.ndarray}
+    modules |= {f"scipy.{part}": importlib.import_module(f"scipy.{part}") for part in ("linalg", "fft", "special")}
+    for name in modules:
+        enter_scipy(name)
+    ufuncs.enter_scipy()
+    lines = [
+        "# NumPy and SciPy, function by function",
+        "",
+        f"Written by `python -m tools.manual`, with NumPy {np.__version__} and SciPy {scipy.__version__}.",
+        "A parameter in parentheses must keep its default. [What can be traced](tracing.md) has the other limits.",
+    ]
+    for prefix, module in modules.items():
+        traced, refused = _traced_rows(module, prefix)
+        rest = "all others" if prefix.startswith("scipy") else f"`{' '.join(refused)}`" if refused else "none"
+        lines += ["", f"## {'Methods' if prefix == '.' else prefix}", "", "| Inside an op | Functions |", "|---|---|"]
+        lines += [f"| Traced | `{' '.join(traced)}` |", f"| Refused | {rest} |"]
+    return "\n".join([*lines, ""])
+
+
 def chart(groups):
     """A bar up to each group's geometric mean, and a dot for each case, on a logarithmic axis."""
 
@@ -125,6 +169,7 @@ def tables(run):
 
 def main(*reports):
     (DOCS / "reference.md").write_text(reference())
+    (DOCS / "numpy-functions.md").write_text(what_traces())
     if reports:
         runs, page = [json.loads(Path(report).read_text()) for report in reports], DOCS / "performance.md"
         charted = _groups(runs[0]) | _groups(runs[1])

@@ -43,6 +43,10 @@ def replace(original: Any, replacement: Any) -> None:
     _replacements[id(original)] = original, replacement
 
 
+def is_replaced(thing: Any) -> bool:
+    return id(thing) in _replacements
+
+
 def _len(thing: Any, /) -> Any:
     """A real int would pin a symbolic size."""
     is_array = isinstance(thing, TracedArray) or (isinstance(thing, Traced) and hasattr(type(thing), "shape"))
@@ -92,8 +96,8 @@ class StandIn:
 
     def __getitem__(self, key: Any) -> Any:
         thing = unwrapped(self)
-        is_replaced = id(thing) in _replacements and not callable(thing) and _reach()
-        return _as_used((_replacements[id(thing)][1] if is_replaced else thing)[key], sys._getframe(1))
+        is_ours = is_replaced(thing) and not callable(thing) and _reach()
+        return _as_used((_replacements[id(thing)][1] if is_ours else thing)[key], sys._getframe(1))
 
     def __iter__(self) -> Iterator[Any]:
         return map(_for_opaque_uses, unwrapped(self))
@@ -115,8 +119,8 @@ def _leads_on(thing: Any, reach: Reach, depth: int = _MOST_WRAPPERS) -> bool:
     if (kind is BuiltinFunctionType or kind is type) and thing.__module__ in _PYTHONS:
         _enter_topics()
     elif kind is FunctionType or kind.__module__ == "uarray":  # which makes the functions of scipy.fft
-        _enter_scipy(str(getattr(thing, "__module__", "")))
-    if id(thing) in _replacements or kind is ModuleType:
+        enter_scipy(str(getattr(thing, "__module__", "")))
+    if is_replaced(thing) or kind is ModuleType:
         return True
     if kind in ATOMS or not depth or kind is StandIn or issubclass(kind, Traced):
         return False
@@ -279,7 +283,7 @@ def rebound(thing: Any) -> Any:
     kind, reach = type(thing), _reach()
     if not reach or not _leads_on(thing, reach):
         return thing
-    if id(thing) in _replacements:
+    if is_replaced(thing):
         return _replacements[id(thing)][1]
     if kind is FunctionType:
         return _callable(_copy(thing, reach))
@@ -315,7 +319,7 @@ def _enter_topics() -> None:
 
 
 @functools.lru_cache(1024)
-def _enter_scipy(module: str) -> None:
+def enter_scipy(module: str) -> None:
     package, part, *_ = *module.split("."), None
     if package == "scipy" and part in _SCIPY_TOPICS:
         importlib.import_module(f"opwright.frontend.{_SCIPY_TOPICS[part]}")

@@ -68,7 +68,7 @@ def _residuals(sums: Any, has_full_rank: Any) -> Any:
 
 
 def _quietly(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Like our kernels, it gives no warning of an overflow or a NaN."""
+    """For what only a derivative calls. Like our kernels, it gives no warning of an overflow or a NaN."""
     return np.errstate(all="ignore")(function)
 
 
@@ -92,9 +92,7 @@ def fourier_routines(fft: Any) -> dict[str, Callable[..., Any]]:
 
 
 ROUTINES: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np.linalg, name) for name in ("solve", "inv", "cholesky", "eig", "svd", "qr")},
-    "det": _quietly(np.linalg.det),
-    "slogdet": _quietly(np.linalg.slogdet),
+    **{name: getattr(np.linalg, name) for name in ("solve", "inv", "det", "slogdet", "cholesky", "eig", "svd", "qr")},
     "eigh": lambda a, lower: np.linalg.eigh(a, "L" if lower else "U"),
     "eigvalsh": lambda a, lower: np.linalg.eigvalsh(a, "L" if lower else "U"),
     "svdvals": lambda a: np.linalg.svd(a, compute_uv=False),
@@ -103,5 +101,5 @@ ROUTINES: dict[str, Callable[..., Any]] = {
     "solve_triangular": _quietly(_solve_triangular),
     "inverse_or_nan": _quietly(_inverse_or_nan),
     "adjugate": _quietly(adjugate),
-    **{name: _quietly(routine) for name, routine in fourier_routines(np.fft).items()},
+    **fourier_routines(np.fft),
 }

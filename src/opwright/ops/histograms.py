@@ -19,11 +19,22 @@ from opwright.ops.composites import along, choose, diff, fail_if, flatten
 from opwright.ops.creation import concatenate
 from opwright.ops.define import Array
 from opwright.ops.logic import equal, isfinite, isnan
+from opwright.ops.rearranging import expand_dims
+
+_MOST_COMPARED = 64  # points with which each element is compared; among more, a binary search is quicker
 
 
 def _at(table: Node, positions: Node) -> Node:
     found: Node = OPS["take"](table, positions, 0, mode="skip")  # They are all in range, so they need no check.
     return found
+
+
+def _reached(points: Node, x: Node) -> Node:
+    """How many of the sorted points are not above each element. For NaN, that is none or all."""
+    if points.size > _MOST_COMPARED:
+        return ordering.searched(points, x, True)
+    count: Node = OPS["sum"](expand_dims(x, -1) >= points, -1)
+    return count
 
 
 def _real(op: str, x: Node) -> Node:
@@ -149,7 +160,7 @@ def binned(op: str, x: Node, bins: Any, low: Node | None, high: Node | None) -> 
     fail_if(
         along(bins, 0, slice(1, None)) < along(bins, 0, slice(-1)), ValueError, f"{op}: the edges must not decrease"
     )
-    return choose(equal(x, along(bins, 0, -1)), bins.size - 2, ordering.searched(bins, x, True) - 1), +bins
+    return choose(equal(x, along(bins, 0, -1)), bins.size - 2, _reached(bins, x) - 1), +bins
 
 
 def counted(op: str, bins: Node, weights: Node | None, length: int, sizes: Node | None) -> Node:
@@ -200,7 +211,7 @@ def _periodic(x: Node, xp: Node, fp: Node, period: Node) -> tuple[Node, Node, No
 
 def _between(x: Node, xp: Node, fp: Node) -> Node:
     """The line through the neighbouring points. Beside an infinite value, it is taken from the side that has one."""
-    point = OPS["maximum"](ordering.searched(xp, x, True) - 1, 0)
+    point = OPS["maximum"](_reached(xp, x) - 1, 0)
     first = OPS["minimum"](point, xp.size - 2)
     (x0, x1), (f0, f1) = ([_at(table, i) for i in (first, first + 1)] for table in (xp, fp))
     is_last, slope = point > first, (f1 - f0) / choose(x1 > x0, x1 - x0, 1)

@@ -9,6 +9,7 @@ from typing import Any, SupportsFloat
 from opwright.dispatch.entry import Entry, builtin
 from opwright.dtypes import INT32, INT64
 from opwright.ir import shapes
+from opwright.ir.differentiate import stop_gradient
 from opwright.ir.elementwise import cast, given
 from opwright.ir.node import OPS, Node
 from opwright.ops.arithmetic import on_parts
@@ -44,16 +45,20 @@ def _count(x: Node, axes: Axes) -> Node:
     return cast(total(cast(~isnan(x), counter), axes), x.dtype.part)
 
 
-def _mean(x: Node, axes: Axes) -> Node:
+def _mean(x: Node, axes: Axes, values: Node | None = None) -> Node:
+    """Of x or of other values, where x is not NaN."""
     present = _count(x, axes)
-    return on_parts(lambda part: part / present, total(without_nans(x, 0), axes))
+    return on_parts(lambda part: part / present, total(choose(isnan(x), 0, x if values is None else values), axes))
 
 
 def _spread_of(op: str, x: Node, axes: Axes, ddof: float) -> Node:
-    """With the mean in place of each NaN, `var` and `std` keep their accuracy and their derivatives."""
-    freedom = _count(x, axes) - ddof
+    """With the mean in place of each NaN, `var` and `std` keep their accuracy and their derivatives.
+
+    The mean is taken off first. What is left has a tiny mean, whose own rounding adds nothing to the spread.
+    """
+    freedom, is_nan, gaps = _count(x, axes) - ddof, isnan(x), x - stop_gradient(_mean(x, axes))
     scale = count(x, axes) / OPS["maximum"](freedom, 0)
-    spread = _along(op, without_nans(x, _mean(x, axes)), axes)
+    spread = _along(op, choose(is_nan, _mean(x, axes, gaps), gaps), axes)
     return choose(freedom > 0, spread * (scale if op == "var" else OPS["sqrt"](scale)), math.nan)
 
 

@@ -71,6 +71,10 @@ def _is_traced_mask(item: Any) -> bool:
     return isinstance(item, TracedNdarray) and not item.is_concrete and item.dtype == bool
 
 
+def _is_selection(item: Any) -> bool:
+    return getattr(type(item), "is_selection", False)
+
+
 class TracedNdarray(TracedArray):
     __slots__ = ("_taken",)  # of a view, the array and the key that gave it
     is_selection = is_ragged = False
@@ -151,6 +155,8 @@ class TracedNdarray(TracedArray):
 
     def __getitem__(self, key: Any) -> Any:
         items = key if isinstance(key, tuple) else (key,)
+        if any(map(_is_selection, items)):
+            key = items = _module("selections").with_masks(self.node, items)
         if any(map(_is_traced_mask, items)):
             return _module("selections").select(self.node, key)
         if any(map(is_moving, items)) and (part := _module("ragged").sliced(self, items)) is not None:
@@ -174,6 +180,8 @@ class TracedNdarray(TracedArray):
         if taken and taken[0] is self and taken[1] is key and self.variable.is_writable:
             return
         items = key if isinstance(key, tuple) else (key,)
+        if any(map(_is_selection, items)):
+            key = items = _module("selections").with_masks(self.node, items)
         part = _module("ragged").sliced(self, items) if any(map(is_moving, items)) else None
         if part is None or not _module("ragged").assigned(part, value):
             self._call(operator.setitem, key, value)

@@ -148,7 +148,7 @@ def choose_by_index(a: Node, choices: list[Weak], /, mode: str = "raise", *, res
 
 
 @rewrites(np.piecewise)
-def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **options: Any) -> Any:
+def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> Any:
     x = as_array(x)
     conditions = [
         as_array(each).astype(bool) for each in (condlist if isinstance(condlist, list | tuple) else [condlist])
@@ -162,8 +162,15 @@ def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **options: Any) 
         raise ValueError(f"piecewise: {len(conditions)} conditions need as many functions, or one more")
     y = np.zeros_like(x)
     for condition, function in zip(conditions, funclist, strict=True):
-        y[condition] = rebound(function)(x[condition], *args, **options) if callable(function) else function
+        y[condition] = rebound(function)(x[condition], *args, **kw) if callable(function) else function
     return y
+
+
+@implements(np.ix_, views=True)
+def ix_(rows: list[Node], /) -> list[Node]:
+    if any(not row.dtype.is_integer for row in rows):
+        raise Unhandled("of anything but integers", "index with one mask at a time")
+    return composites.meshgrid(rows, "ij", is_sparse=True)
 
 
 @implements(np.isin, order="C")

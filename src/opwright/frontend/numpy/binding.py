@@ -60,6 +60,7 @@ Correction: TypeAlias = float  # taken off a count of elements, of which a stand
 IDENTITY = -1  # as a `fill`, it makes a stand-in of identity matrices, which every factorisation takes
 
 _TINY = 3  # elements along an axis of a stand-in; np.cross needs as many
+_WRITEABLE = 0x400  # among an array's flags; asking by name gives a warning for a result of np.broadcast_arrays
 _MOST_ANSWERS = 4096  # that are kept
 _RAVELS = (np.ravel, np.ndarray.ravel)  # which copy a stand-in, as they do whatever is not packed
 _OUT = object()  # among the arguments for the real function
@@ -117,6 +118,12 @@ class Implementation:
     def defaults(self) -> dict[str, Any]:
         return {name: p.default for name, p in self.signature.parameters.items() if name not in self.leading}
 
+    @property
+    def unhandled(self) -> list[str]:
+        """The named parameters that must keep their defaults."""
+        named = [p.name for p in self.signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        return [name for name in named if name != "out" and name not in self.taken]
+
     def is_default(self, name: str, value: Any) -> bool:
         default = self.defaults.get(name, inspect.Parameter.empty)
         return value is default or (type(value) is type(default) and value == default)
@@ -128,9 +135,13 @@ class Implementation:
 class Rewrite(Implementation):
     """A function that is written with others of NumPy's, on traced arrays. It has NumPy's names for its parameters."""
 
+    @functools.cached_property
+    def taken(self) -> dict[str, str]:
+        return dict.fromkeys(inspect.signature(self.implementation).parameters, "Any")
+
     def apply(self, function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
-        bound, taken = self.signature.bind(*args, **options), inspect.signature(self.implementation).parameters
-        for name in [name for name in bound.arguments if name not in taken]:
+        bound = self.signature.bind(*args, **options)
+        for name in [name for name in bound.arguments if name not in self.taken]:
             if not self.is_default(name, bound.arguments.pop(name)):
                 raise Unhandled(f"with the parameter {name}", WITHOUT_IT)
         return self.implementation(*bound.args, **bound.kwargs)
@@ -312,7 +323,7 @@ class _Invocation:
                 type(leaf),
                 next((position for position, given in enumerate(made) if given is leaf), None),
                 type(leaf) is np.ndarray and any(np.may_share_memory(leaf, x) for x in made if type(x) is np.ndarray),
-                type(leaf) is np.ndarray and not leaf.flags.writeable,
+                type(leaf) is np.ndarray and not leaf.flags.num & _WRITEABLE,
             )
             for leaf in leaves
         ]

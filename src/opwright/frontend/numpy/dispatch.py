@@ -15,7 +15,7 @@ import numpy as np
 from opwright.frontend.arrays import OTHER_OPS, TracedArray
 from opwright.frontend.numbers import TracedNumber
 from opwright.frontend.numpy import ufuncs
-from opwright.frontend.numpy.arrays import boxed
+from opwright.frontend.numpy.arrays import TracedNdarray, boxed
 from opwright.frontend.numpy.operands import (
     WITHOUT_IT,
     Unhandled,
@@ -32,7 +32,8 @@ from opwright.ir.refusals import refuse
 from opwright.ir.traced import Traced, is_symbolic
 from opwright.symbolic.size import active, example, simplest
 
-_SELECTIONS = (np.where, np.nonzero, np.argwhere, np.flatnonzero, np.extract, np.compress)
+POSITIONS = (np.where, np.nonzero, np.flatnonzero)  # which are traced as far as `selections.py` allows
+_SELECTIONS = (*POSITIONS, np.argwhere, np.extract, np.compress)
 _ADVICE: dict[Any, str] = {
     np.place: "use np.putmask, or assign to x[mask]",
     np.apply_along_axis: "use ow.vmap, or give the function's own ops an axis",
@@ -134,6 +135,8 @@ def _without_rule(function: Any, args: Sequence[Any], options: dict[str, Any]) -
         return function(*args, **options)
     if function in _SELECTIONS:
         name = "np.where(mask)" if function is np.where else _name(function)
+        if function in POSITIONS and len(args) == 1 and isinstance(args[0], TracedNdarray):
+            return _module("selections").nonzero(name, function, args[0])
         refuse(f"{name}, whose shape depends on the data,", "use ow.where(mask, x, 0), or call it outside")
     refuse(_name(function), _ADVICE.get(function, OTHER_OPS))
 

@@ -133,6 +133,42 @@ def select(x: Node, key: Any) -> Selection:
     return Selection(*found, refusal(what, _ADVICE))
 
 
+class Positions(Selection):
+    """Where a mask holds, along one of its axes. Those of all its axes together index as the mask does."""
+
+    __slots__ = ("along", "count")
+
+    def __init__(self, mask: Node, along: int, error: Exception) -> None:
+        self.along, self.count = along, shapes.broadcast_to(shapes.iota(mask.shape, along), mask.shape)
+        super().__init__(self.count, mask, 0, error)
+
+
+def nonzero(label: str, function: Any, x: Any) -> Any:
+    """For `np.nonzero`, `np.flatnonzero` and `np.where` with one argument."""
+    mask, what = cast(strong(x), BOOL), f"{label}, whose shape depends on the data,"
+    error = refusal(what, "use it only as an index or reduce it, or use ow.where(mask, x, 0), or call it outside")
+    if function is np.flatnonzero:
+        return Positions(shapes.reshape(mask, (mask.size,)), 0, error)
+    if not mask.ndim:
+        refuse(what, "give the array an axis")
+    return tuple([Positions(mask, axis, error) for axis in range(mask.ndim)])
+
+
+def with_masks(x: Node, items: Sequence[Any]) -> tuple[Any, ...]:
+    """A key of x with a mask in place of its positions. Any other selection in it is refused."""
+    at, first = next((i, item) for i, item in enumerate(items) if isinstance(item, Selection))
+    run = items[at : at + first.mask.ndim]
+    unchanged = [p.along for p in run if type(p) is Positions and p.mask is first.mask and p.whole is p.count]
+    if unchanged != list(range(first.mask.ndim)):
+        first.refuse()
+    key = (*items[:at], TracedNdarray(Variable(first.mask), np.ndarray), *items[at + len(run) :])
+    try:
+        _located(x, key)
+    except IndexError:  # Positions would also fit a larger array.
+        first.refuse()
+    return key
+
+
 def _aligned(model: Selection, thing: Any, node: Node) -> Node:
     """An operand's node, with axes that line up with the whole of a selection."""
     if isinstance(thing, Selection):
