@@ -39,6 +39,7 @@ def _numbers(result):
 def test_every_op_is_drawn():
     drawn = {op for family in works.FAMILIES for op in family.ops if spellings.has_reference(op)}
     built_in = {name for name in ow.__all__ if ".ops." in getattr(ow, name).__module__}
+    built_in = {name for name in built_in if not getattr(ow, name).__module__.endswith((".nans", ".histograms"))}
     layers = {name for name in built_in if name.startswith("conv") or name.endswith(("_pool", "_window_view"))}
     built_in -= {
         name for name in built_in if getattr(ow, name).__module__.endswith(("cumulative", "ordering", "quantiles"))

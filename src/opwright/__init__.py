@@ -95,6 +95,8 @@ if TYPE_CHECKING:
     from opwright.legacy import run_op
     from opwright.ops.convolution import conv, conv_transpose
     from opwright.ops.cumulative import cummax, cummin, cumprod, cumsum, logcumsumexp
+    from opwright.ops.histograms import bincount, histogram, interp
+    from opwright.ops.nans import nanargmax, nanargmin, nanmax, nanmean, nanmin, nanprod, nanstd, nansum, nanvar
     from opwright.ops.ordering import argsort, searchsorted, sort, topk
     from opwright.ops.pooling import avg_pool, max_pool
     from opwright.ops.quantiles import median, quantile
@@ -102,6 +104,36 @@ if TYPE_CHECKING:
     from opwright.placement import devices, synchronize, to_device, to_numpy
     from opwright.registry.named import kernel
     from opwright.registry.registration import register_kernel, support
+    from opwright.standard.compositions import (
+        broadcast_arrays,
+        broadcast_to,
+        concat,
+        count_nonzero,
+        cumulative_prod,
+        cumulative_sum,
+        diff,
+        expand_dims,
+        flip,
+        isin,
+        matrix_transpose,
+        meshgrid,
+        moveaxis,
+        permute_dims,
+        repeat,
+        reshape,
+        roll,
+        squeeze,
+        tensordot,
+        tile,
+        tril,
+        triu,
+        unstack,
+        vecdot,
+    )
+    from opwright.standard.creation import arange, asarray, empty, empty_like, eye, from_dlpack, linspace, ones, zeros
+    from opwright.standard.types import *  # noqa: F403
+    from opwright.standard.types import broadcast_shapes, can_cast, finfo, iinfo, isdtype, result_type
+    from opwright.standard.unique import unique_all, unique_counts, unique_inverse, unique_values
     from opwright.transforms.explain import explain
     from opwright.transforms.external import external
     from opwright.transforms.gradients import grad, jvp, stop_gradient, value_and_grad
@@ -127,6 +159,24 @@ _LATER = {
     "register_kernel": "registry.registration", "support": "registry.registration",
     "devices": "placement", "synchronize": "placement", "to_device": "placement", "to_numpy": "placement",
 }  # fmt: skip
+# The Array API standard's types and constants, which `from opwright import *` leaves out
+_CONSTANTS = """
+    bool complex64 complex128 e float32 float64 inf int8 int16 int32 int64 nan newaxis pi uint8 uint16 uint32 uint64
+    __array_api_version__ __array_namespace_info__
+"""
+_BY_MODULE = {
+    "ops.nans": "nanargmax nanargmin nanmax nanmean nanmin nanprod nanstd nansum nanvar",
+    "ops.histograms": "bincount histogram interp",
+    "standard.creation": "arange asarray empty empty_like eye from_dlpack linspace ones zeros",
+    "standard.compositions": """
+        broadcast_arrays broadcast_to concat count_nonzero cumulative_prod cumulative_sum diff expand_dims flip isin
+        matrix_transpose meshgrid moveaxis permute_dims repeat reshape roll squeeze tensordot tile tril triu unstack
+        vecdot
+    """,
+    "standard.unique": "unique_all unique_counts unique_inverse unique_values",
+    "standard.types": f"{_CONSTANTS} broadcast_shapes can_cast finfo iinfo isdtype result_type",
+}
+_LATER |= {name: module for module, names in _BY_MODULE.items() for name in names.split()}
 
 
 def __getattr__(name: str) -> object:
@@ -138,7 +188,7 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "testing"]
+    return [*__all__, *_CONSTANTS.split(), "testing"]
 
 
 __all__ = [
@@ -148,10 +198,12 @@ __all__ = [
     "add",
     "all",
     "any",
+    "arange",
     "argmax",
     "argmin",
     "argsort",
     "argwhere",
+    "asarray",
     "asin",
     "asinh",
     "astype",
@@ -160,15 +212,21 @@ __all__ = [
     "atanh",
     "avg_pool",
     "betaln",
+    "bincount",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",
     "bitwise_or",
     "bitwise_right_shift",
     "bitwise_xor",
+    "broadcast_arrays",
+    "broadcast_shapes",
+    "broadcast_to",
+    "can_cast",
     "cbrt",
     "ceil",
     "clip",
+    "concat",
     "concatenate",
     "cond",
     "conj",
@@ -177,29 +235,40 @@ __all__ = [
     "copysign",
     "cos",
     "cosh",
+    "count_nonzero",
     "cummax",
     "cummin",
     "cumprod",
     "cumsum",
+    "cumulative_prod",
+    "cumulative_sum",
     "devices",
+    "diff",
     "digamma",
     "divide",
     "dot",
     "einsum",
+    "empty",
     "empty_cache",
+    "empty_like",
     "equal",
     "erf",
     "exp",
     "exp2",
+    "expand_dims",
     "explain",
     "expm1",
     "external",
+    "eye",
+    "finfo",
+    "flip",
     "floor",
     "floor_divide",
     "fmax",
     "fmin",
     "fmod",
     "fori_loop",
+    "from_dlpack",
     "full",
     "full_like",
     "gamma",
@@ -210,9 +279,14 @@ __all__ = [
     "greater",
     "greater_equal",
     "hessian",
+    "histogram",
     "hypot",
+    "iinfo",
     "imag",
+    "interp",
+    "isdtype",
     "isfinite",
+    "isin",
     "isinf",
     "isnan",
     "jacobian",
@@ -221,6 +295,7 @@ __all__ = [
     "less",
     "less_equal",
     "lgamma",
+    "linspace",
     "log",
     "log1p",
     "log2",
@@ -235,22 +310,36 @@ __all__ = [
     "logical_xor",
     "logsumexp",
     "matmul",
+    "matrix_transpose",
     "max",
     "max_pool",
     "maximum",
     "mean",
     "median",
+    "meshgrid",
     "min",
     "minimum",
+    "moveaxis",
     "multiply",
+    "nanargmax",
+    "nanargmin",
+    "nanmax",
+    "nanmean",
+    "nanmin",
+    "nanprod",
+    "nanstd",
+    "nansum",
+    "nanvar",
     "negative",
     "nextafter",
     "nonzero",
     "norm",
     "not_equal",
+    "ones",
     "ones_like",
     "op",
     "pad",
+    "permute_dims",
     "polygamma",
     "positive",
     "pow",
@@ -261,6 +350,10 @@ __all__ = [
     "register_kernel",
     "relu",
     "remainder",
+    "repeat",
+    "reshape",
+    "result_type",
+    "roll",
     "round",
     "rsqrt",
     "run_op",
@@ -283,6 +376,7 @@ __all__ = [
     "sort",
     "sqrt",
     "square",
+    "squeeze",
     "stack",
     "std",
     "stop_gradient",
@@ -295,16 +389,27 @@ __all__ = [
     "take_along_axis",
     "tan",
     "tanh",
+    "tensordot",
+    "tile",
     "to_device",
     "to_numpy",
     "topk",
+    "tril",
+    "triu",
     "trunc",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
+    "unstack",
     "value_and_grad",
     "var",
+    "vecdot",
     "vjp",
     "vmap",
     "where",
     "while_loop",
     "xlogy",
+    "zeros",
     "zeros_like",
 ]  # fmt: skip
