@@ -194,7 +194,8 @@ def test_a_pullback_keeps_the_rules_of_any_reduction_in_it(function):
 
 def specialised(root, backend, has_matmul=True, is_packed=True):
     graph = Graph(None, [Output(root)])
-    return pipeline.specialise(graph, Target(Destination(backend, has_matmul), lambda _: is_packed)).computed
+    inputs = [Buffer((30,), root.dtype, (8 if is_packed else 16,))] * 2
+    return pipeline.specialise(graph, Target(Destination(backend, has_matmul), inputs)).computed
 
 
 def test_one_trace_of_a_product_serves_every_target(tracing):

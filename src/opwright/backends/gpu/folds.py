@@ -7,27 +7,15 @@ and a group's tile both go through `Folds`, in order, and end a run after each `
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from opwright.backends.gpu.dialect import type_name
 from opwright.dtypes import DType
-from opwright.ir.reducer import Reducer, monoid
-from opwright.maths import combine
-from opwright.maths.scalar import Value, walk
+from opwright.ir.reducer import Reducer
+from opwright.maths.scalar import walk
 
 if TYPE_CHECKING:
     from opwright.backends.gpu.printer import Printer
-
-_SUM = monoid(lambda dtype: 0, combine.add)
-_RUN = 256  # terms, as in a BLAS, which keeps the rounding error small
-
-
-def _products(a: Value, b: Value) -> Sequence[Value]:
-    return replace(_SUM, fuses=a.dtype.is_float).fold(combine.multiply(a, b))
-
-
-CONTRACT = Reducer("products", _products, _SUM.combine, _RUN)  # what a contract nest computes
 
 
 class Folds:

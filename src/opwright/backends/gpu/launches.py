@@ -9,7 +9,6 @@ from typing import NamedTuple
 from opwright.backends.gpu import teams
 from opwright.backends.gpu.compact import compact
 from opwright.backends.gpu.dialect import Dialect
-from opwright.backends.gpu.folds import CONTRACT
 from opwright.backends.gpu.inline import inlined
 from opwright.backends.gpu.rows import Rows, Teams, rows_of, teams_for
 from opwright.backends.gpu.rowwise import rowwise
@@ -25,7 +24,7 @@ from opwright.compiler.partials import merging_loops
 from opwright.compiler.passed import number_buffers
 from opwright.compiler.space import Space
 from opwright.dtypes import INT64
-from opwright.ir.nest import Buffer, Effect, Nest
+from opwright.ir.nest import Buffer, Nest
 from opwright.ir.nest_printer import spell_nest
 from opwright.ir.sizes import SMALL
 
@@ -121,7 +120,7 @@ def launches(dialect: Dialect, nests: Sequence[Nest], number_positions: Containe
     numbers = number_buffers(nests, number_positions)
     planner, arena = _Planner(dialect, numbers), Space()
     nests = [replace(n, order=tuple(sorted(n.order))) if n.effect.kind == "compact" else n for n in nests]
-    nests = [replace(n, effect=Effect("reduce", CONTRACT)) if n.effect.kind == "contract" else n for n in nests]
+    nests = [replace(n, effect=n.effect._replace(kind="reduce")) if n.effect.kind == "contract" else n for n in nests]
     kernels = [launch for kernel in group(inlined(nests)) for launch in planner.kernel(kernel)]
     flag = [planner.status] if any(planner.status in kernel.buffers for kernel in kernels) else []
     uses = [flag, *[kernel.buffers for kernel in kernels], flag]

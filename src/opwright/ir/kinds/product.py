@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from opwright.dtypes import DType
@@ -13,16 +14,24 @@ from opwright.ir.cotangents import Cotangent, Totals, distinct, gathered, unbroa
 from opwright.ir.differentiate import sum_of
 from opwright.ir.elementwise import is_conversion
 from opwright.ir.node import OPS, Node, Tangents
-from opwright.ir.reducer import Reducer, monoid
+from opwright.ir.reducer import Reducer, State, monoid
 from opwright.ir.sizes import SMALL, Span
+from opwright.maths.scalar import Value
 
 if TYPE_CHECKING:
     from opwright.ir.batching import Batch
 
 
 _SUM = monoid(lambda dtype: 0, operator.add)
+_RUN = 256  # terms, as in a BLAS, which keeps the rounding error small
+
+
+def _products(left: Value, right: Value, *_: Value) -> State:
+    return replace(_SUM, fuses=left.dtype.is_float).fold(left * right)
+
+
 # The effect of a contract nest. Its parts along the inner axes are merged as any reduction's are.
-SUM_OF_PRODUCTS = Reducer("products", lambda left, right, *_: _SUM.fold(left * right), _SUM.combine, 256, cost=2)
+SUM_OF_PRODUCTS = Reducer("products", _products, _SUM.combine, _RUN, cost=2)
 
 
 def is_widening(record: object, source: DType, target: DType) -> bool:
