@@ -18,7 +18,7 @@ import scipy.linalg
 import scipy.special
 
 import opwright as ow
-from opwright.frontend.numpy import dispatch, scipy_fft, scipy_linalg, ufuncs  # noqa: F401  # two enter functions
+from opwright.frontend.numpy import dispatch, scipy_fft, scipy_linalg, scipy_special, ufuncs  # noqa: F401  # three enter functions
 from opwright.ir import trees
 from opwright.ir.refusals import TraceError
 
@@ -100,6 +100,13 @@ VALUES = {
         ("plan", "lwork", "driver", "subset_by_index", "subset_by_value", "eigh.b", "eigvalsh.b"), ("None",)
     ),
     **dict.fromkeys(("workers", "type"), ("1",)),
+    "return_sign": FLAGS,
+    **dict.fromkeys(("polygamma.x", "comb.k"), ("x", "x", "y", "p")),
+    **dict.fromkeys(("factorial.n", "comb.N"), ("x", "abs(x) + 3")),
+    **dict.fromkeys(("exact", "repetition"), ("False", "True")),
+    "extend": ["'zero'", "'complex'"],
+    "multigammaln.a": ["x", "abs(x) + 2"],
+    "d": ["1", "3", "n", "0"],
     "lstsq.b": ["x[:, 0] ** 2", "x[::-1] + 1", "y"],
     "lapack_driver": ["'gesdd'", "'gesvd'"],
     "assume_a": ["None", "'gen'", "'pos'", "'sym'", "'her'", "'banded'"],

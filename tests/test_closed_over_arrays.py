@@ -140,7 +140,7 @@ NEEDS_VALUES = {
     "branch": lambda data: 2.0 if data[0] > 1.6 else data[3],
     "number": lambda data: float(data.sum()),
     "list": lambda data: data[:5].tolist()[3],
-    "SciPy": lambda data: scipy.special.gammaln(data).sum(),
+    "SciPy": lambda data: scipy.special.j0(data).sum(),
     "conversion": lambda data: np.asarray(data, object)[3],
     "text": lambda data: sum(map(ord, str(data[:4]))),
     "type": lambda data: (type(data) is np.ndarray) * data[3],

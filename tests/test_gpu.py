@@ -27,6 +27,7 @@ CASES = [
     r"^softmax \(5000, 3\) 1|^logsumexp at the edges",
     r"^scatter_nd_add \((1, 9000|70000).* float32|^bad indices",
     r"^argwhere \(31|^pairwise op in 40|^message",
+    r"^(lgamma float32|random normal float32|random integers int64)$",
 ]
 
 

@@ -21,10 +21,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:Explicitly requested dtype")
 SAMPLES = 12  # of the types of each op's operands; 400 covers them all
 VALUES = np.array([[1, 2], [3, 1]])
 # Whether JAX's result is weak follows from how it happens to write these, and ours may differ.
-ANY_WEAKNESS = {"log2", "log10", "gamma", "hypot", "logaddexp", "pow", "zeros_like", "ones_like"}
+ANY_WEAKNESS = {"log2", "log10", "gamma", "hypot", "sinc", "logaddexp", "pow", "zeros_like", "ones_like"}
 NARROW = ["bool", "uint8", "int8", "uint32", "int32", "bfloat16", "float16", "float32", "complex64"]
+_SPECIAL = ("gamma", "digamma", "betaln", "erfc", "erfinv", "i0", "i0e", "i1", "i1e")
 THEIRS = {
-    **{name: getattr(jax.scipy.special, name) for name in ("gamma", "digamma", "betaln")},
+    **{name: getattr(jax.scipy.special, name) for name in _SPECIAL},
+    **dict.fromkeys(("erfcinv", "erfcx", "logit", "ndtri", "log_ndtr", "ndtr"), jnp.exp),  # JAX's take fewer types,
     "lgamma": jax.scipy.special.gammaln,
     "log_sigmoid": lambda x: jnp.log1p(jnp.exp(x)),
     "erf": jax.scipy.special.erf,

@@ -50,7 +50,7 @@ def test_known_values(function, x, expected):
         (lambda x, n: np.asarray_chkfinite(x), "np.asarray_chkfinite, which", "use it as it is"),
         (lambda x, n: st.norm.logpdf(x), "st.norm.logpdf, which", "opwright ops"),
         (lambda x, n: scipy.linalg.norm(x, 1), "scipy.linalg.norm, which", "opwright ops"),
-        (lambda x, n: scipy.special.softmax(x), "scipy.special.softmax, which", "axis=None"),
+        (lambda x, n: scipy.special.diric(x, 3), "scipy.special.diric, which", "ow.external"),
         (lambda x, n: setattr(x, "shape", (6,)), "Assigning to .shape", "reshape"),
         (lambda x, n: np.where(x), "np.where(mask), whose shape", "ow.where"),
         (lambda x, n: f"{x.sum():.2f}", "Formatting", "outside"),

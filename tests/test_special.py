@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from references import FLOATS, SLOPE_ULP, assert_identical, exactly, floored_error, type_name
 from scipy import special
-from special_references import SPECIAL, betaln, exact_polygamma, special_sample
+from special_references import SPECIAL, betaln, exact_lgamma, exact_log_ndtr, exact_polygamma, special_sample
 
 import opwright as ow
 
@@ -100,6 +100,74 @@ def test_gamma_gives_the_factorials(dtype):
     assert_identical(ow.lgamma(np.array([1, 2], dtype)), np.zeros(2, dtype))
 
 
+def _sinc(x):
+    return mp.sinc(mp.pi * x)
+
+
+def _ndtri(p):
+    return mp.sqrt(2) * mp.erfinv(2 * p - 1)
+
+
+_AROUND_POLES, _ANYWHERE = [-7.3, -0.4, 0.01, 1, 1.5, 4.9, 60], [-30, -6, -1.2, 0, 1e-5, 0.45, 2.1, 5, 20]
+_OFF_ZERO, _INSIDE = [x for x in _ANYWHERE if x], [1e-6, 0.2, 0.5, 0.9]
+SMOOTH = {
+    "lgamma": (exact_lgamma, _AROUND_POLES),
+    "gamma": (mp.gamma, _AROUND_POLES),
+    "digamma": (mp.digamma, _AROUND_POLES),
+    "erfc": (mp.erfc, _ANYWHERE),
+    "erfcx": (lambda x: mp.erfc(x) * mp.exp(x * x), _ANYWHERE[1:]),
+    "ndtr": (mp.ncdf, _ANYWHERE),
+    "log_ndtr": (exact_log_ndtr, _ANYWHERE),
+    "erfinv": (mp.erfinv, [-0.999, -0.3, 0, 0.7]),
+    "erfcinv": (lambda y: mp.erfinv(1 - y), [*_INSIDE, 1, 1.9]),
+    "ndtri": (_ndtri, _INSIDE),
+    "logit": (lambda p: mp.log(p / (1 - p)), _INSIDE),
+    "i0": (lambda x: mp.besseli(0, x), _ANYWHERE),
+    "i1": (lambda x: mp.besseli(1, x), _ANYWHERE),
+    "i0e": (lambda x: mp.besseli(0, x) * mp.exp(-abs(x)), _OFF_ZERO),
+    "i1e": (lambda x: mp.besseli(1, x) * mp.exp(-abs(x)), _OFF_ZERO),
+    "sinc": (_sinc, _ANYWHERE),
+}
+
+
+def _derivatives(op, count):
+    """Of the orders from 2 up, with the two modes in turn."""
+
+    def backward(f):
+        return ow.grad(lambda x: f(x).sum())
+
+    def forward(f):
+        return lambda x: ow.jvp(f, (x,), (ow.ones_like(x),))[1]
+
+    chain = [backward(op)]
+    for order in range(count):
+        chain.append((forward if order % 2 else backward)(chain[-1]))
+    return ow.op(lambda x: [f(x) for f in chain[1:]])
+
+
+@pytest.mark.parametrize("name", SPECIAL)
+def test_higher_derivatives(name):
+    (function, points), count = SMOOTH[name], 5 if FULL else 2
+    for order, found in enumerate(_derivatives(getattr(ow, name), count)(np.array(points, np.float64)), 2):
+        with mp.workprec(100):
+            exact = [float(mp.diff(function, point, order)) for point in points]
+        np.testing.assert_allclose(found, exact, rtol=10.0 ** (order - 14), atol=10.0 ** (order - 17), err_msg=order)
+
+
+def test_second_derivatives_of_betaln():
+    point = np.array([2.5, 40.0])
+    orders = [[(2, 0), (1, 1)], [(1, 1), (0, 2)]]
+    with mp.workprec(100):
+        exact = [[float(mp.diff(lambda a, b: mp.log(mp.beta(a, b)), point, n)) for n in row] for row in orders]
+    np.testing.assert_allclose(ow.hessian(lambda p: ow.betaln(p[0], p[1]))(point), exact, 1e-13)
+
+
+def test_the_curvature_of_log_ndtr_does_not_cancel():
+    (found,) = _derivatives(ow.log_ndtr, 1)(np.array([-1e30, -3000, -30, 1e30, INF], np.float32))
+    np.testing.assert_allclose(found, [-1, -0.99999989, -0.99889623, 0, 0], 3e-7)
+
+
 def test_inputs_that_other_libraries_get_wrong():
     np.testing.assert_allclose(ow.lgamma(np.float32(1.0000001)), -6.8809458e-8, 2e-7)
     np.testing.assert_allclose(ow.grad(ow.digamma)(np.float32(-30.5)), 9.8373491, 2e-7)
+    np.testing.assert_allclose(ow.grad(ow.log_ndtr)(np.float32(-3000)), 3000.0003, 2e-7)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from opwright.control import empty_cache, get_num_threads, set_num_threads
 from opwright.ops import rearranging  # noqa: F401  # its ops are found by name alone
-from opwright.ops.activation import erf, gelu, log_sigmoid, relu, sigmoid, silu, softplus
+from opwright.ops.activation import erf, gelu, log_sigmoid, logit, relu, sigmoid, silu, softplus
 from opwright.ops.arithmetic import (
     abs,
     add,
@@ -32,6 +32,7 @@ from opwright.ops.arithmetic import (
     subtract,
     where,
 )
+from opwright.ops.bessel import i0, i0e, i1, i1e, sinc
 from opwright.ops.contraction import dot, einsum, matmul
 from opwright.ops.creation import concatenate, full, full_like, ones_like, pad, stack, zeros_like
 from opwright.ops.exponential import (
@@ -83,6 +84,7 @@ from opwright.ops.logic import (
     not_equal,
 )
 from opwright.ops.moments import mean, norm, std, var
+from opwright.ops.normal import erfc, erfcinv, erfcx, erfinv, log_ndtr, ndtr, ndtri
 from opwright.ops.product import prod
 from opwright.ops.reduction import all, any, argmax, argmin, max, min, sum
 from opwright.ops.rounding import ceil, copysign, nextafter, round, signbit, trunc
@@ -91,6 +93,7 @@ from opwright.ops.softmax import log_softmax, logsumexp, softmax
 from opwright.ops.trigonometric import acos, acosh, asin, asinh, atan, atan2, atanh, cos, cosh, sin, sinh, tan, tanh
 
 if TYPE_CHECKING:
+    from opwright import random as random
     from opwright import testing as testing
     from opwright.legacy import run_op
     from opwright.ops.convolution import conv, conv_transpose
@@ -180,15 +183,15 @@ _LATER |= {name: module for module, names in _BY_MODULE.items() for name in name
 
 
 def __getattr__(name: str) -> object:
-    if name == "testing":
-        return importlib.import_module("opwright.testing")
+    if name in ("random", "testing"):
+        return importlib.import_module(f"opwright.{name}")
     if name not in _LATER:
         raise AttributeError(f"module 'opwright' has no attribute {name!r}")
     return globals().setdefault(name, getattr(importlib.import_module(f"opwright.{_LATER[name]}"), name))
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_CONSTANTS.split(), "testing"]
+    return [*__all__, *_CONSTANTS.split(), "random", "testing"]
 
 
 __all__ = [
@@ -253,6 +256,10 @@ __all__ = [
     "empty_like",
     "equal",
     "erf",
+    "erfc",
+    "erfcinv",
+    "erfcx",
+    "erfinv",
     "exp",
     "exp2",
     "expand_dims",
@@ -281,6 +288,10 @@ __all__ = [
     "hessian",
     "histogram",
     "hypot",
+    "i0",
+    "i0e",
+    "i1",
+    "i1e",
     "iinfo",
     "imag",
     "interp",
@@ -300,6 +311,7 @@ __all__ = [
     "log1p",
     "log2",
     "log10",
+    "log_ndtr",
     "log_sigmoid",
     "log_softmax",
     "logaddexp",
@@ -308,6 +320,7 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "logit",
     "logsumexp",
     "matmul",
     "matrix_transpose",
@@ -330,6 +343,8 @@ __all__ = [
     "nanstd",
     "nansum",
     "nanvar",
+    "ndtr",
+    "ndtri",
     "negative",
     "nextafter",
     "nonzero",
@@ -368,6 +383,7 @@ __all__ = [
     "signbit",
     "silu",
     "sin",
+    "sinc",
     "sinh",
     "slice",
     "sliding_window_view",

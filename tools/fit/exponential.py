@@ -1,11 +1,9 @@
-"""Tables and polynomials for exponentials, logarithms, hyperbolic functions and the normal distribution."""
-
-import itertools
+"""Tables and polynomials for exponentials, logarithms, hyperbolic functions and erf."""
 
 import mpmath as mp
 
 from opwright.dtypes import FLOAT32
-from opwright.maths.activation import ERF_STEP, NORMAL_NEAR, NORMAL_RATE
+from opwright.maths.activation import ERF_STEP
 from tools.fit.minimax import by_type, minimax, odd_tail, only, split
 
 _EXP_TABLE = by_type(8, 16)  # one register of AVX2 for float32, two of AVX-512 for float64
@@ -62,30 +60,6 @@ def _log_tail(known, terms):
     return lambda dtype: minimax(tail, *_LOG_RANGE, terms(dtype), dtype, lambda r: abs(r) ** known)
 
 
-def _normal_pieces(function, terms):
-    """`function` in pieces, the far ones without its factor e**(-a*a/2): their centres, then coefficients by power.
-
-    A piece that holds the function's zero is centred there, so that nothing cancels.
-    """
-
-    def fit(dtype):
-        edges = [(mp.ldexp(1 + (k % 4) / 4, k // 4) - 1) / NORMAL_RATE[dtype] for k in range(_PIECES + 1)]
-        pieces = []
-        for low, high in itertools.pairwise(edges):
-            has_zero = function(low) * function(high) < 0
-            middle = mp.findroot(function, (low, high), solver="anderson") if has_zero else low and (low + high) / 2
-            centre, is_far = split(middle, dtype, 1)[0], low >= NORMAL_NEAR[dtype]
-
-            def shifted(d, centre=centre, is_far=is_far):
-                return function(centre + d) * (mp.exp((centre + d) ** 2 / 2) if is_far else 1)
-
-            pieces.append((centre, *minimax(shifted, low - centre, high - centre, terms(dtype), dtype)))
-        first = 4 * dtype.bias % _PIECES  # the index that the bits of 1 give
-        return tuple(zip(*pieces[-first:], *pieces[:-first], strict=True))
-
-    return fit
-
-
 def _erf_pieces(dtype):
     """A polynomial about each multiple of the step, listed by power. The first has no constant term."""
     step, terms = ERF_STEP[dtype], by_type(6, 14)(dtype)
@@ -113,7 +87,5 @@ FITS = {
     "SINH": odd_tail(mp.sinh, by_type(1, 0.75), by_type(3, 6)),
     "ATANH": odd_tail(mp.atanh, by_type(0.274, 0.274), by_type(4, 9)),
     "TANH": odd_tail(mp.tanh, by_type(0.625, 0.25), by_type(5, 7)),
-    "NORMAL_TAIL": _normal_pieces(lambda a: mp.ncdf(-a), by_type(6, 14)),
-    "GELU_SLOPE": _normal_pieces(lambda a: mp.ncdf(-a) - a * mp.npdf(a), by_type(7, 15)),
     "ERF_PIECES": _erf_pieces,
 }

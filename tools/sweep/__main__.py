@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 import numpy as np
+from references import COMPLEX, COMPLEX_ULP, FLOATS, SLOPE_ULP, type_name
 
-from tests.references import COMPLEX, COMPLEX_ULP, FLOATS, SLOPE_ULP, UNARY, type_name
 from tools.sweep import measure, page
 
 _DOCS = Path(__file__).parents[2] / "docs"
@@ -18,12 +18,14 @@ _EVERY = "every float32"
 
 
 def _is_complete(name, found):
-    return bool(found) and (name not in UNARY or found[_EVERY]["blocks"] == measure.BLOCKS)
+    return bool(found) and (name not in measure.EXHAUSTED or found[_EVERY]["blocks"] == measure.BLOCKS)
 
 
 def _advance(name, found, deadline):
     if not found:
-        found |= measure.sampled(name) | ({_EVERY: {"ulp": 0, "at": [], "blocks": 0}} if name in UNARY else {})
+        found |= measure.sampled(name) | (
+            {_EVERY: {"ulp": 0, "at": [], "blocks": 0}} if name in measure.EXHAUSTED else {}
+        )
     while not _is_complete(name, found) and time.monotonic() < deadline:
         so_far = found[_EVERY]
         latest = measure.float32_block(name, so_far["blocks"])

@@ -4,10 +4,7 @@ import importlib.util
 import math
 
 import numpy as np
-
-import opwright as ow
-from opwright.testing import sample, ulp_error
-from tests.references import (
+from references import (
     ACTIVATIONS,
     BINARY,
     COMPLEX,
@@ -16,13 +13,20 @@ from tests.references import (
     UNARY,
     complex_error,
     complex_sample,
+    floored_error,
     operand_pairs,
     slope,
     type_name,
     widened,
 )
+from scipy import special
+from special_references import SPECIAL, special_sample
 
-REFERENCES = UNARY | BINARY | ACTIVATIONS
+import opwright as ow
+from opwright.testing import sample, ulp_error
+
+REFERENCES = UNARY | BINARY | ACTIVATIONS | SPECIAL
+EXHAUSTED = UNARY | SPECIAL  # on every float32
 BLOCK = 1 << 15  # its temporaries fit the second-level cache, and it lies within one binade
 BLOCKS = (1 << 32) // BLOCK
 _OFFSETS = np.arange(BLOCK, dtype=np.uint32)
@@ -38,12 +42,14 @@ def worst(errors, *inputs):
 
 def float32_block(name, block):
     """The worst error among `BLOCK` neighbouring bit patterns, against NumPy in float64."""
-    reference, x = UNARY[name].value, (_OFFSETS + np.uint32(block * BLOCK)).view(np.float32)
+    reference, x = EXHAUSTED[name].value, (_OFFSETS + np.uint32(block * BLOCK)).view(np.float32)
     result, ends = getattr(ow, name)(x), reference(widened(x[[1, -1]]))
     # References are slowest outside their domain and where they overflow, and there one value stands for all.
     is_undefined = np.isnan(ends).all() and np.isnan(result[1:]).all()
     if is_undefined or (ends[0] == ends[1] and (result[1:] == result[1]).all()):
         return worst(ulp_error(result[:2], reference(widened(x[:2]))), x)
+    if EXHAUSTED[name].floor and x[0] < 0:
+        return worst(EXHAUSTED[name].errors(result, x), x)
     exact = reference(x.astype(np.float64))
     binades = np.maximum((exact.view(np.int64) & _EXPONENT_BITS).view(np.float64), np.finfo(np.float32).tiny)
     found = worst(abs(result - exact) / binades, x)
@@ -63,11 +69,17 @@ def _climbed(errors_at, inputs):
 
 
 def _peers(name):
+    theirs = {"lgamma": "gammaln"}.get(name, name)
     found = {"NumPy": getattr(np, name)} if hasattr(np, name) else {}
+    found = {"NumPy": getattr(special, theirs)} if name in SPECIAL else found
     if importlib.util.find_spec("torch"):
         import torch
 
-        if function := getattr(torch, name, None) or getattr(torch.nn.functional, name, None):
+        if (
+            function := getattr(torch, name, None)
+            or getattr(torch.special, name, None)
+            or getattr(torch.nn.functional, name, None)
+        ):
             found["PyTorch"] = lambda *inputs: function(*map(torch.from_numpy, inputs)).numpy()
     return found
 
@@ -86,20 +98,21 @@ def sampled(name):
     reference, op, found = REFERENCES[name], getattr(ow, name), {}
 
     def value_errors(*inputs):
-        return ulp_error(op(*inputs), reference.value(*map(widened, inputs)))
+        return reference.errors(op(*inputs), *inputs)
 
     def slope_errors(x):
-        errors = ulp_error(slope(op, x), reference.slope(widened(x)))
-        return np.where(np.isnan(reference.value(widened(x))), 0, errors)
+        return reference.slope_errors(slope(op, x), x)
 
     for dtype in FLOATS:
-        count = _SAMPLES_FOR_MPMATH if name in ("erf", "gelu") and dtype is np.float64 else _SAMPLES
-        inputs = operand_pairs(name, dtype, count // 2) if name in BINARY else [sample(dtype, count)]
+        count = _SAMPLES_FOR_MPMATH if name in ("erf", "gelu", *SPECIAL) and dtype is np.float64 else _SAMPLES
+        drawn = special_sample(name, dtype, count) if name in SPECIAL else sample(dtype, count)
+        inputs = operand_pairs(name, dtype, count // 2) if name in BINARY else [drawn]
         found[type_name(dtype)] = _climbed(value_errors, inputs)
         if name not in (*BINARY, "silu", "gelu"):  # an error in ULP is unbounded next to the zeros of these slopes
             found[f"{type_name(dtype)} slope"] = _climbed(slope_errors, inputs)
         if dtype in (np.float32, np.float64):
-            exact = reference.value(*map(widened, inputs))
+            wide = [widened(x) for x in inputs]
+            exact, floor = reference.value(*wide), reference.floor and reference.floor(*wide)
             for peer, function in _peers(name).items():
-                found[f"{type_name(dtype)} {peer}"] = worst(ulp_error(function(*inputs), exact), *inputs)
+                found[f"{type_name(dtype)} {peer}"] = worst(floored_error(function(*inputs), exact, floor), *inputs)
     return found | (complex_sampled(name) if name in COMPLEX_FUNCTIONS else {})

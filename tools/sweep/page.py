@@ -27,7 +27,7 @@ def _values(results, dtype):
         ours = found.get(f"every {dtype}", found[dtype])
         at = ", ".join(str(np.dtype(dtype).type(number)) for number in ours["at"])
         rows.append([f"`{name}`", _ulp(ours), at, *[_ulp(found.get(f"{dtype} {p}")) for p in ("NumPy", "PyTorch")]])
-    return _table(["Function", "Worst error", "At", "NumPy", "PyTorch"], rows)
+    return _table(["Function", "Worst error", "At", "NumPy, SciPy", "PyTorch"], rows)
 
 
 def _others(results):

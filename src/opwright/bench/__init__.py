@@ -18,4 +18,6 @@ SUITES = (
     "convolutions",
     "cliffs",
     "ordering",
+    "special",
+    "random-numbers",
 )

@@ -24,12 +24,6 @@ from opwright.symbolic.size import active, simplest
 OUTSIDE = "return the array, and convert it outside the function"
 OTHER_OPS = "write it with the ops that `opwright ops` lists, or call it in a function that has @ow.external"
 _CONVERTERS = ("_is_being_assigned", "refuse_number", "refuse_conversion", "__float__", "__array__")
-# The functions of scipy.special that are one of our ops
-_FOR_SCIPY = {
-    "logsumexp": "use ow.logsumexp, whose weights b must not be negative",
-    "softmax": "use ow.softmax(x, axis), with axis=None for SciPy's default",
-    "log_softmax": "use ow.log_softmax(x, axis), with axis=None for SciPy's default",
-}
 
 
 def refuse_branch() -> NoReturn:
@@ -84,10 +78,10 @@ def refuse_conversion() -> NoReturn:
     called = called_at(frames[users]) if users < len(frames) else None
     advice = "use it as it is, with astype, with ow.stack to join several, or with ow.take to index a concrete array"
     if inside:
-        module, name = str(inside[-1].f_globals.get("__name__")), inside[-1].f_code.co_name
+        name = inside[-1].f_code.co_name
         called = called or f"{package_of(inside[-1])}'s {name}"
         if package_of(inside[-1]) != "numpy":
-            advice = _FOR_SCIPY.get(name, OTHER_OPS) if module.startswith("scipy.special") else OTHER_OPS
+            advice = OTHER_OPS
     refuse(f"{called}, which needs a real array," if called else "Converting a traced value to a NumPy array", advice)
 
 

@@ -29,7 +29,7 @@ from opwright.symbolic.size import simplest
 # The modules that enter something below. They are imported once traced code calls a function of Python's own.
 _TOPICS, _PYTHONS = ("rolling.builtins",), ("builtins", "math")
 # For a part of SciPy, the module that enters its Python functions. It is imported once traced code calls one.
-_SCIPY_TOPICS = {"linalg": "numpy.scipy_linalg", "fft": "numpy.scipy_fft"}
+_SCIPY_TOPICS = {"linalg": "numpy.scipy_linalg", "fft": "numpy.scipy_fft", "special": "numpy.scipy_special"}
 _MOST_WRAPPERS = 4  # of libraries' decorators round a user's function
 _MOST_OPTIONS = 16  # values of a dictionary that are looked at; unlike a list's items, they are seldom alike
 

@@ -40,6 +40,7 @@ class Elementwise:
     on_complex: Elementwise | None = None  # the record that serves if an operand is complex
     is_symmetric: bool = False  # whether the partials, though complex, take a cotangent back unchanged
     on_parts: Elementwise | None = None  # the record for real operands, if this one just applies it to each part
+    is_serial: bool = False  # whether nearly each of its many instructions waits for the one before
 
     def __repr__(self) -> str:
         return self.name

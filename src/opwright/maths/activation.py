@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from opwright.dtypes import FLOAT32, FLOAT64
-from opwright.maths import exp, textbook
-from opwright.maths.coefficients.exponential import ERF_PIECES, GELU_SLOPE, NORMAL_TAIL
+from opwright.maths import exp, pieces, textbook
+from opwright.maths.coefficients.exponential import ERF_PIECES
 from opwright.maths.exact import nearest_product, two_product
 from opwright.maths.log import log1p_of_fraction
 from opwright.maths.polynomial import horner
-from opwright.maths.scalar import Value, constant_bits, copysign, fma, greater, ldexp, lesser, lookup, select
+from opwright.maths.scalar import Value, copysign, fma, greater, ldexp, lesser, lookup, select
 
 ERF_STEP = {FLOAT32: 17 / 64, FLOAT64: 25 / 64}  # erf rounds to 1 within the last of its pieces
-# The normal distribution's pieces are the quarters of the four octaves of 1 + rate * |x|, and end where it underflows.
-NORMAL_RATE = {FLOAT32: 1.0, FLOAT64: 0.375}
-NORMAL_NEAR = {FLOAT32: 1.0, FLOAT64: 2.0}  # the edge of a piece; nearer ones need no exponential
+GELU_GRID = {FLOAT32: pieces.Grid(rate=1.0), FLOAT64: pieces.Grid(rate=0.375)}  # they end where it underflows
+NEAR_PIECES = {FLOAT32: 4, FLOAT64: 3}  # these need no exponential
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = GELU_LINEAR * 0.044715
 
@@ -75,20 +73,20 @@ def softplus(x: Value) -> Value:
     return greater(0, x) + log1p_of_fraction(exp.exp_nonpositive(-abs(x)))
 
 
-def _bell(x: Value, rate: float) -> exp.Power:
-    """e**(-rate x**2), for a power of two as the rate. The square's rounding error would grow with x."""
-    size = lesser(math.sqrt(exp.reach(x.dtype) / rate), abs(x))
-    return exp.power(*two_product(size, size * -rate))
+def bell(x: Value, rate: float) -> exp.Power:
+    """e**(rate x**2), for a power of two as the rate. The square's rounding error would grow with x."""
+    size = lesser(math.sqrt(exp.reach(x.dtype) / abs(rate)), abs(x))
+    return exp.power(*two_product(size, size * rate))
 
 
 def erf_slope(x: Value) -> Value:
-    bell = _bell(x, 1)
-    return ldexp(bell.unscaled * (2 / math.sqrt(math.pi)), bell.n)
+    curve = bell(x, -1)
+    return ldexp(curve.unscaled * (2 / math.sqrt(math.pi)), curve.n)
 
 
 def normal_density(x: Value) -> Value:
-    bell = _bell(x, 0.5)
-    return ldexp(bell.unscaled * (1 / math.sqrt(2 * math.pi)), bell.n)
+    curve = bell(x, -0.5)
+    return ldexp(curve.unscaled * (1 / math.sqrt(2 * math.pi)), curve.n)
 
 
 def erf(x: Value) -> Value:
@@ -99,17 +97,14 @@ def erf(x: Value) -> Value:
     return copysign(horner(fma(n, -step, size), coefficients), x)
 
 
-def _normal_piece(x: Value, table: Sequence[Sequence[float]]) -> tuple[Value, Value, Value]:
+def _normal_piece(x: Value, table: str) -> tuple[Value, Value, Value]:
     """x limited to the pieces, and a function of |x| as a share and an exponent n."""
-    dtype = x.dtype
-    finite = exp.clamped(x, 14.9 / NORMAL_RATE[dtype])
+    grid = GELU_GRID[x.dtype]
+    finite = exp.clamped(x, 14.9 / grid.rate)
     size = abs(finite)
-    index = fma(size, NORMAL_RATE[dtype], 1).unsigned_bits >> (dtype.fraction_bits - 2)
-    centre, *coefficients = (lookup(column, index, dtype) for column in table)
-    is_far = index >= constant_bits(1 + NORMAL_NEAR[dtype] * NORMAL_RATE[dtype], dtype) >> (dtype.fraction_bits - 2)
-    bell = exp.power(*two_product(size, select(is_far, size * -0.5, 0)))
-    share = bell.head * horner(size - centre, coefficients)
-    return finite, fma(share, bell.rest, share), bell.n
+    curve = exp.power(*two_product(size, select(grid.is_from(NEAR_PIECES[x.dtype], size), size * -0.5, 0)))
+    share = curve.head * pieces.piece(table, grid, size).value
+    return finite, fma(share, curve.rest, share), curve.n
 
 
 def _library_probability(x: Value) -> Value:
@@ -118,10 +113,10 @@ def _library_probability(x: Value) -> Value:
 
 @textbook.form(lambda x: greater(-exp.reach(x.dtype), x) * _library_probability(x))
 def gelu(x: Value) -> Value:
-    return _gated(x, *_normal_piece(x, NORMAL_TAIL[x.dtype]))
+    return _gated(x, *_normal_piece(x, "normal.GELU"))
 
 
 @textbook.form(lambda x: _library_probability(x) + exp.clamped(x, exp.reach(x.dtype)) * normal_density(x))
 def gelu_slope(x: Value) -> Value:
-    left = ldexp(*_normal_piece(x, GELU_SLOPE[x.dtype])[1:])
+    left = ldexp(*_normal_piece(x, "normal.GELU_SLOPE")[1:])
     return select(x < 0, left, 1 - left)

@@ -28,7 +28,10 @@ class Power(NamedTuple):
     def value(self) -> Value:
         return ldexp(self.unscaled, self.n)
 
-    @textbook.form(lambda power, factor: power.head * factor)
+    def _times_in_textbook(self, factor: Value) -> Value:
+        return self.head * factor
+
+    @textbook.form(_times_in_textbook)
     def times(self, factor: Value) -> Value:
         """The product overflows or underflows only if its true value does."""
         share = self.head * factor

@@ -17,7 +17,7 @@ from opwright.maths.coefficients.exponential import (
     THIRD,
 )
 from opwright.maths.combine import maximum
-from opwright.maths.exact import exact_fma, fast_two_sum, needs_low_parts, two_product, two_sum
+from opwright.maths.exact import exact_fma, fast_two_sum, is_beyond, needs_low_parts, quotient, two_product, two_sum
 from opwright.maths.exp import exp_nonpositive
 from opwright.maths.polynomial import horner
 from opwright.maths.scalar import Value, constant_bits, fma, ldexp, lookup, rarely, select
@@ -143,6 +143,20 @@ def log1p(x: Value) -> Value:
 def log1p_of_fraction(x: Value) -> Value:
     """For x in [0, 1] or NaN."""
     return log_from_one(*fast_two_sum(x.like(1), x))
+
+
+def logit(p: Value) -> Value:
+    """The odds have two parts, so nothing is lost near 1/2, where they are near 1."""
+    high, low = log_pair(*quotient((p, p.like(0)), fast_two_sum(p.like(1), -p)))
+    edge = select(p.eq(0), -math.inf, select(p.eq(1), p.like(math.inf), math.nan))
+    return rarely(~((p > 0) & (p < 1)), edge, high + low)
+
+
+def log_ratio(x: Value, y: Value) -> Value:
+    """log(x / y) for positive operands, also where that ratio is near 1, overflows or underflows."""
+    ratio = x / y
+    high, low = log_pair(ratio, fma(-ratio, y, x) / y)
+    return rarely(is_beyond(ratio, x.dtype.bias - 2), log(x) - log(y), high + low)
 
 
 def logaddexp(a: Value, b: Value) -> Value:

@@ -8,7 +8,7 @@ from opwright.dispatch.entry import Entry, builtin
 from opwright.dtypes import ALL
 from opwright.ir.elementwise import Elementwise, floating, same
 from opwright.ir.node import OPS, Node
-from opwright.maths import activation
+from opwright.maths import activation, log
 from opwright.maths.activation import GELU_CUBIC, GELU_LINEAR
 from opwright.maths.scalar import Value, select
 from opwright.ops.arithmetic import clip, gate
@@ -17,9 +17,9 @@ from opwright.ops.define import ELEMENTWISE, Array, Listing, helper, unary
 _FLAT = 1000  # beyond this every slope here is exactly 0 or 1; an infinite x would turn it into NaN
 
 
-def _finite(x: Node) -> Node:
-    limited: Node = clip(x, -_FLAT, _FLAT)
-    return limited
+def limited(x: Node, lowest: float = -_FLAT) -> Node:
+    clipped: Node = clip(x, lowest, _FLAT)
+    return clipped
 
 
 @unary(same(ALL), lambda t, result, x: gate(result > 0, t), takes_result=True, keeps_zeros=True)
@@ -39,7 +39,7 @@ def sigmoid(x: Value) -> Value:
 
 def _curvature(x: Node, linear: float, cubic: float) -> Node:
     """The second derivative of x * sigmoid(linear * x + cubic * x**3)."""
-    x = _finite(x)
+    x = limited(x)
     gate, rate = x * (linear + cubic * (x * x)), linear + 3 * cubic * (x * x)
     bend = 2 * rate + x * (6 * cubic * x + rate * rate * OPS["tanh"](-0.5 * gate))
     curvature: Node = sigmoid_slope(gate) * bend
@@ -70,12 +70,18 @@ def log_sigmoid(x: Value) -> Value:
     return -activation.softplus(-x)
 
 
-_erf_slope = helper(activation.erf_slope, lambda t, slope, x: t * (-2 * _finite(x) * slope), cost=18)
-_density = helper(activation.normal_density, lambda t, density, x: t * (-_finite(x) * density), cost=18)
-_gelu_slope = helper(activation.gelu_slope, lambda t, _, x: t * ((2 - _finite(x) * _finite(x)) * _density(x)), cost=38)
+@unary(floating, lambda t, _, x: t / (x * (1 - x)), cost=42)
+def logit(x: Value) -> Value:
+    """log(x / (1 - x)), the inverse of sigmoid."""
+    return log.logit(x)
 
 
-@unary(floating, lambda t, _, x: t * _erf_slope(x), cost=18)
+erf_slope = helper(activation.erf_slope, lambda t, slope, x: t * (-2 * limited(x) * slope), cost=18)
+density = helper(activation.normal_density, lambda t, height, x: t * (-limited(x) * height), cost=18)
+_gelu_slope = helper(activation.gelu_slope, lambda t, _, x: t * ((2 - limited(x) * limited(x)) * density(x)), cost=38)
+
+
+@unary(floating, lambda t, _, x: t * erf_slope(x), cost=18)
 def erf(x: Value) -> Value:
     """The error function."""
     return activation.erf(x)

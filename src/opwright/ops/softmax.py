@@ -98,8 +98,8 @@ def _negative_weight(position: tuple[int, ...], value: float) -> Exception:
     return ValueError(f"logsumexp: b{list(position)} is {value}, but weights must not be negative")
 
 
-def _weighted(x: Node, b: Node, axes: Axes) -> Node:
-    """An element of weight 0 is left out, even if it is infinite or NaN."""
+def weighted_logsumexp(x: Node, b: Node, axes: Axes) -> Node:
+    """An element of weight 0 is left out, even if it is infinite or NaN. The weighted sum must not be negative."""
     if not count(x, axes):
         return filled(x, axes, -math.inf)
     counted = where(equal(b, 0), -math.inf, x)
@@ -146,7 +146,7 @@ def _any_logsumexp(x: Node, b: Node | None, axis: Any, keepdims: Any, dtype: Any
     shape = shapes.broadcast_shapes("logsumexp", [given("logsumexp", x).shape, b.shape])
 
     def body(x: Node, axes: Axes) -> Node:
-        return _weighted(x, shapes.broadcast_to(cast(b, x.dtype), shape), axes)
+        return weighted_logsumexp(x, shapes.broadcast_to(cast(b, x.dtype), shape), axes)
 
     both = shapes.broadcast_to(cast(x, context.promotion().common([x, b])), shape)
     return _of_reals("logsumexp", body, both, axis, keepdims, dtype)

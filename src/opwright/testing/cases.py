@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opwright import dtypes
-from opwright.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, UINT64, DType
+from opwright import random as keyed
+from opwright.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, UINT32, UINT64, DType
 from opwright.interop.foreign import ForeignHost
 from opwright.ir.elementwise import floating
 from opwright.ir.node import OPS
@@ -25,8 +26,9 @@ from opwright.transforms.op import op
 
 _SAMPLES = 20_000
 _WHOLE_TYPES = (BOOL, INT8, INT32, UINT64)
-# These have zeros at negative arguments, near which a device with a tolerance cannot keep it.
-_REFLECTED = ("lgamma", "gamma", "digamma", "betaln")
+_SPAN = (-40, 40)  # of the operands for a device with a tolerance
+# These or their slopes have zeros elsewhere, near which a device with a tolerance cannot keep it.
+_SPANS = dict.fromkeys(("lgamma", "gamma", "digamma", "betaln"), (0, 40)) | {"sinc": (-1, 1)}
 
 
 class Case(NamedTuple):
@@ -59,14 +61,16 @@ def _is_subnormal(array: Any) -> Any:
 
 
 def _same_as_cpu(
-    function: Callable[..., Any], make: Callable[[], Sequence[Any]], host: ForeignHost, is_positive: bool = False
+    function: Callable[..., Any],
+    make: Callable[[], Sequence[Any]],
+    host: ForeignHost,
+    span: tuple[float, float] = _SPAN,
 ) -> None:
     """The same bits, NaN payloads aside, unless the device declares a tolerance."""
     args, capabilities = make(), host.capabilities
     tolerates = bool(capabilities.tolerances)
     if tolerates:  # a vendor's library has its own idea of what happens at the ends of the range
-        args = [np.clip(a, -40, 40).astype(a.dtype) if a.dtype.name in capabilities.tolerances else a for a in args]
-    args = [abs(a) for a in args] if tolerates and is_positive else args
+        args = [np.clip(a, *span).astype(a.dtype) if a.dtype.name in capabilities.tolerances else a for a in args]
     got = to_numpy(function(*[host.adopt("check", arg) for arg in args]))
     expected = function(*args)
     if got.dtype != expected.dtype:
@@ -96,7 +100,7 @@ def _elementwise() -> Iterator[Case]:
         return Case(
             f"{label} {dtype}",
             dtype,
-            functools.partial(_same_as_cpu, function, operands, is_positive=name in _REFLECTED),
+            functools.partial(_same_as_cpu, function, operands, span=_SPANS.get(name, _SPAN)),
         )
 
     for name, (record, arity, _) in ELEMENTWISE.items():
@@ -262,6 +266,23 @@ def _windows() -> Iterator[Case]:
     yield _checked("pad reflect", INT32, OPS["pad"], _arrays(INT32, (30, 41)), pad_width=3, mode="reflect", checks=())
 
 
+def _random() -> Iterator[Case]:
+    """A device needs the type of a key for these."""
+
+    def case(name: str, dtype: DType, *arguments: Any) -> Case:
+        def draw(key: Any) -> Any:
+            return getattr(keyed, name)(key, *arguments)
+
+        return Case(f"random {name} {dtype}", UINT32, functools.partial(_same_as_cpu, draw, lambda: [keyed.key(7)]))
+
+    for dtype in (FLOAT32, FLOAT64, BFLOAT16):
+        yield from (case(name, dtype, (70, 301), dtype.name) for name in ("uniform", "normal"))
+    yield case("split", UINT32, 5)
+    yield case("bernoulli", FLOAT64, 0.3, 5000)
+    yield case("integers", INT32, -5, 1000, 5000, "int32")
+    yield case("integers", INT64, 0, 3 << 61, 5000)
+
+
 def _complex() -> Iterator[Case]:
     def pairs(part: DType) -> list[Any]:
         return [_values(part, (45, 70)) + 1j * _values(part, (45, 70), 1)]
@@ -273,5 +294,5 @@ def _complex() -> Iterator[Case]:
 
 
 def cases() -> Iterator[Case]:
-    for family in (_elementwise, _maps, _reductions, _indexing, _fused, _windows, _complex):
+    for family in (_elementwise, _maps, _reductions, _indexing, _fused, _windows, _random, _complex):
         yield from family()

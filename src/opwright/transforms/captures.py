@@ -465,7 +465,8 @@ class Captures:
         defaults = function.__defaults__
         self._guard(Guard.DEFAULTS, function, Missing if defaults is None else defaults)
         usage = usage_of(code)
-        _require(all(map(is_pure_attribute, usage.names)) and not usage.tells_time)
+        known = {"random"} - usage.loose  # `_follow` sees whose attribute it is
+        _require(all(map(is_pure_attribute, usage.names - known)) and not usage.tells_time)
         self._formats |= usage.formats
         self.functions.add(key)
         self.may_test_identity |= bool(usage.identity_tests)
@@ -489,6 +490,8 @@ class Captures:
 
     def _follow(self, thing: Any, read: Read, reader: FunctionType) -> None:
         logging = sys.modules.get("logging")  # it is slow to import
+        is_ours = thing is sys.modules["opwright"]  # whose random numbers are functions of a key
+        _require("random" not in (read.attributes[1:] if is_ours else read.attributes))
         for position, name in enumerate(read.attributes):
             is_logger = logging and type(thing) in (logging.Logger, logging.RootLogger)
             if logging and is_logger and read.attributes[position:] == (name,):

@@ -209,6 +209,10 @@ class _Scheduler:
         if nest.effect.kind == "cumulate":
             most = LONGEST_RUN // self.lanes(order[-1])
             return 0 if cost > _HEAVY else min(4 if cost <= _LIGHT_FLAT_MAP else 2, most)
+        is_serial = any(getattr(value.attr, "is_serial", False) for value in self.masks)
+        if is_serial and cost <= _MOST_UNROLLED_COST and nest.effect.kind in ("store", "reduce"):
+            # Four registers of 32-bit lanes hide its latency, but a reduction needs room for its states too.
+            return min(self.target.vector_bytes // self.lanes(order[-1]), 4 if nest.effect.reducer else 8)
         if cost > _HEAVY:
             return 0
         moved = sum([abs(stream.step or 1) for stream in streams if stream.step != 0])

@@ -65,7 +65,7 @@ QUERIES |= {np.diag_indices_from, np.tril_indices_from, np.triu_indices_from}
 # The modules that enter implementations, those that most programs need first
 _TOPICS = (
     "elementwise", "products", "rearranging", "reductions", "ordering", "assembling", "calculus", "statistics",
-    "linalg", "fourier", "creation",
+    "linalg", "fourier", "creation", "special",
 )  # fmt: skip
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from opwright.ir import shapes
 from opwright.ir.elementwise import cast
 from opwright.ir.kinds import Constant
 from opwright.ir.node import OPS, Node
-from opwright.ops import composites, rearranging
+from opwright.ops import composites, exponents, rearranging, special_composites
 
 # NumPy has each of these under the name of our op.
 _OP_NAMES = """
@@ -72,6 +73,10 @@ UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
     np.fabs: OPS["abs"],
     np.radians: composites.deg2rad,
     np.degrees: composites.rad2deg,
+    np.logaddexp2: special_composites.logaddexp2,
+    np.frexp: exponents.frexp,
+    np.ldexp: exponents.ldexp,
+    np.modf: exponents.modf,
     np.power: _power,
     np.float_power: _power,
     np.reciprocal: _reciprocal,
@@ -81,21 +86,12 @@ UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
 if hasattr(np, "matvec"):  # from NumPy 2.2
     UFUNCS.update({np.matvec: _matvec, np.vecmat: _vecmat})
 
-_SPECIAL: dict[str, Callable[..., Any]] = {
-    **{name: OPS[name] for name in ("erf", "exp2", "expm1", "log1p", "round", "xlogy")},
-    "expit": OPS["sigmoid"],
-    "log_expit": OPS["log_sigmoid"],
-    "gammaln": OPS["lgamma"],
-    "psi": OPS["digamma"],
-    "gamma": OPS["gamma"],
-    "betaln": OPS["betaln"],
-}
-
 
 def enter_scipy() -> None:
     """Whoever calls one of SciPy's ufuncs has imported it, so we never have to."""
-    special = sys.modules.get("scipy.special")
-    for name, implementation in _SPECIAL.items():
+    if not (special := sys.modules.get("scipy.special")):
+        return
+    for name, implementation in importlib.import_module(f"{__package__}.special").SCIPY_UFUNCS.items():
         if isinstance(ufunc := getattr(special, name, None), np.ufunc):
             UFUNCS[ufunc] = implementation
 

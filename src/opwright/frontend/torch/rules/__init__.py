@@ -1,7 +1,16 @@
 """Our own rules for ATen's operators. They keep our ops' accuracy and derivatives, and end PyTorch's decompositions."""
 
 # Each of these enters its rules.
-from opwright.frontend.torch.rules import losses, ordering, pointwise, products, reductions, scatters, windows  # noqa: F401
+from opwright.frontend.torch.rules import (  # noqa: F401
+    losses,
+    ordering,
+    pointwise,
+    products,
+    reductions,
+    scatters,
+    special,
+    windows,
+)
 from opwright.frontend.torch.rules.creation import FACTORIES, FILLS
 from opwright.frontend.torch.rules.table import CONDITIONS, REWRITES, RULES, Unsupported
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,18 +15,16 @@ from opwright.frontend.torch.rules.table import REWRITES, aten, rule, stored, ty
 from opwright.frontend.torch.tensor import TORCH_TYPES
 from opwright.ir import context
 from opwright.ir.context import Check
-from opwright.ir.differentiate import stop_gradient, sum_of
+from opwright.ir.differentiate import stop_gradient
 from opwright.ir.elementwise import cast, from_parts, rounded
-from opwright.ir.kinds import Derived
-from opwright.ir.kinds.derived import Rule, with_tangent
-from opwright.ir.node import OPS, Node, Tangents
+from opwright.ir.node import OPS, Node
 from opwright.ir.traced import unboxed
 from opwright.ops import composites
 from opwright.ops.arithmetic import as_divisor, where
 from opwright.ops.logic import equal, isnan
 
 
-def _promoted(function: Callable[..., Node]) -> Callable[..., Node]:
+def promoted(function: Callable[..., Node]) -> Callable[..., Node]:
     """The rule for a function of operands that have the result's type."""
     return lambda dtype, *operands: function(*[typed(x, dtype) for x in operands])
 
@@ -41,7 +38,7 @@ def _sign(x: Node) -> Any:
 
 _SAME_NAME = """
     acos acosh asin asinh atan atanh bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor ceil
-    copysign cos cosh digamma erf exp exp2 expm1 floor floor_divide fmax fmin fmod hypot lgamma log log10 log1p log2
+    copysign cos cosh erf exp exp2 expm1 floor floor_divide fmax fmin fmod hypot log log10 log1p log2
     log_sigmoid logaddexp maximum minimum nextafter reciprocal relu remainder rsqrt sigmoid silu sin sinh sqrt tan tanh
     trunc xlogy
 """
@@ -95,7 +92,7 @@ def _compare(name: str, dtype: DType, a: Any, b: Any) -> Node:
 
 def _enter() -> None:
     for operator, function in _PROMOTED.items():
-        rule(operator)(_promoted(function))
+        rule(operator)(promoted(function))
     for operator, function in _AS_GIVEN.items():
         rule(operator)(functools.partial(lambda function, dtype, *operands: function(*operands), function))
     for theirs, ours in _COMPARISONS.items():
@@ -209,35 +206,6 @@ def _convert(dtype: DType, x: Node, *options: Any) -> Node:
 
 
 rule(aten.clone, aten.lift_fresh_copy)(lambda dtype, x, *memory_format: +x)
-
-
-# The decompositions of these lose the gradient, or turn it into NaN, at the ends of their domains.
-
-
-@rule(aten.logit)
-def _logit(dtype: DType, x: Node, eps: float | None) -> Node:
-    p = typed(x, dtype) if eps is None else OPS["clip"](typed(x, dtype), min(eps, 1 - eps), 1 - eps)
-    p = p if eps is None or eps <= 0.5 else where(x < eps, eps, p)
-    return with_tangent(OPS["log"](p / (1 - p)), p, lambda t, _, p: t / (p * (1 - p)))
-
-
-@rule(aten.special_xlog1py)
-def _xlog1py(dtype: DType, a: Any, b: Any) -> Node:
-    x, y = typed(a, dtype), typed(b, dtype)
-    logarithm = OPS["log1p"](y)
-
-    def tangent(result: Derived, tangents: Tangents) -> Node | None:
-        x, y = result.operands
-        slopes = where(equal(x, 0) & (y <= -1), 0, OPS["log1p"](y)), x / (1 + y)
-        return sum_of([t * slope for t, slope in zip(tangents, slopes, strict=True) if t is not None])
-
-    return Derived(where(equal(x, 0) & ~isnan(y), 0, x * logarithm), [x, y], Rule(tangent))
-
-
-@rule(aten.special_entr)
-def _entropy(dtype: DType, x: Node) -> Node:
-    p = typed(x, dtype)
-    return with_tangent(where(p < 0, -math.inf, -OPS["xlogy"](p, p)), p, lambda t, _, p: t * (-1 - OPS["log"](p)))
 
 
 def _check_probabilities(*arguments: Any) -> Any:
