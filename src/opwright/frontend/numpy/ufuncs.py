@@ -48,14 +48,6 @@ def _reciprocal(x: Node) -> Any:
     return 1 / x
 
 
-def vecdot(a: Node, b: Node, axis: int = -1) -> Node:
-    a, b = (rearranging.moveaxis(x, axis, -1) for x in (a, b))
-    if a.shape[-1] != b.shape[-1]:
-        raise ValueError(f"vecdot: the vectors have {a.shape[-1]} and {b.shape[-1]} elements")
-    product = (OPS["conj"](a) if a.dtype.is_complex else a) * b
-    return cast(OPS["sum"](product, -1), product.dtype)
-
-
 def _matvec(a: Node, b: Node) -> Node:
     if a.ndim < 2 or not b.ndim:
         raise ValueError(f"matvec: the shapes {a.shape} and {b.shape} are not those of matrices and vectors")
@@ -81,7 +73,7 @@ UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
     np.float_power: _power,
     np.reciprocal: _reciprocal,
     np.divmod: lambda x, y: (x // y, x % y),
-    np.vecdot: vecdot,
+    np.vecdot: composites.vecdot,
 }
 if hasattr(np, "matvec"):  # from NumPy 2.2
     UFUNCS.update({np.matvec: _matvec, np.vecmat: _vecmat})
