@@ -9,9 +9,9 @@ from dataclasses import replace
 from opwright.dtypes import BOOL
 from opwright.ir.accumulator import Accumulator, Carrying
 from opwright.ir.reducer import Monoid, State, monoid
-from opwright.maths import combine, exp, log, scalar
+from opwright.maths import combine, exp, log, scalar, textbook
 from opwright.maths.exact import two_sum
-from opwright.maths.scalar import Value, fma, greater, select
+from opwright.maths.scalar import Value, fma, greater, rarely_each, select
 from opwright.ops.reducers import split_exponent
 
 _SUM = monoid(lambda dtype: -0.0, combine.add)  # Adding 0.0 would change -0.0.
@@ -51,8 +51,21 @@ def scaled(mantissa: Value, exponent: Value) -> Value:
     return scalar.ldexp(mantissa, scalar.lesser(greater(exponent, -limit), limit))
 
 
+@textbook.form(split_exponent)
+def _parts(x: Value) -> tuple[Value, Value]:
+    """As `split_exponent`. A normal number only has its fields moved, which few CPUs have an instruction for."""
+    dtype, bits = x.dtype, x.unsigned_bits
+    field, shift = bits & x.like(math.inf).unsigned_bits, x.like(2.0**dtype.fraction_bits)
+    mantissa = (bits ^ field | x.like(1).unsigned_bits).view(dtype)
+    exponent = (field >> dtype.fraction_bits | shift.unsigned_bits).view(dtype) - (
+        2.0**dtype.fraction_bits + dtype.bias
+    )
+    mantissa, exponent = rarely_each(abs(exponent) >= dtype.bias, split_exponent(x), (mantissa, exponent))
+    return mantissa, exponent
+
+
 def _settled(mantissa: Value, exponent: Value) -> tuple[Value, Value]:
-    mantissa, more = split_exponent(mantissa)
+    mantissa, more = _parts(mantissa)
     return mantissa, exponent + more
 
 
@@ -66,7 +79,7 @@ SPLIT_PRODUCT = Accumulator(
     "split_cumprod",
     Monoid(lambda dtype: (1, -0.0), lambda a, b: (a[0] * b[0], a[1] + b[1])),
     3,
-    split_exponent,
+    _parts,
     _settled,
     Carrying(lambda one: (*one, one[1]), _advanced_product, lambda c, s: (c[0] * s[0], c[1] + (c[2] + s[1]))),
 )
@@ -123,7 +136,7 @@ _EXPONENT_OF_ZERO = -(2.0**100)
 
 
 def _split(x: Value, exponent: Value) -> tuple[Value, Value]:
-    mantissa, own = split_exponent(x)
+    mantissa, own = _parts(x)
     return mantissa, exponent + select(x.eq(0), _EXPONENT_OF_ZERO, own)
 
 

@@ -29,23 +29,33 @@ def _odd_even_merges(count: int) -> Iterator[tuple[int, int]]:
                     yield i, i + gap
 
 
-def in_order(builder: Builder, registers: Sequence[Register]) -> Sequence[Register]:
+def in_order(builder: Builder, target: Target, registers: Sequence[Register]) -> Sequence[Register]:
     """The same elements, sorted. Both the registers and their lanes are a power of two in number.
 
     Each lane's column is sorted first, which takes no shuffle, and then the columns go through bitonic merges.
     """
     rows, lanes = list(registers), range(registers[0].type.count)
 
+    has_extremes = target.name == "avx512" or registers[0].type.element.width < 64
+
+    def exchanged(a: Register, b: Register, is_upper: Register) -> tuple[Register, Register]:
+        """The lesser and the greater, or the other way round in the upper lanes."""
+        if has_extremes:
+            low, high = least(builder, a, b), greatest(builder, a, b)
+            return builder.select(is_upper, high, low), builder.select(is_upper, low, high)
+        # One comparison serves both. If LLVM could see through it, it would make two.
+        order = vectors.opaque(builder, builder.sext(builder.icmp_signed(">", a, b), a.type))
+        swaps = builder.icmp_signed("<", builder.xor(order, builder.sext(is_upper, a.type)), a.type(None))
+        return builder.select(swaps, b, a), builder.select(swaps, a, b)
+
     def exchange(i: int, j: int) -> None:
-        rows[i], rows[j] = least(builder, rows[i], rows[j]), greatest(builder, rows[i], rows[j])
+        rows[i], rows[j] = exchanged(rows[i], rows[j], vectors.uniform(0, BOOL, len(lanes)))
 
     def exchange_lanes(i: int, j: int, mask: int) -> None:
         picks, is_upper = [lane ^ mask for lane in lanes], vectors.sequence([n > n ^ mask for n in lanes], BOOL)
-        other = shuffle(builder, rows[j], None, picks)
-        low, high = least(builder, rows[i], other), greatest(builder, rows[i], other)
-        if i != j:
-            rows[j] = shuffle(builder, builder.select(is_upper, low, high), None, picks)
-        rows[i] = builder.select(is_upper, high, low)
+        own, other = exchanged(rows[i], shuffle(builder, rows[j], None, picks), is_upper)
+        rows[j] = shuffle(builder, other, None, picks)
+        rows[i] = own
 
     for pair in _odd_even_merges(len(rows)):
         exchange(*pair)

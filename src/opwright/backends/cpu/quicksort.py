@@ -41,7 +41,7 @@ class _Quicksort:
             row = (source + start * self.size).load(self.kind)
             padding = vectors.uniform(self.dtype.largest, self.dtype, lanes)
             rows.append(self.builder.select(self.memory.mask(span), row, padding))
-        for start, span, row in zip(starts, spans, networks.in_order(self.builder, rows), strict=True):
+        for start, span, row in zip(starts, spans, networks.in_order(self.builder, self.target, rows), strict=True):
             self.memory.store(plain_stream(self.dtype), destination + start * self.size, count, {0: row}, span)
 
     def _short(self, source: Word, destination: Word, count: Word, registers: int = 1) -> None:
