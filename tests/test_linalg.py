@@ -179,7 +179,7 @@ def test_the_librarys_errors():
 
 def test_new_sizes_share_a_plan(monkeypatch):
     def smoothed(a):
-        return np.fft.irfft(np.fft.rfft(linalg.solve(a + 50 * np.eye(len(a)), a[0])) / 2, len(a))
+        return np.fft.irfft(np.fft.rfft(linalg.lstsq(a + 50 * np.eye(len(a)), a[0])[0]) / 2, len(a))
 
     fused, random = ow.op(smoothed), np.random.default_rng(0)
     for n in (20, 22, 24, 26):

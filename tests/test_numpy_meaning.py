@@ -52,6 +52,8 @@ def test_known_values(function, x, expected):
         (lambda x, n: scipy.linalg.norm(x, 1), "scipy.linalg.norm, which", "opwright ops"),
         (lambda x, n: scipy.special.diric(x, 3), "scipy.special.diric, which", "ow.external"),
         (lambda x, n: setattr(x, "shape", (6,)), "Assigning to .shape", "reshape"),
+        (lambda x, n: np.allclose(x, x) is True, "np.allclose in a function that uses `is`", ".all()"),
+        (lambda x, n: x if np.array_equal(x, x) else -x, "A branch on a traced value", "ow.where"),
         (lambda x, n: np.where(x), "np.where(mask), whose shape", "ow.where"),
         (lambda x, n: f"{x.sum():.2f}", "Formatting", "outside"),
         (lambda x, n: np.power(n, -1, out=x * 1, where=x < 0), "np.power of integers with where", "np.where"),

@@ -113,6 +113,14 @@ def test_views_and_copies():
     np.testing.assert_array_equal(ow.isin(X, X[0], invert=True), ~np.isin(X, X[0]))  # array-api-strict ignores this
 
 
+def test_inside_torch_compile():
+    def function(x):
+        return ow.tril(ow.reshape(x, (4, -1)), k=1) * ow.unstack(ow.cumulative_sum(x, axis=0))[1].sum()
+
+    x = torch.tensor(X)
+    torch.testing.assert_close(torch.compile(function, backend="eager", fullgraph=True)(x), function(x))
+
+
 def test_devices():
     assert torch.is_tensor(ow.zeros(2, device=torch.device("cpu")))
     information = ow.__array_namespace_info__()

@@ -346,7 +346,7 @@ def _into_concrete(x):
         (lambda x: float(x[0, 0, 0]), "Python number"),
         (lambda x: range(x.argmax()), "Python integer"),
         (lambda x: np.asarray(x), "NumPy array"),
-        (lambda x: torch.linalg.svd(x), "torch.linalg.svd"),
+        (lambda x: torch.linalg.lu(x), "torch.linalg.lu"),
         (lambda x: F.fractional_max_pool2d(x, 2, (1, 1)), "fractional_max_pool2d"),
         (lambda x: (x * 2).unfold(-1, 2, 1).add_(1), "share their memory"),
         (lambda x: F.dropout(x), "torch.nn.functional.dropout"),

@@ -24,6 +24,7 @@ FOR_EACH = [op for name, ops in vars(databases).items() if re.fullmatch("foreach
 OPERATORS = {op.full_name: op for op in (*databases.op_db, *FOR_EACH)}
 UNINITIALISED = re.compile("empty")
 PACKED_OUT = {"narrow_copy", "nn.functional.avg_pool3d"}  # eager mode ignores the strides of their `out`
+UNWRITTEN_OUT = {"fft.ihfftn", "fft.ihfft2"}  # eager mode does not write to it if there is one axis
 # A row that is masked altogether is all -inf. Its softmax is NaN there, and by design 0 here.
 MASKED_ROWS = re.compile(r"masked\.(log_)?softm")
 # PyTorch leaves it open which of several equal elements these pick, so they get no samples of the types with ties.
@@ -187,7 +188,12 @@ def _forms(op, sample, dtype):
     if op.inplace_variant:
         yield "in place, on a view", *_call(_on_a_view(op.inplace_variant), sample), lambda x: x
         yield "in place, on an argument", *_call(op.inplace_variant, sample), lambda x: x, _on_copies
-    if op.supports_out and op not in FOR_EACH and op.name not in PACKED_OUT and (call := _with_out(op, sample)):
+    if (
+        op.supports_out
+        and op not in FOR_EACH
+        and op.name not in PACKED_OUT | UNWRITTEN_OUT
+        and (call := _with_out(op, sample))
+    ):
         yield "out=", *call, lambda x: x
 
 

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import dis
 import importlib
-import itertools
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from opwright.frontend.opacity import tests_identity
 from opwright.frontend.rebinding import current_reach, rebound
 from opwright.ir import context
-from opwright.ir.handlers import codes_in
 
 
 class _Namespace(ModuleType):
@@ -36,15 +34,9 @@ class _Namespace(ModuleType):
 _NUMPY, _OURS = _Namespace(np), _Namespace(importlib.import_module("opwright"))
 
 
-def _tests_identity() -> bool:
-    """Whether the user's code might write `xp is np`."""
-    codes = (code for function in current_reach().functions for code in codes_in(function.__code__))
-    steps = (pair for code in codes for pair in itertools.pairwise(dis.get_instructions(code)))
-    return any(step.opname == "IS_OP" and before.opname != "LOAD_CONST" for before, step in steps)
-
-
 def of(kind: type) -> Any:
     """For an array that passes for this type. The functions of libraries other than NumPy take no traced value."""
     if hasattr(kind, "__array_namespace__") and not issubclass(kind, np.ndarray | np.generic):
         return _OURS
-    return np if context.is_tracing() and _tests_identity() else _NUMPY
+    # The user's code may be about to ask whether `xp is np`.
+    return np if context.is_tracing() and tests_identity(current_reach().functions) else _NUMPY

@@ -10,11 +10,14 @@ import dis
 import enum
 import functools
 import inspect
-from types import CodeType
+import itertools
+from collections.abc import Iterable
+from types import CodeType, FunctionType
 
 import numpy as np
 
 from opwright.frontend.bytecode import Decompiled, Expression, decompiled
+from opwright.ir.handlers import codes_in
 
 _SEE_VARIABLES = frozenset(["locals", "vars", "eval", "exec", "super", "breakpoint"])
 _RUNS_LATER = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -143,3 +146,12 @@ class Opacity:
 
 
 opacity_of = functools.lru_cache(maxsize=2048)(Opacity)
+
+
+def tests_identity(functions: Iterable[FunctionType]) -> bool:
+    """Whether any has an `is` with something other than None, which no stand-in could pass."""
+    codes = (code for function in functions for code in codes_in(function.__code__))
+    steps = (pair for code in codes for pair in itertools.pairwise(dis.get_instructions(code)))
+    return any(
+        step.opname == "IS_OP" and (before.opname, before.argval) != ("LOAD_CONST", None) for before, step in steps
+    )

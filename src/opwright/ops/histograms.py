@@ -128,7 +128,9 @@ class Bins:
         precise = _widest(self.dtype) if is_weak else promotion.quotient(promotion.common([low, high])).working
         low, high = (cast(limit, precise) for limit in (low, high))
         fail_if(
-            ~(isfinite(low) & isfinite(high) & (low <= high)), ValueError, f"{op}: the range is not finite and in order"
+            ~(isfinite(cast(high, self.dtype) - cast(low, self.dtype)) & (low <= high)),
+            ValueError,
+            f"{op}: the range is not finite and in order",
         )
         widening = cast(equal(low, high), precise) / 2
         self.low, self.high = low - widening, high + widening

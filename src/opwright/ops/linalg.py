@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from opwright.dtypes import DType
+from opwright.dtypes import FLOAT64, DType
 from opwright.ir import context, shapes
 from opwright.ir.context import Check
-from opwright.ir.elementwise import cast, times_i
+from opwright.ir.elementwise import as_node, cast, times_i
 from opwright.ir.kinds import Derived
 from opwright.ir.kinds.derived import Rule, with_tangent
 from opwright.ir.node import OPS, Node, Shape, Tangents
@@ -26,6 +26,7 @@ from opwright.ops.composites import above_diagonal, along, choose, diagonal, res
 from opwright.ops.creation import concatenate
 from opwright.ops.logic import equal, isnan
 from opwright.ops.rearranging import expand_dims, subscript, swapaxes
+from opwright.symbolic.size import maximum
 
 
 def adjoint(a: Node) -> Node:
@@ -83,6 +84,11 @@ def require_matrices(op: str, a: Node, is_square: bool = True) -> None:
         raise ValueError(
             f"{op}: the last two axes must hold {'square ' * is_square}matrices, but the shape is {a.shape}"
         )
+
+
+def usual_tolerance(a: Node, precision: DType | None = None) -> Any:
+    """Relative to the largest singular value, the others below this are taken for rounding errors."""
+    return as_node(maximum(*a.shape[-2:])) * 2.0 ** -(precision or a.dtype).part.fraction_bits
 
 
 def kept(result: Node) -> Node:
@@ -293,7 +299,11 @@ class Linalg:
 
     def rank(self, s: Node, atol: Any, rtol: Any) -> Node:
         """Which singular values count. Each tolerance is a number, or has one for each matrix."""
-        least = OPS["maximum"](OPS["max"](s, -1) * rtol, atol) if s.size else shapes.constant(0, s.dtype)
+        least = (
+            OPS["maximum"](OPS["max"](s, -1) * cast(as_node(rtol), s.dtype), atol)
+            if s.size
+            else shapes.constant(0, s.dtype)
+        )
         counts: Node = s > _columns(least)
         return counts
 
@@ -304,10 +314,14 @@ class Linalg:
         scales = choose(self.rank(s, atol, rtol), 1 / s, 0)
         return with_tangent(adjoint(vh) @ (_columns(scales) * adjoint(u)), a, _of_pseudoinverse)
 
-    def lstsq(self, a: Node, b: Node, rcond: float) -> Node:
+    def cutoff(self, a: Node, rcond: float | None) -> Any:
+        """The relative tolerance of `lstsq`. NumPy computes in float64, whose precision sets its default."""
+        return usual_tolerance(a, a.dtype if self.library == "torch" else FLOAT64) if rcond is None else rcond
+
+    def lstsq(self, a: Node, b: Node, rcond: float | None) -> Node:
         def jvp(x: Derived, tangents: Tangents) -> Any:
             (a, b), (da, db) = x.operands, tangents
-            inverse = self.pinv(a, 0, rcond)
+            inverse = self.pinv(a, 0, self.cutoff(a, rcond))
             moved = shapes.zeros_like(x) if db is None else inverse @ db
             return moved if da is None else moved + _of_pseudoinverse(da, inverse, a) @ b
 

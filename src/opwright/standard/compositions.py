@@ -15,6 +15,7 @@ from opwright import interop
 from opwright.dispatch.entry import Entry
 from opwright.dtypes import BOOL
 from opwright.frontend.operands import is_array
+from opwright.interop.dynamo import make_compilable
 from opwright.ir import shapes, traced
 from opwright.ir.elementwise import cast, given
 from opwright.ir.node import OPS, Node
@@ -242,3 +243,8 @@ def vecdot(x1: Array, x2: Array, /, *, axis: int = -1) -> Array:
 def isin(x1: Array, x2: Array, /, *, invert: bool = False) -> Array:
     """Whether each element of x1 is among those of x2, or with `invert` is not."""
     return _isin.call((invert,), None, False, x1, x2)
+
+
+for _name, _function in list(globals().items()):
+    if not _name.startswith("_") and getattr(_function, "__module__", None) == __name__:
+        make_compilable(_function)

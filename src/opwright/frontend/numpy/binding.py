@@ -44,6 +44,8 @@ from opwright.frontend.numpy.operands import (
     strong,
     weak,
 )
+from opwright.frontend.opacity import tests_identity
+from opwright.frontend.rebinding import current_reach
 from opwright.ir import aliasing, context, numbers, trees
 from opwright.ir.elementwise import cast
 from opwright.ir.kinds import Reshape, View
@@ -410,7 +412,7 @@ class _Invocation:
             elif kind is int:
                 leaves.append(_count(node, self.operands[0][1].size))
             elif kind is bool:
-                leaves.append(TracedNumber(Variable(numbers.as_number(+node, False, lambda _: refuse_branch()))))
+                leaves.append(_truth(node))
             else:
                 leaves.append(self._boxed(cast(node, dtype), things, answer))
         return trees.unflatten(structure, leaves) if structure else leaves[0]
@@ -421,6 +423,13 @@ def _count(node: Node, most: int) -> TracedNumber:
     number = numbers.as_number(+node, 0, lambda operands: refuse_number())
     context.current().bounds[number] = 0, most
     return TracedNumber(Variable(number))
+
+
+def _truth(node: Node) -> TracedNumber:
+    """Python's bool, as np.allclose gives it."""
+    if tests_identity(current_reach().functions):
+        raise Unhandled("in a function that uses `is`", "compare the elements, and call .all() on the result")
+    return TracedNumber(Variable(numbers.as_number(+node, False, lambda operands: refuse_branch())))
 
 
 def _sources(node: Node) -> Iterator[Node]:

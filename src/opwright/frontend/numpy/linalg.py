@@ -17,7 +17,7 @@ from opwright.ir.kinds.derived import with_tangent
 from opwright.ir.node import OPS, Node
 from opwright.ops import hosted
 from opwright.ops.composites import along, choose, flatten
-from opwright.ops.linalg import Linalg, kept, mirrored
+from opwright.ops.linalg import Linalg, kept, mirrored, usual_tolerance
 from opwright.ops.rearranging import expand_dims, squeeze
 
 _NUMPY = Linalg("numpy")
@@ -30,10 +30,6 @@ def typed(a: Node, result_type: DType) -> Node:
 
 def _inexact(a: Node) -> Node:
     return cast(a, context.promotion().quotient(a.dtype))
-
-
-def epsilon(dtype: DType) -> float:
-    return 2.0**-dtype.part.fraction_bits
 
 
 def for_vectors_too(solved: Any, a: Node, b: Node, dtype: DType) -> Node:
@@ -89,20 +85,16 @@ def qr(a: Node, /, mode: str = "reduced") -> list[Node]:
     return _NUMPY.qr(_inexact(a), mode)
 
 
-def _usual_tolerance(a: Node) -> Any:
-    return max(a.shape[-2:]) * epsilon(a.dtype)
-
-
 @implements(np.linalg.pinv)
 def pinv(a: Node, /, rcond: Weak | None = None, hermitian: bool = False, rtol: Weak | None = 1e-15) -> Node:  # type: ignore[assignment]
     a = _inexact(a)
-    return _NUMPY.pinv(a, 0, rcond if rcond is not None else _usual_tolerance(a) if rtol is None else rtol, hermitian)
+    return _NUMPY.pinv(a, 0, rcond if rcond is not None else usual_tolerance(a) if rtol is None else rtol, hermitian)
 
 
 @implements(np.linalg.matrix_rank)
 def matrix_rank(a: Node, /, tol: Weak | None = None, hermitian: bool = False, rtol: Weak | None = None) -> Any:
     s = _NUMPY.svdvals(a := _read(a, hermitian))
-    tolerances = (tol, 0) if tol is not None else (0, _usual_tolerance(a) if rtol is None else rtol)
+    tolerances = (tol, 0) if tol is not None else (0, usual_tolerance(a) if rtol is None else rtol)
     return OPS["sum"](_NUMPY.rank(s, *tolerances), -1)
 
 
@@ -116,10 +108,10 @@ def _if_full_rank(residuals: Node, rank: Node, columns: int) -> Node:
 @implements(np.linalg.lstsq)
 def lstsq(a: Node, b: Node, /, rcond: float | None = None, *, result_type: DType) -> list[Node]:
     a, b = cast(a, result_type), cast(b, result_type)
-    # NumPy computes in float64, whose precision sets the default. LAPACK has its own for a value out of range.
-    rcond = max(a.shape) * 2.0**-52 if rcond is None else float(rcond) if 0 < rcond < 1 else 2.0**-53
+    if rcond is not None:  # LAPACK has its own for a value out of range.
+        rcond = float(rcond) if 0 < rcond < 1 else 2.0**-53
     x, s = for_vectors_too(lambda a, b: _NUMPY.lstsq(a, b, rcond), a, b, result_type), _NUMPY.svdvals(a)
-    rank = OPS["sum"](_NUMPY.rank(s, 0, rcond))
+    rank = OPS["sum"](_NUMPY.rank(s, 0, _NUMPY.cutoff(a, rcond)))
     if a.shape[0] <= a.shape[1]:
         return [x, shapes.constant(0, s.dtype, (0,)), rank, s]
     return [x, _if_full_rank(flatten(OPS["sum"](abs(b - a @ x) ** 2, 0)), rank, a.shape[1]), rank, s]

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 from opwright.dtypes import DType
 from opwright.frontend.numpy import dispatch
 from opwright.frontend.numpy.binding import IDENTITY, Weak, implements
-from opwright.frontend.numpy.linalg import epsilon, for_vectors_too, typed
+from opwright.frontend.numpy.linalg import for_vectors_too, typed
 from opwright.frontend.numpy.operands import Unhandled, concrete
 from opwright.frontend.rebinding import replace
 from opwright.ir import traced
 from opwright.ir.node import OPS, Node
 from opwright.ops.composites import choose, fail_if
-from opwright.ops.linalg import Linalg, adjoint, kept, mirrored, on_diagonal
+from opwright.ops.linalg import Linalg, adjoint, kept, mirrored, on_diagonal, usual_tolerance
 from opwright.ops.rearranging import swapaxes
 
 _SCIPY, _real = Linalg("scipy"), importlib.import_module("scipy.linalg")
@@ -175,7 +175,7 @@ def pinv(
     a: Node, /, atol: Weak | None = None, rtol: Weak | None = None, check_finite: bool = True, *, result_type: DType
 ) -> Node:
     a = typed(_checked(a, check_finite), result_type)
-    relative = max(a.shape[-2:]) * epsilon(a.dtype) if rtol is None else rtol
+    relative = usual_tolerance(a) if rtol is None else rtol
     if atol is not None:  # SciPy adds the two.
         return _SCIPY.pinv(a, atol + relative * OPS["max"](_SCIPY.svd(a)[1], -1), 0)
     return _SCIPY.pinv(a, 0, relative)

@@ -12,12 +12,12 @@ from opwright.frontend.torch.results import IDENTITY, SHRINKERS, miniature
 from opwright.frontend.torch.rules.table import Unsupported, aten, overloads, rule
 from opwright.frontend.torch.sizes import shape_of
 from opwright.ir import shapes
-from opwright.ir.elementwise import cast
+from opwright.ir.elementwise import as_node, cast
 from opwright.ir.external import destination
 from opwright.ir.node import OPS, Node
 from opwright.ops.composites import choose, resized
 from opwright.ops.fourier import Fourier
-from opwright.ops.linalg import Linalg, adjoint, kept, on_diagonal
+from opwright.ops.linalg import Linalg, adjoint, kept, on_diagonal, usual_tolerance
 from opwright.ops.rearranging import expand_dims, squeeze
 
 _TORCH = Linalg("torch")
@@ -102,16 +102,8 @@ def _solve_triangular(dtype: DType, a: Node, b: Node, upper: bool, left: bool, h
 
 def _tolerances(a: Node, atol: Any, rtol: Any) -> tuple[Any, Any]:
     """Without a positive absolute tolerance, the relative one has a default."""
-    usual = max(a.shape[-2:]) * 2.0**-a.dtype.part.fraction_bits
-    if rtol is None:
-        rtol = (
-            usual
-            if atol is None
-            else OPS["where"](atol > 0, 0, usual)
-            if isinstance(atol, Node)
-            else usual * (atol <= 0)
-        )
-    return 0 if atol is None else atol, rtol
+    atol = 0.0 if atol is None else atol
+    return atol, choose(as_node(atol) > 0, 0, usual_tolerance(a)) if rtol is None else rtol
 
 
 @_on_matrices(aten.linalg_pinv.atol_rtol_tensor, aten.linalg_pinv.atol_rtol_float)
@@ -130,9 +122,12 @@ def _matrix_rank(dtype: DType, a: Node, atol: Any, rtol: Any, hermitian: bool) -
 def _lstsq(dtype: DType, a: Node, b: Node, rcond: float | None, driver: str | None) -> list[Node]:
     if driver not in (None, "gelsy") or destination.get().backend != "cpu":
         raise Unsupported("with a driver other than the CPU's default")
-    rcond, is_vector = _tolerances(a, None, rcond)[1], _is_vector(a.shape, b.shape)
+    is_vector = _is_vector(a.shape, b.shape)
     x = _TORCH.lstsq(a, expand_dims(b, -1) if is_vector else b, rcond)
-    rank, nothing = OPS["sum"](_TORCH.rank(_TORCH.svdvals(a), 0, rcond), -1), shapes.constant(0, dtype.part, (0,))
+    rank, nothing = (
+        OPS["sum"](_TORCH.rank(_TORCH.svdvals(a), 0, _TORCH.cutoff(a, rcond)), -1),
+        shapes.constant(0, dtype.part, (0,)),
+    )
     return [squeeze(x, -1) if is_vector else x, nothing, rank, nothing]
 
 
