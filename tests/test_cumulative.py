@@ -72,6 +72,11 @@ def test_a_sum_of_what_is_not_negative_never_decreases(shape):
     assert (steps >= 0).all() and not steps[x == 0].any()
 
 
+def test_nor_does_it_in_short_rows():
+    x = np.random.default_rng(0).random((3000, 61), np.float32) ** 8
+    assert (np.diff(cumsum(x, 1)) >= 0).all()
+
+
 def test_the_bits_depend_neither_on_the_threads_nor_on_earlier_sizes():
     x, before = np.random.default_rng(0).standard_normal(3_000_000).astype(np.float32), ow.get_num_threads()
     sizes, found = (100, 70_000, 2_000_003, 3_000_000), []
@@ -94,6 +99,15 @@ def test_special_values():
     assert logcumsumexp(floats(0, -30))[1] == pytest.approx(np.exp(-30.0), rel=3e-7)
     assert_same(cummax(floats(1, NAN, 2)), floats(1, NAN, NAN))
     check(logcumsumexp, np.zeros(1_000_000, np.float32), 0)
+
+
+@pytest.mark.parametrize("length", [4, 23, 64])
+def test_short_products_leave_the_range_only_where_their_results_do(length):
+    random = np.random.default_rng(length)
+    spread = random.choice([0.1, 3, 20], (300, 1))
+    x = np.exp(np.clip(random.standard_normal((300, length)) * spread, -85, 85)).astype(np.float32)
+    x[::7, 2] = 0
+    check(cumprod, x, 1)
 
 
 def test_types_empty_arrays_and_out():

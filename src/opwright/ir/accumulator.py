@@ -27,6 +27,13 @@ class Carrying(NamedTuple):
     entered: Callable[[State, State], State] | None = None  # This takes the place of `advanced` for a whole block.
 
 
+class Guess(NamedTuple):
+    """A quicker monoid for short rows, from the operand to the result. Unless it is in doubt, the bits are the same."""
+
+    monoid: Monoid
+    is_in_doubt: Callable[[Value, Value, int], Value]  # It is given an element, its result, and the lanes.
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Accumulator:
     """A row is cut into blocks, and those into runs, at places that depend on its length alone.
@@ -41,6 +48,7 @@ class Accumulator:
     term: Callable[..., State] = _as_given  # It makes the state of one element from the operands.
     results: Callable[..., State] = _as_given  # It makes what is written from the items of a state.
     own_carrying: Carrying | None = None
+    guess: Guess | None = None
 
     def __repr__(self) -> str:
         return self.name

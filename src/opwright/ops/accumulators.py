@@ -7,10 +7,10 @@ import operator
 from dataclasses import replace
 
 from opwright.dtypes import BOOL
-from opwright.ir.accumulator import Accumulator, Carrying
+from opwright.ir.accumulator import Accumulator, Carrying, Guess
 from opwright.ir.reducer import Monoid, State, monoid
 from opwright.maths import combine, exp, log, scalar, textbook
-from opwright.maths.exact import two_sum
+from opwright.maths.exact import is_beyond, two_sum
 from opwright.maths.scalar import Value, fma, greater, rarely_each, select
 from opwright.ops.reducers import split_exponent
 
@@ -83,7 +83,15 @@ SPLIT_PRODUCT = Accumulator(
     _settled,
     Carrying(lambda one: (*one, one[1]), _advanced_product, lambda c, s: (c[0] * s[0], c[1] + (c[2] + s[1]))),
 )
-PRODUCT = replace(SPLIT_PRODUCT, name="cumprod", results=lambda *state: [scaled(*state)])
+
+
+def _may_leave_range(x: Value, product: Value, lanes: int) -> Value:
+    """Otherwise no product of elements in one register does, and so none on the way to this one."""
+    return is_beyond(x, (x.dtype.bias - 1) // lanes) | is_beyond(product, x.dtype.bias - 2)
+
+
+_PLAIN_PRODUCT = Guess(EXACT_PRODUCT.monoid, _may_leave_range)
+PRODUCT = replace(SPLIT_PRODUCT, name="cumprod", results=lambda *state: [scaled(*state)], guess=_PLAIN_PRODUCT)
 
 
 def _scale_between(a: Value, b: Value) -> Value:

@@ -7,18 +7,20 @@ the totals of one block and whether this launch writes the results. The launch b
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from opwright.backends.cpu import vectors
-from opwright.backends.cpu.code import Variable, Word
+from opwright.backends.cpu import bits, vectors
+from opwright.backends.cpu.code import Cell, Variable, Word
 from opwright.backends.cpu.frame import AHEAD_BYTES, Frame
 from opwright.backends.cpu.maps import Map
 from opwright.backends.cpu.vectors import Register
 from opwright.dtypes import BOOL
-from opwright.ir.accumulator import Accumulator
-from opwright.ir.reducer import State
+from opwright.ir.accumulator import Accumulator, Guess
+from opwright.ir.reducer import Monoid, State
+from opwright.ir.sizes import LONGEST_RUN
 from opwright.maths.scalar import Value
 
 _COLUMNS = 1024  # So many are taken down the rows together, and their carries stay in the first-level cache.
@@ -40,9 +42,8 @@ class Cumulation:
         self.results, self.totals = places[:count], places[count:]
 
     def _apply(self, function: Callable[[State, State], State], first: Registers, second: Registers) -> list[Register]:
-        """The second group is a state, and the first is one too or a carry."""
-        like = self.types if len(first) == len(self.types) else self.carried
-        given = self.frame.given(like, first), self.frame.given(self.types, second)
+        """To a carry and a state."""
+        given = self.frame.given(self.carried, first), self.frame.given(self.types, second)
         return self._emitted(function(*given), max(register.type.count for register in (*first, *second)))
 
     def _emitted(self, values: State, width: int) -> list[Register]:
@@ -51,14 +52,17 @@ class Cumulation:
     def _if_writing(self) -> AbstractContextManager[Any]:
         return self.code.when(self.frame.numbers[-1]) if self.totals else contextlib.nullcontext()
 
-    def _write(self, carry: Registers | None, state: Registers) -> None:
+    def _store(self, results: State, misfit: Word | None) -> None:
+        pairs = zip(results, self.results, strict=True)
+        values = [result.to(self.frame.streams[place.stream].dtype or result.dtype) for result, place in pairs]
+        self.frame.store_at(self.results, self._emitted(values, self.frame.span.width), misfit=misfit)
+
+    def _write(self, carry: Registers, state: Registers) -> None:
         frame = self.frame
         with self._if_writing(), frame.emit.scope():
-            state = state if carry is None else self._apply(self.record.carrying.applied, carry, state)
-            results = zip(self.record.results(*frame.given(self.types, state)), self.results, strict=True)
-            values = [result.to(frame.streams[place.stream].dtype or result.dtype) for result, place in results]
-            misfit = self.stores.bypasses.eq(0) if frame.target.is_x86 and not frame.program.row else None
-            frame.store_at(self.results, self._emitted(values, frame.span.width), misfit=misfit)
+            applied = frame.given(self.types, self._apply(self.record.carrying.applied, carry, state))
+            may_bypass = frame.target.is_x86 and not frame.program.row
+            self._store(self.record.results(*applied), self.stores.bypasses.eq(0) if may_bypass else None)
 
     def _distances(self, block: Word) -> list[Word]:
         return [block * self.frame.numbers[-2] * term.dtype.itemsize for term in self.terms]
@@ -84,42 +88,86 @@ class Cumulation:
     def _lane(self, state: Registers, lane: int) -> list[Register]:
         return [vectors.part(self.frame.builder, item, lane, 1) for item in state]
 
-    def _prefixes(self, state: Registers) -> list[Register]:
-        """Sklansky's scan: first within each register, and then from one to the next."""
-        builder, combine, width = self.frame.builder, self.record.monoid.combine, state[0].type.count
-        lanes = min(width, self.frame.program.lanes)
+    def _prefixes(self, monoid: Monoid, terms: State, is_padded: bool = False) -> list[Register]:
+        """Sklansky's scan of the present step: first within each register, and then from one to the next.
+
+        If it `is_padded`, the last lane has the state of the whole step even where the row ends before that.
+        """
+        frame, builder, width = self.frame, self.frame.builder, self.frame.span.width
+        state, lanes = self._emitted(terms, width), min(width, frame.program.lanes)
+        combine = functools.partial(frame.apply, monoid.combine, [term.dtype for term in terms])
+        if is_padded and frame.span.used is not None:
+            pairs = zip(state, self._emitted(monoid.start(terms), width), strict=True)
+            state = [builder.select(frame.memory.mask(frame.span), *pair) for pair in pairs]
         parts = [[vectors.part(builder, item, start, lanes) for item in state] for start in range(0, width, lanes)]
         for half in (1 << level for level in range(lanes.bit_length() - 1)):
             picks = [(lane & -half) - 1 if lane & half else lane for lane in range(lanes)]
             joins = vectors.sequence([bool(lane & half) for lane in range(lanes)], BOOL)
             for part in parts:
-                joined = self._apply(combine, [vectors.shuffle(builder, item, None, picks) for item in part], part)
+                joined = combine([vectors.shuffle(builder, item, None, picks) for item in part], part)
                 part[:] = [builder.select(joins, new, old) for new, old in zip(joined, part, strict=True)]
         for half in (1 << level for level in range(len(parts).bit_length() - 1)):
             for i in [i for i in range(len(parts)) if i & half]:
-                parts[i] = self._apply(combine, self._lane(parts[(i & -half) - 1], lanes - 1), parts[i])
+                parts[i] = combine(self._lane(parts[(i & -half) - 1], lanes - 1), parts[i])
         return [vectors.join(builder, items) for items in zip(*parts, strict=True)]
 
-    def _along(self, _: object) -> None:
-        """The lanes hold one run."""
-        frame = self.frame
-        carry = None if frame.program.row else self._first_carry(1)
+    def _one_run(self, monoid: Monoid, terms: State, write: Callable[[Registers], None]) -> None:
+        """A row that needs no carry. What lies beyond its end changes no lane before it."""
+        frame, lanes, types = self.frame, self.frame.program.lanes, [term.dtype for term in terms]
+        if frame.program.row:
+            return frame.vector_loop(frame.extents[-1], lambda _: write(self._prefixes(monoid, terms)))
+        last = [Variable(self.code, register) for register in self._emitted(monoid.start(terms), 1)]
 
         def step(_: Word) -> None:
-            width, state = frame.span.width, self._emitted(self.terms, frame.span.width)
-            if carry is None:
-                return self._write(None, self._prefixes(state))
-            if frame.span.used is not None:
-                pairs = zip(state, self._emitted(self.identity, width), strict=True)
-                state = [frame.builder.select(frame.memory.mask(frame.span), *pair) for pair in pairs]
-            state, before = self._prefixes(state), _read(carry)
-            _assign(carry, self._apply(self.record.carrying.advanced, before, self._lane(state, width - 1)))
+            state = frame.apply(monoid.combine, types, _read(last), self._prefixes(monoid, terms))
+            _assign(last, self._lane(state, lanes - 1))
+            write(state)
+
+        frame.steps(frame.extents[-1], step, lanes, 0)
+
+    def _guessed(self, guess: Guess) -> Word:
+        """Writes a short row the quick way, and gives whether that is in doubt."""
+        frame, in_doubt, operands = self.frame, Cell(self.code, 0), self.frame.values[0]
+
+        def write(state: Registers) -> None:
+            (result,) = frame.given([operands[0].dtype], state)
+            (doubted,) = self._emitted([guess.is_in_doubt(operands[0], result, frame.span.width)], frame.span.width)
+            in_doubt.value |= bits.packed(self.code, frame.builder.and_(doubted, frame.memory.mask(frame.span)))
+            self._store([result], None)
+
+        self._one_run(guess.monoid, operands, write)
+        return in_doubt.value
+
+    def _short_row(self) -> None:
+        frame, record = self.frame, self.record
+        with self.code.when(self._guessed(record.guess) if record.guess else self.code.word(1)), frame.emit.scope():
+            self._one_run(
+                record.monoid, self.terms, lambda s: self._store(record.results(*frame.given(self.types, s)), None)
+            )
+
+    def _long_row(self) -> None:
+        """The lanes hold one run."""
+        frame, carry = self.frame, self._first_carry(1)
+
+        def step(_: Word) -> None:
+            state, before = self._prefixes(self.record.monoid, self.terms, is_padded=True), _read(carry)
+            last = self._lane(state, frame.span.width - 1)
+            _assign(carry, self._apply(self.record.carrying.advanced, before, last))
             self._write(before, state)
             self._prefetch(lambda number: AHEAD_BYTES)
 
         frame.vector_loop(frame.extents[-1], step)
-        if carry:
-            self._leave_total(_read(carry))
+        self._leave_total(_read(carry))
+
+    def _along(self) -> None:
+        frame, rows = self.frame, self.frame.rank - 1
+        if frame.program.row or self.totals or not rows:  # A few short rows are not worth more code.
+            return frame.outer_loops(rows, lambda _: self._short_row() if frame.program.row else self._long_row())
+        with self.code.either(frame.extents[-1] <= LONGEST_RUN) as (short, long):
+            with short, frame.emit.scope():
+                frame.outer_loops(rows, lambda _: self._short_row())
+            with long, frame.emit.scope():
+                frame.outer_loops(rows, lambda _: self._long_row())
 
     def _prefetch(self, distance: Callable[[int], Word | int]) -> None:
         with self.code.when(self.frame.is_uncached, likely=False):
@@ -145,7 +193,8 @@ class Cumulation:
             carry, width = carry_of(column), frame.span.width
             state = [Variable(code, register) for register in self._emitted(self.identity, width)]
             with code.filled_range(0, rows) as row, frame.moved(axis, row):
-                _assign(state, self._apply(self.record.monoid.combine, _read(state), self._emitted(self.terms, width)))
+                terms = self._emitted(self.terms, width)
+                _assign(state, frame.apply(self.record.monoid.combine, self.types, _read(state), terms))
                 self._write(carry, _read(state))
                 self._prefetch(lambda number: frame.strides[number][axis] * _ROWS)
             keep(column, self._apply(self.record.carrying.advanced, carry, _read(state)))
@@ -158,8 +207,10 @@ class Cumulation:
                 frame.vector_loop(count, lambda column: self._leave_total(carry_of(column)))
 
     def run(self) -> None:
-        is_along = self.frame.program.reduced[-1]
-        self.frame.outer_loops(self.frame.rank - 2 + is_along, self._along if is_along else self._across)
+        if self.frame.program.reduced[-1]:
+            self._along()
+        else:
+            self.frame.outer_loops(self.frame.rank - 2, self._across)
         self.stores.finish()
 
 

@@ -96,6 +96,8 @@ def nanoseconds(scheduled: Scheduled) -> float:
             each += _NS_PER_LANE if stream.step != 1 else 4 * _NS_PER_BYTE * stream.dtype.itemsize
         elif stream.dtype and stream.step:
             each += _NS_PER_BYTE * stream.dtype.itemsize * abs(stream.step)
+    if program.effect.kind == "cumulate" and loops.reduced[-1] and not program.row:  # A row ends in a part of a run.
+        return each * math.prod(loops.extents[:-1]) * (loops.extents[-1] + program.lanes)
     if is_selection:
         row = each * loops.extents[-1]
         return math.prod(loops.extents[:-1]) * (row + _starting_ns(loops))
