@@ -110,6 +110,14 @@ def test_exp2_and_log2_are_exact_on_powers_of_two(dtype):
 
 
 @each_wide_float
+def test_cbrt_and_log10_are_exact_on_cubes_and_powers_of_ten(dtype):
+    bits = np.finfo(dtype).nmant
+    roots, n = np.arange(-(2 ** (bits // 3)), 2 ** (bits // 3), dtype=dtype), np.arange(int(bits / math.log2(5)) + 1)
+    assert_identical(ow.cbrt(roots * roots * roots), roots)
+    assert_identical(ow.log10((10.0**n).astype(dtype)), n.astype(dtype))
+
+
+@each_wide_float
 @pytest.mark.parametrize("name", ["exp", "exp2", "expm1", "sinh", "cosh"])
 def test_the_last_finite_results(name, dtype):
     largest = np.longdouble(np.finfo(dtype).max)

@@ -310,3 +310,26 @@ def test_a_negative_integer_exponent_is_found_in_every_packed_shape():
                 with pytest.raises(ValueError, match="power -4"):
                     ow.pow(*arguments, out=target)
         assert (out == 8).all()
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float32, np.float64, np.complex128], ids=type_name)
+def test_round(dtype):
+    x = (np.array([0.5, 1.5, -2.5, -0.25, 1234.567, 25, 35]) * (1 - 2j if dtype is np.complex128 else 1)).astype(dtype)
+    for decimals, found in zip((0, 2, -1), ow.op(lambda x: [ow.round(x, n) for n in (0, 2, -1)])(x), strict=True):
+        assert_identical(found, np.round(x, decimals))
+    with pytest.raises(TypeError, match=r"round: decimals is 0\.5"):
+        ow.round(x, 0.5)
+
+
+def test_reciprocal_is_a_division():
+    for x in assorted(np.float32), assorted(np.int16):
+        assert_identical(ow.reciprocal(x), 1 / x)
+
+
+def test_the_standards_options_of_astype():
+    x = np.ones(3)
+    assert ow.astype(x, float, copy=False) is x
+    assert ow.astype(x, float, device=x.device) is not x
+    assert ow.astype(x, np.float32, copy=False).dtype == np.float32
+    with pytest.raises(ValueError, match="astype: x is not on the device 'cuda'"):
+        ow.astype(x, float, device="cuda")

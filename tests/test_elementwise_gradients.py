@@ -132,6 +132,13 @@ NAN, INF = math.nan, math.inf
             [[0, 1, 1, 1, 0, 0], [1, 0, 0, 0, 0, 0], [0, 0, 0, 0, 1, 1]],
         ),
         ("pow", [[0, 0, 0, 0, -2], [0, 1, 2, 0.5, 3]], [[0, 1, 0, INF, 12], [0, 0, 0, 0, NAN]]),
+        ("fmod", [[7, -7], [2, 2]], [[1, 1], [-3, 3]]),
+        ("fmax", [[1, 2, 3, NAN, 1], [2, 2, 2, 1, NAN]], [[0, 1, 1, 0, 1], [1, 0, 0, 1, 0]]),
+        ("fmin", [[1, 2, 3, NAN, 1], [2, 2, 2, 1, NAN]], [[1, 1, 0, 0, 1], [0, 0, 1, 1, 0]]),
+        ("copysign", [[2, -2, 2], [-1, -1, 1]], [[-1, 1, 1], [0, 0, 0]]),
+        ("hypot", [[0, 3 * 2.0**600], [0, 0]], [[0, 1], [0, 0]]),
+        ("nextafter", [[1], [2]], [[1], [0]]),
+        ("i0e", [[0, INF]], [[0, 0]]),
         ("remainder", [[7, -7], [2, 2]], [[1, 1], [-3, 4]]),
         ("xlogy", [[0, 0, 2], [0, 1, 4]], [[0, 0, math.log(4)], [0, 0, 0.5]]),
         ("logaddexp", [[-INF, INF, -INF, 1e300], [-INF, INF, 0, 1e300]], [[0, 0.5, 0, 0.5], [0, 0.5, 1, 0.5]]),
@@ -150,6 +157,7 @@ def test_relu_and_where_block_any_cotangent_but_a_product_does_not():
     x, cotangent = np.array([-1.0, 0, 4]), np.array([NAN, INF, 2])
     assert_identical(ow.vjp(ow.relu, x)[1](cotangent)[0], [0, 0, 2.0])
     assert_identical(backward(lambda x: ow.where(x > 0, ow.sqrt(x), 0))(x), [0, 0, 0.25])
+    assert_identical(backward(lambda x: ow.fmax(ow.sqrt(x), 0))(x[::2]), [0, 0.25])
     assert np.isnan(backward(lambda x: ow.sqrt(x) * (x > 0))(x)[:2]).all()
 
 

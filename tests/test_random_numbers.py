@@ -134,6 +134,13 @@ def test_draws_fuse_and_a_new_key_traces_nothing(traces):
     )
 
 
+def test_a_key_that_is_made_inside_an_op_fuses_too():
+    noisy, x = ow.op(lambda x: x + random.uniform(random.key(-7), x.shape)), np.zeros(500)
+    assert "random_uniform" in ow.explain(noisy, x)
+    for found in noisy(x), noisy(torch.from_numpy(x)).numpy():
+        assert_identical(found, random.uniform(random.key(-7), 500))
+
+
 def test_other_generators_still_draw_anew():
     class Holder:
         random = np.random.default_rng(0).random

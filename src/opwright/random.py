@@ -20,6 +20,7 @@ from opwright.ir import context, shapes
 from opwright.ir.context import Check
 from opwright.ir.elementwise import Elementwise, RangeError, cast, given, rounded
 from opwright.ir.node import Node, Pick, Shape
+from opwright.ir.traced import boxed
 from opwright.maths import random as maths
 from opwright.maths.random import Words, counter, threefry, words
 from opwright.maths.scalar import Value, select
@@ -95,7 +96,10 @@ def _fold_in(key: Node, data: Node) -> Node:
 
 def key(seed: Array) -> Array:
     """The key of an integer of up to 64 bits. If that is an array, the key is on its device."""
-    return _key.call((), None, False, _as_operand("key", seed, True))
+    operand = _as_operand("key", seed, True)
+    if type(seed) is int and context.is_tracing() and context.current().box:  # so that what it draws is fused
+        return boxed(_key.function(shapes.constant(seed % (1 << 64), UINT64)))
+    return _key.call((), None, False, operand)
 
 
 def split(key: Array, num: int | Sequence[int] = 2) -> Array:

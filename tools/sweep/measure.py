@@ -32,6 +32,8 @@ BLOCKS = (1 << 32) // BLOCK
 _OFFSETS = np.arange(BLOCK, dtype=np.uint32)
 _EXPONENT_BITS = 0x7FF << 52
 _SAMPLES, _SAMPLES_FOR_MPMATH = 1_000_000, 20_000
+_SAMPLES_OF_SPECIAL = 5000  # in float64; mpmath takes up to a millisecond for each
+_BELOW_ANY_WORST = 1.5  # ULP; no floor is computed for a block that is within this without one
 _CLIMBS, _CLIMBERS = 4, 200
 
 
@@ -41,18 +43,24 @@ def worst(errors, *inputs):
 
 
 def float32_block(name, block):
-    """The worst error among `BLOCK` neighbouring bit patterns, against NumPy in float64."""
-    reference, x = EXHAUSTED[name].value, (_OFFSETS + np.uint32(block * BLOCK)).view(np.float32)
+    """The worst error among `BLOCK` neighbouring bit patterns, against NumPy in float64.
+
+    SciPy would take hours over the special functions, so our own float64 serves, which `sampled` checks against mpmath.
+    """
+    reference, x = (
+        getattr(ow, name) if name in SPECIAL else UNARY[name].value,
+        (_OFFSETS + np.uint32(block * BLOCK)).view(np.float32),
+    )
     result, ends = getattr(ow, name)(x), reference(widened(x[[1, -1]]))
     # References are slowest outside their domain and where they overflow, and there one value stands for all.
     is_undefined = np.isnan(ends).all() and np.isnan(result[1:]).all()
     if is_undefined or (ends[0] == ends[1] and (result[1:] == result[1]).all()):
         return worst(ulp_error(result[:2], reference(widened(x[:2]))), x)
-    if EXHAUSTED[name].floor and x[0] < 0:
-        return worst(EXHAUSTED[name].errors(result, x), x)
     exact = reference(x.astype(np.float64))
     binades = np.maximum((exact.view(np.int64) & _EXPONENT_BITS).view(np.float64), np.finfo(np.float32).tiny)
     found = worst(abs(result - exact) / binades, x)
+    if (floor := EXHAUSTED[name].floor) and x[0] < 0 and not found["ulp"] * 2**23 <= _BELOW_ANY_WORST:
+        return worst(floored_error(result, exact, floor(widened(x))), x)
     return found | {"ulp": found["ulp"] * 2**23} if math.isfinite(found["ulp"]) else worst(ulp_error(result, exact), x)
 
 
@@ -104,7 +112,8 @@ def sampled(name):
         return reference.slope_errors(slope(op, x), x)
 
     for dtype in FLOATS:
-        count = _SAMPLES_FOR_MPMATH if name in ("erf", "gelu", *SPECIAL) and dtype is np.float64 else _SAMPLES
+        count = _SAMPLES_FOR_MPMATH if name in ("erf", "gelu") and dtype is np.float64 else _SAMPLES
+        count = _SAMPLES_OF_SPECIAL if name in SPECIAL and dtype is np.float64 else count
         drawn = special_sample(name, dtype, count) if name in SPECIAL else sample(dtype, count)
         inputs = operand_pairs(name, dtype, count // 2) if name in BINARY else [drawn]
         found[type_name(dtype)] = _climbed(value_errors, inputs)

@@ -261,7 +261,7 @@ def astype(
 
     With copy=False, an array that has the type already is returned itself. The device can only be that of x.
     """
-    if device is not None and device != getattr(x, "device", None):
+    if device is not None and str(device) != str(getattr(x, "device", None)):
         raise ValueError(f"astype: x is not on the device {device!r}; move it with ow.to_device")
     may_stay = not copy and out is None and not accumulate and hasattr(x, "dtype")
     if may_stay and dtypes.parse("astype", x.dtype) is dtypes.parse("astype", dtype):
