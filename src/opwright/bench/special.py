@@ -49,6 +49,8 @@ def case(random: Random, group: str, op: str, dtype: str, size: int, gradient: b
 
     label, forms = (f"{op} {order}", _of_order(order)) if op == "polygamma" else (op, spellings(op))
     forms = {peer: form for peer, form in forms.items() if peer != "paddle"}
+    if op == "betaln":  # PyTorch lacks it. Its users write this, which is right for positive operands of like size.
+        forms["torch"] = lambda torch: lambda x, y: x.lgamma() + y.lgamma() - (x + y).lgamma()
     name = f"{label} {dtype} {spelled(shape)} in [{span[0]:g}, {span[1]:g}]"
     return Case(group, name, arguments, forms, gradient=tuple(range(arity)) if gradient else ())
 

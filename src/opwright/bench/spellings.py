@@ -127,7 +127,7 @@ _FORMS: dict[str, dict[str, Form]] = {
     "lgamma": _special("gammaln"),
     "gamma": _special("gamma") | {"torch": None},
     "digamma": _special("digamma"),
-    "betaln": _special("betaln") | {"torch": lambda torch: lambda x, y: x.lgamma() + y.lgamma() - (x + y).lgamma()},
+    "betaln": _special("betaln") | {"torch": None},
     **{name: _special(name) for name in ("polygamma", "erfc", "erfcx", "erfinv", "ndtr", "log_ndtr", "ndtri", "logit")},
     **{name: _special(name) for name in ("i0", "i0e", "i1", "i1e")},
     "erfcinv": _special("erfcinv") | {"torch": None, "jax": None},
