@@ -74,6 +74,7 @@ FUNCTIONS = {
     "rfftn": (TALL, lambda a: scipy.fft.irfftn(scipy.fft.rfftn(a.real, axes=(1, 0)) * a[:3], norm="forward")),
 }
 CASES = [(name, dtype) for name in FUNCTIONS for dtype in (float, complex)]
+QUICK = ["solve", "det", "slogdet", "cholesky", "eigh", "wide svd", "wide qr", "rfft"]
 
 
 def noise(random, shape, dtype):
@@ -96,7 +97,7 @@ def assert_close(found, expected, tolerance=1e-7):
     np.testing.assert_allclose(found, expected, 0, tolerance * max(np.abs(expected).max(), 1))
 
 
-@pytest.mark.parametrize(("name", "dtype"), CASES if IS_FULL else CASES[::3])
+@pytest.mark.parametrize(("name", "dtype"), CASES if IS_FULL else [(name, float) for name in QUICK])
 def test_both_directions(name, dtype):
     function, loss, a, direction = problem(name, dtype)
     value, tangent = ow.jvp(function, (a,), (direction,))
@@ -105,7 +106,7 @@ def test_both_directions(name, dtype):
     assert_close(np.vdot(ow.grad(loss)(a), direction).real, difference(loss, a, direction))
 
 
-@pytest.mark.parametrize(("name", "dtype"), CASES if IS_FULL else CASES[:22:10])
+@pytest.mark.parametrize(("name", "dtype"), CASES if IS_FULL else [("solve for a vector", complex)])
 def test_second_derivatives_and_batches(name, dtype):
     function, loss, a, direction = problem(name, dtype)
     gradient, batch = ow.grad(loss), np.stack([a, direction])
@@ -177,7 +178,7 @@ def test_the_librarys_errors():
         ow.op(with_jitter)(np.eye(2))
 
 
-def test_new_sizes_share_a_plan(monkeypatch):
+def test_new_sizes_share_a_plan(traces):
     def smoothed(a):
         return np.fft.irfft(np.fft.rfft(linalg.lstsq(a + 50 * np.eye(len(a)), a[0])[0]) / 2, len(a))
 
@@ -185,8 +186,9 @@ def test_new_sizes_share_a_plan(monkeypatch):
     for n in (20, 22, 24, 26):
         a = random.normal(size=(n, n))
         assert_close(fused(a), smoothed(a), 1e-12)
-        if n == 24:
-            monkeypatch.setitem(ow.ir.node.OPS, "divide", None)  # Another trace would fail.
+        if n == 22:
+            traces.clear()
+    assert not traces
 
 
 def test_in_a_loop():
@@ -224,7 +226,8 @@ def in_pytorch(a):
     return total[:2] + (u * s.sqrt()) @ vh + torch.fft.irfft(torch.fft.fft(a[0]), 3) + torch.linalg.lstsq(a, a[0])[0]
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128][: 2 if IS_FULL else 1])
+@pytest.mark.skipif(not IS_FULL, reason="it is slow to compile, and PyTorch's own samples cover the first order")
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 def test_pytorchs_autograd_to_second_order(dtype):
     a = torch.randn(3, 3, dtype=dtype, generator=torch.Generator().manual_seed(0), requires_grad=True)
 

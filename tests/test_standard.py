@@ -166,7 +166,7 @@ def test_an_array_that_the_namespace_makes_takes_writes():
 @pytest.mark.parametrize(
     ("library", "array"), [(einops, np.array), (einops, torch.tensor), (einops.array_api, jnp.array)]
 )
-def test_einops(library, array, monkeypatch):
+def test_einops(library, array, traces):
     def pooled(x):
         halves = library.reduce(x, "b h (w two) -> w h b", "max", two=2)
         return library.pack(
@@ -175,5 +175,6 @@ def test_einops(library, array, monkeypatch):
 
     x, fused = array(X), ow.op(pooled)
     assert_same(fused(x), pooled(x))
-    monkeypatch.setitem(ow.ir.node.OPS, "max", None)  # The trace is kept.
+    traces.clear()
     assert_same(fused(x), pooled(x))
+    assert not traces
