@@ -39,7 +39,8 @@ def _meta(ndim: int, types: Any) -> Any:
 
 
 def states_in_block(record: Accumulator, axis: int, reverse: bool, nodes: Sequence[Node], _: Any) -> tuple[Node, ...]:
-    return tuple(replace(record, name=f"states_of_{record}", results=lambda *state: state)(axis, reverse, *nodes))
+    unfinished = replace(record, name=f"states_of_{record}", results=lambda *state: state, guess=None)
+    return tuple(unfinished(axis, reverse, *nodes))
 
 
 def _continued(record: Accumulator, count: int, last: tuple[int, int] | None, *items: Node) -> tuple[Node, ...]:
