@@ -74,6 +74,7 @@ def test_lengths_around_each_network_and_every_kind_of_row(dtype):
         x = fenced(awkward_values(random, (length,), np.dtype(dtype)), "after")
         check(x)
         check(x, descending=True, k=5)
+        check(x, descending=True, k=3)
         check(x, descending=True, k=length // 3 + 17 if length > 30 else 17)
 
 

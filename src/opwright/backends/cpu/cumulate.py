@@ -25,6 +25,7 @@ from opwright.maths.scalar import Value
 
 _COLUMNS = 1024  # So many are taken down the rows together, and their carries stay in the first-level cache.
 _ROWS = 8  # These make a run down the columns. Each is a stream of its own for the hardware to follow.
+_NARROW_ROWS = 16  # With one register of columns, a run has to hide the latency of the carry by itself.
 
 Registers = Sequence[Register]
 
@@ -140,10 +141,12 @@ class Cumulation:
 
     def _short_row(self) -> None:
         frame, record = self.frame, self.record
+
+        def write(state: Registers) -> None:
+            self._store(record.results(*frame.given(self.types, state)), None)
+
         with self.code.when(self._guessed(record.guess) if record.guess else self.code.word(1)), frame.emit.scope():
-            self._one_run(
-                record.monoid, self.terms, lambda s: self._store(record.results(*frame.given(self.types, s)), None)
-            )
+            self._one_run(record.monoid, self.terms, write)
 
     def _long_row(self) -> None:
         """The lanes hold one run."""
@@ -196,12 +199,13 @@ class Cumulation:
                 terms = self._emitted(self.terms, width)
                 _assign(state, frame.apply(self.record.monoid.combine, self.types, _read(state), terms))
                 self._write(carry, _read(state))
-                self._prefetch(lambda number: frame.strides[number][axis] * _ROWS)
+                if not frame.program.row:
+                    self._prefetch(lambda number: frame.strides[number][axis] * _ROWS)
             keep(column, self._apply(self.record.carrying.advanced, carry, _read(state)))
 
         with frame.batches(axis + 1, frame.extents[-1], _COLUMNS) as (_, count):
             frame.vector_loop(count, lambda column: keep(column, _read(self._first_carry(frame.span.width))))
-            with frame.batches(axis, frame.extents[axis], _ROWS) as (_, rows):
+            with frame.batches(axis, frame.extents[axis], _NARROW_ROWS if frame.program.row else _ROWS) as (_, rows):
                 frame.vector_loop(count, run)
             if self.totals:
                 frame.vector_loop(count, lambda column: self._leave_total(carry_of(column)))

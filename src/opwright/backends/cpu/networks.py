@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from opwright.backends.cpu import bits, vectors
-from opwright.backends.cpu.code import Code
+from opwright.backends.cpu.code import Code, Word
 from opwright.backends.cpu.target import Target
 from opwright.backends.cpu.transpose import zipped
 from opwright.backends.cpu.vectors import Builder, Register, call, shuffle, suffix
@@ -18,6 +18,12 @@ def least(builder: Builder, a: Register, b: Register) -> Register:
 
 def greatest(builder: Builder, a: Register, b: Register) -> Register:
     return call(builder, f"llvm.smax.{suffix(a.type)}", a.type, a, b)
+
+
+def extreme(code: Code, name: str, vector: Register) -> Word:
+    """The least ("smin") or the greatest ("smax") of the lanes."""
+    found = call(code.builder, f"llvm.vector.reduce.{name}.{suffix(vector.type)}", vector.type.element, vector)
+    return Word(code, code.builder.sext(found, vectors.I64))
 
 
 def _odd_even_merges(count: int) -> Iterator[tuple[int, int]]:

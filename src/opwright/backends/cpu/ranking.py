@@ -86,8 +86,8 @@ class Ranking:
 
         self.row.each(step)
         low, high = (
-            Word(self.code, vectors.call(builder, f"llvm.vector.reduce.{name}.v{lanes}i64", I64, end.get()))
-            for name, end in zip(("smin", "smax"), ends, strict=True)
+            networks.extreme(self.code, "smin", ends[0].get()),
+            networks.extreme(self.code, "smax", ends[1].get()),
         )
         return low, _leading_zeros((high - low) | 1)
 

@@ -24,7 +24,8 @@ from opwright.ir.kinds.rowwise import Order
 from opwright.maths.keys import last_element
 
 _CANDIDATE_COST = 256  # A candidate takes as long as sampling so many elements.
-_SORTED_WHOLE = 56  # In a row of at most so many elements beyond 2k, all are candidates.
+_SORTED_WHOLE = 62  # In a row of at most so many elements beyond 2k, all are candidates.
+_MOST_ROUNDS = 3  # For a larger k, sorting is quicker than finding the best k times.
 
 
 class _Candidates:
@@ -162,17 +163,42 @@ class _Selection:
 
         frame.steps(frame.extents[-1], step, lanes, 0)
 
-    def _keep_best(self) -> None:
-        frame, code, old, new = self.frame, self.code, self.candidates, _Candidates(self.frame, self.there.value)
-        old.length, kept = self.count.value, code.min(self.count.value, self.k)
-        ranking = Ranking(frame, old, *self.buffers, self.descending, True)
+    def _by_sorting(self, old: _Candidates, new: _Candidates) -> None:
+        ranking = Ranking(self.frame, old, *self.buffers, self.descending, True)
         ranking.enter_all()
-        ranking.sort(old.length, kept)
-        with code.filled_range(0, kept) as place:
+        ranking.sort(old.length, new.length)
+        with self.code.filled_range(0, new.length) as place:
             source = ranking.read(place) & ranking.position_mask
             new.put(place, old.at(source), old.position(source))
-        self.here.value, self.there.value, self.count.value = self.there.value, self.here.value, kept
-        with code.when(kept.eq(self.k)), frame.emit.scope():
+
+    def _one_by_one(self, old: _Candidates, new: _Candidates) -> None:
+        """Each round takes the first of the best candidates that are left, for which a word has a bit each."""
+        code, builder, lanes, dtype = self.code, self.builder, self.frame.program.lanes, self.keys.dtype
+        Ranking(self.frame, old, *self.buffers, self.descending, False).enter_all()
+        left, kind = Cell(code, (code.word(2) << old.length - 1) - 1), vectors.vector_type(dtype, lanes)
+        with code.filled_range(0, new.length) as place:
+            best, ties = Variable(code, vectors.uniform(dtype.largest, dtype, lanes)), Cell(code, 0)
+            with code.filled_range(0, old.length, lanes) as at:
+                better = networks.least(builder, best.get(), (self.keys.entries + at * dtype.itemsize).load(kind))
+                best.set(builder.select(bits.unpacked(left.value >> at, lanes), better, best.get()))
+            key = self.frame.memory.spread(networks.extreme(code, "smin", best.get()), lanes, dtype)
+            with code.filled_range(0, old.length, lanes) as at:
+                are_best = builder.icmp_signed("==", key, (self.keys.entries + at * dtype.itemsize).load(kind))
+                ties.value |= bits.packed(code, are_best) << at
+            source = bits.first(ties.value & left.value)
+            left.value ^= code.word(1) << source
+            new.put(place, old.at(source), old.position(source))
+
+    def _keep_best(self) -> None:
+        frame, code, old, new = self.frame, self.code, self.candidates, _Candidates(self.frame, self.there.value)
+        old.length, new.length = self.count.value, code.min(self.count.value, self.k)
+        with code.either((old.length <= bits.WORD) & (self.k <= _MOST_ROUNDS)) as (few, many):
+            with few, frame.emit.scope():
+                self._one_by_one(old, new)
+            with many, frame.emit.scope():
+                self._by_sorting(old, new)
+        self.here.value, self.there.value, self.count.value = self.there.value, self.here.value, new.length
+        with code.when(new.length.eq(self.k)), frame.emit.scope():
             self._tighten(new.at(self.k - 1))
 
     def _add_batch(self, start: Cell, may_sample: Cell, samples: Cell) -> None:

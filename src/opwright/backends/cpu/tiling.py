@@ -146,7 +146,8 @@ def _least_for_selection(axis: int, selection: Loops, nests: Sequence[Scheduled]
     """A row is long enough to be worth starting, unless what several have in common then leaves the nearest cache."""
     common = _common_bytes(selection, nests)
     if selection.shared[-1] != axis:
-        return _ROWS_TOGETHER if common else 0
+        is_narrow = len(nests) > 1 and selection.extents[selection.shared.index(axis)] <= _LEAST_ALONG_LANES
+        return _ROWS_TOGETHER if common else _LEAST_ALONG_LINE if is_narrow else 0  # Few rows still feed the threads.
     length = math.ceil(_WORTH_STARTING * _starting_ns(selection) * math.prod(selection.extents) / total)
     if common:
         fitting = _NEAREST_CACHE_BYTES // common
