@@ -79,15 +79,6 @@ def _picked(view: View) -> Node | None:
     return shapes.view(greatest, [Pick(0, row) for row in rows], view.shape)
 
 
-def _from_enlarged_products(order: Sequence[Node], roots: Sequence[Node]) -> set[Node]:
-    """The products that are too large to store, and what is computed from them element by element."""
-    enlarged, found = recomputing.choose(order, set(roots)).enlarged, set[Node]()
-    for node in order:
-        if node in enlarged and (type(node) is Product or not found.isdisjoint(node.args)):
-            found.add(node)
-    return found
-
-
 def fitted(roots: list[Node], target: Target) -> list[Node]:
     if target.destination.backend != "cpu":
         return roots
@@ -95,7 +86,8 @@ def fitted(roots: list[Node], target: Target) -> list[Node]:
     views = [node for node in order if type(node) is View]
     has_masks = any(type(node) is Map and node.record.selects for node in order)
     needs = _needs(order, roots) if has_masks else {}
-    large = _from_enlarged_products(order, roots) if any(view.indices for view in views) else ()
+    gathers = any(view.indices for view in views)
+    large = recomputing.from_products(order, recomputing.choose(order, set(roots)).enlarged) if gathers else ()
     readers = [arg for node in order for arg in node.args if type(arg) is Product] + roots
     moved: dict[Node, Node] = {}
     is_changed = False

@@ -63,6 +63,7 @@ def passes() -> tuple[list[GraphPass], list[Callable[[Lowered], None]]]:
         GraphPass(fit_rowwise, ("cumulate", "sort", "select", "search")),
         GraphPass(choose_products, ("product",)),
         GraphPass(fit_chains, ("product",)),
+        GraphPass(narrow_positions, ("iota",)),
         GraphPass(loop_windows, ("iota",)),
         GraphPass(drop_overwritten, ("scatter",)),
         GraphPass(gather_stencils, ("scatter",)),
@@ -137,6 +138,12 @@ def fit_chains(roots: list[Node], target: Target) -> list[Node]:
     from opwright.compiler import chains  # a program without products starts sooner without it
 
     return chains.fitted(roots, target)
+
+
+def narrow_positions(roots: list[Node], target: Target) -> list[Node]:
+    from opwright.compiler import narrowing
+
+    return narrowing.with_narrow_positions(roots, target)
 
 
 def loop_windows(roots: list[Node], target: Target) -> list[Node]:

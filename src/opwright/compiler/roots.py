@@ -10,6 +10,7 @@ from opwright.dtypes import INT64
 from opwright.ir import sizes
 from opwright.ir.kinds import Input, Iota, Map, Product, Reduce, Reshape, Scatter, State, View
 from opwright.ir.node import Node
+from opwright.ir.recomputing import from_products
 
 # The most instructions that are computed again rather than stored and loaded
 _CHEAP_REPEATED = 3  # for each of the many elements that a value is broadcast to
@@ -124,6 +125,7 @@ def _reused(
         users[result].add((position, None))
     repeated: set[Node] = set()
     batched = _shared_by_batch(order, enlarged) if enlarged else ()
+    multiplied = from_products(order, enlarged) if enlarged else ()
     reused, harmless = {}, _spread_within_rows(order, results)
     for node in reversed(order):
         mine = users.pop(node)
@@ -138,7 +140,9 @@ def _reused(
             # A scatter has a kernel to itself, so it would share no tile.
             sharing = [phases.get(nest) for nest, view in mine if view is not None or type(nest) is not Scatter]
             if len(sharing) > 1:
-                reused[node] = _CHEAP if len(set(sharing)) < len(sharing) else _CHEAP_APART
+                # A kernel that has paid for the tile of a product takes it through all phases, if it can.
+                are_together = len(set(sharing)) < len(sharing) or node in multiplied
+                reused[node] = _CHEAP if are_together else _CHEAP_APART
         elif not passes_on and len(mine) > 1:
             reused[node] = _CHEAP if node.size > 1 else _CHEAP_ONCE
         if node in reused or node in stored or _always_stored(node):

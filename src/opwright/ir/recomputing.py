@@ -150,6 +150,15 @@ def choose(order: Sequence[Node], stored: Container[Node]) -> Choice:
     return Choice(chains.keys() - checkpoints, checkpoints)
 
 
+def from_products(order: Sequence[Node], enlarged: Container[Node]) -> set[Node]:
+    """The products that are too large to store, and what is computed from them element by element."""
+    found: set[Node] = set()
+    for node in order:
+        if node in enlarged and (type(node) is kinds.Product or not found.isdisjoint(node.args)):
+            found.add(node)
+    return found
+
+
 def worth_keeping(order: Sequence[Node], stored: Container[Node]) -> set[Node]:
     """What a later plan should read rather than compute again. A half type would be rounded on the way."""
     large = choose(order, stored).enlarged
