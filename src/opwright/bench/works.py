@@ -13,11 +13,14 @@ from opwright.bench import indexing
 from opwright.bench.case import Random, between, one_of, weighted
 from opwright.bench.elementwise import SPANS
 from opwright.bench.operands import TYPES, Operand, Span, shape_of, spelled
+from opwright.bench.special import RANGES
 from opwright.ops.define import ELEMENTWISE
 from opwright.ops.reduction import REDUCTIONS
 
 _SIGNED, _POSITIVE, _UNIT = (-4, 4), (1, 9), (0, 1)
-_SPANS = {"floor_divide": [(-100, 100), _POSITIVE], "remainder": [(-100, 100), _POSITIVE], "xlogy": [_POSITIVE] * 2}
+_SPANS: dict[str, Sequence[Any]] = dict.fromkeys(("floor_divide", "remainder", "fmod"), ((-100, 100), _POSITIVE))
+_SPANS |= {op: ranges[:1] for op, ranges in RANGES.items()} | {"betaln": [(1, 10)] * 2, "log10": [_POSITIVE]}
+_SPANS["xlogy"] = [_POSITIVE] * 2
 _MOST_SELECTED = 1 << 24  # elements; each may give a row of int64
 
 
