@@ -74,6 +74,25 @@ def test_skipping_masked_blocks_changes_no_result(operand, special):
 def test_a_mask_of_positions_reaches_the_product_that_it_selects_from():
     plan = plan_of(causal(ow), *[floats(2, 3000, 64)] * 3)
     assert [len(loop.reads) for loop in plan.loops if loop.kind == "contract"] == [3, 2]
+    assert plan.ops["where_any"] == 1  # which takes no exponentials where a whole vector is masked
+
+
+def test_arithmetic_on_positions_leaves_the_lanes_to_the_scores():
+    def windowed(q, k):
+        distance = np.arange(len(q))[:, None] - np.arange(len(k))
+        return ow.logsumexp(np.where(abs(distance) // 3 < 100, q @ k.T, -np.inf), axis=1)
+
+    plan = plan_of(windowed, floats(3000, 32), floats(3000, 32))
+    assert {loop.lanes for loop in plan.loops if loop.ops["less"]} == {8}
+
+
+@pytest.mark.parametrize("scale", [1000, 1 << 23, -(1 << 40)])
+def test_positions_that_do_not_fit_32_bits_keep_64(scale):
+    def masked(x):
+        return np.where((np.arange(len(x))[:, None] - np.arange(len(x))) * scale % 7 < 3, x, 0)
+
+    x = RANDOM.standard_normal((1100, 1100))
+    np.testing.assert_array_equal(ow.op(masked)(x), masked(x))
 
 
 @pytest.mark.parametrize("shape", [(50, 1), (1, 60), (3, 1, 1), (3, 50, 1), (3, 1, 60)])

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from opwright.compiler.target import Target
 from opwright.dtypes import BOOL
 from opwright.ir import context, recomputing, shapes, sizes
 from opwright.ir.cotangents import Cotangent
+from opwright.ir.elementwise import Elementwise, floating
 from opwright.ir.kinds import Constant, Input, Iota, Map, Product, View
 from opwright.ir.kinds.view import by_comparison, inverse_picks
 from opwright.ir.node import OPS, Node, Pick, walk
 from opwright.ir.simplify import simplify
+from opwright.maths.scalar import rarely
+
+_COSTLY = 10  # instructions, which are worth a branch
 
 
 class _Need(NamedTuple):
@@ -79,6 +83,23 @@ def _picked(view: View) -> Node | None:
     return shapes.view(greatest, [Pick(0, row) for row in rows], view.shape)
 
 
+_where_any = Elementwise("where_any", rarely, floating)  # It computes its first side only if some lane takes that.
+
+
+def _skipping(node: Map, wheres: Container[Node]) -> Node | None:
+    """A costly function of masked scores, which whole vectors of masked ones take from its value for their row."""
+    first, *others = node.args
+    if node.cost() < _COSTLY or first not in wheres or any(x.shape[-1:] == node.shape[-1:] for x in others):
+        return None
+    mask, if_true, if_false = first.args
+    mask, scores, fill = (mask, if_true, if_false) if type(if_false) is Constant else (~mask, if_false, if_true)
+    if type(fill) is not Constant or fill.ndim or not others or not shapes.are_equal(scores.shape, node.shape):
+        return None
+    rows = shapes.broadcast_shapes(node.record.name, [x.shape for x in others])
+    sides = node.with_args((scores, *others)), Map(rows, node.dtype, (fill, *others), node.record)
+    return Map(node.shape, node.dtype, (mask, *sides), _where_any)
+
+
 def fitted(roots: list[Node], target: Target) -> list[Node]:
     if target.destination.backend != "cpu":
         return roots
@@ -90,6 +111,7 @@ def fitted(roots: list[Node], target: Target) -> list[Node]:
     large = recomputing.from_products(order, recomputing.choose(order, set(roots)).enlarged) if gathers else ()
     readers = [arg for node in order for arg in node.args if type(arg) is Product] + roots
     moved: dict[Node, Node] = {}
+    partial: set[Node] = set()  # the products that skip blocks, and what follows from them as far as their `where`
     is_changed = False
     with context.building():
         for node in order:
@@ -100,5 +122,10 @@ def fitted(roots: list[Node], target: Target) -> list[Node]:
                     new = _picked(same)
                 elif (need := needs.get(node)) and type(node.source) is Product and readers.count(node.source) == 1:
                     new = _partial(same, need)
+                    partial |= set() if new is None else {new}
+            elif type(same) is Map and not partial.isdisjoint(same.args):
+                wheres = [arg for arg in partial.intersection(same.args) if type(arg) is Map and arg.record.selects]
+                new = _skipping(same, wheres)
+                partial |= set() if wheres else {same}
             moved[node], is_changed = same if new is None else new, is_changed or new is not None
     return simplify([moved[root] for root in roots], keeps_rules=False) if is_changed else roots
