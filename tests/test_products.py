@@ -50,6 +50,11 @@ def test_a_few_rows_share_each_load_of_a_transposed_matrix(rows):
     np.testing.assert_array_equal(ow.matmul(w, x.T), w @ x.T)
 
 
+def test_a_transposed_matrix_times_a_few_columns_has_its_rows_on_the_lanes():
+    plan = plan_of(lambda x, y: x.T @ y, floats(500, 300), floats(500, 10))
+    assert (plan.loops[0].extents[-1], plan.result_strides) == (300, [(10, 1)])
+
+
 def causal(xp):
     def attention(q, k, v):
         i = np.arange(q.shape[-2])

@@ -7,10 +7,11 @@ import operator
 from collections.abc import Sequence
 
 from opwright.compiler.target import Target
-from opwright.ir import context, shapes
+from opwright.ir import affine, context, shapes
 from opwright.ir.elementwise import cast
-from opwright.ir.kinds import External, Input, Product, Reshape, View
+from opwright.ir.kinds import External, Input, Map, Product, Reshape, View
 from opwright.ir.kinds.product import source_of
+from opwright.ir.nest import Buffer
 from opwright.ir.node import OPS, Node, Pick, walk
 from opwright.ir.orders import lies_inside
 from opwright.ir.simplify import expanded
@@ -94,6 +95,27 @@ def _is_few_dots(node: Product, target: Target) -> bool:
         if math.prod([node.shape[axis] for axis in few]) <= max(_MOST_FUSED, _MOST_DOT_BYTES // node.dtype.itemsize):
             return lies_inside(matrix, inner[0], many[-1], target.inputs)
     return False
+
+
+def _slides_along(x: Node, axis: int) -> bool:
+    while type(x) is Map and source_of(x) is not x:
+        x = x.args[0]
+    places = affine.known_places(x, is_final=True) if type(x) is View and x.indices else None
+    return any(len(place.axes) > 1 and axis - x.ndim in place.axes for place in places or ())
+
+
+def better_innermost(node: Product, inputs: Sequence[Buffer]) -> tuple[int, ...]:
+    """The side that lacks the result's last axis, if a contraction does better with that on its lanes."""
+    rows, inner, columns = node.sides[:3]
+    last = max([axis for axis, n in enumerate(node.shape) if n != 1], default=0)
+    own, other = (rows, columns) if last in rows else (columns, rows)
+    packed, broadcast = (node.left, node.right) if last in rows else (node.right, node.left)
+    if all(node.shape[axis] <= SMALL for axis in other):
+        return ()
+    # Windows would have to be packed in short runs, and a transposed matrix for the sake of a few columns.
+    is_narrow = math.prod([node.shape[axis] for axis in own]) <= SMALL and node.inner_length > SMALL
+    is_better = _slides_along(packed, last) or (is_narrow and lies_inside(broadcast, other[-1], inner[-1], inputs))
+    return other if is_better else ()
 
 
 def choose_products(roots: list[Node], target: Target) -> list[Node]:

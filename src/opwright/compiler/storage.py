@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from opwright.compiler.overwritten import is_write
 from opwright.compiler.packing import is_row_major, keeps_order, row_major
+from opwright.compiler.products import better_innermost
 from opwright.compiler.roots import choose_roots, read_before_writes
 from opwright.ir import recomputing
 from opwright.ir.elementwise import is_cast
@@ -26,6 +27,7 @@ class Storage:
         # An input's new value has a buffer of its own, until `in_place` finds that it needs none.
         self.finals = {buffer: Buffer(buffer.shape, buffer.dtype) for _, buffer in results if buffer.role == "input"}
         self._written = {buffer.position: node for node, buffer in results if buffer in self.finals}
+        self._inputs = inputs
         self._wanted = [*faults, *[node for node, _ in results]]
         self.order = walk(self._wanted)
         if self.finals and faults:  # every check comes before the first write to an input
@@ -70,7 +72,7 @@ class Storage:
             return False  # partial states are merged as packed arrays
         if isinstance(node, Product):  # so are partial products, and the lanes follow their innermost axis
             is_packed = buffer.strides is None or (is_row_major(buffer) and not buffer.swapped)
-            has_its_order = is_packed and node.ends_in_a_side and not node.best_innermost
+            has_its_order = is_packed and node.ends_in_a_side and not better_innermost(node, self._inputs)
             return has_its_order and buffer.role != "input" and buffer.dtype is node.dtype
         if not buffer.dtype.is_half or node in self._rounded:
             return True
@@ -126,7 +128,7 @@ class Storage:
                     for item, dtype in enumerate(node.state_types if isinstance(node, Reduce | Rowwise) else [kept])
                 ]
                 if type(node) is Product:
-                    own[node][0].innermost = node.best_innermost
+                    own[node][0].innermost = better_innermost(node, self._inputs)
         return own
 
 

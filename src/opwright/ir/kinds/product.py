@@ -9,13 +9,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from opwright.dtypes import DType
-from opwright.ir import affine, kinds, shapes
+from opwright.ir import kinds, shapes
 from opwright.ir.cotangents import Cotangent, Totals, distinct, gathered, unbroadcast
 from opwright.ir.differentiate import sum_of
 from opwright.ir.elementwise import is_conversion
 from opwright.ir.node import OPS, Node, Tangents
 from opwright.ir.reducer import Reducer, State, monoid
-from opwright.ir.sizes import SMALL, Span
+from opwright.ir.sizes import Span
 from opwright.maths.scalar import Value
 
 if TYPE_CHECKING:
@@ -152,17 +152,6 @@ class Product(Node):
     def ends_in_a_side(self) -> bool:
         """Whether its last axis of more than one element is one of the rows or the columns."""
         return all(axis not in self.stack for axis in [axis for axis, n in enumerate(self.shape) if n != 1][-1:])
-
-    @property
-    def best_innermost(self) -> tuple[int, ...]:
-        """The other side, if windows slide along its last axis. Those are then read in place, and never packed."""
-        last = max([axis for axis, n in enumerate(self.shape) if n != 1], default=0)
-        x, other = (self.left, self.sides.columns) if last in self.sides.rows else (self.right, self.sides.rows)
-        while type(x) is kinds.Map and _only_reads(x):
-            x = x.args[0]
-        places = affine.known_places(x, is_final=True) if type(x) is kinds.View and x.indices else None
-        slides = any(len(place.axes) > 1 and last - self.ndim in place.axes for place in places or ())
-        return other if slides and any(self.shape[axis] > SMALL for axis in other) else ()
 
     @property
     def inner_length(self) -> int:
