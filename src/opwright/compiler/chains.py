@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from opwright.compiler.target import Target
@@ -86,18 +86,48 @@ def _picked(view: View) -> Node | None:
 _where_any = Elementwise("where_any", rarely, floating)  # It computes its first side only if some lane takes that.
 
 
-def _skipping(node: Map, wheres: Container[Node]) -> Node | None:
-    """A costly function of masked scores, which whole vectors of masked ones take from its value for their row."""
-    first, *others = node.args
-    if node.cost() < _COSTLY or first not in wheres or any(x.shape[-1:] == node.shape[-1:] for x in others):
+class _Masked(NamedTuple):
+    """Values that are `kept` where `mask` holds, and elsewhere `filled`, which is the same along each row."""
+
+    mask: Node
+    kept: Node
+    filled: Node
+
+
+def _selected(node: Map) -> _Masked | None:
+    mask, if_true, if_false = node.args
+    found = _Masked(mask, if_true, if_false) if not if_false.ndim else _Masked(~mask, if_false, if_true)
+    return found if not found.filled.ndim and shapes.are_equal(found.kept.shape, node.shape) else None
+
+
+def _mapped(node: Map, known: Mapping[Node, _Masked]) -> _Masked | None:
+    """For a function of masked values and of values that are the same along each row."""
+    masks = {known[x].mask for x in node.args if x in known}
+    if len(masks) != 1 or any(x not in known and x.ndim and x.shape[-1] != 1 for x in node.args):
         return None
-    mask, if_true, if_false = first.args
-    mask, scores, fill = (mask, if_true, if_false) if type(if_false) is Constant else (~mask, if_false, if_true)
-    if type(fill) is not Constant or fill.ndim or not others or not shapes.are_equal(scores.shape, node.shape):
-        return None
-    rows = shapes.broadcast_shapes(node.record.name, [x.shape for x in others])
-    sides = node.with_args((scores, *others)), Map(rows, node.dtype, (fill, *others), node.record)
-    return Map(node.shape, node.dtype, (mask, *sides), _where_any)
+    kept, filled = (tuple([known[x][side] if x in known else x for x in node.args]) for side in (1, 2))
+    rows = shapes.broadcast_shapes(node.record.name, [x.shape for x in filled])
+    return _Masked(masks.pop(), node.with_args(kept), Map(rows, node.dtype, filled, node.record))
+
+
+def _skipping(roots: list[Node]) -> list[Node]:
+    """Costly functions of a partial product, such as a softmax's, are skipped where a whole vector is masked."""
+    partial: set[Node] = set()  # as far as its `where`
+    masked: dict[Node, _Masked] = {}
+    moved: dict[Node, Node] = {}
+    for old in walk(roots):
+        node = moved[old] = old.with_args(tuple([moved[arg] for arg in old.args])) if old.args else old
+        follows = not partial.isdisjoint(node.args)
+        if type(node) is Map and (
+            found := _selected(node) if follows and node.record.selects else _mapped(node, masked)
+        ):
+            if node.cost() < _COSTLY:
+                masked[node] = found
+            else:
+                moved[old] = Map(node.shape, node.dtype, (*found,), _where_any)
+        elif (follows and type(node) in (Map, View)) or (type(node) is Product and node.sides.is_partial):
+            partial.add(node)
+    return [moved[root] for root in roots]
 
 
 def fitted(roots: list[Node], target: Target) -> list[Node]:
@@ -111,7 +141,6 @@ def fitted(roots: list[Node], target: Target) -> list[Node]:
     large = recomputing.from_products(order, recomputing.choose(order, set(roots)).enlarged) if gathers else ()
     readers = [arg for node in order for arg in node.args if type(arg) is Product] + roots
     moved: dict[Node, Node] = {}
-    partial: set[Node] = set()  # the products that skip blocks, and what follows from them as far as their `where`
     is_changed = False
     with context.building():
         for node in order:
@@ -122,10 +151,5 @@ def fitted(roots: list[Node], target: Target) -> list[Node]:
                     new = _picked(same)
                 elif (need := needs.get(node)) and type(node.source) is Product and readers.count(node.source) == 1:
                     new = _partial(same, need)
-                    partial |= set() if new is None else {new}
-            elif type(same) is Map and not partial.isdisjoint(same.args):
-                wheres = [arg for arg in partial.intersection(same.args) if type(arg) is Map and arg.record.selects]
-                new = _skipping(same, wheres)
-                partial |= set() if wheres else {same}
             moved[node], is_changed = same if new is None else new, is_changed or new is not None
-    return simplify([moved[root] for root in roots], keeps_rules=False) if is_changed else roots
+        return simplify(_skipping([moved[root] for root in roots]), keeps_rules=False) if is_changed else roots
