@@ -1,7 +1,9 @@
 """The special functions' bounds in docs/accuracy.md, their values at the edges, and their higher derivatives."""
 
+import json
 import math
 import os
+from pathlib import Path
 
 import mpmath as mp
 import numpy as np
@@ -165,6 +167,17 @@ def test_second_derivatives_of_betaln():
 def test_the_curvature_of_log_ndtr_does_not_cancel():
     (found,) = _derivatives(ow.log_ndtr, 1)(np.array([-1e30, -3000, -30, 1e30, INF], np.float32))
     np.testing.assert_allclose(found, [-1, -0.99999989, -0.99889623, 0, 0], 3e-7)
+
+
+@pytest.mark.parametrize("name", SPECIAL)
+def test_the_worst_inputs_of_the_sweep(name):
+    measured = json.loads((Path(__file__).parents[1] / "docs" / "accuracy.json").read_text())[name]
+    for dtype, kinds in (np.float32, ("every float32", "float32")), (np.float64, ("float64",)):
+        at = [x for kind in kinds for x in measured[kind]["at"]] + measured[f"{type_name(dtype)} slope"]["at"]
+        x = np.resize(np.array(at, dtype), 100)  # long enough to share the kernel of the test of values
+        value, slope = with_slope(getattr(ow, name), x)
+        assert_below(SPECIAL[name].errors(value[:3], x[:3]), 4, x)
+        assert_below(SPECIAL[name].slope_errors(slope[:3], x[:3]), SLOPE_ULP, x)
 
 
 def test_inputs_that_other_libraries_get_wrong():
