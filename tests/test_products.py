@@ -85,7 +85,7 @@ def test_a_mask_of_positions_reaches_the_product_that_it_selects_from():
 def test_arithmetic_on_positions_leaves_the_lanes_to_the_scores():
     def windowed(q, k):
         distance = np.arange(len(q))[:, None] - np.arange(len(k))
-        return ow.logsumexp(np.where(abs(distance) // 3 < 100, q @ k.T, -np.inf), axis=1)
+        return ow.logsumexp(np.where((distance < 300) & (2 * distance > -300), q @ k.T, -np.inf), axis=1)
 
     plan = plan_of(windowed, floats(3000, 32), floats(3000, 32))
     assert {loop.lanes for loop in plan.loops if loop.ops["less"]} == {8}
