@@ -8,8 +8,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.examples
 	$(BIN)/python examples/kernel_density.py
 
+# Many tests start a process, and each would compile the whole package again if Python kept no bytecode.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,5 +1,8 @@
 """Every graph and every nest that any test compiles is verified after each pass."""
 
+import gc
+import os
+
 import pytest
 
 from opwright.compiler import pipeline
@@ -16,6 +19,14 @@ def _verify(name, ir):
 
 
 pipeline.observers.append(_verify)
+if not os.environ.get("OPWRIGHT_TEST_FULL"):
+    os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")  # Optimising takes most of the driver's time.
+
+
+def pytest_collection_finish():
+    """The imported libraries have millions of objects, and collecting among them took a fifth of the tests' time."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture

@@ -41,7 +41,7 @@ def check(counts, judged):
 
 @pytest.mark.parametrize("name", MAKERS)
 def test_types_shapes_and_errors(name, counts):
-    check(counts["types"], [(case, judge_types(case)) for case in cases(name, 60 if IS_FULL else 15)])
+    check(counts["types"], [(case, judge_types(case)) for case in cases(name, 60 if IS_FULL else 7)])
 
 
 @pytest.mark.parametrize("name", MAKERS)

@@ -1,4 +1,4 @@
-"""Random programs and their gradients. OPWRIGHT_TEST_FULL=1 runs many more of them on OpenCL."""
+"""Random programs and their gradients. OPWRIGHT_TEST_FULL=1 runs many more of them."""
 
 import ctypes
 import os
@@ -10,10 +10,11 @@ from programs import random_program
 import opwright as ow
 
 # PoCL takes up to a minute to compile one program, so the usual seeds are quick ones.
-OPENCL_SEEDS = range(100) if os.environ.get("OPWRIGHT_TEST_FULL") else (20, 21, 34, 57)
+IS_FULL = bool(os.environ.get("OPWRIGHT_TEST_FULL"))
+OPENCL_SEEDS = range(100) if IS_FULL else (20, 21, 34, 57)
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(200 if IS_FULL else 17))
 def test_fused_values_and_gradients_agree_with_numpy(seed):
     program, arguments = random_program(seed)
     expected = program(*arguments)

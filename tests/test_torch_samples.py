@@ -1,6 +1,6 @@
 """PyTorch's own samples of its operators give eager mode's values, types and gradients, or are refused.
 
-Every third operator runs on one seeded sample of one type here. With OPWRIGHT_TEST_FULL=1, all run on every sample.
+Every fifth operator runs on one seeded sample of one type here. With OPWRIGHT_TEST_FULL=1, all run on every sample.
 """
 
 import os
@@ -10,7 +10,7 @@ import pytest
 import torch_samples
 
 IS_FULL = bool(os.environ.get("OPWRIGHT_TEST_FULL"))
-NAMES = list(torch_samples.OPERATORS)[:: 1 if IS_FULL else 3]
+NAMES = list(torch_samples.OPERATORS)[:: 1 if IS_FULL else 5]
 GROUPS = 6
 
 

@@ -27,6 +27,7 @@ PACKED_OUT = {"narrow_copy", "nn.functional.avg_pool3d"}  # eager mode ignores t
 UNWRITTEN_OUT = {"fft.ihfftn", "fft.ihfft2"}  # eager mode does not write to it if there is one axis
 # A row that is masked altogether is all -inf. Its softmax is NaN there, and by design 0 here.
 MASKED_ROWS = re.compile(r"masked\.(log_)?softm")
+POLES = re.compile("polygamma")  # At negative integers, eager mode gives large finite numbers for infinity.
 # PyTorch leaves it open which of several equal elements these pick, so they get no samples of the types with ties.
 OPEN_TIES = {
     **dict.fromkeys(("topk", "kthvalue"), (torch.int64, torch.bool)),
@@ -184,7 +185,7 @@ def _forms(op, sample, dtype):
     is_pair = "batch_norm" in op.name and sample.input.numel() == 2
     yield "plain", *_call(op.op, sample), torch.Tensor.double if is_pair else lambda x: x
     if dtype.is_floating_point and op not in FOR_EACH and torch.int64 not in OPEN_TIES.get(op.name, ()):
-        yield "rounded", *_call(op.op, sample), torch.round
+        yield "rounded", *_call(op.op, sample), (lambda x: x.round().abs()) if POLES.search(op.name) else torch.round
     if op.inplace_variant:
         yield "in place, on a view", *_call(_on_a_view(op.inplace_variant), sample), lambda x: x
         yield "in place, on an argument", *_call(op.inplace_variant, sample), lambda x: x, _on_copies

@@ -20,4 +20,5 @@ SUITES = (
     "ordering",
     "special",
     "random-numbers",
+    "everyday",
 )
