@@ -8,7 +8,6 @@ import numpy as np
 import processes
 import pytest
 import torch
-from torch.autograd import forward_ad
 
 import opwright as ow
 from opwright import dtypes
@@ -173,10 +172,6 @@ def test_torch_func():
     second = torch.func.grad(lambda x: torch.func.grad(lambda x: ow.sin(x).sum())(x).sum())
     torch.testing.assert_close(second(x), -x.sin())
     torch.testing.assert_close(torch.func.vjp(ow.sin, x)[1](x)[0], x * x.cos())
-    with pytest.raises(RuntimeError, match="vmap"):
-        torch.vmap(ow.sin)(x)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        ow.sin(forward_ad.make_dual(x, x))
 
 
 def test_backward_never_uses_a_stale_rule():

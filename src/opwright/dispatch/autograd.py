@@ -12,10 +12,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from opwright.dispatch import tape
+from opwright.dispatch import tape, transformed
 from opwright.dispatch.call import BoundCall, is_bare
 from opwright.dispatch.families import Forward
 from opwright.interop.host import Plan, directly
+from opwright.interop.library import Transforms
 from opwright.ir import context, differentiate, from_results, residuals, shapes, trees
 from opwright.ir.elementwise import as_node
 from opwright.ir.graph import Apply, Graph, Output, assembled, with_outputs
@@ -118,6 +119,44 @@ def _sized_backward(
     return *call((needs[: len(operands) - 1], sizes_in(operands[-1])), None, False, *operands[:-1], *cotangents), None
 
 
+class _Transforms:
+    """The entries for a library's forward mode and `vmap`, each made on first use.
+
+    After the op's own operands may come the call's key, from which `sizes_in` reads its symbols, or a tape.
+    """
+
+    def __init__(
+        self,
+        call: BoundCall,
+        kept: Sequence[Node],
+        entry_for: Callable[..., Any],
+        sizes_in: Callable[[Any], Any] | None,
+    ) -> None:
+        outputs, op = _outputs(call.result), call.op
+        tangents = functools.partial(transformed.tangents_of, outputs)
+        batch = functools.partial(transformed.batch_of, op, [*outputs, *kept], call.checks)
+        self._tangents = functools.cache(lambda: entry_for(f"jvp({op})", tangents))
+        self._batch = functools.cache(lambda: entry_for(f"vmap({op})", batch))
+        self._count, self._sizes_in = len(call.operands), sizes_in
+
+    def _call(self, entry: Any, attribute: Any, operands: Sequence[Any], further: Sequence[Any] = ()) -> Any:
+        static = (attribute, self._sizes_in(operands[self._count])) if self._sizes_in else (attribute,)
+        return entry.call(static, None, False, *operands[: self._count], *further[: self._count])
+
+    def tangents(self, operands: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        run = functools.partial(self._call, self._tangents(), self._count, operands, tangents)
+        return tape.replayed(operands[-1], run) if type(operands[-1]) is tape.Tape else run()
+
+    def batched(self, operands: Sequence[Any], axes: Sequence[int | None]) -> Any:
+        run = functools.partial(self._call, self._batch(), tuple(axes[: self._count]), operands)
+        return tape.forward(run, operands[-1]) if type(operands[-1]) is tape.Tape else run()
+
+
+def _sized_entry(entry_for: Callable[..., Any], forward: Forward, name: str, function: Callable[..., Any]) -> Any:
+    """Its last attribute has the values of the forward pass's symbols."""
+    return entry_for(name, lambda *arguments: function(*arguments[:-1]), forward=forward)
+
+
 def _with_residuals(call: BoundCall, graph: Graph, kept: Sequence[Node]) -> Graph:
     """They are further outputs, which its form leaves out."""
     same = {y: replace(y, node=node) for y, node in zip(graph.outputs, _outputs(call.result), strict=True)}
@@ -139,6 +178,12 @@ class RecordedPlan:
             raise ValueError(f"{call.op}: autograd cannot record a write to out; drop out=, or turn gradients off")
         host: Any = call.host  # a foreign one, since it has autograd
         outputs = _outputs(call.result)
+        if (
+            graph.outputs
+            and not outputs
+            and any(x is not host.library.unwrapped(x) for x in call.operands if not is_bare(x))
+        ):
+            raise TypeError(f"{call.op}: the library's transforms cannot pass through ow.vjp; call it inside an ow.op")
         needs = list(map(host.needs_gradient, call.operands))
         reached = _active(outputs, needs)
         self._unused = _unused(outputs, needs)
@@ -159,21 +204,23 @@ class RecordedPlan:
         is_array, scope = [not is_bare(operand) for operand in call.operands], active_scope.get()
         self._takes_key = scope is not None and bool(outputs)
         forward: Callable[..., Any] = functools.partial(directly(plan), (), None, False)
+        sizes_in = None
         if scope is None or not outputs:
             backward = functools.partial(_backward, entry_for(name, gradients))
         else:
             # Autograd keeps the call's key as it keeps a number, as one more operand.
             sizes = [*[buffer.shape for buffer in call.inputs], *[y.shape for y in (*outputs, *kept)]]
             extents = [n for shape in sizes for n in shape if is_symbolic(n)]
-            entry = entry_for(name, lambda *arguments: gradients(*arguments[:-1]), forward=Forward(scope, extents))
-            backward, is_array = functools.partial(_sized_backward, entry, scope.reader()), [*is_array, False]
-            forward = functools.partial(_sized_forward, directly(plan))
+            entry_for, sizes_in = functools.partial(_sized_entry, entry_for, Forward(scope, extents)), scope.reader()
+            backward = functools.partial(_sized_backward, entry_for(name, gradients), sizes_in)
+            forward, is_array = functools.partial(_sized_forward, directly(plan)), [*is_array, False]
         self._takes_tape = tape.is_needed(outputs)  # such a plan is for one size, and so takes no key
         if self._takes_tape:
             forward, backward = functools.partial(tape.forward, forward), functools.partial(tape.backward, backward)
             is_array = [*is_array, False]
+        rules = _Transforms(call, kept, entry_for, sizes_in)
         recorded = functools.partial(host.with_autograd, forward, backward, is_array, list(spares), until, len(kept))
-        self._run = run = recorded() if outputs else forward
+        self._run = run = recorded(Transforms(rules.tangents, rules.batched)) if outputs else forward
         if type(graph.form) is Output and not (self._constants or self._unused or graph.captured or self._takes_tape):
             direct = getattr(run, "direct", lambda static, out, accumulate, *operands: run(*operands)[0])
             self.direct = (lambda key, *arguments: direct(key, *arguments, key)) if self._takes_key else direct

@@ -215,7 +215,8 @@ class Entry:
                 self._state[State.LIBRARIES] = array.array("Q", self._libraries).tobytes()
             quick = None if key else _quick(static, out, call.accumulate, operands)
             keys = Keys(key, exchange.key_format if exchange else NUMPY_KEYS, (spelling, *call.description), quick)
-            defers_plan, self._defers_plan = self._defers_plan, False
+            # A recorded call shares its plan anyway, and each one that waited would hold up the derivatives under it.
+            defers_plan, self._defers_plan = self._defers_plan and not call.needs_gradient, False
             run = planner.prepare(keys, self.miss, defers_plan)
             self._state[State.LATEST] = _NO_PLAN  # which may be a plan that has just turned this call away
         return run(static, out, call.accumulate, *operands)

@@ -48,12 +48,18 @@ def forward(run: Callable[..., Any], *operands: Any) -> Any:
     """Autograd keeps the tape as it keeps a number, as one more operand."""
     if reading := _reading.get():  # this is a backward pass, and its own may need a result that it does not
         operands[-1].results.update(reading.results)
-    return _with(_writing, operands[-1], run, *operands[:-1])
+    results = _with(_writing, operands[-1], run, *operands[:-1])
+    if outer := _writing.get():  # this is the batch of a call that is recorded too
+        outer.results.update(operands[-1].results)
+    return results
+
+
+def replayed(tape: Tape, run: Callable[..., Any], *args: Any) -> Any:
+    return _with(_reading, _Replay(tape.results, {}), run, *args)
 
 
 def backward(run: Callable[..., Any], needs: Sequence[bool], operands: Sequence[Any], cotangents: Any) -> Any:
-    replay = _Replay(operands[-1].results, {})
-    return *_with(_reading, replay, run, needs[: len(operands) - 1], operands[:-1], cotangents), None
+    return *replayed(operands[-1], run, needs[: len(operands) - 1], operands[:-1], cotangents), None
 
 
 def results_of(call: Hashable, run: Callable[[], list[Any]], copy: Callable[[Any], Any]) -> list[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from opwright.backends.device import Place
 from opwright.ir import promotion
@@ -12,6 +12,13 @@ from opwright.runtime.exchange import Exchange
 
 # (which operands need a gradient, the operands, the results' cotangents or None) -> a gradient or None for each operand
 Backward = Callable[[Sequence[bool], Sequence[Any], Sequence[Any]], Sequence[Any]]
+
+
+class Transforms(NamedTuple):
+    """An op's rules for forward mode and for `vmap`. Each takes the operands, and a second item for each of them."""
+
+    tangents: Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]  # from tangents or None, to those of the results
+    batched: Callable[[Sequence[Any], Sequence[int | None]], Any]  # from mapped axes, to the results and their own
 
 
 def _no_recorded_writes(op: str) -> Exception:
@@ -104,6 +111,7 @@ class ArrayLibrary:
         spares: Sequence[int],
         until: Sequence[int],
         residuals: int,
+        transforms: Transforms,
     ) -> Any:
         """A function like `forward`, from operands to a tuple of arrays, that is one step of the library's autograd.
 

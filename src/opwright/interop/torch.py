@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor, unwrap_if_dead
+from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor, is_legacy_batchedtensor, unwrap_if_dead
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
@@ -23,7 +23,7 @@ from opwright.backends.vendor.operators import TorchOperators
 from opwright.interop import torch_autograd
 from opwright.interop.cpu import ExchangeCpu
 from opwright.interop.foreign import ForeignHost, ForeignLibrary
-from opwright.interop.library import Backward
+from opwright.interop.library import Backward, Transforms
 from opwright.ir import promotion
 from opwright.ir.nest import Buffer
 from opwright.runtime.exchange import Exchange
@@ -80,6 +80,11 @@ class TorchTensors(ForeignLibrary):
         thing = unwrap_if_dead(thing)  # the pullback of torch.func.vjp runs after its transform has ended
         if thing.layout is not torch.strided or thing.is_nested or (thing._python_dispatch and not is_fake(thing)):
             raise TypeError(f"{op}: this {type(thing).__name__} has no plain memory; pass a dense, ordinary tensor")
+        if is_legacy_batchedtensor(thing):
+            raise TypeError(
+                f"{op}: vectorize=True and is_grads_batched=True use PyTorch's old vmap, which has no place for our "
+                "rules; use torch.func.jacrev, torch.func.jacfwd or torch.vmap"
+            )
         if _is_traced_by_example(thing):
             raise TypeError(f"{op}: torch.jit.trace or make_fx would keep this result as a constant; use torch.compile")
         if thing._is_zerotensor():  # autograd makes these, and they have no memory
@@ -91,6 +96,8 @@ class TorchTensors(ForeignLibrary):
     def adopt_out(self, op: str, out: Any) -> Any:
         if super().adopt_out(op, out) is not out:
             raise ValueError(f"{op}: out is a lazily negated or conjugated view; pass out.resolve_neg().resolve_conj()")
+        if is_functorch_wrapped_tensor(out):
+            raise ValueError(f"{op}: torch.func's transforms cannot record a write to out; use out.copy_(result)")
         if out.is_inference() and not torch.is_inference_mode_enabled():
             raise ValueError(f"{op}: out was made in inference mode and cannot be written outside it; clone it")
         return out
@@ -147,10 +154,16 @@ class TorchTensors(ForeignLibrary):
         return isinstance(thing, torch.Tensor) and _is_watched(thing)
 
     def requires_gradient(self, thing: Any) -> bool:
-        return isinstance(thing, torch.Tensor) and bool(thing.requires_grad)
+        if not isinstance(thing, torch.Tensor):
+            return False
+        # A plan's key does not say which tensors have tangents.
+        return bool(thing.requires_grad or (forward_ad._current_level >= 0 and _is_inexact(thing)))
 
     def settings(self) -> Hashable:
-        return torch.get_default_dtype(), torch._C._is_any_autocast_enabled()
+        # Under a transform every tensor is watched, so nothing else shows whether gradients are on.
+        level = forward_ad._current_level
+        transform = (level, torch.is_grad_enabled()) if level >= 0 or torch_autograd.is_transformed() else None
+        return torch.get_default_dtype(), torch._C._is_any_autocast_enabled(), transform
 
     def recorded_copy(self, op: str, array: Any) -> Any:
         return array.new_empty_strided(array.shape, array.stride()).copy_(array)
@@ -168,8 +181,9 @@ class TorchTensors(ForeignLibrary):
         spares: Sequence[int],
         until: Sequence[int],
         residuals: int,
+        transforms: Transforms,
     ) -> Any:
-        return torch_autograd.with_autograd(forward, backward, is_array, spares, until, residuals)
+        return torch_autograd.with_autograd(forward, backward, is_array, spares, until, residuals, transforms)
 
 
 def _is_traced_by_example(tensor: Any) -> bool:
@@ -182,8 +196,12 @@ def _is_freed(tensor: Any) -> bool:
     return bool(is_real and tensor.numel() and not tensor.untyped_storage().nbytes())
 
 
+def _is_inexact(tensor: Any) -> bool:
+    return bool(tensor.is_floating_point() or tensor.is_complex())
+
+
 def _is_watched(tensor: Any) -> bool:
-    """A transform that we do not support also goes through autograd, which then says so."""
+    """Forward mode and `vmap` also find our rules by way of autograd."""
     wanted = tensor.requires_grad and torch.is_grad_enabled()
     return bool(wanted or forward_ad._current_level >= 0 or is_functorch_wrapped_tensor(tensor))
 

@@ -16,14 +16,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
-from opwright.interop.library import Backward
+from opwright.interop.library import Backward, Transforms
 
 _CHECKS_PER_CALL = 3  # more than one, so that the queue shrinks faster than it grows
 _MOST_WAITING = 1024
 
 _hooks = torch._C._autograd._top_saved_tensors_default_hooks
-_is_transformed = torch._C._are_functorch_transforms_active
+is_transformed = torch._C._are_functorch_transforms_active
 # The nodes with large spare results: each weakly, with how many operands it saved and which of them they are kept for
 _waiting: collections.deque[tuple[weakref.ref[Any], int, Sequence[int]]] = collections.deque(maxlen=_MOST_WAITING)
 # The first and the last version at which a storage was saved while checkpointing recomputed it
@@ -123,7 +124,7 @@ def _surviving(context: Any, count: int) -> list[Any]:
 
 def _savable(operands: Sequence[Any], error: RuntimeError) -> list[Any]:
     """With copies of the tensors from inference mode, if the error is that those cannot be saved."""
-    if _is_transformed() or "Inference tensors cannot be saved" not in str(error):
+    if is_transformed() or "Inference tensors cannot be saved" not in str(error):
         raise error
     return [x.clone() if torch.is_tensor(x) and x.is_inference() else x for x in operands]
 
@@ -142,6 +143,7 @@ def with_autograd(
     spares: Sequence[int],
     until: Sequence[int],
     residuals: int,
+    transforms: Transforms,
 ) -> Callable[..., Any]:
     """`spares` are the positions of the results to keep. They go once the operands in `until`, if any, are safe."""
     tensors, numbers = ([i for i, flag in enumerate(is_tensor) if flag is wanted] for wanted in (True, False))
@@ -173,6 +175,14 @@ def with_autograd(
     def set_up(context: Any, operands: Sequence[Any], results: Sequence[Any]) -> None:
         context.is_intact, context.stamps = True, None  # torch.func makes a class of its own, without our defaults
         keeping(lambda *_: results)(context, *operands)
+        context.save_for_forward(*pick_tensors(operands))
+
+    def pushed_forward(context: Any, *tangents: Any) -> Any:
+        operands = in_order(context.saved_tensors + context.numbers) if numbers else context.saved_tensors
+        return *transforms.tangents(operands, tangents), *[None] * residuals
+
+    def batched(_: Any, axes: Sequence[int | None], *operands: Any) -> Any:
+        return transforms.batched(operands, axes)
 
     def pulled_back(context: Any, *cotangents: Any) -> Any:
         try:
@@ -199,21 +209,23 @@ def with_autograd(
         made._backward_cls.is_intact, made._backward_cls.stamps = True, None
         return made
 
-    # Without the Python that only torch.func needs, which makes its form several times slower to call
+    # Without the Python that only torch.func and forward mode need, which makes their form several times slower to call
     quickly = super(torch.autograd.Function, function(forward=keeping(forward))).apply
     transformable = functools.cache(
-        lambda: function(forward=lambda *operands: forward(*operands), setup_context=set_up)
+        lambda: function(forward=lambda *given: forward(*given), setup_context=set_up, jvp=pushed_forward, vmap=batched)
     )
+    if forward_ad._current_level >= 0:  # Such a plan serves only calls in forward mode.
+        quickly = transformable().apply
 
     def run(*operands: Any) -> Any:
         try:
-            return transformable().apply(*operands) if _is_transformed() else quickly(*operands)
+            return transformable().apply(*operands) if is_transformed() else quickly(*operands)
         except RuntimeError as error:
             return quickly(*_savable(operands, error))
 
     def for_one_result(static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
         try:
-            return (transformable().apply(*operands) if _is_transformed() else quickly(*operands))[0]
+            return (transformable().apply(*operands) if is_transformed() else quickly(*operands))[0]
         except RuntimeError as error:
             return quickly(*_savable(operands, error))[0]
 

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.nn import Module
 from torch.utils import _python_dispatch as modes
 
@@ -25,7 +26,7 @@ from opwright.ir.aliasing import Access
 from opwright.ir.differentiate import gradient_sources, original, stop_gradient
 from opwright.ir.elementwise import cast
 from opwright.ir.kinds import Constant, Input
-from opwright.ir.kinds.derived import unrecorded
+from opwright.ir.kinds.derived import for_tangents, unrecorded
 from opwright.ir.node import Node, walk
 from opwright.ir.refusals import refuse
 from opwright.ir.traced import Variable
@@ -103,6 +104,7 @@ class TorchDialect(Dialect):
         self.real_tensors: list[Any] = []  # those that may turn out to be a Function's inputs or results
         self.unwrapped: Any = None  # a new fill, which PyTorch's binding detaches only to give it autograd's fields
         self.may_record = torch.is_grad_enabled()
+        self._had_tangents = torch._C._is_fwd_grad_enabled()
         self.differentiates = False
         self.grad_mode: bool | None = None  # the user's, during a call that runs without autograd
         self.chooses_layout = False  # whether the code has asked for a memory format
@@ -120,6 +122,11 @@ class TorchDialect(Dialect):
     def records(self) -> bool:
         """Whether PyTorch would record an op that ran now."""
         return bool(torch.is_grad_enabled() if self.grad_mode is None else self.grad_mode)
+
+    @property
+    def _passes_tangents(self) -> bool:
+        """Turning gradients off does not stop forward mode, but entering a Function's forward method does."""
+        return bool(forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled() >= self._had_tangents)
 
     @contextlib.contextmanager
     def recording(self, records: bool) -> Iterator[None]:
@@ -167,6 +174,10 @@ class TorchDialect(Dialect):
             self._standing_in[id(thing)] = self.array(self._stand_ins[id(thing)], None)
         return self._standing_in.get(id(thing), thing)
 
+    def captured(self, tensor: Any) -> Any:
+        """A traced tensor that reads a real one."""
+        return self.array(Variable(self.trace.capture(tensor), None, is_argument=True), None)
+
     @contextlib.contextmanager
     def differentiating_through(self, arrays: Sequence[Any]) -> Iterator[None]:
         tracked = [x for x in arrays if type(x) in (torch.Tensor, torch.nn.Parameter) and x.requires_grad]
@@ -201,7 +212,8 @@ class TorchDialect(Dialect):
         strides = list(map(from_torch, strides))
         is_unrecorded = is_detached or not (variable.is_argument or self.records)
         if is_unrecorded and variable.latest.dtype.is_inexact:
-            variable.latest = stop_gradient(variable.latest)
+            is_stopped = is_detached or not self._passes_tangents
+            variable.latest = (stop_gradient if is_stopped else for_tangents)(variable.latest)
         tensor = TracedTensor.of(variable, strides, self.device)
         tensor.serial, tensor.is_unrecorded = len(self.tensors), is_unrecorded
         self.tensors.append(tensor)
@@ -230,7 +242,8 @@ class TorchDialect(Dialect):
         variable.assign(+value)  # as a node of its own, it has the memory order of this tensor alone
         is_recorded = self.records and not detachments(variable)
         if not is_recorded and before.dtype.is_inexact and root.latest is not before:
-            root.latest = unrecorded(root.latest, before)
+            is_stopped = detachments(variable) or not self._passes_tangents
+            root.latest = (unrecorded if is_stopped else for_tangents)(root.latest, before)
         if strides := self._strides.get(original(before)):
             self._strides.setdefault(original(root.latest), strides)
         if self.records and self.is_active(value):  # the other views of this memory may now need a gradient too

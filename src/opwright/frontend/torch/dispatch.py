@@ -172,6 +172,8 @@ def _lowered(dialect: TorchDialect, thing: Any, carries: bool) -> Any:
         return scalars.carried(thing.node) if carries and not thing.node.dtype.is_complex else exact_value(thing.node)
     if isinstance(thing, _Tensor):
         require_plain(thing)
+        if torch._C._functorch.is_batchedtensor(thing):  # PyTorch's batching rule would wrap a traced result
+            return dialect.captured(thing)
     return thing
 
 

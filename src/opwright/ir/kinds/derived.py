@@ -182,6 +182,16 @@ def unrecorded(value: Node, before: Node) -> Node:
     return Derived(value, [before], _UNCHANGED)
 
 
+_FOR_TANGENTS = Rule(
+    lambda node, tangents: tangents[0], lambda node, cotangent: [None, cotangent][: len(node.operands)], only_moves=True
+)
+
+
+def for_tangents(value: Node, *before: Node) -> Node:
+    """As `stop_gradient`, or with the array's old value as `unrecorded`, except that forward mode passes through."""
+    return Derived(value, [value, *before], _FOR_TANGENTS)
+
+
 def last_recorded(x: Node) -> Node:
     """What an array held before the latest writes that autograd did not see."""
     while type(x) is Derived and x.rule is _UNCHANGED:
