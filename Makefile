@@ -10,7 +10,7 @@ demo: $(VENV)/.examples
 
 # Many tests start a process, and each would compile the whole package again if Python kept no bytecode.
 test: $(VENV)/.dev
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

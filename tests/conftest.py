@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 
 import pytest
 
@@ -21,6 +22,25 @@ def _verify(name, ir):
 pipeline.observers.append(_verify)
 if not os.environ.get("OPWRIGHT_TEST_FULL"):
     os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")  # Optimising takes most of the driver's time.
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-cases", action="store_true", help="also run the cases that the mark `sampled` leaves out")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Compiling takes most of the time, so a costly test runs a fixed sample of its cases."""
+    if config.getoption("--all-cases") or os.environ.get("OPWRIGHT_TEST_FULL") or config.getoption("keyword"):
+        return
+    cases, left_out = {}, set()
+    for item in items:
+        if mark := item.get_closest_marker("sampled"):
+            cases.setdefault((item.nodeid.partition("[")[0], *mark.args), []).append(item)
+    for (name, step), group in cases.items():
+        random.Random(name).shuffle(group)
+        left_out.update(set(group) - set(group[::step]))
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

@@ -31,6 +31,7 @@ CALLS = [
 
 
 @pytest.mark.parametrize(("name", "arguments", "arrays"), CALLS, ids=[call[0] for call in CALLS])
+@pytest.mark.sampled(2)
 def test_values_and_gradients_agree(name, arguments, arrays):
     tensors = [paddle.to_tensor(array, stop_gradient=array.dtype != float) for array in arguments[:arrays]]
     expected = getattr(paddle, name)(*tensors, *arguments[arrays:])

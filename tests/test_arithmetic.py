@@ -113,6 +113,7 @@ def test_bfloat16_mixes_as_float16_does_and_gives_float32_with_it():
 
 
 @each_type
+@pytest.mark.sampled(3)
 def test_ops_of_one_operand(dtype):
     x = assorted(dtype, 200)
     expected = by_numpy(OF_ONE, x.astype(np.float32) if dtype is BFLOAT16 else x)
@@ -122,6 +123,7 @@ def test_ops_of_one_operand(dtype):
 
 
 @each_type
+@pytest.mark.sampled(3)
 def test_ops_of_two_operands(dtype):
     x, y = pairs(dtype, dtype)
     if dtype is BFLOAT16:
@@ -138,12 +140,14 @@ def test_ops_of_two_operands(dtype):
     ["int8 uint8", "int64 uint64", "uint64 int8", "uint32 int16", "bool int8", "int8 float16", "int32 float32",
      "float32 uint64", "float16 float64", "float16 float32", "int64 float64"],
 )  # fmt: skip
+@pytest.mark.sampled(3)
 def test_operands_of_different_types(names):
     x, y = pairs(*[np.dtype(name).type for name in names.split()])
     compare(by_numpy([*ARITHMETIC, *COMPARISONS, *LOGICAL], x, y), x, y)
 
 
 @pytest.mark.parametrize("dtype", [np.bool_, np.uint8, np.int32, np.uint64, np.float32, np.float64], ids=type_name)
+@pytest.mark.sampled(3)
 def test_python_numbers(dtype):
     x = assorted(dtype)
     for number in (True, 3, 100, 0.1, -0.0, 1e300, math.nan):
@@ -223,6 +227,7 @@ def nearest(number, dtype):
 
 
 @each_type
+@pytest.mark.sampled(2)
 def test_astype_rounds_once(dtype):
     x = assorted(dtype, 300)
     if np.dtype(dtype).itemsize >= 4:  # a hair from a tie of each shorter type

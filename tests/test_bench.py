@@ -49,6 +49,7 @@ def test_every_op_is_drawn():
 
 
 @pytest.mark.parametrize("seed", range(100))
+@pytest.mark.sampled(3)
 def test_a_random_case(seed):
     case = anything.case(np.random.default_rng([7, seed]), most_elements=3000)
     calls = timing.calls_for(case, [peers.Peer(), peers.SciPy(), peers.Torch()])
@@ -87,6 +88,7 @@ SMALL_PRODUCTS = [
 
 
 @pytest.mark.parametrize("case", SMALL_PRODUCTS, ids=lambda case: f"{case.group}: {case.name}")
+@pytest.mark.sampled(3)
 def test_jax_does_the_same_products(case, monkeypatch):
     jax = pytest.importorskip("jax")
     monkeypatch.setattr(jax.config, "update", lambda *args: None)  # The peer would turn on float64 for later tests.

@@ -55,6 +55,7 @@ def slopes(value, x):
 
 
 @pytest.mark.parametrize("name", ALLOWED)
+@pytest.mark.sampled(2)
 def test_a_change_that_pytorch_allows_gives_its_gradients_to_second_order(name):
     x = sample()
     torch.testing.assert_close(*[slopes(loss(function, x), x) for function in ALLOWED[name]])

@@ -38,6 +38,7 @@ def assert_within_bound(result, exact, *inputs):
 @needs_long_double
 @each_complex
 @pytest.mark.parametrize("name", COMPLEX_FUNCTIONS)
+@pytest.mark.sampled(3)
 def test_values(name, dtype):
     z = complex_sample(name, dtype, 20_000)
     assert_within_bound(getattr(ow, name)(z), COMPLEX_FUNCTIONS[name](z.astype(np.clongdouble)), z)
@@ -159,6 +160,7 @@ def test_overlap_and_memory_order():
 
 
 @pytest.mark.parametrize("axis", [None, 0, 1, 2])
+@pytest.mark.sampled(2)
 def test_reductions(axis):
     z = drawn(3, 50, 700)
     z /= abs(z) ** 0.999
@@ -257,6 +259,7 @@ GRADIENTS = {
 
 
 @pytest.mark.parametrize("name", GRADIENTS)
+@pytest.mark.sampled(3)
 def test_gradients_are_pytorchs_to_second_order(name):
     torch = pytest.importorskip("torch")
     z, w, weights = drawn(3, 7)

@@ -55,6 +55,7 @@ def test_types_shapes_and_memory_order_of_fills():
 
 
 @pytest.mark.parametrize("seed", range(13))
+@pytest.mark.sampled(2)
 def test_concatenate_stack_and_pad_agree_with_numpy(seed):
     random, dtype = np.random.default_rng(seed), TYPES[seed]
     shape = random_shape(random, random.integers(1, 4), 3000)

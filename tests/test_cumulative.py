@@ -125,6 +125,7 @@ def test_types_empty_arrays_and_out():
 
 
 @pytest.mark.parametrize("op", UFUNCS)
+@pytest.mark.sampled(2)
 def test_two_orders_of_derivatives_both_ways(op):
     random = np.random.default_rng(0)
     x, weights, t = random.standard_normal((3, 70))

@@ -40,6 +40,7 @@ def soft_distances(x, y, scale):
         lambda x, y: ow.scatter_reduce(x.T, INDEX[:, 0], y.T, 1, reduce="max"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_blocks_agree_with_memory(function):
     lazy, expected = function(*chunked(X, Y)), function(X, Y)
     assert (type(lazy), lazy.shape, lazy.dtype) == (da.Array, expected.shape, expected.dtype)

@@ -28,6 +28,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("left", "right", "axes"), CASES)
+@pytest.mark.sampled(2)
 def test_values_and_derivatives_are_those_of_a_sum_of_products(left, right, axes):
     a, b = normal(left, right)
 

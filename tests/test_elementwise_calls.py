@@ -37,6 +37,7 @@ def test_a_result_does_not_depend_on_the_layout(name, dtype, layout):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.sampled(2)
 def test_broadcasting_in_any_layouts(seed):
     random = np.random.default_rng(seed)
     shape, dtype = random_shape(random, random.integers(5)), [np.float32, np.float64, np.int16, np.uint8][seed % 4]

@@ -77,6 +77,7 @@ def assert_derivatives(op, function, points):
 
 
 @pytest.mark.parametrize("name", SMOOTH)
+@pytest.mark.sampled(2)
 def test_derivatives_to_third_order_in_both_modes(name):
     assert_derivatives(getattr(ow, name), *SMOOTH[name])
 

@@ -141,6 +141,7 @@ def compare(name, way, reference=by_autograd):
 @pytest.mark.parametrize(
     ("name", "way"), [*itertools.product(list(PROGRAMS)[:3], WAYS), *zip(list(PROGRAMS)[3:], itertools.cycle(WAYS))]
 )
+@pytest.mark.sampled(4)
 def test_a_first_derivative(name, way):
     before = len(logs._logs)
     compare(name, WAYS[way])

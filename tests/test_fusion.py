@@ -76,6 +76,7 @@ def test_views_of_joined_arrays(key):
     ],
 )
 @pytest.mark.parametrize("dtype", [np.float16, np.float64])
+@pytest.mark.sampled(2)
 def test_gradients_of_pieces_add_up(keys, dtype):
     x, expected = RANDOM.integers(1, 9, (30, 3)).astype(dtype), np.zeros((30, 3))
     for weight, key in enumerate(keys, 1):

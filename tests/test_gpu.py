@@ -33,6 +33,7 @@ CASES = [
 
 @needs_opencl
 @pytest.mark.parametrize("pattern", CASES)
+@pytest.mark.sampled(2)
 def test_opencl_agrees_with_the_cpu(pattern):
     assert ow.testing.check_backend("opencl", pattern)
 
@@ -138,6 +139,7 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sampled(3)
 def test_cuda_kernels_compile_and_use_only_exact_arithmetic(monkeypatch, family):
     texts = cuda_kernels(monkeypatch, *FAMILIES[family])
     assert texts

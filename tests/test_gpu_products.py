@@ -32,6 +32,7 @@ def test_a_product_is_exact_at_the_edges_of_its_tiles(dtype):
 
 @needs_opencl
 @pytest.mark.parametrize("seed", range(4 * TIMES))
+@pytest.mark.sampled(2)
 def test_a_random_chain_agrees_with_the_cpu(seed):
     program = Program(seed)
     function = transformed(["grad", "value"][seed % 2], program.function(ow), ow)

@@ -95,6 +95,7 @@ SCALARS = {
 
 
 @pytest.mark.parametrize("name", SCALARS)
+@pytest.mark.sampled(3)
 def test_nested_derivatives_agree_with_finite_differences(name):
     f = ow.op(SCALARS[name])
     gradient = ow.grad(f)

@@ -234,6 +234,7 @@ def check_random_program(seed, move=lambda array: array, sizes=(6, 22, 37, 300),
 
 
 @pytest.mark.parametrize("seed", range(16))
+@pytest.mark.sampled(2)
 def test_random_writes(seed):
     check_random_program(seed)
 

@@ -35,6 +35,7 @@ def in_input_order(ufunc, x, where, updates):
 
 
 @pytest.mark.parametrize("seed", range(39))
+@pytest.mark.sampled(2)
 def test_gather_nd_and_scatter_nd_add_agree_with_numpy(seed):
     random, x, mode = drawn(seed)
     depth = random.integers(1, x.ndim + 1)
@@ -56,6 +57,7 @@ def test_gather_nd_and_scatter_nd_add_agree_with_numpy(seed):
 
 
 @pytest.mark.parametrize("seed", range(100, 126))
+@pytest.mark.sampled(2)
 def test_take_and_scatter_reduce_agree_with_numpy(seed):
     random, x, mode = drawn(seed)
     axis, reduce = int(random.integers(-x.ndim, x.ndim)), random.choice(list(UFUNCS)).item()

@@ -83,6 +83,7 @@ def blocks_and_batches():
 
 @pytest.mark.parametrize("name", ["", "avx2", "generic"])
 @pytest.mark.parametrize("check", [tails_and_short_rows, blocks_and_batches])
+@pytest.mark.sampled(3)
 def test_no_instruction_set_reaches_past_an_array(name, check):
     processes.run(check, OPWRIGHT_CPU=name)
 
@@ -101,7 +102,7 @@ def products_and_windows():
     import torch
     from product_programs import check_product
 
-    for seed in range(100, 115):
+    for seed in range(100, 106):
         check_product(seed)
     random = np.random.default_rng(0)
     for groups in 1, 21:

@@ -116,6 +116,7 @@ def assert_composes(function, x, order):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.sampled(3)
 def test_transforms_compose_on_random_programs(seed):
     program, (x, *others) = random_program(seed, 5)
 
@@ -236,7 +237,7 @@ def test_one_trace_of_an_op_with_a_kernel_serves_every_target(no_kernels, tracin
     assert kinds_in(specialised(y, "cuda", is_packed=False)) == kinds_in(specialised(y, "cpu")) == {"input", "map"}
 
 
-@pytest.mark.parametrize("order", itertools.permutations([_gradient, _tangent, _batched, _inlined], 2))
+@pytest.mark.parametrize("order", list(itertools.permutations([_gradient, _tangent, _batched, _inlined], 2)))
 def test_a_node_with_a_subgraph_has_the_derivatives_of_its_body(order, no_kernels):
     def function(x, registers):
         outside = np.cos(x)

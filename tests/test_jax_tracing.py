@@ -65,6 +65,7 @@ def compare(text, shape, types):
 
 
 @pytest.mark.parametrize("text", CASES)
+@pytest.mark.sampled(4)
 def test_an_expression_means_what_it_does_in_jax(text):
     for x64 in (False, True) if methods.TRIES_ALL else [len(text) % 3 == 0]:
         with jax.enable_x64(x64):

@@ -114,12 +114,14 @@ def some(cases, count, name):
 
 
 @pytest.mark.parametrize("name", ONE_ARRAY)
+@pytest.mark.sampled(2)
 def test_types_of_ops_of_one_array(name, x64):
     cases = some([[x] for x in samples(x64)], 20 if name in REDUCTIONS else SAMPLES // 2, name)
     assert not differences(OPS[name], counterpart(name), cases, name not in ANY_WEAKNESS)
 
 
 @pytest.mark.parametrize("name", BINARY)
+@pytest.mark.sampled(3)
 def test_types_of_ops_of_two_arrays(name, x64):
     arrays = [*samples(x64), jnp.float32(2), jnp.asarray(2.0)]
     pairs = list(itertools.product(arrays, [*arrays, True, 2, 2.0, 2j]))
@@ -159,6 +161,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.sampled(3)
 def test_results(name, x64):
     x, call = jnp.asarray(VALUES, "float32"), CALLS[name]
     assert_same(call(ow, x), call(jnp, x))

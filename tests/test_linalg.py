@@ -98,6 +98,7 @@ def assert_close(found, expected, tolerance=1e-7):
 
 
 @pytest.mark.parametrize(("name", "dtype"), CASES if IS_FULL else [(name, float) for name in QUICK])
+@pytest.mark.sampled(2)
 def test_both_directions(name, dtype):
     function, loss, a, direction = problem(name, dtype)
     value, tangent = ow.jvp(function, (a,), (direction,))

@@ -51,6 +51,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(2)
 def test_twice_the_steps_give_twice_the_work_and_no_more_code(name):
     step, *arguments = CASES[name]
     short, long = (plan_of(ow.grad(repeated(step, times)), *arguments) for times in (30, 60))

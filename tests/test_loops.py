@@ -155,6 +155,7 @@ def plain_gradients(plain, arrays):
 
 
 @each_program
+@pytest.mark.sampled(3)
 def test_value_and_gradient(case):
     ours, plain, arrays = prepared(case)
     want, slopes = plain_gradients(plain, arrays)
@@ -165,6 +166,7 @@ def test_value_and_gradient(case):
 
 
 @each_program
+@pytest.mark.sampled(2)
 def test_forward_mode(case):
     ours, plain, arrays = prepared(case, 1)
     directions = prepared(case, 2)[2]
@@ -176,6 +178,7 @@ def test_forward_mode(case):
 
 @each_program
 @pytest.mark.parametrize("mode", ["forward", "reverse"])
+@pytest.mark.sampled(4)
 def test_second_order(case, mode):
     ours, plain, (a, b) = prepared(case)
     direction = prepared(case, 3)[2][0]
@@ -190,6 +193,7 @@ def test_second_order(case, mode):
 
 @each_program
 @pytest.mark.parametrize("order", ["vmap of grad", "grad of vmap"])
+@pytest.mark.sampled(4)
 def test_with_vmap(case, order):
     ours, plain, (a, b) = prepared(case, 4, (3,))
     want = np.stack([plain_gradients(plain, [a[0], each])[1][0] for each in b])

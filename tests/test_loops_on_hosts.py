@@ -75,6 +75,7 @@ PROGRAMS = {
     ("host", "name"),
     [(host, name) for host in HOSTS for name in PROGRAMS if host != "opencl" or "gradient" not in name],
 )
+@pytest.mark.sampled(2)
 def test_each_host_agrees_with_numpy(host, name, monkeypatch):
     monkeypatch.setenv("OPWRIGHT_FALLBACK", "error")
     x = moved(host, X)

@@ -82,6 +82,7 @@ def largest(rows):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, bfloat16, np.float16])
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sampled(3)
 def test_values_and_gradients_over_the_whole_range(name, dtype):
     rows, op = hard_rows(dtype), getattr(ow, name)
     for layout in LAYOUTS if dtype is np.float32 else LAYOUTS[1::2]:
@@ -124,6 +125,7 @@ def fetched(x):
 @pytest.mark.parametrize(
     ("moved", "name"), [("opencl", "std"), *itertools.product(["dask", "vendor"], NAMES)], indirect=["moved"]
 )
+@pytest.mark.sampled(2)
 def test_other_backends_over_the_whole_range(moved, name):
     rows, layout, op = hard_rows(np.float32), Layout(25, 1), getattr(ow, name)
     values, slopes, _ = zip(*[statistic(name, row, layout.copies) for row in rows], strict=True)
@@ -277,6 +279,7 @@ def test_infinities_and_nan(layout):
 
 
 @pytest.mark.parametrize("name", [*NAMES, "softmax", "log_softmax"])
+@pytest.mark.sampled(2)
 def test_a_row_that_is_not_selected_has_no_gradient(name):
     x, wanted = np.array([[1.0, 2, 4], [0, -1, 3]]), np.array([[True], [False]])
     options = {"keepdims": True} if name in NAMES else {}
@@ -301,6 +304,7 @@ def test_bits_do_not_depend_on_the_threads():
 
 @pytest.mark.parametrize(("length", "axis"), [(3, 1), (50, 1), (50, 0), (20_000, 1)])
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+@pytest.mark.sampled(2)
 def test_derivatives_where_one_share_is_nearly_all(name, length, axis):
     """In float64, 1 - share is accurate enough when it is taken as the sum of the other shares."""
     x = np.full((20, length), -INF, np.float32)

@@ -40,11 +40,13 @@ def check(counts, judged):
 
 
 @pytest.mark.parametrize("name", MAKERS)
+@pytest.mark.sampled(6)
 def test_types_shapes_and_errors(name, counts):
     check(counts["types"], [(case, judge_types(case)) for case in cases(name, 60 if IS_FULL else 7)])
 
 
 @pytest.mark.parametrize("name", MAKERS)
+@pytest.mark.sampled(2)
 def test_values(name, counts):
     """A quick run compiles only the first call that NumPy accepts."""
     chosen = list(cases(name, 20 if IS_FULL else 15, seed=1))
@@ -54,6 +56,7 @@ def test_values(name, counts):
 
 
 @pytest.mark.parametrize("name", list(MAKERS)[:: 1 if IS_FULL else 5])
+@pytest.mark.sampled(3)
 def test_gradients(name, counts):
     random = np.random.default_rng(0)
     chosen = cases(name, 6 if IS_FULL else 2, seed=2)
@@ -64,6 +67,7 @@ VIEWS = [numpy_calls.label(function) for function, rule in dispatch.functions().
 
 
 @pytest.mark.parametrize("name", MAKERS if IS_FULL else [*VIEWS, ".astype()", ".conj()", "1 indices a", "2 indices a"])
+@pytest.mark.sampled(2)
 def test_a_write_in_place_never_goes_astray(name, counts):
     chosen = [aliasing(case, "rt"[k % 2]) for k, case in enumerate(cases(name, 8 if IS_FULL else 2, seed=3))]
     check(counts["writes"], [(case, judge(case)) for case in chosen])

@@ -114,6 +114,7 @@ def compare(text, shape, types):
 
 
 @pytest.mark.parametrize("text", CASES)
+@pytest.mark.sampled(3)
 def test_an_expression_means_what_it_does_in_paddle(text):
     tried = (compare(text, *kind) for kind in methods.kinds(text, TYPES))
     assert any(list(tried) if methods.TRIES_ALL else tried)

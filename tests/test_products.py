@@ -16,11 +16,13 @@ RANDOM = np.random.default_rng(0)
 
 
 @pytest.mark.parametrize("seed", range(40 * TIMES))
+@pytest.mark.sampled(3)
 def test_a_random_product_is_exact(seed):
     check_product(seed)
 
 
 @pytest.mark.parametrize("seed", range(14 * TIMES))
+@pytest.mark.sampled(3)
 def test_a_random_chain_agrees_with_pytorch(seed):
     check_program(seed)
 
@@ -33,6 +35,7 @@ def test_bits_depend_neither_on_threads_nor_on_earlier_sizes(seed):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("mean", [0, 3])
 @pytest.mark.parametrize("sides", [(130, 700, 90), (3, 900, 400), (12, 3000, 200), (20, 20_000, 24), (300, 12, 300)])
+@pytest.mark.sampled(2)
 def test_the_error_is_within_twice_that_of_openblas(sides, mean, dtype):
     m, k, n = sides
     a, b = ((RANDOM.standard_normal(shape) + mean).astype(dtype) for shape in ((m, k), (k, n)))
@@ -142,6 +145,7 @@ def _bytes_for_gradients(loss, *given):
 
 
 @pytest.mark.parametrize("name", ATTENTIONS)
+@pytest.mark.sampled(2)
 def test_the_gradient_of_attention_stores_no_scores(name):
     def loss(q, k, v, mask):
         return (ATTENTIONS[name](q, k, mask).softmax(-1) @ v).square().sum()

@@ -100,6 +100,7 @@ def program(m, seed, xs, *others):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sampled(3)
 def test_random_loops(seed, monkeypatch):
     draw, rng = random.Random(-seed), np.random.default_rng(seed)
     if seed % 3 == 0:  # every loop keeps only checkpoints

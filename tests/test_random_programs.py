@@ -15,6 +15,7 @@ OPENCL_SEEDS = range(100) if IS_FULL else (20, 21, 34, 57)
 
 
 @pytest.mark.parametrize("seed", range(200 if IS_FULL else 17))
+@pytest.mark.sampled(4)
 def test_fused_values_and_gradients_agree_with_numpy(seed):
     program, arguments = random_program(seed)
     expected = program(*arguments)
@@ -59,6 +60,7 @@ def on_opencl(array):
 
 @pytest.mark.skipif("opencl:0" not in ow.devices(), reason="there is no OpenCL device")
 @pytest.mark.parametrize("seed", OPENCL_SEEDS)
+@pytest.mark.sampled(2)
 def test_opencl_agrees_with_numpy_and_with_the_gradients_of_the_cpu(seed):
     program, arguments = random_program(seed)
     expected, random = program(*arguments), np.random.default_rng(seed)

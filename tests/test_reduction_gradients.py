@@ -56,6 +56,7 @@ SHAPES = [((5,), None), ((3, 40), 1), ((21, 3), -1), ((19, 18), 0), ((3, 17, 2),
 
 @pytest.mark.parametrize("turn", range(2))
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.sampled(3)
 def test_two_orders_of_derivatives_agree_with_finite_differences(name, turn):
     seed = 2 * list(FUNCTIONS).index(name) + turn
     random, (shape, axis), (ours, reference) = np.random.default_rng(seed), SHAPES[seed % 5], FUNCTIONS[name]

@@ -74,6 +74,7 @@ def test_sum_and_mean_agree_with_a_wider_type(seed):
 
 
 @pytest.mark.parametrize("seed", range(100, 139))
+@pytest.mark.sampled(2)
 def test_extremes_and_their_positions_agree_with_numpy(seed):
     random, values, axis, keepdims = drawn(seed, TYPES)
     if values.dtype in FLOATS and seed % 2:
@@ -113,6 +114,7 @@ def test_prod_agrees_with_a_wider_type(seed):
 
 
 @pytest.mark.parametrize("seed", range(400, 414))
+@pytest.mark.sampled(2)
 def test_var_and_norm_agree_with_a_wider_type(seed):
     random, values, axis, keepdims = drawn(seed, [*FLOATS, np.dtype("int32"), np.dtype("uint8"), np.dtype(bool)])
     x, wide, dtype = held_somehow(values, random), widened(values), floating(values.dtype)
@@ -122,6 +124,7 @@ def test_var_and_norm_agree_with_a_wider_type(seed):
 
 
 @pytest.mark.parametrize("seed", range(500, 530))
+@pytest.mark.sampled(2)
 def test_logsumexp_and_the_softmaxes_agree_with_a_wider_type(seed):
     random, values, axis, keepdims = drawn(seed, [*FLOATS, *FLOATS, np.dtype("int8"), np.dtype(bool)])
     x, wide, dtype = held_somehow(values, random), widened(values), floating(values.dtype)
@@ -359,6 +362,7 @@ def test_any_and_all_end_early_and_only_then(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "uint8", "int64"])
+@pytest.mark.sampled(2)
 def test_positions_among_many_ties(dtype):
     random = np.random.default_rng(0)
     for shape in ((70_001,), (300, 81), (3, 20_000), (40, 50, 60)):

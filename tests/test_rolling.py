@@ -522,6 +522,7 @@ def test_a_module_rolls_with_its_gradients(loops):
 
 @pytest.mark.parametrize("is_regular", [True, False])
 @pytest.mark.parametrize("seed", SEEDS or [2, 5])
+@pytest.mark.sampled(2)
 def test_random_programs(loops, seed, is_regular):
     assert_same(looping_programs.program(seed, np, is_regular)[0], *looping_programs.arguments(seed))
     assert loops or not is_regular

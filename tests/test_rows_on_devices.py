@@ -43,6 +43,7 @@ def test_cumulative_ops(place):
     assert (np.diff(ow.to_numpy(cumsum(place(x[0] ** 8 * (x[1] > 0))))) >= 0).all()
 
 
+@pytest.mark.sampled(2)
 def test_ordering(place):
     random = np.random.default_rng(0)
     x = random.choice([*ordering.SPECIAL[:-1], *range(40)], (3, 200)).astype(np.float32)

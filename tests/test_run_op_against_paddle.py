@@ -312,6 +312,7 @@ def _compare_gradients(comparison, forward, d):
 
 
 @pytest.mark.parametrize("name", samples.LEGACY)
+@pytest.mark.sampled(4)
 def test_an_operator_of_the_original_graph_agrees(name, counts):
     comparison, types = Comparison(name, counts), graphs.kernel_types(name)
 
@@ -333,6 +334,7 @@ def test_an_operator_of_the_original_graph_agrees(name, counts):
 
 
 @pytest.mark.parametrize("name", IN_PIR)
+@pytest.mark.sampled(2)
 def test_an_operator_of_pir_or_of_our_own_agrees(name, counts):
     comparison, (sample, build, types) = Comparison(name, counts), IN_PIR[name]
 

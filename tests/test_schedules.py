@@ -44,6 +44,7 @@ LENGTHS = [*range(17, 150), 255, 256, 257, 1023, 1025, 4097]
 
 @pytest.mark.parametrize("side", ["before", "after"])
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "uint8"])
+@pytest.mark.sampled(3)
 def test_no_tail_reaches_past_an_array(dtype, side):
     random = np.random.default_rng(0)
     for length in LENGTHS:
@@ -61,6 +62,7 @@ def test_no_tail_reaches_past_an_array(dtype, side):
 
 @pytest.mark.parametrize("side", ["before", "after"])
 @pytest.mark.parametrize("row", [2, 3, 7, 16, 17, 40])
+@pytest.mark.sampled(2)
 def test_no_row_reaches_past_an_array(row, side):
     random = np.random.default_rng(0)
     for length in [1, *range(17, 67)]:
@@ -115,6 +117,7 @@ def test_operands_in_two_memory_orders(row):
 
 
 @pytest.mark.parametrize("distinct", [(1, 40, 50), (30, 1, 50), (30, 40, 1), (1, 1, 1)])
+@pytest.mark.sampled(2)
 def test_elements_that_a_broadcast_repeats_are_computed_once(distinct):
     random = np.random.default_rng(0)
     x, y = np.broadcast_to(random.integers(-3, 4, distinct).astype(float), (30, 40, 50)), random.random((30, 40, 50))
@@ -178,6 +181,7 @@ def test_kernels_need_little_stack():
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "uint8", "float64", "complex64"])
+@pytest.mark.sampled(2)
 def test_large_results_of_every_type_go_round_the_cache(dtype):
     x, narrowed = np.resize(np.arange(251, dtype=np.float32), 26 << 20), ow.op(lambda x: ow.astype(x, dtype))
     assert np.array_equal(narrowed(x), x.astype(dtype))
@@ -194,6 +198,7 @@ def test_an_operand_that_only_lends_its_layout_is_not_read(function):
 
 @pytest.mark.parametrize("shape", [(100, 3), (3, 100), (40, 5, 30), (40, 30, 8)])
 @pytest.mark.parametrize("order", "CF")
+@pytest.mark.sampled(2)
 def test_a_result_does_not_take_the_memory_order_of_a_temporary(shape, order):
     x = np.ones(shape, order=order)
     for axis in range(x.ndim):

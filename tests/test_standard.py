@@ -79,6 +79,7 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize("call", CALLS)
+@pytest.mark.sampled(2)
 def test_a_function_agrees_with_the_standard(call):
     expected, ours = function_of(call, strict)(strict.asarray(X)), function_of(call, ow)
     assert_same(ours(X), expected)

@@ -16,6 +16,7 @@ import opwright as ow
         ((17, 25), [(0, 0), (0, 8), (0, 8), (0, 1)], "float32", False),
     ],
 )
+@pytest.mark.sampled(2)
 def test_shifted_slices(shape, corners, dtype, is_dense):
     random, reach = np.random.default_rng(0), np.max(corners, 0)
     keys = [tuple(slice(c, c + n) for c, n in zip(corner, shape - reach, strict=True)) for corner in corners]

@@ -56,6 +56,7 @@ def with_autograd(program):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.sampled(3)
 def test_random_programs_have_the_bits_that_plain_sizes_give(seed):
     """An op's first call always has plain sizes, so a new op is the reference."""
     program, arguments = sized_program(seed)

@@ -34,6 +34,7 @@ def test_no_library_is_imported_before_its_arrays_arrive():
 
 
 @pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
+@pytest.mark.sampled(2)
 def test_every_type_and_layout_goes_in_and_out(dtype):
     whole = torch.arange(60).reshape(6, 10).to(getattr(torch, dtype.name))
     for x in (whole, whole.T, whole[1:, ::3], whole[:1].expand(4, 10), whole[0, 1], whole[:0]):
@@ -111,6 +112,7 @@ def test_tensors_without_plain_memory_are_refused():
         lambda x: fused(x, x * 2, -0.5),
     ],
 )
+@pytest.mark.sampled(2)
 def test_gradients_to_second_order(function):
     assert torch.autograd.gradcheck(function, normal(3, 4, grad=True), fast_mode=True)
     assert torch.autograd.gradgradcheck(function, normal(3, 4, grad=True), fast_mode=True)

@@ -74,6 +74,7 @@ x.is_cuda, x.cpu(), x.type() == "torch.DoubleTensor", x.numel()
 
 
 @pytest.mark.parametrize("code", EXPRESSIONS)
+@pytest.mark.sampled(3)
 def test_expressions(code):
     assert_as_eager(compiled(code), X, Y)
 
@@ -210,11 +211,13 @@ GRADIENT_CONTROLS = [
 
 
 @pytest.mark.parametrize("function", GRADIENT_CONTROLS)
+@pytest.mark.sampled(2)
 def test_gradient_controls(function):
     assert_as_eager(function, X, order=2)
 
 
 @pytest.mark.parametrize("function", GRADIENT_CONTROLS[:6])
+@pytest.mark.sampled(3)
 def test_our_own_gradients_follow_them_too_even_with_gradients_off(function):
     def loss(x):
         return sum(y.sin().sum() for y in torch.utils._pytree.tree_leaves(function(x)))

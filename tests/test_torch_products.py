@@ -62,6 +62,7 @@ ATTENTION = {
 
 
 @pytest.mark.parametrize("name", ATTENTION)
+@pytest.mark.sampled(2)
 def test_attention(name):
     function, *shapes = ATTENTION[name]
     assert_like_eager(function, *tensors(*shapes))

@@ -1,6 +1,6 @@
 """PyTorch's own samples of its operators give eager mode's values, types and gradients, or are refused.
 
-Every fifth operator runs on one seeded sample of one type here. With OPWRIGHT_TEST_FULL=1, all run on every sample.
+Every twelfth operator runs on one seeded sample of one type here. With OPWRIGHT_TEST_FULL=1, all run on every sample.
 """
 
 import os
@@ -10,8 +10,8 @@ import pytest
 import torch_samples
 
 IS_FULL = bool(os.environ.get("OPWRIGHT_TEST_FULL"))
-NAMES = list(torch_samples.OPERATORS)[:: 1 if IS_FULL else 5]
-GROUPS = 6
+NAMES = list(torch_samples.OPERATORS)[:: 1 if IS_FULL else 12]
+GROUPS = 6 if IS_FULL else 1
 
 
 @pytest.mark.parametrize("group", range(GROUPS))

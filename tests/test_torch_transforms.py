@@ -48,6 +48,7 @@ fused_waves = ow.op(waves)
     ],
     ids="-".join,
 )
+@pytest.mark.sampled(2)
 def test_transforms_nest(names):
     ours, theirs = fused_waves, waves
     for name in names:

@@ -50,6 +50,7 @@ def statements(code):
         "x[[1, 1]] = y[:2]; x[x[:, 0, 0] > 1] = y[0]; x[:, y[0] > 1] = -y[:, :1, 0]; x[x[0, :, 0].argmax()] = 2",
     ],
 )
+@pytest.mark.sampled(2)
 def test_aliases(code):
     assert_as_eager(statements(code), X, Y + X)
 
@@ -111,6 +112,7 @@ def test_run_time_indices_share_a_trace(traces):
         "m = y[..., 0] > 1; r = F.cross_entropy(x[m], torch.where(m, y.argmax(-1), 99)[m], label_smoothing=0.1)",
     ],
 )
+@pytest.mark.sampled(2)
 def test_selections(code):
     assert_as_eager(statements(code), X, Y + X)
 

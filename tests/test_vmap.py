@@ -29,6 +29,7 @@ def looped(function, in_axes, *args):
 
 
 @pytest.mark.parametrize("seed", range(100, 112))
+@pytest.mark.sampled(3)
 def test_random_programs_agree_with_a_loop_in_either_order_with_grad(seed):
     (program, arguments), random = random_program(seed, 6), np.random.default_rng(seed)
     size = [1, 2, 3, 19][seed % 4]

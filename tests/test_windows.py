@@ -339,6 +339,7 @@ IN_TORCH = {
 
 
 @pytest.mark.parametrize("name", IN_TORCH)
+@pytest.mark.sampled(2)
 def test_pytorchs_functions(name):
     x, w = tensors_of([normal(2, 4, 7, 9), normal(4, 4, 3, 3)])
     x = x.contiguous(memory_format=torch.channels_last)
@@ -375,6 +376,7 @@ def test_other_hosts(host):
 
 @pytest.mark.parametrize("is_last", [False, True])
 @pytest.mark.parametrize(("taps", "stride"), [((7, 7), 1), ((5, 5), 2), ((3, 3), 1), ((3, 3), 2), ((3, 4, 3), 1)])
+@pytest.mark.sampled(3)
 def test_windows_that_are_folded_side_by_side(taps, stride, is_last):
     """With fewer windows than go together, just as many, and a last group that goes back over some."""
     dims, layer = len(taps), getattr(torch.nn.functional, f"conv{len(taps)}d")

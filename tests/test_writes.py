@@ -204,6 +204,7 @@ def test_an_unselected_element_adds_nothing_to_a_gradient():
 
 
 @pytest.mark.parametrize("seed", range(PROGRAMS))
+@pytest.mark.sampled(2)
 def test_a_random_program(seed):
     drawn = aliased_programs.Program(seed, 9)
     try:

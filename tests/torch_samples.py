@@ -27,7 +27,7 @@ PACKED_OUT = {"narrow_copy", "nn.functional.avg_pool3d"}  # eager mode ignores t
 UNWRITTEN_OUT = {"fft.ihfftn", "fft.ihfft2"}  # eager mode does not write to it if there is one axis
 # A row that is masked altogether is all -inf. Its softmax is NaN there, and by design 0 here.
 MASKED_ROWS = re.compile(r"masked\.(log_)?softm")
-POLES = re.compile("polygamma")  # At negative integers, eager mode gives large finite numbers for infinity.
+POLES = re.compile("polygamma|digamma")  # At negative integers, eager mode gives large finite numbers for infinity.
 # PyTorch leaves it open which of several equal elements these pick, so they get no samples of the types with ties.
 OPEN_TIES = {
     **dict.fromkeys(("topk", "kthvalue"), (torch.int64, torch.bool)),
