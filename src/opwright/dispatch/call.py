@@ -75,6 +75,8 @@ class BoundCall:
         self.lasting: Graph | None = None  # what was recorded, if it holds for later calls too
         self.writes: dict[int, Node] = {}  # as `result`, the final values of the operands that it wrote to
         self.checks: Sequence[context.Check] = ()  # as `result`
+        self.input_nodes: Sequence[Input] = ()  # as `result`; a rule may read one that no output does
+        self.output_nodes: Sequence[Node] = ()  # as `result`, one for each output of the graph
         if self.target and overlaps_itself(self.target):
             raise ValueError(f"{op}: several elements of out share their memory; pass an array that has its own")
 
@@ -124,7 +126,7 @@ class BoundCall:
     def needs_gradient(self) -> bool:
         return any(map(self.host.needs_gradient, (self.out, *self.operands)))
 
-    def _node(self, operand: Any, buffer: Buffer) -> Node | None:
+    def _node(self, operand: Any, buffer: Buffer) -> Input | None:
         node = Input(buffer.shape, buffer.dtype, buffer.position)
         if type(operand) in NUMBERS:
             node.number, node.formula = operand, operator.itemgetter(buffer.position)
@@ -146,7 +148,8 @@ class BoundCall:
 
         def run() -> Any:
             given, trace = len(self.operands), context.current()
-            result = self.result = function(*map(self._node, self.operands, self.inputs))
+            nodes.extend(map(self._node, self.operands, self.inputs))
+            result = self.result = function(*nodes)
             self.writes, self.checks, self.uses_magnitudes = trace.writes, trace.checks, trace.uses_magnitudes
             if trace.writes:
                 self._require_writes()
@@ -160,8 +163,10 @@ class BoundCall:
         def adopt(thing: Any) -> tuple[Any, Any]:
             self.operands.append(self.host.adopt(self.op, thing))
             self.inputs.append(self._describe(self.operands[-1], len(self.inputs)))
-            return self.operands[-1], self._node(self.operands[-1], self.inputs[-1])
+            nodes.append(self._node(self.operands[-1], self.inputs[-1]))
+            return self.operands[-1], nodes[-1]
 
+        nodes: list[Input | None] = []
         arrays = concrete.Concrete(self.op, self.host, adopt)
         token, uses = destination.set(self.host.destination), concrete.current.set(arrays)
         described = input_buffers.set(self.inputs)
@@ -171,6 +176,8 @@ class BoundCall:
             destination.reset(token)
             concrete.current.reset(uses)
             input_buffers.reset(described)
+        self.input_nodes = [node for node in nodes if node is not None]
+        self.output_nodes = [output.node for output in graph.outputs]
         return self.specialised(graph)
 
     def specialised(self, graph: Graph) -> Graph:

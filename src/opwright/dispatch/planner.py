@@ -178,6 +178,8 @@ class Planner:
         from opwright.dispatch import autograd  # only a library with autograd needs it
 
         entry_for = functools.partial(self._entry.backward, self.cache)
+        if recorder := call.host.library.recorder:
+            return recorder(call, graph, entry_for)
         if autograd.needs_split(call):
             return autograd.SplitPlan(call, graph, entry_for)
         kind = autograd.WritingPlan if graph.written else autograd.RecordedPlan

@@ -6,7 +6,7 @@ Generated code repeats a body that has only launches. Python repeats any other, 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -22,12 +22,15 @@ from opwright.dispatch.stages import Stages, has_stages, plan_for
 from opwright.dtypes import INT64
 from opwright.interop.host import CompilationUnit
 from opwright.ir import context, shapes
+from opwright.ir.graph import Apply, Operand
 from opwright.ir.kinds import Input, Scatter, View
 from opwright.ir.kinds.loop import Carry, Loop, Step
 from opwright.ir.nest import Buffer
 from opwright.ir.node import Node
 from opwright.ir.rewrite import substitute
 from opwright.ir.subgraph import stand_in
+
+Choice = Callable[[Any, Sequence[Any], Sequence[Any]], Sequence[Any]]  # (0 or 1, the arrays for 1, those for 0)
 
 
 class _Rows(NamedTuple):
@@ -87,10 +90,14 @@ def _keeps_the_rest(write: Scatter, position: int) -> bool:
     )
 
 
-class _Repeater:
+class Repeater:
     """The body's inputs are the carries, a row of each stack, a row of each scanned array, and the invariants."""
 
     def __init__(self, stages: Stages, loop: Loop, step: Step, since: int) -> None:
+        if loop.course.length is None:
+            with context.building():
+                count = stand_in(zero := shapes.constant(0, INT64))
+                step = step._replace(carries=[*step.carries, Carry(count, zero, count + 1)])
         self._stages, self._loop, self._step = stages, loop, step
         self._rows, self._body = _rows_of(stages, [whole for _, whole in step.scanned]), Body(stages, since)
         for node in (*[carry.variable for carry in step.carries], *map(stand_in, step.stacked)):
@@ -100,14 +107,15 @@ class _Repeater:
         self._body.read_from_outside(step.outputs)
         self._first = [*[carry.initial for carry in step.carries], *blank_stacks(loop, step)]
 
-    def results(self) -> list[int]:
+    def natively(self, choose: Choice) -> list[int] | None:
+        """The buffers of the results, or None if the body has more than launches."""
         outputs, swapping = self._step.outputs, _swapping(self._step)
         for source, k in swapping.items():
             outputs[k], outputs[source] = outputs[source], outputs[k]
         unit = self._body.unit(outputs, range(len(outputs)))
-        return self._in_python() if has_stages(unit.graph) else self._natively(unit, swapping)
+        return None if has_stages(unit.graph) else self._repeated(unit, swapping, choose)
 
-    def _in_python(self) -> list[int]:
+    def on_views(self) -> list[int]:
         stages, step, (length, reverse, _) = self._stages, self._step, self._loop.course
         carried, count, rows = len(step.carries), len(step.outputs), self._rows
         into = [k if k >= carried or updates_a_part(step.carries[k]) else None for k in range(count)]
@@ -128,7 +136,7 @@ class _Repeater:
         stages.steps.call(run, steps.STATIC, *operands, explain=explain)
         return stages.steps.unpack(count)
 
-    def _natively(self, unit: CompilationUnit, swapping: dict[int, int]) -> list[int]:
+    def _repeated(self, unit: CompilationUnit, swapping: dict[int, int], choose: Choice) -> list[int]:
         """The body writes into its operands. Between steps, the executor moves the rows on, and swaps some carries."""
         stages, body, (length, reverse, _) = self._stages, self._body, self._loop.course
         carried, outputs = len(self._step.carries), unit.graph.outputs
@@ -150,28 +158,25 @@ class _Repeater:
         if reverse and length:
             moves = [(position, start + (length - 1) * stride, -stride) for position, start, stride in moves]
         unit.inputs, unit.repetition = body.layouts, Repetition(length, moves, list(swapping.items()))
+        # The plan hands back the operands that it has written, since on XLA those are new arrays.
+        written = [*range(len(outputs)), *range(len(unit.inputs) - len(spares), len(unit.inputs))]
+        unit.form = Apply(None, list(map(Operand, written)))
         plan, made = unit.host.plan(unit), stages.new_buffers([*self._first, *spares])
         operands = [*made[: len(outputs)], *[each.buffer for each in self._rows], *body.takes, *made[len(outputs) :]]
         explain = functools.partial(indented, heading(self._loop, "generated code"), [plan])
         no_out = stages.steps.constant(None), stages.steps.constant(False)
         stages.steps.call(directly(plan), steps.STATIC, *no_out, *operands, explain=explain)
+        last = dict(zip(written, stages.steps.unpack(len(written)), strict=True))
         partners = swapping | {second: first for first, second in swapping.items()}
-        after_odd = [operands[partners.get(position, position)] for position in range(len(outputs))]
+        after_even = [last[position] for position in range(len(outputs))]
+        after_odd = [last[partners.get(position, position)] for position in range(len(outputs))]
         if length is not None:
-            return after_odd if length % 2 else made[: len(outputs)]
-        stages.steps.call(_by_parity, *made[:carried], *after_odd)
+            return after_odd if length % 2 else after_even
+        stages.steps.call(functools.partial(_by_parity, choose), *after_even, *after_odd)
         return stages.steps.unpack(carried)
 
 
-def _by_parity(*arrays: Any) -> Sequence[Any]:
+def _by_parity(choose: Choice, *arrays: Any) -> Sequence[Any]:
     """The carries as they lie after an even number of steps, and then after an odd one. The last counts the steps."""
     carried = len(arrays) // 2
-    return arrays[carried:] if arrays[carried - 1] % 2 else arrays[:carried]
-
-
-def repeat_on_cpu(stages: Stages, loop: Loop, step: Step, since: int) -> list[int]:
-    if loop.course.length is None:
-        with context.building():
-            count = stand_in(zero := shapes.constant(0, INT64))
-            step = step._replace(carries=[*step.carries, Carry(count, zero, count + 1)])
-    return _Repeater(stages, loop, step, since).results()
+    return choose(arrays[carried - 1] % 2, arrays[carried:], arrays[:carried])

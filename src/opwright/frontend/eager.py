@@ -27,18 +27,17 @@ class Deferral:
     do what they did before, so other threads notice nothing.
     """
 
-    def __init__(self, kind: Any, names: Sequence[str]) -> None:
-        self._kind, self._lock, self._traces = kind, threading.Lock(), 0
-        self._real = {f"__{name}__": getattr(kind, f"__{name}__") for name in names}
-        self._deferring = {name: _deferring(real) for name, real in self._real.items()}
-        self._real["__getitem__"] = kind.__getitem__
-        self._deferring["__getitem__"] = _indexing(self._real["__getitem__"])
+    def __init__(self, kinds: Sequence[Any], names: Sequence[str]) -> None:
+        self._lock, self._traces = threading.Lock(), 0
+        wrappers = {f"__{name}__": _deferring for name in names} | {"__getitem__": _indexing}
+        self._real = {(kind, name): getattr(kind, name) for kind in kinds for name in wrappers}
+        self._deferring = {(kind, name): wrappers[name](real) for (kind, name), real in self._real.items()}
 
     def _count(self, change: int) -> None:
         with self._lock:
             self._traces += change
-            for name, operator in (self._deferring if self._traces else self._real).items():
-                setattr(self._kind, name, operator)
+            for (kind, name), operator in (self._deferring if self._traces else self._real).items():
+                setattr(kind, name, operator)
 
     def __enter__(self) -> None:
         self._count(1)

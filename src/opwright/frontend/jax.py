@@ -202,7 +202,7 @@ class _At:
 class JaxDialect(EagerDialect):
     library, array_class = "jax", TracedJaxArray
     deferral = Deferral(
-        ArrayImpl,
+        [ArrayImpl, jax.core.Tracer],
         "add sub mul truediv floordiv mod pow matmul and or xor eq ne lt le gt ge".split(),  # noqa: SIM905
     )
 

@@ -274,7 +274,7 @@ def _is_in_pylayer() -> bool:
 
 class PaddleDialect(EagerDialect):
     library, array_class = "paddle", TracedPaddleTensor
-    deferral = Deferral(paddle.Tensor, ["truediv", "and", "or", "xor", "eq", "ne", "lt", "le", "gt", "ge"])
+    deferral = Deferral([paddle.Tensor], ["truediv", "and", "or", "xor", "eq", "ne", "lt", "le", "gt", "ge"])
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,8 +1,9 @@
-"""JAX arrays on the CPU."""
+"""JAX's arrays on the CPU. A call that has one of its tracers is handed on to `xla/`."""
 
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
@@ -11,17 +12,25 @@ import jax
 import numpy as np
 from jax._src.interpreters.pxla import batched_device_put  # `jax.device_put` takes five times as long
 
+from opwright import dtypes
 from opwright.backends.device import Device, Place, given_arrays, result_of, steps_for
 from opwright.backends.steps import StepPlan
+from opwright.compiler.packing import row_major
 from opwright.dtypes import DType
 from opwright.interop.cpu import on_numpy, run_on_views
 from opwright.interop.foreign import ForeignHost, ForeignLibrary
 from opwright.interop.host import CompilationUnit, Plan, Planner
 from opwright.interop.jax_types import JaxPromotion, is_marked_weak, origin
 from opwright.interop.numpy import NUMPY
-from opwright.ir.graph import Output
+from opwright.ir import context
+from opwright.ir.graph import Graph, Output
 from opwright.ir.kinds import Compact, Input
 from opwright.ir.nest import Buffer
+
+
+def _primitive_plan(*arguments: Any) -> Any:
+    """It is imported when the first tracer arrives."""
+    return importlib.import_module("opwright.xla.primitive").PrimitivePlan(*arguments)
 
 
 class JaxArrays(ForeignLibrary):
@@ -29,16 +38,16 @@ class JaxArrays(ForeignLibrary):
     has_writes = False
 
     def __init__(self, promotion: JaxPromotion) -> None:
-        self.promotion = promotion
+        self.promotion, self.recorder = promotion, _primitive_plan
 
     def adopt(self, op: str, thing: Any) -> Any:
         if isinstance(thing, jax.core.Tracer):
-            raise TypeError(
-                f"{op}: under jax.jit, jax.grad or jax.vmap an array has no memory for a kernel to read; "
-                "call the op outside them, with ow.op to fuse and ow.grad to differentiate"
-            )
-        if not self.owns(thing):  # JAX narrows a 64-bit operand itself
-            return jax.numpy.asarray(NUMPY.adopt(op, thing))
+            if context.is_tracing():  # the function has closed over it or made it, and it ends with JAX's trace
+                context.current().is_repeatable = False
+            return thing
+        if not self.owns(thing):
+            with jax.core.eval_context():  # or jax.jit would make a tracer of it
+                return jax.numpy.asarray(NUMPY.adopt(op, thing))  # JAX narrows a 64-bit operand itself
         if len(thing.devices()) != 1 or next(iter(thing.devices())).platform != "cpu":
             raise ValueError(
                 f"{op}: a JAX array must be on one CPU, but this is on {thing.devices()}; use jax.device_put"
@@ -49,7 +58,15 @@ class JaxArrays(ForeignLibrary):
         raise TypeError(f"{op}: JAX arrays cannot be written; drop out=, and use the result")
 
     def describe(self, op: str, array: Any) -> Buffer:
-        return NUMPY.describe(op, np.asarray(array))
+        if not isinstance(array, jax.core.Tracer):
+            return NUMPY.describe(op, np.asarray(array))
+        if any(map(jax.export.is_symbolic_dim, array.shape)):
+            raise TypeError(f"{op}: the shape {array.shape} has a symbolic size; give JAX integers for the sizes")
+        return row_major(Buffer(array.shape, dtypes.parse(op, array.dtype), None, "input"))
+
+    def needs_gradient(self, thing: Any) -> bool:
+        """Every transform of JAX's must see the call, and not only those that differentiate."""
+        return isinstance(thing, jax.core.Tracer)
 
     def address(self, array: Any) -> Place:
         return NUMPY.address(np.asarray(array))
@@ -90,6 +107,13 @@ def _viewer(dtype: DType) -> Callable[[Any], Any]:
     return np.asarray
 
 
+def stored_graph(promotion: JaxPromotion, graph: Graph) -> Graph:
+    """With its results in the types that JAX stores. Positions of true elements can only be narrowed afterwards."""
+    nodes, checks = [y.node for y in graph.outputs], list(graph.checks)
+    outputs = [Output(x if isinstance(x, Compact) else promotion.narrowed(x, checks)) for x in nodes]
+    return replace(graph, outputs=outputs, checks=checks)
+
+
 class _JaxCpu(Device[CompilationUnit]):
     """Plans run on NumPy's views, and JAX then takes over their results."""
 
@@ -102,11 +126,9 @@ class _JaxCpu(Device[CompilationUnit]):
         return self.plan_stages(unit, NUMPY.plan)
 
     def plan_stages(self, unit: CompilationUnit, planner: Planner) -> Plan:
-        steps, nodes, checks = steps_for(unit), [y.node for y in unit.graph.outputs], list(unit.graph.checks)
-        # Positions of true elements can only be results, so they are narrowed afterwards.
-        outputs = [Output(x if isinstance(x, Compact) else self._promotion.narrowed(x, checks)) for x in nodes]
-        viewed = on_numpy(unit, replace(unit.graph, outputs=outputs, checks=checks), _viewer)
-        viewed.packed = len(outputs)  # JAX would copy any other layout
+        steps, nodes = steps_for(unit), [y.node for y in unit.graph.outputs]
+        viewed = on_numpy(unit, stored_graph(self._promotion, unit.graph), _viewer)
+        viewed.packed = len(nodes)  # JAX would copy any other layout
         placement = steps.call(functools.partial(_placement, unit.op), *given_arrays(unit, steps))
         arrays = []
         for node, values in zip(nodes, run_on_views(unit, steps, _viewer, planner(viewed)), strict=True):

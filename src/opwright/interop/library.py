@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from opwright.backends.device import Place
+from opwright.backends.steps import Plan
 from opwright.ir import promotion
 from opwright.ir.nest import Buffer
 from opwright.runtime.exchange import Exchange
@@ -40,6 +41,8 @@ class ArrayLibrary:
     keeps_residuals = False  # whether its autograd can keep what is neither an operand nor a result
     exchange: Exchange | None = None  # if generated code can look at its arrays
     function_exchange: Exchange | None = None  # a second one for users' functions, which depend on more settings
+    # For a library whose transforms take a whole graph: (call, graph, entry_for) -> the plan of a call that they see
+    recorder: Callable[..., Plan] | None = None
 
     def adopt(self, op: str, thing: Any) -> Any:
         """`thing` as a plain array in this place; the very same object if it is one."""

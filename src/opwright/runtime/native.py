@@ -15,7 +15,7 @@ from opwright.runtime.state import Sized
 
 _ALLOCATOR = ("pool_allocate", "pool_allocate_zeros", "pool_resize", "pool_release")
 _METHODS = ("dispatch", "run", "guards_hold")
-_EXPORTS = (*_METHODS, "pool_empty", "start_afresh", *_ALLOCATOR)
+_EXPORTS = (*_METHODS, "run_plan", "pool_empty", "start_afresh", *_ALLOCATOR)
 
 
 class _Handler(ctypes.Structure):
@@ -60,7 +60,7 @@ class Runtime:
         self._capsule.value = new_capsule(ctypes.addressof(self._handler), self._capsule_name, None)
         self.bind = Functions(library, dict.fromkeys(_METHODS, METH_FASTCALL)).bind
         self.run = self.bind("run", None)
-        self.release_address = library["pool_release"]
+        self.release_address, self.run_plan_address = library["pool_release"], library["run_plan"]
         self.empty_pool = ctypes.PYFUNCTYPE(None)(library["pool_empty"])
         start_afresh = ctypes.PYFUNCTYPE(None, ctypes.c_ulong)(library["start_afresh"])
         start_afresh(threading.main_thread().ident)

@@ -16,6 +16,8 @@ from opwright.ir.nest_printer import spell_nest
 from opwright.runtime import threads
 from opwright.runtime.encode import WriteCheck, encode, with_writes
 from opwright.runtime.native import runtime
+from opwright.runtime.state import Holder
+from opwright.runtime.words import Header
 from opwright.symbolic.size import active
 
 
@@ -50,6 +52,14 @@ class CpuPlan:
 
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
         return self.direct(static, out, accumulate, *operands)
+
+    @property
+    def outline(self) -> list[int | str]:
+        """The words that the executor reads, with each kernel's text for its address, so that no process differs."""
+        words = array.array("q", self.holder[Holder.WORDS])
+        calls = [call for step in self._schedule.steps for call in step.calls]
+        texts = {call.library[loading.ENTRY]: call.scheduled.program.text for call in calls}
+        return [texts.get(word, word) for word in words[: words[Header.ARRAYS_AT]]]
 
     def explain(self, code: bool) -> str:
         target, schedule = host_target(), self._schedule
