@@ -6,6 +6,7 @@ SUITES = (
     "new-sizes",
     "per-sample",
     "closures",
+    "inside-jax",
     "scaling",
     "start-up",
     "first-calls",

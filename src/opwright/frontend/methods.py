@@ -20,6 +20,7 @@ from opwright.frontend.operands import is_operand, operand
 from opwright.frontend.values import is_written_with_a_dot, op_as_method, operator_at_caller
 from opwright.ir import context, numbers
 from opwright.ir.elementwise import cast
+from opwright.ir.kinds import Constant
 from opwright.ir.node import OPS, Node, Shape
 from opwright.ir.refusals import refuse
 from opwright.ir.traced import Traced, Variable
@@ -167,8 +168,13 @@ def _method(name: str) -> Method:
 @functools.cache
 def _operator(name: str) -> tuple[Method, Method]:
     """Python's operator and our op, as functions of `x` and `y`."""
-    real = numbers.OPERATORS[name]
-    return (lambda **operands: real(*operands.values())), (lambda **operands: OPS[name](*operands.values()))
+    real, ours = numbers.OPERATORS[name], _power if name == "pow" else OPS[name]
+    return (lambda **operands: real(*operands.values())), (lambda **operands: ours(*operands.values()))
+
+
+def _power(x: Node, y: Node) -> Any:
+    """`pow` has its quick ways, such as squaring, only for an exponent that it gets as a Python number."""
+    return OPS["pow"](x, y.number if isinstance(y, Constant) and type(y.number) in (int, float) else y)
 
 
 def one_or_several(values: tuple[Any, ...]) -> Any:
