@@ -157,7 +157,7 @@ class Linearisation:
         variables, kept = [x for x in program.inputs if x.position in moving], []
         if self.active and not program.has_effects:
             with context.tracing(context.Trace(program.promotion, as_node)):
-                kept = residuals.choose([outputs[k] for k in self.active], variables)
+                kept = residuals.choose([outputs[k] for k in self.active], variables, with_pairwise=True)
         kept = [differentiate.stop_gradient(y) for y in kept if program.promotion.stored(y.dtype) is y.dtype]
         self.forward = replace(program, outputs=[*outputs, *kept]) if kept else program
         self.push = program.entry_for(f"{program.op}_jvp", self._pushed)
