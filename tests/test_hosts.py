@@ -84,9 +84,6 @@ def test_jax_arrays_go_in_and_out():
 
 def test_jax_refusals_say_why():
     x = jax.numpy.asarray(X)
-    for transform in (jax.jit, jax.grad):
-        with pytest.raises(TypeError, match="has no memory for a kernel"):
-            transform(ow.logsumexp)(x)
     with pytest.raises(TypeError, match="cannot be written"):
         ow.exp(x, out=x)
 

@@ -26,12 +26,10 @@ import numpy as np
 from opwright.backends import cache
 from opwright.backends.cpu import jit
 from opwright.backends.cpu.target import LINE
-from opwright.dtypes import UINT8
 from opwright.interop.host import CompilationUnit
 from opwright.interop.numpy import NUMPY
 from opwright.ir.graph import assembled, nodes_of
 from opwright.ir.kinds import Input
-from opwright.ir.nest import Buffer
 from opwright.ir.node import walk
 from opwright.runtime import xla_api as api
 from opwright.runtime import xla_handler
@@ -45,30 +43,33 @@ TARGET = "opwright"
 
 
 class _Work:
-    """A plan, and the slot of each of XLA's buffers. Operands that it does not read are left out."""
+    """A plan, with the slot and the type of each of XLA's buffers. The operands that it does not read are left out.
 
-    def __init__(self, unit: CompilationUnit) -> None:
-        self._unit, graph, repetition = unit, unit.graph, unit.repetition
-        self.plan = CpuPlan(unit.lowered, None, unit.raise_first, (), None, repetition=repetition)
-        self._words = np.frombuffer(self.plan.holder[Holder.WORDS], np.int64)
-        self.written = sorted({*graph.written, *[k for pair in (repetition.swaps if repetition else ()) for k in pair]})
+    The types come from the operands, since the body of a loop is planned for one row of some of them.
+    """
+
+    def __init__(self, unit: CompilationUnit, plan: CpuPlan, operands: Sequence[Any]) -> None:
+        self._unit, self.plan, graph, repetition = unit, plan, unit.graph, unit.repetition
+        self._words = np.frombuffer(plan.holder[Holder.WORDS], np.int64)
+        swapped = [k for pair in repetition.swaps for k in pair] if repetition else []
         read = {node.position for node in walk(nodes_of(graph.outputs, graph.checks)) if isinstance(node, Input)}
-        self.given = list(range(len(unit.inputs))) if repetition else sorted(read.union(self.written))
-        first, arena = Slot.SIZE + len(unit.inputs), int(self._words[Header.ARENA_BYTES])
-        self._arguments = [(Slot.SIZE + k, unit.inputs[k]) for k in self.given]
-        self.results = [(Slot.SIZE + k, unit.inputs[k]) for k in self.written]
-        self.results += enumerate(unit.lowered.arrays.values(), first)
+        self.written = sorted({*graph.written, *swapped})
+        self.given = sorted(read.union(self.written))
+        first, arena = Slot.SIZE + len(operands), int(self._words[Header.ARENA_BYTES])
+        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
+        new = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype.numpy) for buffer in unit.lowered.arrays.values()]
+        self._arguments = {Slot.SIZE + k: types[k] for k in self.given}
+        self.results = {Slot.SIZE + k: types[k] for k in self.written} | dict(enumerate(new, first))
         if arena > STACK_ARENA_BYTES:
-            self.results.append((Slot.ARENA, Buffer((arena + LINE,), UINT8)))
-        self._slots = first + len(unit.lowered.arrays)
-        types = [(int(slot), buffer.shape, buffer.dtype) for slot, buffer in (*self._arguments, *self.results)]
+            self.results[Slot.ARENA] = jax.ShapeDtypeStruct((arena + LINE,), np.uint8)
+        self._slots = first + len(new)
         errors = [repr(check.error((0,) * check.bad.ndim, 0)) for check in graph.checks]
-        self.name = f"{unit.op} {cache.digest(repr((self.plan.outline, len(self.given), types, errors)))}"
+        self.name = f"{unit.op} {cache.digest(repr((plan.outline, self._arguments, self.results, errors)))}"
 
     def binding(self) -> array.array[int]:
         words = [0, self._words.ctypes.data, self._slots, len(self._arguments), len(self.results)]
-        for slot, buffer in (*self._arguments, *self.results):
-            words += slot, buffer.nbytes // buffer.dtype.itemsize
+        for slot, kind in (*self._arguments.items(), *self.results.items()):
+            words += slot, kind.size
         return array.array("q", words)
 
     def raise_first(self, frame: api.CallFrame) -> None:
@@ -166,26 +167,22 @@ _lock = threading.Lock()  # XLA refuses a second handler of one name
 _handler = functools.cache(_Handler)
 
 
-def _shared(work: _Work) -> _Work:
-    with _lock:
-        return _handler().named.setdefault(work.name, work)
-
-
-def shaped(buffer: Buffer) -> Any:
-    return jax.ShapeDtypeStruct(buffer.shape, buffer.dtype.numpy)
-
-
 class CustomCall:
     """A plan for JAX's tracers. It gives a new array for each operand that it writes, which XLA does in place."""
 
     def __init__(self, unit: CompilationUnit) -> None:
-        self._unit, self._work = unit, _shared(_Work(unit))
-        self.explain = self._work.plan.explain
+        self._unit, self._plan = unit, CpuPlan(unit.lowered, None, unit.raise_first, (), None, None, None, unit.repetition)
+        self._work: _Work | None = None
+        self.explain = self._plan.explain
 
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
+        with _lock:
+            if self._work is None:
+                work = _Work(self._unit, self._plan, operands)
+                self._work = _handler().named.setdefault(work.name, work)
         unit, work = self._unit, self._work
         aliases = {work.given.index(k): position for position, k in enumerate(work.written)}
-        call = jax.ffi.ffi_call(TARGET, [shaped(buffer) for _, buffer in work.results], input_output_aliases=aliases)
+        call = jax.ffi.ffi_call(TARGET, list(work.results.values()), input_output_aliases=aliases)
         results: Sequence[Any] = call(*[operands[k] for k in work.given], plan=work.name)
         written = dict(zip(work.written, results, strict=False))
         new = dict(zip(unit.lowered.arrays, results[len(written) :], strict=False))
