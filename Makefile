@@ -3,10 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench bench-avx2
+.PHONY: demo demo-gpt2 test lint bench bench-avx2
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/kernel_density.py
+
+demo-gpt2: $(VENV)/.models
+	$(BIN)/python examples/generate_text.py
 
 # Many tests start a process, and each would compile the whole package again if Python kept no bytecode.
 test: $(VENV)/.dev
@@ -32,6 +35,6 @@ $(BIN)/python:
 
 $(VENV)/.dev: ALSO := --editable examples/plugin
 
-$(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.examples $(VENV)/.models $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]" $(ALSO)
 	touch $@

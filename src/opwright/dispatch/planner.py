@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from opwright.dispatch.cache import PlanCache, plan_in, remember
@@ -14,7 +15,7 @@ from opwright.dispatch.choices import Choices, IfAnswered
 from opwright.dispatch.families import History, SizedKey
 from opwright.dispatch.stages import has_stages
 from opwright.dtypes import INT32
-from opwright.interop.host import Plan
+from opwright.interop.host import Plan, directly
 from opwright.ir import context
 from opwright.ir.graph import Apply, Graph
 from opwright.runtime.native import runtime
@@ -54,6 +55,25 @@ class _InScope:
             return self._plan(static, out, accumulate, *operands)
 
 
+def _with_new_keys(graph: Graph, given: int) -> list[Any]:
+    """The graph's captured arrays for one call, which come after so many operands."""
+    captured = list(graph.captured)
+    for position, draw in graph.keys.items():
+        captured[position - given] = draw()
+    return captured
+
+
+class _Drawing:
+    """A plan that takes the captured arrays as operands, since each call needs new random keys among them."""
+
+    def __init__(self, plan: Plan, graph: Graph) -> None:
+        self._run, self.explain = directly(plan), plan.explain
+        self._graph = Graph(None, [], captured=graph.captured, keys=graph.keys)
+
+    def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
+        return self._run(static, out, accumulate, *operands, *_with_new_keys(self._graph, len(operands)))
+
+
 class Planner:
     """For one call. `function` takes the operands' nodes, and nothing else may change the attributes in `static`."""
 
@@ -79,14 +99,19 @@ class Planner:
         A change during the trace may be undone later, or have been undone already, and the guards would then hold.
         """
         dependencies = self.cache.dependencies
+
+        def function(*nodes: Any) -> Any:
+            context.current().keys = {}
+            return self.function(*nodes)
+
         if not dependencies:
-            return call.record(self.function)
+            return call.record(function)
         is_in_doubt = dependencies.witness()
         was_unchanged = dependencies.is_unchanged()
 
         def watched(*nodes: Any) -> Any:
             with dependencies.noticing():
-                result, trace = self.function(*nodes), context.current()
+                result, trace = function(*nodes), context.current()
             # The user's code has run, and may have read tensors that are not operands here, as in a backward pass.
             trace.is_repeatable &= not (dependencies.tensors and trace.box and not trace.stand_ins)
             return result
@@ -94,7 +119,7 @@ class Planner:
         graph = call.record(watched)
         is_current = was_unchanged and dependencies.is_unchanged()
         if is_current and graph.is_repeatable and is_in_doubt():
-            is_current = call.are_alike(graph, call.copy().record(self.function)) and dependencies.is_unchanged()
+            is_current = call.are_alike(graph, call.copy().record(function)) and dependencies.is_unchanged()
         self._is_stale |= not is_current
         call.lasting = graph if self.is_lasting(graph) else None
         return graph
@@ -166,6 +191,8 @@ class Planner:
 
     def plan(self, call: BoundCall, graph: Graph) -> Plan:
         plan: Plan
+        if graph.keys:
+            return _Drawing(self.plan(call, replace(graph, captured=[], keys={})), graph)
         if _is_recorded(call, graph):
             plan = self._recorded(call, graph)
         else:
@@ -188,6 +215,9 @@ class Planner:
     def run_once(self, graph: Graph) -> Any:
         """The function was traced for this call alone, but an equal graph may have been planned before."""
         call = self.call
+        if graph.keys:
+            given = len(call.operands) - len(graph.captured)
+            call.operands[given:] = graph.captured = _with_new_keys(graph, given)
         if call.overwritten(self.is_elementwise):  # by now the captured arrays are known too
             operands = [self._entry.copy(o) if i in call.overwritten(False) else o for i, o in enumerate(call.operands)]
             call = BoundCall(call.op, call.host, call.out, call.accumulate, operands)

@@ -186,7 +186,7 @@ def is_pure(thing: Any) -> bool:
     if isinstance(thing, type) and issubclass(thing, BaseException | np.generic):
         return package in _MODULES and thing is not np.datetime64  # which can tell the time
     if kind is BuiltinFunctionType and package == "torch":
-        return "rand" not in name and _is_listed(thing, name, package)
+        return ("rand" not in name or name.endswith("_like")) and _is_listed(thing, name, package)
     if package == "torch" and _member("torch.nn.functional", name.lstrip("_")) is thing:  # as `threshold` is named
         return True
     return _is_listed(thing, name, package) and not (package == "scipy" and _takes_a_seed(thing))

@@ -21,6 +21,10 @@ _MOST_WORK = 100_000  # candidates that NumPy tries; two arrays that need more a
 _ANY_ADDRESS = 1 << 12  # NumPy refuses an array at address 0
 
 
+class OverlapError(ValueError):
+    """A call would write to memory that it also knows by another name. Nothing has been written."""
+
+
 def overlaps_itself(buffer: Buffer) -> bool:
     """Whether it may: each stride of an array that does not clears all the smaller ones."""
     reach = buffer.dtype.itemsize
@@ -65,7 +69,7 @@ class WriteCheck:
         self.arrays = [buffer for i, buffer in enumerate(unit.inputs) if i not in unit.numbers and buffer.nbytes]
         for position in self.written:
             if overlaps_itself(unit.inputs[position]):
-                raise ValueError(
+                raise OverlapError(
                     f"{unit.op}: it writes to operand {position}, several elements of which share their memory; "
                     "pass an array that has its own"
                 )
@@ -92,7 +96,7 @@ class WriteCheck:
             for other in unfinished:
                 pair = sorted([array.buffer.position, other.buffer.position], key=self.written.__contains__)
                 if pair[1] in self.written and array.shares_memory(other):
-                    raise ValueError(
+                    raise OverlapError(
                         f"{self._op}: it writes to operand {pair[1]}, which shares memory with operand {pair[0]}; "
                         "pass a copy of one, or pass the whole array and take the views inside the function"
                     )

@@ -67,6 +67,8 @@ class Trace:
     returned_numbers: set[Node] = field(default_factory=set)  # that the caller gets as Python's numbers
     unrolled: str | None = None  # why the latest long Python loop was not rolled
     draws: int = 0  # how often PyTorch has drawn random numbers
+    # For a trace that may be kept: by position, what draws each captured random key anew for every call
+    keys: dict[int, Callable[[], Any]] | None = None
     step_began: int = 0  # the serial of variables when the innermost step of `ow.scan` or its kin began
     refusal: Exception | None = None  # the latest
 

@@ -106,6 +106,7 @@ class Graph:
     captured: list[Any] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
     is_repeatable: bool = True  # whether tracing an equal call would give this graph again
+    keys: dict[int, Callable[[], Any]] = field(default_factory=dict)  # see `Trace`
 
     @property
     def computed(self) -> list[Node]:
@@ -189,4 +190,5 @@ def record(
     outputs = list(dict.fromkeys([*_outputs(form), *writes]))
     for output in outputs:
         output.order = trace.box and trace.box.memory_order(output.node) if output.into is None else None
-    return Graph(form, outputs, list(trace.checks), trace.captured, trace.readings, trace.is_repeatable)
+    keys = trace.keys or {}
+    return Graph(form, outputs, list(trace.checks), trace.captured, trace.readings, trace.is_repeatable, keys)

@@ -41,7 +41,7 @@ from opwright.frontend.rebinding import original_of
 from opwright.frontend.usage import Missing, Read, builtins_of, cells_of, contents, tells_time, usage_of
 from opwright.runtime.native import runtime
 from opwright.runtime.words import DICTIONARY_VERSION, Guard
-from opwright.transforms.record import ObjectOp, Opaque, WeaklyBound, WeaklyGiven, record_of
+from opwright.transforms.record import ObjectOp, Opaque, WeaklyBound, WeaklyGiven, is_module_op, record_of
 from opwright.transforms.reuse import Traces
 from opwright.transforms.watched import Numbers, Watched, items_of, words_of
 
@@ -281,6 +281,8 @@ class Captures:
                 self._namespaces.append(thing)
         elif kind is ObjectOp:
             self._visit(self._watch(vars(thing), "op"))
+        elif is_module_op(thing):
+            self._visit(thing.fused_op)
         elif kind is WeaklyBound or kind is WeaklyGiven:
             references = [thing.reference] if kind is WeaklyBound else thing.references
             self._visit((*map(self._referent, references), thing.function))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import itertools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -19,9 +21,22 @@ from opwright.transforms.objects import is_object_class, with_objects
 from opwright.transforms.record import array_parameters, holding, name_of, record_of
 
 
+def _is_compiled(f: Any) -> bool:
+    """Whether it comes from `torch.compile`, or is a module whose `compile` method has been called."""
+    if not (dynamo := sys.modules.get("torch._dynamo")):
+        return False
+    is_module = isinstance(f, dynamo.OptimizedModule) or getattr(f, "_compiled_call_impl", None) is not None
+    return is_module or (hasattr(f, "_torchdynamo_orig_callable") and hasattr(f, "get_compiler_config"))
+
+
 def explain(f: Callable[..., Any], *args: Any, code: bool = False, **attributes: Any) -> str:
-    """The backend, the kernels, what was fused and the bytes allocated for f(*args), which is compiled but not run."""
+    """The backend, the kernels, what was fused and the bytes allocated for f(*args), which is compiled but not run.
+
+    What `torch.compile` has made is run, since only that shows its graphs.
+    """
     record = record_of(f)
+    if not record and _is_compiled(f):
+        return str(importlib.import_module("opwright.torch_compile").explained(f, args, attributes, code))
     name = record.entry.name if record and record.entry else name_of(f)
     arguments, named = bound_positionally(f, args, attributes)
     are_objects = map(is_object_class, map(type, arguments))

@@ -8,8 +8,9 @@ from typing import Any
 
 from opwright.dispatch.call import NUMBERS
 from opwright.frontend.calling import call_traced
+from opwright.frontend.reach import Reach
 from opwright.interop.dynamo import outside_graphs
-from opwright.ir import differentiate, shapes, trees
+from opwright.ir import context, differentiate, shapes, trees
 from opwright.ir.batching import Batch
 from opwright.ir.elementwise import as_node, cast
 from opwright.ir.node import OPS, Node
@@ -49,8 +50,11 @@ def _mapped(
         raise ValueError(f"vmap: the mapped axes must have one size, but {found}; see in_axes")
     batch = Batch(sizes[0])
     examples = [batch.example(batches[i]) if i in batches else leaf for i, leaf in enumerate(leaves)]
+    draws = context.current().draws
     with batch.checking():
         outputs, results = trees.flatten(call_traced(function, trees.unflatten(structure, examples), dict(attributes)))
+    if context.current().draws != draws:  # every example would get the same numbers
+        raise Reach(function).refusal("Drawing PyTorch's random numbers under vmap", "draw them outside, and map them")
 
     def stacked(leaf: Any, axis: int | None) -> Any:
         node = as_node(leaf) if type(leaf) in NUMBERS and axis is not None else leaf

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import sys
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from opwright.ir.node import Node, Tangents, walk
 from opwright.ops.define import like
 from opwright.transforms.function import Attributes, FunctionEntry, Layout, call_on_nodes, packed
 from opwright.transforms.methods import OpEntry
+from opwright.transforms.objects import is_module_class
 from opwright.transforms.record import ObjectOp, Opaque, OpInfo, array_parameters, name_of, record_of
 
 is_in_rule: ContextVar[bool] = ContextVar("is_in_rule", default=False)  # while a user's derivative rule is traced
@@ -173,9 +175,11 @@ def op(function: Callable[..., Any]) -> Op:
 
 def _object_op(function: Callable[..., Any], earlier_rules: dict[str, Callable[..., Any]]) -> Op:
     rules: dict[str, Callable[..., Any]] = {}
-    made = ObjectOp(fused(function, None, rules), (_object_op, (function, rules)))
+    made: Op = ObjectOp(fused(function, None, rules), rules, (_object_op, (function, rules)))
     for direction, rule in earlier_rules.items():
         getattr(made, direction)(rule)
+    if is_module_class(type(function)):
+        made = importlib.import_module("opwright.frontend.torch.modules").as_module(made, function)
     return made
 
 

@@ -124,7 +124,7 @@ def _split(
     def keep(node: Node) -> Any:
         # A small array that the function closes over counts as it is now, since copying it costs next to nothing.
         is_copied = node in concrete.current.get().held and node.size * node.dtype.itemsize <= concrete.SMALL_BYTES
-        if is_copied or not isinstance(node, Input):
+        if is_copied or not isinstance(node, Input) or node.position in (trace.keys or ()):
             return shared.get(node) or Output(node)
         given = len(trace.operands) - len(trace.captured)
         return Operand(node.position) if node.position < given else trace.captured[node.position - given]

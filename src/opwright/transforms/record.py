@@ -25,8 +25,8 @@ class OpInfo:
 class ObjectOp:
     """The op of a bound method or a callable object. Unlike a function, it is copied and pickled with that object."""
 
-    def __init__(self, op: Any, reduced: tuple[Any, ...]) -> None:
-        self.op, self.jvp, self.vjp, self._reduced = op, op.jvp, op.vjp, reduced
+    def __init__(self, op: Any, rules: dict[str, Any], reduced: tuple[Any, ...]) -> None:
+        self.op, self.jvp, self.vjp, self.rules, self._reduced = op, op.jvp, op.vjp, rules, reduced
         functools.update_wrapper(self, op, updated=())
 
     def __call__(self, /, *args: Any, **attributes: Any) -> Any:
@@ -92,8 +92,14 @@ def array_parameters(function: Any) -> int | None:
     return None if hasattr(function, "__wrapped__") else count
 
 
+def is_module_op(thing: Any) -> bool:
+    """Whether `ow.op` has made it of one of PyTorch's modules."""
+    return "fused_op" in vars(type(thing))
+
+
 def record_of(function: Any) -> OpInfo | None:
     """None unless this is an op, built in or not, or a derivative."""
+    function = function.fused_op if is_module_op(function) else function
     function = function.op if type(function) is ObjectOp else function
     record = getattr(function, "opwright", None)
     if isinstance(record, OpInfo) and record.function is function:

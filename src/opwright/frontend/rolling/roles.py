@@ -77,7 +77,7 @@ class Roles:
         for tail in {path[0] for path in step.before if isinstance(path[0], Tail)}:
             self.after |= tail_in(end, tail) if tail.list in end.containers else {}
         require_same_structure(step, self._start, end, step.before, self.after)
-        if not context.current().is_repeatable:
+        if not context.current().is_repeatable or context.current().draws != step.draws:
             raise Unlike("a step draws random numbers")
         self.written = written_between(self._start, end)
         if not step.aliases.keys() >= {*self.written} or not step.session.looked_up.isdisjoint(self.written):

@@ -84,7 +84,7 @@ class Step:
         self._outer_lists: dict[int, Growing | None] = {}
         self._tails: dict[Tail, Any] = {}
         self._tables: list[Table] = []
-        # A draw from PyTorch's generator shows only as a trace that cannot be repeated.
+        self.draws = session.trace.draws
         self._was_repeatable, session.trace.is_repeatable = session.trace.is_repeatable, True
 
     def begin(self) -> None:

@@ -13,7 +13,7 @@ from torch._decomp import decomposition_table
 from opwright import dtypes
 from opwright.frontend.arrays import OTHER_OPS, OUTSIDE, refuse_branch
 from opwright.frontend.operands import operand
-from opwright.frontend.torch import selections, views, writes
+from opwright.frontend.torch import fallback, selections, views, writes
 from opwright.frontend.torch.dialect import TorchDialect, current, order_of, packed_strides
 from opwright.frontend.torch.names import spelling
 from opwright.frontend.torch.results import results_of
@@ -25,7 +25,7 @@ from opwright.frontend.torch.tensor import TORCH_TYPES, TracedTensor, leaves, pl
 from opwright.ir import shapes
 from opwright.ir.elementwise import cast
 from opwright.ir.node import Node
-from opwright.ir.refusals import refuse
+from opwright.ir.refusals import TraceError, refuse
 from opwright.ir.traced import Variable
 
 aten = torch.ops.aten
@@ -41,7 +41,7 @@ _UNTRUSTED = {
 # Their further results are statistics for their own backward pass, through which PyTorch passes no gradient.
 _WITH_STATISTICS = re.compile(r"(batch|layer|rms)_norm|attention|log_sigmoid_forward|nll_loss|weight_norm")
 _ADVICE = {
-    torch.Tag.nondeterministic_seeded: "draw the numbers with torch.rand(x.shape), or outside the function",
+    torch.Tag.nondeterministic_seeded: "draw the numbers with torch.rand_like, or outside the function",
     torch.Tag.dynamic_output_shape: "use torch.where, or call it outside, since its shape depends on the data",
     torch.Tag.data_dependent_output: OUTSIDE,
     torch.Tag.inplace_view: "use the form without the underscore, and bind the name to its result",
@@ -99,21 +99,37 @@ def call(operator: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
         arguments = _bound(operator, args, options)
         if any(type(thing) is selections.Selection for thing in leaves(arguments.values())):
             return selections.call(operator, arguments, call)
+        trace = dialect.trace
+        refusal, checks = trace.refusal, len(trace.checks)
         try:
-            if operator.overloadpacket in views.VIEWS:
-                return views.view(dialect, operator, arguments)
-            if operator.__name__.startswith("_foreach_"):
-                return _for_each(dialect, operator, args, options)
-            if writes.target_names(operator) and writes.functional_form(operator):
-                return writes.write(dialect, operator, arguments, call)
-            if (rewrite := REWRITES.get(operator)) and (result := rewrite(*arguments.values())) is not NotImplemented:
-                return result
-            condition = CONDITIONS.get(operator)
-            if (rule := RULES.get(operator)) and (condition is None or condition(*arguments.values())):
-                return _by_rule(dialect, operator, rule, arguments)
-        except Unsupported as error:
-            _refuse(dialect, operator, str(error))
-        return _decomposed(dialect, operator, args, options)
+            return _by_our_ops(dialect, operator, arguments, args, options)
+        except TraceError:
+            result = fallback.call(dialect, operator, {name: _with_values(x) for name, x in arguments.items()})
+            if result is None:
+                raise
+        trace.refusal = refusal
+        del trace.checks[checks:]
+        return result
+
+
+def _by_our_ops(
+    dialect: TorchDialect, operator: Any, arguments: Mapping[str, Any], args: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
+    try:
+        if operator.overloadpacket in views.VIEWS:
+            return views.view(dialect, operator, arguments)
+        if operator.__name__.startswith("_foreach_"):
+            return _for_each(dialect, operator, args, options)
+        if writes.target_names(operator) and writes.functional_form(operator):
+            return writes.write(dialect, operator, arguments, call)
+        if (rewrite := REWRITES.get(operator)) and (result := rewrite(*arguments.values())) is not NotImplemented:
+            return result
+        condition = CONDITIONS.get(operator)
+        if (rule := RULES.get(operator)) and (condition is None or condition(*arguments.values())):
+            return _by_rule(dialect, operator, rule, arguments)
+    except Unsupported as error:
+        _refuse(dialect, operator, str(error))
+    return _decomposed(dialect, operator, args, options)
 
 
 def _as_nodes(dialect: TorchDialect, thing: Any) -> Any:

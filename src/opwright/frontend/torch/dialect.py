@@ -108,6 +108,8 @@ class TorchDialect(Dialect):
         self.differentiates = False
         self.grad_mode: bool | None = None  # the user's, during a call that runs without autograd
         self.chooses_layout = False  # whether the code has asked for a memory format
+        # Whether this is part of a graph from torch.compile. All its tensors are traced, and what we lack is left out.
+        self.is_compiled = False
         self.made = MadeTensors(self, self.trace.capture)
         self.real_writes = 0  # how many operators have written to real tensors
         self._guesses_strides = False  # as it must for the results of our own ops

@@ -67,7 +67,7 @@ def storage_of(tensor: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _unseen() -> Iterator[None]:
+def unseen() -> Iterator[None]:
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
 
@@ -104,7 +104,7 @@ class MadeTensors:
     def add(self, tensor: Any, is_regular: bool) -> None:
         is_plain = type(tensor) is torch.Tensor and tensor.dtype in TORCH_TYPES.values() and storage_of(tensor)
         if is_plain and tensor.device == self._dialect.device and tensor.untyped_storage().nbytes() == tensor.nbytes:
-            with _unseen():
+            with unseen():
                 formula = _formula(tensor) if is_regular else None
             memory = self._memories[storage_of(tensor)] = _Memory(tuple(tensor.shape), tensor.stride(), formula)
             memory.tensors[id(tensor)] = weakref.ref(tensor), None
@@ -121,7 +121,7 @@ class MadeTensors:
         """None too if NumPy has been given it, after which its storage is not resizable."""
         if type(thing) is not torch.Tensor or not self._memories:
             return None
-        with _unseen():
+        with unseen():
             memory = self._memories.get(storage_of(thing))
             is_known = memory and id(thing) in memory.tensors and memory.tensors[id(thing)][0]() is thing
             return memory if is_known and thing.untyped_storage().resizable() and not thing.requires_grad else None
@@ -146,7 +146,7 @@ class MadeTensors:
     @staticmethod
     def _give_copies(memory: _Memory) -> None:
         """The plan must see the values that its tensors had when they were used."""
-        with _unseen():
+        with unseen():
             for _, alias in memory.captured.values():
                 layout = alias.storage_offset(), alias.shape, alias.stride()
                 alias.data = alias.new_empty(0).set_(alias.untyped_storage().clone(), *layout)
@@ -154,14 +154,14 @@ class MadeTensors:
 
     def _captured(self, memory: _Memory, tensor: Any) -> Node:
         """A small tensor is copied when it is captured, and a large one only if it changes afterwards."""
-        with _unseen():
+        with unseen():
             if tensor.nbytes > SMALL_BYTES or tensor.is_inference():
                 tensor = memory.captured.setdefault(id(tensor), (tensor, tensor.data))[1]
         return self._capture(tensor)
 
     def _contents(self, memory: _Memory, tensor: Any) -> Node:
         """Of all the memory that a tensor is in."""
-        with _unseen():
+        with unseen():
             whole = tensor.data.as_strided(memory.shape, memory.strides, 0)
             formula = memory.formula_for(whole)
             return +self._capture(whole.clone()) if formula is None else formula
@@ -169,7 +169,7 @@ class MadeTensors:
     def capture(self, thing: Any) -> Node:
         if not (memory := self._memory_of(thing)):
             return self._capture(thing)
-        with _unseen():
+        with unseen():
             formula = memory.formula_for(thing)
         if formula is None:
             return self._captured(memory, thing)
@@ -210,7 +210,7 @@ class MadeTensors:
     def _swap(self, memory: _Memory) -> bool:
         self._give_copies(memory)
         live = [(tensor, view) for reference, view in memory.tensors.values() if (tensor := reference()) is not None]
-        with _unseen():
+        with unseen():
             if live and not _hold_alone([tensor for tensor, _ in live]):
                 return False
             root = self._root(memory, live[0][0]) if live else memory.root

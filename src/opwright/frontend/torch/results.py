@@ -24,7 +24,7 @@ _LONGEST = 3  # elements along an axis; a cross product needs three
 _SIZES = {"size", "normalized_shape", "repeats", "pad"}  # the parameters that must shrink with the tensors
 _INDICES = {"index", "indices", "target"}  # for which 0 is the one safe value; elsewhere it may be a divisor
 _ANY_SHAPE = {"num_groups": 1, "num_classes": 2}  # values that suit every miniature
-_PLACES = {"device", "pin_memory", "non_blocking"}
+_PLACES = {"generator", "device", "pin_memory", "non_blocking"}
 IDENTITY = -1  # as a miniature's value, it gives identity matrices, which every factorisation takes
 # For operators whose arguments must shrink together, what to show PyTorch in their place
 SHRINKERS: dict[Any, Callable[[Mapping[str, Any]], dict[str, Any]]] = {}
@@ -81,7 +81,8 @@ def _grown(shrunk: Any) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _asked(operator: Any, arguments: tuple[tuple[str, Any], ...], default_type: Any) -> list[Result]:
-    found = operator(**{name: _grown(shrunk) for name, shrunk in arguments})
+    with torch.random.fork_rng([], torch.Tag.nondeterministic_seeded in operator.tags):  # asking must draw nothing
+        found = operator(**{name: _grown(shrunk) for name, shrunk in arguments})
     return [
         Result(dtypes.parse(operator.__name__, y.dtype), None if y.is_contiguous() else tuple(order_of(y.stride())))
         for y in leaves([found])

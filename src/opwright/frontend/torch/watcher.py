@@ -51,6 +51,8 @@ class Watcher(TorchDispatchMode):  # type: ignore[misc]
         is_factory = operator.overloadpacket in FACTORIES and aten.is_on_device(options)
         if (tracked and dialect.grad_mode is not None) or (is_factory and dialect.calls):
             return aten.call(operator, args, options)
+        if dialect.is_compiled and operator.overloadpacket in _REGULAR and aten.is_on_device(options):
+            return aten.call(operator, args, options)
         is_random = torch.Tag.nondeterministic_seeded in operator.tags
         dialect.trace.draws += is_random
         if is_random or any(id(x) in dialect.trace.stand_ins for x in given):

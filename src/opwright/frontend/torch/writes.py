@@ -41,6 +41,7 @@ def functional_form(operator: Any) -> Any:
     schema, name = operator._schema, operator.overloadpacket.__name__
     name = f"__{name[3:]}" if name.startswith("__i") else name if name.endswith("__") else name.removesuffix("_")
     wanted = [str(each.type) for each in schema.arguments if not each.is_out]
+    name = "normal_functional" if operator is aten.normal_.default else name
     packet = getattr(aten, name, None) if operator.namespace == "aten" else None
     for candidate in [getattr(packet, overload) for overload in packet.overloads()] if packet else ():
         if not candidate._schema.is_mutable and [str(each.type) for each in candidate._schema.arguments] == wanted:

@@ -6,6 +6,7 @@ from opwright.frontend.torch.rules import (  # noqa: F401
     ordering,
     pointwise,
     products,
+    random,
     reductions,
     scatters,
     special,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opwright.dtypes import BOOL, DType
+from opwright.frontend.torch.rules.random import dropped
 from opwright.frontend.torch.rules.reductions import affine, vector_norm
 from opwright.frontend.torch.rules.table import Unsupported, aten, rule
 from opwright.ir import shapes
@@ -78,7 +79,7 @@ def _in_groups(x: Node, groups: int) -> Node:
     return shapes.reshape(x, (*batch, *((1, 1) if heads == 1 else (groups, heads // groups)), rows, columns))
 
 
-def _attention(q: Node, k: Node, v: Node, mask: Node | None, is_causal: bool, scale: float) -> Any:
+def _attention(q: Node, k: Node, v: Node, mask: Node | None, is_causal: bool, scale: float, dropout: float) -> Any:
     scores = q @ _transposed(k) * scale
     if is_causal:
         square = scores.shape[-2:]
@@ -88,24 +89,24 @@ def _attention(q: Node, k: Node, v: Node, mask: Node | None, is_causal: bool, sc
         added = where(mask, shapes.constant(0, q.dtype), -math.inf) if mask.dtype is BOOL else cast(mask, q.dtype)
         shapes.broadcast_to(added, scores.shape)  # A mask must not enlarge the scores.
         scores = scores + added
-    return OPS["softmax"](scores, -1) @ v
+    return dropped(OPS["softmax"](scores, -1), dropout) @ v
 
 
-@rule(aten.scaled_dot_product_attention, when=lambda q, k, v, mask, dropout, *_: not dropout)
+@rule(aten.scaled_dot_product_attention)
 def _scaled_dot_product_attention(
-    dtype: DType, q: Node, k: Node, v: Node, mask: Node | None, _: float, is_causal: bool, scale: Any, has_groups: bool
+    dtype: DType, q: Node, k: Node, v: Node, mask: Node | None, p: float, is_causal: bool, scale: Any, has_groups: bool
 ) -> Any:
     """A row that the mask rules out entirely gives zeros, as our softmax does."""
     q, k, v = (cast(x, dtype.working) for x in (q, k, v))
     scale = (q.shape[-1] ** -0.5 if q.shape[-1] else 1.0) if scale is None else scale
     if not has_groups or q.shape[-3] == k.shape[-3] == v.shape[-3]:
-        return _attention(q, k, v, mask, is_causal, scale)
+        return _attention(q, k, v, mask, is_causal, scale, p)
     heads, groups = q.shape[-3], k.shape[-3]
     if heads % groups or heads % v.shape[-3]:
         raise RuntimeError(f"scaled_dot_product_attention: the heads of key and value must divide the query's {heads}")
     if groups != v.shape[-3]:
         k, v = (composites.repeat(x, heads // x.shape[-3], -3) for x in (k, v))
-        return _attention(q, k, v, mask, is_causal, scale)
+        return _attention(q, k, v, mask, is_causal, scale, p)
     q, k, v = (_in_groups(x, groups) for x in (q, k, v))
-    result = _attention(q, k, v, None if mask is None else _in_groups(mask, groups), is_causal, scale)
+    result = _attention(q, k, v, None if mask is None else _in_groups(mask, groups), is_causal, scale, p)
     return shapes.reshape(result, (*result.shape[:-4], heads, *result.shape[-2:]))
