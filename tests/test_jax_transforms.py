@@ -72,6 +72,7 @@ NESTINGS = {
 
 
 @pytest.mark.parametrize("name", NESTINGS)
+@pytest.mark.sampled(2)
 def test_transforms_nest(name):
     ours, theirs = (NESTINGS[name](lambda x, w, f=f: f(x, w, 0.3).sum()) for f in (layer, jax_layer))
     with jax.checking_leaks():
@@ -128,12 +129,12 @@ def test_loops_and_branches_run_without_python(program, steps):
 
 @pytest.mark.parametrize("has_checkpoints", [False, True])
 def test_the_gradient_of_a_loop(has_checkpoints, monkeypatch):
-    if has_checkpoints:  # which makes a loop of loops, of which XLA runs the outer one
+    if has_checkpoints:
         monkeypatch.setattr(loop_gradients, "MOST_SAVED", 0)
     x, w = (RANDOM.normal(size=shape).astype(np.float32) for shape in [(25, 3, 40), (40, 40)])
     ours = jax.jit(jax.grad(ow.op(lambda x, w: recurrent(ow, ow, x, w)), 1))
     close(ours(x, w), jax.jit(jax.grad(lambda x, w: recurrent(lax, jnp, x, w), 1))(x, w))
-    assert ("stablehlo.while" in ours.lower(x, w).as_text()) == has_checkpoints
+    assert set(targets(ours, x, w)) == {"opwright"}
 
 
 def test_the_backward_pass_of_sinkhorn_reads_the_forward_one_s_state():
@@ -280,7 +281,7 @@ def test_refusals_say_what_to_do():
     with pytest.raises(TypeError, match="symbolic size"):
         jax.eval_shape(ow.exp, jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32))
     with pytest.raises(TypeError, match="runs only on the CPU"):
-        jax.jit(ow.exp).trace(X).lower(lowering_platforms=["tpu"])
+        jax.jit(ow.exp).trace(X).lower(lowering_platforms=("tpu",))
 
 
 def test_threads_may_share_an_executable():

@@ -258,6 +258,20 @@ class Decorated(nn.Linear):
         return F.linear(x, self.weight, self.bias).relu()
 
 
+class Ruled(nn.Module):
+    @ow.op
+    def forward(self, x):
+        return x.round()
+
+    forward.vjp(lambda primals, result, cotangent: (None, 3 * cotangent))
+
+
+def test_a_compiled_method_keeps_its_rule():
+    model, x = compiled(nn.Sequential(nn.ReLU(), Ruled(), nn.ReLU())), torch.ones(2, requires_grad=True)
+    for _ in range(2):
+        assert torch.autograd.grad(model(x).sum(), x)[0].tolist() == [3, 3]
+
+
 @pytest.mark.parametrize("make", [Holder, lambda: nn.Sequential(Decorated(4, 4))], ids=["holder", "decorated"])
 def test_modules_that_hold_ops_pickle_save_and_compile(make):
     model, x, file = make(), torch.randn(3, 4), io.BytesIO()

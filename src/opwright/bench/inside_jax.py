@@ -61,7 +61,7 @@ def _repeated(function: Function) -> Function:
 def cases(random: Random) -> Iterator[Trial]:
     whole = ow.op(_total)
     with_value = ow.value_and_grad(whole, _WANTED)
-    ways = {
+    ways: dict[str, tuple[Function, Function]] = {
         "value": (recipes.sinkhorn_step, recipes.sinkhorn_step),
         "ow.value_and_grad": (with_value, with_value),
         "jax.grad beside ow.grad": (jax.grad(_total, _WANTED), ow.grad(whole, _WANTED)),
@@ -77,5 +77,7 @@ def cases(random: Random) -> Iterator[Trial]:
         for op, functions in _SINGLE.items():
             yield Trial(group, f"{op}, {side} x {side}", functools.partial(_beside_jax, op, functions, x))
     for op in "sin", "softmax along rows":
-        calls = functools.partial(_beside_jax, op, [*map(_repeated, _SINGLE[op])], drawn(random, (8, 8), "float32", 0, 1))
+        calls = functools.partial(
+            _beside_jax, op, [*map(_repeated, _SINGLE[op])], drawn(random, (8, 8), "float32", 0, 1)
+        )
         yield Trial(f"{_STEPS} steps of lax.fori_loop", f"{op}, 8 x 8", calls)

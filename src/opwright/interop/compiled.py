@@ -248,6 +248,10 @@ def _skip_frames() -> None:
         eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
 
 
+def is_module(thing: Any) -> bool:
+    return isinstance(thing, torch.nn.Module)
+
+
 def break_graph() -> None:
     _skip_frames()
     torch._dynamo.graph_break(msg="make ops and their derivatives outside the compiled function, and call them inside")

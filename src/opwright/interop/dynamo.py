@@ -8,12 +8,13 @@ import os
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 functions: weakref.WeakValueDictionary[str, Callable[..., Any]] = weakref.WeakValueDictionary()
 uncompiled: list[types.CodeType] = []  # see `outside_graphs`
 
+_sources = types.SimpleNamespace()  # Dynamo would guard the length of a dictionary, which grows.
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _PREFIX = "_torchdynamo_"
 _EXPORT_LOADER = "torch._export.serde.serialize"
@@ -38,21 +39,37 @@ def process_name() -> str:
     return f"{_nonce}-{os.getpid()}"
 
 
+def _in_graph(*args: Any, **attributes: Any) -> Any:
+    """Each op has a copy with its key in the code. For a method, Dynamo would look for a cell in the op itself."""
+    from opwright.interop.compiled import call, is_module
+
+    key = "the key"
+    if not (args and is_module(args[0])):
+        return call(key, *args, **attributes)
+    # No graph can pass a module to an op. Unless the op has rules, the backend may as well fuse its function.
+    source = getattr(_sources, key, None)
+    return source()(*args, **attributes) if source else _eagerly(key, args, attributes)
+
+
+def offer_source(function: Any, source: Callable[..., Any] | None) -> None:
+    """`source` is a function that the op keeps alive and that means the same, or None if there no longer is one."""
+    key, known = function._torchdynamo_key, vars(_sources)
+    known.pop(key, None)
+    if isinstance(source, types.FunctionType):
+        known[key] = weakref.ref(source)
+        weakref.finalize(function, known.pop, key, None)
+
+
 def make_compilable(function: Any) -> None:
     # Dynamo's graph calls the function by this key, which matches nothing in another process. No cache may stand in for
     # tracing that graph, since only the trace reads the function's globals and rules, and makes its steps known.
-    key = f"{process_name()}-{next(_serials)}"
-
-    def in_graph(*args: Any, **attributes: Any) -> Any:
-        from opwright.interop.compiled import call
-
-        return call(key, *args, **attributes)
-
+    key = f"op_{process_name()}_{next(_serials)}".replace("-", "_")
+    constants = tuple([key if each == "the key" else each for each in _in_graph.__code__.co_consts])
     # torch.compile counts its recompilations for each code object.
-    code = in_graph.__code__.replace(co_name=function.__name__)
-    own = types.FunctionType(code, globals(), function.__name__, None, in_graph.__closure__)
+    own = types.FunctionType(_in_graph.__code__.replace(co_name=function.__name__, co_consts=constants), globals())
     functions[key] = vars(own)["_owner"] = function  # torch.compile(ow.op(f)) holds only `own`
     function.__dict__ = _Attributes(vars(function))
+    function._torchdynamo_key = key
     function._torchdynamo_inline = own  # where compiled code calls it
     function._torchdynamo_orig_callable, function._torchdynamo_wrapper_id = (
         own,
@@ -71,6 +88,11 @@ def outside_graphs(function: _Function) -> _Function:
     function._torchdynamo_inline = in_graph  # type: ignore[attr-defined]
     uncompiled.append(function.__code__)
     return function
+
+
+@outside_graphs
+def _eagerly(key: str, args: Sequence[Any], attributes: dict[str, Any]) -> Any:
+    return functions[key](*args, **attributes)
 
 
 def _define_operators() -> None:

@@ -16,7 +16,6 @@ from opwright.ir.nest_printer import spell_nest
 from opwright.runtime import threads
 from opwright.runtime.encode import WriteCheck, encode, with_writes
 from opwright.runtime.native import runtime
-from opwright.runtime.state import Holder
 from opwright.runtime.words import Header
 from opwright.symbolic.size import active
 
@@ -47,7 +46,8 @@ class CpuPlan:
             filling = program.filling(scope, words)
             words, on_failure = list(map(scope.value, words)), scope.with_values(on_failure)
         kept_alive = form, captured, check, libraries + self._schedule.spares
-        self.holder = array.array("q", words).tobytes(), b"", on_failure, kept_alive, filling, None  # see `Holder`
+        self.words = array.array("q", words).tobytes()
+        self.holder = self.words, b"", on_failure, kept_alive, filling, None  # see `Holder`
         self.direct = functools.partial(runtime().run, self.holder)  # a call without any Python
 
     def __call__(self, static: Any, out: Any, accumulate: bool, *operands: Any) -> Any:
@@ -56,7 +56,7 @@ class CpuPlan:
     @property
     def outline(self) -> list[int | str]:
         """The words that the executor reads, with each kernel's text for its address, so that no process differs."""
-        words = array.array("q", self.holder[Holder.WORDS])
+        words = array.array("q", self.words)
         calls = [call for step in self._schedule.steps for call in step.calls]
         texts = {call.library[loading.ENTRY]: call.scheduled.program.text for call in calls}
         return [texts.get(word, word) for word in words[: words[Header.ARRAYS_AT]]]

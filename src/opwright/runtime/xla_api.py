@@ -8,7 +8,7 @@ from __future__ import annotations
 import ctypes
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from enum import IntEnum
-from typing import Any
+from typing import Any, ClassVar
 
 VERSION = 0, 3  # A later minor version only adds fields at the end.
 
@@ -25,7 +25,7 @@ class Stage(IntEnum):
 class Extensible(ctypes.Structure):
     """The fields with which most structures begin. One that we make says how many of its bytes we know."""
 
-    _fields_ = (("struct_size", c_size_t), ("extension_start", c_void_p))
+    _fields_: ClassVar[Any] = (("struct_size", c_size_t), ("extension_start", c_void_p))
 
     def __init__(self, **fields: Any) -> None:
         super().__init__(struct_size=size_of(type(self)), **fields)

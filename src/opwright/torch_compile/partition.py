@@ -14,7 +14,6 @@ from opwright.torch_compile.roles import Role, changes_layout, has_items, is_ite
 _REPEATED = (Role.SCALAR, Role.VIEW)
 
 
-
 def _extents(nodes: Sequence[Node]) -> dict[Any, tuple[Node, int]]:
     """For each symbolic size, the first tensor that has it, and the axis."""
     tensors = [(node, value_of(node)) for node in reversed(nodes) if torch.is_tensor(value_of(node))]

@@ -208,6 +208,7 @@ def fused(function: Callable[..., Any], arrays: int | None, rules: dict[str, Any
             if not callable(rule):
                 raise TypeError(f"{name}.{direction}: it decorates a function, but got {type(rule).__name__}")
             rules[direction] = rule
+            dynamo.offer_source(public, None)
             public.opwright.sources = (function, *rules.values())  # whatever has traced this op watches it
             public.opwright.entry.set_rules(*rules.values())
             return rule
@@ -216,6 +217,7 @@ def fused(function: Callable[..., Any], arrays: int | None, rules: dict[str, Any
 
     arrays = array_parameters(function) if arrays is None else arrays
     public = callable_for(OpEntry(name, function, transform, True, arrays), function)
+    dynamo.offer_source(public, function)
     public.jvp, public.vjp = setter("jvp"), setter("vjp")
     defined: Op = public
     return defined

@@ -35,7 +35,6 @@ from opwright.runtime import xla_api as api
 from opwright.runtime import xla_handler
 from opwright.runtime.native import runtime
 from opwright.runtime.plan import CpuPlan
-from opwright.runtime.state import Holder
 from opwright.runtime.words import STACK_ARENA_BYTES, Header, Slot
 from opwright.runtime.xla_handler import Binding, Link
 
@@ -50,7 +49,7 @@ class _Work:
 
     def __init__(self, unit: CompilationUnit, plan: CpuPlan, operands: Sequence[Any]) -> None:
         self._unit, self.plan, graph, repetition = unit, plan, unit.graph, unit.repetition
-        self._words = np.frombuffer(plan.holder[Holder.WORDS], np.int64)
+        self._words = np.frombuffer(plan.words, np.int64)
         swapped = [k for pair in repetition.swaps for k in pair] if repetition else []
         read = {node.position for node in walk(nodes_of(graph.outputs, graph.checks)) if isinstance(node, Input)}
         self.written = sorted({*graph.written, *swapped})
@@ -77,7 +76,7 @@ class _Work:
         for position, k in enumerate(self.given):
             buffer = self._unit.inputs[k]
             memory = (ctypes.c_char * buffer.nbytes).from_address(frame.args.args[position].contents.data or 0)
-            operands[k] = np.ndarray(buffer.shape, buffer.dtype.numpy, memory if buffer.nbytes else None)
+            operands[k] = np.ndarray(buffer.shape, buffer.dtype.numpy, memoryview(memory) if buffer.nbytes else None)
         replace(self._unit, host=NUMPY).raise_first((), None, False, *operands)
 
 
@@ -104,7 +103,7 @@ class _Handler:
         self._library = jit.load("xla", xla_handler.module, ["xla_handle", "xla_release"], imports)
         self._hook = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)(self._answer)
         self._last_resort = api.ErrorCreateArgs(message=b"an op has failed", errc=api.INVALID_ARGUMENT)
-        self._link[Link.HOOK] = ctypes.cast(self._hook, ctypes.c_void_p).value
+        self._link[Link.HOOK] = ctypes.cast(self._hook, ctypes.c_void_p).value or 0
         self._link[Link.LAST_RESORT] = ctypes.addressof(self._last_resort)
         self._type_id = ctypes.addressof(self._link) + 8 * Link.TYPE_ID
         self._type = api.TypeInfo(deleter=self._library["xla_release"])
@@ -171,7 +170,10 @@ class CustomCall:
     """A plan for JAX's tracers. It gives a new array for each operand that it writes, which XLA does in place."""
 
     def __init__(self, unit: CompilationUnit) -> None:
-        self._unit, self._plan = unit, CpuPlan(unit.lowered, None, unit.raise_first, (), None, None, None, unit.repetition)
+        self._unit, self._plan = (
+            unit,
+            CpuPlan(unit.lowered, None, unit.raise_first, (), None, None, None, unit.repetition),
+        )
         self._work: _Work | None = None
         self.explain = self._plan.explain
 

@@ -111,11 +111,12 @@ def _effects() -> Any:
 def _result_types(call: _Call, types: Sequence[Any]) -> list[Any]:
     given, found = dict(zip(call.positions, types, strict=False)), []
     varying = core.ManualAxisType(varying=core.standard_vma_rule(call.program.op, *types))
+    whole = core.get_cur_mesh_sharding()
     for y in call.program.outputs:
         source = origin(y)
         like = given.get(source.position) if isinstance(source, Input) else None
         dtype, is_weak = call.program.promotion.stored(y.dtype), like.weak_type if like else is_marked_weak(source)
-        found.append(core.ShapedArray(y.shape, dtype.numpy, is_weak, manual_axis_type=varying))
+        found.append(core.ShapedArray(y.shape, dtype.numpy, is_weak, sharding=whole, manual_axis_type=varying))
     return found
 
 

@@ -95,7 +95,9 @@ class Program:
     def staged(self) -> Staged:
         traced = Graph(None, list(map(Output, self.outputs)), list(self.checks))
         graph = stored_graph(self.promotion, specialise(traced, Target(self.host.destination, self.buffers)))
-        return staged(CompilationUnit(self.op, self.host, graph, Apply(None, graph.outputs), self.buffers, self.numbers))
+        return staged(
+            CompilationUnit(self.op, self.host, graph, Apply(None, graph.outputs), self.buffers, self.numbers)
+        )
 
     @_kept
     def pruned(self, used: tuple[bool, ...]) -> Program:

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -68,7 +68,7 @@ class _Operator:
 
 @dataclass(frozen=True)
 class _Gradients:
-    """A function of another's operands and of one result's cotangent, which gives the gradients of the `wanted` ones."""
+    """From another function's operands and one result's cotangent to the gradients of the `wanted` operands."""
 
     forward: _Operator | _Gradients
     result: int
@@ -109,7 +109,7 @@ class _Routine:
     def __call__(self, *arrays: Any) -> list[Any]:
         cpu, has_views = host_at(torch.device("cpu")).library, not any(map(torch.is_tensor, arrays))
         with _as_in_eager_mode(False):
-            tensors = [cpu.from_numpy(np.require(x, requirements="AW")) if has_views else x.detach() for x in arrays]
+            tensors = [cpu.from_numpy(np.require(x, None, ["A", "W"])) if has_views else x.detach() for x in arrays]
             taken = {x.untyped_storage().data_ptr() for x in tensors}
             results = [_in_new_memory(y, taken) for y in self.function(*tensors)]
         found = tuple([_like(y) for y in results])
@@ -146,7 +146,7 @@ class _Call(ExternalCall):
 def _results(
     function: _Operator | _Gradients, operands: Sequence[Node], likes: Sequence[_Like], active: Sequence[int] = ()
 ) -> list[Node]:
-    """One call gives the gradients of the `active` operands. Each other has its own, as PyTorch may have none for it."""
+    """One call gives the gradients of the `active` operands. Any other has its own, as PyTorch may lack it."""
     kernel = RegisteredKernel(f"PyTorch's {function.name}", _Routine(function, tuple(likes)), False)
     others = [(i,) for i, x in enumerate(operands) if x.dtype.is_inexact and i not in active]
     groups = [tuple(active), *others] if active else others

@@ -36,7 +36,8 @@ def _fused_class(kind: type) -> Any:
 
 
 def as_module(op: Any, module: Any) -> Any:
-    twin = object.__new__(_fused_class(type(module)))
+    kind: type = type(module)
+    twin = object.__new__(_fused_class(kind))
     object.__setattr__(twin, "__dict__", vars(module))
     object.__setattr__(twin, "fused_op", op)
     return twin
