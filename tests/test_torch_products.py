@@ -93,8 +93,6 @@ def test_bad_attention():
     q, k, v = tensors((1, 5, 4, 3), (1, 2, 4, 3), (1, 2, 4, 3))
     with pytest.raises(RuntimeError, match="must divide"):
         ow.op(lambda *x: attention(*x, enable_gqa=True))(q, k, v)
-    with pytest.raises(TypeError, match="scaled_dot_product_attention"):
-        ow.op(lambda *x: attention(*x, dropout_p=0.5))(k, k, v)
 
 
 @pytest.mark.parametrize("shape", [(6,), (5, 6), (3, 6, 4)])

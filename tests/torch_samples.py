@@ -15,6 +15,7 @@ import warnings
 import torch
 from torch.testing._internal import common_methods_invocations as databases
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import opwright as ow
 from opwright.ir.refusals import TraceError
@@ -101,8 +102,22 @@ def _difference(ours, theirs, exact, is_gradient):
     return None if agrees.all() else f"{ours[~agrees][:4].tolist()} for {theirs[~agrees][:4].tolist()}"
 
 
+class _Draws(TorchDispatchMode):
+    """OpInfo puts the generator back after a call, so only a look at each operator shows whether it drew."""
+
+    has_drawn = False
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        before, result = torch.get_rng_state(), operator(*args, **kwargs or {})
+        self.has_drawn |= not torch.equal(before, torch.get_rng_state())
+        return result
+
+
 def outcome(name, function, tensors, change, calling=lambda function: function):
-    """One of agrees, refused, invalid (eager mode raises an error), wrong and obscure, and an explanation."""
+    """One of agrees, refused, invalid (eager mode raises an error), wrong and obscure, and an explanation.
+
+    It is "random" if only values differ, and eager mode has drawn numbers. `test_torch_random.py` checks those.
+    """
     try:
         expected = _run(calling(function), tensors, change)
     except Exception as error:
@@ -133,7 +148,10 @@ def outcome(name, function, tensors, change, calling=lambda function: function):
             if MASKED_ROWS.search(name) and label == "result":
                 ours = ours.masked_fill(theirs.isnan(), torch.nan)
             if difference := _difference(ours, theirs, exact, label == "gradient"):
-                return "wrong", f"{label} {position}: {difference}"
+                with _Draws() as draws:
+                    _run(calling(function), tensors, change)
+                is_random = draws.has_drawn and (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+                return "random" if is_random else "wrong", f"{label} {position}: {difference}"
     return "agrees", ""
 
 
@@ -226,7 +244,9 @@ def main(pattern="", most=None, forms=""):
             if kind in ("wrong", "obscure", "refused") and kinds[kind] <= (1 if kind == "refused" else 2):
                 print(kind.upper(), explanation, flush=True)
         by_sample += kinds
-        by_operator[next((k for k in ("wrong", "obscure", "agrees", "refused") if kinds[k]), "no sample")] += 1
+        by_operator[
+            next((k for k in ("wrong", "obscure", "random", "agrees", "refused") if kinds[k]), "no sample")
+        ] += 1
     print("calls:", dict(by_sample), "\noperators, by their worst outcome other than a refusal:", dict(by_operator))
 
 

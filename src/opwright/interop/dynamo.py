@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 functions: weakref.WeakValueDictionary[str, Callable[..., Any]] = weakref.WeakValueDictionary()
 uncompiled: list[types.CodeType] = []  # see `outside_graphs`
 
-_sources = types.SimpleNamespace()  # Dynamo would guard the length of a dictionary, which grows.
+sources = types.SimpleNamespace()  # Dynamo would guard the length of a dictionary, which grows.
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _PREFIX = "_torchdynamo_"
 _EXPORT_LOADER = "torch._export.serde.serialize"
@@ -41,19 +41,20 @@ def process_name() -> str:
 
 def _in_graph(*args: Any, **attributes: Any) -> Any:
     """Each op has a copy with its key in the code. For a method, Dynamo would look for a cell in the op itself."""
+    from opwright.interop import dynamo  # cloudpickle would copy a global along with the op
     from opwright.interop.compiled import call, is_module
 
     key = "the key"
     if not (args and is_module(args[0])):
         return call(key, *args, **attributes)
     # No graph can pass a module to an op. Unless the op has rules, the backend may as well fuse its function.
-    source = getattr(_sources, key, None)
+    source = getattr(dynamo.sources, key, None)
     return source()(*args, **attributes) if source else _eagerly(key, args, attributes)
 
 
 def offer_source(function: Any, source: Callable[..., Any] | None) -> None:
     """`source` is a function that the op keeps alive and that means the same, or None if there no longer is one."""
-    key, known = function._torchdynamo_key, vars(_sources)
+    key, known = getattr(function, "_torchdynamo_key", ""), vars(sources)
     known.pop(key, None)
     if isinstance(source, types.FunctionType):
         known[key] = weakref.ref(source)
