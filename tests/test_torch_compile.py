@@ -2,12 +2,17 @@
 
 import functools
 import gc
+import os
 
 import numpy as np
 import processes
 import pytest
 import torch
+from stored_programs import every_kind, exported, inputs_for
+from stored_samples import FOLDER
 from test_torch import fused, normal, plain
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import opwright as ow
 from opwright.dispatch import overrides
@@ -65,12 +70,7 @@ def test_compile_keeps_the_form_of_a_result():
 
 def digests(function, *args):
     """Of the steps in a function's graph."""
-
-    class Module(torch.nn.Module):
-        def forward(self, *args):
-            return function(*args)
-
-    nodes = torch.export.export(Module(), args).graph.nodes
+    nodes = make_fx(lambda *args: function(*args), tracing_mode="fake")(*args).graph.nodes
     return tuple(node.args[2] for node in nodes if node.target is torch.ops.opwright.step.default)
 
 
@@ -193,45 +193,175 @@ def test_an_export_that_holds_a_counter_is_refused():
         torch.ops.opwright.run([normal(3)], 0)
 
 
-def test_processes_that_share_a_cache_and_an_export_never_run_each_others_steps(tmp_path):
-    def child(path, is_first):
-        import pytest
+def attention(x):
+    scores, positions = x @ x.T, torch.arange(x.shape[0])
+    return scores.masked_fill(positions[:, None] < positions, -torch.inf).softmax(-1) @ x
+
+
+def recurrent(x):
+    return ow.scan(lambda h, row: ((h + row).tanh(), h * row), x[0], x)[1]
+
+
+DYNAMIC = {
+    "moments": lambda x: x.var(1, keepdim=True) * x.logsumexp(0) / x.shape[0],
+    "attention": attention,
+    "loop": recurrent,
+    "sorting": lambda x: x.sort(0).values.cumsum(1)[1:],
+    "gather": lambda x: torch.nn.functional.cross_entropy(x, x.argmin(1)),
+    "linalg": lambda x: torch.linalg.slogdet(x.T @ x + torch.diag(x[0].exp()))[1],
+    "strided": lambda x: x.T.exp().reshape(-1),
+}
+
+
+def compiled_for_sizes(function, reference, sizes):
+    """How often it was compiled. Its results and gradients are compared for each size."""
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = compile_whole(lambda x: function(x), backend=counter, dynamic=True)
+    for shape in sizes:
+        x = normal(*shape, grad=True)
+        ours, theirs = ((y, *torch.autograd.grad(y.sin().sum(), x)) for y in (compiled(x), reference(x)))
+        torch.testing.assert_close(ours, theirs)
+    return counter.frame_count
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("name", DYNAMIC)
+def test_dynamic_sizes_are_compiled_once(name):
+    assert compiled_for_sizes(ow.op(DYNAMIC[name]), DYNAMIC[name], [(6, 7), (40, 19)]) == 1
+
+
+def test_a_size_may_be_an_operand_or_an_attribute():
+    def function(xp, x):
+        return xp.multiply(xp.reshape(x * 2, (x.shape[1], x.shape[0])), x.shape[0])
+
+    assert compiled_for_sizes(*[functools.partial(function, xp) for xp in (ow, torch)], [(2, 3), (9, 4)]) == 1
+
+
+def test_a_gradient_that_cannot_be_stored_fixes_the_sizes():
+    triple, external = ow.op(lambda x: x * 3), ow.external(result=lambda x: (x.shape, x.dtype))(lambda x: x * 3)
+    triple.vjp(lambda primals, y, cotangent: external(cotangent))
+    op = ow.op(lambda x: ow.scan(lambda total, row: (total + triple(row).sin(), total), x[0], x)[0])
+    assert compiled_for_sizes(op, lambda x: x[0] + (x * 3).sin().sum(0), [(5, 4), (6, 4)]) == 2
+
+
+def test_a_branch_on_a_dynamic_size_is_guarded():
+    def function(x):
+        return x * 2 if len(x) % 2 else -x
+
+    assert compiled_for_sizes(ow.op(function), function, [(5,), (6,), (7,)]) == 2
+
+
+def test_a_size_that_passes_for_no_int_is_fixed():
+    def function(x):
+        return x * (2 if {*map(type, x.shape)} == {int} else 3)
+
+    program = exported(ow.op(function), normal(5), dims={0: torch.export.Dim.AUTO}).module()
+    torch.testing.assert_close(program(normal(5)), function(normal(5)))
+
+
+def test_an_export_is_traced_for_the_sizes_0_and_1_too():
+    def function(x):
+        return ow.multiply(x, max(len(x) - 1, 0) if len(x) != 1 else 7)
+
+    program = exported(ow.op(function), normal(2, 3), dims={0: torch.export.Dim("rows")}).module()
+    for rows in (0, 1, 2, 5):
+        torch.testing.assert_close(program(normal(rows, 3)), function(normal(rows, 3)))
+
+
+def test_an_export_refuses_sizes_that_it_does_not_hold_for():
+    dims = {0: torch.export.Dim.AUTO}
+    squeezed, by_parity = (lambda x: ow.squeeze(x, 0) if len(x) == 1 else x), (lambda x: x if len(x) % 2 else x[0])
+    for function, rows in ((squeezed, 1), (by_parity, 6)):
+        with pytest.raises(ValueError, match=r"it was saved for other sizes.*export it for these"):
+            exported(ow.op(function), normal(5, 3), dims=dims).module()(normal(rows, 3))
+    with pytest.raises(AssertionError, match="== 5"):
+        exported(lambda x: ow.divide(x, x.shape[0] ** 0.5), normal(5), dims=dims).module()(normal(6))
+
+
+def test_an_export_holds_parameters_writes_and_checks():
+    layer = torch.nn.Linear(3, 2, dtype=torch.float64)
+
+    def function(x, index, layer):
+        x.mul_(2)
+        return layer(x)[index]
+
+    op, x, index = ow.op(function), normal(5, 3), torch.tensor([4, 0])
+    program = exported(lambda x, index: op(x, index, layer), x.clone(), index, layer=layer).module()
+    with torch.no_grad():
+        program.get_parameter("layer.bias").add_(1)
+    layer.load_state_dict({name.removeprefix("layer."): value for name, value in program.state_dict().items()})
+    ours, theirs = x.clone(), x.clone()
+    torch.testing.assert_close((program(ours, index), ours), (function(theirs, index, layer), theirs))
+    with pytest.raises(IndexError, match=r"\[1\] is 5, but axis 0 of x has size 5"):
+        program(x, torch.tensor([4, 5]))
+    with pytest.raises(RuntimeError, match="holds no gradients"):
+        program(x, index).sum().backward()
+
+
+def test_an_export_follows_the_buffers_of_a_module():
+    ours, theirs, x = torch.nn.BatchNorm1d(3).double(), torch.nn.BatchNorm1d(3).double(), normal(5, 3)
+    program = torch.export.export(ow.op(ours), (x,)).module()
+    torch.testing.assert_close((program(x), dict(program.state_dict())), (theirs(x), dict(theirs.state_dict())))
+
+    def counting(x):
+        os.getpid()
+        ours.running_mean.add_(1)
+        return x * 2
+
+    with pytest.raises(TypeError, match="as counting is, a write to a tensor that is no argument"):
+        exported(ow.op(counting), x, part=ours)
+
+
+def test_an_export_draws_a_new_key_for_each_call():
+    dropout = ow.op(lambda x: torch.nn.functional.dropout(x, 0.5))
+    program = exported(dropout, torch.ones(5, 200), dims={0: torch.export.Dim.DYNAMIC}).module()
+    first, second = program(torch.ones(6, 200)), program(torch.ones(6, 200))
+    assert first.unique().tolist() == [0, 2]
+    assert not torch.equal(first, second)
+
+
+def test_what_no_file_can_hold_is_refused():
+    with pytest.raises(TypeError, match="cannot hold a shape that depends on the data"):
+        exported(ow.argwhere, normal(3))
+    with pytest.raises(TypeError, match=r"cannot hold .* which is not traced"):
+        exported(ow.external(result=lambda x: (x.shape, x.dtype))(lambda x: x + 1), normal(3))
+    with pytest.raises(TypeError, match="Drawing random numbers"):
+        exported(ow.op(lambda x: x + torch.rand(()).item()), normal(3))
+
+
+def test_processes_share_a_cache_and_saved_programs(tmp_path):
+    def child(folder, is_first):
         import torch
-        from torch._dynamo.utils import counters
-
-        x = torch.tensor([0.5, 1.0], requires_grad=True)
-
-        def export(function):
-            module = type("Module", (torch.nn.Module,), {"forward": lambda self, x: function(x)})
-            return torch.export.export(module(), (x.detach(),))
 
         def check(scale, slope):
             torch.compiler.reset()
-            op = ow.op(lambda x: ow.multiply(x, scale))
+            x, op = torch.tensor([0.5, 1.0], requires_grad=True), ow.op(lambda x: ow.multiply(x, scale))
             op.vjp(lambda primals, y, cotangent: ow.multiply(cotangent, slope))
             y = torch.compile(op, fullgraph=True)(x)
             assert y.tolist() == [scale / 2, scale]
             assert torch.autograd.grad(y, x, torch.ones(2))[0].tolist() == [slope] * 2
 
-        ow.register_kernel(ow.exp)(lambda x: np.exp(x))
         if is_first:
-            check(2.0, 3.0)
-            torch.export.save(export(ow.exp), path)
-            return
-        loaded = torch.export.load(path).module()  # before any op has been called
+            return check(2.0, 3.0)
+        for path, x, expected in torch.load(f"{folder}/calls.pt"):  # before any op has been called
+            torch.testing.assert_close(torch.export.load(path).module()(*x), expected)
+        from torch._dynamo.utils import counters
+
         check(4.0, 5.0)
         assert not counters["inductor"]["fxgraph_cache_hit"]
         check(2.0, 3.0)
         assert counters["inductor"]["fxgraph_cache_hit"] == 2
         check(2.0, 7.0)
-        export(ow.sin)
-        with pytest.raises(RuntimeError, match=r"exp: this process does not know.*export it again"):
-            loaded(x.detach())
-        export(ow.exp)
-        torch.testing.assert_close(loaded(x.detach()), x.exp())
 
+    static, dynamic, x = str(tmp_path / "static.pt2"), str(tmp_path / "dynamic.pt2"), normal(6, 3)
+    torch.export.save(exported(ow.op(attention), x), static)
+    torch.export.save(exported(ow.op(attention), normal(5, 3), dims={0: torch.export.Dim.DYNAMIC}), dynamic)
+    calls = [(static, (x,), attention(x)), (dynamic, (x,), attention(x))]
+    calls += [(str(FOLDER / "version_1.pt2"), inputs_for(7), every_kind(*inputs_for(7)))]
+    torch.save(calls, tmp_path / "calls.pt")
     for is_first in (True, False):
-        processes.run(child, str(tmp_path / "exp.pt2"), is_first, TORCHINDUCTOR_CACHE_DIR=tmp_path / "inductor")
+        processes.run(child, str(tmp_path), is_first, TORCHINDUCTOR_CACHE_DIR=tmp_path / "inductor")
 
 
 @pytest.mark.filterwarnings("ignore:Dynamo")

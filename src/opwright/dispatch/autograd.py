@@ -25,7 +25,7 @@ from opwright.ir.kinds.derived import last_recorded
 from opwright.ir.node import Node, walk
 from opwright.ir.simplify import computed_from
 from opwright.symbolic.size import active as active_scope
-from opwright.symbolic.size import is_symbolic
+from opwright.symbolic.size import by_example, is_symbolic
 
 _LARGE = 256 << 10  # bytes of spare results, from which it is worth some microseconds to release them early
 
@@ -189,7 +189,9 @@ class RecordedPlan:
         self._unused = _unused(outputs, needs)
         self._constants = [position for position, y in enumerate(outputs) if y.dtype.is_inexact and y not in reached]
         with context.tracing(context.Trace(host.promotion, as_node)):
-            spares = from_results.stand_ins(outputs, reached)
+            with by_example():
+                spares = from_results.stand_ins(outputs, reached)
+                is_large = sum(outputs[i].size * outputs[i].dtype.itemsize for i in spares) >= _LARGE
             variables = [node for node in reached if isinstance(node, Input)]
             may_keep = call.host.library.keeps_residuals and not tape.is_needed(outputs)
             kept = (
@@ -198,10 +200,11 @@ class RecordedPlan:
         graph = _with_residuals(call, graph, kept) if kept else graph
         plan = plan_for(graph)
         self._graph, self.explain = graph, plan.explain
-        is_large = sum(outputs[position].size * outputs[position].dtype.itemsize for position in spares) >= _LARGE
         until = sorted({operand for operands in spares.values() for operand in operands}) if is_large else []
         gradients, name = functools.partial(_gradients, call.op, call.result, kept), f"{call.op}_backward"
         is_array, scope = [not is_bare(operand) for operand in call.operands], active_scope.get()
+        if scope is not None and scope.is_open:  # Its derivatives are traced in that very scope.
+            entry_for, scope = functools.partial(entry_for, forward=Forward(scope, ())), None
         self._takes_key = scope is not None and bool(outputs)
         forward: Callable[..., Any] = functools.partial(directly(plan), (), None, False)
         sizes_in = None

@@ -161,6 +161,11 @@ class Entry:
                 boxes = any(isinstance(leaf, Traced) for leaf in leaves)
                 return self.traced(static, out, bool(accumulate), operands, boxes)
         host = interop.host_of(self.name, (out, *operands))
+        if not host.library.has_values and out is None:
+            from opwright.dispatch import open_calls  # only a library's compiler needs it
+
+            if (result := open_calls.attempted(self, host, static, operands)) is not NotImplemented:
+                return result
         plain_out = None if out is None else host.adopt_out(self.name, out)
         plain = [o if is_bare(o) else host.adopt(self.name, o) for o in operands]
         cache = self.cache()
@@ -178,13 +183,13 @@ class Entry:
             )
         return result if out is None else out
 
-    def _applied(self, nodes: Sequence[Any], static: Any) -> Any:
+    def applied(self, nodes: Sequence[Any], static: Any) -> Any:
         result = self.function(*nodes, *static)
         return overrides.overridden(self.owner, nodes, static, result) if overrides.kernels else result
 
     def traced(self, static: Any, out: Any, accumulate: bool, operands: Sequence[Any], boxes: bool) -> Any:
         nodes = [None if o is None else traced.unboxed(o) for o in operands]
-        result = self._applied(numbers.settled(nodes) if boxes and self.is_elementwise else nodes, static)
+        result = self.applied(numbers.settled(nodes) if boxes and self.is_elementwise else nodes, static)
         if isinstance(out, Traced):
             out.write(self.name, result, accumulate)
             return out
@@ -203,7 +208,7 @@ class Entry:
         fixed = _copied(static) if spelling else static  # a rule may look at a list long after this call
 
         def function(*nodes: Any) -> Any:
-            return self._applied([as_node(baked[i]) if i in baked else node for i, node in enumerate(nodes)], fixed)
+            return self.applied([as_node(baked[i]) if i in baked else node for i, node in enumerate(nodes)], fixed)
 
         planner = Planner(self, cache, call, fixed, function)
         with planner.scoped():

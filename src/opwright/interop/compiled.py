@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import hashlib
 import types
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,15 +17,17 @@ from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 
+from opwright import dtypes
 from opwright.backends import cache
 from opwright.backends.device import Device, Place, result_of, steps_for
 from opwright.backends.steps import StepPlan
 from opwright.compiler.packing import row_major
 from opwright.dtypes import FLOAT64
-from opwright.interop import dynamo, torch_operators
+from opwright.interop import dynamo, torch_operators, torch_sizes, torch_stored
 from opwright.interop import torch as eager
 from opwright.interop.foreign import ForeignHost
 from opwright.interop.host import CompilationUnit, Host, Plan, Planner
+from opwright.interop.library import Opening
 from opwright.interop.spelling import spelled
 from opwright.ir import context, trees
 from opwright.ir.external import RegisteredKernel
@@ -36,6 +38,8 @@ from opwright.ir.node import Node, walk
 from opwright.ir.refusals import refuse
 from opwright.ir.simplify import fingerprint
 from opwright.ir.subgraph import Subgraph
+from opwright.symbolic.scope import Scope
+from opwright.symbolic.size import active
 
 _FORM_DIGITS = 14  # of a digest, which fit a tensor's size
 # Of results, with ... for each tensor. torch.compile would guard the length of a dictionary, which grows.
@@ -66,11 +70,6 @@ def _graph(unit: CompilationUnit) -> str:
     return repr((_rows(nodes_of(unit.graph.outputs, checks)), errors))
 
 
-def _contents(tensor: Any) -> str:
-    elements = tensor.cpu().clone(memory_format=torch.contiguous_format).reshape(-1)
-    return hashlib.sha256(elements.view(torch.uint8).numpy()).hexdigest()
-
-
 class _Operation:
     """What one call of the operator does: a plan with its constants.
 
@@ -79,9 +78,11 @@ class _Operation:
 
     def __init__(self, source: _Template, fixed: dict[int, Any]) -> None:
         self.unit, self.host, self.results, self.planner = source.whole, source.real, source.results, source.planner
+        # The backward pass of a stored graph has that graph's sizes in it, which are then all pinned.
+        self._scoped = scope.entered if (scope := active.get()) else contextlib.nullcontext
         with _disable_current_modes():
             self.fixed = {i: self._copy(x, self.unit.inputs[i]) if torch.is_tensor(x) else x for i, x in fixed.items()}
-            constants = [(i, _contents(x) if torch.is_tensor(x) else x) for i, x in self.fixed.items()]
+            constants = [(i, torch_stored.contents(x) if torch.is_tensor(x) else x) for i, x in self.fixed.items()]
         layouts = [(buffer.shape, buffer.strides, buffer.dtype) for buffer in (*self.unit.inputs, *self.results)]
         self.digest = cache.digest(repr((self.unit.op, self.host.name, _graph(self.unit), constants, layouts)))
 
@@ -108,6 +109,10 @@ class _Operation:
         return self._copy(tensor, buffer)
 
     def run(self, tensors: Sequence[Any]) -> list[Any]:
+        with self._scoped():
+            return self._results(tensors)
+
+    def _results(self, tensors: Sequence[Any]) -> list[Any]:
         given = iter(tensors)
         operands = [
             self.fixed[b.position] if b.position in self.fixed else self._as_planned(next(given), b)
@@ -115,8 +120,9 @@ class _Operation:
         ]
         return [*map(self._as_planned, self.plan((), None, False, *operands), self.results)]
 
-    def empty_results(self) -> list[Any]:
-        return [eager.empty(buffer, self.host.library.place) for buffer in self.results]
+    def empty_results(self, tensors: Sequence[Any]) -> list[Any]:
+        with self._scoped():
+            return [eager.empty(buffer, self.host.library.place) for buffer in self.results]
 
 
 def _require_repeatable(op: str, is_repeatable: bool) -> None:
@@ -144,12 +150,41 @@ class _FakeTensors(eager.TorchTensors):
     def adopt_out(self, op: str, out: Any) -> Any:
         raise TypeError(f"{op}: out= is not supported inside torch.compile; use out.copy_(result), which it fuses")
 
+    def describe(self, op: str, array: Any) -> Buffer:
+        scope = active.get()
+        if not isinstance(scope, torch_sizes.TorchScope):
+            return super().describe(op, array)
+        (shape, strides), dtype = scope.layout(array), dtypes.parse(op, array.dtype)
+        return Buffer(shape, dtype, tuple([stride * dtype.itemsize for stride in strides]), "input")
+
+    def opening(self, leaves: Sequence[Any], forward: Scope | None) -> Opening | None:
+        numbers = [*leaves, *[n for x in leaves if torch.is_tensor(x) for n in (*x.shape, *x.stride())]]
+        is_saved = torch.compiler.is_exporting()
+        if not (forward or is_saved or any(map(torch_sizes.is_dynamic, numbers))):
+            return None
+        scope = forward if isinstance(forward, torch_sizes.TorchScope) else torch_sizes.TorchScope()
+        plan = functools.partial(_stored_plan, scope, is_saved)
+        return Opening(scope, is_saved, plan, functools.partial(torch_stored.spelled, is_saved), torch_stored.are_equal)
+
     def address(self, array: Any) -> Place:
         return array.untyped_storage()._cdata, int(array.storage_offset()) * array.element_size()
 
     def from_numpy(self, array: Any) -> Any:
         with _disable_current_modes():
             return super().from_numpy(array)
+
+
+def _recording(unit: CompilationUnit, record: Callable[..., Any]) -> Plan:
+    """`record` takes the inputs, adds a call to PyTorch's graph, and gives its results."""
+    steps = steps_for(unit)
+    steps.call(record, *steps.inputs)
+    result = result_of(unit, steps, steps.unpack(len(unit.graph.outputs)))
+    return StepPlan(steps, result, ["backend: one library op in torch.compile's graph"])
+
+
+def _stored_plan(scope: torch_sizes.TorchScope, is_saved: bool, unit: CompilationUnit, cases: Sequence[Any]) -> Plan:
+    _require_repeatable(unit.op, unit.graph.is_repeatable)
+    return _recording(unit, functools.partial(torch_stored.record, scope, unit, cases, is_saved))
 
 
 def _needs_values(node: Node) -> bool:
@@ -212,10 +247,7 @@ class _Template:
         return torch_operators.step([*filter(is_fake, given)], self._unit.op, operation.digest)
 
     def plan(self) -> Plan:
-        unit, steps = self._unit, steps_for(self._unit)
-        steps.call(self._record, *steps.inputs)
-        result = result_of(unit, steps, steps.unpack(len(unit.graph.outputs)))
-        return StepPlan(steps, result, ["backend: one library op in torch.compile's graph"])
+        return _recording(self._unit, self._record)
 
 
 @functools.cache
@@ -223,10 +255,15 @@ def host_at(place: torch.device) -> ForeignHost:
     return ForeignHost(_FakeTensors(place), _Compiler(eager.host_at(place)))
 
 
-def _concrete(leaf: Any) -> Any:
-    """Asking for the value makes torch.compile guard it."""
-    kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}.get(type(leaf))
-    return kind(leaf) if kind else leaf
+def _with_sizes(function: Callable[..., Any], arguments: tuple[Sequence[Any], dict[str, Any]]) -> Any:
+    """Dynamic sizes stay so, unless the function turns out to need real integers."""
+    sizes = [leaf for leaf in trees.flatten(arguments)[0] if type(leaf) is torch.SymInt]
+    if sizes:
+        args, attributes = trees.mapped(lambda x: x if type(x) is torch.SymInt else torch_sizes.concrete(x), arguments)
+        with contextlib.suppress(Exception):
+            return function(*args, **attributes)
+    args, attributes = trees.mapped(torch_sizes.concrete, arguments)
+    return function(*args, **attributes)
 
 
 def _carried(result: Any) -> Any:
@@ -281,7 +318,7 @@ def _call(key: str, *args: Any, **attributes: Any) -> Any:
     entry: Any = getattr(getattr(function, "opwright", None), "entry", None)
     captures = entry.refresh() if entry and TracingContext.try_get() else None
     is_watched = captures and captures.watch_contents(captures.arrays)
-    result = function(*trees.mapped(_concrete, args), **trees.mapped(_concrete, attributes))
+    result = _with_sizes(function, (args, attributes))
     if captures:
         if captures.tensors or not (captures.is_fixed and is_watched and captures.is_unchanged()):
             raise TypeError(

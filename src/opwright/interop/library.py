@@ -10,6 +10,7 @@ from opwright.backends.steps import Plan
 from opwright.ir import promotion
 from opwright.ir.nest import Buffer
 from opwright.runtime.exchange import Exchange
+from opwright.symbolic.scope import Scope
 
 # (which operands need a gradient, the operands, the results' cotangents or None) -> a gradient or None for each operand
 Backward = Callable[[Sequence[bool], Sequence[Any], Sequence[Any]], Sequence[Any]]
@@ -20,6 +21,16 @@ class Transforms(NamedTuple):
 
     tangents: Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]  # from tangents or None, to those of the results
     batched: Callable[[Sequence[Any], Sequence[int | None]], Any]  # from mapped axes, to the results and their own
+
+
+class Opening(NamedTuple):
+    """How a library's compiler takes a call as a stored graph; see `dispatch/open_calls.py`."""
+
+    scope: Any  # an `OpenScope`
+    is_saved: bool  # whether the program goes into a file, and so can hold nothing else
+    plan: Callable[[Any, Sequence[Any]], Any]  # from a `CompilationUnit`, and further ones with their scopes
+    spelled: Callable[[Any], str]  # A unit as text, which is equal for those that compute the same
+    are_equal: Callable[[Any, Any], bool]  # for two captured arrays
 
 
 def _no_recorded_writes(op: str) -> Exception:
@@ -85,6 +96,10 @@ class ArrayLibrary:
 
     def synchronize(self) -> None:
         """Wait for the work that has been queued."""
+
+    def opening(self, leaves: Sequence[Any], forward: Scope | None) -> Opening | None:
+        """For a call without values, given all its operands and attributes, and the scope of its forward pass."""
+        return None
 
     def settings(self) -> Hashable:
         """The library's global settings that change what a user's function does."""

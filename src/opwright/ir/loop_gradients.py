@@ -17,6 +17,7 @@ from opwright.ir.kinds.compound import value_sources
 from opwright.ir.node import OPS, Node, Pick, Shape, walk
 from opwright.ir.rewrite import substitute
 from opwright.ir.subgraph import Subgraph, stand_in
+from opwright.symbolic.size import assumed
 
 if TYPE_CHECKING:
     from opwright.ir.kinds.loop import Carry, Loop
@@ -143,10 +144,10 @@ def shares(loop: Loop, seeds: Mapping[int, Cotangent], wanted: Sequence[int]) ->
     saved = [*backward.inputs[:carried], *backward.forward[count:]]
     # A loop that has rows as large as what it saves would gain little from checkpoints.
     rows = _nbytes([*loop.body.inputs[carried : loop.varying], *loop.body.outputs[carried:]])
-    is_cheap = length >= _LONG and not backward.costly
+    is_cheap = assumed(length) >= _LONG and not backward.costly
     each = _nbytes(backward.read(saved))
     if (
-        length >= _FEWEST_STEPS
+        assumed(length) >= _FEWEST_STEPS
         and each > 2 * rows
         and each * length > (_MOST_SAVED_IF_LONG if is_cheap else MOST_SAVED)
     ):

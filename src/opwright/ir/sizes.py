@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, TypeAlias
 
+from opwright.symbolic.size import assumed
+
 if TYPE_CHECKING:
     from opwright.ir.node import Node, Shape
 
@@ -26,7 +28,7 @@ def rank(node: Node) -> int:
 
 
 def large_axes(shape: Shape) -> Span:
-    return frozenset([axis - len(shape) for axis, extent in enumerate(shape) if extent > SMALL])
+    return frozenset([axis - len(shape) for axis, extent in enumerate(shape) if assumed(extent) > SMALL])
 
 
 def block_length(length: int, most_blocks: int, least: int) -> int:

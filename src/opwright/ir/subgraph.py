@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from opwright.ir.kinds import Placeholder
 from opwright.ir.node import Node, walk
 from opwright.ir.rewrite import substitute
-from opwright.symbolic.size import UnboundSizeError, without_scope
+from opwright.symbolic.size import UnboundSizeError, active, without_scope
 
 
 class Subgraph:
@@ -39,7 +39,9 @@ class Subgraph:
         try:
             spelling: tuple[int, Hashable] = without_scope(self._spelled)
         except UnboundSizeError:  # one with symbolic sizes equals only itself
-            return id(self), None
+            # A backward pass inside torch.compile cannot be traced again with plain sizes, so its passes must work.
+            nodes = (self.inputs, self.outputs) if (scope := active.get()) and scope.is_open else id(self)
+            return hash(nodes), nodes
         return spelling
 
     def _spelled(self) -> tuple[int, Hashable]:

@@ -16,6 +16,7 @@ from opwright.ops.define import Array
 from opwright.ops.matrices import summed_product
 from opwright.ops.orders import Path, path_for
 from opwright.ops.reduction import total
+from opwright.symbolic.size import by_example
 
 Labels = Sequence[int | str]
 
@@ -59,7 +60,9 @@ def _contracted(op: str, operands: Sequence[tuple[Node, Labels]], kept: Labels, 
         picks = [Pick(0, None if n == 1 else order.index(label)) for label, n in zip(labels, node.shape, strict=True)]
         shape = tuple(extents[label] if label in labels else 1 for label in order)
         factors.append(shapes.view(cast(node, dtype), picks, shape))
-    result = _multiplied(factors, len(kept), path_for([x.shape for x in factors], len(kept), optimize))
+    with by_example():
+        path = path_for([x.shape for x in factors], len(kept), optimize)
+    result = _multiplied(factors, len(kept), path)
     return context.promotion().promoted(
         shapes.reshape(result, result.shape[: len(kept)]), [node for node, _ in operands]
     )

@@ -20,6 +20,7 @@ from opwright.ops.creation import concatenate
 from opwright.ops.define import Array
 from opwright.ops.logic import equal, isfinite, isnan
 from opwright.ops.rearranging import expand_dims
+from opwright.symbolic.size import assumed
 
 _MOST_COMPARED = 64  # points with which each element is compared; among more, a binary search is quicker
 
@@ -31,7 +32,7 @@ def _at(table: Node, positions: Node) -> Node:
 
 def _reached(points: Node, x: Node) -> Node:
     """How many of the sorted points are not above each element. For NaN, that is none or all."""
-    if points.size > _MOST_COMPARED:
+    if assumed(points.size) > _MOST_COMPARED:
         return ordering.searched(points, x, True)
     count: Node = OPS["sum"](expand_dims(x, -1) >= points, -1)
     return count

@@ -31,29 +31,36 @@ class HostCall(ExternalCall):
         super().__init__(kernel, operands, len(operands), likes, has_effects=False)
         self.routine = routine
 
+    @classmethod
+    def of(
+        cls, library: str, name: str, operands: Sequence[Node], likes: Sequence[Like], options: dict[str, Any]
+    ) -> list[Node]:
+        examples = tuple([(tuple(map(example, shape)), dtype) for shape, dtype in likes])
+        return cls(Routine(library, name, tuple(options.items()), examples), operands, likes).results()
+
     @property
     def is_checked(self) -> bool:
         return False
 
     def with_args(self, args: tuple[Node, ...]) -> HostCall:
-        return HostCall(self.routine, args, self.likes)
+        return type(self)(self.routine, args, self.likes)
 
     def batched(self, batch: Batch) -> Node:
         library, name, options = self.routine.library, self.routine.name, dict(self.routine.options)
         if name in _SOLVERS and not batch.varies(a := self.args[0]):
 
             def solved(b: Node) -> Node:
-                return call(library, name, [a, b], [((*a.shape[:-2], a.shape[-1], b.shape[-1]), b.dtype)], **options)[0]
+                like = (*a.shape[:-2], a.shape[-1], b.shape[-1]), b.dtype
+                return self.of(library, name, [a, b], [like], options)[0]
 
             return Results([side_by_side(solved, batch.of(self.args[1]), 1)])
         likes = [((batch.size, *shape), dtype) for shape, dtype in self.likes]
-        return Results(call(library, name, list(map(batch.of, self.args)), likes, **options))
+        return Results(self.of(library, name, list(map(batch.of, self.args)), likes, options))
 
 
 def call(library: str, name: str, operands: Sequence[Node], likes: Sequence[Like], **options: Any) -> list[Node]:
     """The results, which have no derivative yet. Those without elements never reach the routine."""
-    examples = tuple([(tuple(map(example, shape)), dtype) for shape, dtype in likes])
-    return HostCall(Routine(library, name, tuple(options.items()), examples), operands, likes).results()
+    return HostCall.of(library, name, operands, likes, options)
 
 
 def side_by_side(solved: Callable[[Node], Node], b: Node, leading: int) -> Node:

@@ -12,6 +12,7 @@ from opwright.ir.kinds.product import Sides
 from opwright.ir.node import OPS, Node
 from opwright.ir.sizes import SMALL
 from opwright.ops.dots import dot_total
+from opwright.symbolic.size import assumed
 
 _LEAST_SIDE = 8  # of a result that has no long one
 _LEAST_INNER = 5  # terms; fewer are best written out where they are used
@@ -23,7 +24,7 @@ def _sides(a: Node, b: Node, summed: Sequence[int]) -> Sides | None:
         return None
     kept = [axis for axis in range(a.ndim) if axis not in summed]
     rows, columns = (tuple([i for i in kept if y.shape[i] == 1 != x.shape[i]]) for x, y in ((a, b), (b, a)))
-    m, k, n = (math.prod([x.shape[i] for i in axes]) for x, axes in ((a, rows), (a, summed), (b, columns)))
+    m, k, n = (assumed(math.prod([x.shape[i] for i in axes])) for x, axes in ((a, rows), (a, summed), (b, columns)))
     is_wide = (
         (m > SMALL or n > SMALL or min(m, n) >= _LEAST_SIDE)
         if k > SMALL

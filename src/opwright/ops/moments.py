@@ -37,6 +37,7 @@ from opwright.ops.reduction import (
     total,
     with_hessian,
 )
+from opwright.symbolic.size import assumed
 
 _MOST_UNCLAMPED_TERMS = 16  # the sum of so few of the largest numbers is never rounded up, so their mean stays finite
 
@@ -73,7 +74,8 @@ def _mean_of_state(x: Node, axes: Axes, state: Sequence[Node]) -> Node:
 
     rule = Rule(lambda _, ts: None if ts[0] is None else _mean(ts[0], axes), spread, only_moves=True)
     unit, scaled = state[0], state[1] / count(x, axes)
-    return Derived(scaled * unit if count(x, axes) <= _MOST_UNCLAMPED_TERMS else _unscaled(scaled, unit), [x], rule)
+    is_short = assumed(count(x, axes)) <= _MOST_UNCLAMPED_TERMS
+    return Derived(scaled * unit if is_short else _unscaled(scaled, unit), [x], rule)
 
 
 def _mean(x: Node, axes: Axes) -> Node:

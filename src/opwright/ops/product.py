@@ -18,6 +18,7 @@ from opwright.ops.complex import complex_product
 from opwright.ops.define import helper
 from opwright.ops.logic import equal, isinf, isnan
 from opwright.ops.reduction import Axes, count, filled, reduction, total, total_type
+from opwright.symbolic.size import assumed
 
 _MOST_PLAIN_FACTORS = 16  # the exponents of so few add up exactly as floats, which leaves room for more lanes
 
@@ -90,6 +91,6 @@ def prod(x: Node, axes: Axes) -> Node:
         return with_tangent(complex_product(x, axes), x, lambda t, _, x: total(t * _others_along(x, axes), axes))
     if not x.dtype.is_float:
         return reducers.PRODUCT(axes, x)[0]
-    reducer = reducers.SHORT_PRODUCT if count(x, axes) <= _MOST_PLAIN_FACTORS else reducers.SCALED_PRODUCT
+    reducer = reducers.SHORT_PRODUCT if assumed(count(x, axes)) <= _MOST_PLAIN_FACTORS else reducers.SCALED_PRODUCT
     result = _scale(*reducer(axes, x))
     return with_tangent(result, x, lambda t, _, x: total(t * _others(x, axes), axes))

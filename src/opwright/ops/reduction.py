@@ -22,6 +22,7 @@ from opwright.ops import reducers
 from opwright.ops.arithmetic import gate, imag, real, where
 from opwright.ops.define import Array, like
 from opwright.ops.logic import equal, isnan
+from opwright.symbolic.size import assumed
 
 Axes: TypeAlias = tuple[int, ...]
 AxisArgument: TypeAlias = int | Sequence[int] | None
@@ -135,7 +136,8 @@ def total(x: Node, axes: Axes) -> Node:
         return filled(x, axes, 0)
     if x.dtype.is_complex:
         return from_parts(*two_totals(real(x), imag(x), axes))
-    reducer = reducers.LONG_SUM if x.dtype.is_float and count(x, axes) > _MOST_PLAIN_TERMS else reducers.SUM
+    is_long = x.dtype.is_float and assumed(count(x, axes)) > _MOST_PLAIN_TERMS
+    reducer = reducers.LONG_SUM if is_long else reducers.SUM
     return _as_sum((reducers.ANY if x.dtype is BOOL else reducer)(axes, x)[0], x, axes)
 
 

@@ -10,6 +10,7 @@ from opwright.ir.node import OPS, Node
 from opwright.ops.composites import flatten
 from opwright.ops.logic import equal
 from opwright.ops.rearranging import expand_dims
+from opwright.symbolic.size import assumed
 
 _MOST_COMPARED = 64  # members with which each element is compared; more are sorted and searched
 
@@ -22,7 +23,7 @@ def is_among(x: Node, members: Node) -> Any:
         return OPS["any"](equal(x, members), () if members.number is not None else None)
     dtype, members = context.promotion().common([x, members]), flatten(members)
     is_exact = dtype.is_integer or not (x.dtype.is_integer and members.dtype.is_integer)
-    if members.size <= _MOST_COMPARED or dtype.is_complex or not is_exact:
+    if assumed(members.size) <= _MOST_COMPARED or dtype.is_complex or not is_exact:
         return OPS["any"](equal(expand_dims(x, -1), members), -1)
     table = ordering.sorted_elements(ordering.comparable("isin", cast(members, dtype)), 0)
     nearest = OPS["minimum"](ordering.searched(table, x, False), table.size - 1)

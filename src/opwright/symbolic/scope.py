@@ -40,6 +40,8 @@ def _times(a: Bounds, b: Bounds) -> Bounds:
 class Scope:
     """A scope with a `parent` goes on with the parent's expressions, and gives its symbols other values."""
 
+    is_open = False  # whether each guard costs its user something; see `open.py`
+
     def __init__(self, parent: Scope | None = None, values: Sequence[int] = ()) -> None:
         self.sizes: list[Size] = list(parent.sizes) if parent else []
         self.values: list[Any] = []  # of each size, in the present call

@@ -15,6 +15,7 @@ Number: TypeAlias = "int | float | Size"
 Monomial: TypeAlias = tuple[int, ...]  # the serials of its factors, in order; the constant term has none
 _Real = TypeVar("_Real", bound=float)
 _HIGHEST_POWER = 4  # that stays symbolic; no float can overflow on the way
+_LARGE = 1 << 20  # above every threshold for a shortcut
 
 active: ContextVar[Scope | None] = ContextVar("active", default=None)
 
@@ -234,6 +235,17 @@ def maximum(a: _Real, b: _Real) -> _Real:
 def one_if_less(a: float, b: float) -> int:
     flag: int = _without_guard("is_less", a, b) if _either_is_size(a, b) else int(a < b)
     return flag
+
+
+def assumed(size: Any) -> int:
+    """For the choice between two ways to one result. A graph that has to serve all sizes takes that for large ones."""
+    return _LARGE if type(size) is Size and size.scope.is_open and is_symbolic(size) else size
+
+
+def by_example() -> AbstractContextManager[Any]:
+    """Around such a choice. A graph that has to serve all sizes takes the way for those of the present call."""
+    scope = active.get()
+    return unguarded() if scope and scope.is_open else nullcontext()
 
 
 def is_symbolic(thing: object) -> bool:

@@ -378,15 +378,18 @@ class Captures:
 
     def _visit_tensor(self, tensor: Any, torch: Any) -> None:
         """Autograd would go through the history of an operand even if the function never used it."""
-        _require(type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_leaf)
-        self._visit(vars(tensor))
+        is_exported = type(tensor).__name__ == "FakeTensor"  # torch.export puts those in place of a module's own.
+        _require((is_exported or type(tensor) in (torch.Tensor, torch.nn.Parameter)) and tensor.is_leaf)
+        if not is_exported:
+            self._visit(vars(tensor))
         self.tensors.append(tensor)
 
     def _visit_module(self, module: Any, torch: Any) -> None:
         self._loose.update(("forward", "__call__"))
         self._visit_class(type(module), is_called=False)
         everywhere = vars(torch.nn.modules.module)
-        for hooks in [hooks for name, hooks in everywhere.items() if name.startswith("_global_") and "hooks" in name]:
+        names = [name for name in everywhere if name.startswith("_global_") and "hooks" in name]
+        for hooks in [everywhere[name] for name in names if "registration" not in name]:  # No call runs the others.
             _require(not self._watch_items(hooks))
         for item in self._watch_items(vars(module)):
             if type(item) is collections.OrderedDict:  # its hooks

@@ -299,7 +299,7 @@ def by_comparison(node: View, ct: Cotangent) -> Cotangent | None:
                 return None
             rows.setdefault(pick.axis, axis)
     shape = tuple(n if axis in rows.values() else 1 for axis, n in enumerate(source.shape))
-    if not rows or node.size != math.prod(shape) or max(source.shape) > INT32.largest:
+    if not rows or node.size != math.prod(shape) or any(n > INT32.largest for n in source.shape):
         return None
 
     def by_row(x: Node) -> Node:
