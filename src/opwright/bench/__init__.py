@@ -22,4 +22,5 @@ SUITES = (
     "special",
     "random-numbers",
     "everyday",
+    "models",
 )
