@@ -262,7 +262,7 @@ def test_a_size_that_passes_for_no_int_is_fixed():
 
 def test_an_export_is_traced_for_the_sizes_0_and_1_too():
     def function(x):
-        return ow.multiply(x, max(len(x) - 1, 0) if len(x) != 1 else 7)
+        return x.exp() * (max(len(x) - 1, 0) if len(x) != 1 else 7)
 
     program = exported(ow.op(function), normal(2, 3), dims={0: torch.export.Dim("rows")}).module()
     for rows in (0, 1, 2, 5):

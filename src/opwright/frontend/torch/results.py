@@ -18,7 +18,7 @@ from opwright.frontend.torch.dialect import order_of, packed_strides
 from opwright.frontend.torch.scalars import SYMBOLIC
 from opwright.frontend.torch.sizes import from_torch, is_size, shape_of, strides_of
 from opwright.frontend.torch.tensor import leaves
-from opwright.symbolic.size import active, example, pinned, pinning_on_error
+from opwright.symbolic.size import active, by_example, example, pinned, pinning_on_error
 
 _LONGEST = 3  # elements along an axis; a cross product needs three
 _SIZES = {"size", "normalized_shape", "repeats", "pad"}  # the parameters that must shrink with the tensors
@@ -118,11 +118,11 @@ def results_of(operator: Any, arguments: Mapping[str, Any]) -> list[Result]:
         given |= {name: given[name].narrow(-3, 0, 1) for name in ("key", "value")}
     if active.get():
         _guard_ranges(given)
-    shown = SHRINKERS[operator](given) if operator in SHRINKERS else given
+    with by_example():
+        shown = SHRINKERS[operator](given) if operator in SHRINKERS else given
+        shrunk = tuple([(name, _shrunk(name, x)) for name, x in shown.items()])
     try:
-        return _asked(
-            operator, tuple([(name, _shrunk(name, x)) for name, x in shown.items()]), torch.get_default_dtype()
-        )
+        return _asked(operator, shrunk, torch.get_default_dtype())
     except (RuntimeError, IndexError) as error:
         failure = error
     with pinning_on_error():
