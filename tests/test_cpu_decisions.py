@@ -140,6 +140,7 @@ def test_an_axis_that_is_neither_reduced_nor_on_the_lanes_is_cut_first():
 
 def test_tiles_along_the_lanes_are_long_for_memory_and_short_for_heavy_work():
     assert plan_of(lambda x: np.exp(x).sum(0), floats(300, 50_000)).kernels[0].tiles == {50_000: 1024}
+    assert plan_of(lambda x, w: np.tanh(x @ w), floats(1, 768), floats(768, 3072)).kernels[0].tiles[3072] == 1024
     assert plan_of(lambda x: ow.softmax(x, 0), floats(3000, 5000)).kernels[0].tiles == {5000: 64}
 
 

@@ -188,3 +188,16 @@ def test_one_more_row_stores_no_logits_either():
     plans = [plan_of(loss, floats(rows, 64), floats(20_000, 64), indices(rows)) for rows in (2048, 2049)]
     assert plans[0].kinds == plans[1].kinds
     assert plans[1].temporary_bytes < 1 << 20
+
+
+def test_an_axis_that_neither_operand_has_goes_with_the_rows():
+    def product(x, y):
+        return np.broadcast_to(x[:, None], (40, 30)).T @ y
+
+    assert plan_of(product, floats(40), floats(40, 200)).loops[0].extents == (30, 40, 200)
+    x, y = (RANDOM.integers(-9, 9, shape).astype(np.float32) for shape in (40, (40, 200)))
+    np.testing.assert_array_equal(ow.op(product)(x, y), product(x, y))
+
+
+def test_a_dozen_filters_go_on_the_lanes():
+    assert plan_of(ow.conv, floats(2, 3, 30, 30), floats(12, 3, 3, 3)).loops[0].extents[-1] == 12

@@ -24,6 +24,7 @@ _MOST_GROWTH = 8  # times the largest input
 _MOST_FUSED = 4  # elements of a side
 _MOST_DOT_BYTES = 24  # of the results for each row of a matrix; more fill the lanes of a contraction well enough
 _LEAST_DOT = 128  # terms, from which adding up the lanes of each result costs little
+_LEAST_FILTERS = 8  # fewer leave so many lanes idle that packing the windows is quicker
 _WITH_CONTRACTIONS = ("cpu", "cuda", "opencl")
 
 
@@ -110,12 +111,13 @@ def better_innermost(node: Product, inputs: Sequence[Buffer]) -> tuple[int, ...]
     last = max([axis for axis, n in enumerate(node.shape) if n != 1], default=0)
     own, other = (rows, columns) if last in rows else (columns, rows)
     packed, broadcast = (node.left, node.right) if last in rows else (node.right, node.left)
+    if _slides_along(packed, last):  # Windows would have to be packed in short runs.
+        return other if any(node.shape[axis] >= _LEAST_FILTERS for axis in other) else ()
     if all(node.shape[axis] <= SMALL for axis in other):
         return ()
-    # Windows would have to be packed in short runs, and a transposed matrix for the sake of a few columns.
+    # A transposed matrix would have to be packed for the sake of a few columns.
     is_narrow = math.prod([node.shape[axis] for axis in own]) <= SMALL and node.inner_length > SMALL
-    is_better = _slides_along(packed, last) or (is_narrow and lies_inside(broadcast, other[-1], inner[-1], inputs))
-    return other if is_better else ()
+    return other if is_narrow and lies_inside(broadcast, other[-1], inner[-1], inputs) else ()
 
 
 def choose_products(roots: list[Node], target: Target) -> list[Node]:

@@ -40,12 +40,15 @@ def _by_stride(axes: Sequence[int], address: Address) -> list[int]:
     return sorted(axes, key=lambda axis: -abs(address.strides[axis]))
 
 
-def _columns(free: Sequence[int], loops: Loops, left: Address) -> list[int]:
-    """The innermost axes of the result, as far as they are in one piece there and the left operand lacks them."""
+def _columns(free: Sequence[int], loops: Loops, left: Address, right: Address) -> list[int]:
+    """The innermost axes of the result, as far as they are in one piece there and the left operand lacks them.
+
+    A further axis that neither operand has, as after a broadcast, does better as rows, which share the packed columns.
+    """
     result, found = loops.writes[0], list[int]()
     stride = loops.nest.written[0].dtype.itemsize
     for axis in reversed(_by_stride(free, result)):
-        if result.strides[axis] != stride or left.strides[axis]:
+        if result.strides[axis] != stride or left.strides[axis] or (found and not right.strides[axis]):
             break
         found.insert(0, axis)
         stride *= loops.extents[axis]
@@ -68,10 +71,10 @@ def _arranged(loops: Loops) -> tuple[Loops, tuple[int, int, int]]:
     reads = [loops.reads[walk([value])[0].attr] for value in loops.nest.values]
     result, axes = loops.writes[0], [axis for axis, extent in enumerate(loops.extents) if extent != 1]
     free = [axis for axis in axes if not loops.reduced[axis]]
-    if not _columns(free, loops, reads[0]):
+    if not _columns(free, loops, *reads[:2]):
         reads[:2] = reads[1::-1]
     left, right, *mask = reads
-    columns = _columns(free, loops, left)
+    columns = _columns(free, loops, left, right)
     rows = _by_stride([axis for axis in free if axis not in columns and not right.strides[axis]], left)
     is_along_columns = columns and _step(right, columns[-1])
     inner = _by_stride([axis for axis in axes if loops.reduced[axis]], left if is_along_columns else right)
