@@ -63,6 +63,16 @@ def test_a_transformer_layer_runs_wholly_on_our_kernels_and_is_traced_once(trace
     assert left_to_pytorch(ours, x) == []
 
 
+def test_a_small_gpt2_gives_eager_modes_logits_with_its_cache():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=11, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.tensor([[3, 1, 4, 1]])
+    with torch.no_grad():
+        cache = model(ids[:, :-1]).past_key_values
+        assert_close(compiled(model)(ids[:, -1:], past_key_values=cache).logits, model(ids).logits[:, -1:])
+    assert cache.get_seq_length() == 4
+
+
 def test_training_updates_buffers_and_follows_parameters():
     theirs = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.ReLU(inplace=True))
     model, batches = copy.deepcopy(theirs), torch.randn(4, 8, 4)
