@@ -72,7 +72,7 @@ NESTINGS = {
 
 
 @pytest.mark.parametrize("name", NESTINGS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_transforms_nest(name):
     ours, theirs = (NESTINGS[name](lambda x, w, f=f: f(x, w, 0.3).sum()) for f in (layer, jax_layer))
     with jax.checking_leaks():

@@ -6,6 +6,7 @@ import pkgutil
 import zipfile
 
 import numpy as np
+import processes
 import pytest
 from stored_samples import FOLDER, NAMES, graph, operand, program, samples
 
@@ -85,11 +86,18 @@ def records_in(thing):
             yield from records_in(item)
 
 
-def test_each_op_and_reducer_has_a_stored_name():
-    """A new one needs a line in `stored/vocabulary.py`, unless only a pass makes it."""
+def print_unnamed_records():
+    """It needs a new process, since the tables also keep the records that passes have made."""
+    from test_stored_graphs import modules_in, records_in, writing
+
     modules = [*modules_in("ops", "ir"), ow.random]
     values = [thing for module in modules for name, thing in vars(module).items() if not name.startswith("__")]
-    unnamed = {record.name for record in records_in(values) if record not in writing.NAMES}
+    print(*[record.name for record in records_in(values) if record not in writing.NAMES])
+
+
+def test_each_op_and_reducer_has_a_stored_name():
+    """A new one needs a line in `stored/vocabulary.py`, unless only a pass makes it."""
+    unnamed = set(processes.run(print_unnamed_records).split())
     assert unnamed == {"products", "times", "repeated_low", "nextafter"}  # The last one is named by its type.
 
 

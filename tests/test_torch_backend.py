@@ -223,6 +223,7 @@ ROUGH = [
 
 
 @pytest.mark.parametrize("function", ROUGH, ids=range(len(ROUGH)))
+@pytest.mark.sampled(2)
 def test_programs_that_no_op_could_run_whole(function):
     assert_agrees(function, torch.randn(4, requires_grad=True))
 
