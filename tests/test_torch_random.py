@@ -75,3 +75,11 @@ def test_an_operator_that_we_lack_is_pytorchs_own_with_its_gradients():
     assert_close(ours(x), function(x))
     assert torch.autograd.gradgradcheck(ours, x)
     assert "PyTorch's aten.linalg_lu" in ow.explain(ours, x)
+
+
+def test_the_results_of_such_an_operator_take_their_cotangents_together():
+    def function(x):
+        return torch.native_group_norm(x, None, None, 1, 4, 3, 2, 0.5)
+
+    x = torch.linspace(-1, 2, 12).square().reshape(1, 4, 3).requires_grad_()
+    assert_close(*[torch.autograd.grad(sum(y.sin().sum() for y in f(x)), x) for f in (ow.op(function), function)])

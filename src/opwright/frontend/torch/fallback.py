@@ -28,7 +28,7 @@ from opwright.interop.torch import host_at
 from opwright.ir.elementwise import cast
 from opwright.ir.external import RegisteredKernel
 from opwright.ir.kinds import Derived
-from opwright.ir.kinds.derived import Rule
+from opwright.ir.kinds.derived import Closure, Rule
 from opwright.ir.kinds.external import ExternalCall
 from opwright.ir.node import Node, Shape, Tangents
 from opwright.ir.traced import Variable
@@ -68,10 +68,10 @@ class _Operator:
 
 @dataclass(frozen=True)
 class _Gradients:
-    """From another function's operands and one result's cotangent to the gradients of the `wanted` operands."""
+    """From another function's operands and some results' cotangents to the gradients of the `wanted` operands."""
 
     forward: _Operator | _Gradients
-    result: int
+    results: tuple[int, ...]
     wanted: tuple[int, ...]
 
     @property
@@ -79,16 +79,18 @@ class _Gradients:
         return f"gradient of {self.forward.name}"
 
     def __call__(self, *tensors: Any) -> list[Any]:
-        *operands, cotangent = tensors
+        operands, cotangents = list(tensors[: -len(self.results)]), tensors[-len(self.results) :]
         is_nested = torch.is_grad_enabled()
         with torch.enable_grad():
             for position in self.wanted:
                 x = operands[position]
                 operands[position] = x if x.requires_grad else x.detach().requires_grad_()
-            y, variables = self.forward(*operands)[self.result], [operands[position] for position in self.wanted]
-            if not y.requires_grad:
+            ys, variables = self.forward(*operands), [operands[position] for position in self.wanted]
+            seeds = [(ys[i], ct) for i, ct in zip(self.results, cotangents, strict=True) if ys[i].requires_grad]
+            if not seeds:
                 return list(map(torch.zeros_like, variables))
-            found = torch.autograd.grad(y, variables, cotangent, create_graph=is_nested, materialize_grads=True)
+            outputs, weights = zip(*seeds, strict=True)
+            found = torch.autograd.grad(outputs, variables, weights, create_graph=is_nested, materialize_grads=True)
         return [gradient.to_dense() for gradient in found]
 
 
@@ -151,15 +153,31 @@ def _results(
     others = [(i,) for i, x in enumerate(operands) if x.dtype.is_inexact and i not in active]
     groups = [tuple(active), *others] if active else others
 
-    def vjp(result: int, node: Derived, cotangent: Node) -> Tangents:
-        given, shares = [*node.operands, cast(cotangent, node.dtype)], dict[int, Node]()
+    def shares(sources: Sequence[Node], cotangents: Tangents) -> Tangents:
+        seeds = {i: cast(ct, likes[i][1]) for i, ct in enumerate(cotangents) if ct is not None}
+        given, found = [*sources, *seeds.values()], dict[int, Node]()
         for wanted in groups:
-            like_wanted = [(given[position].shape, given[position].dtype) for position in wanted]
-            shares.update(zip(wanted, _results(_Gradients(function, result, wanted), given, like_wanted), strict=True))
-        return list(map(shares.get, range(len(operands))))
+            gradients, like_wanted = _Gradients(function, tuple(seeds), wanted), [_like_node(given[i]) for i in wanted]
+            found.update(zip(wanted, _results(gradients, given, like_wanted), strict=True))
+        return list(map(found.get, range(len(operands))))
 
-    results = enumerate(_Call(kernel, operands, len(operands), likes, False).results())
-    return [Derived(y, operands, Rule(vjp=functools.partial(vjp, i))) if y.dtype.is_inexact else y for i, y in results]
+    def alone(position: int, node: Derived, cotangent: Node) -> Tangents:
+        return shares(node.operands, [*[None] * position, cotangent])
+
+    # Some of PyTorch's derivatives are wrong unless they get all the cotangents at once, as they do in eager mode.
+    values, derived = _Call(kernel, operands, len(operands), likes, False).results(), list[Derived | None]()
+    has_several = sum(y.dtype.is_inexact for y in values) > 1
+    for position, y in enumerate(values):
+        vjp = functools.partial(alone, position)
+        rule = (
+            Closure(vjp=vjp, together=(derived, functools.partial(shares, operands))) if has_several else Rule(vjp=vjp)
+        )
+        derived.append(Derived(y, operands, rule) if y.dtype.is_inexact else None)
+    return [y if ruled is None else ruled for y, ruled in zip(values, derived, strict=True)]
+
+
+def _like_node(node: Node) -> _Like:
+    return node.shape, node.dtype
 
 
 def _is_function_of_values(operator: Any) -> bool:
